@@ -1,0 +1,91 @@
+"""Things about a plan's rows that a user should hear of."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorprep.errors import counted, some
+from tensorprep.flows.job import Job
+from tensorprep.flows.planner import Plan
+from tensorprep.storage.keys import find, firsts
+from tensorprep.storage.version import SPLITS, TRAIN, Rows
+from tensorprep.tasks.sources.spec import SplitSpec
+
+
+def too_many_rejected(job: Job, plan: Plan) -> str | None:
+    rejected, limit = len(plan.rejected), job.pipeline.max_rejected
+    total = rejected + len(plan.accepted)
+    if limit is None:
+        limit = 0.1 if rejected > 10 else 0.5
+    if rejected <= limit * total and rejected < total:
+        return None
+    examples = "".join(f"\n  {name}: {reason}" for name, reason in plan.rejected[:5])
+    remedy = "Repair or remove them" + (", or raise `max_rejected`" if rejected < total else "")
+    return f"{rejected:,} of {counted(total, 'row')} are rejected. {remedy}:{examples}"
+
+
+def warnings_of(job: Job, plan: Plan) -> list[str]:
+    rows = plan.version.rows
+    warnings = [*job.warnings, *job.scan().warnings, *_splits(job, rows), *_classes(job, rows)]
+    if job.previous and job.previous.version != plan.version.id and job.previous_version:
+        warnings += _drift(job, job.previous_version.rows, rows)
+    return warnings
+
+
+def _splits(job: Job, rows: Rows) -> Iterator[str]:
+    if job.scan().splits is None:
+        wanted, counts = job.pipeline.split or SplitSpec(), rows.split_counts()
+        if empty := [split for split in SPLITS if getattr(wanted, split) and split not in counts]:
+            yield f"No row falls in {' or '.join(empty)}, so there is no loader for it."
+    elif job.pipeline.split:
+        yield "The source has its own splits, so `split:` is not used."
+    if not firsts(rows.keys).all():
+        first = find(rows.keys, rows.keys)
+        if len(straddling := np.flatnonzero(rows.splits != rows.splits[first])):
+            row = straddling[0]
+            yield (
+                f"Exact duplicates straddle the splits ({counted(len(straddling), 'row')}), "
+                f"such as {rows.ids[row]} and {rows.ids[first[row]]}."
+            )
+
+
+def _classes(job: Job, rows: Rows) -> Iterator[str]:
+    classes = rows.classes
+    are_numbers = all(name.isdecimal() and len(name) < 20 for name in classes)
+    if job.source.classes is None and are_numbers and classes != sorted(classes, key=int):
+        yield (
+            f"The classes are numbered in text order ({some(classes)}), not by value. "
+            "Pin their order with the source's `classes:`."
+        )
+    in_train = rows.class_counts(rows.splits == TRAIN)
+    if absent := [name for name, count in in_train.items() if not count]:
+        yield f"These classes have no training rows: {some(absent)}."
+
+
+def _drift(job: Job, old: Rows, new: Rows) -> Iterator[str]:
+    numbers = {name: number for number, name in enumerate(new.classes)}
+    shifts = [
+        f"{name} {number} -> {numbers[name]}"
+        for number, name in enumerate(old.classes)
+        if numbers.get(name, number) != number
+    ]
+    if shifts:
+        yield (
+            f"Class numbers have shifted since the previous version: {some(shifts)}. "
+            "Pin them with the source's `classes:`."
+        )
+    # Follow a row by its content, or by its id if it was edited.
+    before = find(new.keys, old.keys)
+    is_ambiguous = np.isin(before, find(old.keys[~firsts(old.keys)], old.keys))
+    before[is_ambiguous] = -1
+    if not job.scan().ids_are_positions and (before < 0).any():
+        positions = {name: position for position, name in enumerate(old.ids)}
+        for row in np.flatnonzero(before < 0):
+            before[row] = positions.get(new.ids[row], -1)
+    if len(moved := np.flatnonzero((before >= 0) & (old.splits[before] != new.splits))):
+        row = moved[0]
+        yield (
+            f"{counted(len(moved), 'row')} moved to another split since the previous version, "
+            f"such as {new.ids[row]} ({SPLITS[old.splits[before[row]]]} -> "
+            f"{SPLITS[new.splits[row]]})."
+        )

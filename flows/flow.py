@@ -1,0 +1,112 @@
+"""The Prefect flow: `preprocess` for deployments, and `run_here` for this process."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from prefect import flow
+from prefect.runtime import flow_run
+from prefect.task_runners import ThreadPoolTaskRunner
+from pydantic import Field
+from rich.console import Console
+
+from tensorprep.errors import CancelledError, TensorprepError, UsageError
+from tensorprep.flows.connection import connected, console_logs_hidden, wait_until_recorded
+from tensorprep.flows.job import Job, default_name
+from tensorprep.flows.options import DEVICE_PATTERN, Options
+from tensorprep.flows.orchestration import Orchestration
+from tensorprep.flows.server import Server
+from tensorprep.flows.terminal import make_console, say
+from tensorprep.storage.records import RunRecord
+from tensorprep.tasks.prefect_tasks import state_of
+
+AbsolutePath = Annotated[str, Field(pattern=r"^[/~]")]
+
+
+def _run_name() -> str:
+    given = flow_run.parameters
+    name = given["name"] or default_name(Path(given["target"]))
+    return f"{name} {flow_run.scheduled_start_time.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+_SETTINGS: dict[str, Any] = {
+    "name": "tensorprep",
+    "persist_result": False,
+    "flow_run_name": _run_name,
+    # Two threads: an accelerator embeds one shard while the next is loaded.
+    "task_runner": ThreadPoolTaskRunner(max_workers=2),
+}
+
+
+@flow(**_SETTINGS)
+def preprocess(
+    target: AbsolutePath,
+    store: AbsolutePath | None = None,
+    name: str | None = None,
+    model: str | None = None,
+    label: str | None = None,
+    device: Annotated[str, Field(pattern=DEVICE_PATTERN)] = "auto",
+    workers: Annotated[int, Field(ge=1)] | None = None,
+    refit: bool = False,
+) -> Any:
+    """Load, normalise and embed the rows that the store lacks, then build the loaders.
+
+    Args:
+        target: The absolute path of a data folder, a data file or a pipeline file.
+        store: The absolute path of the store. Needed unless the pipeline file has `store:`.
+        name: The dataset's name; by default the target's stem.
+        model: The model to embed with, such as timm/resnet50.a1_in1k.
+        label: The label column of a table, or `none` to read no labels.
+        device: auto, cpu, cuda, cuda:N, mps or xpu.
+        workers: Threads to compute on; by default one for each core.
+        refit: Fit frozen statistics again.
+    """
+    try:
+        options = Options(
+            store=store,
+            name=name,
+            model=model,
+            label=label,
+            device=device,
+            workers=workers,
+            refit=refit,
+        )
+        job = Job(target, options)
+        if not (store or job.pipeline.store or os.path.isabs(os.getenv("TENSORPREP_STORE", ""))):
+            raise UsageError(
+                "A deployment needs the absolute path of a store, since a worker's own folder "
+                "may be temporary. Set the `store` parameter."
+            )
+        return Orchestration(job, make_console(quiet=True)).run().summary
+    except TensorprepError as error:
+        return state_of(error)
+
+
+def run_here(job: Job, server: Server, console: Console) -> RunRecord:
+    orchestration = Orchestration(job, console)
+    outcomes: list[RunRecord | BaseException] = []
+
+    # A job may hold tensors and functions, so it cannot be a parameter; these are for the UI.
+    def run(target: str, store: str, name: str) -> Any:
+        if link := server.link(flow_run.id):
+            say(console, f"Follow this run at {link}")
+        try:
+            outcomes.append(orchestration.run())
+        except TensorprepError as error:
+            outcomes.append(error)
+            return state_of(error)
+        except KeyboardInterrupt as interrupt:
+            outcomes.append(interrupt)
+            return state_of(CancelledError("Stopped with Ctrl-C; finished work is kept."))
+        return None
+
+    here = flow(description=preprocess.description, **_SETTINGS)(run)
+    with connected(server), console_logs_hidden():
+        state = here(str(job.source.path), str(job.store.root), job.name, return_state=True)
+        if server.process:
+            wait_until_recorded(state.state_details.flow_run_id, orchestration.dispatcher.started)
+    if not outcomes:
+        state.result()  # raises what was not foreseen
+    if isinstance(outcomes[0], BaseException):
+        raise outcomes[0]
+    return outcomes[0]

@@ -1,0 +1,165 @@
+"""Settle every default of a pipeline's steps, which gives each step its key."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tensorprep.errors import UsageError, suggest
+from tensorprep.flows.job import Job
+from tensorprep.tasks.models.card import Card, describe
+from tensorprep.tasks.models.inputs import side_or_pair
+from tensorprep.tasks.steps.node import Node
+from tensorprep.tasks.steps.spec import (
+    DEFAULT_IMAGE_MODEL,
+    EmbedSpec,
+    LoadSpec,
+    NormaliseSpec,
+    Stats,
+    StepSpec,
+)
+
+FITTED = "fit"
+_IMAGE_DEFAULTS = {"size": 224, "crop": 1.0, "squash": False, "filter": "bicubic"}
+
+
+def build_graph(job: Job) -> list[Node]:
+    """The steps, each after its input. Those to be fitted do not know their rows yet."""
+    return _Builder(job).nodes()
+
+
+class _Builder:
+    def __init__(self, job: Job) -> None:
+        self._job, self._scan = job, job.scan()
+        self._specs = self._with_model_option(dict(job.pipeline.steps or self._default_steps()))
+        self._inputs = _inputs_of(self._specs)
+        self._cards = {
+            name: self._card(name, spec)
+            for name, spec in self._specs.items()
+            if isinstance(spec, EmbedSpec)
+        }
+
+    def nodes(self) -> list[Node]:
+        nodes: dict[str, Node] = {}
+        for name, spec in self._specs.items():
+            parent = nodes.get(self._inputs[name] or "")
+            fields: dict[str, Any] = {"keep": spec.keep}
+            if parent:
+                fields |= {"mixes": parent.mixes, "epochs": parent.epochs}
+            if isinstance(spec, LoadSpec):
+                fields |= self._load(name, spec)
+            elif isinstance(spec, NormaliseSpec) and parent:
+                fields |= self._normalise(name, spec, parent)
+            elif isinstance(spec, EmbedSpec):
+                fields |= self._embed(name, spec)
+            if spec.salt is not None:
+                fields["params"]["salt"] = spec.salt
+            nodes[name] = Node(name, parent=parent, **fields)
+        return list(nodes.values())
+
+    def _default_steps(self) -> dict[str, StepSpec]:
+        return {"load": LoadSpec(), "normalise": NormaliseSpec(), "embed": EmbedSpec()}
+
+    def _with_model_option(self, specs: dict[str, StepSpec]) -> dict[str, StepSpec]:
+        model = self._job.options.model
+        if not model:
+            return specs
+        if Path(model).exists():  # relative to the caller, not to the pipeline file
+            model = str(Path(model).resolve())
+        embeds = [name for name, spec in specs.items() if isinstance(spec, EmbedSpec)]
+        if not embeds and "embed" not in specs:
+            return specs | {"embed": EmbedSpec(model=model)}
+        if len(embeds) != 1 and "embed" not in embeds:
+            raise UsageError("It is not clear which step --model is for. Set `model:` in the file.")
+        name = embeds[0] if len(embeds) == 1 else "embed"
+        changes = {"model": model, "weights": None, "revision": None}
+        return specs | {name: specs[name].model_copy(update=changes)}
+
+    def _card(self, name: str, spec: EmbedSpec) -> Card:
+        if spec.weights and not spec.model:
+            raise UsageError(
+                f"The step '{name}' has `weights:`; name their architecture in `model:`."
+            )
+        base, index = self._job.pipeline.folder, self._job.store.index
+        model = spec.model or DEFAULT_IMAGE_MODEL
+        card = describe(model, spec.weights, spec.revision, base=base, index=index)
+        if card.library == "sentence-transformers":
+            raise UsageError(f"{model} is not an image model. Try {DEFAULT_IMAGE_MODEL}.")
+        return card
+
+    def _load(self, name: str, spec: LoadSpec) -> dict[str, Any]:
+        params: dict[str, Any] = {}
+        for setting, default in _IMAGE_DEFAULTS.items():
+            given = getattr(spec, setting)
+            params[setting] = self._model_wants(name, setting, default) if given is None else given
+        size = params["size"] = side_or_pair(params["size"])
+        pixels = size**2 if isinstance(size, int) else math.prod(size)
+        return {"kind": "load", "params": params, "extras": {"row_bytes": 3 * pixels}}
+
+    def _normalise(self, name: str, spec: NormaliseSpec, parent: Node) -> dict[str, Any]:
+        stats: Any = spec.stats
+        if isinstance(stats, Stats):
+            stats = stats.model_dump()
+        elif stats != FITTED:
+            stats = self._model_wants(name, "stats", FITTED)
+            if stats == FITTED and spec.stats == "model":
+                raise UsageError(
+                    f"The step '{name}' has `stats: model`, but no model below it states any. "
+                    "Use `stats: fit` or `stats: {mean: [...], std: [...]}`."
+                )
+        # float32 on disk and statistics applied on reading give the same values, so the same key.
+        params = {"stats": stats} | ({"float16": True} if spec.save_as == "float16" else {})
+        view = spec.save_as is None and parent.kind == "load"
+        extras = {"freeze": spec.freeze}
+        return {"kind": "normalise", "params": params, "extras": extras, "view": view}
+
+    def _embed(self, name: str, spec: EmbedSpec) -> dict[str, Any]:
+        card = self._cards[name]
+        params = {"weights": card.digest, "precision": spec.precision}
+        extras = {"card": asdict(card), "batch_size": spec.batch_size}
+        return {"kind": "embed", "params": params, "extras": extras}
+
+    def _model_wants(self, name: str, setting: str, default: Any) -> Any:
+        """What the models below a step expect of it."""
+        wishes = {
+            embed: card.inputs[setting]
+            for embed, card in self._cards.items()
+            if setting in card.inputs and name in self._steps_feeding(embed)
+        }
+        if not wishes:
+            return default
+        (first, wanted), *others = wishes.items()
+        for other, wish in others:
+            if wish != wanted:
+                raise UsageError(
+                    f"The steps '{first}' and '{other}' share '{name}', but their models want "
+                    f"{setting} {wanted} and {wish}. Set `{setting}:` on '{name}', or branch:\n"
+                    f"  {other}_load: {{use: load}}\n"
+                    f"  {other}_normalise: {{use: normalise}}\n"
+                    f"  {other}: {{use: embed, model: {self._cards[other].name}}}"
+                )
+        return wanted
+
+    def _steps_feeding(self, name: str) -> list[str]:
+        above = self._inputs[name]
+        return [above, *self._steps_feeding(above)] if above and above not in self._cards else []
+
+
+def _inputs_of(specs: dict[str, StepSpec]) -> dict[str, str | None]:
+    inputs: dict[str, str | None] = {}
+    for name, spec in specs.items():
+        if isinstance(spec, LoadSpec):
+            if spec.input:
+                raise UsageError(f"The step '{name}' reads the source. Remove its `input:`.")
+        elif not inputs:
+            raise UsageError(f"The first step, '{name}', has no input. Put `load: {{}}` above it.")
+        elif spec.input and spec.input not in inputs:
+            raise UsageError(
+                f"The input of '{name}' must be a step above it, and '{spec.input}' is not. "
+                + suggest(spec.input, inputs)
+            )
+        inputs[name] = None if isinstance(spec, LoadSpec) else spec.input or list(inputs)[-1]
+    for name, spec in specs.items():
+        if not spec.keep and name not in inputs.values():
+            raise UsageError(f"No step reads '{name}', so it needs `keep: true` to be of any use.")
+    return inputs

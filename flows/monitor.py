@@ -1,0 +1,85 @@
+"""What a run shows in the Prefect UI, and what it hears from there."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from uuid import UUID
+
+import httpx
+from prefect import artifacts, get_client, get_run_logger
+from prefect.events import emit_event
+from prefect.runtime import flow_run
+from slugify import slugify
+
+from tensorprep.flows.job import Job
+from tensorprep.flows.markdown import summary_markdown
+from tensorprep.flows.progress import Progress
+from tensorprep.flows.terminal import headline
+from tensorprep.tasks.loaders.data import Run
+
+NEW_VERSION_EVENT = "tensorprep.version.created"
+_SECONDS_BETWEEN_BEATS = 1.5
+
+
+class Monitor:
+    def __init__(self, job: Job, progress: Progress) -> None:
+        self._job, self._progress = job, progress
+        self._bar: Any = None
+        self._last_beat = time.monotonic()
+
+    def beat(self) -> None:
+        if time.monotonic() - self._last_beat < _SECONDS_BETWEEN_BEATS:
+            return
+        with _harmless():
+            self._show_progress(100 * self._progress.share_done, self._progress.lines())
+            # Only a worker passes Cancel on to its process, and a plain run has no worker.
+            with get_client(sync_client=True) as client:
+                state = client.read_flow_run(UUID(flow_run.id)).state
+            if state and (state.is_cancelling() or state.is_cancelled()):
+                self._job.ledger.stop.set()
+        self._last_beat = time.monotonic()
+
+    def publish(self, data: Run, is_new: bool) -> None:
+        logger, name, summary = get_run_logger(), data.name, data.summary
+        logger.info("%s", headline(summary))
+        for step, done in summary["steps"].items():
+            logger.info(
+                "%s: %d computed, %d reused (%s)",
+                step,
+                done["computed"],
+                done["reused"],
+                done["reason"],
+            )
+        for warning in summary["warnings"]:
+            logger.warning("%s", warning)
+        if is_new:
+            emit_event(
+                NEW_VERSION_EVENT,
+                resource={
+                    "prefect.resource.id": f"tensorprep.dataset.{name}",
+                    "prefect.resource.name": name,
+                },
+                payload={key: summary[key] for key in ("name", "version", "store", "rows")},
+            )
+        with _harmless():
+            if self._progress.lines():
+                self._show_progress(100, self._progress.lines())
+            key = slugify(f"{name} summary")
+            artifacts.create_markdown_artifact(summary_markdown(summary, data), key=key)
+
+    def _show_progress(self, percent: float, lines: list[str]) -> None:
+        description = "; ".join(lines)
+        if self._bar is None:
+            self._bar = artifacts.create_progress_artifact(percent, description=description)
+        else:
+            artifacts.update_progress_artifact(self._bar, percent, description=description)
+
+
+@contextmanager
+def _harmless() -> Iterator[None]:
+    """A server that stumbles must not fail hours of work over a progress bar."""
+    try:
+        yield
+    except httpx.HTTPError as error:
+        get_run_logger().warning("Cannot update the Prefect UI: %s", error)

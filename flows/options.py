@@ -1,0 +1,28 @@
+"""The options of one run, shared by the command line, `tp.run` and Prefect's run form."""
+
+import re
+from dataclasses import dataclass
+from os import PathLike
+
+from tensorprep.errors import UsageError
+
+DEVICE_PATTERN = r"^(auto|cpu|mps|(cuda|xpu)(:\d+)?)$"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    store: str | PathLike[str] | None = None
+    name: str | None = None
+    model: str | None = None
+    label: str | None = None
+    device: str = "auto"
+    workers: int | None = None
+    refit: bool = False
+
+    def __post_init__(self) -> None:
+        if not re.match(DEVICE_PATTERN, self.device):
+            raise UsageError(
+                f"Unknown device '{self.device}'. Choose auto, cpu, cuda, cuda:N, mps or xpu."
+            )
+        if self.workers is not None and self.workers < 1:
+            raise UsageError(f"workers must be 1 or more, not {self.workers}.")

@@ -1,0 +1,117 @@
+"""The body of the flow: scan, compute what is missing, build the loaders, publish."""
+
+from typing import Any
+
+import torch
+from prefect.runtime import flow_run
+from rich.console import Console
+
+from tensorprep.errors import SourceChangedError, TensorprepError
+from tensorprep.flows.checks import too_many_rejected
+from tensorprep.flows.dispatch import Dispatcher
+from tensorprep.flows.job import Job
+from tensorprep.flows.monitor import Monitor
+from tensorprep.flows.planner import Plan, StepPlan, make_plan
+from tensorprep.flows.progress import Progress
+from tensorprep.flows.summary import run_record
+from tensorprep.storage.records import RunRecord
+from tensorprep.storage.writer import write_version
+from tensorprep.tasks.devices import choose_device, usable_cores
+from tensorprep.tasks.loaders.data import Run
+from tensorprep.tasks.work import Context
+
+_MAX_SCANS = 3
+_MAX_PLANS = 200  # far more than fits and rejections can call for
+
+
+class Orchestration:
+    _plan: Plan
+    _record: RunRecord
+    _data: Run
+    _is_new: bool
+
+    def __init__(self, job: Job, console: Console) -> None:
+        self._job, self._progress = job, Progress(job.ledger, console)
+        self._monitor = Monitor(job, self._progress)
+        self.dispatcher = Dispatcher(job.ledger, self._heartbeat)
+
+    def run(self) -> RunRecord:
+        job = self._job
+        job.store.create()
+        device = choose_device(job.options.device)
+        for scans_left in reversed(range(_MAX_SCANS)):
+            self.dispatcher.scan(f"scan {job.name}", self._replan)
+            try:
+                with self.dispatcher, self._progress:
+                    self._compute(device)
+                break
+            except SourceChangedError as error:
+                if not scans_left:
+                    raise SourceChangedError(
+                        f"{error} The source keeps changing; run again once it is at rest. "
+                        "Finished work is kept."
+                    ) from None
+                job.rescan_because(f"{error} The source was scanned again.")
+        self.dispatcher.finish("build loaders", self._build_loaders, self._plan)
+        self._monitor.publish(self._data, self._is_new)
+        return self._record
+
+    def _replan(self) -> None:
+        self._plan = make_plan(self._job)
+
+    def _compute(self, device: torch.device) -> None:
+        """Loading may reject rows, and fits depend on which, so plan again after each pass."""
+        job = self._job
+        for _ in range(_MAX_PLANS):
+            plan = self._plan
+            if problem := too_many_rejected(job, plan):
+                raise TensorprepError(problem)
+            steps = _ready_steps(plan)
+            self.dispatcher.show_cached(steps)
+            if plan.is_done:
+                return
+            self._progress.expect({name: len(step.missing) for name, step in plan.steps.items()})
+            workers = job.options.workers or usable_cores()
+            context = Context(
+                job.store, job.scan(), job.ledger, plan.loads, device, workers, flow_run.id
+            )
+            self.dispatcher.compute(context, plan, steps)
+            self._replan()
+        raise TensorprepError(f"Artifacts keep vanishing from {job.store.root}. Check its disk.")
+
+    def _build_loaders(self) -> None:
+        """Move "latest" only once each split's loader has given a batch."""
+        job, plan = self._job, self._plan
+        if not job.store.has_version(plan.version.id):
+            write_version(job.store, plan.version, flow_run.id)
+        self._record = run_record(job, plan, flow_run.id)
+        self._data = Run(job.store, job.name, self._record)
+        plainly: dict[str, Any] = {"num_workers": 0, "pin_memory": False, "drop_last": False}
+        # A generator of its own leaves the caller's seeded random numbers alone.
+        for loader in self._data.loaders(
+            generator=torch.Generator(), shard=False, **plainly
+        ).values():
+            next(iter(loader))
+        self._is_new = job.store.commit(job.name, self._record)
+
+    def _heartbeat(self) -> None:
+        self._progress.show()
+        self._monitor.beat()
+
+
+def _ready_steps(plan: Plan) -> list[StepPlan]:
+    """All but those that wait for a fit whose own input is not complete yet."""
+
+    def must_wait(step: StepPlan) -> bool:
+        above = [plan.steps[node.name] for node in step.node.lineage()][1:]
+        if any(map(must_wait, above[:1])):
+            return True
+        if not (step.lacks_params and step.node.fit):
+            return False
+        # A rejection by any load step changes the training rows.
+        inputs = above + [plan.steps[node.name] for node in plan.loads]
+        return any(
+            other.lacks_params or (other.node.stores_rows and not other.is_done) for other in inputs
+        )
+
+    return [step for step in plan.steps.values() if not must_wait(step)]

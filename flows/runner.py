@@ -1,0 +1,46 @@
+"""Run a job: as a Prefect flow, unless there is neither a server nor anything to do."""
+
+from contextlib import suppress
+
+from rich.console import Console
+
+from tensorprep.errors import TransientError
+from tensorprep.flows.checks import too_many_rejected
+from tensorprep.flows.job import Job
+from tensorprep.flows.planner import make_plan
+from tensorprep.flows.server import find_server, temporary_server
+from tensorprep.flows.summary import run_record
+from tensorprep.flows.terminal import say
+from tensorprep.storage.records import RunRecord
+
+
+def run_job(job: Job, console: Console) -> RunRecord:
+    server = find_server()
+    if server is None:
+        if record := _if_up_to_date(job):
+            say(console, "Nothing has changed, so no Prefect server was started.")
+            return record
+        say(console, "Starting a temporary Prefect server; `tensorprep ui` spares this wait.")
+        server = temporary_server()
+
+    from tensorprep.flows.flow import run_here  # takes seconds, in which the server starts
+
+    return run_here(job, server, console)
+
+
+def _if_up_to_date(job: Job) -> RunRecord | None:
+    if job.source.path.exists():  # a mistyped path should leave no store behind
+        job.store.create()
+    if job.options.device not in ("auto", "cpu"):
+        from tensorprep.tasks.devices import choose_device
+
+        choose_device(job.options.device)
+    with suppress(TransientError):  # the flow's scan task tries again
+        plan = make_plan(job)
+        previous = job.previous_version
+        is_same = previous is not None and previous.id == plan.version.id
+        if plan.is_done and is_same and not too_many_rejected(job, plan):
+            record = run_record(job, plan)
+            job.store.commit(job.name, record)
+            return record
+    return None

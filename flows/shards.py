@@ -1,0 +1,33 @@
+"""Divide the missing rows into shards, each of which passes through all steps in turn."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorprep.storage.artifact import MAX_BYTES
+from tensorprep.storage.keys import find
+from tensorprep.tasks.work import Work
+
+MAX_SHARDS = 64  # keeps task runs in the hundreds, however large the data
+SLOW_SHARD_ROWS = 256  # the most that a crash loses, until MAX_SHARDS makes shards larger
+
+
+def shards(works: list[Work], *, decodes: bool) -> list[list[Work]]:
+    return list(_shards([work for work in works if len(work)], decodes)) if any(works) else []
+
+
+def _shards(works: list[Work], decodes: bool) -> Iterator[list[Work]]:
+    # Rows with equal content share a shard, since one's input may be computed for the other.
+    keys = works[0].source.keys
+    leader = find(keys, keys)
+    busy = np.zeros(len(keys), bool)
+    for work in works:
+        busy[leader[work.rows]] = True
+    is_slow = decodes or any(work.node.kind not in ("load", "normalise") for work in works)
+    size = SLOW_SHARD_ROWS if is_slow else max(MAX_BYTES // works[0].node.row_bytes, 1)
+    count = min(math.ceil(busy.sum() / size), MAX_SHARDS)
+    shard_of_row = ((np.cumsum(busy) - 1) * count // busy.sum())[leader]
+    for shard in range(count):
+        parts = (work[shard_of_row[work.rows] == shard] for work in works)
+        yield [part for part in parts if len(part)]

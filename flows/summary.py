@@ -1,0 +1,64 @@
+"""The account of a run or a plan, as plain JSON values."""
+
+from typing import Any, TypeAlias
+
+from tensorprep.errors import counted
+from tensorprep.flows.causes import cause
+from tensorprep.flows.checks import too_many_rejected, warnings_of
+from tensorprep.flows.job import Job
+from tensorprep.flows.planner import Plan
+from tensorprep.storage.keys import Keys, find, firsts
+from tensorprep.storage.records import RunRecord
+
+Summary: TypeAlias = dict[str, Any]
+
+
+def plan_summary(job: Job, plan: Plan) -> Summary:
+    computed = {name: step.missing.keys() for name, step in plan.steps.items()}
+    summary = _summary(job, plan, computed)
+    if plan.may_reject:
+        summary["version"] = None
+    if problem := too_many_rejected(job, plan):
+        summary["warnings"].append(f"The run would fail: {problem}")
+    return summary
+
+
+def run_record(job: Job, plan: Plan, flow_run_id: str | None = None) -> RunRecord:
+    """Of a run that has done all that `plan` needs."""
+    computed = {}
+    for name, step in plan.steps.items():
+        keys = job.ledger.computed(name)
+        computed[name] = keys[firsts(keys) & (find(keys, step.keys) >= 0)]
+    summary = _summary(job, plan, computed)
+    summary["flow_run_id"] = flow_run_id
+    for name, step_summary in summary["steps"].items():
+        step_summary["seconds"] = round(job.ledger.seconds[name], 2)
+    notices = job.ledger.notices.items()
+    summary["warnings"] += [remark.format(counted(rows, "row")) for remark, rows in notices if rows]
+    steps = {name: step.node.to_record() for name, step in plan.steps.items()}
+    source = str(job.source.path)
+    return RunRecord(job.run_id, plan.version.id, source, steps, plan.loaders, summary)
+
+
+def _summary(job: Job, plan: Plan, computed: dict[str, Keys]) -> Summary:
+    rows, scan = plan.version.rows, job.scan()
+    return {
+        "name": job.name,
+        "version": plan.version.id,
+        "store": str(job.store.root),
+        "rows": len(rows),
+        "splits": rows.split_counts(),
+        "classes": rows.class_counts(),
+        "steps": {
+            name: {
+                "computed": len(computed[name]),
+                "reused": step.distinct - len(computed[name]),
+                "reason": cause(job, step, computed[name]),
+            }
+            for name, step in plan.steps.items()
+        },
+        "rejected": [{"id": name, "reason": reason} for name, reason in plan.rejected],
+        "ignored": scan.ignored,
+        "warnings": warnings_of(job, plan),
+        "notes": list(scan.notes),
+    }

@@ -1,0 +1,79 @@
+"""Write a commented pipeline file that does what running its source directly would do."""
+
+import json
+import os
+from pathlib import Path
+
+from tensorprep.errors import UsageError, explained
+from tensorprep.flows.job import Job
+from tensorprep.flows.options import Options
+from tensorprep.flows.pipeline import Pipeline
+from tensorprep.flows.pipeline_file import SUFFIXES
+from tensorprep.tasks.sources.scan import Scan
+from tensorprep.tasks.steps.spec import DEFAULT_IMAGE_MODEL
+
+_LOADERS = """\
+loaders:                # defaults for loaders(); changing them recomputes nothing
+  batch_size: 64
+  # column: load        # by default the last step
+"""
+
+
+def write_pipeline(source: str, path: Path | None, options: Options) -> Path:
+    job = Job(Pipeline(source=source), options)
+    path = path or Path(f"{job.name}.yaml")
+    if path.suffix.lower() not in SUFFIXES:
+        raise UsageError(f"A pipeline file's name ends in .yaml, and {path} does not.")
+    if path.exists():
+        raise UsageError(f"{path} exists already. Name another file with --output.")
+    scan = job.scan()
+
+    def relative(target: Path) -> str:
+        return _quoted(os.path.relpath(target, path.resolve().parent))
+
+    lines = [
+        "# A tensorprep pipeline. Paths are relative to this file.",
+        f"name: {_quoted(job.name)}",
+        f"store: {relative(job.store.root)}" if options.store else "# store: .tensorprep",
+        "",
+        "source:",
+        f"  path: {relative(job.source.path)}",
+        *([f"  label: {_quoted(options.label)}"] if options.label else []),
+        *_classes(scan),
+        "",
+        "# The source has its own splits."
+        if scan.splits is not None
+        else "split: {train: 0.8, val: 0.1, test: 0.1, seed: 0}   # growth never moves a row",
+        "",
+        "steps:                  # each step gives one column, and reads the step above",
+        *_steps(scan, options.model),
+        "",
+        _LOADERS,
+    ]
+    with explained(f"write {path}"), path.open("x", encoding="utf-8") as file:
+        file.write("\n".join(lines))
+    return path
+
+
+def _classes(scan: Scan) -> list[str]:
+    if not 0 < len(scan.classes) <= 30:
+        return []
+    return [f"  # classes: {_quoted(scan.classes)}   # pins the class numbers"]
+
+
+def _steps(scan: Scan, model: str | None) -> list[str]:
+    return [
+        "  load: {}              # size, crop and filter are the model's unless set here",
+        "  normalise:",
+        "    stats: model        # or fit, or {mean: [...], std: [...]}",
+        "  embed:",
+        f"    model: {_quoted(model or DEFAULT_IMAGE_MODEL)}",
+        "    # precision: bf16   # faster on a GPU",
+        "  # big: {use: embed, input: normalise, model: timm/resnet50.a1_in1k}   # a branch",
+    ]
+
+
+def _quoted(value: object) -> str:
+    # JSON is YAML too, but YAML takes some characters for line breaks or refuses them.
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)

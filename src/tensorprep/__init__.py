@@ -1,0 +1,32 @@
+"""tensorprep: a build system for training data."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensorprep.api import open as open
+    from tensorprep.api import plan as plan
+    from tensorprep.api import run as run
+    from tensorprep.errors import TensorprepError as TensorprepError
+    from tensorprep.flows.pipeline import Pipeline as Pipeline
+
+__version__ = "0.1.0"
+
+# Imported on first use: torch and Prefect take seconds, and many commands need neither.
+_HOMES = {
+    "Pipeline": "flows.pipeline",
+    "TensorprepError": "errors",
+    "open": "api",
+    "plan": "api",
+    "run": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tensorprep' has no attribute '{name}'")
+    return getattr(import_module(f"tensorprep.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, "__version__"]

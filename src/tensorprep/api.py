@@ -1,0 +1,73 @@
+"""The functions behind `tp.run`, `tp.plan` and `tp.open`."""
+
+from __future__ import annotations
+
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensorprep.flows.job import Target
+    from tensorprep.tasks.loaders.data import Data, Run
+
+
+def run(
+    target: Target,
+    *,
+    store: str | PathLike[str] | None = None,
+    name: str | None = None,
+    model: str | None = None,
+    label: str | None = None,
+    device: str = "auto",
+    workers: int | None = None,
+    refit: bool = False,
+    quiet: bool = False,
+) -> Run:
+    """Bring a dataset up to date, computing only the rows that the store lacks.
+
+    `target` is a data folder, a data file, a pipeline file or a `Pipeline`. Progress and the
+    summary go to stderr unless `quiet`.
+    """
+    from tensorprep.flows.job import Job
+    from tensorprep.flows.options import Options
+    from tensorprep.flows.runner import run_job
+    from tensorprep.flows.terminal import make_console, print_summary
+
+    options = Options(
+        store=store,
+        name=name,
+        model=model,
+        label=label,
+        device=str(device),
+        workers=workers,
+        refit=refit,
+    )
+    job, console = Job(target, options), make_console(stderr=True, quiet=quiet)
+    record = run_job(job, console)
+    print_summary(console, record.summary)
+
+    from tensorprep.tasks.loaders.data import Run
+
+    return Run(job.store, job.name, record)
+
+
+def plan(target: Target, **options: Any) -> dict[str, Any]:
+    """The summary of what `run` would compute with the same arguments, and why."""
+    from tensorprep.flows.job import Job
+    from tensorprep.flows.options import Options
+    from tensorprep.flows.planner import make_plan
+    from tensorprep.flows.summary import plan_summary
+
+    job = Job(target, Options(**options))
+    return plan_summary(job, make_plan(job))
+
+
+def open(
+    name: str, *, store: str | PathLike[str] | None = None, version: str | None = None
+) -> Data:
+    """Open a dataset's latest version, or the one with a given id or tag. Needs no source."""
+    from tensorprep.storage.store import Store
+    from tensorprep.tasks.loaders.data import Data
+
+    opened = Store(store)
+    name, _, suffix = name.partition("@")
+    return Data(opened, name, opened.find_run(name, version or suffix))

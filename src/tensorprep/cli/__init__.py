@@ -1,0 +1,51 @@
+"""The `tensorprep` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from tensorprep import __version__
+from tensorprep.cli import files, pipelines, servers
+from tensorprep.cli.output import fail
+from tensorprep.errors import TensorprepError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for command in (
+    pipelines.run,
+    pipelines.plan,
+    pipelines.init,
+    servers.serve,
+    servers.ui,
+    files.inspect,
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tensorprep {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _tensorprep(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Cached, incremental preprocessing for PyTorch."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="tensorprep")
+    except TensorprepError as error:
+        fail(error, as_json="--json" in sys.argv)

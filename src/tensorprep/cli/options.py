@@ -1,0 +1,22 @@
+"""Arguments that several commands take."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Target = Annotated[str, Argument(help="A data folder, a data file or a pipeline file.")]
+Store = Annotated[
+    str | None,
+    Option(
+        metavar="FOLDER",
+        help="Default: the pipeline's `store:`, else $TENSORPREP_STORE, else ./.tensorprep.",
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Name = Annotated[str | None, Option(help="The dataset's name. Default: the target's stem.")]
+Model = Annotated[str | None, Option(help="The model to embed with, such as torchvision/resnet50.")]
+Label = Annotated[str | None, Option(metavar="COLUMN", help="The label column, or `none`.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, mps or xpu.")]
+Workers = Annotated[int | None, Option(help="Threads to compute on. Default: one for each core.")]
+Refit = Annotated[bool, Option("--refit", help="Fit frozen statistics again.")]
+UnusedStore = Annotated[str | None, Option(hidden=True)]  # every command accepts --store

@@ -1,0 +1,25 @@
+"""Stdout carries a command's result, and nothing else."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from rich.console import Console
+
+from tensorprep.errors import TensorprepError
+from tensorprep.flows.terminal import make_console, say
+
+
+def emit(result: Any, as_json: bool, render: Callable[[Console, Any], None]) -> None:
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        render(make_console(), result)
+
+
+def fail(error: TensorprepError, *, as_json: bool) -> NoReturn:
+    if as_json:
+        print(json.dumps({"error": str(error)}))
+    say(make_console(stderr=True), f"Error: {error}", "red")
+    sys.exit(error.exit_code)

@@ -1,0 +1,90 @@
+"""The commands `run`, `plan` and `init`."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorprep import api
+from tensorprep.cli import options as o
+from tensorprep.cli.output import emit
+from tensorprep.errors import CancelledError
+from tensorprep.flows.job import Job
+from tensorprep.flows.options import Options
+from tensorprep.flows.runner import run_job
+from tensorprep.flows.template import write_pipeline
+from tensorprep.flows.terminal import make_console, print_summary, say
+
+
+def run(
+    target: o.Target,
+    name: o.Name = None,
+    model: o.Model = None,
+    label: o.Label = None,
+    device: o.Device = "auto",
+    workers: o.Workers = None,
+    refit: o.Refit = False,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Bring a dataset up to date, computing only what has changed."""
+    options = Options(
+        store=store,
+        name=name,
+        model=model,
+        label=label,
+        device=device,
+        workers=workers,
+        refit=refit,
+    )
+    try:
+        with redirect_stdout(sys.stderr):  # users' steps and libraries may print
+            record = run_job(Job(target, options), make_console(stderr=True))
+    except KeyboardInterrupt:
+        raise CancelledError("Stopped with Ctrl-C; finished work is kept.") from None
+    emit(record.summary, as_json, print_summary)
+
+
+def plan(
+    target: o.Target,
+    name: o.Name = None,
+    model: o.Model = None,
+    label: o.Label = None,
+    device: o.Device = "auto",
+    workers: o.Workers = None,
+    refit: o.Refit = False,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Say what `run` would compute, and why."""
+    with redirect_stdout(sys.stderr):
+        summary = api.plan(
+            target,
+            store=store,
+            name=name,
+            model=model,
+            label=label,
+            device=device,
+            workers=workers,
+            refit=refit,
+        )
+    emit(summary, as_json, print_summary)
+
+
+def init(
+    source: Annotated[str, typer.Argument(help="A data folder or file.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: NAME.yaml, in this folder.")
+    ] = None,
+    name: o.Name = None,
+    model: o.Model = None,
+    label: o.Label = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write a commented pipeline file for a source."""
+    path = write_pipeline(source, output, Options(store=store, name=name, model=model, label=label))
+    message = f"Wrote {path}. Next: tensorprep run {path}"
+    emit({"path": str(path)}, as_json, lambda console, _: say(console, message))

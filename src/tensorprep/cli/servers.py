@@ -1,0 +1,97 @@
+"""The commands `ui` and `serve`, which keep running until Ctrl-C."""
+
+import signal
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from tensorprep.cli import options as o
+from tensorprep.cli.output import emit
+from tensorprep.errors import TensorprepError, UsageError
+from tensorprep.flows.job import Job
+from tensorprep.flows.options import Options
+from tensorprep.flows.planner import make_plan
+from tensorprep.flows.server import (
+    DEFAULT_PORT,
+    Server,
+    configured_server,
+    find_server,
+    local_server,
+    start_server,
+)
+from tensorprep.flows.terminal import make_console, say
+
+Port = Annotated[
+    int | None, typer.Option(help=f"The local server's port. Default: {DEFAULT_PORT}, if free.")
+]
+
+
+def ui(port: Port = None, store: o.UnusedStore = None, as_json: o.Json = False) -> None:
+    """Start the local Prefect server and its UI. Later runs find it by themselves."""
+    if other := configured_server():
+        note = f"Runs go to {other.api_url} for as long as Prefect's settings name that server."
+        say(make_console(stderr=True), note, "yellow")
+    server = local_server() or _started(port)
+    state = "Ctrl-C stops it." if server.process else "It was running already."
+    _announce(server, f"The Prefect UI is at {server.ui_url}/runs\n{state}", as_json)
+    if server.process:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with suppress(KeyboardInterrupt):
+            server.process.wait()
+            raise TensorprepError(f"The Prefect server stopped. Its log is {server.log}.")
+
+
+def serve(
+    target: o.Target,
+    cron: Annotated[str | None, typer.Option(help='Such as "0 2 * * *".')] = None,
+    every: Annotated[str | None, typer.Option(help="Such as 15m, 6h or 1d.")] = None,
+    timezone: Annotated[
+        str | None, typer.Option(help="Such as Europe/Berlin. Default: this machine's.")
+    ] = None,
+    name: o.Name = None,
+    model: o.Model = None,
+    label: o.Label = None,
+    device: o.Device = "auto",
+    workers: o.Workers = None,
+    port: Port = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Run a pipeline on a schedule, starting the local server if none is configured."""
+    from tensorprep.flows.schedule import make_schedule
+
+    make_schedule(cron, every, timezone)
+    options = Options(
+        store=store, name=name, model=model, label=label, device=device, workers=workers
+    )
+    job = Job(target, options)
+    make_plan(job)  # a mistake should show now, and not at two in the morning
+    server = find_server() or _started(port)
+
+    from tensorprep.flows.serving import serve_job
+
+    schedule = make_schedule(cron, every, timezone)  # an interval starts now
+    when = f"at '{cron}' ({schedule.timezone})" if cron else f"in a moment, then every {every}"
+    message = f"{job.name} runs {when}. Watch it at {server.ui_url}/runs\nCtrl-C stops it."
+    with suppress(KeyboardInterrupt):
+        serve_job(target, job, schedule, server, lambda: _announce(server, message, as_json))
+
+
+def _started(port: int | None) -> Server:
+    say(make_console(stderr=True), "Starting the Prefect server...")
+    try:
+        server = start_server(DEFAULT_PORT if port is None else port)
+    except UsageError:
+        if port is not None:
+            raise
+        server = start_server(0)
+    server.wait_until_ready()
+    return server
+
+
+def _announce(server: Server, message: str, as_json: bool) -> None:
+    addresses = {"ui": server.ui_url, "api": server.api_url}
+    emit(addresses, as_json, lambda console, _: say(console, message))
+    sys.stdout.flush()

@@ -1,0 +1,75 @@
+"""Atomic writes, locks, and telling from a file's status whether it has changed."""
+
+import fcntl
+import gzip
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, BinaryIO, TypeAlias, cast
+
+from tensorprep.errors import explained
+
+Stamp: TypeAlias = tuple[int, int, int, int]
+
+TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{16}\.tmp")
+COARSEST_CLOCK_NS = 2 * 10**9  # FAT's
+
+
+def stamp(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def is_settled(seen: Stamp) -> bool:
+    """Whether a later write must change this stamp. One in the same clock tick would not."""
+    _, modified, changed, _ = seen
+    now = time.time_ns()
+    return now - changed > COARSEST_CLOCK_NS and abs(now - modified) > COARSEST_CLOCK_NS
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Give `path` all that is written, or leave it as it was."""
+    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    with explained(f"write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("xb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH)  # tells gc that the file is not abandoned
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                temporary.replace(path)
+        except BaseException:
+            temporary.unlink(missing_ok=True)
+            raise
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Wait for an exclusive lock. The system frees it if the process dies."""
+    with explained(f"write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("ab")
+    with file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if a fork shares the file
+
+
+def uncompressed(file: IO[bytes]) -> IO[bytes]:
+    """The file itself, or what it holds if it is gzipped, whatever its name."""
+    start = file.tell()
+    is_gzip = file.read(2) == b"\x1f\x8b"
+    file.seek(start)
+    return cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")) if is_gzip else file

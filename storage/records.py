@@ -1,0 +1,47 @@
+"""The store's JSON files: a record of each run, and each dataset's refs."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensorprep.errors import DamageError, explained
+from tensorprep.storage.files import atomic_write
+from tensorprep.storage.keys import digest
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    id: str  # sorts by the time of the scan
+    version: str
+    source: str
+    steps: dict[str, Any]
+    loaders: dict[str, Any]
+    summary: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Ref:
+    """Where "latest" or a tag points."""
+
+    version: str
+    run: str
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(content | {"checksum": digest(content)}, indent=1).encode())
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """The checked content of a file from `write_json`, or None if there is no such file."""
+    with explained(f"read {path}"):
+        try:
+            content: dict[str, Any] = json.loads(path.read_bytes())
+            if content.pop("checksum") == digest(content):
+                return content
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, KeyError, AttributeError, TypeError):
+            pass
+    raise DamageError(f"{path} is damaged. Run the pipeline, or set the tag, again.")

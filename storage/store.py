@@ -1,0 +1,195 @@
+"""A store: a folder of artifacts, versions, run records and refs."""
+
+import json
+import os
+import re
+import secrets
+import unicodedata
+from contextlib import AbstractContextManager, suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tensorprep.errors import DamageError, UsageError, explained, suggest
+from tensorprep.storage import artifact
+from tensorprep.storage.catalog import Catalog
+from tensorprep.storage.files import atomic_write, locked
+from tensorprep.storage.index import Index
+from tensorprep.storage.keys import digest
+from tensorprep.storage.records import Ref, RunRecord, read_json, write_json
+from tensorprep.storage.version import ID_LENGTH, Version
+
+DEFAULT_STORE = ".tensorprep"
+MARKER = "tensorprep-store.json"
+LATEST = "latest"
+MAX_NAME_BYTES = 120
+VERSION_ID = re.compile(f"[0-9a-f]{{{ID_LENGTH}}}")
+RUN_ID = re.compile(r"\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{6}")
+_RUN_TIME = "%Y%m%dT%H%M%S.%fZ"
+UNSAFE_IN_NAMES = re.compile(r"^[.\s-]|[/\\@:\x00-\x1f\x7f\ud800-\udfff]")
+
+
+def is_safe_name(name: str) -> bool:
+    return not UNSAFE_IN_NAMES.search(name) and 0 < len(name.encode()) <= MAX_NAME_BYTES
+
+
+def checked_name(name: str, of: str) -> str:
+    """A dataset's or tag's name, once it is sure to be one file name inside the store."""
+    name = unicodedata.normalize("NFC", name)
+    if not is_safe_name(name):
+        raise UsageError(
+            f"{name[:MAX_NAME_BYTES]!r} cannot name a {of}. Choose a name of 1 to "
+            f"{MAX_NAME_BYTES} bytes without / \\ @ or : that does not start with a dot or a dash."
+        )
+    return name
+
+
+def new_run_id() -> str:
+    return f"{datetime.now(UTC):{_RUN_TIME}}-{secrets.token_hex(3)}"
+
+
+def run_time(run_id: str) -> datetime:
+    return datetime.strptime(run_id.partition("-")[0], _RUN_TIME).replace(tzinfo=UTC)
+
+
+class Store:
+    def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
+        root = os.fspath(root or os.environ.get("TENSORPREP_STORE") or DEFAULT_STORE)
+        if "://" in root:
+            raise UsageError(f"The store must be a folder on this machine, not a URL: {root}")
+        self.root = Path(root).expanduser().resolve()
+        if self.root.is_file():
+            raise UsageError(f"The store {self.root} is a file. Choose a folder with --store.")
+        with explained(f"read {self.root}"), suppress(FileNotFoundError, ValueError, LookupError):
+            marker = json.loads((self.root / MARKER).read_bytes())
+            artifact.require_known_format(marker["format"], self.root)
+        self.index = Index(self._index_path())
+        self.catalog = Catalog(self.root / "artifacts", self.index)
+
+    def create(self) -> None:
+        """Make the store ready for writing."""
+        with self.lock():
+            if not (self.root / MARKER).exists():
+                if os.listdir(self.root) == [".lock"]:  # never hide a folder that has other files
+                    (self.root / ".gitignore").write_text("*\n")
+                with atomic_write(self.root / MARKER) as file:
+                    file.write(json.dumps({"format": artifact.FORMAT}).encode())
+        self.index.path = self._index_path()
+
+    def lock(self) -> AbstractContextManager[None]:
+        """Held while refs change, and while gc works."""
+        return locked(self.root / ".lock")
+
+    def names(self) -> list[str]:
+        files = [*self.root.glob("refs/*/*.json"), *self.root.glob("runs/*/*.json")]
+        return sorted(filter(is_safe_name, {path.parent.name for path in files}))
+
+    def tags(self, name: str) -> list[str]:
+        """The names of a dataset's refs, "latest" among them."""
+        stems = (path.stem for path in self.ref_path(name, LATEST).parent.glob("*.json"))
+        return sorted(filter(is_safe_name, stems))
+
+    def ref(self, name: str, tag: str = LATEST) -> Ref | None:
+        content = read_json(self.ref_path(name, tag))
+        return Ref(**content) if content else None
+
+    def write_ref(self, name: str, tag: str, ref: Ref) -> None:
+        write_json(self.ref_path(name, tag), asdict(ref))
+
+    def run_ids(self, name: str) -> list[str]:
+        """Newest first."""
+        stems = (path.stem for path in self._runs(name).glob("*.json"))
+        return sorted(filter(RUN_ID.fullmatch, stems), reverse=True)
+
+    def run(self, name: str, run_id: str) -> RunRecord:
+        path = self.run_path(name, run_id)
+        if content := read_json(path):
+            return RunRecord(**content)
+        raise DamageError(f"{path} is missing. Run the dataset's pipeline again.")
+
+    def runs(self, name: str) -> list[RunRecord]:
+        """The records that can be read, newest first."""
+        records = []
+        for run_id in self.run_ids(name):
+            with suppress(DamageError):
+                records.append(self.run(name, run_id))
+        return records
+
+    def find_run(self, name: str, version: str | None = None) -> RunRecord:
+        """The newest run that gave a version: "latest", a tag, an id or the start of one."""
+        version = version or LATEST
+        if ref := self.ref(name, version):
+            return self.run(name, ref.run)
+        if not (names := self.names()):
+            raise UsageError(
+                f"There are no datasets in {self.root}. Make one with `tensorprep run`, "
+                "or name another store."
+            )
+        if checked_name(name, "dataset") not in names:
+            raise UsageError(f"No dataset '{name}' in {self.root}. {suggest(name, names)}")
+        if version == LATEST:
+            raise DamageError(f"{self.ref_path(name, LATEST)} is missing. Run its pipeline again.")
+        newest = {run.version: run for run in reversed(self.runs(name))}
+        matches = [run for run in newest.values() if run.version.startswith(version)]
+        if len(matches) != 1 or len(version) < 4:
+            known = suggest(version, [*self.tags(name), *reversed(newest)])
+            raise UsageError(f"'{name}' has no single version '{version}'. {known}")
+        return matches[0]
+
+    def version(self, version_id: str) -> Version:
+        path = self.version_path(version_id)
+        with explained(f"read {path}"):
+            try:
+                return Version.from_artifact(artifact.read(path))
+            except FileNotFoundError:
+                problem = "is missing"
+            except DamageError as error:
+                problem = f"is damaged: {error}"
+        raise DamageError(f"{path} {problem}. Run the dataset's pipeline again to rebuild it.")
+
+    def has_version(self, version_id: str) -> bool:
+        try:
+            self.version(version_id)
+        except DamageError:
+            return False
+        return True
+
+    def commit(self, name: str, run: RunRecord) -> bool:
+        """Record a complete run, and say whether it gave the dataset another latest version."""
+        with self.lock():
+            write_json(self.run_path(name, run.id), asdict(run))
+            try:
+                old = self.ref(name)
+            except DamageError:
+                old = None
+            # A ref from the future was written under a wrong clock, and must not win for ever.
+            if old and run.id < old.run <= new_run_id():
+                return False
+            self.write_ref(name, LATEST, Ref(run.version, run.id))
+            return old is None or old.version != run.version
+
+    def version_path(self, version_id: str) -> Path:
+        return self.root / "versions" / f"{version_id}.pt"
+
+    def ref_path(self, name: str, tag: str) -> Path:
+        folder = self.root / "refs" / checked_name(name, "dataset")
+        return folder / f"{checked_name(tag, 'version')}.json"
+
+    def run_path(self, name: str, run_id: str) -> Path:
+        return self._runs(name) / f"{run_id}.json"
+
+    def _runs(self, name: str) -> Path:
+        return self.root / "runs" / checked_name(name, "dataset")
+
+    def _index_path(self) -> Path | None:
+        if not (self.root / MARKER).exists():
+            return None
+        path = self.root / "index.sqlite"
+        if os.access(self.root, os.W_OK) and (not path.exists() or os.access(path, os.W_OK)):
+            return path
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorprep").expanduser()
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+        except OSError:
+            return None
+        return cache / f"{digest(str(self.root))}.sqlite"

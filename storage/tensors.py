@@ -1,0 +1,84 @@
+"""Small tensor operations that writing and reading share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorprep.storage.keys import Array
+
+Values: TypeAlias = Tensor | list[str]
+
+
+@dataclass(frozen=True)
+class Batch:
+    values: Values
+    targets: Tensor | None = None  # set once a step has replaced the labels
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        return Batch(self.values[rows], None if self.targets is None else self.targets[rows])
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        tensors = [b.values for b in batches if isinstance(b.values, Tensor)]
+        texts = [text for b in batches if isinstance(b.values, list) for text in b.values]
+        targets = [b.targets for b in batches if b.targets is not None]
+        return cls(
+            torch.cat(tensors) if tensors else texts, torch.cat(targets) if targets else None
+        )
+
+    @property
+    def nbytes(self) -> int:
+        values = self.values
+        return values.nbytes if isinstance(values, Tensor) else sum(map(len, values))
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def to_array(tensor: Tensor) -> Array:
+    """A CPU tensor's memory as an array. bfloat16, which NumPy lacks, comes as int16."""
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def to_tensor(array: Array) -> Tensor:
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """A plain CPU tensor that owns just its values: saving a view saves all that it looks into."""
+    tensor = tensor.detach().resolve_conj().resolve_neg().cpu().as_subclass(Tensor)
+    if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def pack_texts(texts: list[str]) -> dict[str, Tensor]:
+    encoded = [text.encode() for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    utf8 = np.frombuffer(b"".join(encoded), np.uint8)
+    return {"utf8": to_tensor(utf8), "offsets": to_tensor(offsets)}
+
+
+def unpack_texts(packed: dict[str, Tensor]) -> list[str]:
+    utf8 = packed["utf8"].numpy().tobytes()
+    return [utf8[start:end].decode() for start, end in pairwise(packed["offsets"].tolist())]
+
+
+def standardise(values: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """(values - mean) / std in float32, on the values' device. uint8 counts as 0..1."""
+    if values.dtype == torch.uint8:
+        scale, shift = (t.float().to(values.device) for t in (1 / (255 * std), -mean / std))
+        return torch.addcmul(shift, values.float(), scale)
+    if values.dtype in (torch.float32, torch.float16, torch.bfloat16):
+        mean, std = mean.float(), std.float()
+    # Wider types stay in float64 until the mean is off: float32 would flatten a timestamp.
+    return ((values.to(mean.dtype) - mean.to(values.device)) / std.to(values.device)).float()

@@ -1,0 +1,153 @@
+"""Write artifacts and version manifests."""
+
+import math
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cache
+from importlib import metadata as distributions
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorprep.storage import artifact
+from tensorprep.storage.files import atomic_write
+from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, as_bytes
+from tensorprep.storage.ptfile import leaves
+from tensorprep.storage.store import Store
+from tensorprep.storage.tensors import Batch, compact, dtype_name, pack_texts, to_array, to_tensor
+from tensorprep.storage.version import Version
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What an artifact's metadata says of the step that made it."""
+
+    step: dict[str, Any]  # at least its "kind" and "key"
+    params: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, Any] = field(default_factory=dict)
+    description: str = ""
+    device: str = "cpu"
+    hub_commit: str | None = None
+    flow_run_id: str | None = None
+
+
+class RowWriter:
+    """Gathers batches, and writes an artifact whenever it has enough."""
+
+    def __init__(self, store: Store, origin: Origin) -> None:
+        self._store = store
+        self._origin = origin
+        self._keys: list[Keys] = []
+        self._batches: list[Batch] = []
+        self._bytes = 0
+
+    def add(self, keys: Keys, batch: Batch) -> None:
+        if self._bytes + batch.nbytes > artifact.MAX_BYTES:
+            self.flush()
+        self._keys.append(keys)
+        self._batches.append(batch)
+        self._bytes += batch.nbytes
+
+    def flush(self) -> None:
+        if not self._keys:
+            return
+        keys, batch = np.concatenate(self._keys), Batch.join(self._batches)
+        self._keys, self._batches, self._bytes = [], [], 0
+        values = batch.values
+        content: dict[str, Any] = {
+            "data": compact(values) if isinstance(values, Tensor) else pack_texts(values)
+        }
+        if batch.targets is not None:
+            content["targets"] = compact(batch.targets)
+        name = artifact.rows_name(self._origin.step["key"], keys)
+        _write_step(self._store, self._origin, "rows", name, content, keys)
+
+
+def write_params(store: Store, origin: Origin, params: dict[str, Tensor], **facts: Any) -> None:
+    content = {"data": {name: compact(tensor) for name, tensor in params.items()}}
+    _write_step(store, origin, "params", origin.step["key"], content, np.empty(0, KEY), **facts)
+
+
+def write_version(store: Store, version: Version, flow_run_id: str | None = None) -> None:
+    data = {name: to_tensor(array) for name, array in version.arrays().items()}
+    description = f"The {len(version.rows):,} rows of a dataset, and the steps of its columns"
+    facts: dict[str, Any] = {"kind": "version", "key": version.id, "description": description}
+    facts |= version.facts() | {"flow_run_id": flow_run_id}
+    _write(store.version_path(version.id), {"data": data}, version.rows.keys, facts)
+
+
+def save(content: object, file: IO[bytes]) -> None:
+    try:
+        torch.save(content, file)
+    except RuntimeError as error:
+        # torch's zip writer hides a full disk behind an error of its own.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def common_facts(data: object) -> dict[str, Any]:
+    """The metadata that every file has."""
+    single = data if isinstance(data, Tensor) else None
+    tensors = {path: leaf for path, leaf in leaves(data) if isinstance(leaf, Tensor)}
+    shapes = {path: list(tensor.shape) for path, tensor in tensors.items()}
+    dtypes = {path: dtype_name(tensor) for path, tensor in tensors.items()}
+    return {
+        "format": artifact.FORMAT,
+        "shape": shapes if single is None else shapes[""],
+        "dtype": dtypes if single is None else dtypes[""],
+        **_statistics(single),
+        "created_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "libraries": _libraries(),
+    }
+
+
+def _write_step(
+    store: Store,
+    origin: Origin,
+    holds: Literal["rows", "params"],
+    name: str,
+    content: dict[str, Any],
+    keys: Keys,
+    **facts: Any,
+) -> None:
+    path = store.catalog.path(origin.step["kind"], name)
+    _write(path, content, keys, {"kind": holds, "key": name, **vars(origin), **facts})
+    store.catalog.add(path, origin.step["key"], holds, keys)
+
+
+def _write(path: Path, content: dict[str, Any], keys: Keys, facts: dict[str, Any]) -> None:
+    content = content | {"keys": to_tensor(as_bytes(keys).reshape(-1, KEY_BYTES))}
+    metadata = common_facts(content["data"]) | facts
+    tensors = {name: (dtype_name(tensor), to_array(tensor)) for name, tensor in leaves(content)}
+    metadata["checksum"] = artifact.checksum(metadata, tensors)
+    with atomic_write(path) as file:
+        save(content | {"metadata": metadata}, file)
+
+
+def _statistics(tensor: Tensor | None) -> dict[str, float | None]:
+    """Of the finite values, since JSON has no others."""
+    count, total, squares, low, high = 0.0, 0.0, 0.0, math.inf, -math.inf
+    if tensor is not None and tensor.numel() and not tensor.is_complex():
+        for chunk in tensor.reshape(-1).split(2**18):  # small enough to stay in the CPU's cache
+            values = (chunk if chunk.dtype == torch.uint8 else chunk.double()).numpy()
+            if chunk.is_floating_point() and not (finite := np.isfinite(values)).all():
+                values = values[finite]
+            if len(values):
+                low, high = min(low, float(values.min())), max(high, float(values.max()))
+                values = values.astype(np.float64, copy=False)
+                count, total = count + len(values), total + float(values.sum())
+                squares += float(np.einsum("i,i", values, values))
+    mean = total / count if count else math.nan
+    std = math.sqrt(max(squares / count - mean * mean, 0)) if count else math.nan
+    found = {"mean": mean, "std": std, "min": low, "max": high}
+    return {name: value if math.isfinite(value) else None for name, value in found.items()}
+
+
+@cache
+def _libraries() -> dict[str, str]:
+    names = ("tensorprep", "torch", "torchvision", "timm", "pillow", "numpy")
+    return {name: distributions.version(name) for name in names}

@@ -1,0 +1,1 @@
+"""Sources, steps, models and loaders, and the thin Prefect tasks around them."""

@@ -1,0 +1,71 @@
+"""Choose where to compute, and spread work over the CPU's cores."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from tensorprep.errors import UsageError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def choose_device(name: str) -> torch.device:
+    counts: dict[str, Callable[[], int]] = {
+        "cuda": torch.cuda.device_count,
+        "mps": torch.mps.device_count,
+        "xpu": torch.xpu.device_count,
+        "cpu": lambda: 1,
+    }
+    if name == "auto":
+        return torch.device(next(kind for kind, count in counts.items() if count()))
+    kind, _, number = name.partition(":")
+    if int(number or 0) >= counts[kind]():
+        present = ", ".join(f"{n} {kind}" for kind, count in counts.items() if (n := count()))
+        raise UsageError(
+            f"The device '{name}' is not available; torch finds {present}. Use --device auto."
+        )
+    return torch.device(name)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within a container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):  # no cgroup, or "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
+
+
+def map_in_order(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Generator[Result, None, None]:
+    """A lazy map on several threads. One core each beats sharing all cores in every operation."""
+    if threads == 1:
+        yield from map(function, items)
+        return
+    torch_threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(threads, initializer=_use_one_core)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads + 1:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(torch_threads)  # the pool also set the default for new threads
+
+
+def _use_one_core() -> None:
+    torch.get_num_threads()  # a thread's first call takes the process-wide default
+    torch.set_num_threads(1)

@@ -1,0 +1,44 @@
+"""What a run has done so far. Its tasks write here from their threads."""
+
+import threading
+from collections import Counter, defaultdict
+
+from tensorprep.storage.index import Index
+from tensorprep.storage.keys import Keys, as_keys
+
+
+class Ledger:
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._lock = threading.Lock()
+        self._computed: dict[str, list[bytes]] = defaultdict(list)
+        self._rejected: dict[str, dict[bytes, str]] = defaultdict(dict)
+        self.progress: Counter[str] = Counter()  # rows handled, by step name
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.notices: Counter[str] = Counter()  # how many rows each remark is about
+        self.stop = threading.Event()
+
+    def add(self, step: str, keys: Keys) -> None:
+        with self._lock:
+            self._computed[step].append(keys.tobytes())
+            self.progress[step] += len(keys)
+
+    def computed(self, step: str) -> Keys:
+        return as_keys(self._computed[step])
+
+    def notice(self, remark: str, rows: int) -> None:
+        with self._lock:
+            self.notices[remark] += rows
+
+    def reject(self, step_key: str, row_key: bytes, reason: str) -> None:
+        with self._lock:
+            self._rejected[step_key][row_key] = reason
+
+    def rejected(self, step_key: str) -> dict[bytes, str]:
+        """The reason for each row key that a step has rejected, in this run or an earlier one."""
+        with self._lock:
+            return (self._index.get("rejected", step_key) or {}) | self._rejected[step_key]
+
+    def remember_rejections(self) -> None:
+        steps = [step_key for step_key, rows in list(self._rejected.items()) if rows]
+        self._index.put("rejected", {step_key: self.rejected(step_key) for step_key in steps})

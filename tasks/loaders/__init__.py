@@ -1,0 +1,1 @@
+"""Datasets and DataLoaders over a stored version."""

@@ -1,0 +1,188 @@
+"""A version of a dataset, opened for training."""
+
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorprep.errors import UsageError, suggest
+from tensorprep.storage.column import Column
+from tensorprep.storage.keys import Positions
+from tensorprep.storage.records import RunRecord
+from tensorprep.storage.store import Store
+from tensorprep.storage.version import SPLITS
+from tensorprep.tasks.loaders.dataset import RowDataset
+from tensorprep.tasks.loaders.loader import Loader
+from tensorprep.tasks.loaders.sampler import EpochSampler
+
+_TRAINING_ONLY = ("shuffle", "drop_last", "balanced", "transform")
+
+
+class Data:
+    """One version of a dataset: its rows, its columns, and loaders over them."""
+
+    def __init__(self, store: Store, name: str, run: RunRecord) -> None:
+        self.name, self.version = name, run.version
+        self._store, self._run = store, run
+        self._version = store.version(run.version)
+        self._opened: dict[str, Column] = {}
+        self.classes = list(self._version.rows.classes)
+        self.columns = [name for name in run.steps if self._version.columns[name].kept]
+
+    @cached_property
+    def ids(self) -> list[str]:
+        return list(self._version.rows.ids)
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return torch.tensor(self._version.rows.labels)
+
+    @cached_property
+    def splits(self) -> list[str]:
+        return [SPLITS[split] for split in self._version.rows.splits.tolist()]
+
+    def __len__(self) -> int:
+        return len(self._version.rows)
+
+    def __repr__(self) -> str:
+        return f"<{self.name}@{self.version}: {len(self):,} rows of {', '.join(self.columns)}>"
+
+    def __getitem__(self, column: str) -> Column:
+        if not isinstance(column, str):
+            raise TypeError("Name a column first, as in data['embed'][0], or use data.dataset().")
+        if column not in self._opened:
+            self._opened[column] = Column(self._store, self._version, column)
+        return self._opened[column]
+
+    def row(self, id: str | int) -> Mapping[str, Any]:
+        """One row's `id`, `label`, `split` and columns."""
+        position = self._positions.get(unicodedata.normalize("NFC", str(id)))
+        if position is None:
+            raise KeyError(f"{self.name} has no row {id!r}; `ids` lists those that it has.")
+        return _Row(self, position)
+
+    def dataset(
+        self,
+        split: str | None = None,
+        column: str | Sequence[str] | None = None,
+        *,
+        transform: Callable[[Any], Any] | None = None,
+    ) -> RowDataset:
+        """(input, target) for the rows of a split, or for all. Several columns give a dict."""
+        column = column or self._run.loaders["column"]
+        columns = self[column] if isinstance(column, str) else [self[name] for name in column]
+        rows, labels = self._split_rows(split), self._version.rows.labels
+        return RowDataset(columns, rows, labels, self.version, transform)
+
+    def loader(
+        self,
+        split: str | None = None,
+        column: str | Sequence[str] | None = None,
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        seed: int | None = None,
+        balanced: bool = False,
+        shard: bool = True,
+        **options: Any,
+    ) -> Loader:
+        """A DataLoader that takes all of torch's arguments, and also `device` and `dtype`."""
+        dataset = self.dataset(split, column, transform=transform)
+        settings, is_training = self._run.loaders, split == "train"
+        options = {name: settings[name] for name in ("num_workers", "pin_memory")} | options
+        if options.get("batch_sampler") is None:
+            is_batched = options.setdefault("batch_size", settings["batch_size"]) is not None
+            options.setdefault("drop_last", is_training and is_batched and settings["drop_last"])
+        if options.get("sampler") is not None or options.get("batch_sampler") is not None:
+            if balanced:
+                raise UsageError("`balanced` chooses the rows itself. Drop it, or your sampler.")
+            return Loader(dataset, **options)
+
+        shuffle = options.pop("shuffle", None)
+        shuffle = is_training and settings["shuffle"] if shuffle is None else bool(shuffle)
+        rank, ranks = _rank_and_ranks() if shard else (0, 1)
+        if shuffle and options.get("generator") is not None:
+            if balanced or ranks > 1:
+                raise UsageError("Balanced and sharded orders need `seed=`, not `generator=`.")
+            return Loader(dataset, shuffle=True, **options)
+        seed = settings["seed"] if seed is None else seed
+        classes = self._classes_of(split) if balanced else None
+        options["sampler"] = EpochSampler(
+            len(dataset), shuffle, seed, classes, rank, ranks, pad=is_training
+        )
+        return Loader(dataset, **options)
+
+    def loaders(
+        self, column: str | Sequence[str] | None = None, **options: Any
+    ) -> dict[str, Loader]:
+        """A loader for each split that has rows.
+
+        `shuffle`, `drop_last`, `balanced` and `transform` apply to "train" alone.
+        """
+        for sampler in ("sampler", "batch_sampler"):
+            if options.get(sampler) is not None:
+                raise UsageError(
+                    f"A {sampler} fits one split only. Use loader('train', {sampler}=...)."
+                )
+        shared = {name: value for name, value in options.items() if name not in _TRAINING_ONLY}
+        return {
+            split: self.loader(split, column, **options if split == "train" else shared)
+            for split in self._version.rows.split_counts()
+        }
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self._version.rows.ids)}
+
+    def _split_rows(self, split: str | None) -> Positions:
+        if split is None:
+            return np.arange(len(self))
+        if split not in (present := self._version.rows.split_counts()):
+            raise UsageError(f"{self.name} has no rows in '{split}'. {suggest(split, present)}")
+        return np.flatnonzero(self._version.rows.splits == SPLITS.index(split))
+
+    def _classes_of(self, split: str | None) -> Positions:
+        labels = self._version.rows.labels
+        if not self.classes or labels.ndim > 1:
+            raise UsageError("`balanced` needs one class label for each row. Pass a sampler.")
+        return labels[self._split_rows(split)]
+
+
+class Run(Data):
+    """The version that a run gave, and its `summary`."""
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self._run.summary
+
+
+class _Row(Mapping[str, Any]):
+    """Reads a column only when it is asked for."""
+
+    def __init__(self, data: Data, position: int) -> None:
+        self._data, self._position = data, position
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in list(self):
+            raise KeyError(f"A row has no '{name}'. {suggest(name, self)}")
+        data = self._data
+        facts: dict[str, Any] = {"id": data.ids, "label": data.labels, "split": data.splits}
+        return (facts[name] if name in facts else data[name])[self._position]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["id", "label", "split", *self._data.columns])
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __repr__(self) -> str:
+        return f"<row {self['id']!r} with {', '.join(self)}>"
+
+
+def _rank_and_ranks() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return 0, 1

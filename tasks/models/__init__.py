@@ -1,0 +1,1 @@
+"""Pretrained models: `card` identifies one without loading it, and `loading` builds it."""

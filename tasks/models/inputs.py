@@ -1,0 +1,38 @@
+"""The preprocessing that an image model was evaluated with, in the load step's terms."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+
+def image_inputs(
+    size: Sequence[int],
+    crop: float,
+    filter: str,
+    mean: Sequence[float],
+    std: Sequence[float],
+    *,
+    squash: bool = False,
+) -> dict[str, Any]:
+    return {
+        "size": side_or_pair(size),
+        "crop": float(crop),
+        "squash": squash,
+        "filter": filter,
+        "stats": {"mean": [*map(float, mean)], "std": [*map(float, std)]},
+    }
+
+
+def side_or_pair(size: int | Sequence[int]) -> int | list[int]:
+    """One spelling for each size, since it goes into a key."""
+    if isinstance(size, int):
+        return size
+    return size[0] if size[0] == size[-1] else list(size)
+
+
+def crop_share(cropped: int, resized: int) -> float:
+    """The share for which floor(cropped / share) is exactly `resized`."""
+    share = cropped / resized
+    while math.floor(cropped / share) < resized:
+        share = math.nextafter(share, 0)
+    return share

@@ -1,0 +1,47 @@
+"""Thin Prefect tasks. The store is their cache: Prefect's own cannot see a deleted file."""
+
+from collections.abc import Callable
+from typing import Any
+
+from prefect import State, Task
+from prefect.cache_policies import NO_CACHE
+from prefect.states import Cancelled, Completed, Failed
+
+from tensorprep.errors import CancelledError, TensorprepError, TransientError
+
+RETRY_DELAYS = [1.0, 2.0, 4.0]
+
+
+def task(kind: str, title: str) -> Task[..., Any]:
+    """A task that calls the function given to it. Prefect walks through data, but not that."""
+    return Task(
+        _perform,
+        name=kind,
+        task_run_name=lambda: title,  # a plain string would be read as a format
+        description=f"tensorprep's {kind} task",
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=len(RETRY_DELAYS),
+        retry_delay_seconds=RETRY_DELAYS,
+        retry_condition_fn=lambda _task, _run, state: isinstance(state.data, TransientError),
+    )
+
+
+def cached() -> State[Any]:
+    """The body of a task that stands for reused rows."""
+    return Completed(name="Cached", message="Reused from the store.")
+
+
+def state_of(error: TensorprepError) -> State[Any]:
+    """An expected failure as a state, so that the UI shows its message and no traceback."""
+    ended = Cancelled if isinstance(error, CancelledError) else Failed
+    return ended(message=str(error), data=error)
+
+
+def _perform(body: Callable[[], Any]) -> Any:
+    try:
+        return body()
+    except TransientError:
+        raise  # only a raised error is retried
+    except TensorprepError as error:
+        return state_of(error)

@@ -1,0 +1,108 @@
+"""A folder of image files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorprep.errors import SourceChangedError, explained
+from tensorprep.storage.index import Index
+from tensorprep.storage.keys import Positions, as_keys
+from tensorprep.storage.memo import FileMemo, hash_file
+from tensorprep.tasks.sources.layout import read_layout
+from tensorprep.tasks.sources.scan import Rejection, Scan
+from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.walk import File, Listing
+
+IMAGE_SUFFIXES = {
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif",
+    ".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm",
+}  # fmt: skip
+_SKIPPED_SUFFIXES = {
+    # Camera raw files look like TIFFs, but would give only their thumbnail.
+    ".arw", ".cr2", ".dng", ".nef", ".nrw", ".pef", ".sr2", ".srw", ".3fr", ".erf",
+    ".part", ".partial", ".crdownload",  # unfinished downloads
+}  # fmt: skip
+_NOT_AN_IMAGE = "it is not an image in a supported format"
+
+
+@dataclass(frozen=True)
+class FileBytes:
+    paths: Sequence[str]
+
+    def __call__(self, positions: Positions) -> list[bytes]:
+        return [_read(self.paths[position]) for position in positions]
+
+
+@dataclass
+class Sorted:
+    """Files sorted into images with their keys, rejections, and the count of all others."""
+
+    images: list[File]
+    keys: list[bytes]
+    rejected: list[Rejection]
+    ignored: int = 0
+
+
+def scan_images(source: SourceSpec, listing: Listing, index: Index) -> Scan:
+    found = sort_files(listing.files, source, index)
+    layout = read_layout([file.id for file in found.images], labelled=source.label != NO_LABELS)
+    return Scan(
+        "images",
+        [found.images[at].id for at in layout.used],
+        as_keys(found.keys[at] for at in layout.used),
+        FileBytes([found.images[at].path for at in layout.used]),
+        layout.labels,
+        layout.classes,
+        layout.splits,
+        rejected=listing.rejected + found.rejected + layout.rejected,
+        ignored=listing.ignored + found.ignored,
+    )
+
+
+def sort_files(files: Sequence[File], source: SourceSpec, index: Index) -> Sorted:
+    found = Sorted([], [], [])
+    with FileMemo(index, "images", source.path, _examine) as examine:
+        for file in files:
+            suffix = file.suffix
+            try:
+                facts = None if suffix in _SKIPPED_SUFFIXES else examine(file.path, file.status)
+            except FileNotFoundError:  # removed since the listing
+                continue
+            if facts is None and suffix not in IMAGE_SUFFIXES:
+                found.ignored += 1
+            elif facts is None:
+                reason = _NOT_AN_IMAGE if file.status.st_size else "the file is empty"
+                found.rejected.append((file.id, reason))
+            elif facts[1] > source.max_pixels:
+                found.rejected.append((file.id, oversized(facts[1], source.max_pixels)))
+            else:
+                found.images.append(file)
+                found.keys.append(facts[0])
+    return found
+
+
+def oversized(pixels: int, limit: int) -> str:
+    return f"it has {pixels:,} pixels, over the limit of {limit:,} (the source's `max_pixels`)"
+
+
+def _examine(path: str) -> tuple[bytes, int] | None:
+    """An image's key and its number of pixels."""
+    from tensorprep.tasks.sources.image_files import count_pixels  # a rerun needs no Pillow
+
+    try:
+        with open(path, "rb") as file:
+            pixels = count_pixels(file, path)
+        return None if pixels is None else (hash_file(path), pixels)
+    except FileNotFoundError:
+        raise
+    except OSError:
+        with explained(f"read {path}"):
+            raise
+
+
+def _read(path: str) -> bytes:
+    with explained(f"read {path}"):
+        try:
+            return Path(path).read_bytes()
+        except FileNotFoundError:
+            raise SourceChangedError(f"{path} was removed during the run.") from None

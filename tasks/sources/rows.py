@@ -1,0 +1,44 @@
+"""Give a scan's rows their class numbers and splits."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorprep.errors import UsageError, some
+from tensorprep.storage.keys import Array, Keys, prefixes, scramble
+from tensorprep.storage.version import NO_LABEL, Rows
+from tensorprep.tasks.sources.scan import Scan
+from tensorprep.tasks.sources.spec import SplitSpec
+
+
+def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Rows:
+    labels = np.full(len(scan.ids), NO_LABEL) if scan.labels is None else scan.labels
+    if classes is not None:
+        labels = _renumber(labels, scan.classes, classes)
+    splits = scan.splits
+    if splits is None:
+        splits = hashed_splits(scan.keys if scan.groups is None else scan.groups, split)
+    return Rows(scan.ids, scan.keys, labels, splits, scan.classes if classes is None else classes)
+
+
+def hashed_splits(keys: Keys, split: SplitSpec) -> NDArray[np.uint8]:
+    """Each row's split depends on that row alone, so that growth never moves one."""
+    draws = (scramble(prefixes(keys), "split", split.seed) >> np.uint64(11)) / 2**53
+    bounds = [split.train, 1 - split.test] if split.val else [1 - split.test] * 2
+    return np.searchsorted(bounds, draws, side="right").astype(np.uint8)
+
+
+def _renumber(labels: Array, found: list[str], pinned: list[str]) -> Array:
+    numbers = {name: number for number, name in enumerate(pinned)}
+    if not found:
+        raise UsageError("`classes:` is set, but the source has no class labels. Remove it.")
+    if unlisted := [name for name in found if name not in numbers]:
+        raise UsageError(
+            f"The source has classes that `classes:` does not list: {some(unlisted)}. "
+            "Add them at the end of that list."
+        )
+    renumbered = [numbers[name] for name in found]
+    if labels.ndim == 1:
+        return np.array([*renumbered, NO_LABEL])[labels]
+    multi_hot = np.zeros((len(labels), len(pinned)), labels.dtype)
+    multi_hot[:, renumbered] = labels
+    return multi_hot

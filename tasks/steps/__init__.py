@@ -1,0 +1,1 @@
+"""The steps. `spec` and `node` describe them without torch; the other modules compute."""

@@ -1,0 +1,93 @@
+"""The embed step: run a model on a batch, in smaller pieces if memory runs out."""
+
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorprep.errors import TensorprepError, UsageError
+from tensorprep.storage.tensors import Values, standardise
+from tensorprep.tasks.models.card import Card
+from tensorprep.tasks.models.loading import load_model
+from tensorprep.tasks.steps.node import Node
+from tensorprep.tasks.steps.normalise import given_params
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Embedder:
+    def __init__(self, node: Node, device: torch.device) -> None:
+        self._name, self._device = node.name, device
+        self._card = Card(**node.extras["card"])
+        self._precision = node.params["precision"]
+        self._model = load_model(self._card, device)
+        # Small batches stay in a CPU's cache; an accelerator wants large ones, one at a time.
+        on_cpu = device.type == "cpu"
+        self.batch_size: int = node.extras["batch_size"] or (8 if on_cpu else 128)
+        self._turn: AbstractContextManager[Any] = nullcontext() if on_cpu else threading.Lock()
+
+    def __call__(self, values: Values) -> Tensor:
+        outputs, done = [], 0
+        while done < len(values):
+            piece = values[done : done + self.batch_size]
+            try:
+                with self._turn:
+                    outputs.append(self._embed(piece))
+                done += len(piece)
+            except (RuntimeError, AssertionError, ValueError) as error:
+                if not _is_out_of_memory(error):
+                    raise self._misfit(piece, error) from error
+                if len(piece) == 1:
+                    raise TensorprepError(
+                        f"The step '{self._name}' ran out of memory on {self._device} with a "
+                        "single row. Choose a smaller model or size, or another --device."
+                    ) from error
+                self.batch_size = len(piece) // 2
+        embeddings = torch.cat(outputs)
+        if not embeddings.isfinite().all():
+            raise TensorprepError(
+                f"The step '{self._name}' gave NaN or infinity at precision {self._precision}. "
+                "Check its weights and its input, or use `precision: fp32`."
+            )
+        return embeddings
+
+    def _embed(self, values: Values) -> Tensor:
+        with torch.no_grad(), self._autocast():
+            inputs = self._prepare(values) if isinstance(values, Tensor) else values
+            output: Tensor = self._model(inputs)
+        return output.float().cpu()
+
+    def _prepare(self, values: Tensor) -> Tensor:
+        values = values.to(self._device)
+        if values.dtype == torch.uint8:  # no normalise step stands above
+            stats = self._card.inputs.get("stats", {"mean": [0], "std": [1]})
+            values = standardise(values, **given_params(**stats, images=values.ndim == 4))
+        if values.ndim == 4:
+            return values.float().contiguous(memory_format=torch.channels_last)
+        return values.float()
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        dtype = _AUTOCAST.get(self._precision)
+        # Entered even for fp32, to shut out an autocast block of the caller's.
+        context = torch.autocast(self._device.type, dtype, enabled=dtype is not None)
+        if dtype and not context._enabled:
+            raise UsageError(
+                f"{self._device} cannot compute in {self._precision}. Use `precision: fp32`."
+            )
+        return context
+
+    def _misfit(self, values: Values, error: Exception) -> TensorprepError:
+        given = f"rows of shape {list(values.shape[1:])}" if isinstance(values, Tensor) else "text"
+        return TensorprepError(
+            f"The model of the step '{self._name}', {self._card.name}, failed on {given}: "
+            f"{str(error).rstrip('.')}. Check the `size` and the steps above it."
+        )
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # Only CUDA and XPU have an exception of their own for it.
+    return isinstance(error, torch.OutOfMemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    )

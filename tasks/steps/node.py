@@ -1,0 +1,82 @@
+"""A step with every default settled, and so with a key."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+from tensorprep.storage.keys import digest
+from tensorprep.storage.version import ColumnInfo, Mixes
+
+# Raise a number whenever that kind of step would give other values for the same input.
+STEP_VERSIONS = {"load": 1, "normalise": 1, "embed": 1, "augment": 1, "custom": 1}
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    name: str
+    kind: str
+    parent: "Node | None"
+    params: dict[str, Any]  # all that decides its values
+    extras: dict[str, Any] = field(default_factory=dict)  # the rest, such as the batch size
+    keep: bool = True
+    view: bool = False
+    fit: str | None = None  # the hash of the training rows that it is fitted on
+    mixes: Mixes = ()
+    epochs: int = 0
+    code: Any = None  # the user's function, module or transforms
+
+    @cached_property
+    def unfitted_key(self) -> str:
+        upstream = self.parent.key if self.parent else None
+        return digest([self.kind, STEP_VERSIONS[self.kind], self.params, upstream])
+
+    @cached_property
+    def key(self) -> str:
+        return digest([self.unfitted_key, self.fit]) if self.fit else self.unfitted_key
+
+    @property
+    def stores_rows(self) -> bool:
+        return self.keep and not self.view
+
+    @property
+    def has_params(self) -> bool:
+        return self.view or self.fit is not None
+
+    @property
+    def row_bytes(self) -> int:
+        """About how large a loaded row is, which sets the size of batches and shards."""
+        return self.parent.row_bytes if self.parent else max(int(self.extras["row_bytes"]), 1)
+
+    def lineage(self) -> Iterator["Node"]:
+        """This step, then each one above it."""
+        yield self
+        if self.parent:
+            yield from self.parent.lineage()
+
+    def column(self) -> ColumnInfo:
+        parent = self.parent
+        kept = self.keep and (not self.view or (parent is not None and parent.keep))
+        name = parent.name if parent else None
+        return ColumnInfo(
+            self.name, self.kind, self.key, name, kept, self.view, self.mixes, self.epochs
+        )
+
+    def to_record(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "input": self.parent.name if self.parent else None,
+            "key": self.key,
+            "params": self.params,
+            "extras": self.extras,
+            "view": self.view,
+            "fit": self.fit,
+        }
+
+    @classmethod
+    def from_record(cls, name: str, steps: dict[str, Any]) -> Self:
+        """Enough of a past run's step to compare it, or to apply it to new samples."""
+        step = steps[name]
+        parent = cls.from_record(step["input"], steps) if step["input"] else None
+        settings = step["params"], step["extras"]
+        return cls(name, step["kind"], parent, *settings, view=step["view"], fit=step["fit"])

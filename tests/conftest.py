@@ -1,0 +1,68 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Before Prefect is imported: it reads its settings once.
+HOME = Path(tempfile.mkdtemp(prefix="tensorprep-tests-"))
+for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+    del os.environ[name]
+os.environ.pop("TENSORPREP_STORE", None)
+os.environ.update(
+    PREFECT_HOME=str(HOME / "prefect"),
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+
+
+def pytest_unconfigure():
+    shutil.rmtree(HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def server():
+    """A real Prefect server, which runs find as they would find `tensorprep ui`."""
+    from tests.helpers import ui_process
+
+    with ui_process() as api:
+        yield api
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    """So that each test has the default store to itself."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def run(server):
+    """`tp.run`, checking on the way that `tp.plan` foresaw each count and cause."""
+    import tensorprep as tp
+
+    def checked_run(target, *, foreseen=True, **options):
+        plan = tp.plan(target, **options) if foreseen else None
+        result = tp.run(target, quiet=True, **options)
+        if plan:
+            steps = result.summary["steps"].items()
+            assert plan["steps"] == {n: {k: s[k] for k in plan["steps"][n]} for n, s in steps}
+            assert plan["version"] in (None, result.version)
+        return result
+
+    return checked_run
+
+
+@pytest.fixture
+def photos(tmp_path):
+    from tests.helpers import write_photos
+
+    return write_photos(tmp_path / "photos", 24)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (folder := os.environ.get("TENSORPREP_TEST_DATA")):
+        pytest.skip("TENSORPREP_TEST_DATA does not name the folder of public test data")
+    return Path(folder)

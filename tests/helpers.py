@@ -1,0 +1,172 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import numpy as np
+import torch
+from PIL import Image
+
+import tensorprep as tp
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "tensorprep"]
+RESNET18 = "timm/resnet18.a1_in1k"
+RESNET50 = "timm/resnet50.a1_in1k"
+PIXELS_ONLY = {"load": {"size": 16}}
+
+
+def write_photo(path, seed, size=(48, 40), **options):
+    blobs = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC).save(path, **options)
+    return path
+
+
+def write_photos(folder, count, start=0, classes=("cat", "dog")):
+    for seed in range(start, start + count):
+        write_photo(folder / classes[seed % len(classes)] / f"{seed:04}.png", seed)
+    return folder
+
+
+def small(source, **steps):
+    """The default image pipeline at a size that is quick, with some steps changed or added."""
+    return tp.Pipeline(
+        source=source, steps={"load": {"size": 32}, "normalise": {}, "embed": {}} | steps
+    )
+
+
+def computed(run):
+    return [step["computed"] for step in run.summary["steps"].values()]
+
+
+def reasons(run):
+    return [step["reason"] for step in run.summary["steps"].values()]
+
+
+def assert_same(data, other):
+    assert (data.version, data.ids, data.classes) == (other.version, other.ids, other.classes)
+    assert data.splits == other.splits
+    assert torch.equal(data.labels, other.labels)
+    for column in data.columns:
+        for epoch in range(data[column].epochs or 1):
+            ours, theirs = (d[column].at_epoch(epoch)[:] for d in (data, other))
+            if isinstance(ours, list):
+                assert ours == theirs
+            else:
+                torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def cli(*arguments, code=0, env=None, **options):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        timeout=600,
+        **options,
+    )
+    assert done.returncode == code, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def eventually(look, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := look()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+    return found
+
+
+@contextmanager
+def background(command, env=None, **options):
+    process = subprocess.Popen(
+        [*map(str, command)],
+        env=os.environ | (env or {}),
+        text=True,
+        # A shell starts background jobs with SIGINT ignored, and children would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        **options,
+    )
+    try:
+        yield process
+    finally:
+        process.send_signal(signal.SIGINT)
+        try:
+            process.wait(30)
+        finally:
+            process.kill()
+
+
+class Api:
+    """A Prefect server's REST interface."""
+
+    def __init__(self, addresses):
+        self.url, self.ui = addresses["api"], addresses["ui"]
+        self._client = httpx.Client(base_url=self.url, trust_env=False, timeout=30)
+
+    def get(self, path):
+        return self._client.get(path).raise_for_status().json()
+
+    def post(self, path, **body):
+        return self._client.post(path, json=body).raise_for_status().json()
+
+    def of_run(self, what, flow_run_id):
+        return self.post(f"/{what}/filter", flow_runs={"id": {"any_": [flow_run_id]}})
+
+    def tasks(self, flow_run_id):
+        """The state of each task by its name, once the last one is recorded."""
+
+        def recorded():
+            states = {t["name"]: t["state_name"] for t in self.of_run("task_runs", flow_run_id)}
+            is_whole = "build loaders" in states and not {"Running", "Pending"} & {*states.values()}
+            return is_whole and states
+
+        return eventually(recorded)
+
+    def flow_runs(self, name):
+        runs = self.post("/flow_runs/filter", flow_runs={"name": {"like_": name}})
+        return sorted(runs, key=lambda run: run["expected_start_time"])
+
+
+def read_addresses(process):
+    lines = []
+    for line in process.stdout:
+        lines.append(line)
+        if line == "}\n":
+            break
+    return Api(json.loads("".join(lines)))
+
+
+@contextmanager
+def ui_process(env=None):
+    command = [*COMMAND, "ui", "--port", "0", "--json"]
+    with background(command, env, stdout=subprocess.PIPE) as process:
+        yield read_addresses(process)
+
+
+def probe_accuracy(data, epochs=30):
+    """Of a linear classifier trained from the loaders, on val and test together."""
+    torch.manual_seed(0)
+    loaders = data.loaders()
+    train = loaders.pop("train")
+    model = torch.nn.Linear(next(iter(train))[0].shape[1], len(data.classes))
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(epochs):
+        for inputs, targets in train:
+            optimiser.zero_grad()
+            torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+            optimiser.step()
+    hits = [model(x).argmax(1) == y for loader in loaders.values() for x, y in loader]
+    return torch.cat(hits).float().mean().item()

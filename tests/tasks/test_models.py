@@ -1,0 +1,163 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import torchvision
+import transformers
+from PIL import Image
+from torch.nn.functional import cosine_similarity
+
+import tensorprep as tp
+from tensorprep.tasks.models.files import hub_folder
+from tensorprep.tasks.steps.embed import Embedder
+from tests.helpers import RESNET18, RESNET50, computed, reasons, small
+
+
+@pytest.fixture
+def samples(real_data, tmp_path):
+    (tmp_path / "samples").mkdir()
+    large = real_data / "formats/exif-orientation/Landscape_1.jpg"
+    for path in [*sorted(real_data.glob("flowers/*/*.jpg"))[::250], large]:
+        shutil.copy(path, tmp_path / "samples")
+    return tmp_path / "samples"
+
+
+@pytest.fixture(scope="module")
+def weights():
+    return timm.create_model(RESNET18, pretrained=True).state_dict()
+
+
+def assert_matches(data, folder, embed):
+    with torch.no_grad():
+        expected = torch.cat([embed(Image.open(folder / name).convert("RGB")) for name in data.ids])
+    assert cosine_similarity(data["embed"][:], expected.flatten(1)).min() >= 0.999
+
+
+@pytest.mark.parametrize("name", [RESNET18, RESNET50])
+def test_timm(run, samples, name):
+    model = timm.create_model(name, pretrained=True, num_classes=0).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    assert_matches(run(samples, model=name), samples, lambda image: model(transform(image)[None]))
+
+
+@pytest.mark.parametrize(
+    "name", ["facebook/dinov2-small", "microsoft/resnet-50", "google/vit-base-patch16-224"]
+)
+def test_transformers(run, samples, name):
+    processor = transformers.AutoImageProcessor.from_pretrained(name)
+    model = transformers.AutoModel.from_pretrained(name).eval()
+
+    def embed(image):
+        output = model(**processor(image, return_tensors="pt"))
+        # ViT's checkpoint has no pooler, so its pooled output is random.
+        return output.last_hidden_state[:, 0] if "vit" in name else output.pooler_output
+
+    assert_matches(run(samples, model=name), samples, embed)
+
+
+def test_torchvision_from_its_download_cache(run, samples, weights, tmp_path, monkeypatch):
+    preset = torchvision.models.ResNet18_Weights.DEFAULT
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    (cache := tmp_path / "torch/hub/checkpoints").mkdir(parents=True)
+    torch.save(weights, cache / Path(preset.url).name)
+    model = torchvision.models.resnet18(weights=preset).eval()
+    model.fc = torch.nn.Identity()
+    data = run(samples, model="torchvision/resnet18")
+    assert_matches(data, samples, lambda image: model(preset.transforms()(image)[None]))
+
+
+def test_a_weights_file_is_keyed_by_its_values(run, photos, weights):
+    pipeline = small(photos, embed={"model": "timm/resnet18", "weights": "w.pt"})
+    torch.save(weights, "w.pt")
+    first = run(pipeline)
+    torch.testing.assert_close(first["embed"][:], run(small(photos), name="hub")["embed"][:])
+    torch.save(dict(reversed(weights.items())), "other.pt")
+    os.replace("other.pt", "w.pt")
+    assert computed(run(pipeline)) == [0, 0, 0]
+
+    status = os.stat("w.pt")
+    tuned = weights | {"bn1.bias": weights["bn1.bias"] + 1, "fc.weight": torch.zeros(2, 512)}
+    torch.save({"state_dict": {f"module.{k}": v for k, v in tuned.items()}, "epoch": 3}, "w.pt")
+    os.utime("w.pt", ns=(status.st_atime_ns, status.st_mtime_ns))
+    second = run(pipeline)
+    assert (computed(second), reasons(second)[2]) == ([0, 0, 24], "the model's weights changed")
+    assert not torch.allclose(first["embed"][:], second["embed"][:])
+
+
+def test_a_local_copy_of_a_model_is_the_same_model(run, photos):
+    run(small(photos))
+    shutil.copytree(hub_folder(RESNET18, None), "copy")
+    assert computed(run(small(photos), model="copy")) == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: {k: v for k, v in state.items() if "layer4" not in k}, "lacks layer4"),
+        (
+            lambda state: state | {"layer4.2.conv1.weight": torch.ones(1)},
+            "unknown weights layer4.2",
+        ),
+        (lambda state: state | {"bn1.bias": torch.ones(1)}, "other shapes for bn1.bias"),
+        (lambda state: torch.nn.Linear(1, 1), "holds code"),
+    ],
+)
+def test_weights_are_never_left_random(run, photos, weights, change, message):
+    torch.save(change(weights), "w.pt")
+    with pytest.raises(tp.TensorprepError, match=message):
+        run(small(photos, embed={"model": "torchvision/resnet18", "weights": "w.pt"}))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("resnet81", "Did you mean"),
+        ("torchvision/resnet81", "Did you mean"),
+        ("./nowhere", "does not exist"),
+        ("w.pt", "name both"),
+        ("sentence-transformers/all-MiniLM-L6-v2", "not an image model"),
+    ],
+)
+def test_wrong_models(photos, model, message):
+    with pytest.raises(tp.TensorprepError, match=message):
+        tp.plan(photos, model=model)
+
+
+def test_models_that_disagree_are_shown_how_to_branch(photos):
+    dino = {"use": "embed", "input": "normalise", "model": "facebook/dinov2-small"}
+    with pytest.raises(
+        tp.TensorprepError, match=r"crop 0.95 and 0.875(.|\n)*dino_load: \{use: load"
+    ):
+        tp.plan(small(photos, dino=dino))
+
+
+def test_reduced_precision_has_its_own_key(run, photos):
+    full, half = run(small(photos)), run(small(photos, embed={"precision": "bf16"}))
+    assert (computed(half), reasons(half)[2]) == ([0, 0, 24], "precision: fp32 -> bf16")
+    assert not torch.equal(full["embed"][:], half["embed"][:])
+    assert cosine_similarity(full["embed"][:], half["embed"][:]).min() > 0.95
+
+
+def test_out_of_memory_halves_the_batch(run, photos, monkeypatch):
+    expected, embed = run(small(photos), store="other")["embed"][:], Embedder._embed
+
+    def short_of_memory(self, values):
+        if len(values) > 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return embed(self, values)
+
+    monkeypatch.setattr(Embedder, "_embed", short_of_memory)
+    found = run(small(photos, embed={"batch_size": 24}))["embed"][:]
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_run_leaves_the_callers_torch_as_it_was(run, photos, weights):
+    torch.save(weights | {"bn1.bias": weights["bn1.bias"] * 3}, "unseen.pt")
+    state, threads = torch.get_rng_state(), torch.get_num_threads()
+    data = run(small(photos, embed={"model": RESNET18, "weights": "unseen.pt"}))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.get_num_threads() == threads
+    assert not data["embed"][:].is_inference()

@@ -1,0 +1,24 @@
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from tests.helpers import RESNET18, probe_accuracy
+
+
+@pytest.mark.slow
+def test_flowers_match_timm_and_train_a_classifier(run, real_data):
+    data = run(real_data / "flowers")
+    model = timm.create_model(RESNET18, pretrained=True, num_classes=0).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    images = (transform(Image.open(real_data / "flowers" / i).convert("RGB")) for i in data.ids)
+    with torch.no_grad():
+        expected = torch.cat([model(image[None]) for image in images])
+    cosine, accuracy = (
+        torch.cosine_similarity(data["embed"][:], expected).min(),
+        probe_accuracy(data),
+    )
+    print(f"lowest cosine {cosine:.6f}, accuracy {accuracy:.3f}")
+    assert len(data) == 1000
+    assert cosine >= 0.999
+    assert accuracy >= 0.80
