@@ -7,7 +7,7 @@ import numpy as np
 from tensorprep.errors import counted, some
 from tensorprep.flows.job import Job
 from tensorprep.flows.planner import Plan
-from tensorprep.storage.keys import find, firsts
+from tensorprep.storage.keys import Positions, find, firsts
 from tensorprep.storage.version import SPLITS, TRAIN, Rows
 from tensorprep.tasks.sources.spec import SplitSpec
 
@@ -74,14 +74,7 @@ def _drift(job: Job, old: Rows, new: Rows) -> Iterator[str]:
             f"Class numbers have shifted since the previous version: {some(shifts)}. "
             "Pin them with the source's `classes:`."
         )
-    # Follow a row by its content, or by its id if it was edited.
-    before = find(new.keys, old.keys)
-    is_ambiguous = np.isin(before, find(old.keys[~firsts(old.keys)], old.keys))
-    before[is_ambiguous] = -1
-    if not job.scan().ids_are_positions and (before < 0).any():
-        positions = {name: position for position, name in enumerate(old.ids)}
-        for row in np.flatnonzero(before < 0):
-            before[row] = positions.get(new.ids[row], -1)
+    before = _earlier_positions(old, new, by_id=not job.scan().ids_are_positions)
     if len(moved := np.flatnonzero((before >= 0) & (old.splits[before] != new.splits))):
         row = moved[0]
         yield (
@@ -89,3 +82,14 @@ def _drift(job: Job, old: Rows, new: Rows) -> Iterator[str]:
             f"such as {new.ids[row]} ({SPLITS[old.splits[before[row]]]} -> "
             f"{SPLITS[new.splits[row]]})."
         )
+
+
+def _earlier_positions(old: Rows, new: Rows, *, by_id: bool) -> Positions:
+    """Where each row stood before, or -1: by its id, else by its content if that is unique."""
+    before = np.full(len(new), -1)
+    if by_id:
+        positions = {name: position for position, name in enumerate(old.ids)}
+        before = np.array([positions.get(name, -1) for name in new.ids], np.int64)
+    by_content = find(new.keys, old.keys)
+    repeated = find(np.concatenate([r.keys[~firsts(r.keys)] for r in (old, new)]), old.keys)
+    return np.where((before >= 0) | np.isin(by_content, repeated), before, by_content)

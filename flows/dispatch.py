@@ -106,7 +106,9 @@ class Dispatcher:
         self, kind: str, title: str, body: Callable[[], object], above: list[_Upstream]
     ) -> State[Any]:
         self.started += 1
-        state = prefect_tasks.task(kind, title)(body, wait_for=list(above), return_state=True)
+        state: State[Any] = prefect_tasks.task(kind, title)(
+            body, wait_for=list(above), return_state=True
+        )
         _require_success(state)
         return state
 

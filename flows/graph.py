@@ -92,6 +92,8 @@ class _Builder:
         for setting, default in _IMAGE_DEFAULTS.items():
             given = getattr(spec, setting)
             params[setting] = self._model_wants(name, setting, default) if given is None else given
+        if set(self._wishes(name, "floor").values()) == {True}:
+            params["floor"] = True
         size = params["size"] = side_or_pair(params["size"])
         pixels = size**2 if isinstance(size, int) else math.prod(size)
         return {"kind": "load", "params": params, "extras": {"row_bytes": 3 * pixels}}
@@ -119,13 +121,16 @@ class _Builder:
         extras = {"card": asdict(card), "batch_size": spec.batch_size}
         return {"kind": "embed", "params": params, "extras": extras}
 
-    def _model_wants(self, name: str, setting: str, default: Any) -> Any:
-        """What the models below a step expect of it."""
-        wishes = {
+    def _wishes(self, name: str, setting: str) -> dict[str, Any]:
+        """What each model below a step expects of it."""
+        return {
             embed: card.inputs[setting]
             for embed, card in self._cards.items()
             if setting in card.inputs and name in self._steps_feeding(embed)
         }
+
+    def _model_wants(self, name: str, setting: str, default: Any) -> Any:
+        wishes = self._wishes(name, setting)
         if not wishes:
             return default
         (first, wanted), *others = wishes.items()

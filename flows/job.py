@@ -46,6 +46,10 @@ class Job:
         self.warnings: list[str] = []
         self._scan: Scan | None = None
 
+    def prepare_store(self) -> None:
+        if self.source.path.exists():  # a mistyped path should leave no store behind
+            self.store.create()
+
     def scan(self) -> Scan:
         if self._scan is None:
             self.run_id = new_run_id()  # "latest" goes by the time of the scan

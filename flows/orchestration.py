@@ -37,7 +37,7 @@ class Orchestration:
 
     def run(self) -> RunRecord:
         job = self._job
-        job.store.create()
+        job.prepare_store()
         device = choose_device(job.options.device)
         for scans_left in reversed(range(_MAX_SCANS)):
             self.dispatcher.scan(f"scan {job.name}", self._replan)

@@ -29,8 +29,7 @@ def run_job(job: Job, console: Console) -> RunRecord:
 
 
 def _if_up_to_date(job: Job) -> RunRecord | None:
-    if job.source.path.exists():  # a mistyped path should leave no store behind
-        job.store.create()
+    job.prepare_store()
     if job.options.device not in ("auto", "cpu"):
         from tensorprep.tasks.devices import choose_device
 

@@ -29,6 +29,9 @@ def server():
 
     with ui_process() as api:
         yield api
+        from prefect.logging.handlers import APILogWorker
+
+        APILogWorker.drain_all()
 
 
 @pytest.fixture(autouse=True)

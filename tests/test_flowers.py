@@ -9,7 +9,7 @@ from tests.helpers import RESNET18, probe_accuracy
 @pytest.mark.slow
 def test_flowers_match_timm_and_train_a_classifier(run, real_data):
     data = run(real_data / "flowers")
-    model = timm.create_model(RESNET18, pretrained=True, num_classes=0).eval()
+    model = timm.create_model(f"hf-hub:{RESNET18}", pretrained=True, num_classes=0).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     images = (transform(Image.open(real_data / "flowers" / i).convert("RGB")) for i in data.ids)
     with torch.no_grad():

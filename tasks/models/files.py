@@ -2,7 +2,8 @@
 
 import json
 import re
-from contextlib import suppress
+import sys
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -92,15 +93,19 @@ def _hash_values(path: str) -> str:
 
 def _download(repository: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     def fetch(*patterns: str) -> Path:
-        patterns += tuple(f"[0-9]*_*/{pattern}" for pattern in patterns)
+        wanted = [*patterns, *(f"[0-9]*_*/{pattern}" for pattern in patterns)]
         ignored = ["onnx/*", "openvino/*", "coreml/*"]
-        return Path(
-            snapshot_download(
-                repository, revision=revision, allow_patterns=[*patterns], ignore_patterns=ignored
+        # A commit is asked for to load what a plan has already downloaded.
+        is_quiet = not sys.stderr.isatty() or re.fullmatch("[0-9a-f]{40}", revision or "")
+        with disable_progress_bars() if is_quiet else nullcontext():
+            return Path(
+                snapshot_download(
+                    repository, revision=revision, allow_patterns=wanted, ignore_patterns=ignored
+                )
             )
-        )
 
     folder = fetch(*_SETTINGS, *_WEIGHTS[:weights])
     return fetch(*_SETTINGS, _WEIGHTS[1]) if weights and not _weight_files(folder) else folder

@@ -13,12 +13,14 @@ def image_inputs(
     std: Sequence[float],
     *,
     squash: bool = False,
+    floor: bool = False,
 ) -> dict[str, Any]:
     return {
         "size": side_or_pair(size),
         "crop": float(crop),
         "squash": squash,
         "filter": filter,
+        "floor": floor,
         "stats": {"mean": [*map(float, mean)], "std": [*map(float, std)]},
     }
 

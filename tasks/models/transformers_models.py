@@ -35,7 +35,7 @@ def inputs(folder: Path) -> dict[str, Any]:
         size, crop = cropped, crop_share(cropped[0], max(size[0], cropped[0]))
     stats = (config.image_mean, config.image_std) if config.do_normalize else ([0] * 3, [1] * 3)
     resample = Image.Resampling(config.resample).name.lower()
-    return image_inputs(size, crop, resample, *stats, squash=squash)
+    return image_inputs(size, crop, resample, *stats, squash=squash, floor=True)
 
 
 class Features(nn.Module):

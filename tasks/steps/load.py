@@ -10,6 +10,8 @@ from tensorprep.tasks.sources.scan import Modality, Samples
 from tensorprep.tasks.steps.decode import BadImageError, decode
 from tensorprep.tasks.steps.resize import Resize
 
+_JPEG_HEADROOM = 3  # decoding at only twice the size needed moved embeddings to cosine 0.999
+
 
 def load(
     modality: Modality, params: dict[str, Any], samples: Samples, ids: Callable[[], list[str]]
@@ -25,7 +27,7 @@ def _load_images(
     rejected: dict[int, str] = {}
     for position, (content, name) in enumerate(zip(files, ids, strict=True)):
         try:
-            picture = decode(content, name, enough=2 * max(resize.before_crop))
+            picture = decode(content, name, enough=_JPEG_HEADROOM * max(resize.before_crop))
         except BadImageError as error:
             rejected[position] = str(error)
         else:

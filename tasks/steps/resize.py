@@ -20,12 +20,15 @@ class Resize:
     crop: float
     squash: bool
     filter: str
+    floor: bool = False  # where an odd margin's extra pixel goes: transformers rounds down
 
     @classmethod
     def of(cls, params: dict[str, Any]) -> Self:
         size = params["size"]
         height, width = (size, size) if isinstance(size, int) else size
-        return cls(height, width, params["crop"], params["squash"], params["filter"])
+        return cls(
+            height, width, params["crop"], params["squash"], params["filter"], "floor" in params
+        )
 
     @property
     def before_crop(self) -> tuple[int, int]:
@@ -62,5 +65,6 @@ class Resize:
         if images.shape[-2:] != scaled:
             mode = "bilinear" if self.filter == "bilinear" else "bicubic"
             images = interpolate(images, scaled, mode=mode, antialias=True)
-        top, left = round((scaled[0] - self.height) / 2), round((scaled[1] - self.width) / 2)
+        margins = (scaled[0] - self.height, scaled[1] - self.width)
+        top, left = (margin // 2 if self.floor else round(margin / 2) for margin in margins)
         return images[..., top : top + self.height, left : left + self.width]

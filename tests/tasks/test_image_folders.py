@@ -102,7 +102,8 @@ def test_bad_files_are_rejected_by_name_and_only_tried_once(run, photos):
         "cat/empty.jpg": "the file is empty",
         "cat/page.jpg": "it is not an image in a supported format",
         "dog/cut.jpg": "the JPEG is truncated",
-        "dog/huge.png": "it has 90,000 pixels, over the limit of 50,000 (the source's `max_pixels`)",
+        "dog/huge.png": "it has 90,000 pixels, over the limit of 50,000 "
+        "(the source's `max_pixels`)",
         "loose.png": "it is outside the class folders; move it into one, or use `--label none`",
     }
     assert (len(first), computed(first)) == (24, [24])

@@ -27,7 +27,7 @@ def samples(real_data, tmp_path):
 
 @pytest.fixture(scope="module")
 def weights():
-    return timm.create_model(RESNET18, pretrained=True).state_dict()
+    return timm.create_model(f"hf-hub:{RESNET18}", pretrained=True).state_dict()
 
 
 def assert_matches(data, folder, embed):
@@ -38,7 +38,7 @@ def assert_matches(data, folder, embed):
 
 @pytest.mark.parametrize("name", [RESNET18, RESNET50])
 def test_timm(run, samples, name):
-    model = timm.create_model(name, pretrained=True, num_classes=0).eval()
+    model = timm.create_model(f"hf-hub:{name}", pretrained=True, num_classes=0).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     assert_matches(run(samples, model=name), samples, lambda image: model(transform(image)[None]))
 

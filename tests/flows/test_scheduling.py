@@ -1,0 +1,125 @@
+"""Real servers, workers and signals."""
+
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import tensorprep as tp
+from tests.helpers import (
+    COMMAND,
+    ROOT,
+    background,
+    cli_json,
+    computed,
+    eventually,
+    read_addresses,
+    small,
+    ui_process,
+    write_photos,
+)
+
+pytestmark = pytest.mark.slow
+PREFECT = [sys.executable, "-m", "prefect"]
+
+
+def completed(api, name):
+    return [run for run in api.flow_runs(name) if run["state_type"] == "COMPLETED"]
+
+
+def test_a_schedule_from_nothing_computes_only_added_files(photos, tmp_path):
+    Path("nightly.yaml").write_text("source: photos\nsteps: {load: {size: 32}, embed: {}}\n")
+    command = [*COMMAND, "serve", "nightly.yaml", "--every", "25s", "--port", "0", "--json"]
+    env = {"PREFECT_HOME": str(tmp_path / "prefect")}
+    with background(command, env, stdout=subprocess.PIPE) as serving:
+        api = read_addresses(serving)
+        first, *_ = eventually(lambda: completed(api, "nightly"), 180)
+        write_photos(photos, 5, start=24)
+        with Path("nightly.yaml").open("a") as file:
+            file.write("loaders: {batch_size: 7}\n")
+        second, *_ = eventually(lambda: completed(api, "nightly")[1:], 180)
+        assert first["auto_scheduled"]
+        assert second["auto_scheduled"]
+        assert api.tasks(first["id"])["embed 1/1: 24 rows"] == "Completed"
+        tasks = api.tasks(second["id"])
+        assert (tasks["embed 1/1: 5 rows"], tasks["embed: 24 rows cached"]) == (
+            "Completed",
+            "Cached",
+        )
+        (deployment,) = api.post("/deployments/filter")
+        assert deployment["global_concurrency_limit"]["limit"] == 1
+        assert deployment["concurrency_options"]["collision_strategy"] == "CANCEL_NEW"
+    assert tp.open("nightly").loader("train").batch_size == 7
+
+
+def test_runs_from_before_the_ui_are_listed_with_all_their_tasks(tmp_path):
+    env = {"PREFECT_HOME": str(tmp_path / "prefect")}
+    Path("early.yaml").write_text(
+        "source: photos\nsteps: {load: {size: 32}, normalise: {}, embed: {}}"
+    )
+    write_photos(tmp_path / "photos", 600)
+    summary = cli_json("run", "early.yaml", env=env)
+    with ui_process(env) as api:
+        states = [task["state_name"] for task in api.of_run("task_runs", summary["flow_run_id"])]
+    assert states == ["Completed"] * 11
+
+
+def test_prefect_deploy_and_a_worker(server, photos, tmp_path):
+    shutil.copy(ROOT / "prefect.yaml", tmp_path)
+    env = {"PREFECT_API_URL": server.url, "TENSORPREP_SOURCE": str(photos)}
+
+    def prefect(*arguments, store=tmp_path / "store"):
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        command = [*PREFECT, "--no-prompt", *arguments]
+        with background(command, env | {"TENSORPREP_STORE": str(store)}, **output) as process:
+            return process.communicate(timeout=120)[0], process.returncode
+
+    assert prefect("work-pool", "create", "tensorprep", "--type", "process")[1] == 0
+    refusal, code = prefect("deploy", "--all", store="relative/store")
+    assert code != 0
+    assert "store" in refusal
+    assert prefect("deploy", "--all")[1] == 0
+    nightly = server.get("/deployments/name/tensorprep/nightly")
+    form = nightly["parameter_openapi_schema"]["properties"]
+    assert all(field["description"] for field in form.values())
+
+    with background([*PREFECT, "worker", "start", "--pool", "tensorprep"], env):
+        run = server.post(f"/deployments/{nightly['id']}/create_flow_run")
+        ended = ("COMPLETED", "FAILED", "CRASHED")
+        eventually(lambda: server.get(f"/flow_runs/{run['id']}")["state_type"] in ended)
+        assert server.get(f"/flow_runs/{run['id']}")["state_type"] == "COMPLETED"
+    assert tp.open("photos", store=tmp_path / "store")["embed"].shape == (24, 512)
+
+
+@pytest.mark.parametrize("way", ["ui", "ctrl-c"])
+def test_a_cancelled_run_keeps_its_work_and_resumes(server, run, tmp_path, way):
+    source = write_photos(tmp_path / f"cancel-{way}", 600)
+    with background([*COMMAND, "run", source], stderr=subprocess.PIPE) as process:
+        eventually(lambda: list(Path(".tensorprep/artifacts/embed").glob("*.pt")))
+        (flow_run,) = server.flow_runs(source.name)
+        asked = time.monotonic()
+        if way == "ui":
+            server.post(f"/flow_runs/{flow_run['id']}/set_state", state={"type": "CANCELLING"})
+        else:
+            process.send_signal(signal.SIGINT)
+        shown = process.communicate(timeout=60)[1]
+        print(f"stopped after {time.monotonic() - asked:.1f} s")
+    assert process.returncode == 1
+    assert "finished work is kept" in shown
+    assert "Traceback" not in shown
+    assert server.get(f"/flow_runs/{flow_run['id']}")["state_type"] == "CANCELLED"
+    assert 0 < computed(run(source))[2] <= 400
+
+
+def test_a_new_version_triggers_the_training_example(server, run, photos):
+    command = [sys.executable, ROOT / "examples/train_on_new_version.py", "triggering"]
+    env = {"PREFECT_API_URL": server.url, "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+    with background(command, env):
+        eventually(lambda: server.post("/automations/filter"))
+        data = run(small(photos), name="triggering")
+        (training,) = eventually(lambda: completed(server, "train triggering"))
+    assert training["parameters"]["version"] == data.version
