@@ -5,9 +5,9 @@ Usage: PREFECT_API_URL=http://127.0.0.1:4200/api python examples/train_on_new_ve
 
 import sys
 
-import torch
 from prefect import flow
 from prefect.events import DeploymentEventTrigger
+from torch import nn, optim  # `serve` pickles the flow, which fails on the `torch` module itself
 
 import tensorprep as tp
 
@@ -16,12 +16,12 @@ import tensorprep as tp
 def train(name: str, version: str, store: str) -> None:
     data = tp.open(name, store=store, version=version)
     loader = data.loader("train")
-    model = torch.nn.Linear(next(iter(loader))[0][0].numel(), len(data.classes))
-    optimiser = torch.optim.Adam(model.parameters())
+    model = nn.Linear(next(iter(loader))[0][0].numel(), len(data.classes))
+    optimiser = optim.Adam(model.parameters())
     for epoch in range(5):
         for inputs, targets in loader:
             optimiser.zero_grad()
-            loss = torch.nn.functional.cross_entropy(model(inputs.flatten(1).float()), targets)
+            loss = nn.functional.cross_entropy(model(inputs.flatten(1).float()), targets)
             loss.backward()
             optimiser.step()
         print(f"epoch {epoch}: loss {loss.item():.3f}")

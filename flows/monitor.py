@@ -26,13 +26,17 @@ class Monitor:
     def __init__(self, job: Job, progress: Progress) -> None:
         self._job, self._progress = job, progress
         self._bar: Any = None
+        self._next_percent = 0.0
         self._last_beat = time.monotonic()
 
     def beat(self) -> None:
         if time.monotonic() - self._last_beat < _SECONDS_BETWEEN_BEATS:
             return
         with _harmless():
-            self._show_progress(100 * self._progress.share_done, self._progress.lines())
+            percent = 100 * self._progress.share_done
+            if percent >= self._next_percent:  # each update is also a dot in the run's graph
+                self._next_percent = percent + 2
+                self._show_progress(percent, self._progress.lines())
             # Only a worker passes Cancel on to its process, and a plain run has no worker.
             with get_client(sync_client=True) as client:
                 state = client.read_flow_run(UUID(flow_run.id)).state

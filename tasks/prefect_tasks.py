@@ -12,10 +12,20 @@ from tensorprep.errors import CancelledError, TensorprepError, TransientError
 RETRY_DELAYS = [1.0, 2.0, 4.0]
 
 
-def task(kind: str, title: str) -> Task[..., Any]:
+def task(kind: str, title: str, state_name: str = "Completed") -> Task[..., Any]:
     """A task that calls the function given to it. Prefect walks through data, but not that."""
+
+    def perform(body: Callable[[], None]) -> State[Any]:
+        try:
+            body()
+        except TransientError:
+            raise  # only a raised error is retried
+        except TensorprepError as error:
+            return state_of(error)
+        return Completed(name=state_name, message=title)  # the log then says which task ended
+
     return Task(
-        _perform,
+        perform,
         name=kind,
         task_run_name=lambda: title,  # a plain string would be read as a format
         description=f"tensorprep's {kind} task",
@@ -27,21 +37,7 @@ def task(kind: str, title: str) -> Task[..., Any]:
     )
 
 
-def cached() -> State[Any]:
-    """The body of a task that stands for reused rows."""
-    return Completed(name="Cached", message="Reused from the store.")
-
-
 def state_of(error: TensorprepError) -> State[Any]:
     """An expected failure as a state, so that the UI shows its message and no traceback."""
     ended = Cancelled if isinstance(error, CancelledError) else Failed
     return ended(message=str(error), data=error)
-
-
-def _perform(body: Callable[[], Any]) -> Any:
-    try:
-        return body()
-    except TransientError:
-        raise  # only a raised error is retried
-    except TensorprepError as error:
-        return state_of(error)
