@@ -45,7 +45,9 @@ class Dispatcher:
             node, reused = step.node, step.distinct - len(step.missing)
             if reused and node.name not in self._tasks:
                 title = f"{node.name}: {counted(reused, 'row')} cached"
-                state = self._call(node.kind, title, lambda: None, self._cached_above(node), "Cached")
+                state = self._call(
+                    node.kind, title, lambda: None, self._cached_above(node), "Cached"
+                )
                 self._cached[node.name], self._tasks[node.name] = state, [state]
 
     def compute(self, context: Context, plan: Plan, steps: list[StepPlan]) -> None:
@@ -103,7 +105,13 @@ class Dispatcher:
         return future
 
     def _call(
-        self, kind: str, title: str, body: Callable[[], object], above: list[_Upstream], ending: str = "Completed") -> State[Any]:
+        self,
+        kind: str,
+        title: str,
+        body: Callable[[], object],
+        above: list[_Upstream],
+        ending: str = "Completed",
+    ) -> State[Any]:
         self.started += 1
         state: State[Any] = prefect_tasks.task(kind, title, ending)(
             body, wait_for=list(above), return_state=True

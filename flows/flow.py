@@ -45,6 +45,7 @@ def preprocess(
     name: str | None = None,
     model: str | None = None,
     label: str | None = None,
+    text: str | None = None,
     device: Annotated[str, Field(pattern=DEVICE_PATTERN)] = "auto",
     workers: Annotated[int, Field(ge=1)] | None = None,
     refit: bool = False,
@@ -57,6 +58,7 @@ def preprocess(
         name: The dataset's name; by default the target's stem.
         model: The model to embed with, such as timm/resnet50.a1_in1k.
         label: The label column of a table, or `none` to read no labels.
+        text: The column of a table whose texts are to be embedded.
         device: auto, cpu, cuda, cuda:N, mps or xpu.
         workers: Threads to compute on; by default one for each core.
         refit: Fit frozen statistics again.
@@ -67,6 +69,7 @@ def preprocess(
             name=name,
             model=model,
             label=label,
+            text=text,
             device=device,
             workers=workers,
             refit=refit,
@@ -102,7 +105,7 @@ def run_here(job: Job, server: Server, console: Console) -> RunRecord:
 
     here = flow(description=preprocess.description, **_SETTINGS)(run)
     with connected(server), console_logs_hidden():
-        state = here(str(job.source.path), str(job.store.root), job.name, return_state=True)
+        state = here(job.origin, str(job.store.root), job.name, return_state=True)
         if server.process:
             wait_until_recorded(state.state_details.flow_run_id, orchestration.dispatcher.started)
     if not outcomes:

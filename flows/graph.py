@@ -1,6 +1,5 @@
 """Settle every default of a pipeline's steps, which gives each step its key."""
 
-import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,17 @@ from tensorprep.errors import UsageError, suggest
 from tensorprep.flows.job import Job
 from tensorprep.tasks.models.card import Card, describe
 from tensorprep.tasks.models.inputs import side_or_pair
+from tensorprep.tasks.steps.forms import loaded_form, row_bytes
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.spec import (
     DEFAULT_IMAGE_MODEL,
+    DEFAULT_TEXT_MODEL,
     EmbedSpec,
     LoadSpec,
     NormaliseSpec,
     Stats,
     StepSpec,
+    width_error,
 )
 
 FITTED = "fit"
@@ -50,15 +52,20 @@ class _Builder:
                 fields |= self._load(name, spec)
             elif isinstance(spec, NormaliseSpec) and parent:
                 fields |= self._normalise(name, spec, parent)
-            elif isinstance(spec, EmbedSpec):
-                fields |= self._embed(name, spec)
+            elif isinstance(spec, EmbedSpec) and parent:
+                fields |= self._embed(name, spec, parent)
             if spec.salt is not None:
                 fields["params"]["salt"] = spec.salt
             nodes[name] = Node(name, parent=parent, **fields)
         return list(nodes.values())
 
     def _default_steps(self) -> dict[str, StepSpec]:
-        return {"load": LoadSpec(), "normalise": NormaliseSpec(), "embed": EmbedSpec()}
+        steps: dict[str, StepSpec] = {"load": LoadSpec()}
+        if self._scan.modality != "text":
+            steps["normalise"] = NormaliseSpec()
+        if self._scan.modality in ("images", "text"):
+            steps["embed"] = EmbedSpec()
+        return steps
 
     def _with_model_option(self, specs: dict[str, StepSpec]) -> dict[str, StepSpec]:
         model = self._job.options.model
@@ -81,22 +88,48 @@ class _Builder:
                 f"The step '{name}' has `weights:`; name their architecture in `model:`."
             )
         base, index = self._job.pipeline.folder, self._job.store.index
-        model = spec.model or DEFAULT_IMAGE_MODEL
-        card = describe(model, spec.weights, spec.revision, base=base, index=index)
-        if card.library == "sentence-transformers":
-            raise UsageError(f"{model} is not an image model. Try {DEFAULT_IMAGE_MODEL}.")
+        is_text = self._scan.modality == "text"
+        default = DEFAULT_TEXT_MODEL if is_text else DEFAULT_IMAGE_MODEL
+        if self._scan.modality == "table":
+            raise UsageError("A model cannot embed a table's numbers. Name a column with --text.")
+        card = describe(spec.model or default, spec.weights, spec.revision, base=base, index=index)
+        if is_text != (card.library == "sentence-transformers"):
+            kind = "a text" if is_text else "an image"
+            raise UsageError(f"{spec.model} is not {kind} model. Try {default}.")
         return card
 
     def _load(self, name: str, spec: LoadSpec) -> dict[str, Any]:
+        scan = self._scan
+        dtype, shape = loaded_form(scan)
+        params: dict[str, Any] = {} if scan.modality == "images" else {"schema": scan.schema}
+        if scan.modality == "images" or (spec.size and len(shape) == 3):
+            params |= self._geometry(name, spec)
+            size = params["size"]
+            shape = [shape[0], *([size, size] if isinstance(size, int) else size)]
+        elif given := [
+            setting for setting in _IMAGE_DEFAULTS if getattr(spec, setting) is not None
+        ]:
+            raise UsageError(
+                f"`{given[0]}` of the step '{name}' is for images, and needs `size` for arrays of "
+                f"them; these rows are {dtype}{shape}. Remove it."
+            )
+        if scan.modality == "arrays" and params.get("filter", "bicubic") not in (
+            "bilinear",
+            "bicubic",
+        ):
+            raise UsageError("Arrays are resized with `filter: bilinear` or `filter: bicubic`.")
+        extras: dict[str, Any] = {"modality": scan.modality, "dtype": dtype, "shape": shape}
+        extras |= {"row_bytes": row_bytes(dtype, shape), "dialect": self._job.source.dialect()}
+        return {"kind": "load", "params": params, "extras": extras}
+
+    def _geometry(self, name: str, spec: LoadSpec) -> dict[str, Any]:
         params: dict[str, Any] = {}
         for setting, default in _IMAGE_DEFAULTS.items():
             given = getattr(spec, setting)
             params[setting] = self._model_wants(name, setting, default) if given is None else given
         if set(self._wishes(name, "floor").values()) == {True}:
             params["floor"] = True
-        size = params["size"] = side_or_pair(params["size"])
-        pixels = size**2 if isinstance(size, int) else math.prod(size)
-        return {"kind": "load", "params": params, "extras": {"row_bytes": 3 * pixels}}
+        return params | {"size": side_or_pair(params["size"])}
 
     def _normalise(self, name: str, spec: NormaliseSpec, parent: Node) -> dict[str, Any]:
         stats: Any = spec.stats
@@ -109,15 +142,23 @@ class _Builder:
                     f"The step '{name}' has `stats: model`, but no model below it states any. "
                     "Use `stats: fit` or `stats: {mean: [...], std: [...]}`."
                 )
+        if stats != FITTED and parent.gives_uint8:
+            _require_width(name, len(stats["mean"]), parent.root.extras["shape"])
+        if stats != FITTED and parent.kind == "load" and self._scan.modality == "table":
+            raise UsageError(f"The step '{name}' reads a table, which needs `stats: fit`.")
         # float32 on disk and statistics applied on reading give the same values, so the same key.
         params = {"stats": stats} | ({"float16": True} if spec.save_as == "float16" else {})
-        view = spec.save_as is None and parent.kind == "load"
-        extras = {"freeze": spec.freeze}
+        view = spec.save_as is None and parent.gives_uint8
+        from_model = stats != FITTED and not isinstance(spec.stats, Stats)
+        extras = {"freeze": spec.freeze, "from_model": from_model}
         return {"kind": "normalise", "params": params, "extras": extras, "view": view}
 
-    def _embed(self, name: str, spec: EmbedSpec) -> dict[str, Any]:
+    def _embed(self, name: str, spec: EmbedSpec, parent: Node) -> dict[str, Any]:
         card = self._cards[name]
-        params = {"weights": card.digest, "precision": spec.precision}
+        params: dict[str, Any] = {"weights": card.digest, "precision": spec.precision}
+        # Small arrays are stored as they are, and enlarged on their way into the model.
+        if "size" in card.inputs and "size" not in parent.root.params:
+            params["resize"] = True
         extras = {"card": asdict(card), "batch_size": spec.batch_size}
         return {"kind": "embed", "params": params, "extras": extras}
 
@@ -148,6 +189,12 @@ class _Builder:
     def _steps_feeding(self, name: str) -> list[str]:
         above = self._inputs[name]
         return [above, *self._steps_feeding(above)] if above and above not in self._cards else []
+
+
+def _require_width(name: str, given: int, shape: list[int]) -> None:
+    width = shape[0] if len(shape) >= 3 else shape[-1]
+    if given not in (1, width) and not (width == 1 and len(shape) == 3):  # grey becomes RGB
+        raise width_error(name, given, width)
 
 
 def _inputs_of(specs: dict[str, StepSpec]) -> dict[str, str | None]:

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tensorprep.errors import DamageError, UsageError
 from tensorprep.flows.options import Options
@@ -22,20 +22,19 @@ from tensorprep.storage.version import Version
 from tensorprep.tasks.ledger import Ledger
 from tensorprep.tasks.sources import scan_source
 from tensorprep.tasks.sources.scan import Scan
+from tensorprep.tasks.sources.spec import SourceSpec
 from tensorprep.tasks.sources.walk import text_of
 
-Target: TypeAlias = str | os.PathLike[str] | Pipeline
+Target: TypeAlias = Any  # a path, a Pipeline, or data in memory
 
 
 class Job:
     def __init__(self, target: Target, options: Options) -> None:
         self.options = options
         self.pipeline, named_after = _pipeline_of(target)
-        source, store = self.pipeline.source, self.pipeline.store
-        overrides = {"path": self.pipeline.path_to(source.path), "label": options.label}
-        self.source = source.model_copy(update={k: v for k, v in overrides.items() if v})
+        self.source, store = _source_of(self.pipeline, options), self.pipeline.store
         self.store = Store(options.store or (store and self.pipeline.path_to(store)))
-        if self.store.root == self.source.path:
+        if self.store.root == self.source.path and self.source.data is None:
             raise UsageError("The store cannot be the source itself. Name another with --store.")
         chosen = options.name or self.pipeline.name
         self.name = checked_name(chosen or default_name(named_after), "dataset")
@@ -46,6 +45,13 @@ class Job:
         self.warnings: list[str] = []
         self._scan: Scan | None = None
 
+    @property
+    def origin(self) -> str:
+        """Where the data is, in words."""
+        if self.source.data is not None:
+            return f"a {type(self.source.data).__name__} in memory"
+        return str(self.source.path)
+
     def prepare_store(self) -> None:
         if self.source.path.exists():  # a mistyped path should leave no store behind
             self.store.create()
@@ -53,7 +59,7 @@ class Job:
     def scan(self) -> Scan:
         if self._scan is None:
             self.run_id = new_run_id()  # "latest" goes by the time of the scan
-            self._scan = scan_source(self.source, self.store.index)
+            self._scan = scan_source(self.source, self.store.index, self.pipeline.folder)
         return self._scan
 
     def rescan_because(self, reason: str) -> None:
@@ -79,7 +85,7 @@ class Job:
 
     def _require_own_name(self) -> None:
         other = self.previous.source if self.previous else None
-        if other and other != str(self.source.path) and os.path.exists(other):
+        if other and other != self.origin and os.path.exists(other):
             raise UsageError(
                 f"The name '{self.name}' belongs to {other} in this store. Choose another with "
                 f"--name, or pass --name {self.name} to give it to this source."
@@ -95,9 +101,24 @@ def default_name(path: Path) -> str:
 
 def _pipeline_of(target: Target) -> tuple[Pipeline, Path]:
     """The pipeline, and the path that it is named after."""
-    if isinstance(target, Pipeline):
-        return target, target.folder / target.source.path.expanduser()
+    if not isinstance(target, str | os.PathLike):
+        pipeline = target if isinstance(target, Pipeline) else Pipeline(source={"data": target})
+        source = pipeline.source
+        return pipeline, pipeline.folder / (
+            source.path.expanduser() if source.data is None else "data"
+        )
     path = Path(target).expanduser()
     if path.suffix.lower() in SUFFIXES and not path.is_dir():
         return read_pipeline(path), path
     return Pipeline(source=os.fspath(target)), path
+
+
+def _source_of(pipeline: Pipeline, options: Options) -> SourceSpec:
+    source = pipeline.source
+    changes = {
+        "path": pipeline.path_to(source.path),
+        "root": source.root and pipeline.path_to(source.root),
+        "label": options.label,
+        "text": options.text,
+    }
+    return source.model_copy(update={name: value for name, value in changes.items() if value})

@@ -15,6 +15,7 @@ class Options:
     name: str | None = None
     model: str | None = None
     label: str | None = None
+    text: str | None = None
     device: str = "auto"
     workers: int | None = None
     refit: bool = False

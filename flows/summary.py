@@ -36,8 +36,7 @@ def run_record(job: Job, plan: Plan, flow_run_id: str | None = None) -> RunRecor
     notices = job.ledger.notices.items()
     summary["warnings"] += [remark.format(counted(rows, "row")) for remark, rows in notices if rows]
     steps = {name: step.node.to_record() for name, step in plan.steps.items()}
-    source = str(job.source.path)
-    return RunRecord(job.run_id, plan.version.id, source, steps, plan.loaders, summary)
+    return RunRecord(job.run_id, plan.version.id, job.origin, steps, plan.loaders, summary)
 
 
 def _summary(job: Job, plan: Plan, computed: dict[str, Keys]) -> Summary:

@@ -10,7 +10,7 @@ from tensorprep.flows.options import Options
 from tensorprep.flows.pipeline import Pipeline
 from tensorprep.flows.pipeline_file import SUFFIXES
 from tensorprep.tasks.sources.scan import Scan
-from tensorprep.tasks.steps.spec import DEFAULT_IMAGE_MODEL
+from tensorprep.tasks.steps.spec import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
 
 _LOADERS = """\
 loaders:                # defaults for loaders(); changing them recomputes nothing
@@ -39,6 +39,8 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> Path:
         "source:",
         f"  path: {relative(job.source.path)}",
         *([f"  label: {_quoted(options.label)}"] if options.label else []),
+        *([f"  text: {_quoted(options.text)}"] if options.text else []),
+        *_columns(scan),
         *_classes(scan),
         "",
         "# The source has its own splits."
@@ -61,16 +63,34 @@ def _classes(scan: Scan) -> list[str]:
     return [f"  # classes: {_quoted(scan.classes)}   # pins the class numbers"]
 
 
+def _columns(scan: Scan) -> list[str]:
+    columns = [f"    {_quoted(name)}: {kind}" for name, kind in scan.schema.get("columns", ())]
+    return (
+        ["  columns:              # number, category, date or ignore", *columns] if columns else []
+    )
+
+
 def _steps(scan: Scan, model: str | None) -> list[str]:
-    return [
-        "  load: {}              # size, crop and filter are the model's unless set here",
-        "  normalise:",
-        "    stats: model        # or fit, or {mean: [...], std: [...]}",
-        "  embed:",
-        f"    model: {_quoted(model or DEFAULT_IMAGE_MODEL)}",
-        "    # precision: bf16   # faster on a GPU",
-        "  # big: {use: embed, input: normalise, model: timm/resnet50.a1_in1k}   # a branch",
-    ]
+    model = model or {"images": DEFAULT_IMAGE_MODEL, "text": DEFAULT_TEXT_MODEL}.get(scan.modality)
+    lines = ["  load: {}"]
+    if scan.modality == "images":
+        lines[0] += "              # size, crop and filter are the model's unless set here"
+    if model and scan.modality != "text":
+        lines += ["  normalise:", "    stats: model        # or fit, or {mean: [...], std: [...]}"]
+    elif not model:
+        lines += ["  normalise:", "    stats: fit          # on the training rows"]
+        lines += ["    # freeze: true      # keep the fit as rows are added, until --refit"]
+    if model:
+        lines += [
+            "  embed:",
+            f"    model: {_quoted(model)}",
+            "    # precision: bf16   # faster on a GPU",
+        ]
+    if scan.modality == "images":
+        lines += [
+            "  # big: {use: embed, input: normalise, model: timm/resnet50.a1_in1k}   # a branch"
+        ]
+    return lines
 
 
 def _quoted(value: object) -> str:

@@ -38,6 +38,10 @@ class NotATorchFileError(ValueError):
     pass
 
 
+class FailedCheckError(NotATorchFileError):
+    """It is a zip file, but its content does not match the zip's own check."""
+
+
 class Opaque:
     """Stands in for any class or function that a file names, so that none is ever called."""
 
@@ -103,6 +107,8 @@ def outline(file: IO[bytes]) -> Outline:
     except Exception as error:  # a garbled zip or pickle can raise nearly anything
         if isinstance(error, OSError) and error.errno not in (None, 22):  # 22: a garbled offset
             raise
+        if "Bad CRC" in str(error):
+            raise FailedCheckError("its structure is garbled") from error
         raise NotATorchFileError("it is cut short, garbled or not made by torch.save") from error
 
 
@@ -115,15 +121,17 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, tree
 
 
+def data_start(file: IO[bytes], member: zipfile.ZipInfo) -> int:
+    """Where the bytes of a zip file's member begin."""
+    file.seek(member.header_offset + 26)  # the lengths of the local header's name and padding
+    return member.header_offset + 30 + int(sum(struct.unpack("<HH", file.read(4))))
+
+
 def _outline_zip(file: IO[bytes]) -> Outline:
     with zipfile.ZipFile(file) as archive:
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         pickled = archive.read(members["data.pkl"])
-    starts = {}
-    for name, info in members.items():
-        if name.startswith("data/"):
-            file.seek(info.header_offset + 26)  # the local header's name and padding lengths
-            starts[name[5:]] = info.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+    starts = {n[5:]: data_start(file, info) for n, info in members.items() if n.startswith("data/")}
     return _Unpickler(io.BytesIO(pickled), starts).outline()
 
 

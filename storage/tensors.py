@@ -25,6 +25,10 @@ class Batch:
     def __getitem__(self, rows: slice) -> "Batch":
         return Batch(self.values[rows], None if self.targets is None else self.targets[rows])
 
+    def on_cpu(self) -> "Batch":
+        values = self.values.cpu() if isinstance(self.values, Tensor) else self.values
+        return Batch(values, None if self.targets is None else self.targets.cpu())
+
     @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:
         tensors = [b.values for b in batches if isinstance(b.values, Tensor)]
@@ -50,7 +54,7 @@ def to_array(tensor: Tensor) -> Array:
 
 
 def to_tensor(array: Array) -> Tensor:
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    return torch.from_numpy(np.require(array, np.dtype(array.dtype.name), ["C", "W"]))
 
 
 def compact(tensor: Tensor) -> Tensor:

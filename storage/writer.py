@@ -79,7 +79,7 @@ def write_version(store: Store, version: Version, flow_run_id: str | None = None
     _write(store.version_path(version.id), {"data": data}, version.rows.keys, facts)
 
 
-def save(content: object, file: IO[bytes]) -> None:
+def torch_save(content: object, file: IO[bytes]) -> None:
     try:
         torch.save(content, file)
     except RuntimeError as error:
@@ -125,7 +125,7 @@ def _write(path: Path, content: dict[str, Any], keys: Keys, facts: dict[str, Any
     tensors = {name: (dtype_name(tensor), to_array(tensor)) for name, tensor in leaves(content)}
     metadata["checksum"] = artifact.checksum(metadata, tensors)
     with atomic_write(path) as file:
-        save(content | {"metadata": metadata}, file)
+        torch_save(content | {"metadata": metadata}, file)
 
 
 def _statistics(tensor: Tensor | None) -> dict[str, float | None]:

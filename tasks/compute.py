@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import cast
 
 import numpy as np
-from torch import Tensor
 
 from tensorprep.storage.keys import as_keys, find
 from tensorprep.storage.writer import Origin, RowWriter, write_params
 from tensorprep.tasks.producer import Producer
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.normalise import Moments
-from tensorprep.tasks.steps.operations import normalise_params
+from tensorprep.tasks.steps.operations import normalise_params, tensor_input
+from tensorprep.tasks.steps.tabular import TableFit
 from tensorprep.tasks.work import Context, Work
 
 
@@ -50,14 +50,18 @@ def fit_params(context: Context, work: Work) -> None:
     node = work.node
     with _accounted(context, node):
         inputs = replace(work, node=cast(Node, node.parent))
-        producer, moments, seen = Producer(context, inputs, compute=False), Moments(), 0
+        producer, seen = Producer(context, inputs, compute=False), 0
+        scan = context.scan
+        fit = TableFit(scan.schema["columns"], scan.words) if node.reads_table else Moments()
         with closing(producer.batches()) as batches:
             for done, batch in batches:
-                moments.add(cast(Tensor, batch.values))
+                fit.add(tensor_input(node, batch.values))
                 _count(context, producer, done)
                 seen += len(done)
         if seen == len(work):  # else rows were rejected just now, and the step has another key
-            write_params(context.store, _origin(context, node), moments.params(), rows=seen)
+            write_params(
+                context.store, _origin(context, node), fit.params(), rows=seen, **fit.facts()
+            )
 
 
 @contextmanager

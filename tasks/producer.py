@@ -5,7 +5,6 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
-from torch import Tensor
 
 from tensorprep.errors import CancelledError, SourceChangedError
 from tensorprep.storage.keys import Positions
@@ -64,8 +63,7 @@ class Producer:
         for node, step in self._operations.items() if len(work) else ():
             keys, notice = partial(work.keys, node), self._context.ledger.notice
             batch = step.apply(batch, Facts(work.ids, keys, work.labels, work.epochs, notice))
-        values = batch.values
-        return work, Batch(values.cpu() if isinstance(values, Tensor) else values, batch.targets)
+        return work, batch.on_cpu()
 
     def _load(self, work: Work) -> tuple[Work, Batch]:
         node = self.steps[0]
@@ -73,7 +71,7 @@ class Producer:
         # Hash the very bytes that are decoded: an edit must never be stored under the old key.
         if (edited := sample_keys(samples) != keys).any():
             raise SourceChangedError(f"{work[edited].ids()[0]} was changed during the run.")
-        values, rejected = load(self._context.scan.modality, node.params, samples, work.ids)
+        values, rejected = load(node, samples, work.ids)
         for position, reason in rejected.items():
             self._context.ledger.reject(node.key, keys[position].tobytes(), reason)
         return work[np.delete(np.arange(len(work)), list(rejected))], Batch(values)

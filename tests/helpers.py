@@ -13,6 +13,9 @@ import torch
 from PIL import Image
 
 import tensorprep as tp
+from tensorprep.flows.job import Job
+from tensorprep.flows.options import Options
+from tensorprep.flows.planner import make_plan
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "tensorprep"]
@@ -40,6 +43,18 @@ def small(source, **steps):
     return tp.Pipeline(
         source=source, steps={"load": {"size": 32}, "normalise": {}, "embed": {}} | steps
     )
+
+
+def plan_of(source):
+    """The rows and the version that a source would give, without a run."""
+    return make_plan(Job(tp.Pipeline(source=source), Options()))
+
+
+class Trap:
+    """Unpickling it makes a folder."""
+
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
 
 
 def computed(run):

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tensorprep.api import run as run
     from tensorprep.errors import TensorprepError as TensorprepError
     from tensorprep.flows.pipeline import Pipeline as Pipeline
+    from tensorprep.tasks.sources.custom import source as source
 
 __version__ = "0.1.0"
 
@@ -19,6 +20,7 @@ _HOMES = {
     "open": "api",
     "plan": "api",
     "run": "api",
+    "source": "tasks.sources.custom",
 }
 
 

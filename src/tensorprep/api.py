@@ -17,6 +17,7 @@ def run(
     name: str | None = None,
     model: str | None = None,
     label: str | None = None,
+    text: str | None = None,
     device: str = "auto",
     workers: int | None = None,
     refit: bool = False,
@@ -24,8 +25,8 @@ def run(
 ) -> Run:
     """Bring a dataset up to date, computing only the rows that the store lacks.
 
-    `target` is a data folder, a data file, a pipeline file or a `Pipeline`. Progress and the
-    summary go to stderr unless `quiet`.
+    `target` is a data folder, a data file, a pipeline file, a `Pipeline`, or data in memory.
+    Progress and the summary go to stderr unless `quiet`.
     """
     from tensorprep.flows.job import Job
     from tensorprep.flows.options import Options
@@ -37,6 +38,7 @@ def run(
         name=name,
         model=model,
         label=label,
+        text=text,
         device=str(device),
         workers=workers,
         refit=refit,

@@ -11,13 +11,19 @@ from torch import Tensor
 
 from tensorprep.errors import UsageError, suggest
 from tensorprep.storage.column import Column
-from tensorprep.storage.keys import Positions
+from tensorprep.storage.keys import Positions, find
+from tensorprep.storage.reader import read_params
 from tensorprep.storage.records import RunRecord
 from tensorprep.storage.store import Store
+from tensorprep.storage.tensors import Values
 from tensorprep.storage.version import SPLITS
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.loader import Loader
 from tensorprep.tasks.loaders.sampler import EpochSampler
+from tensorprep.tasks.sources.scan import sample_keys
+from tensorprep.tasks.sources.texts import clean_text
+from tensorprep.tasks.steps.node import Node
+from tensorprep.tasks.steps.operations import normalise_params
 
 _TRAINING_ONLY = ("shuffle", "drop_last", "balanced", "transform")
 
@@ -59,11 +65,33 @@ class Data:
         return self._opened[column]
 
     def row(self, id: str | int) -> Mapping[str, Any]:
-        """One row's `id`, `label`, `split` and columns."""
-        position = self._positions.get(unicodedata.normalize("NFC", str(id)))
-        if position is None:
+        """One row's `id`, `label`, `split` and columns. A text is also found by its words."""
+        position = self._positions.get(unicodedata.normalize("NFC", str(id)), -1)
+        if position < 0:
+            position = int(find(sample_keys([clean_text(str(id))]), self._version.rows.keys)[0])
+        if position < 0:
             raise KeyError(f"{self.name} has no row {id!r}; `ids` lists those that it has.")
         return _Row(self, position)
+
+    def stats(self, column: str = "normalise") -> dict[str, Any]:
+        """A normalise step's `mean` and `std`, and for a table the names of its `features`."""
+        node = self._node(column)
+        if node.kind != "normalise":
+            raise UsageError(f"'{column}' is not a normalise step, and has no statistics.")
+        params = normalise_params(node, self._store)
+        stats: dict[str, Any] = {name: params[name].flatten() for name in ("mean", "std")}
+        if node.reads_table:
+            stats["features"] = read_params(self._store, node.kind, node.key)[1]["features"]
+        return stats
+
+    def transform(self, samples: Any, column: str | None = None, *, device: str = "auto") -> Values:
+        """Take new raw samples through this version's steps, down to a column."""
+        from tensorprep.tasks.inference import apply_steps
+
+        column = column or self._run.loaders["column"]
+        if not isinstance(column, str):
+            raise UsageError(f"Name one column to transform into: {', '.join(column)}.")
+        return apply_steps(self._store, self._node(column), samples, str(device))
 
     def dataset(
         self,
@@ -132,6 +160,11 @@ class Data:
             split: self.loader(split, column, **options if split == "train" else shared)
             for split in self._version.rows.split_counts()
         }
+
+    def _node(self, column: str) -> Node:
+        if column not in self._run.steps:
+            raise UsageError(f"There is no column '{column}'. {suggest(column, self._run.steps)}")
+        return Node.from_record(column, self._run.steps)
 
     @cached_property
     def _positions(self) -> dict[str, int]:

@@ -65,6 +65,10 @@ def _build_from_folder(card: Card, folder: Path) -> nn.Module:
             "`weights:` works with timm and torchvision models. Save this one with "
             "save_pretrained(), and give `model:` that folder."
         )
+    if card.library == "sentence-transformers":
+        from tensorprep.tasks.models.text_models import TextModel
+
+        return TextModel(folder)
     from tensorprep.tasks.models import transformers_models
 
     return transformers_models.build(folder)

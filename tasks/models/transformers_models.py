@@ -55,6 +55,11 @@ class Features(nn.Module):
 
 
 def build(folder: Path) -> nn.Module:
+    return Features(*load_whole(folder))
+
+
+def load_whole(folder: Path) -> tuple[Any, bool]:
+    """The model, and whether its pooler is trained."""
     with quietly(folder):
         model, report = transformers.AutoModel.from_pretrained(
             folder, output_loading_info=True, trust_remote_code=False, dtype="float32"
@@ -63,7 +68,7 @@ def build(folder: Path) -> nn.Module:
     missing = [key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")]
     if needed := sorted(key for key in missing if "pooler" not in key):
         raise UsageError(f"{folder} lacks weights for {some(needed)}. Choose another model.")
-    return Features(model, pooled=not missing)
+    return model, not missing
 
 
 @contextmanager

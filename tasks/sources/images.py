@@ -11,7 +11,7 @@ from tensorprep.storage.memo import FileMemo, hash_file
 from tensorprep.tasks.sources.layout import read_layout
 from tensorprep.tasks.sources.scan import Rejection, Scan
 from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.walk import File, Listing
+from tensorprep.tasks.sources.walk import File
 
 IMAGE_SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif",
@@ -43,8 +43,12 @@ class Sorted:
     ignored: int = 0
 
 
-def scan_images(source: SourceSpec, listing: Listing, index: Index) -> Scan:
-    found = sort_files(listing.files, source, index)
+def claims(file: File) -> bool:
+    return file.suffix in IMAGE_SUFFIXES
+
+
+def scan(source: SourceSpec, files: list[File], index: Index) -> Scan:
+    found = sort_files(files, source, index)
     layout = read_layout([file.id for file in found.images], labelled=source.label != NO_LABELS)
     return Scan(
         "images",
@@ -54,8 +58,8 @@ def scan_images(source: SourceSpec, listing: Listing, index: Index) -> Scan:
         layout.labels,
         layout.classes,
         layout.splits,
-        rejected=listing.rejected + found.rejected + layout.rejected,
-        ignored=listing.ignored + found.ignored,
+        rejected=found.rejected + layout.rejected,
+        ignored=found.ignored,
     )
 
 

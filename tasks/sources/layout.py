@@ -1,5 +1,6 @@
 """Read splits and classes from the folders that files are in."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,7 +16,7 @@ SPLIT_OF_WORD = {
     for split, words in {
         "train": ("train", "training"),
         "val": ("val", "valid", "validation", "dev"),
-        "test": ("test", "testing"),
+        "test": ("test", "testing", "t10k"),
     }.items()
     for word in words
 }
@@ -28,6 +29,16 @@ class Layout:
     classes: list[str]
     splits: NDArray[np.uint8] | None
     rejected: list[Rejection] = field(default_factory=list)
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.lower())
+
+
+def split_in_name(name: str) -> int | None:
+    """The split that a key or a data file is named after, such as x_train or test.csv."""
+    splits = {SPLIT_OF_WORD[word] for word in words_of(name) if word in SPLIT_OF_WORD}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def read_layout(ids: Sequence[str], *, labelled: bool) -> Layout:

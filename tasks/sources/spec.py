@@ -3,25 +3,116 @@
 import math
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PositiveInt, StrictBool, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
+from tensorprep.errors import UsageError
 from tensorprep.tasks.settings import Settings
 
 NO_LABELS = "none"
 
 
+_DIALECT = {"encoding", "delimiter", "decimal", "quoted", "header", "sheet", "missing"}
+_COLUMN_ROLES = ("text", "image", "id", "split", "group")
+_SETTINGS_BY_KIND = {
+    "images": {"max_pixels"},
+    "text": {"encoding"},
+    "cifar": {"layout"},
+    "arrays": {"inputs", "targets", "layout", "trust", "label_type"},
+    "table": {
+        *_DIALECT,
+        *_COLUMN_ROLES,
+        "columns",
+        "root",
+        "max_pixels",
+        "label_type",
+        "label_separator",
+    },
+}
+
+
 class SourceSpec(Settings):
-    path: Path = Field(description="A data folder or file.")
-    label: str | None = Field(None, description="`none` to read no labels from folder names.")
+    path: Path = Field(Path(), description="A data folder or file.")
+    data: SkipJsonSchema[Any] = Field(None, exclude=True, repr=False)  # in place of a path
+    type: str | None = Field(None, description="images, arrays, cifar, table, text or your own.")
+    options: dict[str, Any] = Field({}, description="Arguments for a reader of your own.")
+
+    label: str | list[str] | None = Field(None, min_length=1, description="Columns, or `none`.")
+    label_type: Literal["class", "number"] | None = None
+    label_separator: str | None = Field(None, min_length=1, description="Between a row's labels.")
     classes: list[str] | None = Field(None, description="Pins the class numbers, in this order.")
     max_pixels: int = Field(150_000_000, gt=0, description="Larger images are rejected.")
 
-    @model_validator(mode="before")
+    inputs: str | None = Field(None, description="The key or the file of the input array.")
+    targets: str | None = Field(None, description="The key or the file of the target array.")
+    layout: Literal["chw", "hwc", "hw", "plain"] | None = Field(None, description="A row's axes.")
+    trust: bool = Field(False, description="Unpickle the file freely, which can run its code.")
+
+    text: str | None = Field(None, description="The column of texts to embed.")
+    image: str | None = Field(None, description="The column of image paths or bytes.")
+    root: Path | None = Field(None, description="Where image paths start; else at the table.")
+    id: str | None = Field(None, description="The column that names each row.")
+    split: str | None = Field(None, description="The column that says train, val or test.")
+    group: str | None = Field(None, description="Rows with one value here share a split.")
+    columns: dict[str, Literal["number", "category", "date", "ignore"]] = Field({})
+
+    encoding: str | None = None
+    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    decimal: Literal[".", ","] | None = None
+    quoted: bool = Field(True, description="If false, quotation marks are ordinary characters.")
+    header: StrictBool | PositiveInt | None = Field(None, description="Its line, or false.")
+    sheet: str | None = None
+    missing: list[str] = Field([], description="More words that stand for a missing number.")
+
+    def named_columns(self) -> list[str]:
+        labels = [self.label] if isinstance(self.label, str) else self.label or []
+        titles = [*labels, *(getattr(self, role) for role in _COLUMN_ROLES)]
+        return [title for title in titles if title and title != NO_LABELS]
+
+    def dialect(self) -> dict[str, Any]:
+        """The settings that say how a table is written."""
+        return self.model_dump(include=_DIALECT, exclude_defaults=True)
+
+    def require_only_settings_for(self, kind: str) -> None:
+        """A setting that is silently of no effect would hide a misread source."""
+        given = set(self.model_dump(exclude_defaults=True)) - {"path", "type", "classes"}
+        if self.label == NO_LABELS or kind in ("table", "cifar"):
+            given.discard("label")
+        if unused := sorted(given - _SETTINGS_BY_KIND[kind]):
+            raise UsageError(
+                f"{self.path} is read as {kind}, for which `{unused[0]}` has no meaning. "
+                "Remove that setting, point at another file, or set the source's `type:`."
+            )
+
     @classmethod
-    def _from_path(cls, given: Any) -> Any:
-        return {"path": given} if isinstance(given, str | os.PathLike) else given
+    def from_shorthand(cls, given: Any) -> Any:
+        if isinstance(given, str | os.PathLike):
+            return {"path": given}
+        if given is None or isinstance(given, cls):
+            return given
+        # A dict of arrays or of datasets is data; settings name a path, or have a word in them.
+        is_settings = isinstance(given, dict) and (
+            set(given) <= {"data", "classes", "options"}
+            or any(isinstance(value, str | os.PathLike) for value in given.values())
+        )
+        return given if is_settings else {"data": given}
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.data is None and not {"path", "inputs"} & self.model_fields_set:
+            raise ValueError("needs a `path`")
+        return self
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"unknown encoding '{encoding}'. Try utf-8 or cp1252.") from None
+        return encoding
 
     @field_validator("path", mode="before")
     @classmethod

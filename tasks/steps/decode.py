@@ -41,7 +41,7 @@ def decode(content: bytes, name: str, enough: int) -> tuple[Image.Image, tuple[i
         is_reduced = image_format == "JPEG" and image.draft(None, (enough, enough))
         with _truncation_is_an_error():
             image.load()
-            upright = _to_rgb(image, content)
+            upright = to_rgb(image, content)
         width, height = full_size if is_reduced else upright.size
         turn = _orientation(image)
     except BAD_CONTENT as error:
@@ -60,13 +60,13 @@ def _orientation(image: Image.Image) -> Any:
     return None
 
 
-def _to_rgb(image: Image.Image, content: bytes) -> Image.Image:
+def to_rgb(image: Image.Image, content: bytes = b"") -> Image.Image:
     clear = image.info.get("transparency")
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         values = np.asarray(image)
         grey = _to_8_bits(values, image)
         return Image.fromarray(np.where(values == clear, np.uint8(255), grey)).convert("RGB")
-    if image.format == "PNG" and clear is not None and image.mode in ("L", "RGB"):
+    if content and image.format == "PNG" and clear is not None and image.mode in ("L", "RGB"):
         return _whiten_colour(image, clear, content)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")

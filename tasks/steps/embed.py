@@ -1,6 +1,7 @@
 """The embed step: run a model on a batch, in smaller pieces if memory runs out."""
 
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,7 +14,9 @@ from tensorprep.tasks.models.card import Card
 from tensorprep.tasks.models.loading import load_model
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.normalise import given_params
+from tensorprep.tasks.steps.resize import Resize
 
+_BATCHES_SORTED = 8
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -23,12 +26,31 @@ class Embedder:
         self._card = Card(**node.extras["card"])
         self._precision = node.params["precision"]
         self._model = load_model(self._card, device)
+        self._resize = Resize.of(self._card.inputs) if node.params.get("resize") else None
+        self._is_text = self._card.library == "sentence-transformers"
         # Small batches stay in a CPU's cache; an accelerator wants large ones, one at a time.
         on_cpu = device.type == "cpu"
-        self.batch_size: int = node.extras["batch_size"] or (8 if on_cpu else 128)
+        self.batch_size: int = node.extras["batch_size"] or (
+            128 if not on_cpu else 32 if self._is_text else 8
+        )
         self._turn: AbstractContextManager[Any] = nullcontext() if on_cpu else threading.Lock()
+        self.rows_wanted = self.batch_size * (_BATCHES_SORTED if self._is_text else 1)
+        self.is_threadsafe = not self._is_text  # tokenizers are not
 
-    def __call__(self, values: Values) -> Tensor:
+    def __call__(self, values: Values, notice: Callable[[str, int], None]) -> Tensor:
+        if isinstance(values, Tensor) == self._is_text:
+            wanted = "text" if self._is_text else "tensors"
+            raise UsageError(f"The model of '{self._name}' takes {wanted}. Check its `input:`.")
+        if isinstance(values, Tensor):
+            return self._in_pieces(values)
+        model: Any = self._model
+        remark = f"'{self._name}' cut {{}} of this run to the model's {model.max_tokens} tokens."
+        notice(remark, model.count_cut(values))
+        # Texts of like length share a batch, which then needs little padding.
+        order = sorted(range(len(values)), key=lambda row: -len(values[row]))
+        return self._in_pieces([values[row] for row in order])[torch.tensor(order).argsort()]
+
+    def _in_pieces(self, values: Values) -> Tensor:
         outputs, done = [], 0
         while done < len(values):
             piece = values[done : done + self.batch_size]
@@ -61,12 +83,15 @@ class Embedder:
 
     def _prepare(self, values: Tensor) -> Tensor:
         values = values.to(self._device)
+        if values.ndim == 4 and values.shape[1] == 1 and "size" in self._card.inputs:
+            values = values.expand(-1, 3, -1, -1)
         if values.dtype == torch.uint8:  # no normalise step stands above
             stats = self._card.inputs.get("stats", {"mean": [0], "std": [1]})
             values = standardise(values, **given_params(**stats, images=values.ndim == 4))
-        if values.ndim == 4:
-            return values.float().contiguous(memory_format=torch.channels_last)
-        return values.float()
+        if values.ndim != 4:
+            return values.float()
+        values = self._resize.batch(values) if self._resize else values.float()
+        return values.contiguous(memory_format=torch.channels_last)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST.get(self._precision)

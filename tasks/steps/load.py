@@ -1,23 +1,35 @@
 """The load step: raw samples become tensors."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 
-from tensorprep.storage.tensors import Values
-from tensorprep.tasks.sources.scan import Modality, Samples
+from tensorprep.storage.tensors import Values, to_tensor
+from tensorprep.tasks.sources.scan import Samples
 from tensorprep.tasks.steps.decode import BadImageError, decode
+from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.resize import Resize
 
 _JPEG_HEADROOM = 3  # decoding at only twice the size needed moved embeddings to cosine 0.999
 
 
 def load(
-    modality: Modality, params: dict[str, Any], samples: Samples, ids: Callable[[], list[str]]
+    node: Node, samples: Samples, ids: Callable[[], list[str]]
 ) -> tuple[Values, dict[int, str]]:
     """The good samples, and the position of each bad one with the reason."""
-    return _load_images(cast(list[bytes], samples), ids(), Resize.of(params))
+    if node.extras["modality"] == "images":
+        return _load_images(cast(list[bytes], samples), ids(), Resize.of(node.params))
+    if isinstance(samples, list):
+        return cast(list[str], samples), {}
+    values, schema = to_tensor(samples), node.params["schema"]
+    if schema.get("dtype") == "bfloat16":
+        values = values.view(torch.bfloat16)
+    if schema.get("layout") == "hwc":
+        values = values.permute(0, 3, 1, 2)
+    elif schema.get("layout") == "hw" or values.ndim == 1:
+        values = values.unsqueeze(1)
+    return Resize.of(node.params).batch(values) if "size" in node.params else values, {}
 
 
 def _load_images(

@@ -44,9 +44,24 @@ class Node:
         return self.view or self.fit is not None
 
     @property
+    def root(self) -> "Node":
+        return self.parent.root if self.parent else self
+
+    @property
     def row_bytes(self) -> int:
         """About how large a loaded row is, which sets the size of batches and shards."""
-        return self.parent.row_bytes if self.parent else max(int(self.extras["row_bytes"]), 1)
+        return int(self.root.extras["row_bytes"])
+
+    @property
+    def gives_uint8(self) -> bool:
+        """Whether that is certain before it has run."""
+        if self.kind == "augment" and self.parent:
+            return self.parent.gives_uint8
+        return self.kind == "load" and self.extras["dtype"] == "uint8"
+
+    @property
+    def reads_table(self) -> bool:
+        return self.parent is self.root and self.root.extras["modality"] == "table"
 
     def lineage(self) -> Iterator["Node"]:
         """This step, then each one above it."""

@@ -1,11 +1,16 @@
 """The normalise step, and the fitting of its statistics."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.tensors import standardise
 from tensorprep.tasks.steps.node import Node
+from tensorprep.tasks.steps.spec import width_error
+
+_FAR_ABOVE_ONE = 8
 
 
 def given_params(mean: list[float], std: list[float], *, images: bool) -> dict[str, Tensor]:
@@ -24,18 +29,22 @@ class Normaliser:
             mean, std = mean.flatten(), std.flatten()
         self._require_fitting_width(values, mean)
         if values.dtype == torch.uint8:
-            values = values.to(self._device)
-        normalised = standardise(values, mean, std)
-        return normalised.half() if self._node.params.get("float16") else normalised
+            return standardise(values.to(self._device), mean, std)
+        if (
+            self._node.extras["from_model"]
+            and values.float().nan_to_num(0, 0).amax() > _FAR_ABOVE_ONE
+        ):
+            raise UsageError(
+                f"The step '{self._node.name}' has the model's statistics, which are for values "
+                "from 0 to 1, but its input goes far above that. Give it uint8, divide by 255 "
+                "first, or use `stats: fit`."
+            )
+        return standardise(values, mean, std).nan_to_num(0, 0, 0)
 
     def _require_fitting_width(self, values: Tensor, mean: Tensor) -> None:
         width = values.shape[-mean.ndim] if values.ndim > 1 else 1
         if len(mean) not in (1, width) and not (width == 1 and mean.ndim == 3):  # grey to RGB
-            raise UsageError(
-                f"The step '{self._node.name}' has statistics for {len(mean)} channels or "
-                f"features, but its input has {width}. Give {width} values each for mean and "
-                "std, or use `stats: fit`."
-            )
+            raise width_error(self._node.name, len(mean), width)
 
 
 class Moments:
@@ -45,6 +54,7 @@ class Moments:
         self.count = self.mean = self._squares = torch.zeros((), dtype=torch.float64)
 
     def add(self, values: Tensor) -> None:
+        values = values[:, None] if values.ndim == 1 else values
         # Rows of three or more axes are channels first; others end in their features.
         axis = 1 if values.ndim > 3 else values.ndim - 1
         others = [other for other in range(values.ndim) if other != axis]
@@ -63,3 +73,6 @@ class Moments:
         std = torch.where(std > 1e-13 * self.mean.abs(), std, 1)
         shape = std.shape[1:] if std.ndim > 3 else (-1,)
         return {"mean": self.mean.reshape(shape), "std": std.reshape(shape)}
+
+    def facts(self) -> dict[str, Any]:
+        return {}

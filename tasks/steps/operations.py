@@ -2,18 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Array, Keys, Positions
 from tensorprep.storage.reader import read_params
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import Batch
+from tensorprep.storage.tensors import Batch, Values
 from tensorprep.tasks.steps.embed import Embedder
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.normalise import Normaliser, given_params
+from tensorprep.tasks.steps.tabular import normalise_table
+
+_FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
 @dataclass(frozen=True)
@@ -36,13 +40,43 @@ class Operation:
 
 def operation(node: Node, store: Store, device: torch.device) -> Operation:
     if node.kind == "normalise":
-        normaliser = Normaliser(node, normalise_params(node, store), device)
-        return Operation(lambda b, _: Batch(normaliser(cast(Tensor, b.values)), b.targets))
+        return _normalise(node, normalise_params(node, store), device)
     embedder = Embedder(node, device)
-    return Operation(lambda b, _: Batch(embedder(b.values), b.targets), embedder.batch_size)
+
+    def embed(batch: Batch, facts: Facts) -> Batch:
+        return Batch(embedder(batch.values, facts.notice), batch.targets)
+
+    return Operation(embed, embedder.rows_wanted, embedder.is_threadsafe)
 
 
 def normalise_params(node: Node, store: Store) -> dict[str, Tensor]:
     if node.fit:
         return read_params(store, node.kind, node.key)[0]
-    return given_params(**node.params["stats"], images=True)
+    # A view's are applied as they are stored, so they must have the right axes already.
+    return given_params(
+        **node.params["stats"], images=not node.view or len(node.root.extras["shape"]) >= 3
+    )
+
+
+def tensor_input(node: Node, values: Values) -> Tensor:
+    if not isinstance(values, Tensor):
+        raise UsageError(
+            f"The step '{node.name}' takes tensors, but its input is text. Embed it first."
+        )
+    return values
+
+
+def _normalise(node: Node, params: dict[str, Tensor], device: torch.device) -> Operation:
+    normalise = (
+        partial(normalise_table, params=params)
+        if node.reads_table
+        else Normaliser(node, params, device)
+    )
+
+    def apply(batch: Batch, _: Facts) -> Batch:
+        values = normalise(tensor_input(node, batch.values))
+        if "float16" in node.params:
+            values = values.clamp(-_FLOAT16_MAX, _FLOAT16_MAX).half()
+        return Batch(values, batch.targets)
+
+    return Operation(apply)

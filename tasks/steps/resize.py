@@ -27,7 +27,12 @@ class Resize:
         size = params["size"]
         height, width = (size, size) if isinstance(size, int) else size
         return cls(
-            height, width, params["crop"], params["squash"], params["filter"], "floor" in params
+            height,
+            width,
+            params["crop"],
+            params["squash"],
+            params["filter"],
+            params.get("floor", False),
         )
 
     @property
@@ -51,6 +56,8 @@ class Resize:
         return self._resize_and_crop(pixels[None], scaled)[0]
 
     def batch(self, images: Tensor) -> Tensor:
+        """uint8 stays uint8; anything else becomes float32."""
+        images = images if images.dtype == torch.uint8 else images.float()
         return self._resize_and_crop(images, self._scaled(*images.shape[-2:]))
 
     def _scaled(self, height: int, width: int) -> tuple[int, int]:

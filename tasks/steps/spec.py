@@ -15,9 +15,11 @@ from pydantic import (
     model_validator,
 )
 
+from tensorprep.errors import UsageError
 from tensorprep.tasks.settings import Settings
 
 DEFAULT_IMAGE_MODEL = "timm/resnet18.a1_in1k"
+DEFAULT_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 Side: TypeAlias = Annotated[int, Field(gt=0, le=8192, strict=True)]
 Filter: TypeAlias = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
@@ -47,6 +49,13 @@ class Stats(Settings):
         if len(self.mean) != len(self.std):
             raise ValueError(f"mean has {len(self.mean)} values but std has {len(self.std)}")
         return self
+
+
+def width_error(step: str, given: int, width: int) -> UsageError:
+    return UsageError(
+        f"The step '{step}' has statistics for {given} channels or features, but its input has "
+        f"{width}. Give {width} values each for mean and std, or use `stats: fit`."
+    )
 
 
 class NormaliseSpec(StepSpec):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers import COMMAND, cli, cli_json, write_photos
+from tests.helpers import COMMAND, Trap, cli, cli_json, write_photos
 
 
 def imported(stderr):
@@ -82,11 +82,6 @@ def test_init_overwrites_nothing(photos):
     Path("photos.yaml").write_text("mine")
     assert "exists already" in cli("init", photos, code=2).stderr
     assert Path("photos.yaml").read_text() == "mine"
-
-
-class Trap:
-    def __reduce__(self):
-        return os.mkdir, ("sprung",)
 
 
 @pytest.mark.parametrize("zipped", [True, False])

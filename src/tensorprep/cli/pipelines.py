@@ -23,6 +23,7 @@ def run(
     name: o.Name = None,
     model: o.Model = None,
     label: o.Label = None,
+    text: o.Text = None,
     device: o.Device = "auto",
     workers: o.Workers = None,
     refit: o.Refit = False,
@@ -35,6 +36,7 @@ def run(
         name=name,
         model=model,
         label=label,
+        text=text,
         device=device,
         workers=workers,
         refit=refit,
@@ -52,6 +54,7 @@ def plan(
     name: o.Name = None,
     model: o.Model = None,
     label: o.Label = None,
+    text: o.Text = None,
     device: o.Device = "auto",
     workers: o.Workers = None,
     refit: o.Refit = False,
@@ -66,6 +69,7 @@ def plan(
             name=name,
             model=model,
             label=label,
+            text=text,
             device=device,
             workers=workers,
             refit=refit,
@@ -81,10 +85,13 @@ def init(
     name: o.Name = None,
     model: o.Model = None,
     label: o.Label = None,
+    text: o.Text = None,
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
     """Write a commented pipeline file for a source."""
-    path = write_pipeline(source, output, Options(store=store, name=name, model=model, label=label))
+    path = write_pipeline(
+        source, output, Options(store=store, name=name, model=model, label=label, text=text)
+    )
     message = f"Wrote {path}. Next: tensorprep run {path}"
     emit({"path": str(path)}, as_json, lambda console, _: say(console, message))

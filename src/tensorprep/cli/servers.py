@@ -53,6 +53,7 @@ def serve(
     name: o.Name = None,
     model: o.Model = None,
     label: o.Label = None,
+    text: o.Text = None,
     device: o.Device = "auto",
     workers: o.Workers = None,
     port: Port = None,
@@ -64,7 +65,7 @@ def serve(
 
     make_schedule(cron, every, timezone)
     options = Options(
-        store=store, name=name, model=model, label=label, device=device, workers=workers
+        store=store, name=name, model=model, label=label, text=text, device=device, workers=workers
     )
     job = Job(target, options)
     make_plan(job)  # a mistake should show now, and not at two in the morning

@@ -1,0 +1,109 @@
+"""Apply a version's steps, with their fitted values, to new samples."""
+
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from tensorprep.errors import UsageError, explained
+from tensorprep.storage.store import Store
+from tensorprep.storage.tensors import Batch, Values
+from tensorprep.storage.version import NO_EPOCH, NO_LABEL
+from tensorprep.tasks.devices import choose_device
+from tensorprep.tasks.sources.arrays import as_array, dtype_of
+from tensorprep.tasks.sources.scan import Samples, sample_keys
+from tensorprep.tasks.sources.spec import SourceSpec
+from tensorprep.tasks.sources.texts import clean_text
+from tensorprep.tasks.sources.walk import walk
+from tensorprep.tasks.steps.decode import to_rgb
+from tensorprep.tasks.steps.load import load
+from tensorprep.tasks.steps.node import Node
+from tensorprep.tasks.steps.operations import Facts, operation
+
+_BATCH_ROWS = 256
+
+
+def apply_steps(store: Store, node: Node, given: Any, device: str) -> Values:
+    """As for a test row: augmentation is passed over."""
+    root, *below = reversed(list(node.lineage()))
+    if any("label" in step.mixes for step in below):
+        raise UsageError(
+            f"'{node.name}' depends on labels, which new samples lack. Name a step above it."
+        )
+    samples = _samples(root, given)
+    if not len(samples):
+        raise UsageError("There are no samples to transform.")
+    operations = [operation(step, store, choose_device(device)) for step in below]
+    batches = []
+    for start in range(0, len(samples), _BATCH_ROWS):
+        chunk = samples[start : start + _BATCH_ROWS]
+        ids = [f"sample {start + row}" for row in range(len(chunk))]
+        values, rejected = load(root, chunk, ids.copy)
+        for row, reason in rejected.items():
+            raise UsageError(f"Cannot transform {ids[row]}: {reason}.")
+        labels, epochs = np.full(len(ids), NO_LABEL), np.full(len(ids), NO_EPOCH)
+        facts = Facts(ids.copy, sample_keys(chunk).copy, labels, epochs, lambda *_: None)
+        batch = Batch(values)
+        for step in operations:
+            batch = step.apply(batch, facts)
+        batches.append(batch.on_cpu())
+    return Batch.join(batches).values
+
+
+def _samples(root: Node, given: Any) -> Samples:
+    modality = root.extras["modality"]
+    if modality == "table":
+        return _table_rows(root, given)
+    if isinstance(given, str | bytes | os.PathLike | Image.Image):
+        raise UsageError("transform() takes a batch. Put a single sample in a list.")
+    if modality == "text":
+        return [clean_text(text) for text in given]
+    if modality == "images":
+        return [_image_bytes(image) for image in given]
+    rows, schema = as_array(given), root.params["schema"]
+    if list(rows.shape[1:]) != schema["shape"]:
+        raise UsageError(f"Rows must have the shape {schema['shape']}, not {list(rows.shape[1:])}.")
+    if dtype_of(rows) == schema["dtype"]:
+        return rows
+    # uint8 is scaled to 0..1 and nothing else is, so it cannot be converted without a guess.
+    if schema["dtype"] in ("float32", "float64") and dtype_of(rows) not in ("uint8", "bfloat16"):
+        return rows.astype(schema["dtype"])
+    raise UsageError(f"Rows must be {schema['dtype']}, as the source's are, not {dtype_of(rows)}.")
+
+
+def _image_bytes(image: Any) -> bytes:
+    if isinstance(image, bytes):
+        return image
+    if isinstance(image, Image.Image):
+        to_rgb(ImageOps.exif_transpose(image)).save(file := io.BytesIO(), "PPM")
+        return file.getvalue()
+    if not isinstance(image, str | os.PathLike):
+        raise UsageError(
+            f"An image is a path, a file's bytes or a PIL image, not a {type(image).__name__}."
+        )
+    with explained(f"read {image}"):
+        return Path(image).read_bytes()
+
+
+def _table_rows(root: Node, given: Any) -> Samples:
+    from tensorprep.tasks.sources.tables.combined import Combined
+    from tensorprep.tasks.sources.tables.features import read_features
+    from tensorprep.tasks.sources.tables.formats import read_table, table_of_values
+    from tensorprep.tasks.sources.tables.numbers import NumberReader
+
+    source = SourceSpec(path=Path(), **root.extras["dialect"])
+    if isinstance(given, str | os.PathLike):
+        table = read_table(walk(Path(given)).files[0], source)
+    elif isinstance(given, Mapping) and any(np.ndim(value) == 0 for value in given.values()):
+        raise UsageError("transform() takes a batch. Put a single row in a list.")
+    else:
+        table = table_of_values("the samples", given)
+    for place, reason in table.rejected:
+        raise UsageError(f"Cannot transform {place}: {reason}.")
+    rows, kinds = Combined([table]), dict(root.params["schema"]["columns"])
+    names = [rows.find("transform", name) for name in kinds]
+    return read_features(rows, names, kinds, NumberReader(rows, source)).matrix

@@ -1,0 +1,103 @@
+"""Tensor, NumPy and IDX files: one, two, or a folder of them."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from tensorprep.errors import SourceChangedError, UsageError, some
+from tensorprep.storage.files import stamp
+from tensorprep.storage.index import Index
+from tensorprep.tasks.sources.array_formats import open_arrays
+from tensorprep.tasks.sources.arrays import Part, as_array, scan_arrays
+from tensorprep.tasks.sources.layout import split_in_name
+from tensorprep.tasks.sources.pairing import named_arrays, pair_up
+from tensorprep.tasks.sources.remembered import remembered_scan
+from tensorprep.tasks.sources.scan import Scan
+from tensorprep.tasks.sources.spec import SourceSpec
+from tensorprep.tasks.sources.walk import File, walk
+
+_NAME = re.compile(
+    r"(?P<stem>.*?)(\.(pt|pth|npy|npz)|(?P<idx>[-.]idx\d-ubyte))(\.gz)?", re.I | re.S
+)
+
+
+def claims(file: File) -> bool:
+    return _NAME.fullmatch(file.id) is not None
+
+
+def scan(source: SourceSpec, files: list[File], index: Index) -> Scan:
+    inputs, targets = (_named_file(source, name) for name in (source.inputs, source.targets))
+    if inputs:
+        files = [inputs]
+    # torchvision keeps each download beside its unpacked copy.
+    ids = {file.id for file in files}
+    files = [f for f in files if not (f.id.endswith(".gz") and f.id[:-3] in ids)]
+    files = [file for file in files if not targets or file.path != targets.path]
+    every_file = [*files, targets] if targets else files
+
+    def scan_files() -> Scan:
+        stamps = _stamps(every_file)
+
+        def require_unchanged() -> None:
+            if _stamps(every_file) != stamps:
+                raise SourceChangedError(f"{source.path} was changed during the run.")
+
+        parts = _parts(
+            files, source, None if inputs else source.inputs, None if targets else source.targets
+        )
+        if targets:
+            parts = _with_targets(parts, targets, source)
+        return scan_arrays(parts, source, require_unchanged=require_unchanged)
+
+    return remembered_scan(source, every_file, index, scan_files)
+
+
+def _named_file(source: SourceSpec, name: str | None) -> File | None:
+    folder = source.path if source.path.is_dir() else source.path.parent
+    path = folder / Path(name or "").expanduser()
+    return walk(path).files[0] if name and os.path.isfile(path) else None
+
+
+def _stamps(files: list[File]) -> list[object]:
+    return [os.path.exists(file.path) and stamp(os.stat(file.path)) for file in files]
+
+
+def _stem(file: File) -> str:
+    match = _NAME.fullmatch(file.id)
+    return match["stem"] if match else file.id
+
+
+def _parts(
+    files: list[File], source: SourceSpec, inputs: str | None, targets: str | None
+) -> list[Part]:
+    contents = {
+        file: dict(named_arrays(open_arrays(file.path, trust=source.trust))) for file in files
+    }
+    bare = {_stem(file): arrays[""] for file, arrays in contents.items() if list(arrays) == [""]}
+    parts = []
+    if len(files) > 1 and bare:  # such as x_train.npy and y_train.npy
+        parts = pair_up(bare, str(source.path), inputs, targets, whole_files=True)
+        is_idx = any("-ubyte" in file.id for file in files)
+        if is_idx and len({part.split for part in parts}) < len(parts):
+            raise UsageError(
+                f"{source.path} holds several data sets: {some(part.name for part in parts)}. "
+                "Give each its own folder, or name two files with `inputs:` and `targets:`."
+            )
+        contents = {file: arrays for file, arrays in contents.items() if list(arrays) != [""]}
+    for file, arrays in contents.items():
+        for part in pair_up(arrays, file.path, inputs, targets):
+            if len(files) > 1:
+                split = split_in_name(file.id) if part.split is None else part.split
+                part = replace(part, name=f"{_stem(file)}.{part.name}", split=split)
+            parts.append(part)
+    return sorted(parts, key=lambda part: part.split or 0)
+
+
+def _with_targets(parts: list[Part], file: File, source: SourceSpec) -> list[Part]:
+    arrays = dict(named_arrays(open_arrays(file.path, trust=source.trust)))
+    if len(parts) != 1 or len(arrays) != 1:
+        raise UsageError(
+            f"With `targets: {source.targets}`, each of two files must hold one array."
+        )
+    return [replace(parts[0], targets=as_array(*arrays.values()))]

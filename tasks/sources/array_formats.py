@@ -1,0 +1,107 @@
+"""Open an array file of any format by its content, mapping it instead of reading it."""
+
+import gzip
+import math
+import shutil
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+
+from tensorprep.errors import UsageError, explained
+from tensorprep.storage.files import uncompressed
+from tensorprep.storage.keys import Array
+from tensorprep.storage.ptfile import data_start
+
+_IDX_DTYPES = {8: ">u1", 9: ">i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+
+
+def open_arrays(path: str, *, trust: bool) -> Any:
+    """An array, or whatever nesting of arrays the file holds."""
+    with explained(f"read {path}"), reading(path), open(path, "rb") as file:
+        content = uncompressed(file)
+        start = content.read(6)
+        content.seek(0)
+        if start == b"\x93NUMPY":
+            return _npy(file if content is file else _spooled(content), path, trust)
+        if len(start) == 6 and start[:2] == b"\0\0" and start[2] in _IDX_DTYPES:
+            return _idx(file if content is file else _spooled(content))
+        if start[:2] == b"PK" and content is file:
+            with zipfile.ZipFile(file) as archive:
+                if all(name.endswith(".npy") for name in archive.namelist()):
+                    return _npz(archive, file, path, trust)
+        if start[:2] != b"PK" and start[:1] != b"\x80":
+            raise ValueError("it is not a .pt, .npy, .npz or IDX file")
+    from tensorprep.storage.tensor_files import load
+
+    return load(path, trust=trust, mmap=True)
+
+
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    try:
+        yield
+    except (
+        ValueError,
+        EOFError,
+        struct.error,
+        zlib.error,
+        zipfile.BadZipFile,
+        gzip.BadGzipFile,
+    ) as error:
+        raise UsageError(f"Cannot read {path}: {error}. Save or download it again.") from error
+
+
+def _spooled(content: IO[bytes]) -> IO[bytes]:
+    spool = tempfile.TemporaryFile()  # noqa: SIM115  (a mapping outlives it)
+    shutil.copyfileobj(content, spool)
+    spool.seek(0)
+    return spool
+
+
+def _mapped(file: IO[bytes], dtype: Any, shape: tuple[int, ...], fortran: bool = False) -> Array:
+    start, size = file.tell(), math.prod(shape) * np.dtype(dtype).itemsize
+    if start + size > file.seek(0, 2):
+        raise ValueError(f"it is cut short of the {list(shape)} values that it announces")
+    if not size:
+        return np.empty(shape, dtype)
+    return np.asarray(np.memmap(file, dtype, "r", start, shape, "F" if fortran else "C"))
+
+
+def _idx(file: IO[bytes]) -> Array:
+    _, code, axes = struct.unpack(">HBB", file.read(4))
+    return _mapped(file, _IDX_DTYPES[code], struct.unpack(f">{axes}I", file.read(4 * axes)))
+
+
+def _npy(file: IO[bytes], path: str, trust: bool) -> Any:
+    formats, start = np.lib.format, file.tell()
+    is_old = formats.read_magic(file) == (1, 0)
+    read_header = formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0
+    shape, fortran, dtype = read_header(file)
+    if not dtype.hasobject:
+        return _mapped(file, dtype, shape, fortran)
+    if not trust:
+        raise UsageError(
+            f"{path} holds Python objects, and loading them could run code. Save plain arrays "
+            "or, if you trust the file, set `trust: true` on the source."
+        )
+    file.seek(start)
+    objects = formats.read_array(file, allow_pickle=True)
+    return objects if objects.ndim else objects.item()
+
+
+def _npz(archive: zipfile.ZipFile, file: IO[bytes], path: str, trust: bool) -> dict[str, Any]:
+    arrays = {}
+    for member in archive.infolist():
+        if member.compress_type == zipfile.ZIP_STORED:
+            file.seek(data_start(file, member))
+            content = file
+        else:
+            content = _spooled(archive.open(member))
+        arrays[member.filename.removesuffix(".npy")] = _npy(content, path, trust)
+    return arrays

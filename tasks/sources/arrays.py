@@ -1,0 +1,172 @@
+"""Rows of arrays, wherever they came from."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorprep.errors import UsageError, counted
+from tensorprep.storage.keys import Array, Positions
+from tensorprep.storage.version import NO_LABEL
+from tensorprep.tasks.sources.scan import Scan, position_ids, sample_keys, source_splits
+from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
+
+# NumPy has no bfloat16, so its bits travel as integers that say what they are.
+BFLOAT16 = np.dtype("int16", metadata={"torch": "bfloat16"})
+_CHUNK_BYTES = 2**24
+_MAX_CLASS_NUMBER = 100_000
+_CHANNELS = (1, 3, 4)
+
+
+@dataclass
+class Part:
+    """The rows of one split, or of one file."""
+
+    name: str
+    split: int | None
+    inputs: Array
+    targets: Array | None = None
+
+
+def as_array(value: Any) -> Array:
+    """A tensor, an array or a list as an array, without a copy where possible."""
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    from tensorprep.storage.tensors import dtype_name, to_array
+
+    array = to_array(value.detach().cpu())
+    return array.view(BFLOAT16) if dtype_name(value) == "bfloat16" else array
+
+
+def scan_arrays(
+    parts: Sequence[Part],
+    source: SourceSpec,
+    class_names: list[str] | None = None,
+    require_unchanged: Callable[[], None] = lambda: None,
+) -> Scan:
+    _check(parts)
+    first, lengths = parts[0].inputs, [len(part.inputs) for part in parts]
+    starts, dtype = np.cumsum([0, *lengths]), first.dtype.newbyteorder("=")
+
+    def read(rows: Positions) -> Array:
+        require_unchanged()  # reading a mapped file that has shrunk would kill the process
+        samples = np.empty((len(rows), *first.shape[1:]), dtype)
+        owners = np.searchsorted(starts, rows, side="right") - 1
+        for owner in np.unique(owners):
+            samples[owners == owner] = parts[owner].inputs[rows[owners == owner] - starts[owner]]
+        return samples
+
+    named = [(part.name, part.split) for part in parts]
+    keys, not_finite = [], 0
+    for chunk in _chunks(parts, dtype):
+        keys.append(sample_keys(chunk))
+        if dtype.kind == "f":
+            not_finite += int((~np.isfinite(chunk).reshape(len(chunk), -1).all(axis=1)).sum())
+    shape, layout = list(first.shape[1:]), _layout(first.shape[1:], source)
+    scan = Scan(
+        "arrays",
+        position_ids(named, lengths),
+        np.concatenate(keys) if keys else sample_keys([]),
+        read,
+        splits=source_splits(named, lengths),
+        schema={"dtype": dtype_of(first), "shape": shape, "layout": layout},
+        ids_are_positions=True,
+    )
+    as_images = "" if layout == "plain" else f", read as {layout.upper()} images"
+    scan.notes.append(f"Rows are {dtype_of(first)}{shape}{as_images}.")
+    if not_finite:
+        scan.warnings.append(
+            f"NaN or infinity is in {counted(not_finite, 'row')}; normalise leaves those values "
+            "out of its statistics, and puts the mean in their place."
+        )
+    scan.labels, scan.classes = part_labels(parts, source, class_names)
+    return scan
+
+
+def dtype_of(array: Array) -> str:
+    return "bfloat16" if array.dtype.metadata == BFLOAT16.metadata else str(array.dtype.name)
+
+
+def _check(parts: Sequence[Part]) -> None:
+    forms = {f"{dtype_of(p.inputs)}{list(p.inputs.shape[1:])}": p.name for p in parts}
+    for part in parts:
+        inputs, targets = part.inputs, part.targets
+        if inputs.dtype.kind not in "biuf" or inputs.ndim == 0 or 0 in inputs.shape[1:]:
+            raise UsageError(
+                f"The inputs of {part.name} are {inputs.dtype}{list(inputs.shape)}. They must be "
+                "real numbers with one row for each sample; name others with `inputs:`."
+            )
+        if targets is not None and targets.shape[:1] != inputs.shape[:1]:
+            raise UsageError(
+                f"{part.name} has {len(inputs):,} inputs, but targets of shape "
+                f"{list(targets.shape)}. Check `inputs:` and `targets:`."
+            )
+    if len(forms) > 1:
+        found = " but ".join(f"{form} in {name}" for form, name in list(forms.items())[:2])
+        raise UsageError(f"Rows are {found}. Give them one dtype and shape, or use two sources.")
+
+
+def _chunks(parts: Sequence[Part], dtype: np.dtype[Any]) -> Iterator[Array]:
+    for part in parts:
+        rows = max(_CHUNK_BYTES // max(part.inputs[:1].nbytes, 1), 1)
+        for start in range(0, len(part.inputs), rows):
+            yield np.ascontiguousarray(part.inputs[start : start + rows], dtype)
+
+
+def _layout(shape: tuple[int, ...], source: SourceSpec) -> str:
+    if source.layout:
+        if source.layout != "plain" and len(source.layout) != len(shape):
+            raise UsageError(f"`layout: {source.layout}` does not fit rows of shape {list(shape)}.")
+        return source.layout
+    if len(shape) == 3:
+        return "hwc" if shape[2] in _CHANNELS and shape[0] not in (1, 3) else "chw"
+    return "hw" if len(shape) == 2 else "plain"
+
+
+def part_labels(
+    parts: Sequence[Part], source: SourceSpec, class_names: list[str] | None
+) -> tuple[Array | None, list[str]]:
+    given = [
+        _widened(part.targets) for part in parts if part.targets is not None and len(part.targets)
+    ]
+    if not given or source.label == NO_LABELS:
+        return None, []
+    if len({targets.shape[1:] for targets in given}) > 1:
+        raise UsageError("The targets have several shapes. Give them one, or set `label: none`.")
+    values, classes = np.concatenate(given), list[str]()
+    is_class = (
+        values.dtype.kind != "f" if source.label_type is None else source.label_type == "class"
+    )
+    if is_class and values[:1].size == 1:
+        values, classes = _as_classes(values.reshape(-1), class_names)
+    elif values.dtype.kind not in "biuf":
+        raise UsageError(f"The targets are {values.dtype}, not numbers. Give one for each row.")
+    else:
+        # Masks stay whole numbers; multi-hot vectors become floats, as torch's losses want.
+        is_mask = is_class and values.ndim > 2
+        values = values.astype(np.int64 if is_mask else np.float32)
+    has_label = np.repeat([p.targets is not None for p in parts], [len(p.inputs) for p in parts])
+    labels = np.full((len(has_label), *values.shape[1:]), NO_LABEL, values.dtype)
+    labels[has_label] = values
+    return labels, classes
+
+
+def _widened(targets: Array) -> Array:
+    if dtype_of(targets) == "bfloat16":
+        return (targets.astype(np.int32) << 16).view(np.float32)
+    return targets.astype(str) if targets.dtype.kind in "OS" else targets
+
+
+def _as_classes(values: Array, names: list[str] | None) -> tuple[Array, list[str]]:
+    if values.dtype.kind == "f" and (values != np.rint(values)).any():
+        raise UsageError("`label_type: class` needs whole numbers. Use `label_type: number`.")
+    if values.dtype.kind != "U":
+        values = values.astype(np.int64)
+        # Class numbers keep their meaning, even if some of them do not occur.
+        if values.min() >= 0 and values.max() < _MAX_CLASS_NUMBER:
+            if names and len(set(names)) == len(names) > values.max():
+                return values, names
+            return values, [str(number) for number in range(values.max() + 1)]
+    distinct, numbers = np.unique(values, return_inverse=True)
+    return numbers.astype(np.int64), [str(value) for value in distinct]

@@ -1,0 +1,79 @@
+import csv
+from pathlib import Path
+
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+from sklearn.linear_model import LogisticRegression
+
+from tensorprep.tasks.steps.spec import DEFAULT_TEXT_MODEL
+from tests.helpers import computed, reasons
+
+
+def assert_matches_sentence_transformers(data, texts):
+    expected = SentenceTransformer(DEFAULT_TEXT_MODEL).encode(texts, convert_to_tensor=True)
+    cosine = torch.cosine_similarity(data["embed"][:], expected).min()
+    print(f"lowest cosine {cosine:.6f}")
+    assert cosine >= 0.999
+
+
+def test_only_new_texts_are_embedded(run):
+    def run_on(rows):
+        with open("t.csv", "w", newline="") as file:
+            csv.writer(file).writerows([("Text", "topic"), *rows])
+        return run("t.csv", text="text", label="topic")
+
+    rows = [(f"item {n}, " + "very " * (n % 9) + "good", f"t{n % 3}") for n in range(150)]
+    rows[:3] = ("NA", "t0"), ("two\nlines", "t1"), ("long " * 300, "t2")
+    first = run_on(rows[:50])
+    assert "'embed' cut 1 row of this run to the model's 256 tokens." in first.summary["warnings"]
+    grown = run_on(rows)
+    assert (computed(grown), reasons(grown)[1]) == ([100, 100], "100 new rows")
+    rows[5] = rows[5][0], "corrected"
+    data = run_on(rows := sorted(rows))
+    assert (computed(data), data.summary["warnings"][-1].split()[:2]) == (
+        [0, 0],
+        ["Class", "numbers"],
+    )
+    assert data["load"][:] == [text.strip() for text, _ in rows]
+    assert [data.classes[label] for label in data.labels] == [label for _, label in rows]
+    assert_matches_sentence_transformers(data, [text for text, _ in rows])
+    torch.testing.assert_close(data.transform([" NA "])[0], data.row("NA")["embed"])
+    assert next(iter(data.loader(column="load", batch_size=2)))[0] == data["load"][:2]
+
+
+def test_word_lists_and_folders(run):
+    Path("words.txt").write_text("cat\r\n\r\n cafe\u0301 \r\nnull\r\ncat", "utf-16")
+    words = run("words.txt")
+    assert words.ids == ["cat", "café", "null"]
+    for name, text in {
+        "a/1.txt": "cat\n",
+        "b/2.TXT": "café",
+        "b/3.txt": " ",
+        "README.txt": "hi",
+    }.items():
+        Path("docs", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("docs", name).write_text(text)
+    folder = run("docs")
+    assert (folder.classes, computed(folder), folder.summary["ignored"]) == (["a", "b"], [0, 0], 1)
+    assert folder.summary["rejected"] == [{"id": "b/3.txt", "reason": "the text is empty"}]
+    assert torch.equal(folder.row("b/2.TXT")["embed"], words.row("café")["embed"])
+    listed = run((["null", "cat"], ["x", "y"]))
+    assert (computed(listed), listed.row("cat")["label"]) == ([0, 0], 1)
+
+
+@pytest.mark.slow
+def test_banking77(run, real_data):
+    folder = real_data / "text/banking77"
+    data = run(folder, text="text", label="category")
+    assert data.summary["splits"] == {"train": 10_003, "test": 3_080}
+    files = ((folder / name).open(newline="") for name in ("train.csv", "test.csv"))
+    assert_matches_sentence_transformers(
+        data, [r["text"] for f in files for r in csv.DictReader(f)]
+    )
+    train, test = (
+        next(iter(data.loader(split, batch_size=len(data)))) for split in ("train", "test")
+    )
+    accuracy = LogisticRegression(C=10, max_iter=500).fit(*train).score(*test)
+    print(f"accuracy {accuracy:.3f}")
+    assert accuracy >= 0.90
