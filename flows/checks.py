@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorprep.errors import counted, some
+from tensorprep.errors import counted, same_but_for_case, some
 from tensorprep.flows.job import Job
 from tensorprep.flows.planner import Plan
 from tensorprep.storage.keys import Positions, find, firsts
@@ -57,6 +57,8 @@ def _classes(job: Job, rows: Rows) -> Iterator[str]:
             f"The classes are numbered in text order ({some(classes)}), not by value. "
             "Pin their order with the source's `classes:`."
         )
+    if alike := same_but_for_case(classes):
+        yield f"{alike} are separate classes. If they are one, spell them alike."
     in_train = rows.class_counts(rows.splits == TRAIN)
     if absent := [name for name, count in in_train.items() if not count]:
         yield f"These classes have no training rows: {some(absent)}."

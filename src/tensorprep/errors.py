@@ -48,6 +48,15 @@ def some(names: Iterable[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + more
 
 
+def same_but_for_case(words: Iterable[str]) -> str | None:
+    """Two of the words that may be one, spelled in two ways."""
+    spellings: dict[str, str] = {}
+    for word in words:
+        if (first := spellings.setdefault(word.casefold(), word)) != word:
+            return f"{first!r} and {word!r}"
+    return None
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -48,6 +48,7 @@ def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
     scan: Scan | None = KINDS[kind].scan(source, files, index) if files or source.inputs else None
     if scan is None or not (scan.ids or scan.rejected):
         others = f", only {counted(len(listing.files), 'other file')}" if listing.files else ""
+        others = "; it is empty" if source.path.is_file() and kind == "text" else others
         raise UsageError(
             f"The source {source.path} holds no data that tensorprep reads{others}. Point it at "
             "images, arrays, tables or text files, or set the source's `type:`."

@@ -45,7 +45,11 @@ def read_text(path: str | Path, encoding: str | None) -> tuple[str, str | None]:
         text = re.sub(r"\r{1,2}\n|\r", "\n", text)
     text = text.lstrip("\ufeff").rstrip("\x1a\0")  # DOS ended files with Ctrl-Z
     if "\0" in text:
-        raise UndecodableError(f"{path} is not a text file. Save it as UTF-8, or set `encoding:`.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UndecodableError(
+            f"{path} has a NUL character in line {line}, so it is not text. Remove that, save "
+            "the file as UTF-8, or set `encoding:`."
+        )
     return text, guessed
 
 

@@ -14,7 +14,7 @@ from tensorprep.tasks.settings import Settings
 NO_LABELS = "none"
 
 
-_DIALECT = {"encoding", "delimiter", "decimal", "quoted", "header", "sheet", "missing"}
+_DIALECT = {"encoding", "delimiter", "decimal", "day_first", "quoted", "header", "sheet", "missing"}
 _COLUMN_ROLES = ("text", "image", "id", "split", "group")
 _SETTINGS_BY_KIND = {
     "images": {"max_pixels"},
@@ -61,6 +61,7 @@ class SourceSpec(Settings):
     encoding: str | None = None
     delimiter: str | None = Field(None, min_length=1, max_length=1)
     decimal: Literal[".", ","] | None = None
+    day_first: bool | None = Field(None, description="Whether 01/02/2024 is in February.")
     quoted: bool = Field(True, description="If false, quotation marks are ordinary characters.")
     header: StrictBool | PositiveInt | None = Field(None, description="Its line, or false.")
     sheet: str | None = None

@@ -21,7 +21,8 @@ from tensorprep.tasks.settings import Settings
 DEFAULT_IMAGE_MODEL = "timm/resnet18.a1_in1k"
 DEFAULT_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
-Side: TypeAlias = Annotated[int, Field(gt=0, le=8192, strict=True)]
+_unquoted = BeforeValidator(lambda v: int(v) if isinstance(v, str) and v.isdecimal() else v)
+Side: TypeAlias = Annotated[int, Field(gt=0, le=8192, strict=True), _unquoted]
 Filter: TypeAlias = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 _listed = BeforeValidator(lambda given: [given] if isinstance(given, int | float) else given)
 

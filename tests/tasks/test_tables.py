@@ -8,6 +8,7 @@ import numpy as np
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
+import datetime
 import pytest
 import torch
 from sklearn.preprocessing import StandardScaler
@@ -278,3 +279,32 @@ def test_parquet_with_embedded_images_as_on_the_hub(run, photos):
     assert (data.classes, data.summary["splits"]) == (["kitten", "hound"], {"train": 20, "val": 4})
     assert torch.equal(data["load"][:], files["load"][:])
     assert torch.equal(data.labels, files.labels)
+
+
+@pytest.mark.parametrize(
+    "spelling", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%Y/%m/%d", "%d %b %Y", "%B %d, %Y", "%d-%b-%y"]
+)
+def test_dates_in_any_spelling_are_the_same_rows(tmp_path, spelling):
+    def keys(form):
+        days = [datetime.date(2024, 1, 2), datetime.date(2024, 3, 25)]
+        (tmp_path / "t.csv").write_text("x,day\n" + "".join(f'1,"{d:{form}}"\n' for d in days))
+        return plan_of("t.csv").source.keys.tolist()
+
+    assert keys(spelling) == keys("%Y-%m-%d")
+
+
+def test_an_ambiguous_date_asks_for_the_order(tmp_path):
+    (tmp_path / "t.csv").write_text("x,day\n1,01/02/2024 1:30 pm\n2,\n")
+    (tmp_path / "iso.csv").write_text("x,day\n1,2024-02-01 13:30\n2,\n")
+    with pytest.raises(tp.TensorprepError, match="day_first"):
+        plan_of("t.csv")
+    settled = plan_of({"path": "t.csv", "day_first": True})
+    assert settled.source.keys.tolist() == plan_of("iso.csv").source.keys.tolist()
+
+
+def test_words_that_differ_in_case_alone_are_pointed_out(tmp_path):
+    (tmp_path / "t.csv").write_text("sex,label\nmale,Cat\nMALE,cat\n")
+    source = tp.Pipeline(source="t.csv", split={"train": 1})
+    warnings = " ".join(tp.plan(source)["warnings"])
+    assert "'male' and 'MALE'" in warnings
+    assert "'Cat' and 'cat'" in warnings

@@ -1,5 +1,6 @@
 """The `tensorprep` command."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -45,6 +46,8 @@ def _tensorprep(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tensorprep")
     except TensorprepError as error:

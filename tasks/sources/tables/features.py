@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorprep.errors import UsageError, some
+from tensorprep.errors import UsageError, same_but_for_case, some
 from tensorprep.storage.keys import Array, content_key
 from tensorprep.tasks.sources.tables.combined import Combined
+from tensorprep.tasks.sources.tables.dates import read_dates
 from tensorprep.tasks.sources.tables.numbers import NumberReader
 from tensorprep.tasks.sources.tables.table import Cells, as_mask, as_text, encode, is_text
 
@@ -45,6 +46,8 @@ def read_features(
                     "Set it to category or ignore in `columns:`, or embed it with --text."
                 )
                 continue
+            if alike := same_but_for_case(words):
+                rows.warnings.append(f"The column '{name}' has {alike} as separate categories.")
             codes = [_code(word) for word in words]
             found.words.update(zip(codes, words, strict=True))
             values = np.array([*codes, np.nan])[positions]
@@ -76,7 +79,7 @@ def _read(
     if kind == "category" or (kind is None and pa.types.is_boolean(cells.type)):
         return "category", None
     if kind == "date" or (kind is None and pa.types.is_temporal(cells.type)):
-        if (seconds := _seconds(cells)) is None:
+        if (seconds := read_dates(name, cells, reader.day_first)) is None:
             raise UsageError(
                 f"The column '{name}' must hold dates such as 2024-01-31 or 2024-01-31 09:30. "
                 f"Rewrite them, or set `columns: {{{name}: category}}`."
@@ -89,9 +92,8 @@ def _read(
             return "category", None
         reader.require_no_strays(name, cells, numbers, f"columns: {{{name}: category}}")
         return "number", numbers.values
-    if (
-        seconds := _seconds(pc.if_else(numbers.strays, cells, None))
-    ) is not None and not numbers.found:
+    dated = None if numbers.found else pc.if_else(numbers.strays, cells, None)
+    if dated and (seconds := read_dates(name, dated, reader.day_first)) is not None:
         return "date", seconds
     if numbers.found:
         rows.warnings.append(
@@ -99,19 +101,6 @@ def _read(
             "Confirm that in `columns:`, or list the words in `missing:`."
         )
     return "category", None
-
-
-def _seconds(cells: Cells) -> Array | None:
-    for zone in (None, "UTC"):
-        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            moments = (
-                as_text(cells).cast(pa.timestamp("us", zone))
-                if is_text(cells)
-                else cells.cast(pa.timestamp("us"), safe=False)
-            )
-            micros = moments.cast(pa.int64()).cast(pa.float64(), safe=False)
-            return np.asarray(pc.divide(micros, 1e6).fill_null(np.nan))
-    return None
 
 
 def _code(word: str) -> float:

@@ -47,6 +47,7 @@ class NumberReader:
         self._missing = pa.array(
             [*_MISSING_WORDS, *(word.strip().lower() for word in source.missing)]
         )
+        self.day_first = source.day_first
         self._has_own_missing = bool(source.missing)
 
     def read(self, name: str, cells: Cells) -> Numbers:
