@@ -11,7 +11,12 @@ from tensorprep.flows.planner import StepPlan
 from tensorprep.storage.keys import Keys, find, firsts
 from tensorprep.tasks.steps.node import Node
 
-_MEANING_OF_DIGESTS = {"weights": "the model's weights changed", "code": "its code changed"}
+_MEANING_OF_DIGESTS = {
+    "weights": "the model's weights changed",
+    "code": "its code changed",
+    "files": "a file that it reads changed",
+}
+_ARGUMENT = "arguments."
 
 
 def cause(job: Job, step: StepPlan, computed: Keys) -> str:
@@ -36,9 +41,11 @@ def step_change(node: Node, previous: dict[str, Any]) -> str:
     changed = [name for name in before | after if before.get(name) != after.get(name)]
     if "model" in changed:
         changed = [name for name in changed if name != "weights"] if "weights" in changed else []
+    if any(name.startswith(_ARGUMENT) for name in changed):  # those are in the code's hash too
+        changed = [name for name in changed if name != "code"]
     changes = [
         _MEANING_OF_DIGESTS.get(name)
-        or f"{name}: {_shown(before.get(name))} -> {_shown(after.get(name))}"
+        or f"{name.removeprefix(_ARGUMENT)}: {_shown(before.get(name))} -> {_shown(after.get(name))}"
         for name in changed
     ]
     if changes:
@@ -89,7 +96,9 @@ def _row_changes(job: Job, step: StepPlan, old_name: str, computed: Keys) -> str
 
 def _shown_params(node: Node) -> dict[str, Any]:
     card = node.extras.get("card")
-    return node.params | ({"model": card["name"]} if card else {})
+    params = dict(node.params)
+    params |= {_ARGUMENT + name: value for name, value in params.pop("arguments", {}).items()}
+    return params | ({"model": card["name"]} if card else {})
 
 
 def _shown(value: Any) -> str:

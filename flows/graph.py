@@ -1,11 +1,13 @@
 """Settle every default of a pipeline's steps, which gives each step its key."""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from tensorprep.errors import UsageError, suggest
 from tensorprep.flows.job import Job
+from tensorprep.flows.own_steps import augment_fields, custom_fields, own_network
 from tensorprep.tasks.models.card import Card, describe
 from tensorprep.tasks.models.inputs import side_or_pair
 from tensorprep.tasks.steps.forms import loaded_form, row_bytes
@@ -13,6 +15,8 @@ from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.spec import (
     DEFAULT_IMAGE_MODEL,
     DEFAULT_TEXT_MODEL,
+    AugmentSpec,
+    CustomSpec,
     EmbedSpec,
     LoadSpec,
     NormaliseSpec,
@@ -35,6 +39,7 @@ class _Builder:
         self._job, self._scan = job, job.scan()
         self._specs = self._with_model_option(dict(job.pipeline.steps or self._default_steps()))
         self._inputs = _inputs_of(self._specs)
+        self._networks: dict[str, dict[str, Any]] = {}
         self._cards = {
             name: self._card(name, spec)
             for name, spec in self._specs.items()
@@ -54,6 +59,10 @@ class _Builder:
                 fields |= self._normalise(name, spec, parent)
             elif isinstance(spec, EmbedSpec) and parent:
                 fields |= self._embed(name, spec, parent)
+            elif isinstance(spec, AugmentSpec) and parent:
+                fields |= augment_fields(self._job, name, spec, parent)
+            elif isinstance(spec, CustomSpec) and parent:
+                fields |= custom_fields(self._job, name, spec, parent)
             if spec.salt is not None:
                 fields["params"]["salt"] = spec.salt
             nodes[name] = Node(name, parent=parent, **fields)
@@ -69,9 +78,11 @@ class _Builder:
 
     def _with_model_option(self, specs: dict[str, StepSpec]) -> dict[str, StepSpec]:
         model = self._job.options.model
-        if not model:
+        if model is None or model == "":
             return specs
-        if Path(model).exists():  # relative to the caller, not to the pipeline file
+        if (
+            isinstance(model, str | os.PathLike) and Path(model).exists()
+        ):  # relative to the caller, not to the pipeline file
             model = str(Path(model).resolve())
         embeds = [name for name, spec in specs.items() if isinstance(spec, EmbedSpec)]
         if not embeds and "embed" not in specs:
@@ -83,6 +94,11 @@ class _Builder:
         return specs | {name: specs[name].model_copy(update=changes)}
 
     def _card(self, name: str, spec: EmbedSpec) -> Card:
+        if spec.is_own:
+            card, self._networks[name] = own_network(self._job, name, spec)
+            return card
+        if spec.version or spec.files:
+            raise UsageError(f"`version` and `files` of '{name}' are for a module of your own.")
         if spec.weights and not spec.model:
             raise UsageError(
                 f"The step '{name}' has `weights:`; name their architecture in `model:`."
@@ -159,8 +175,9 @@ class _Builder:
         # Small arrays are stored as they are, and enlarged on their way into the model.
         if "size" in card.inputs and "size" not in parent.root.params:
             params["resize"] = True
-        extras = {"card": asdict(card), "batch_size": spec.batch_size}
-        return {"kind": "embed", "params": params, "extras": extras}
+        own = self._networks.get(name, {})
+        extras = {"card": asdict(card), "batch_size": spec.batch_size} | own.get("extras", {})
+        return {"kind": "embed", "params": params, "extras": extras, "code": own.get("code")}
 
     def _wishes(self, name: str, setting: str) -> dict[str, Any]:
         """What each model below a step expects of it."""

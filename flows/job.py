@@ -24,6 +24,7 @@ from tensorprep.tasks.sources import scan_source
 from tensorprep.tasks.sources.scan import Scan
 from tensorprep.tasks.sources.spec import SourceSpec
 from tensorprep.tasks.sources.walk import text_of
+from tensorprep.tasks.steps.node import Node
 
 Target: TypeAlias = Any  # a path, a Pipeline, or data in memory
 
@@ -43,6 +44,7 @@ class Job:
         self.ledger = Ledger(self.store.index)
         self.run_id = new_run_id()
         self.warnings: list[str] = []
+        self.graph: list[Node] | None = None  # kept between plans: hashing code takes time
         self._scan: Scan | None = None
 
     @property
@@ -63,7 +65,7 @@ class Job:
         return self._scan
 
     def rescan_because(self, reason: str) -> None:
-        self._scan = None
+        self._scan = self.graph = None
         self.warnings.append(reason)
         self.ledger.stop.clear()
 

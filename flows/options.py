@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from os import PathLike
+from typing import Any
 
 from tensorprep.errors import UsageError
 
@@ -13,7 +14,7 @@ DEVICE_PATTERN = r"^(auto|cpu|mps|(cuda|xpu)(:\d+)?)$"
 class Options:
     store: str | PathLike[str] | None = None
     name: str | None = None
-    model: str | None = None
+    model: Any = None  # a name, a folder or an nn.Module
     label: str | None = None
     text: str | None = None
     device: str = "auto"

@@ -52,6 +52,9 @@ class Orchestration:
                         "Finished work is kept."
                     ) from None
                 job.rescan_because(f"{error} The source was scanned again.")
+        for node in job.graph or ():
+            if node.code and job.ledger.progress[node.name]:
+                node.code.note_own_changes()
         self.dispatcher.finish("build loaders", self._build_loaders, self._plan)
         self._monitor.publish(self._data, self._is_new)
         return self._record

@@ -11,7 +11,7 @@ from tensorprep.errors import UsageError, suggest
 from tensorprep.tasks.loaders.spec import LoaderSpec
 from tensorprep.tasks.settings import Settings
 from tensorprep.tasks.sources.spec import SourceSpec, SplitSpec
-from tensorprep.tasks.steps.spec import BUILT_IN, AnyStep
+from tensorprep.tasks.steps.spec import BUILT_IN, AnyStep, is_own_code
 
 MAX_STEPS = 64
 _STEP_NAME = re.compile(r"\w[\w-]{0,63}")
@@ -69,11 +69,16 @@ def _with_use(name: Any, step: Any) -> Any:
         )
     if isinstance(step, Settings):
         return step
+    if callable(step):
+        step = {"use": step}
     if not isinstance(step, dict | None):
         raise ValueError(f"the step '{name}' needs a mapping of settings, such as {{}}.")
     step = {"use": name} | (step or {})
-    if step["use"] not in BUILT_IN:
-        raise ValueError(f"unknown step '{step['use']}'. {suggest(str(step['use']), BUILT_IN)}")
+    if not is_own_code(step["use"]) and step["use"] not in BUILT_IN:
+        raise ValueError(
+            f"unknown step '{step['use']}'. {suggest(str(step['use']), BUILT_IN)} "
+            'For your own, write `use: "module:function"`.'
+        )
     return step
 
 

@@ -65,7 +65,8 @@ class Plan:
 
 
 def make_plan(job: Job) -> Plan:
-    scan, nodes = job.scan(), build_graph(job)
+    scan = job.scan()
+    nodes = job.graph = job.graph or build_graph(job)
     source = arrange(scan, job.source.classes, job.pipeline.split or SplitSpec())
     reasons = {
         key: reason

@@ -54,7 +54,10 @@ def save(
     A path is written atomically. `compress` defaults to whether the path ends in .gz.
     """
     stored = _encode(data, "data")
-    facts = common_facts(stored) | {"kind": "tensors", "user": _json(metadata or {})}
+    own = _json(metadata or {})
+    if taken := sorted(own.keys() & {"format", "kind", "checksum"}):
+        raise UsageError(f"tensorprep sets the metadata '{taken[0]}' itself. Choose another name.")
+    facts = common_facts(stored) | own | {"kind": "tensors"}
     facts["checksum"] = _checksum(stored, facts)
     with ExitStack() as stack:
         if isinstance(file, str | os.PathLike):

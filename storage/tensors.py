@@ -9,9 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorprep.storage.keys import Array
+from tensorprep.storage.keys import Array, Positions
 
 Values: TypeAlias = Tensor | list[str]
+
+STORABLE = (
+    "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "bfloat16",
+    "float16", "float32", "float64", "complex64", "complex128",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,12 @@ class Batch:
 
     def __getitem__(self, rows: slice) -> "Batch":
         return Batch(self.values[rows], None if self.targets is None else self.targets[rows])
+
+    def take(self, rows: Positions) -> "Batch":
+        """A copy of some rows."""
+        values = self.values
+        values = values[rows] if isinstance(values, Tensor) else [values[row] for row in rows]
+        return Batch(values, None if self.targets is None else self.targets[rows])
 
     def on_cpu(self) -> "Batch":
         values = self.values.cpu() if isinstance(self.values, Tensor) else self.values

@@ -3,6 +3,8 @@
 import io
 import os
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from tensorprep.errors import UsageError, explained
+from tensorprep.storage.keys import digest
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Batch, Values
 from tensorprep.storage.version import NO_EPOCH, NO_LABEL
+from tensorprep.tasks.code.modules import import_reference
+from tensorprep.tasks.code.own_code import OwnCode
 from tensorprep.tasks.devices import choose_device
 from tensorprep.tasks.sources.arrays import as_array, dtype_of
 from tensorprep.tasks.sources.scan import Samples, sample_keys
@@ -20,15 +25,18 @@ from tensorprep.tasks.sources.spec import SourceSpec
 from tensorprep.tasks.sources.texts import clean_text
 from tensorprep.tasks.sources.walk import walk
 from tensorprep.tasks.steps.decode import to_rgb
+from tensorprep.tasks.steps.facts import Facts
 from tensorprep.tasks.steps.load import load
 from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.steps.operations import Facts, operation
+from tensorprep.tasks.steps.operations import operation
 
 _BATCH_ROWS = 256
 
 
-def apply_steps(store: Store, node: Node, given: Any, device: str) -> Values:
-    """As for a test row: augmentation is passed over."""
+def apply_steps(
+    store: Store, node: Node, code: Mapping[str, Any], given: Any, device: str
+) -> Values:
+    """As for a test row. `code` has the user's own, by step, if this process ran them."""
     root, *below = reversed(list(node.lineage()))
     if any("label" in step.mixes for step in below):
         raise UsageError(
@@ -37,6 +45,8 @@ def apply_steps(store: Store, node: Node, given: Any, device: str) -> Values:
     samples = _samples(root, given)
     if not len(samples):
         raise UsageError("There are no samples to transform.")
+    below = [step for step in below if step.kind != "augment" or step.extras["eval"]]
+    below = [_with_code(step, code.get(step.name), store) for step in below]
     operations = [operation(step, store, choose_device(device)) for step in below]
     batches = []
     for start in range(0, len(samples), _BATCH_ROWS):
@@ -46,12 +56,38 @@ def apply_steps(store: Store, node: Node, given: Any, device: str) -> Values:
         for row, reason in rejected.items():
             raise UsageError(f"Cannot transform {ids[row]}: {reason}.")
         labels, epochs = np.full(len(ids), NO_LABEL), np.full(len(ids), NO_EPOCH)
-        facts = Facts(ids.copy, sample_keys(chunk).copy, labels, epochs, lambda *_: None)
+        facts = Facts(ids.copy, sample_keys(chunk), labels, epochs, lambda *_: None)
         batch = Batch(values)
         for step in operations:
             batch = step.apply(batch, facts)
         batches.append(batch.on_cpu())
     return Batch.join(batches).values
+
+
+def _with_code(node: Node, code: OwnCode | None, store: Store) -> Node:
+    """The very code that made the column, since any other would give other values."""
+    place = node.extras.get("code")
+    if not place and "code" not in node.params:
+        return node
+    with suppress(UsageError):
+        if code:
+            code = code.as_it_is_now()
+        elif place:
+            folder = Path(place["folder"])
+            target, arguments = (
+                import_reference(place["reference"], folder),
+                node.params.get("arguments", {}),
+            )
+            code = OwnCode(node.name, target, arguments, folder, place["version"], place["files"])
+        now = code.params(store.index) if code else None
+        if now and (
+            now.items() <= node.params.items() or digest(now) == node.params.get("weights")
+        ):
+            return replace(node, code=code)
+    raise UsageError(
+        f"The code of the step '{node.name}' has changed since this version, or cannot be "
+        "imported here. Run the pipeline again and use that run, or name a column above the step."
+    )
 
 
 def _samples(root: Node, given: Any) -> Samples:

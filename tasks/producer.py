@@ -2,7 +2,6 @@
 
 from collections.abc import Generator
 from contextlib import closing
-from functools import partial
 
 import numpy as np
 
@@ -10,11 +9,13 @@ from tensorprep.errors import CancelledError, SourceChangedError
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.reader import StoredRows
 from tensorprep.storage.tensors import Batch
+from tensorprep.storage.version import NO_EPOCH
 from tensorprep.tasks.devices import map_in_order
 from tensorprep.tasks.sources.scan import sample_keys
+from tensorprep.tasks.steps.facts import Facts
 from tensorprep.tasks.steps.load import load
 from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.steps.operations import Facts, operation
+from tensorprep.tasks.steps.operations import operation
 from tensorprep.tasks.work import Context, Work
 
 _BATCH_BYTES = 2 * 2**20
@@ -60,9 +61,10 @@ class Producer:
             batch = self._stored.take(positions)
         else:
             work, batch = self._load(work)
+        contents, notice = work.source.keys[work.rows], self._context.ledger.notice
         for node, step in self._operations.items() if len(work) else ():
-            keys, notice = partial(work.keys, node), self._context.ledger.notice
-            batch = step.apply(batch, Facts(work.ids, keys, work.labels, work.epochs, notice))
+            epochs = work.epochs if node.epochs else np.full(len(work), NO_EPOCH)
+            batch = step.apply(batch, Facts(work.ids, contents, work.labels, epochs, notice))
         return work, batch.on_cpu()
 
     def _load(self, work: Work) -> tuple[Work, Batch]:

@@ -47,7 +47,8 @@ def small(source, **steps):
 
 def plan_of(source):
     """The rows and the version that a source would give, without a run."""
-    return make_plan(Job(tp.Pipeline(source=source), Options()))
+    target = tp.Pipeline(source=source) if isinstance(source, dict) else source
+    return make_plan(Job(target, Options()))
 
 
 class Trap:

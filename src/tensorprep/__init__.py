@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from tensorprep.api import run as run
     from tensorprep.errors import TensorprepError as TensorprepError
     from tensorprep.flows.pipeline import Pipeline as Pipeline
+    from tensorprep.storage.tensor_files import load as load
+    from tensorprep.storage.tensor_files import save as save
+    from tensorprep.tasks.code.decorator import step as step
     from tensorprep.tasks.sources.custom import source as source
 
 __version__ = "0.1.0"
@@ -17,10 +20,13 @@ __version__ = "0.1.0"
 _HOMES = {
     "Pipeline": "flows.pipeline",
     "TensorprepError": "errors",
+    "load": "storage.tensor_files",
     "open": "api",
     "plan": "api",
     "run": "api",
+    "save": "storage.tensor_files",
     "source": "tasks.sources.custom",
+    "step": "tasks.code.decorator",
 }
 
 

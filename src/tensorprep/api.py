@@ -6,6 +6,8 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from tensorprep.flows.job import Target
     from tensorprep.tasks.loaders.data import Data, Run
 
@@ -15,7 +17,7 @@ def run(
     *,
     store: str | PathLike[str] | None = None,
     name: str | None = None,
-    model: str | None = None,
+    model: str | nn.Module | None = None,
     label: str | None = None,
     text: str | None = None,
     device: str = "auto",
@@ -49,7 +51,7 @@ def run(
 
     from tensorprep.tasks.loaders.data import Run
 
-    return Run(job.store, job.name, record)
+    return Run(job.store, job.name, record, job.graph or ())
 
 
 def plan(target: Target, **options: Any) -> dict[str, Any]:

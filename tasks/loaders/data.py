@@ -31,10 +31,11 @@ _TRAINING_ONLY = ("shuffle", "drop_last", "balanced", "transform")
 class Data:
     """One version of a dataset: its rows, its columns, and loaders over them."""
 
-    def __init__(self, store: Store, name: str, run: RunRecord) -> None:
+    def __init__(self, store: Store, name: str, run: RunRecord, nodes: Sequence[Node] = ()) -> None:
         self.name, self.version = name, run.version
         self._store, self._run = store, run
         self._version = store.version(run.version)
+        self._code = {node.name: node.code for node in nodes if node.code}
         self._opened: dict[str, Column] = {}
         self.classes = list(self._version.rows.classes)
         self.columns = [name for name in run.steps if self._version.columns[name].kept]
@@ -50,6 +51,9 @@ class Data:
     @cached_property
     def splits(self) -> list[str]:
         return [SPLITS[split] for split in self._version.rows.splits.tolist()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_code": {}}  # a lambda cannot be pickled
 
     def __len__(self) -> int:
         return len(self._version.rows)
@@ -88,10 +92,8 @@ class Data:
         """Take new raw samples through this version's steps, down to a column."""
         from tensorprep.tasks.inference import apply_steps
 
-        column = column or self._run.loaders["column"]
-        if not isinstance(column, str):
-            raise UsageError(f"Name one column to transform into: {', '.join(column)}.")
-        return apply_steps(self._store, self._node(column), samples, str(device))
+        column = column or self._one_column("transform into")
+        return apply_steps(self._store, self._node(column), self._code, samples, str(device))
 
     def dataset(
         self,
@@ -104,7 +106,7 @@ class Data:
         column = column or self._run.loaders["column"]
         columns = self[column] if isinstance(column, str) else [self[name] for name in column]
         rows, labels = self._split_rows(split), self._version.rows.labels
-        return RowDataset(columns, rows, labels, self.version, transform)
+        return RowDataset(columns, rows, labels, self._store, self.version, transform)
 
     def loader(
         self,
@@ -160,6 +162,12 @@ class Data:
             split: self.loader(split, column, **options if split == "train" else shared)
             for split in self._version.rows.split_counts()
         }
+
+    def _one_column(self, purpose: str) -> str:
+        column = self._run.loaders["column"]
+        if not isinstance(column, str):
+            raise UsageError(f"Name one column to {purpose}: {', '.join(column)}.")
+        return column
 
     def _node(self, column: str) -> Node:
         if column not in self._run.steps:

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 
 from tensorprep.storage.column import Column
 from tensorprep.storage.keys import Array, Positions
+from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Values
 
 Inputs: TypeAlias = Values | dict[str, Values]
@@ -24,10 +25,11 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         columns: Column | list[Column],
         rows: Positions,
         labels: Array,
+        store: Store,
         version: str,
         transform: Callable[[Any], Any] | None = None,
     ) -> None:
-        self.version = version
+        self.version, self._store = version, store
         self._is_dict = isinstance(columns, list)
         self._columns = columns if isinstance(columns, list) else [columns]
         self._rows, self._labels, self.transform = rows, labels[rows], transform
@@ -57,6 +59,11 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
     def targets(self) -> Tensor:
         """The source's label for each row, as torchvision's datasets have it."""
         return torch.tensor(self._labels)
+
+    @property
+    def ids(self) -> list[str]:
+        everything = self._store.version(self.version).rows.ids
+        return [everything[row] for row in self._rows.tolist()]
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.fill_(epoch)

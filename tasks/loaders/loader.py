@@ -2,15 +2,18 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, default_collate
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.tensor_files import File, load, save
 from tensorprep.tasks.loaders.dataset import RowDataset, WholeBatches
 from tensorprep.tasks.loaders.sampler import EpochSampler
 
@@ -53,6 +56,7 @@ class Loader(DataLoader[Any]):
         self.device, self.dtype, self.epoch = device, dtype, 0
         self._rows = dataset
         self._batches_done = self._resume_at = 0
+        self._last: tuple[Any, Any, int, int] | None = None  # batch, draw, epoch and index
         self._persistent: tuple[DataLoader[Any], _Draws] | None = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -87,6 +91,26 @@ class Loader(DataLoader[Any]):
         self.set_epoch(state["epoch"])
         self._batches_done = self._resume_at = state["batches"]
 
+    def capture(self, file: File) -> None:
+        """Save the batch that was given last, with its rows' ids and its place in the epoch."""
+        if self._last is None or not self.in_order:
+            raise UsageError("capture() needs a batch to have been taken, with in_order=True.")
+        batch, draw, epoch, index = self._last
+        is_pair = isinstance(batch, list | tuple) and len(batch) == 2
+        inputs, targets = batch if is_pair else (batch, None)
+        ids = self._rows.ids
+        content = {"inputs": inputs, "targets": targets, "ids": [ids[i] for i in np.ravel(draw)]}
+        place = {"epoch": epoch, "batch_index": index, "time": datetime.now(UTC)}
+        save(content | place, file, metadata={"version": self._rows.version})
+
+    def replay(self, file: File) -> Any:
+        """A captured batch as it was given, on this loader's device."""
+        captured = load(file, self.device or "cpu")
+        if not isinstance(captured, dict) or "batch_index" not in captured:
+            raise UsageError(f"{file} is not a captured batch. Read it with tp.load().")
+        inputs, targets = captured["inputs"], captured["targets"]
+        return inputs if targets is None else [inputs, targets]
+
     def _order(self) -> dict[str, Any]:
         sampler = self.sampler
         if not isinstance(sampler, EpochSampler) or not self.in_order:
@@ -120,9 +144,10 @@ class Loader(DataLoader[Any]):
         # A loop that counts its steps never asks past the last batch; a peek asks for just one.
         last = len(self) if isinstance(self.sampler, EpochSampler) and len(self) > 1 else None
         for number, batch in enumerate(batches, done + 1):
-            draws.pending.popleft()
+            batch = self._deliver(batch, is_unfinished)
+            self._last = batch, draws.pending.popleft(), epoch, number - 1
             self.epoch, self._batches_done = (epoch + 1, 0) if number == last else (epoch, number)
-            yield self._deliver(batch, is_unfinished)
+            yield batch
         if self.epoch == epoch:
             self.epoch, self._batches_done = epoch + 1, 0
 

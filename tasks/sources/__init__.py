@@ -8,11 +8,11 @@ from types import ModuleType
 
 from tensorprep.errors import UsageError, counted, suggest
 from tensorprep.storage.index import Index
+from tensorprep.tasks.code.modules import import_reference
 from tensorprep.tasks.sources import array_files, cifar, custom, images, tables, texts
 from tensorprep.tasks.sources.scan import Scan
 from tensorprep.tasks.sources.spec import SourceSpec
 from tensorprep.tasks.sources.walk import File, walk
-from tensorprep.tasks.user_modules import import_reference
 
 # In a mixed folder the kind with the most files wins, and of equals the first.
 KINDS: dict[str, ModuleType] = {

@@ -1,6 +1,7 @@
 """A step with every default settled, and so with a key."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -24,7 +25,7 @@ class Node:
     fit: str | None = None  # the hash of the training rows that it is fitted on
     mixes: Mixes = ()
     epochs: int = 0
-    code: Any = None  # the user's function, module or transforms
+    code: Any = None  # an OwnCode, if the step holds a function, module or transforms of the user's
 
     @cached_property
     def unfitted_key(self) -> str:
@@ -63,6 +64,9 @@ class Node:
     def reads_table(self) -> bool:
         return self.parent is self.root and self.root.extras["modality"] == "table"
 
+    def running(self) -> AbstractContextManager[None]:
+        return self.code.running() if self.code else nullcontext()
+
     def lineage(self) -> Iterator["Node"]:
         """This step, then each one above it."""
         yield self
@@ -86,6 +90,7 @@ class Node:
             "extras": self.extras,
             "view": self.view,
             "fit": self.fit,
+            "mixes": list(self.mixes),
         }
 
     @classmethod
@@ -93,5 +98,5 @@ class Node:
         """Enough of a past run's step to compare it, or to apply it to new samples."""
         step = steps[name]
         parent = cls.from_record(step["input"], steps) if step["input"] else None
-        settings = step["params"], step["extras"]
-        return cls(name, step["kind"], parent, *settings, view=step["view"], fit=step["fit"])
+        fields = {part: step[part] for part in ("kind", "params", "extras", "view", "fit")}
+        return cls(name, parent=parent, mixes=tuple(step["mixes"]), **fields)

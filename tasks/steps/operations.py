@@ -8,27 +8,18 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.keys import Array, Keys, Positions
 from tensorprep.storage.reader import read_params
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Batch, Values
+from tensorprep.tasks.steps.augment import Augmenter
+from tensorprep.tasks.steps.custom import OwnStep
 from tensorprep.tasks.steps.embed import Embedder
+from tensorprep.tasks.steps.facts import Facts
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.normalise import Normaliser, given_params
 from tensorprep.tasks.steps.tabular import normalise_table
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What a step may know of the rows in a batch, besides their values."""
-
-    ids: Callable[[], list[str]]
-    keys: Callable[[], Keys]
-    labels: Array
-    epochs: Positions
-    notice: Callable[[str, int], None]
 
 
 @dataclass(frozen=True)
@@ -41,6 +32,10 @@ class Operation:
 def operation(node: Node, store: Store, device: torch.device) -> Operation:
     if node.kind == "normalise":
         return _normalise(node, normalise_params(node, store), device)
+    if node.kind == "custom":
+        return Operation(OwnStep(node, device), node.extras["batch_size"], threadsafe=False)
+    if node.kind == "augment":
+        return _augment(node)
     embedder = Embedder(node, device)
 
     def embed(batch: Batch, facts: Facts) -> Batch:
@@ -64,6 +59,15 @@ def tensor_input(node: Node, values: Values) -> Tensor:
             f"The step '{node.name}' takes tensors, but its input is text. Embed it first."
         )
     return values
+
+
+def _augment(node: Node) -> Operation:
+    augmenter = Augmenter(node)
+
+    def apply(batch: Batch, facts: Facts) -> Batch:
+        return Batch(augmenter(tensor_input(node, batch.values), facts), batch.targets)
+
+    return Operation(apply, threadsafe=False)  # threads would share the global generators
 
 
 def _normalise(node: Node, params: dict[str, Tensor], device: torch.device) -> Operation:

@@ -1,11 +1,13 @@
 """The settings of each kind of step."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import (
     BeforeValidator,
+    ConfigDict,
     Discriminator,
     Field,
     PositiveFloat,
@@ -20,11 +22,16 @@ from tensorprep.tasks.settings import Settings
 
 DEFAULT_IMAGE_MODEL = "timm/resnet18.a1_in1k"
 DEFAULT_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MAX_EPOCHS = 1000
 
 _unquoted = BeforeValidator(lambda v: int(v) if isinstance(v, str) and v.isdecimal() else v)
 Side: TypeAlias = Annotated[int, Field(gt=0, le=8192, strict=True), _unquoted]
 Filter: TypeAlias = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
-_listed = BeforeValidator(lambda given: [given] if isinstance(given, int | float) else given)
+_listed = BeforeValidator(
+    lambda given: (
+        given if isinstance(given, list | tuple) or hasattr(given, "__array__") else [given]
+    )
+)
 
 
 class StepSpec(Settings):
@@ -77,9 +84,33 @@ class NormaliseSpec(StepSpec):
         return Stats.model_validate(given) if isinstance(given, dict) else given
 
 
-class EmbedSpec(StepSpec):
+class CodeSpec(StepSpec):
+    """For a step that may hold the user's own code."""
+
+    version: str | None = Field(None, description="Stands in for code that cannot be hashed.")
+    files: Annotated[list[Path], _listed] = Field([], description="Those that the code reads.")
+
+
+class AugmentSpec(CodeSpec):
+    use: Literal["augment"] = "augment"
+    transforms: Annotated[list[Any], _listed, Field(min_length=1)]
+    eval: Annotated[list[Any], _listed] = Field([], description="For val and test rows.")
+    epochs: int = Field(1, gt=0, le=MAX_EPOCHS, description="Copies of the training rows.")
+    seed: int = 0
+
+
+class CustomSpec(CodeSpec):
+    """Any other key is an argument of the function."""
+
+    model_config = ConfigDict(extra="allow")
+
+    use: Any
+    batch_size: PositiveInt | None = None
+
+
+class EmbedSpec(CodeSpec):
     use: Literal["embed"] = "embed"
-    model: str | None = Field(None, min_length=1, description="A model's name or folder.")
+    model: Any = Field(None, description="A model's name or folder, or an nn.Module.")
     weights: Path | None = Field(None, description="A file of weights to use with that model.")
     revision: str | None = Field(None, description="A commit, tag or branch on the Hub.")
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -88,19 +119,35 @@ class EmbedSpec(StepSpec):
     @field_validator("model", mode="before")
     @classmethod
     def _path_as_text(cls, given: Any) -> Any:
+        if given == "":
+            raise ValueError("is empty")
         return os.fspath(given) if isinstance(given, os.PathLike) else given
 
+    @property
+    def is_own(self) -> bool:
+        return is_own_code(self.model)
 
-BUILT_IN = ("load", "normalise", "embed")
+
+BUILT_IN = ("load", "normalise", "augment", "embed")
+
+
+def is_own_code(given: Any) -> bool:
+    """An object, or its place as `module:name`."""
+    if isinstance(given, str):
+        return bool(re.fullmatch(r"\w[\w.]*:\w[\w.]*", given))
+    return given is not None
 
 
 def _kind(step: Any) -> str:
-    return str(step["use"] if isinstance(step, dict) else step.use)
+    use = step["use"] if isinstance(step, dict) else step.use
+    return "custom" if is_own_code(use) else str(use)
 
 
 AnyStep: TypeAlias = Annotated[
     Annotated[LoadSpec, Tag("load")]
     | Annotated[NormaliseSpec, Tag("normalise")]
-    | Annotated[EmbedSpec, Tag("embed")],
+    | Annotated[AugmentSpec, Tag("augment")]
+    | Annotated[EmbedSpec, Tag("embed")]
+    | Annotated[CustomSpec, Tag("custom")],
     Discriminator(_kind),
 ]

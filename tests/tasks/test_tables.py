@@ -1,4 +1,5 @@
 import csv
+import datetime
 import io
 import json
 import os
@@ -8,7 +9,6 @@ import numpy as np
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
-import datetime
 import pytest
 import torch
 from sklearn.preprocessing import StandardScaler
@@ -282,7 +282,8 @@ def test_parquet_with_embedded_images_as_on_the_hub(run, photos):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%Y/%m/%d", "%d %b %Y", "%B %d, %Y", "%d-%b-%y"]
+    "spelling",
+    ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%Y/%m/%d", "%d %b %Y", "%B %d, %Y", "%d-%b-%y"],
 )
 def test_dates_in_any_spelling_are_the_same_rows(tmp_path, spelling):
     def keys(form):

@@ -26,6 +26,7 @@ for command in (
     servers.serve,
     servers.ui,
     files.inspect,
+    files.export,
 ):
     app.command()(command)
 

@@ -1,4 +1,4 @@
-"""Commands on single tensor files."""
+"""The commands `inspect` and `export`, on single tensor files."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.tree import Tree
 
+from tensorprep import api
 from tensorprep.cli import options as o
 from tensorprep.cli.output import emit
 from tensorprep.errors import some
@@ -25,6 +26,26 @@ def inspect(
 ) -> None:
     """Show a .pt file's tree, shapes, dtypes and metadata, without reading its tensors."""
     emit(inspect_file(file), as_json, _print_file)
+
+
+def export(
+    dataset: o.Dataset,
+    out: Annotated[str, typer.Argument(help="A file, or a folder to name one in.")],
+    column: Annotated[str | None, typer.Option(help="Default: the loaders' column.")] = None,
+    file_format: Annotated[
+        str | None,
+        typer.Option("--format", help="pt, pt.gz, npz, safetensors or parquet; else by the name."),
+    ] = None,
+    epoch: Annotated[int, typer.Option(help="Of an augmented column.")] = 0,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write a column, with its targets and ids, as one file."""
+    from tensorprep.tasks.export import export
+
+    done = export(api.open(dataset, store=store), out, column, file_format, epoch)
+    message = f"Wrote {done['path']} ({decimal(done['bytes'])})."
+    emit(done, as_json, lambda console, _: say(console, message))
 
 
 def _print_file(console: Console, found: dict[str, Any]) -> None:

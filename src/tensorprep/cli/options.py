@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 Target = Annotated[str, Argument(help="A data folder, a data file or a pipeline file.")]
+Dataset = Annotated[str, Argument(metavar="NAME[@VERSION]", help="A dataset in the store.")]
 Store = Annotated[
     str | None,
     Option(

@@ -1,6 +1,5 @@
 """Decide what each feature column holds, and turn them all into one float64 matrix."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +11,7 @@ from tensorprep.storage.keys import Array, content_key
 from tensorprep.tasks.sources.tables.combined import Combined
 from tensorprep.tasks.sources.tables.dates import read_dates
 from tensorprep.tasks.sources.tables.numbers import NumberReader
-from tensorprep.tasks.sources.tables.table import Cells, as_mask, as_text, encode, is_text
+from tensorprep.tasks.sources.tables.table import Cells, as_mask, encode, is_text
 
 MAX_CATEGORIES = 1000
 _FEW = 50

@@ -1,0 +1,1 @@
+"""The user's own code: importing it, and giving it a key."""

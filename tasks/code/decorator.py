@@ -1,0 +1,31 @@
+"""`@tp.step`."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, overload
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Files: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+MARK = "__tensorprep_step__"
+
+
+@overload
+def step(function: Function, /) -> Function: ...
+@overload
+def step(
+    *, version: str | int | None = None, files: Files = ()
+) -> Callable[[Function], Function]: ...
+def step(function: Any = None, /, *, version: str | int | None = None, files: Files = ()) -> Any:
+    """Mark `function(batch, ...)` as a step. It stays an ordinary function.
+
+    Arguments named `labels`, `seeds` and `device` are filled in; the others are its parameters.
+    `files` are those that it reads. `version` stands in for what cannot be hashed.
+    """
+    paths = [files] if isinstance(files, str | os.PathLike) else files
+
+    def mark(function: Function) -> Function:
+        setattr(function, MARK, {"version": version, "files": [os.fspath(p) for p in paths]})
+        return function
+
+    return mark if function is None else mark(function)

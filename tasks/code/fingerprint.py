@@ -1,0 +1,223 @@
+"""Hash the user's code with all that it reaches: helpers, modules and captured values.
+
+It walks live objects, since those are what will run, whatever the files say by now.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeAlias
+
+from torch import nn
+
+from tensorprep.storage.keys import digest
+from tensorprep.tasks.code import syntax
+from tensorprep.tasks.code.modules import is_library_file
+from tensorprep.tasks.code.values import UnhashableError, leaf, parts
+
+_LOOKS_UP_BY_NAME = {"eval", "exec", "globals", "__import__"}
+_CLASS_BOOKKEEPING = ("__", "_abc_")
+_FRAMEWORKS = {"tensorprep", "torch", "torchvision", "timm", "transformers", "numpy", "prefect"}
+
+Scope: TypeAlias = Mapping[str, Any]  # a module's globals
+
+
+class Fingerprint:
+    """Of `root`, whose own module counts only as far as it is reached.
+
+    If `lenient`, what cannot be hashed is known by its type alone.
+    """
+
+    def __init__(self, root: object, home: str | None, *, lenient: bool) -> None:
+        self.networks: list[nn.Module] = []  # all that were met on the way
+        self._home, self._lenient = home or "", lenient
+        self._done: dict[int, tuple[object, str]] = {}  # holds the object, so its id stays its own
+        self._open: dict[int, int] = {}
+        self._path: list[str] = []
+        self._files: dict[str, str] = {}  # of the other modules that were reached, by name
+        self._modules: dict[str, ModuleType] = {}  # those that code holds as objects
+        self._words: set[str] = set()  # names and texts, any of which may select an attribute
+        try:
+            self.digest = digest(
+                [self._hash(root), self._attributes(), self._texts(), self._environment()]
+            )
+        except RecursionError:
+            raise UnhashableError("it reaches values that are nested too deeply") from None
+
+    def _hash(self, value: Any, name: str | None = None) -> Any:
+        if isinstance(value, str):
+            self._words.add(value)
+        if value is None or type(value) in (bool, str):
+            return value
+        if type(value) in (int, float):
+            return [value.hex() if isinstance(value, float) else hex(value)]
+        if id(value) in self._open:
+            return ["cycle", len(self._open) - self._open[id(value)]]
+        if id(value) not in self._done:
+            self._open[id(value)] = len(self._open)
+            self._path += [name] if name else []
+            self._done[id(value)] = value, digest(self._describe_or_excuse(value))
+            del self._open[id(value)], self._path[len(self._path) - bool(name) :]
+        return ["hash", self._done[id(value)][1]]
+
+    def _describe_or_excuse(self, value: Any) -> Any:
+        try:
+            return self._describe(value)
+        except UnhashableError as error:
+            if self._lenient:
+                return ["unhashable", type(value).__qualname__]
+            error.path = error.path or list(self._path)
+            raise
+
+    def _describe(self, value: Any) -> Any:
+        if (plain := leaf(value)) is not None:
+            return plain
+        if type(value) in (list, tuple):
+            return [type(value).__name__, [self._hash(item) for item in value]]
+        if isinstance(value, set | frozenset):
+            return ["set", sorted(digest(self._hash(item)) for item in value)]
+        if type(value) is dict:
+            named = ((k, v, k if isinstance(k, str) else None) for k, v in value.items())
+            return ["dict", [[self._hash(k), self._hash(v, name)] for k, v, name in named]]
+        if isinstance(value, CodeType):
+            return ["code", self._hash(syntax.bytecode(value))]
+        if isinstance(value, ModuleType):
+            self._note_module(value)
+            return ["module", value.__name__]
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, MethodType):
+            return ["method", self._hash(value.__func__), self._hash(value.__self__)]
+        if isinstance(value, type):
+            return self._class(value)
+        if value is os.environ:
+            self._words.add("environ")
+            return ["environment"]
+        if isinstance(value, nn.Module):
+            self.networks.append(value)
+        state = parts(value, is_users=self._is_users(_scope_of(type(value))))
+        return ["object", self._hash(type(value)), self._hash(state)]
+
+    def _function(self, function: FunctionType) -> Any:
+        if original := getattr(function, "_torchdynamo_orig_callable", None):  # torch.compile
+            return self._hash(original)
+        code, scope = function.__code__, function.__globals__
+        held = [function.__defaults__, function.__kwdefaults__, _closure(function)]
+        if not self._is_users(scope):
+            # A library's wrapper, such as torch.no_grad(), may hold a function of the user's.
+            names = [scope["__name__"], code.co_qualname, function.__qualname__]
+            return ["library", names, self._hash(held) if self._is_made(function) else None]
+        self._note_file(scope)
+        for part in syntax.nested(code):
+            self._words.update(part.co_names)
+            self._hash([c for c in part.co_consts if isinstance(c, str | tuple | frozenset)])
+        for name, level, wanted in syntax.imports(code):
+            self._note_import(name, level, wanted, scope.get("__package__"))
+        if not self._lenient:
+            _refuse_lookups_by_name(code, scope)
+        names = [name for name in syntax.global_names(code) if not name.endswith("__")]
+        reached = {name: scope[name] for name in names if name in scope}
+        text = syntax.function_text(code) or self._hash(code)
+        attributes = {k: v for k, v in vars(function).items() if k != "__signature__"}
+        return ["function", text, self._hash([held, reached, attributes])]
+
+    def _class(self, kind: type) -> Any:
+        if not self._is_users(scope := _scope_of(kind)):
+            return ["library", kind.__module__, kind.__qualname__]
+        self._note_file(scope)
+        members = {
+            name: member
+            for name, member in sorted(vars(kind).items())
+            if not name.startswith(_CLASS_BOOKKEEPING)
+            or isinstance(member, FunctionType | staticmethod | classmethod | property)
+        }
+        return ["class", kind.__name__, self._hash([kind.__bases__, members])]
+
+    def _attributes(self) -> Any:
+        """The live value of each attribute of a user's module that any code may select."""
+        found: dict[str, Any] = {}
+        while True:
+            is_any = bool(self._words & {"getattr", "vars", "__dict__"})
+            new = {
+                f"{name}.{word}": value
+                for name, module in self._modules.items()
+                for word, value in vars(module).items()
+                if (is_any or word in self._words) and not word.endswith("__")
+                if f"{name}.{word}" not in found
+            }
+            if not new:
+                return found
+            found |= {path: self._hash(new[path], path) for path in sorted(new)}
+
+    def _texts(self) -> Any:
+        return {name: syntax.module_digest(path) for name, path in self._files.items()}
+
+    def _environment(self) -> Any:
+        if not self._words & {"environ", "getenv"}:
+            return {}
+        return {name: ascii(value) for name, value in os.environ.items() if name in self._words}
+
+    def _note_file(self, scope: Scope) -> None:
+        name, path = scope.get("__name__", ""), scope.get("__file__")
+        if path and name not in (self._home, "__main__") and os.path.isfile(path):
+            self._files[name] = path
+
+    def _note_module(self, module: ModuleType) -> None:
+        if self._is_users(vars(module)):
+            self._modules[module.__name__] = module
+            self._note_file(vars(module))
+
+    def _note_import(self, name: str, level: int, wanted: Sequence[str], package: Any) -> None:
+        """An import inside a function: make it now, if it is of the user's code."""
+        with suppress(ImportError, ValueError):  # then the step fails, or has a way around it
+            name = importlib.util.resolve_name("." * level + name, package)
+            top = name.partition(".")[0]
+            if top not in sys.modules:
+                origin = getattr(importlib.util.find_spec(top), "origin", None)
+                if origin and not self._is_users({"__name__": top, "__file__": origin}):
+                    return
+            elif not self._is_users(vars(sys.modules[top])):
+                return
+            self._note_module(__import__(name, fromlist=wanted or ["__name__"]))
+            self._note_module(sys.modules[top])
+
+    def _is_users(self, scope: Scope) -> bool:
+        top, path = scope.get("__name__", "").partition(".")[0], scope.get("__file__")
+        if top in _FRAMEWORKS or (top in sys.stdlib_module_names and not path):
+            return False
+        is_home = top == self._home.partition(".")[0] and top not in sys.stdlib_module_names
+        places = [path] if path else list(scope.get("__path__", ()))
+        return is_home or not any(map(is_library_file, places))
+
+    def _is_made(self, function: FunctionType) -> bool:
+        """Whether a library made it while running, so that its name does not say all."""
+        owner = sys.modules.get(function.__module__)
+        is_named = getattr(owner, function.__qualname__, None) is function
+        is_plain = is_named and owner is not None and not self._is_users(vars(owner))
+        return "<" in function.__code__.co_qualname and not is_plain
+
+
+def _scope_of(kind: type) -> Scope:
+    module = sys.modules.get(kind.__module__)
+    return vars(module) if module else {"__name__": kind.__module__}
+
+
+def _closure(function: FunctionType) -> dict[str, Any]:
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            cells[name] = cell.cell_contents
+    return cells
+
+
+def _refuse_lookups_by_name(code: CodeType, scope: Scope) -> None:
+    used = {name for part in syntax.nested(code) for name in part.co_names}
+    found = _LOOKS_UP_BY_NAME.intersection(syntax.global_names(code)) - scope.keys()
+    found |= used & {"import_module", "run_path", "run_module", "exec_module"}
+    found |= {"sys.modules"} if {"sys", "modules"} <= used else set()
+    if found:
+        raise UnhashableError(f"{code.co_name} finds code while it runs, with {min(found)}")

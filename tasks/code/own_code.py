@@ -1,0 +1,113 @@
+"""The user's code as a step holds it: keyed, and called under the conditions of that key."""
+
+import copy
+import inspect
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from tensorprep.errors import SourceChangedError, UsageError
+from tensorprep.storage.files import Stamp, stamp
+from tensorprep.storage.index import Index
+from tensorprep.storage.keys import digest
+from tensorprep.storage.memo import file_digest
+from tensorprep.tasks.code.decorator import MARK
+from tensorprep.tasks.code.fingerprint import Fingerprint
+from tensorprep.tasks.code.modules import modules_in
+from tensorprep.tasks.code.values import UnhashableError
+from tensorprep.tasks.sources.walk import walk
+
+# A step may fill a cache, or load its model on first use. That makes it no other step.
+_before_running: dict[str, str] = {}
+
+
+class OwnCode:
+    def __init__(
+        self,
+        step: str,
+        target: Any,
+        arguments: dict[str, Any],
+        folder: Path,
+        version: str | None = None,
+        files: Sequence[str | Path] = (),
+    ) -> None:
+        self.target, self.arguments, self._step, self._folder = target, arguments, step, folder
+        function = _innermost(target)
+        marked = getattr(getattr(target, "func", target), MARK, {})
+        self._version = marked.get("version") if version is None else version
+        self._home = getattr(function, "__module__", None)
+        beside = Path(getattr(function, "__globals__", {}).get("__file__") or folder / "_").parent
+        self._paths = [folder / Path(path).expanduser() for path in files]
+        self._paths += [beside / Path(path).expanduser() for path in marked.get("files", ())]
+        self._look()
+
+    def as_it_is_now(self) -> Self:
+        other = copy.copy(self)
+        other._look()
+        return other
+
+    def params(self, index: Index) -> dict[str, Any]:
+        """Its part of the step's key."""
+        params: dict[str, Any] = {"code": self.digest}
+        if self._version is not None:
+            params["version"] = str(self._version)
+        if self._paths:
+            listings = (walk(path).files for path in self._paths)
+            params["files"] = digest(
+                [[[f.id, file_digest(index, Path(f.path))] for f in files] for files in listings]
+            )
+        return params
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """With each network in eval mode, and the declared files as they were hashed."""
+        modes = [(network, network.training) for network in self._networks]
+        try:
+            for network in self._networks:
+                if network.training:
+                    network.eval()
+            yield
+        finally:
+            for network, was_training in modes:
+                network.training = was_training
+        if self._file_stamps() != self._stamps:
+            raise SourceChangedError(f"A file of the step '{self._step}' changed during the run.")
+
+    def note_own_changes(self) -> None:
+        """Call after it has run, so that the next run in this process has the same key."""
+        with suppress(UsageError):
+            _before_running[self._fingerprint().digest] = self.digest
+
+    def _look(self) -> None:
+        self._stamps = self._file_stamps()
+        found = self._fingerprint()
+        self._networks = found.networks
+        self.digest = _before_running.get(found.digest, found.digest)
+
+    def _fingerprint(self) -> Fingerprint:
+        root = [self.target, dict(sorted(self.arguments.items()))]
+        try:
+            with modules_in(self._folder):
+                return Fingerprint(root, self._home, lenient=self._version is not None)
+        except UnhashableError as error:
+            where = f" (through {', then '.join(error.path)})" if error.path else ""
+            raise UsageError(
+                f"The code of the step '{self._step}' cannot be hashed{where}: {error}. Or give "
+                'it a version, as @tp.step(version="1") or `version: 1`, and raise that whenever '
+                "this part changes."
+            ) from None
+
+    def _file_stamps(self) -> list[Stamp]:
+        for path in self._paths:
+            if not os.path.exists(path):
+                raise UsageError(f"The step '{self._step}' names the file {path}. Check that path.")
+        return [stamp(file.status) for path in self._paths for file in walk(path).files]
+
+
+def _innermost(target: Any) -> Any:
+    while isinstance(target, partial):
+        target = target.func
+    return inspect.unwrap(target) if inspect.isroutine(target) else target

@@ -1,0 +1,114 @@
+"""What a piece of code says, apart from its comments, its layout and its place in the file."""
+
+import ast
+import copy
+import dis
+import linecache
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from tensorprep.storage.keys import content_key
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_Documented = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def function_text(code: CodeType) -> str | None:
+    """None unless the source at hand is that of this very code: the file may have been edited."""
+    linecache.checkcache(code.co_filename)
+    for source in _sources(code.co_filename):
+        if (tree := _parse(source)) and _compiles_to(source, code):
+            found = [n for n in ast.walk(tree) if isinstance(n, _Function) and _is_at(n, code)]
+            if len(found) == 1:  # two lambdas may share a line
+                node = copy.deepcopy(found[0])
+                if not isinstance(node, ast.Lambda):  # what decorators did shows in live objects
+                    node.name, node.decorator_list = "_", []
+                return _plain(node)
+    return None
+
+
+def module_digest(path: str) -> str:
+    content = Path(path).read_bytes()
+    tree = _parse(content) if path.endswith(".py") else None
+    return content_key(_plain(copy.deepcopy(tree)).encode() if tree else content).hex()
+
+
+def imports(code: CodeType) -> Iterator[tuple[str, int, tuple[str, ...]]]:
+    """The module, the number of leading dots and the names of each import statement."""
+    for part in nested(code):
+        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                yield step.argval, level.argval, names.argval or ()
+
+
+def global_names(code: CodeType) -> list[str]:
+    steps = (step for part in nested(code) for step in dis.get_instructions(part))
+    loads = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+    return sorted({step.argval for step in steps if step.opname in loads})
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+def bytecode(code: CodeType) -> list[Any]:
+    """All of a code object but its name and its line numbers."""
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    return [code.co_code, code.co_exceptiontable, code.co_consts, counts, names]
+
+
+def _sources(filename: str) -> Iterator[str]:
+    yield "".join(linecache.getlines(filename))  # a notebook's cells are here too
+    with suppress(OSError, ValueError):  # linecache misses an edit that keeps size and time
+        yield Path(filename).read_text(encoding="utf-8-sig")
+
+
+@lru_cache(64)
+def _parse(source: str | bytes) -> ast.Module | None:
+    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        return ast.parse(source)
+    return None
+
+
+def _compile(source: Any) -> CodeType:
+    with warnings.catch_warnings(action="ignore"):
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        code: CodeType = compile(source, "", "exec", flags, dont_inherit=True)
+    return code
+
+
+def _compiles_to(source: str, code: CodeType) -> bool:
+    return code in _compiled(source, whole=True) or code in _compiled(source, whole=False)
+
+
+@lru_cache(64)
+def _compiled(source: str, *, whole: bool) -> list[CodeType]:
+    """A notebook compiles each statement alone, which can give other bytecode."""
+    body = getattr(_parse(source), "body", [])
+    codes: list[CodeType] = []
+    for statements in [body] if whole else [[statement] for statement in body]:
+        with suppress(SyntaxError, ValueError):
+            codes += nested(_compile(ast.Module(statements, [])))
+    return codes
+
+
+def _is_at(node: _Function, code: CodeType) -> bool:
+    first = next(iter(getattr(node, "decorator_list", ())), node)
+    return (getattr(node, "name", "<lambda>"), first.lineno) == (code.co_name, code.co_firstlineno)
+
+
+def _plain(tree: ast.AST) -> str:
+    for node in ast.walk(tree):
+        if isinstance(node, _Documented) and ast.get_docstring(node) is not None:
+            node.body = node.body[1:] or [ast.Pass()]
+    return ast.unparse(tree)

@@ -1,0 +1,114 @@
+"""Write a version's column as one file, for tools that know nothing of tensorprep."""
+
+import json
+import os
+from collections.abc import Callable
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.files import atomic_write
+from tensorprep.storage.keys import Array
+from tensorprep.storage.tensor_files import save
+from tensorprep.storage.version import SPLITS
+from tensorprep.tasks.loaders.data import Data
+
+_Splits: TypeAlias = dict[str, dict[str, Any]]  # inputs, targets and ids, by split
+_VALUES_PER_GROUP = 2**24
+
+
+def export(
+    data: Data, out: str, column: str | None, file_format: str | None, epoch: int
+) -> dict[str, Any]:
+    """`out` is a file, or a folder to name one in."""
+    column = column or data._one_column("export")
+    shape, path = list(data[column].shape), Path(out).expanduser()
+    named = next((name for name in _WRITERS if path.name.lower().endswith(f".{name}")), None)
+    if path.is_dir() or out.endswith(os.sep) or not (path.suffix or file_format):
+        file_format, size = file_format or "pt", "x".join(map(str, shape))
+        path /= f"{data.name}_{column}_{size}_{datetime.now():%Y%m%d-%H%M%S}.{file_format}"
+    if (file_format := file_format or named or path.suffix) not in _WRITERS:
+        raise UsageError(f"Cannot export as '{file_format}'. Choose from: {', '.join(_WRITERS)}.")
+    if path.resolve().is_relative_to(data._store.root) or str(path.resolve()) == data._run.source:
+        raise UsageError(f"{path} is in the store, or is the source. Export to another place.")
+    splits: _Splits = {}
+    for split in (split for split in SPLITS if split in data.splits):
+        dataset = data.dataset(split, column)
+        dataset.set_epoch(epoch)
+        inputs, targets = dataset._read(np.arange(len(dataset)))
+        splits[split] = {"inputs": dataset._finish(inputs), "targets": targets, "ids": dataset.ids}
+    facts = {"name": data.name, "version": data.version, "column": column, "classes": data.classes}
+    with atomic_write(path) as file:
+        _WRITERS[file_format](splits, facts | {"epoch": epoch}, file)
+    return facts | {"path": str(path), "shape": shape, "bytes": path.stat().st_size}
+
+
+def _torch(splits: _Splits, facts: dict[str, Any], file: IO[bytes], compress: bool = False) -> None:
+    save(splits, file, metadata=facts, compress=compress)
+
+
+def _npz(splits: _Splits, facts: dict[str, Any], file: IO[bytes]) -> None:
+    arrays: dict[str, Any] = {
+        f"{split}_{name}": _array(values)
+        for split, parts in splits.items()
+        for name, values in parts.items()
+    }
+    np.savez(file, metadata=json.dumps(facts), **arrays)
+
+
+def _safetensors(splits: _Splits, facts: dict[str, Any], file: IO[bytes]) -> None:
+    import safetensors.torch
+
+    named = {f"{split}.{n}": v for split, parts in splits.items() for n, v in parts.items()}
+    tensors = {name: v.contiguous() for name, v in named.items() if isinstance(v, Tensor)}
+    others = facts | {name: values for name, values in named.items() if name not in tensors}
+    texts = {name: v if isinstance(v, str) else json.dumps(v) for name, v in others.items()}
+    file.write(safetensors.torch.save(tensors, texts))
+
+
+def _parquet(splits: _Splits, facts: dict[str, Any], file: IO[bytes]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def cells(values: Any) -> Any:
+        if not isinstance(values, Tensor):
+            return pa.array(values, pa.string())
+        if values.is_complex():
+            raise UsageError("Parquet has no complex numbers. Export as .pt or .npz.")
+        nested = pa.array(_array(values).reshape(-1))
+        for size in reversed(values.shape[1:]):
+            nested = pa.FixedSizeListArray.from_arrays(nested, size)
+        return nested
+
+    tables = [
+        pa.table(
+            {"id": cells(parts["ids"]), "split": [split] * len(parts["ids"])}
+            | {name: cells(parts[name]) for name in ("inputs", "targets")},
+            metadata={"tensorprep": json.dumps(facts)},
+        )
+        for split, parts in splits.items()
+    ]
+    row = next(iter(splits.values()))["inputs"][0]
+    rows = max(_VALUES_PER_GROUP // max(row.numel() if isinstance(row, Tensor) else 256, 1), 1)
+    pq.write_table(pa.concat_tables(tables), file, row_group_size=rows)
+
+
+def _array(values: Tensor | list[str]) -> Array:
+    if not isinstance(values, Tensor):
+        return np.array(values, str)
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+
+
+_WRITERS: dict[str, Callable[[_Splits, dict[str, Any], IO[bytes]], None]] = {
+    "pt": _torch,
+    "pt.gz": partial(_torch, compress=True),
+    "npz": _npz,
+    "safetensors": _safetensors,
+    "parquet": _parquet,
+}

@@ -1,0 +1,60 @@
+"""Make sure that a row's result does not depend on the rows that share its batch."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.keys import Positions
+from tensorprep.storage.tensors import Batch, Values
+
+_STRAYS = 0.002  # rounding flips the sign of a few gradients, or the last bit of a few pixels
+
+
+def require_independent(
+    step: str, inputs: Values, together: Batch, apply: Callable[[Positions], Batch], *, exact: bool
+) -> None:
+    """`apply` runs the step on some of `inputs`. Not `exact` allows for an accelerator's sums."""
+    for number, row in enumerate(_telling_rows(inputs)):
+        alone = apply(np.array([row]))
+        if not number and not _agree(alone, apply(np.array([row])), exact):
+            raise UsageError(
+                f"The step '{step}' gives another result each time for the same row, so it cannot "
+                "be cached. Take a `seeds` argument and draw from those, or use `augment`."
+            )
+        if not _agree(alone, together[row : row + 1], exact):
+            raise UsageError(
+                f"The step '{step}' mixes rows: one alone gives another result than in a batch. "
+                "Reduce over each row's own axes only. For statistics of the whole dataset, use "
+                "a `normalise` step."
+            )
+
+
+def _telling_rows(inputs: Values) -> list[int]:
+    """With those that scaling by a batch's extremes would change the most."""
+    rows = {0, len(inputs) - 1}
+    if isinstance(inputs, Tensor) and inputs[0].numel() and not inputs.is_complex():
+        flat = inputs.reshape(len(inputs), -1).float()
+        rows |= {int(flat.amax(1).argmin()), int(flat.amin(1).argmax())}
+    return sorted(rows)
+
+
+def _agree(one: Batch, other: Batch, exact: bool) -> bool:
+    pairs = (one.values, other.values), (one.targets, other.targets)
+    return all(
+        _are_close(a, b, exact) if isinstance(a, Tensor) and isinstance(b, Tensor) else a == b
+        for a, b in pairs
+    )
+
+
+def _are_close(one: Tensor, other: Tensor, exact: bool) -> bool:
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    if not one.is_floating_point() or not one.numel():
+        return int((one != other).sum()) <= _STRAYS * one.numel()
+    share = 1e-4 if exact and one.element_size() > 2 else 3e-2
+    margin = share * float(one.nan_to_num(0, 0, 0).abs().max()) + 1e-6
+    close = torch.isclose(one, other, rtol=0, atol=margin, equal_nan=True)
+    return int((~close).sum()) <= _STRAYS * one.numel()
