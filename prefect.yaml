@@ -31,3 +31,13 @@ deployments:
         timezone: UTC
     concurrency_limit: *one_at_a_time
     work_pool: *work_pool
+
+  - name: weekly
+    entrypoint: tensorprep.flows.gc_flow.gc
+    parameters:
+      store: "{{ $TENSORPREP_STORE }}"
+    schedules:
+      - cron: "0 5 * * 0"
+        timezone: UTC
+    concurrency_limit: *one_at_a_time
+    work_pool: *work_pool

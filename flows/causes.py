@@ -44,10 +44,11 @@ def step_change(node: Node, previous: dict[str, Any]) -> str:
     if any(name.startswith(_ARGUMENT) for name in changed):  # those are in the code's hash too
         changed = [name for name in changed if name != "code"]
     changes = [
-        _MEANING_OF_DIGESTS.get(name)
-        or f"{name.removeprefix(_ARGUMENT)}: {_shown(before.get(name))} -> {_shown(after.get(name))}"
+        _MEANING_OF_DIGESTS.get(name, "")
+        or f"{name}: {_shown(before.get(name))} -> {_shown(after.get(name))}"
         for name in changed
     ]
+    changes = [change.removeprefix(_ARGUMENT) for change in changes]
     if changes:
         return ", ".join(changes)
     if node.parent and old.parent and node.parent.key != previous[old.parent.name]["key"]:

@@ -1,7 +1,8 @@
 """A pipeline bound to a store and a name, for one run or plan."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ from tensorprep.errors import DamageError, UsageError
 from tensorprep.flows.options import Options
 from tensorprep.flows.pipeline import Pipeline
 from tensorprep.flows.pipeline_file import SUFFIXES, read_pipeline
+from tensorprep.storage.leases import Lease
 from tensorprep.storage.records import RunRecord
 from tensorprep.storage.store import (
     MAX_NAME_BYTES,
@@ -45,6 +47,7 @@ class Job:
         self.run_id = new_run_id()
         self.warnings: list[str] = []
         self.graph: list[Node] | None = None  # kept between plans: hashing code takes time
+        self.lease: Lease | None = None
         self._scan: Scan | None = None
 
     @property
@@ -54,9 +57,24 @@ class Job:
             return f"a {type(self.source.data).__name__} in memory"
         return str(self.source.path)
 
-    def prepare_store(self) -> None:
-        if self.source.path.exists():  # a mistyped path should leave no store behind
-            self.store.create()
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Around a run, whose plans then claim what they count on."""
+        if not self.source.path.exists():  # a mistyped path should leave no store behind
+            yield
+            return
+        self.store.create()
+        with Lease(self.store) as self.lease:
+            yield
+
+    def commit(self, record: RunRecord) -> bool:
+        """Record a complete run, and clear away the damaged files that it has made up for."""
+        is_new = self.store.commit(self.name, record)
+        for kind in {step["kind"] for step in record.steps.values()}:
+            for entry in self.store.catalog.entries(kind):
+                if entry.problem and entry.stamp:
+                    self.store.catalog.remove(entry)
+        return is_new
 
     def scan(self) -> Scan:
         if self._scan is None:

@@ -27,12 +27,12 @@ def summary_markdown(summary: Summary, data: Data) -> str:
         for name, step in summary["steps"].items()
     ]
     parts = [
-        f"## {_text(summary['name'])}",
+        f"## {literal(summary['name'])}",
         f"Version `{summary['version']}` has **{counted(summary['rows'], 'row')}**: {splits}.",
         _thumbnails(data),
         _table(["Step", "Computed", "Reused", "Time", "Why"], steps),
-        *(f"**Warning:** {_text(warning)}" for warning in summary["warnings"]),
-        *map(_text, summary["notes"]),
+        *(f"**Warning:** {literal(warning)}" for warning in summary["warnings"]),
+        *map(literal, summary["notes"]),
     ]
     if rejected := summary["rejected"]:
         rows = [(row["id"], row["reason"]) for row in rejected]
@@ -42,10 +42,10 @@ def summary_markdown(summary: Summary, data: Data) -> str:
     if summary["ignored"]:
         parts.append(f"Ignored {counted(summary['ignored'], 'hidden or unrelated file')}.")
     call = f"tp.open({data.name!r}, store={summary['store']!r}, version={data.version!r})"
-    return "\n\n".join(filter(None, [*parts, f"Open it with {_text(call)}"]))
+    return "\n\n".join(filter(None, [*parts, f"Open it with {literal(call)}"]))
 
 
-def _text(value: object) -> str:
+def literal(value: object) -> str:
     """Text that might be markup goes in a code span, where not even a web address is special."""
     text = f"{value:,}" if isinstance(value, int) else plain(value).plain.replace("\n", " ")
     if _SURELY_NOT_MARKUP.fullmatch(text) or re.fullmatch(r"\d+\.\d s", text):
@@ -65,7 +65,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _cell(value: object) -> str:
     # A bar ends a cell even in a code span, unless an odd number of backslashes precede it.
-    return re.sub(r"(\\*)\|", r"\1\1\\|", _text(value))
+    return re.sub(r"(\\*)\|", r"\1\1\\|", literal(value))
 
 
 def _thumbnails(data: Data) -> str:

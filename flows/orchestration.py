@@ -13,6 +13,7 @@ from tensorprep.flows.job import Job
 from tensorprep.flows.monitor import Monitor
 from tensorprep.flows.planner import Plan, StepPlan, make_plan
 from tensorprep.flows.progress import Progress
+from tensorprep.flows.space import require_room
 from tensorprep.flows.summary import run_record
 from tensorprep.storage.records import RunRecord
 from tensorprep.storage.writer import write_version
@@ -36,8 +37,11 @@ class Orchestration:
         self.dispatcher = Dispatcher(job.ledger, self._heartbeat)
 
     def run(self) -> RunRecord:
+        with self._job.writing():
+            return self._run()
+
+    def _run(self) -> RunRecord:
         job = self._job
-        job.prepare_store()
         device = choose_device(job.options.device)
         for scans_left in reversed(range(_MAX_SCANS)):
             self.dispatcher.scan(f"scan {job.name}", self._replan)
@@ -73,6 +77,7 @@ class Orchestration:
             self.dispatcher.show_cached(steps)
             if plan.is_done:
                 return
+            require_room(job, plan)
             self._progress.expect({name: len(step.missing) for name, step in plan.steps.items()})
             workers = job.options.workers or usable_cores()
             context = Context(
@@ -95,7 +100,7 @@ class Orchestration:
             generator=torch.Generator(), shard=False, **plainly
         ).values():
             next(iter(loader))
-        self._is_new = job.store.commit(job.name, self._record)
+        self._is_new = job.commit(self._record)
 
     def _heartbeat(self) -> None:
         self._progress.show()

@@ -84,6 +84,8 @@ def make_plan(job: Job) -> Plan:
     if len(rows):
         nodes = with_fits(job, nodes, source, accepted)
     version = Version(rows, {node.name: node.column() for node in nodes})
+    if job.lease:
+        job.lease.hold([version.id, *(node.key for node in nodes)])
     steps = {node.name: _plan_step(job, node, source, accepted, version) for node in nodes}
     _pass_needs_on(steps)
     loaders = _loader_settings(job, version)

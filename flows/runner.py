@@ -9,6 +9,7 @@ from tensorprep.flows.checks import too_many_rejected
 from tensorprep.flows.job import Job
 from tensorprep.flows.planner import make_plan
 from tensorprep.flows.server import find_server, temporary_server
+from tensorprep.flows.space import require_room
 from tensorprep.flows.summary import run_record
 from tensorprep.flows.terminal import say
 from tensorprep.storage.records import RunRecord
@@ -29,17 +30,17 @@ def run_job(job: Job, console: Console) -> RunRecord:
 
 
 def _if_up_to_date(job: Job) -> RunRecord | None:
-    job.prepare_store()
     if job.options.device not in ("auto", "cpu"):
         from tensorprep.tasks.devices import choose_device
 
         choose_device(job.options.device)
-    with suppress(TransientError):  # the flow's scan task tries again
+    with job.writing(), suppress(TransientError):  # the flow's scan task tries again
         plan = make_plan(job)
         previous = job.previous_version
         is_same = previous is not None and previous.id == plan.version.id
+        require_room(job, plan)
         if plan.is_done and is_same and not too_many_rejected(job, plan):
             record = run_record(job, plan)
-            job.store.commit(job.name, record)
+            job.commit(record)
             return record
     return None

@@ -1,6 +1,5 @@
 """Turn `--cron` or `--every` into a Prefect schedule."""
 
-import re
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -8,8 +7,8 @@ import tzlocal
 from prefect.schedules import Cron, Interval, Schedule
 
 from tensorprep.errors import UsageError, suggest
+from tensorprep.flows.durations import seconds_in
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SHORTEST = timedelta(seconds=10)
 _FIRST_RUN_DELAY = timedelta(seconds=15)  # time for the server's scheduler to notice
 
@@ -33,9 +32,7 @@ def make_schedule(cron: str | None, every: str | None, timezone: str | None) -> 
 
 
 def _duration(text: str) -> timedelta:
-    if re.fullmatch(r"(\d{1,5}[smhdw]){1,5}", text):
-        parts = re.findall(r"(\d+)(\w)", text)
-        duration = timedelta(seconds=sum(int(number) * _SECONDS[unit] for number, unit in parts))
-        if duration >= _SHORTEST:
-            return duration
+    duration = timedelta(seconds=seconds_in(text) or 0)
+    if duration >= _SHORTEST and not text.isdecimal():
+        return duration
     raise UsageError(f"--every takes a time of 10s or more, such as 15m or 1h30m, not '{text}'.")

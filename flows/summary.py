@@ -7,6 +7,7 @@ from tensorprep.flows.causes import cause
 from tensorprep.flows.checks import too_many_rejected, warnings_of
 from tensorprep.flows.job import Job
 from tensorprep.flows.planner import Plan
+from tensorprep.flows.space import bytes_free, bytes_needed, lack_of_room
 from tensorprep.storage.keys import Keys, find, firsts
 from tensorprep.storage.records import RunRecord
 
@@ -18,7 +19,8 @@ def plan_summary(job: Job, plan: Plan) -> Summary:
     summary = _summary(job, plan, computed)
     if plan.may_reject:
         summary["version"] = None
-    if problem := too_many_rejected(job, plan):
+    summary["disk"] = {"needed": bytes_needed(job, plan), "free": bytes_free(job)}
+    if problem := too_many_rejected(job, plan) or lack_of_room(job, plan):
         summary["warnings"].append(f"The run would fail: {problem}")
     return summary
 
@@ -36,7 +38,8 @@ def run_record(job: Job, plan: Plan, flow_run_id: str | None = None) -> RunRecor
     notices = job.ledger.notices.items()
     summary["warnings"] += [remark.format(counted(rows, "row")) for remark, rows in notices if rows]
     steps = {name: step.node.to_record() for name, step in plan.steps.items()}
-    return RunRecord(job.run_id, plan.version.id, job.origin, steps, plan.loaders, summary)
+    parts = steps, plan.loaders, summary, job.scan().ids_are_positions
+    return RunRecord(job.run_id, plan.version.id, job.origin, *parts)
 
 
 def _summary(job: Job, plan: Plan, computed: dict[str, Keys]) -> Summary:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
@@ -65,6 +66,15 @@ def print_summary(console: Console, summary: Summary) -> None:
         print_table(
             console, headings, [(n, s["computed"], s["reused"], s["reason"]) for n, s in steps]
         )
+    if (disk := summary.get("disk")) and disk["needed"]:
+        say(
+            console,
+            f"It needs about {decimal(disk['needed'])} of disk; {decimal(disk['free'])} is free.",
+        )
+    print_remarks(console, summary)
+
+
+def print_remarks(console: Console, summary: Summary) -> None:
     for note in summary["notes"]:
         say(console, note)
     if summary["ignored"]:

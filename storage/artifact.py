@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorprep.errors import DamageError, TensorprepError
 from tensorprep.storage import ptfile
@@ -12,11 +12,15 @@ from tensorprep.storage.keys import KEY, Array, Keys, digest
 FORMAT = 1
 MAX_BYTES = 64 * 2**20
 
+# Each tensor's dtype, shape and first byte in the file, by its dotted path.
+Layout: TypeAlias = dict[str, tuple[str, tuple[int, ...], int]]
+
 
 @dataclass(frozen=True)
 class Artifact:
     metadata: dict[str, Any]
     arrays: dict[str, Array]  # by dotted path: "keys", "data" or "data.mean", ...
+    layout: Layout
 
     @property
     def keys(self) -> Keys:
@@ -25,6 +29,13 @@ class Artifact:
 
 def rows_name(step_key: str, keys: Keys) -> str:
     return digest(["rows", step_key], keys)
+
+
+def form(layout: Layout) -> str:
+    """What all the rows of one step have in common."""
+    forms = {name: f"{dtype}{list(shape[1:])}" for name, (dtype, shape, _) in layout.items()}
+    targets = f" with targets of {forms['targets']}" if "targets" in forms else ""
+    return forms.get("data", "text") + targets
 
 
 def checksum(metadata: Mapping[str, Any], tensors: Mapping[str, tuple[str, Array]]) -> str:
@@ -43,23 +54,33 @@ def require_known_format(found: object, path: Path) -> None:
         )
 
 
-def read(path: Path) -> Artifact:
-    """Read a whole file of the store and check it; `torch.load` would miss a flipped byte."""
+def read(path: Path, *, keys_only: bool = False) -> Artifact:
+    """Read a file of the store and check it; `torch.load` would miss a flipped byte.
+
+    With `keys_only`, the file's name vouches for the keys, and nothing for the values.
+    """
     try:
         with path.open("rb") as file:
             outline = ptfile.outline(file)
             if outline.foreign:
                 raise DamageError(f"it would run code ({min(outline.foreign)})")
             metadata = outline.tree.pop("metadata")
-            require_known_format(metadata["format"], path)
             infos = dict(ptfile.leaves(outline.tree))
-            tensors = {name: (info.dtype, info.read(file)) for name, info in infos.items()}
-        if checksum(metadata, tensors) != metadata["checksum"]:
+            wanted = ["keys"] if keys_only else infos
+            require_known_format(metadata["format"], path)
+            tensors = {name: (infos[name].dtype, infos[name].read(file)) for name in wanted}
+        layout = {name: (info.dtype, info.shape, info.start) for name, info in infos.items()}
+        found = Artifact(metadata, {name: array for name, (_, array) in tensors.items()}, layout)
+        if not keys_only and checksum(metadata, tensors) != metadata["checksum"]:
             raise DamageError("its checksum does not match")
-        if metadata["key"] != path.stem:
+        is_rows = metadata["kind"] == "rows"
+        name = rows_name(metadata["step"]["key"], found.keys) if is_rows else metadata["key"]
+        if name != path.stem:
             raise DamageError("it holds another file's content")
+        if not all(info.is_plain for info in infos.values()):  # readers map the bytes as they lie
+            raise DamageError("it was saved again by another program")
     except ptfile.NotATorchFileError as error:
         raise DamageError(str(error)) from error
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DamageError("it is not a whole tensorprep artifact") from error
-    return Artifact(metadata, {name: array for name, (_, array) in tensors.items()})
+    return found

@@ -1,8 +1,6 @@
 """Which artifacts a store holds, and which rows are in them."""
 
-import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -11,10 +9,12 @@ import numpy as np
 
 from tensorprep.errors import DamageError, explained
 from tensorprep.storage import artifact
-from tensorprep.storage.files import Stamp, stamp
+from tensorprep.storage.files import Stamp, listing, remove, stamp_of, subfolders
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import KEY, Keys, Positions, as_keys, find
 
+KINDS = ("load", "normalise", "augment", "embed", "custom", "report")
+MISSING = "it is missing"
 ARTIFACT_NAME = re.compile(r"[0-9a-f]{32}\.pt")
 
 
@@ -26,7 +26,12 @@ class Entry(NamedTuple):
     step_key: str = ""
     holds: Literal["rows", "params", ""] = ""
     key_bytes: bytes = b""
+    layout: artifact.Layout | None = None
     problem: str = ""
+
+    @property
+    def size(self) -> int:
+        return self.stamp[0] if self.stamp else 0
 
     @property
     def keys(self) -> Keys:
@@ -51,16 +56,15 @@ class Catalog:
         return self.folder / kind / f"{key}.pt"
 
     def kinds(self) -> list[str]:
-        return sorted(path.name for path in self.folder.glob("*") if path.is_dir())
+        return [name for name in subfolders(self.folder) if name in KINDS]
 
     def entries(self, kind: str, *, recheck: bool = False) -> list[Entry]:
         """Every artifact of a kind of step, checking each one whose status has changed."""
         remembered = self._index.all(_space(kind))
         known = {name: Entry(*fields) for name, fields in remembered.items()}
-        current = {
-            name: e._replace(stamp=None, problem="it is missing") for name, e in known.items()
-        }
-        for name, seen in self._listing(kind):
+        current = {name: e._replace(stamp=None, problem=MISSING) for name, e in known.items()}
+        for file_name, seen in listing(self.folder / kind, ARTIFACT_NAME).items():
+            name = f"{kind}/{file_name}"
             old = known.get(name, Entry(name, None))
             current[name] = old if old.stamp == seen and not recheck else self._check(old, seen)
         changed = {name: tuple(e) for name, e in current.items() if e != known.get(name)}
@@ -74,40 +78,30 @@ class Catalog:
     def locate(self, kind: str, step_key: str, wanted: Keys) -> Located:
         return locate(self.sound(kind, step_key, "rows"), wanted)
 
-    def add(self, path: Path, step_key: str, holds: Literal["rows", "params"], keys: Keys) -> None:
-        """Remember an artifact that this process has just written, to spare rereading it."""
+    def add(self, path: Path) -> None:
+        """Remember an artifact that this process has just written, to spare checking it."""
         name = f"{path.parent.name}/{path.name}"
-        entry = Entry(name, stamp(path.stat()), step_key, holds, keys.tobytes())
+        entry = self._check(Entry(name, None), stamp_of(path), keys_only=True)
         self._index.put(_space(path.parent.name), {name: tuple(entry)})
 
     def remove(self, entry: Entry) -> None:
         path = self.folder / entry.name
-        with explained(f"remove {path}"):
-            if path.exists() and stamp(path.stat()) == entry.stamp:  # else a run has replaced it
-                path.unlink(missing_ok=True)
-        self._index.forget(_space(path.parent.name), [entry.name])
+        if stamp_of(path) in (entry.stamp, None):  # else a run has written it anew
+            if entry.stamp:
+                remove(path)
+            self._index.forget(_space(path.parent.name), [entry.name])
 
-    def _listing(self, kind: str) -> Iterator[tuple[str, Stamp]]:
-        folder = self.folder / kind
-        with explained(f"read {folder}"):
-            for name in os.listdir(folder) if folder.is_dir() else ():
-                if ARTIFACT_NAME.fullmatch(name):
-                    try:
-                        yield f"{kind}/{name}", stamp(os.stat(f"{folder}/{name}"))
-                    except FileNotFoundError:  # gc took it just now
-                        continue
-
-    def _check(self, old: Entry, seen: Stamp) -> Entry:
+    def _check(self, old: Entry, seen: Stamp | None, *, keys_only: bool = False) -> Entry:
         path = self.folder / old.name
         with explained(f"read {path}"):
             try:
-                found = artifact.read(path)
+                found = artifact.read(path, keys_only=keys_only)
             except FileNotFoundError:
-                return old._replace(stamp=None, problem="it is missing")
+                return old._replace(stamp=None, problem=MISSING)
             except DamageError as error:
                 return old._replace(stamp=seen, problem=str(error))
-        facts = found.metadata
-        return Entry(old.name, seen, facts["step"]["key"], facts["kind"], found.keys.tobytes())
+        step_key, holds = found.metadata["step"]["key"], found.metadata["kind"]
+        return Entry(old.name, seen, step_key, holds, found.keys.tobytes(), found.layout)
 
 
 def locate(entries: list[Entry], wanted: Keys) -> Located:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tensorprep.errors import UsageError, suggest
 from tensorprep.storage.keys import Array, Positions
+from tensorprep.storage.leases import OpenVersion
 from tensorprep.storage.reader import StoredRows, read_params
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Batch, Values, standardise
@@ -19,7 +20,7 @@ from tensorprep.storage.version import TRAIN, Version
 class Column:
     """One step's output for every row. Indexing gives a fresh copy of those rows."""
 
-    def __init__(self, store: Store, version: Version, name: str) -> None:
+    def __init__(self, store: Store, version: Version, name: str, claim: OpenVersion) -> None:
         if name not in version.columns:
             raise UsageError(f"There is no column '{name}'. {suggest(name, version.columns)}")
         info = stored = version.columns[name]
@@ -29,6 +30,7 @@ class Column:
                 "Read another column, or remove that setting and run again."
             )
         self.name, self.epochs = name, info.epochs
+        self._claim = claim
         self._length, self._epoch = len(version.rows), 0
         self._scale: dict[str, Tensor] | None = None
         if info.view and info.input:

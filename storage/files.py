@@ -7,7 +7,7 @@ import re
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, BinaryIO, TypeAlias, cast
 
@@ -21,6 +21,33 @@ COARSEST_CLOCK_NS = 2 * 10**9  # FAT's
 
 def stamp(status: os.stat_result) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def listing(folder: Path, pattern: re.Pattern[str]) -> dict[str, Stamp]:
+    """The files of a folder whose names fit; none if there is no such folder."""
+    found = {}
+    with explained(f"read {folder}"):
+        for name in filter(pattern.fullmatch, os.listdir(folder) if folder.is_dir() else ()):
+            with suppress(FileNotFoundError):  # gc took it just now
+                found[name] = stamp(os.stat(f"{folder}/{name}"))
+    return found
+
+
+def subfolders(folder: Path) -> list[str]:
+    with explained(f"read {folder}"):
+        return sorted(path.name for path in folder.glob("*") if path.is_dir())
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    try:
+        return stamp(path.stat())
+    except FileNotFoundError:
+        return None
+
+
+def remove(path: Path) -> None:
+    with explained(f"remove {path}"):
+        path.unlink(missing_ok=True)
 
 
 def is_settled(seen: Stamp) -> bool:

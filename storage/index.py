@@ -35,6 +35,9 @@ class Index:
         statement = f"DELETE FROM {_LAYOUT} WHERE space = ? AND name = ?"
         self._execute(statement, [(space, name) for name in names])
 
+    def shrink(self) -> None:
+        self._execute("VACUUM", [()])
+
     def _select(self, space: str, condition: str, *values: str) -> dict[str, Any]:
         statement = f"SELECT name, value, seal FROM {_LAYOUT} WHERE space = ? {condition}"
         entries = {}

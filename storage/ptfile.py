@@ -78,6 +78,13 @@ class TensorInfo:
     offset: int  # in elements, from `start`
     start: int | None  # of its storage in the file; unknown in the old non-zip format
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the values lie in order from `start` on."""
+        steps = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        axes = zip(self.shape, self.strides, steps, strict=True)
+        return 0 in self.shape or (not self.offset and all(n == 1 or a == b for n, a, b in axes))
+
     def read(self, file: IO[bytes]) -> Array:
         """The values. bfloat16, which NumPy lacks, comes as int16."""
         if self.start is None:

@@ -1,41 +1,72 @@
 """Gather one step's rows from memory-mapped artifacts."""
 
-from dataclasses import dataclass
+import threading
+import time
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tensorprep.errors import DamageError, counted, explained, some
 from tensorprep.storage import artifact
-from tensorprep.storage.catalog import Entry, Located, locate
-from tensorprep.storage.files import stamp
-from tensorprep.storage.keys import Array, Keys, Positions
+from tensorprep.storage.catalog import Located, locate
+from tensorprep.storage.files import Stamp, stamp_of
+from tensorprep.storage.keys import Keys, Positions
+from tensorprep.storage.mapping import Scattered, map_artifact
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import Batch, to_array, to_tensor, unpack_texts
+from tensorprep.storage.tensors import Batch, as_batch, to_tensor
 
 _REMEDY = "Run the dataset's pipeline again to rebuild what is lost."
-
-
-@dataclass(frozen=True)
-class _Mapped:
-    """One artifact as arrays, which index several times faster than tensors."""
-
-    values: Array
-    dtype: torch.dtype | None  # None for text
-    targets: Tensor | None
-
-    @classmethod
-    def of(cls, content: dict[str, Any]) -> "_Mapped":
-        data, targets = content["data"], content.get("targets")
-        if isinstance(data, Tensor):
-            return cls(to_array(data), data.dtype, targets)
-        return cls(np.array(unpack_texts(data), object), None, targets)
+_SECONDS_TRUSTED = 1
 
 
 class _ReplacedError(Exception):
     """An artifact is no longer the file that was checked."""
+
+
+class _Mapped:
+    """The artifacts that hold some rows, each mapped when it is first needed."""
+
+    def __init__(self, store: Store, located: Located) -> None:
+        self._store, self._located = store, located
+        self._layout = located.entries[located.files[0]].layout or {}
+        self._names = ["data", "targets"] if "targets" in self._layout else ["data"]
+        self._parts = {name: Scattered(len(located.entries)) for name in self._names}
+        self._is_mapped = np.zeros(len(located.entries), bool)
+        self._stamps: dict[Any, Stamp | None] = {}
+        self._trusted_until = 0.0
+
+    def take(self, positions: Positions) -> Batch:
+        files, offsets = self._located.files[positions], self._located.offsets[positions]
+        needed = files if len(files) else self._located.files[:1]
+        if not (is_mapped := self._is_mapped[needed]).all():
+            for file in np.unique(needed[~is_mapped]).tolist():
+                self._map(file)
+        if time.monotonic() > self._trusted_until:
+            # A mapping outlives a removal, but shows a write in place.
+            if any(stamp_of(path) not in (seen, None) for path, seen in self._stamps.items()):
+                raise _ReplacedError
+            self._trusted_until = time.monotonic() + _SECONDS_TRUSTED
+        arrays = {name: parts.take(files, offsets) for name, parts in self._parts.items()}
+        return as_batch(arrays, self._layout)
+
+    def _map(self, file: int) -> None:
+        entry = self._located.entries[file]
+        path, layout = self._store.catalog.folder / entry.name, entry.layout or {}
+        if artifact.form(layout) != artifact.form(self._layout):
+            raise DamageError(f"The rows in {path} have another shape than their step's others.")
+        with explained(f"read {path}"):
+            try:
+                arrays = map_artifact(path, entry.size, layout)
+            except RuntimeError as error:  # torch's word for any trouble with the file
+                if stamp_of(path) == entry.stamp:
+                    raise OSError(str(error)) from error
+                raise _ReplacedError from None
+            if stamp_of(path) != entry.stamp:
+                raise _ReplacedError
+        for name, parts in self._parts.items():
+            parts.add(file, arrays[name])
+        self._stamps[path], self._is_mapped[file] = entry.stamp, True
 
 
 class StoredRows:
@@ -43,44 +74,23 @@ class StoredRows:
 
     def __init__(self, store: Store, kind: str, step_key: str, keys: Keys) -> None:
         self._store, self._kind, self._step_key, self._keys = store, kind, step_key, keys
-        self._found: tuple[Located, dict[int, _Mapped]] | None = None
+        self._own = threading.local()  # each thread maps for itself, and so needs no lock
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce__(self) -> Any:
         # A pickled mapping would become a copy of the data in each worker.
-        return vars(self) | {"_found": None}
+        return StoredRows, (self._store, self._kind, self._step_key, self._keys)
 
     def take(self, positions: Positions) -> Batch:
         """A fresh copy of the rows, which the caller may change."""
         while True:
-            located, mapped = self._found = self._found or (self._locate(), {})
+            if not hasattr(self._own, "mapped"):
+                self._own.mapped = _Mapped(self._store, self._locate())
             try:
-                return self._gather(located, mapped, positions)
+                batch: Batch = self._own.mapped.take(positions)
             except _ReplacedError:  # gc merged it, or it was damaged
-                self._found = None
-
-    def _gather(self, located: Located, mapped: dict[int, _Mapped], positions: Positions) -> Batch:
-        def part(file: int) -> _Mapped:
-            if file not in mapped:
-                mapped[file] = self._map(located.entries[file])
-            return mapped[file]
-
-        files, offsets = located.files[positions], located.offsets[positions]
-        order = np.argsort(files, kind="stable")
-        first = part(int(files[0] if len(files) else located.files[0]))
-        values = np.empty((len(files), *first.values.shape[1:]), first.values.dtype)
-        targets = first.targets
-        if targets is not None:
-            targets = targets.new_empty((len(files), *targets.shape[1:]))
-        for group in (
-            np.split(order, np.flatnonzero(np.diff(files[order])) + 1) if len(files) else ()
-        ):
-            source = part(int(files[group[0]]))
-            values[group] = source.values[offsets[group]]
-            if targets is not None and source.targets is not None:
-                targets[group] = source.targets[offsets[group]]
-        if first.dtype is None:
-            return Batch(values.tolist(), targets)
-        return Batch(torch.from_numpy(values).view(first.dtype), targets)
+                del self._own.mapped
+            else:
+                return batch
 
     def _locate(self) -> Located:
         for _ in range(2):  # a listing made while gc merges files may miss both old and new
@@ -95,25 +105,6 @@ class StoredRows:
             f"{counted(lost, 'row')} of a {self._kind} step cannot be read: "
             f"{causes or f'their artifacts are missing from {self._store.root}'}. {_REMEDY}"
         )
-
-    def _map(self, entry: Entry) -> _Mapped:
-        path = self._store.catalog.folder / entry.name
-
-        def require_unchanged() -> None:
-            if not path.exists() or stamp(path.stat()) != entry.stamp:
-                raise _ReplacedError
-
-        with explained(f"read {path}"):
-            require_unchanged()
-            try:
-                return _Mapped.of(torch.load(path, "cpu", weights_only=True, mmap=True))
-            except Exception as error:
-                require_unchanged()
-                if isinstance(error, OSError):
-                    raise
-                raise DamageError(
-                    f"{path} is damaged. Run `tensorprep verify`, then the dataset's pipeline."
-                ) from error
 
 
 def read_params(store: Store, kind: str, step_key: str) -> tuple[dict[str, Tensor], dict[str, Any]]:

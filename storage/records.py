@@ -18,6 +18,7 @@ class RunRecord:
     steps: dict[str, Any]
     loaders: dict[str, Any]
     summary: dict[str, Any]
+    ids_are_positions: bool
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from tensorprep.errors import DamageError, UsageError, explained, suggest
 from tensorprep.storage import artifact
 from tensorprep.storage.catalog import Catalog
-from tensorprep.storage.files import atomic_write, locked
+from tensorprep.storage.files import atomic_write, listing, locked, remove, subfolders
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import digest
 from tensorprep.storage.records import Ref, RunRecord, read_json, write_json
@@ -25,6 +25,7 @@ LATEST = "latest"
 MAX_NAME_BYTES = 120
 VERSION_ID = re.compile(f"[0-9a-f]{{{ID_LENGTH}}}")
 RUN_ID = re.compile(r"\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{6}")
+_REBUILD = "Run the dataset's pipeline again to rebuild it."
 _RUN_TIME = "%Y%m%dT%H%M%S.%fZ"
 UNSAFE_IN_NAMES = re.compile(r"^[.\s-]|[/\\@:\x00-\x1f\x7f\ud800-\udfff]")
 
@@ -80,14 +81,42 @@ class Store:
         """Held while refs change, and while gc works."""
         return locked(self.root / ".lock")
 
+    def require_present(self) -> None:
+        if not (self.root / MARKER).exists() and not self.names():
+            raise UsageError(f"There is no store at {self.root}. Name yours with --store.")
+
+    def folders(self) -> list[Path]:
+        """All that the store writes into."""
+        parents = (self.root / "refs", self.root / "runs")
+        own = [parent / name for parent in parents for name in self.names()]
+        own += [self.catalog.folder / kind for kind in self.catalog.kinds()]
+        return [self.root, self.root / "versions", *own]
+
     def names(self) -> list[str]:
-        files = [*self.root.glob("refs/*/*.json"), *self.root.glob("runs/*/*.json")]
-        return sorted(filter(is_safe_name, {path.parent.name for path in files}))
+        found = {name for part in ("refs", "runs") for name in subfolders(self.root / part)}
+        return [n for n in sorted(found) if is_safe_name(n) and (self.tags(n) or self.run_ids(n))]
 
     def tags(self, name: str) -> list[str]:
         """The names of a dataset's refs, "latest" among them."""
-        stems = (path.stem for path in self.ref_path(name, LATEST).parent.glob("*.json"))
-        return sorted(filter(is_safe_name, stems))
+        stems = _stems(self.ref_path(name, LATEST).parent, ".+", "json")
+        return list(filter(is_safe_name, stems))
+
+    def refs(self, name: str) -> dict[str, Ref]:
+        return {tag: ref for tag in self.tags(name) if (ref := self.ref(name, tag))}
+
+    def set_tag(self, name: str, version: str | None, tag: str) -> str:
+        """Keep a version under a name of its own. Returns its id."""
+        _require_free_tag(tag)
+        with self.lock():  # or gc might drop the version in between
+            run = self.find_run(name, version)
+            self.write_ref(name, tag, Ref(run.version, run.id))
+        return run.version
+
+    def remove_tag(self, name: str, tag: str) -> None:
+        _require_free_tag(tag)
+        if not (path := self.ref_path(name, tag)).exists():
+            raise UsageError(f"'{name}' has no tag '{tag}'. {suggest(tag, self.tags(name))}")
+        remove(path)
 
     def ref(self, name: str, tag: str = LATEST) -> Ref | None:
         content = read_json(self.ref_path(name, tag))
@@ -98,8 +127,7 @@ class Store:
 
     def run_ids(self, name: str) -> list[str]:
         """Newest first."""
-        stems = (path.stem for path in self._runs(name).glob("*.json"))
-        return sorted(filter(RUN_ID.fullmatch, stems), reverse=True)
+        return _stems(self._runs(name), RUN_ID.pattern, "json")[::-1]
 
     def run(self, name: str, run_id: str) -> RunRecord:
         path = self.run_path(name, run_id)
@@ -142,10 +170,12 @@ class Store:
             try:
                 return Version.from_artifact(artifact.read(path))
             except FileNotFoundError:
-                problem = "is missing"
+                raise DamageError(f"{path} is missing. {_REBUILD}") from None
             except DamageError as error:
-                problem = f"is damaged: {error}"
-        raise DamageError(f"{path} {problem}. Run the dataset's pipeline again to rebuild it.")
+                raise DamageError(f"{path} is damaged: {error}. {_REBUILD}") from error
+
+    def version_ids(self) -> list[str]:
+        return _stems(self.root / "versions", VERSION_ID.pattern, "pt")
 
     def has_version(self, version_id: str) -> bool:
         try:
@@ -166,6 +196,11 @@ class Store:
             if old and run.id < old.run <= new_run_id():
                 return False
             self.write_ref(name, LATEST, Ref(run.version, run.id))
+            if old:
+                try:
+                    self.run(name, old.run)
+                except DamageError:  # this run's record takes its place
+                    remove(self.run_path(name, old.run))
             return old is None or old.version != run.version
 
     def version_path(self, version_id: str) -> Path:
@@ -193,3 +228,13 @@ class Store:
         except OSError:
             return None
         return cache / f"{digest(str(self.root))}.sqlite"
+
+
+def _stems(folder: Path, pattern: str, suffix: str) -> list[str]:
+    names = listing(folder, re.compile(rf"(?:{pattern})\.{suffix}"))
+    return sorted(name.rpartition(".")[0] for name in names)
+
+
+def _require_free_tag(tag: str) -> None:
+    if tag.casefold() == LATEST or VERSION_ID.fullmatch(tag):
+        raise UsageError(f"'{tag}' already means a version. Choose another tag, such as v1.")

@@ -1,6 +1,6 @@
 """Small tensor operations that writing and reading share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self, TypeAlias
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorprep.storage.artifact import Layout
 from tensorprep.storage.keys import Array, Positions
 
 Values: TypeAlias = Tensor | list[str]
@@ -65,6 +66,8 @@ def to_array(tensor: Tensor) -> Array:
 
 
 def to_tensor(array: Array) -> Tensor:
+    if array.flags.carray and array.dtype.isbuiltin and array.dtype.char not in "qQ":
+        return torch.from_numpy(array)
     return torch.from_numpy(np.require(array, np.dtype(array.dtype.name), ["C", "W"]))
 
 
@@ -83,9 +86,20 @@ def pack_texts(texts: list[str]) -> dict[str, Tensor]:
     return {"utf8": to_tensor(utf8), "offsets": to_tensor(offsets)}
 
 
-def unpack_texts(packed: dict[str, Tensor]) -> list[str]:
-    utf8 = packed["utf8"].numpy().tobytes()
-    return [utf8[start:end].decode() for start, end in pairwise(packed["offsets"].tolist())]
+def unpack_texts(utf8: Array, offsets: Array) -> list[str]:
+    content = utf8.tobytes()
+    return [content[start:end].decode() for start, end in pairwise(offsets.tolist())]
+
+
+def as_batch(arrays: Mapping[str, Array], layout: Layout) -> Batch:
+    """From an artifact's "data" and "targets", whose dtypes its layout has."""
+
+    def tensor(name: str) -> Tensor:
+        plain = to_tensor(arrays[name])
+        return plain.view(torch.bfloat16) if layout[name][0] == "bfloat16" else plain
+
+    values = tensor("data") if "data" in layout else arrays["data"].tolist()
+    return Batch(values, tensor("targets") if "targets" in layout else None)
 
 
 def standardise(values: Tensor, mean: Tensor, std: Tensor) -> Tensor:

@@ -82,6 +82,7 @@ class ColumnInfo:
     input: str | None
     kept: bool
     view: bool  # its artifact holds a mean and std, to apply to its input's rows
+    fitted: bool  # it has parameters that were fitted to training rows
     mixes: Mixes
     epochs: int  # 0 unless it has a copy of the training rows for each epoch
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorprep.errors import UsageError
 from tensorprep.storage import artifact
 from tensorprep.storage.files import atomic_write
 from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, as_bytes
@@ -43,8 +44,21 @@ class RowWriter:
         self._keys: list[Keys] = []
         self._batches: list[Batch] = []
         self._bytes = 0
+        self.written: list[str] = []  # the artifacts' names
+        stored = store.catalog.sound(origin.step["kind"], origin.step["key"], "rows")
+        self._form = artifact.form(stored[0].layout or {}) if stored else None
 
     def add(self, keys: Keys, batch: Batch) -> None:
+        parts = leaves(_content(batch[:1]))
+        form = artifact.form(
+            {name: (dtype_name(part), tuple(part.shape), 0) for name, part in parts}
+        )
+        if self._form not in (None, form):
+            raise UsageError(
+                f"The step '{self._origin.step['name']}' gave rows of {self._form}, and now of "
+                f"{form}. All its rows need the same shape and dtype: pad or resize them."
+            )
+        self._form = form
         if self._bytes + batch.nbytes > artifact.MAX_BYTES:
             self.flush()
         self._keys.append(keys)
@@ -56,14 +70,15 @@ class RowWriter:
             return
         keys, batch = np.concatenate(self._keys), Batch.join(self._batches)
         self._keys, self._batches, self._bytes = [], [], 0
-        values = batch.values
-        content: dict[str, Any] = {
-            "data": compact(values) if isinstance(values, Tensor) else pack_texts(values)
-        }
-        if batch.targets is not None:
-            content["targets"] = compact(batch.targets)
         name = artifact.rows_name(self._origin.step["key"], keys)
-        _write_step(self._store, self._origin, "rows", name, content, keys)
+        _write_step(self._store, self._origin, "rows", name, _content(batch), keys)
+        self.written.append(name)
+
+
+def _content(batch: Batch) -> dict[str, Any]:
+    values, targets = batch.values, batch.targets
+    data = compact(values) if isinstance(values, Tensor) else pack_texts(values)
+    return {"data": data} | ({} if targets is None else {"targets": compact(targets)})
 
 
 def write_params(store: Store, origin: Origin, params: dict[str, Tensor], **facts: Any) -> None:
@@ -116,7 +131,7 @@ def _write_step(
 ) -> None:
     path = store.catalog.path(origin.step["kind"], name)
     _write(path, content, keys, {"kind": holds, "key": name, **vars(origin), **facts})
-    store.catalog.add(path, origin.step["key"], holds, keys)
+    store.catalog.add(path)
 
 
 def _write(path: Path, content: dict[str, Any], keys: Keys, facts: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ import tensorprep as tp
 from tensorprep.flows.job import Job
 from tensorprep.flows.options import Options
 from tensorprep.flows.planner import make_plan
+from tensorprep.storage import ptfile
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "tensorprep"]
@@ -186,3 +187,21 @@ def probe_accuracy(data, epochs=30):
             optimiser.step()
     hits = [model(x).argmax(1) == y for loader in loaders.values() for x, y in loader]
     return torch.cat(hits).float().mean().item()
+
+
+def artifacts(kind, store=".tensorprep"):
+    return sorted(Path(store).glob(f"artifacts/{kind}/*.pt"))
+
+
+def flip(path):
+    """One bit of the values, leaving the size and the time of modification."""
+    before, content = path.stat(), bytearray(path.read_bytes())
+    middle = len(content) // 2
+    if path.suffix == ".pt":
+        with path.open("rb") as file:
+            middle = ptfile.outline(file).tree["data"]
+        middle = (middle if hasattr(middle, "start") else next(iter(middle.values()))).start
+    content[middle] ^= 1
+    with path.open("r+b") as file:
+        file.write(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+from tensorprep.errors import DamageError
+
 if TYPE_CHECKING:
     from torch import nn
 
@@ -74,4 +76,8 @@ def open(
 
     opened = Store(store)
     name, _, suffix = name.partition("@")
-    return Data(opened, name, opened.find_run(name, version or suffix))
+    run = opened.find_run(name, version or suffix)
+    try:
+        return Data(opened, name, run)
+    except DamageError:  # or a run and gc have both passed since
+        return Data(opened, name, opened.find_run(name, version or suffix))

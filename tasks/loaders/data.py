@@ -12,6 +12,7 @@ from torch import Tensor
 from tensorprep.errors import UsageError, suggest
 from tensorprep.storage.column import Column
 from tensorprep.storage.keys import Positions, find
+from tensorprep.storage.leases import OpenVersion
 from tensorprep.storage.reader import read_params
 from tensorprep.storage.records import RunRecord
 from tensorprep.storage.store import Store
@@ -34,6 +35,7 @@ class Data:
     def __init__(self, store: Store, name: str, run: RunRecord, nodes: Sequence[Node] = ()) -> None:
         self.name, self.version = name, run.version
         self._store, self._run = store, run
+        self._claim = OpenVersion(store.version_path(run.version))
         self._version = store.version(run.version)
         self._code = {node.name: node.code for node in nodes if node.code}
         self._opened: dict[str, Column] = {}
@@ -65,7 +67,7 @@ class Data:
         if not isinstance(column, str):
             raise TypeError("Name a column first, as in data['embed'][0], or use data.dataset().")
         if column not in self._opened:
-            self._opened[column] = Column(self._store, self._version, column)
+            self._opened[column] = Column(self._store, self._version, column, self._claim)
         return self._opened[column]
 
     def row(self, id: str | int) -> Mapping[str, Any]:

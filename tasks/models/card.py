@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ class Card:
     inputs: dict[str, Any] = field(default_factory=dict)  # size, crop, squash, filter and stats
     commit: str | None = None  # on the Hub
     weights: str | None = None  # a file whose weights replace the model's own
+    width: int = 0  # of an embedding, if its config says
 
 
 def describe(
@@ -77,10 +79,16 @@ def _named_card(name: str, revision: str | None, weights: bool, index: Index) ->
 
 def _folder_card(folder: Path, found: str) -> Card:
     config = read_config(folder)
+    widths = (
+        config.get("num_features"),
+        config.get("hidden_size"),
+        *config.get("hidden_sizes", ())[-1:],
+    )
+    card = partial(Card, str(folder), width=next(filter(None, widths), 0), digest=found)
     if "architecture" in config:
-        return Card(str(folder), "timm", found, timm_models.inputs(config))
+        return card("timm", inputs=timm_models.inputs(config))
     if (folder / "preprocessor_config.json").exists():
         from tensorprep.tasks.models import transformers_models
 
-        return Card(str(folder), "transformers", found, transformers_models.inputs(folder))
-    return Card(str(folder), "sentence-transformers", found)
+        return card("transformers", inputs=transformers_models.inputs(folder))
+    return card("sentence-transformers")

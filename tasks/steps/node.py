@@ -77,9 +77,8 @@ class Node:
         parent = self.parent
         kept = self.keep and (not self.view or (parent is not None and parent.keep))
         name = parent.name if parent else None
-        return ColumnInfo(
-            self.name, self.kind, self.key, name, kept, self.view, self.mixes, self.epochs
-        )
+        flags = kept, self.view, self.fit is not None
+        return ColumnInfo(self.name, self.kind, self.key, name, *flags, self.mixes, self.epochs)
 
     def to_record(self) -> dict[str, Any]:
         return {

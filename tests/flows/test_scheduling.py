@@ -31,6 +31,14 @@ def completed(api, name):
     return [run for run in api.flow_runs(name) if run["state_type"] == "COMPLETED"]
 
 
+def final_state(api, run):
+    def state():
+        return api.get(f"/flow_runs/{run['id']}")["state_type"]
+
+    eventually(lambda: state() in ("COMPLETED", "FAILED", "CRASHED"))
+    return state()
+
+
 def test_a_schedule_from_nothing_computes_only_added_files(photos, tmp_path):
     Path("nightly.yaml").write_text("source: photos\nsteps: {load: {size: 32}, embed: {}}\n")
     command = [*COMMAND, "serve", "nightly.yaml", "--every", "25s", "--port", "0", "--json"]
@@ -88,10 +96,9 @@ def test_prefect_deploy_and_a_worker(server, photos, tmp_path):
     assert all(field["description"] for field in form.values())
 
     with background([*PREFECT, "worker", "start", "--pool", "tensorprep"], env):
-        run = server.post(f"/deployments/{nightly['id']}/create_flow_run")
-        ended = ("COMPLETED", "FAILED", "CRASHED")
-        eventually(lambda: server.get(f"/flow_runs/{run['id']}")["state_type"] in ended)
-        assert server.get(f"/flow_runs/{run['id']}")["state_type"] == "COMPLETED"
+        for deployment in (nightly, server.get("/deployments/name/tensorprep-gc/weekly")):
+            run = server.post(f"/deployments/{deployment['id']}/create_flow_run")
+            assert final_state(server, run) == "COMPLETED"
     assert tp.open("photos", store=tmp_path / "store")["embed"].shape == (24, 512)
 
 

@@ -93,7 +93,7 @@ def test_the_order_is_a_function_of_seed_and_epoch(data):
     first, second = numbers(loader), numbers(loader)
     assert first == numbers(data.loader("train", batch_size=7)) != second
     assert first != numbers(data.loader("train", seed=1))
-    assert first[:6] == []
+    assert first[:6] == [0]
 
 
 def test_columns_device_dtype_and_live_transforms(data):

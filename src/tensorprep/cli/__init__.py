@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tensorprep import __version__
-from tensorprep.cli import files, pipelines, servers
+from tensorprep.cli import datasets, files, pipelines, servers, upkeep
 from tensorprep.cli.output import fail
 from tensorprep.errors import TensorprepError
 
@@ -25,6 +25,12 @@ for command in (
     pipelines.init,
     servers.serve,
     servers.ui,
+    datasets.ls,
+    datasets.show,
+    datasets.diff,
+    datasets.tag,
+    upkeep.verify,
+    upkeep.gc,
     files.inspect,
     files.export,
 ):

@@ -68,6 +68,7 @@ class _Scanner:
                 rows, self._labels, self._source, self._numbers
             )
             self._reject_unlabelled(is_absent, scan.splits)
+            scan.labels = scan.labels.copy()  # Arrow's arrays are read-only
             scan.labels[is_absent] = NO_LABEL
         scan.notes, scan.warnings = rows.notes, rows.warnings
         return self._without_problems(scan)

@@ -1,0 +1,46 @@
+"""gc with its options checked, and its outcome in words."""
+
+from dataclasses import asdict
+from typing import Any
+
+from rich.filesize import decimal
+
+from tensorprep.errors import UsageError, counted, some
+from tensorprep.flows.durations import seconds_in
+from tensorprep.storage.gc import collect
+from tensorprep.storage.store import Store
+
+
+def clean_up(root: str | None, keep: int, grace: str, dry_run: bool) -> dict[str, Any]:
+    if (seconds := seconds_in(grace)) is None:
+        raise UsageError(f"--grace takes a time such as 0, 30m or 2d, not '{grace}'.")
+    if keep < 0:
+        raise UsageError(f"--keep must be 0 or more, not {keep}.")
+    store = Store(root)
+    store.require_present()
+    return asdict(collect(store, keep=keep, grace=seconds, dry_run=dry_run))
+
+
+def cleanup_lines(done: dict[str, Any]) -> list[str]:
+    words = (
+        ("Would free", "Would merge", "Would drop")
+        if done["dry_run"]
+        else ("Freed", "Merged", "Dropped")
+    )
+    freed, dropped = decimal(max(done["bytes_freed"], 0)), done["versions_removed"]
+    lines = [
+        f"{words[0]} {freed} in {counted(done['files_removed'], 'file')}, "
+        f"keeping {counted(done['versions_kept'], 'version')}."
+    ]
+    if dropped:
+        lines.append(f"{words[2]} {counted(len(dropped), 'version')}: {some(dropped)}.")
+    if done["files_merged"]:
+        merged = counted(done["files_merged"], "small or partly unused file")
+        lines.append(f"{words[1]} {merged} into {done['files_written']:,}.")
+    if done["recent_files"]:
+        recent = counted(done["recent_files"], "unused file")
+        lines.append(f"Left {recent} from within the grace period; --grace 0 takes those too.")
+    if done["steps_in_use"]:
+        steps = counted(done["steps_in_use"], "step")
+        lines.append(f"Left the files of {steps} that a run uses, or whose manifest is damaged.")
+    return lines

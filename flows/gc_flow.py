@@ -1,0 +1,39 @@
+"""The Prefect flow that cleans a store up."""
+
+from typing import Annotated, Any
+
+from prefect import artifacts, flow, get_run_logger
+from pydantic import Field
+
+from tensorprep.errors import TensorprepError
+from tensorprep.flows import durations
+from tensorprep.flows.cleanup import clean_up, cleanup_lines
+from tensorprep.flows.flow import AbsolutePath
+from tensorprep.flows.markdown import literal
+from tensorprep.storage.gc import DEFAULT_GRACE, DEFAULT_KEEP
+from tensorprep.tasks.prefect_tasks import state_of
+
+
+@flow(name="tensorprep-gc", flow_run_name="clean up the store", persist_result=False)
+def gc(
+    store: AbsolutePath,
+    keep: Annotated[int, Field(ge=0)] = DEFAULT_KEEP,
+    grace: Annotated[str, Field(pattern=durations.PATTERN)] = DEFAULT_GRACE,
+    dry_run: bool = False,
+) -> Any:
+    """Drop old versions, merge small artifacts, and remove what nothing needs.
+
+    Args:
+        store: The absolute path of the store.
+        keep: How many of each dataset's newest versions to keep, besides the tagged ones.
+        grace: Files younger than this stay, such as 30m or 2d.
+        dry_run: Only say what would be done.
+    """
+    try:
+        done = clean_up(store, keep, grace, dry_run)
+    except TensorprepError as error:
+        return state_of(error)
+    lines = cleanup_lines(done)
+    get_run_logger().info("%s", " ".join(lines))
+    artifacts.create_markdown_artifact("\n\n".join(map(literal, lines)), key="tensorprep-gc")
+    return done

@@ -1,0 +1,154 @@
+"""The commands `ls`, `show`, `diff` and `tag`."""
+
+import json
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.filesize import decimal
+
+from tensorprep.cli import options as o
+from tensorprep.cli.output import emit
+from tensorprep.errors import UsageError, counted, some
+from tensorprep.flows import history
+from tensorprep.flows.diff import diff as diff_versions
+from tensorprep.flows.terminal import headline, print_remarks, print_table, say
+from tensorprep.storage.store import Store
+
+_ROWS_SHOWN = 10
+_ROW_CHANGES = ("added", "removed", "edited", "renamed", "relabelled", "resplit")
+_HASHES = ("weights", "code", "files", "schema")
+
+Version = Annotated[str | None, typer.Argument(help="A version's id or tag.")]
+
+
+def ls(store: o.Store = None, as_json: o.Json = False) -> None:
+    """List the store's datasets."""
+    opened = Store(store)
+    found = {"store": str(opened.root), "datasets": history.list_datasets(opened)}
+    emit(found, as_json, _print_datasets)
+
+
+def show(dataset: o.Dataset, store: o.Store = None, as_json: o.Json = False) -> None:
+    """Show a version's steps, fitted values, sizes and rejected rows, and the history."""
+    name, _, version = dataset.partition("@")
+    emit(history.describe(Store(store), name, version), as_json, _print_version)
+
+
+def diff(
+    name: Annotated[str, typer.Argument(help="A dataset in the store.")],
+    old: Version = None,
+    new: Version = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Compare two versions; by default the latest with the one before it."""
+    emit(diff_versions(Store(store), name, old, new), as_json, _print_diff)
+
+
+def tag(
+    dataset: o.Dataset,
+    tag: Annotated[str, typer.Argument(help="Such as v1.")],
+    delete: Annotated[bool, typer.Option("--delete", help="Remove the tag.")] = False,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Name a version, which gc then keeps."""
+    (opened := Store(store)).require_present()
+    name, _, version = dataset.partition("@")
+    if delete and version:
+        raise UsageError(f"Name the dataset alone: tensorprep tag {name} {tag} --delete")
+    if delete:
+        opened.remove_tag(name, tag)
+    tagged = None if delete else opened.set_tag(name, version, tag)
+    message = f"{name}@{tag} is {tagged}." if tagged else f"Removed the tag '{tag}' of {name}."
+    done = {"name": name, "tag": tag, "version": tagged}
+    emit(done, as_json, lambda console, _: say(console, message))
+
+
+def _print_datasets(console: Console, found: dict[str, Any]) -> None:
+    if not found["datasets"]:
+        say(console, f"There are no datasets in {found['store']}. Make one with `tensorprep run`.")
+        return
+    rows = [
+        (
+            d["name"],
+            d["version"],
+            d["rows"],
+            decimal(d["bytes"]),
+            d["versions"],
+            _local(d["last_run"]),
+        )
+        for d in found["datasets"]
+        if "problem" not in d
+    ]
+    print_table(console, ["name", "latest", ">rows", ">size", ">versions", "last run"], rows)
+    for dataset in (dataset for dataset in found["datasets"] if "problem" in dataset):
+        say(console, f"{dataset['name']}: {dataset['problem']}", "yellow")
+
+
+def _print_version(console: Console, found: dict[str, Any]) -> None:
+    say(console, headline(found), "bold")
+    say(console, f"Source: {found['source']}")
+    if found["classes"]:
+        say(console, f"Classes: {some((f'{c} {n:,}' for c, n in found['classes'].items()), 20)}")
+    steps = [
+        (name, step["input"] or "source", _stored_as(step), decimal(step["bytes"]), _settings(step))
+        for name, step in found["steps"].items()
+    ]
+    console.print()
+    print_table(console, ["step", "input", "rows", ">size", "settings"], steps)
+    for name, step in found["steps"].items():
+        if fitted := step["fitted"]:
+            mean, std = (some((f"{v:.4g}" for v in fitted[part]), 8) for part in ("mean", "std"))
+            say(
+                console,
+                f"{name} is fitted on {counted(fitted['rows'], 'row')}: mean {mean}; std {std}",
+            )
+    print_remarks(console, found)
+    versions = [
+        (v["version"], _local(v["created"]), v["rows"], ", ".join(v["tags"]), v["reason"])
+        for v in found["history"]
+    ]
+    console.print()
+    print_table(console, ["version", "made", ">rows", "tags", "computed because"], versions)
+
+
+def _stored_as(step: dict[str, Any]) -> str:
+    form = step["form"] or ("made on reading" if step["kept"] else "not kept")
+    return form + (f", {counted(step['epochs'], 'epoch')}" if step["epochs"] else "")
+
+
+def _settings(step: dict[str, Any]) -> str:
+    params = {"model": step["model"]} | step["params"]
+    params |= params.pop("arguments", {})
+    shown = {name: v for name, v in params.items() if name not in _HASHES and v is not None}
+    return json.dumps(shown, ensure_ascii=False)[1:-1].replace('"', "")
+
+
+def _print_diff(console: Console, found: dict[str, Any]) -> None:
+    say(console, f"{found['name']}: {found['old']} -> {found['new']}", "bold")
+    for change in _ROW_CHANGES:
+        if rows := found[change]:
+            say(
+                console,
+                f"{counted(len(rows), 'row')} {change.replace('resplit', 'in another split')}:",
+            )
+        for row in rows[:_ROWS_SHOWN]:
+            about = f"{row['id']}: " if isinstance(row, dict) and "id" in row else ""
+            say(
+                console,
+                f"  {row}" if isinstance(row, str) else f"  {about}{row['from']} -> {row['to']}",
+            )
+        if len(rows) > _ROWS_SHOWN:
+            say(console, "  ... --json lists them all.")
+    for step, change in found["steps"].items():
+        say(console, f"Step {step}: {change}")
+    if not any(found[change] for change in (*_ROW_CHANGES, "steps")):
+        same = found["old"] == found["new"]
+        say(console, "No difference." if same else "Only the order of rows or classes differs.")
+
+
+def _local(moment: str) -> str:
+    return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M}"

@@ -1,0 +1,40 @@
+"""What the processes of a test do. They are forked from one that has imported all this."""
+
+import timm  # noqa: F401
+import torch
+
+import tensorprep as tp
+import tensorprep.flows.flow
+from tensorprep.flows.cleanup import clean_up
+
+
+def perform(ready, job, *arguments):
+    ready.set()
+    job(*arguments)
+
+
+def pipeline(photos, size=32):
+    return tp.Pipeline(source=photos, steps={"load": {"size": size}, "embed": {}})
+
+
+def run(photos, store, name=None, size=32):
+    tp.run(pipeline(photos, size), store=store, name=name, quiet=True)
+
+
+def gc(store):
+    clean_up(store, 1, "0", False)
+
+
+def gc_until(stop):
+    while not stop.wait(0.2):
+        gc(None)
+
+
+def read_until(stop):
+    first = tp.open("photos")
+    expected = first["embed"][:]
+    while not stop.wait(0.1):
+        torch.testing.assert_close(first.dataset()[0][0], expected[0])
+        latest = tp.open("photos")
+        rows = [latest.ids.index(name) for name in first.ids]
+        torch.testing.assert_close(latest["embed"][:][rows], expected)

@@ -1,0 +1,116 @@
+"""Runs and clean-ups as real processes: killed, and side by side."""
+
+import multiprocessing
+import os
+import random
+import shutil
+import time
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import tensorprep as tp
+from tensorprep.flows.cleanup import clean_up
+from tensorprep.storage.store import Store
+from tensorprep.storage.verify import verify
+from tests import jobs
+from tests.helpers import artifacts, assert_same, computed, write_photos
+
+pytestmark = pytest.mark.slow
+KILLS = int(os.environ.get("TENSORPREP_TEST_KILLS", "8"))
+
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(["tests.jobs"])
+
+
+@contextmanager
+def started(job, *arguments):
+    ready = processes.Event()
+    process = processes.Process(target=jobs.perform, args=(ready, job, *arguments))
+    process.start()
+    try:
+        assert ready.wait(120)
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+def seconds_for(job, *arguments):
+    with started(job, *arguments) as process:
+        start = time.monotonic()
+        process.join(300)
+        assert process.exitcode == 0
+        return time.monotonic() - start
+
+
+def stored_rows(kind):
+    return sum(len(torch.load(path, weights_only=True)["keys"]) for path in artifacts(kind))
+
+
+def test_a_killed_run_keeps_the_last_version_and_its_finished_shards(run, tmp_path):
+    photos, draws, left = write_photos(tmp_path / "photos", 30), random.Random(0), []
+    before = run(jobs.pipeline(photos), store="start")
+    write_photos(photos, 900, start=30)
+    duration = seconds_for(jobs.run, photos, "whole")
+    after = tp.open("photos", store="whole")
+    for _ in range(KILLS // 2):
+        shutil.rmtree(".tensorprep", ignore_errors=True)
+        shutil.copytree("start", ".tensorprep")
+        with started(jobs.run, photos, None):
+            time.sleep(draws.uniform(0.2, 1) * duration)
+        found = tp.open("photos")
+        assert_same(found, before if len(found) == 30 else after)
+        left.append([930 - stored_rows(kind) for kind in ("load", "embed")])
+        resumed = run(jobs.pipeline(photos))
+        assert computed(resumed) == left[-1]
+        assert_same(resumed, after)
+        assert verify(Store())["ok"]
+    print("rows left after each kill:", left)
+
+
+def test_a_killed_gc_leaves_every_listed_version_whole(run, tmp_path):
+    photos, draws, left = tmp_path / "photos", random.Random(0), []
+    for day in range(8):
+        write_photos(photos, 40, start=40 * day)
+        (photos / f"cat/{2 * day:04}.png").unlink()
+        run(jobs.pipeline(photos), store="start")
+    shutil.copytree("start", "whole")
+    expected, duration = tp.open("photos", store="start"), seconds_for(jobs.gc, "whole")
+    for _ in range(KILLS // 2):
+        shutil.rmtree(".tensorprep", ignore_errors=True)
+        shutil.copytree("start", ".tensorprep")
+        with started(jobs.gc, None):
+            time.sleep(draws.uniform(0, 0.6) * duration)
+        left.append(len(artifacts("*")))
+        assert verify(Store())["ok"]
+        assert_same(tp.open("photos"), expected)
+        assert computed(run(jobs.pipeline(photos))) == [0, 0]
+        clean_up(None, 1, "0", False)
+        assert len(artifacts("*")) == 2
+    print("artifacts left after each kill:", left)
+
+
+def test_four_runs_beside_gc_and_a_reader(run, tmp_path):
+    photos = write_photos(tmp_path / "photos", 30)
+    run(jobs.pipeline(photos))
+    write_photos(photos, 600, start=30)
+    stop = processes.Event()
+    with (
+        started(jobs.gc_until, stop) as cleaner,
+        started(jobs.read_until, stop) as reader,
+        started(jobs.run, photos, None) as one,
+        started(jobs.run, photos, None) as same,
+        started(jobs.run, photos, None, "twin") as twin,
+        started(jobs.run, photos, None, "larger", 40) as other,
+    ):
+        for process in (one, same, twin, other):
+            process.join(300)
+        stop.set()
+        for process in (cleaner, reader):
+            process.join(60)
+        assert [p.exitcode for p in (one, same, twin, other, cleaner, reader)] == [0] * 6
+    assert verify(Store())["ok"]
+    for name, size in (("photos", 32), ("twin", 32), ("larger", 40)):
+        assert_same(tp.open(name), run(jobs.pipeline(photos, size), store="afresh"))

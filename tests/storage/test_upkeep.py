@@ -1,0 +1,224 @@
+"""History, tags and gc."""
+
+import fcntl
+import gc as python_gc
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import tensorprep as tp
+from tensorprep.flows import history
+from tensorprep.flows.cleanup import clean_up
+from tensorprep.flows.diff import diff
+from tensorprep.storage.store import Store
+from tensorprep.storage.verify import verify
+from tests.helpers import (
+    PIXELS_ONLY,
+    artifacts,
+    assert_same,
+    cli,
+    cli_json,
+    computed,
+    small,
+    write_photo,
+    write_photos,
+)
+
+
+def pixels(source, **steps):
+    return tp.Pipeline(source=source, steps=PIXELS_ONLY | steps)
+
+
+def gc(keep=1, grace="0", dry_run=False):
+    python_gc.collect()  # a version stays for as long as an object has it open
+    return clean_up(None, keep, grace, dry_run)
+
+
+def snapshot():
+    files = (path for path in Path(".tensorprep").rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files if path.name != "index.sqlite"}
+
+
+def test_ls_show_and_diff(run, photos):
+    first = run(pixels(photos, normalise={}))
+    write_photo(photos / "cat/new.png", 50)
+    write_photo(photos / "cat/0000.png", 51)
+    (photos / "cat/0002.png").unlink()
+    (photos / "cat/0004.png").rename(photos / "cat/renamed.png")
+    (photos / "dog/0001.png").rename(photos / "cat/0001.png")
+    (photos / "dog/empty.png").touch()
+    second = run(pixels(photos, load={"size": 20}, normalise={}))
+    shutil.rmtree(photos)
+
+    changes = cli_json("diff", "photos")
+    assert changes | {"resplit": []} == {
+        "name": "photos",
+        "old": first.version,
+        "new": second.version,
+        "added": ["cat/new.png"],
+        "removed": ["cat/0002.png"],
+        "edited": ["cat/0000.png"],
+        "renamed": [
+            {"from": "dog/0001.png", "to": "cat/0001.png"},
+            {"from": "cat/0004.png", "to": "cat/renamed.png"},
+        ],
+        "relabelled": [{"id": "cat/0001.png", "from": "dog", "to": "cat"}],
+        "resplit": [],
+        "steps": {"load": "size: 16 -> 20", "normalise": "load changed (size: 16 -> 20)"},
+    }
+    assert "cat/0001.png: dog -> cat" in cli("diff", "photos").stdout
+    (listed,) = cli_json("ls")["datasets"]
+    assert (listed["version"], listed["rows"], listed["versions"]) == (second.version, 24, 2)
+    shown = cli_json("show", "photos")
+    assert shown["steps"]["normalise"]["fitted"]["mean"] == second.stats()["mean"].tolist()
+    assert shown["steps"]["load"]["bytes"] > 24 * 3 * 20 * 20
+    assert [v["version"] for v in shown["history"]] == [second.version, first.version]
+    assert "dog/empty.png: the file is empty" in cli("show", "photos").stdout
+    assert_same(tp.open("photos", version=first.version[:6]), first)
+
+
+def test_inserting_a_line_renames_no_row(run):
+    for lines in ("1,a\n2,b\n3,b\n", "0,a\n1,a\n2,a\n3,b\n"):
+        Path("t.csv").write_text(f"x,label\n{lines}")
+        run(tp.Pipeline(source="t.csv", steps={"load": {}}))
+    found = diff(Store(), "t", None, None)
+    assert (found["added"], found["renamed"], found["edited"]) == (["0"], [], [])
+    assert found["relabelled"] == [{"id": "2", "from": "b", "to": "a"}]
+
+
+def test_gc_keeps_the_latest_the_tagged_and_the_last_few(run, photos):
+    versions = [run(pixels(photos, load={"size": size})).version for size in (8, 9, 10, 11)]
+    cli("tag", f"photos@{versions[0]}", "paper")
+    before = snapshot()
+    foreseen = gc(keep=2, dry_run=True)
+    assert snapshot() == before
+    done = gc(keep=2)
+    assert foreseen | {"dry_run": False} == done
+    assert done["versions_removed"] == [f"photos@{versions[1]}"]
+    assert done["bytes_freed"] == sum(len(before[path]) for path in before.keys() - snapshot())
+    assert [tp.open("photos", version=v)["load"].shape[-1] for v in ("paper", versions[2])] == [
+        8,
+        10,
+    ]
+    with pytest.raises(tp.TensorprepError, match="no single version"):
+        tp.open("photos", version=versions[1])
+    cli("tag", "photos", "paper", "--delete")
+    assert "Dropped 2 versions" in cli("gc", "--keep", "0", "--grace", "0").stdout
+    assert (len(artifacts("load")), verify(Store())["ok"]) == (1, True)
+
+
+def test_gc_merges_under_an_open_version(run, photos):
+    steps = {
+        "pair": lambda b, labels: (b[:, 0].bfloat16(), labels + 5),
+        "text": lambda b: ["é"] * len(b),
+    }
+    for day in range(3):
+        write_photos(photos, 2, start=100 + 2 * day)
+        training = run(pixels(photos, **steps))
+    for path in sorted(photos.glob("*/00*"))[:20]:
+        path.unlink()
+    expected = run(pixels(photos, **steps), store="fresh")
+    latest = run(pixels(photos, **steps))
+    whole = run(pixels(photos, **steps), store="fresh")["load"][:]
+    dataset = training.dataset(column="load")
+    first_row = dataset[0][0]
+    del training
+    assert gc()["files_merged"] == 9
+    assert (len(artifacts("load")), len(artifacts("custom"))) == (1, 2)
+    assert torch.equal(dataset[0][0], first_row)
+    assert len(list(torch.utils.data.DataLoader(dataset))) == 30
+    del dataset
+    assert len(gc()["versions_removed"]) == 1
+    assert len(torch.load(artifacts("load")[0], weights_only=True)["keys"]) == 10
+    assert_same(latest, expected)
+    assert torch.equal(latest["load"][:], whole)
+    assert torch.equal(next(iter(latest.loader(column="pair")))[1], latest.labels + 5)
+    assert computed(run(pixels(photos, **steps))) == [0, 0, 0]
+    assert gc()["files_merged"] == 0
+
+
+def test_gc_spares_what_is_recent_in_use_or_not_its_own(run, photos):
+    run(pixels(photos, load={"size": 8}))
+    run(pixels(photos))
+    folder = Path(".tensorprep/artifacts/load")
+    abandoned, busy = folder / f".{'a' * 16}.tmp", folder / f".{'b' * 16}.tmp"
+    foreign = [folder / "mine.pt", folder / "notes.tmp", Path(".tensorprep/versions/model.pt")]
+    for path in (abandoned, busy, *foreign):
+        path.write_text("x")
+    assert (gc(grace="1h")["recent_files"], abandoned.exists()) == (1, True)
+    with busy.open() as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        gc()
+    assert [path.exists() for path in (abandoned, busy, *foreign)] == [False] + [True] * 4
+
+
+def test_gc_in_the_middle_of_a_run_takes_nothing_from_it(run, photos):
+    @tp.step(version=1)
+    def interrupted(batch):
+        clean_up(None, 0, "0", False)
+        return batch
+
+    run(pixels(photos))
+    run(pixels(photos, load={"size": 8}))
+    assert computed(run(pixels(photos, mine=interrupted))) == [0, 24]
+    assert verify(Store())["ok"]
+
+
+def test_unkept_pixels_never_reach_the_disk(run, photos):
+    kept = run(small(photos), store="kept")
+    lean = run(small(photos, load={"size": 32, "keep": False}))
+    assert (artifacts("load"), lean.columns) == ([], ["embed"])
+    torch.testing.assert_close(lean["embed"][:], kept["embed"][:])
+    write_photos(photos, 2, start=24)
+    gc()
+    assert computed(run(small(photos, load={"size": 32, "keep": False}))) == [2, 2, 2]
+    assert history.describe(Store(), "photos", None)["steps"]["load"]["bytes"] == 0
+
+
+def test_plan_estimates_the_disk_and_a_run_that_cannot_fit_does_not_start(run, photos):
+    needed = tp.plan(photos)["disk"]["needed"]
+    run(photos)
+    assert needed == pytest.approx(sum(path.stat().st_size for path in artifacts("*")), rel=0.02)
+    Path("vast.yaml").write_text(
+        "source: photos\nsteps: {load: {size: 8192}, augment: {transforms: RandomInvert, "
+        "epochs: 1000}, normalise: {save_as: float32}}"
+    )
+    write_photos(photos, 200, start=24)
+    assert "keep: false" in cli("run", "vast.yaml", code=1).stderr
+    assert len(artifacts("load")) == 1
+
+
+@pytest.mark.parametrize("name", ["../out", "/tmp/out", "a/b", "..", ".", "a\\b", "a\0", "x" * 500])
+def test_names_cannot_leave_the_store(run, photos, name, tmp_path):
+    store = Store(run(pixels(photos)).summary["store"])
+    before = sorted(tmp_path.parent.rglob("out*"))
+    for attempt in (
+        lambda: tp.run(photos, name=name),
+        lambda: tp.Pipeline(source=photos, steps={name: {"use": "load"}}),
+        lambda: tp.open(name),
+        lambda: tp.open("photos", version=name),
+        lambda: store.set_tag("photos", None, name),
+        lambda: store.remove_tag("photos", name),
+    ):
+        with pytest.raises(tp.TensorprepError, match="cannot name"):
+            attempt()
+    assert sorted(tmp_path.parent.rglob("out*")) == before
+
+
+def test_a_newer_format_is_refused_untouched(run, photos):
+    run(pixels(photos))
+    Path(".tensorprep/tensorprep-store.json").write_text(json.dumps({"format": 2}))
+    before = snapshot()
+    for command in (["run", photos], ["gc"], ["ls"], ["verify"]):
+        assert "Upgrade tensorprep" in cli(*command, code=1).stderr
+    assert snapshot() == before
+
+
+def test_gc_and_verify_make_no_store():
+    for command in ("gc", "verify"):
+        assert "no store" in cli(command, code=2).stderr
+    assert os.listdir() == []
