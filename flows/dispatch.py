@@ -1,12 +1,12 @@
 """Submit a plan's work as Prefect tasks, and watch over them."""
 
+import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from prefect import State
-from prefect.futures import PrefectFuture, wait
+from prefect.futures import PrefectFuture
 
 from tensorprep.errors import CancelledError, TensorprepError, counted
 from tensorprep.flows.fitting import training_work
@@ -27,7 +27,7 @@ class Dispatcher:
         self._scan: list[_Upstream] = []
         self._tasks: dict[str, list[_Upstream]] = {}  # by step
         self._cached: dict[str, _Upstream] = {}
-        self._running: list[PrefectFuture[Any]] = []
+        self._running: list[tuple[PrefectFuture[Any], threading.Event]] = []
         self.started = 0
 
     def scan(self, title: str, body: Callable[[], object]) -> None:
@@ -86,8 +86,8 @@ class Dispatcher:
         """After a failure, let the running tasks store what they have, and end."""
         if failure:
             self._ledger.stop.set()
-            with suppress(Exception):
-                wait(self._running)
+            for _future, ended in self._running:
+                ended.wait()
             self._running = []
 
     def _cached_above(self, node: Node) -> list[_Upstream]:
@@ -100,7 +100,10 @@ class Dispatcher:
         task = prefect_tasks.task(node.kind, title)
         future: PrefectFuture[Any] = task.submit(body, wait_for=list(above), return_state=False)
         self.started += 1
-        self._running.append(future)
+        # Prefect's own wait() times out by a signal, which can strike inside a lock.
+        ended = threading.Event()
+        future.add_done_callback(lambda _: ended.set())
+        self._running.append((future, ended))
         self._tasks.setdefault(node.name, []).append(future)
         return future
 
@@ -121,8 +124,10 @@ class Dispatcher:
 
     def _wait_until(self, still_running: int) -> None:
         while len(self._running) > still_running:
-            if wait(self._running[:1], timeout=0.1).done:
-                _require_success(self._running.pop(0).state)
+            if self._running[0][1].wait(0.1):
+                future, _ = self._running.pop(0)
+                future.wait()
+                _require_success(future.state)
             self._heartbeat()
             if self._ledger.stop.is_set():
                 raise CancelledError("The run was cancelled; finished work is kept.")

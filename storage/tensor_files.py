@@ -94,6 +94,8 @@ def load(
         options |= {"map_location": "cpu" if is_ours else map_location, "mmap": mmap and is_zip}
         content = _torch_load(source.name if options["mmap"] else source, name, options)
     if not is_ours:
+        if _has_our_metadata(content):  # torch's zip reader overlooks some damage
+            raise DamageError(f"{name} is damaged: its structure is garbled. Restore a copy.")
         return (content, {}) if with_metadata else content
     facts = content["metadata"]
     artifact.require_known_format(facts["format"], Path(name))
@@ -130,14 +132,18 @@ def _spooled(content: IO[bytes], stack: ExitStack) -> IO[bytes]:
 
 def _is_ours(source: IO[bytes]) -> bool:
     try:
-        tree = ptfile.outline(source).tree
-        return bool(tree["metadata"]["kind"] == "tensors" and "checksum" in tree["metadata"])
+        return _has_our_metadata(ptfile.outline(source).tree)
     except ptfile.FailedCheckError as error:
         raise DamageError(f"{source.name} is damaged: {error}. Restore a copy.") from error
-    except (ptfile.NotATorchFileError, LookupError, TypeError):
+    except ptfile.NotATorchFileError:
         return False
     finally:
         source.seek(0)
+
+
+def _has_our_metadata(content: Any) -> bool:
+    facts = content.get("metadata") if isinstance(content, dict) else None
+    return isinstance(facts, dict) and facts.get("kind") == "tensors" and "checksum" in facts
 
 
 def _torch_load(source: Any, name: str, options: dict[str, Any]) -> Any:

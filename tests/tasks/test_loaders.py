@@ -66,7 +66,7 @@ def test_batches_equal_those_of_a_stock_loader(data, options):
 
 
 def test_batch_counts_and_who_drops(data):
-    assert [len(data.loader("train", batch_size=9, drop_last=d)) for d in (0, 1)] == [12, 11]
+    assert [len(data.loader("train", batch_size=9, drop_last=d)) for d in (False, True)] == [12, 11]
     assert [len(list(x)) for x in data.loaders(batch_size=9, drop_last=True).values()] == [11, 2]
     with pytest.raises(tp.TensorprepError, match="one split"):
         data.loaders(sampler=[1])
@@ -93,7 +93,7 @@ def test_the_order_is_a_function_of_seed_and_epoch(data):
     first, second = numbers(loader), numbers(loader)
     assert first == numbers(data.loader("train", batch_size=7)) != second
     assert first != numbers(data.loader("train", seed=1))
-    assert first[:6] == [0]
+    assert first[:6] == [82, 94, 68, 42, 90, 45]
 
 
 def test_columns_device_dtype_and_live_transforms(data):
