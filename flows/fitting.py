@@ -12,12 +12,14 @@ from tensorprep.storage.version import NO_EPOCH, TRAIN, Rows
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.work import Work
 
+_CALIBRATION_ROWS = 64
+
 
 def with_fits(job: Job, nodes: list[Node], source: Rows, accepted: Positions) -> list[Node]:
     fitted: dict[str, Node] = {}
     for node in nodes:
         node = replace(node, parent=fitted[node.parent.name] if node.parent else None)
-        if node.params.get("stats") == FITTED:
+        if node.params.get("stats") == FITTED or node.params.get("precision") == "int8":
             node = _fitted(job, node, training_work(node, source, accepted))
         fitted[node.name] = node
     return list(fitted.values())
@@ -27,7 +29,7 @@ def training_work(node: Node, source: Rows, accepted: Positions) -> Work:
     """In the order of their keys, so that the order of files or lines changes nothing."""
     rows = accepted[source.splits[accepted] == TRAIN]
     work = Work(node, source, rows, np.full(len(rows), 0 if node.epochs else NO_EPOCH))
-    return work[key_order(work.keys())]
+    return work[key_order(work.keys())[: _CALIBRATION_ROWS if node.kind == "embed" else None]]
 
 
 def _fitted(job: Job, node: Node, training: Work) -> Node:

@@ -2,10 +2,11 @@
 
 import os
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tensorprep.errors import UsageError, suggest
+from tensorprep.errors import UsageError, missing_extra, suggest
 from tensorprep.flows.job import Job
 from tensorprep.flows.own_steps import augment_fields, custom_fields, own_network
 from tensorprep.tasks.models.card import Card, describe
@@ -176,7 +177,11 @@ class _Builder:
         if "size" in card.inputs and "size" not in parent.root.params:
             params["resize"] = True
         own = self._networks.get(name, {})
-        extras = {"card": asdict(card), "batch_size": spec.batch_size} | own.get("extras", {})
+        extras = {"card": asdict(card), "batch_size": spec.batch_size, "runtime": spec.runtime}
+        extras |= own.get("extras", {})
+        if spec.precision == "int8":
+            _require_int8(name, spec, card)
+            extras["freeze"] = True
         return {"kind": "embed", "params": params, "extras": extras, "code": own.get("code")}
 
     def _wishes(self, name: str, setting: str) -> dict[str, Any]:
@@ -206,6 +211,15 @@ class _Builder:
     def _steps_feeding(self, name: str) -> list[str]:
         above = self._inputs[name]
         return [above, *self._steps_feeding(above)] if above and above not in self._cards else []
+
+
+def _require_int8(name: str, spec: EmbedSpec, card: Card) -> None:
+    if card.library in ("module", "sentence-transformers") or spec.runtime == "torch":
+        raise UsageError(
+            f"int8 is for named image models in ONNX Runtime. Give '{name}' another `precision`."
+        )
+    if not all(map(find_spec, ("onnx", "onnxruntime"))):
+        raise missing_extra("`precision: int8`", "onnx onnxruntime", "onnx")
 
 
 def _require_width(name: str, given: int, shape: list[int]) -> None:

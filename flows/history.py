@@ -82,12 +82,10 @@ def _columns(store: Store, version: Version) -> dict[str, dict[str, Any]]:
             column["form"] = artifact.form(entries[0].layout or {}) if entries else None
         elif entries and version.columns[need.column].fitted:
             params = artifact.read(store.catalog.folder / entries[0].name)
-            column["fitted"] = {
-                n: params.arrays[f"data.{n}"].ravel().tolist() for n in ("mean", "std")
-            }
-            column["fitted"] |= {
-                n: params.metadata[n] for n in ("rows", "features") if n in params.metadata
-            }
+            facts, arrays = params.metadata, params.arrays
+            column["fitted"] = {n: facts[n] for n in ("rows", "features") if n in facts}
+            for name in ("mean", "std") if need.kind == "normalise" else ():
+                column["fitted"][name] = arrays[f"data.{name}"].ravel().tolist()
         column["files"] += len(entries)
         column["bytes"] += sum(entry.size for entry in entries)
     return found

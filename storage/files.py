@@ -19,6 +19,12 @@ TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{16}\.tmp")
 COARSEST_CLOCK_NS = 2 * 10**9  # FAT's
 
 
+def cache_folder() -> Path:
+    """For what can be made again, and belongs to no store."""
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorprep")
+    return Path(os.environ.get("TENSORPREP_CACHE") or shared).expanduser()
+
+
 def stamp(status: os.stat_result) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from tensorprep.errors import DamageError, UsageError, explained, suggest
 from tensorprep.storage import artifact
 from tensorprep.storage.catalog import Catalog
-from tensorprep.storage.files import atomic_write, listing, locked, remove, subfolders
+from tensorprep.storage.files import atomic_write, cache_folder, listing, locked, remove, subfolders
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import digest
 from tensorprep.storage.records import Ref, RunRecord, read_json, write_json
@@ -222,7 +222,7 @@ class Store:
         path = self.root / "index.sqlite"
         if os.access(self.root, os.W_OK) and (not path.exists() or os.access(path, os.W_OK)):
             return path
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorprep").expanduser()
+        cache = cache_folder()
         try:
             cache.mkdir(parents=True, exist_ok=True)
         except OSError:

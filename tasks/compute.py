@@ -11,6 +11,7 @@ import numpy as np
 from tensorprep.storage.keys import as_keys, find
 from tensorprep.storage.writer import Origin, RowWriter, write_params
 from tensorprep.tasks.producer import Producer
+from tensorprep.tasks.steps.engines import Calibration
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.normalise import Moments
 from tensorprep.tasks.steps.operations import normalise_params, tensor_input
@@ -46,13 +47,12 @@ def compute_rows(context: Context, work: Work) -> None:
 
 
 def fit_params(context: Context, work: Work) -> None:
-    """Fit a normalise step on the training rows in `work`."""
+    """Fit a step on the training rows in `work`."""
     node = work.node
     with _accounted(context, node):
         inputs = replace(work, node=cast(Node, node.parent))
         producer, seen = Producer(context, inputs, compute=False), 0
-        scan = context.scan
-        fit = TableFit(scan.schema["columns"], scan.words) if node.reads_table else Moments()
+        fit = _fitter(context, node)
         with closing(producer.batches()) as batches:
             for done, batch in batches:
                 fit.add(tensor_input(node, batch.values))
@@ -62,6 +62,13 @@ def fit_params(context: Context, work: Work) -> None:
             write_params(
                 context.store, _origin(context, node), fit.params(), rows=seen, **fit.facts()
             )
+
+
+def _fitter(context: Context, node: Node) -> Calibration | TableFit | Moments:
+    if node.kind == "embed":
+        return Calibration(node, context.store)
+    scan = context.scan
+    return TableFit(scan.schema["columns"], scan.words) if node.reads_table else Moments()
 
 
 @contextmanager

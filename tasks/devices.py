@@ -2,12 +2,13 @@
 
 import math
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,6 +16,8 @@ from tensorprep.errors import UsageError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_streams = threading.local()
 
 
 def choose_device(name: str) -> torch.device:
@@ -33,6 +36,24 @@ def choose_device(name: str) -> torch.device:
             f"The device '{name}' is not available; torch finds {present}. Use --device auto."
         )
     return torch.device(name)
+
+
+def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory, a copy to a GPU runs beside another stream's computing."""
+    if device.type == "cuda" and values.device.type == "cpu":
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
+def own_stream(device: torch.device) -> AbstractContextManager[Any]:
+    """This thread's CUDA stream, behind whatever put the model on the device."""
+    if device.type != "cuda":
+        return nullcontext()
+    streams = vars(_streams)
+    if str(device) not in streams:
+        streams[str(device)] = torch.cuda.Stream(device)
+    streams[str(device)].wait_stream(torch.cuda.default_stream(device))
+    return torch.cuda.stream(streams[str(device)])
 
 
 def usable_cores() -> int:

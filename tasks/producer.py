@@ -10,7 +10,7 @@ from tensorprep.storage.keys import Positions
 from tensorprep.storage.reader import StoredRows
 from tensorprep.storage.tensors import Batch
 from tensorprep.storage.version import NO_EPOCH
-from tensorprep.tasks.devices import map_in_order
+from tensorprep.tasks.devices import map_in_order, own_stream
 from tensorprep.tasks.sources.scan import sample_keys
 from tensorprep.tasks.steps.facts import Facts
 from tensorprep.tasks.steps.load import load
@@ -62,10 +62,11 @@ class Producer:
         else:
             work, batch = self._load(work)
         contents, notice = work.source.keys[work.rows], self._context.ledger.notice
-        for node, step in self._operations.items() if len(work) else ():
-            epochs = work.epochs if node.epochs else np.full(len(work), NO_EPOCH)
-            batch = step.apply(batch, Facts(work.ids, contents, work.labels, epochs, notice))
-        return work, batch.on_cpu()
+        with own_stream(self._context.device):
+            for node, step in self._operations.items() if len(work) else ():
+                epochs = work.epochs if node.epochs else np.full(len(work), NO_EPOCH)
+                batch = step.apply(batch, Facts(work.ids, contents, work.labels, epochs, notice))
+            return work, batch.on_cpu()
 
     def _load(self, work: Work) -> tuple[Work, Batch]:
         node = self.steps[0]

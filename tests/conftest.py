@@ -13,6 +13,7 @@ os.environ.pop("TENSORPREP_STORE", None)
 os.environ.update(
     PREFECT_HOME=str(HOME / "prefect"),
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    TENSORPREP_CACHE=str(HOME / "cache"),
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
 )

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, default_collate
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.keys import Positions
 from tensorprep.storage.tensor_files import File, load, save
 from tensorprep.tasks.loaders.dataset import RowDataset, WholeBatches
 from tensorprep.tasks.loaders.sampler import EpochSampler
@@ -28,7 +29,7 @@ class _Draws:
 
     def __init__(self, sampler: Iterable[Any]) -> None:
         self._sampler = sampler
-        self.skip = 0
+        self.is_ours, self.skip = isinstance(sampler, _Slices), 0
         self.pending: deque[Any] = deque()
 
     def __iter__(self) -> Iterator[Any]:
@@ -36,6 +37,17 @@ class _Draws:
         for draw in islice(self._sampler, self.skip, None):
             self.pending.append(draw)
             yield draw
+
+
+class _Slices:
+    """The loader's own order in batches, without a Python number for each row."""
+
+    def __init__(self, sampler: EpochSampler, size: int, count: int) -> None:
+        self._sampler, self._size, self._count = sampler, size, count
+
+    def __iter__(self) -> Iterator[Positions]:
+        order, size = self._sampler.order(), self._size
+        return (order[start : start + size] for start in range(0, self._count * size, size))
 
 
 class Loader(DataLoader[Any]):
@@ -67,7 +79,16 @@ class Loader(DataLoader[Any]):
         draws.skip = self._batches_done = self._resume_at
         self._resume_at = 0
         is_unfinished = isinstance(engine.dataset, WholeBatches) and self.device is not None
-        return self._one_pass(iter(engine), draws, self.epoch, draws.skip, is_unfinished)
+        batches: Iterator[Any]
+        if (
+            draws.is_ours
+            and isinstance(engine.dataset, WholeBatches)
+            and not (self.num_workers or self.pin_memory)
+        ):
+            batches = map(engine.dataset.__getitems__, draws)  # nothing is left for torch to do
+        else:
+            batches = iter(engine)
+        return self._one_pass(batches, draws, self.epoch, draws.skip, is_unfinished)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order, and the augmented rows, of the next pass."""
@@ -136,6 +157,8 @@ class Loader(DataLoader[Any]):
         # With a device, uint8 travels there and is normalised on arrival.
         batches = WholeBatches(self._rows, finish=self.device is None)
         options["collate_fn"] = list
+        if type(self.sampler) is EpochSampler and self.batch_size:
+            draws = _Draws(_Slices(self.sampler, self.batch_size, len(self)))
         return DataLoader(batches, batch_sampler=draws, **options), draws
 
     def _one_pass(

@@ -25,11 +25,14 @@ class EpochSampler(Sampler[int]):
         return len(range(self.rank, self._total, self.ranks))
 
     def __iter__(self) -> Iterator[int]:
+        own: list[int] = self.order().tolist()
+        return iter(own)
+
+    def order(self) -> Positions:
         order = np.arange(self.rows) if self.classes is None else self._balanced(self.classes)
         if self.shuffle:
             order = order[self._permutation(self.rows, "order")]
-        own: list[int] = np.resize(order, self._total)[self.rank :: self.ranks].tolist()
-        return iter(own)
+        return np.resize(order, self._total)[self.rank :: self.ranks]
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch

@@ -1,6 +1,6 @@
 """The embed step: run a model on a batch, in smaller pieces if memory runs out."""
 
-import copy
+import math
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,33 +12,26 @@ from torch import Tensor
 
 from tensorprep.errors import TensorprepError, UsageError
 from tensorprep.storage.keys import Positions
-from tensorprep.storage.tensors import Batch, Values, standardise
-from tensorprep.tasks.models.card import Card
-from tensorprep.tasks.models.loading import load_model
+from tensorprep.storage.store import Store
+from tensorprep.storage.tensors import Batch, Values
+from tensorprep.tasks.steps.engines import Engine
 from tensorprep.tasks.steps.independence import require_independent
 from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.steps.normalise import given_params
-from tensorprep.tasks.steps.resize import Resize
 
 _BATCHES_SORTED = 8
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Embedder:
-    def __init__(self, node: Node, device: torch.device) -> None:
-        self._name, self._device = node.name, device
-        self._card = Card(**node.extras["card"])
+    def __init__(self, node: Node, store: Store, device: torch.device) -> None:
+        self._node, self._name, self._is_checked = node, node.name, not node.code
+        self._engine = Engine(node, store, device)
+        self._card, self._device = self._engine.card, self._engine.device
         self._precision = node.params["precision"]
-        self._node, self._is_checked = node, not node.code
-        # A copy, since the user's module has to stay on its device and in its mode.
-        own = node.code and copy.deepcopy(node.code.target).eval().to(device)
-        self._model = own if node.code else load_model(self._card, device)
-        self._resize = Resize.of(self._card.inputs) if node.params.get("resize") else None
         self._is_text = self._card.library == "sentence-transformers"
         # Small batches stay in a CPU's cache; an accelerator wants large ones, one at a time.
-        on_cpu = device.type == "cpu"
+        on_cpu = self._device.type == "cpu"
         self.batch_size: int = node.extras["batch_size"] or (
-            128 if not on_cpu else 32 if self._is_text else 8
+            128 if not on_cpu else 32 if self._is_text else _cpu_batch(node)
         )
         self._turn: AbstractContextManager[Any] = nullcontext() if on_cpu else threading.Lock()
         self.rows_wanted = self.batch_size * (_BATCHES_SORTED if self._is_text else 1)
@@ -49,8 +42,15 @@ class Embedder:
             wanted = "text" if self._is_text else "tensors"
             raise UsageError(f"The model of '{self._name}' takes {wanted}. Check its `input:`.")
         if isinstance(values, Tensor):
-            return self._checked(values) if self._node.code else self._in_pieces(values)
-        model: Any = self._model
+            embeddings = self._checked(values) if self._node.code else self._in_pieces(values)
+            if reason := self._engine.fallback:
+                reason = reason.replace("{", "{{").replace("}", "}}")
+                notice(
+                    f"torch, not ONNX Runtime, embedded {{}} in '{self._name}': {reason}.",
+                    len(values),
+                )
+            return embeddings
+        model = self._engine.model
         remark = f"'{self._name}' cut {{}} of this run to the model's {model.max_tokens} tokens."
         notice(remark, model.count_cut(values))
         # Texts of like length share a batch, which then needs little padding.
@@ -97,40 +97,12 @@ class Embedder:
         return embeddings
 
     def _embed(self, values: Values) -> Tensor:
-        with torch.no_grad(), self._autocast():
-            inputs = self._prepare(values) if isinstance(values, Tensor) else values
-            output = self._model(inputs)
+        output = self._engine(values)
         if not isinstance(output, Tensor) or output.shape[:1] != (len(values),):
             raise UsageError(
                 f"The model of '{self._name}' must return one tensor, a row for each input."
             )
         return output.float().cpu()
-
-    def _prepare(self, values: Tensor) -> Tensor:
-        values = values.to(self._device)
-        if values.ndim == 4 and values.shape[1] == 1 and "size" in self._card.inputs:
-            values = values.expand(-1, 3, -1, -1)
-        if values.dtype == torch.uint8:  # no normalise step stands above
-            stats = self._card.inputs.get("stats", {"mean": [0], "std": [1]})
-            values = standardise(values, **given_params(**stats, images=values.ndim == 4))
-        if self._node.code:  # it may take integers, doubles, or views that need the usual layout
-            values = self._resize.batch(values) if self._resize else values
-            dtype = next((p.dtype for p in self._model.parameters()), torch.float32)
-            return (values.to(dtype) if values.is_floating_point() else values).contiguous()
-        if values.ndim != 4:
-            return values.float()
-        values = self._resize.batch(values) if self._resize else values.float()
-        return values.contiguous(memory_format=torch.channels_last)
-
-    def _autocast(self) -> AbstractContextManager[Any]:
-        dtype = _AUTOCAST.get(self._precision)
-        # Entered even for fp32, to shut out an autocast block of the caller's.
-        context = torch.autocast(self._device.type, dtype, enabled=dtype is not None)
-        if dtype and not context._enabled:
-            raise UsageError(
-                f"{self._device} cannot compute in {self._precision}. Use `precision: fp32`."
-            )
-        return context
 
     def _misfit(self, values: Values, error: Exception) -> TensorprepError:
         given = f"rows of shape {list(values.shape[1:])}" if isinstance(values, Tensor) else "text"
@@ -140,8 +112,15 @@ class Embedder:
         )
 
 
+def _cpu_batch(node: Node) -> int:
+    """As many rows as have the pixels of four usual images."""
+    pixels = 224**2 if node.params.get("resize") else math.prod(node.root.extras["shape"][-2:])
+    return min(max(4 * 224**2 // max(pixels, 1), 1), 64)
+
+
 def _is_out_of_memory(error: Exception) -> bool:
     # Only CUDA and XPU have an exception of their own for it.
     return isinstance(error, torch.OutOfMemoryError) or any(
-        words in str(error) for words in ("out of memory", "can't allocate memory")
+        words in str(error)
+        for words in ("out of memory", "can't allocate memory", "Failed to allocate")
     )

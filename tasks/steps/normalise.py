@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.tensors import standardise
+from tensorprep.tasks.devices import upload
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.spec import width_error
 
@@ -29,7 +30,7 @@ class Normaliser:
             mean, std = mean.flatten(), std.flatten()
         self._require_fitting_width(values, mean)
         if values.dtype == torch.uint8:
-            return standardise(values.to(self._device), mean, std)
+            return standardise(upload(values, self._device), mean, std)
         if (
             self._node.extras["from_model"]
             and values.float().nan_to_num(0, 0).amax() > _FAR_ABOVE_ONE

@@ -36,7 +36,7 @@ def operation(node: Node, store: Store, device: torch.device) -> Operation:
         return Operation(OwnStep(node, device), node.extras["batch_size"], threadsafe=False)
     if node.kind == "augment":
         return _augment(node)
-    embedder = Embedder(node, device)
+    embedder = Embedder(node, store, device)
 
     def embed(batch: Batch, facts: Facts) -> Batch:
         return Batch(embedder(batch.values, facts.notice), batch.targets)

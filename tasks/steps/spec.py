@@ -113,7 +113,8 @@ class EmbedSpec(CodeSpec):
     model: Any = Field(None, description="A model's name or folder, or an nn.Module.")
     weights: Path | None = Field(None, description="A file of weights to use with that model.")
     revision: str | None = Field(None, description="A commit, tag or branch on the Hub.")
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["fp32", "bf16", "fp16", "int8"] = "fp32"
+    runtime: Literal["auto", "torch"] = Field("auto", description="auto may use ONNX Runtime.")
     batch_size: PositiveInt | None = Field(None, description="By default chosen for the device.")
 
     @field_validator("model", mode="before")

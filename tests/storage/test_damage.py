@@ -160,9 +160,9 @@ def test_a_full_disk_loses_nothing(file, expected, photos):
 
 
 @pytest.mark.slow
-def test_a_read_only_store_can_be_read(file, expected, tmp_path):
+def test_a_read_only_store_can_be_read(file, expected):
     subprocess.run(["chmod", "-R", "a-w", ".tensorprep"], check=True)
-    user = {"preexec_fn": as_ordinary_user, "env": os.environ | {"XDG_CACHE_HOME": str(tmp_path)}}
+    user = {"preexec_fn": as_ordinary_user}
     assert "permissions" in cli("run", file, code=1, **user).stderr
     assert "permissions" in cli("gc", code=1, **user).stderr
     assert cli_json("verify", **user)["ok"]

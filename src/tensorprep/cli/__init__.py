@@ -1,5 +1,7 @@
 """The `tensorprep` command."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -55,6 +57,9 @@ def _tensorprep(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Importing torch and Prefect makes a million lasting objects, which need no collecting.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="tensorprep")
     except TensorprepError as error:

@@ -101,11 +101,12 @@ def _print_version(console: Console, found: dict[str, Any]) -> None:
     print_table(console, ["step", "input", "rows", ">size", "settings"], steps)
     for name, step in found["steps"].items():
         if fitted := step["fitted"]:
-            mean, std = (some((f"{v:.4g}" for v in fitted[part]), 8) for part in ("mean", "std"))
-            say(
-                console,
-                f"{name} is fitted on {counted(fitted['rows'], 'row')}: mean {mean}; std {std}",
-            )
+            values = [
+                f"; {part} {some((f'{value:.4g}' for value in fitted[part]), 8)}"
+                for part in ("mean", "std")
+                if part in fitted
+            ]
+            say(console, f"{name} is fitted on {counted(fitted['rows'], 'row')}{''.join(values)}")
     print_remarks(console, found)
     versions = [
         (v["version"], _local(v["created"]), v["rows"], ", ".join(v["tags"]), v["reason"])

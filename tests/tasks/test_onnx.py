@@ -1,0 +1,69 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import tensorprep as tp
+from tensorprep.flows.cleanup import clean_up
+from tensorprep.tasks.models import onnx_models
+from tests.helpers import computed, flip, reasons, small, write_photos
+
+INCREMENT = """
+import json, sys, tensorprep as tp
+run = tp.run("p.yaml", quiet=True)
+print(json.dumps([run.summary["steps"]["embed"]["computed"], "timm" in sys.modules]))
+"""
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORPREP_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache/onnx"
+
+
+def test_the_export_agrees_with_torch_and_spares_importing_timm(run, photos, cache):
+    by_torch = run(small(photos, embed={"runtime": "torch"}), store="torch")
+    assert not cache.exists()
+    by_onnx = run(small(photos))
+    assert (by_onnx.version, by_onnx.summary["warnings"]) == (by_torch.version, [])
+    torch.testing.assert_close(by_onnx["embed"][:], by_torch["embed"][:], atol=1e-4, rtol=1e-4)
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+    write_photos(photos, 2, start=24)
+    Path("p.yaml").write_text("source: photos\nsteps: {load: {size: 32}, normalise: {}, embed: {}}")
+    assert json.loads(subprocess.check_output([sys.executable, "-c", INCREMENT])) == [2, False]
+
+    (export,) = cache.iterdir()
+    sound = export.read_bytes()
+    flip(export)
+    onnx_models._cached.cache_clear()
+    run(small(photos), store="again")
+    assert export.read_bytes() == sound
+
+
+def test_a_bad_export_means_torch_for_fp32_and_an_error_for_int8(run, photos, cache, monkeypatch):
+    monkeypatch.setattr(onnx_models, "_MAX_ERROR", -1)
+    (warning,) = run(small(photos)).summary["warnings"]
+    assert warning.startswith("torch, not ONNX Runtime, embedded 24 rows")
+    with pytest.raises(tp.TensorprepError, match="cannot run in int8"):
+        tp.run(small(photos, embed={"precision": "int8"}), quiet=True)
+    assert not cache.exists()
+
+
+def test_int8_stays_frozen_until_a_refit(run, photos):
+    def pipeline(precision):
+        return small(photos, load={"size": 96}, embed={"precision": precision})
+
+    exact, first = run(pipeline("fp32")), run(pipeline("int8"))
+    assert (computed(first), reasons(first)[2]) == ([0, 0, 24], "precision: fp32 -> int8")
+    assert 0.9 < torch.cosine_similarity(exact["embed"][:], first["embed"][:]).mean() < 0.9999
+    write_photos(photos, 10, start=24)
+    clean_up(None, 1, "0", False)
+    grown = run(pipeline("int8"))
+    assert computed(grown) == [10] * 3
+    torch.testing.assert_close(grown.transform([photos / first.ids[0]])[0], first["embed"][0])
+    assert computed(run(pipeline("int8"), refit=True)) == [0, 0, 34]
