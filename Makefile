@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint bench
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$$DATA")
@@ -17,6 +17,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks $(SUITES) $(if $(DATA),--photos "$$DATA")
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,45 @@
+import argparse
+import os
+import platform
+import tempfile
+from contextlib import chdir
+from importlib import import_module
+from pathlib import Path
+
+SUITES = ("photos", "loaders", "scale", "table", "increments", "device")
+NO_TELEMETRY = {
+    "COCOINDEX_DISABLE_USAGE_TRACKING": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks")
+    parser.add_argument("suites", nargs="*", help=f"Of {', '.join(SUITES)}; by default all.")
+    parser.add_argument("--photos", type=lambda p: Path(p).resolve(), help="Class folders.")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"there is no suite {min(unknown)}")
+    for name in [name for name in os.environ if name.startswith(("PREFECT_", "TENSORPREP_"))]:
+        del os.environ[name]
+    print(f"{platform.machine()}, {os.cpu_count()} cores, medians of {options.rounds}")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(NO_TELEMETRY, PREFECT_HOME=f"{scratch}/prefect")
+        os.environ["TENSORPREP_CACHE"] = f"{scratch}/cache"
+        for name in options.suites or SUITES:
+            if name in ("photos", "device") and not options.photos:
+                print(f"\nSkipping {name}: name a folder of class folders with --photos.")
+                continue
+            suite = import_module(f"benchmarks.{name}")
+            with tempfile.TemporaryDirectory() as folder, chdir(folder):
+                suite.main(options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""The steps' own rate on the best device here, beside the script's. It does without Prefect."""
+
+import shutil
+import statistics
+import sys
+import time
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+
+import tensorprep as tp
+from benchmarks.harness import PEERS, measure, print_table
+from tensorprep.flows.job import Job
+from tensorprep.flows.options import Options
+from tensorprep.flows.planner import make_plan
+from tensorprep.tasks.compute import compute_rows
+from tensorprep.tasks.devices import choose_device, usable_cores
+from tensorprep.tasks.work import Context
+
+
+def main(options: Namespace) -> None:
+    device = choose_device("auto")
+    script = [sys.executable, PEERS / "script.py", options.photos, device, 2]
+    precisions = ["fp32"] if device.type == "cpu" else ["fp32", "bf16", "fp16"]
+    rates: dict[str, list[float]] = {name: [] for name in ("script", *precisions)}
+    for _ in range(options.rounds + 1):  # the first round loads the model
+        rates["script"].append(float(measure(*script).output))
+        for precision in precisions:
+            rates[precision].append(_rate(options.photos, precision, device))
+    found = {name: statistics.median(measured[1:]) for name, measured in rates.items()}
+    rows = [(name, rate, rate / found["script"]) for name, rate in found.items()]
+    print_table(f"On {device}", ["tool", "images/s", "times the script"], rows)
+
+
+def _rate(photos: Path, precision: str, device: torch.device) -> float:
+    shutil.rmtree(".tensorprep", ignore_errors=True)
+    steps = {"load": {"keep": False}, "normalise": {}, "embed": {"precision": precision}}
+    job = Job(tp.Pipeline(source=photos, steps=steps), Options())
+    with job.writing():
+        plan = make_plan(job)
+        context = Context(job.store, job.scan(), job.ledger, plan.loads, device, usable_cores())
+        start = time.perf_counter()
+        for name in ("normalise", "embed"):
+            compute_rows(context, plan.steps[name].missing)
+        return len(plan.accepted) / (time.perf_counter() - start)
