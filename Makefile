@@ -1,16 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-cluster lint bench
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$$DATA")
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not cluster"
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow
+
+test-cluster: .venv/installed-dev
+	$(BIN)/pytest -m cluster
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -1,33 +1,44 @@
 """Submit a plan's work as Prefect tasks, and watch over them."""
 
-import threading
-from collections.abc import Callable
-from functools import partial
+import queue
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from prefect import State
 from prefect.futures import PrefectFuture
 
 from tensorprep.errors import CancelledError, TensorprepError, counted
+from tensorprep.flows.crews import Crew, Function
 from tensorprep.flows.fitting import training_work
 from tensorprep.flows.planner import Plan, StepPlan
 from tensorprep.flows.shards import shards
 from tensorprep.tasks import prefect_tasks
 from tensorprep.tasks.compute import compute_rows, fit_params
-from tensorprep.tasks.ledger import Ledger
+from tensorprep.tasks.ledger import Ledger, Receipt
 from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.work import Context
+from tensorprep.tasks.work import Context, Work
 
-_Upstream = PrefectFuture[Any] | State[Any]
+
+@dataclass
+class _Chain:
+    """Tasks that follow one another: a shard's way through the steps, or a single fit."""
+
+    function: Function
+    title: str
+    works: deque[Work]
+    done: dict[str, State[Any]] = field(default_factory=dict)  # by step
 
 
 class Dispatcher:
     def __init__(self, ledger: Ledger, heartbeat: Callable[[], None]) -> None:
         self._ledger, self._heartbeat = ledger, heartbeat
-        self._scan: list[_Upstream] = []
-        self._tasks: dict[str, list[_Upstream]] = {}  # by step
-        self._cached: dict[str, _Upstream] = {}
-        self._running: list[tuple[PrefectFuture[Any], threading.Event]] = []
+        self._scan: list[State[Any]] = []
+        self._tasks: dict[str, list[State[Any]]] = {}  # by step
+        self._cached: dict[str, State[Any]] = {}
+        self._fits: dict[str, State[Any]] = {}
         self.started = 0
 
     def scan(self, title: str, body: Callable[[], object]) -> None:
@@ -50,69 +61,92 @@ class Dispatcher:
                 )
                 self._cached[node.name], self._tasks[node.name] = state, [state]
 
-    def compute(self, context: Context, plan: Plan, steps: list[StepPlan]) -> None:
+    def compute(self, crew: Crew, context: Context, plan: Plan, steps: list[StepPlan]) -> None:
         """Fit what needs it, then take each shard through the steps."""
-        fits: dict[str, _Upstream] = {}
         for step in steps:
             if step.lacks_params and (node := step.node).fit:
                 work = training_work(node, plan.source, plan.accepted)
-                title = f"{node.name}: fit on {counted(len(work), 'row')}"
-                inputs = [self._tasks[n.name] for n in node.lineage() if n.name in self._tasks]
-                body = partial(fit_params, context, work)
-                fits[node.name] = self._submit(node, title, body, (inputs or [self._scan])[0])
-                self._wait_until(0)
+                self._run(crew, context, [fit := _Chain(fit_params, ": fit on", deque([work]))])
+                self._fits |= fit.done
                 if not context.store.catalog.sound(node.kind, node.key, "params"):
                     return  # the fit met rejected rows; the next plan has its new key
         works = [step.missing for step in steps if step.node.keep or step.node.view]
-        divided = shards(works, decodes=context.scan.modality == "images")
-        # On a CPU one task has all cores. An accelerator works while the next shard is decoded.
-        overlap = len(works) if context.device.type != "cpu" else 0
-        for number, shard in enumerate(divided, 1):
-            own: dict[str, _Upstream] = {}
-            for work in shard:
-                node = work.node
-                above = [own[n.name] for n in node.lineage() if n.name in own][:1]
-                above += [fits[node.name]] if node.name in fits else []
-                title = f"{node.name} {number}/{len(divided)}: {counted(len(work), 'row')}"
-                body = partial(compute_rows, context, work)
-                own[node.name] = self._submit(node, title, body, above or self._cached_above(node))
-                self._wait_until(overlap)
-        self._wait_until(0)
+        divided = shards(works, decodes=context.scan.modality == "images", slots=crew.slots)
+        titles = (f" {number}/{len(divided)}:" for number in range(1, len(divided) + 1))
+        self._run(
+            crew,
+            context,
+            (_Chain(compute_rows, t, deque(s)) for t, s in zip(titles, divided, strict=True)),
+        )
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        """After a failure, let the running tasks store what they have, and end."""
-        if failure:
+    def _run(self, crew: Crew, context: Context, chains: Iterable[_Chain]) -> None:
+        """A chain's next task is made only then: it has to know which rows were rejected."""
+        waiting = deque(chains)
+        running: dict[PrefectFuture[Any], _Chain] = {}
+        # Prefect's own wait() times out by a signal, which can strike inside a lock.
+        ended: queue.SimpleQueue[PrefectFuture[Any]] = queue.SimpleQueue()
+        try:
+            while waiting or running:
+                while waiting and len(running) < crew.slots:
+                    future = self._submit(crew, context, chain := waiting.popleft())
+                    running[future] = chain
+                    future.add_done_callback(ended.put)
+                with suppress(queue.Empty):
+                    chain = running.pop(future := ended.get(timeout=0.1))
+                    self._note(chain, future)
+                    if chain.works:
+                        waiting.appendleft(chain)
+                self._heartbeat()
+                if self._ledger.stop.is_set():
+                    raise CancelledError("The run was cancelled; finished work is kept.")
+        except BaseException:
             self._ledger.stop.set()
-            for _future, ended in self._running:
-                ended.wait()
-            self._running = []
+            for future in running if crew.is_here else ():  # let them store what they have
+                future.wait()
+            raise
 
-    def _cached_above(self, node: Node) -> list[_Upstream]:
+    def _submit(self, crew: Crew, context: Context, chain: _Chain) -> PrefectFuture[Any]:
+        work = chain.works[0]
+        node, names = work.node, [node.name for node in work.node.lineage()]
+        if chain.function is fit_params:
+            above = next((self._tasks[name] for name in names if name in self._tasks), [])
+        else:
+            above = [chain.done[name] for name in names if name in chain.done][:1]
+            above += [self._fits[node.name]] if node.name in self._fits else []
+        task = prefect_tasks.task(
+            node.kind, f"{node.name}{chain.title} {counted(len(work), 'row')}"
+        )
+        upstream: Any = list(above or self._cached_above(node))
+        self.started += 1
+        with crew.needs(node):
+            parameters = {"body": crew.body(chain.function, context, work)}
+            future: PrefectFuture[Any] = crew.runner.submit(task, parameters, upstream)
+        return future
+
+    def _note(self, chain: _Chain, future: PrefectFuture[Any]) -> None:
+        name = chain.works.popleft().node.name
+        try:
+            result = future.result(raise_on_failure=False)
+        except Exception as error:  # the task's own failures come as its state
+            raise TensorprepError(
+                f"A task of '{name}' was lost: {error!r}. Finished work is kept; run again."
+            ) from error
+        _require_success(state := future.state)
+        if isinstance(result, Receipt):
+            self._ledger.absorb(result)
+        chain.done[name] = state.model_copy(update={"data": None})
+        self._tasks.setdefault(name, []).append(chain.done[name])
+
+    def _cached_above(self, node: Node) -> list[State[Any]]:
         above = [n.name for n in node.lineage() if n is not node and n.name in self._cached]
         return [self._cached[above[0]]] if above else self._scan
-
-    def _submit(
-        self, node: Node, title: str, body: Callable[[], None], above: list[_Upstream]
-    ) -> PrefectFuture[Any]:
-        task = prefect_tasks.task(node.kind, title)
-        future: PrefectFuture[Any] = task.submit(body, wait_for=list(above), return_state=False)
-        self.started += 1
-        # Prefect's own wait() times out by a signal, which can strike inside a lock.
-        ended = threading.Event()
-        future.add_done_callback(lambda _: ended.set())
-        self._running.append((future, ended))
-        self._tasks.setdefault(node.name, []).append(future)
-        return future
 
     def _call(
         self,
         kind: str,
         title: str,
         body: Callable[[], object],
-        above: list[_Upstream],
+        above: list[State[Any]],
         ending: str = "Completed",
     ) -> State[Any]:
         self.started += 1
@@ -121,16 +155,6 @@ class Dispatcher:
         )
         _require_success(state)
         return state
-
-    def _wait_until(self, still_running: int) -> None:
-        while len(self._running) > still_running:
-            if self._running[0][1].wait(0.1):
-                future, _ = self._running.pop(0)
-                future.wait()
-                _require_success(future.state)
-            self._heartbeat()
-            if self._ledger.stop.is_set():
-                raise CancelledError("The run was cancelled; finished work is kept.")
 
 
 def _require_success(state: State[Any]) -> None:

@@ -1,12 +1,12 @@
 """The Prefect flow: `preprocess` for deployments, and `run_here` for this process."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from prefect import flow
 from prefect.runtime import flow_run
-from prefect.task_runners import ThreadPoolTaskRunner
 from pydantic import Field
 from rich.console import Console
 
@@ -18,9 +18,10 @@ from tensorprep.flows.orchestration import Orchestration
 from tensorprep.flows.server import Server
 from tensorprep.flows.terminal import make_console, say
 from tensorprep.storage.records import RunRecord
+from tensorprep.storage.remote import is_url
 from tensorprep.tasks.prefect_tasks import state_of
 
-AbsolutePath = Annotated[str, Field(pattern=r"^[/~]")]
+AbsolutePath = Annotated[str, Field(pattern=r"^([/~]|\w+://[^@?]+$)")]
 
 
 def _run_name() -> str:
@@ -33,8 +34,6 @@ _SETTINGS: dict[str, Any] = {
     "name": "tensorprep",
     "persist_result": False,
     "flow_run_name": _run_name,
-    # Two threads: an accelerator embeds one shard while the next is loaded.
-    "task_runner": ThreadPoolTaskRunner(max_workers=2),
 }
 
 
@@ -48,19 +47,21 @@ def preprocess(
     text: str | None = None,
     device: Annotated[str, Field(pattern=DEVICE_PATTERN)] = "auto",
     workers: Annotated[int, Field(ge=1)] | None = None,
+    runner: str | None = None,
     refit: bool = False,
 ) -> Any:
     """Load, normalise and embed the rows that the store lacks, then build the loaders.
 
     Args:
-        target: The absolute path of a data folder, a data file or a pipeline file.
-        store: The absolute path of the store. Needed unless the pipeline file has `store:`.
+        target: The absolute path or URL of a data folder, a data file or a pipeline file.
+        store: The absolute path or URL of the store. Needed unless the pipeline file has `store:`.
         name: The dataset's name; by default the target's stem.
         model: The model to embed with, such as timm/resnet50.a1_in1k.
         label: The label column of a table, or `none` to read no labels.
         text: The column of a table whose texts are to be embedded.
         device: auto, cpu, cuda, cuda:N, mps or xpu.
         workers: Threads to compute on; by default one for each core.
+        runner: local, dask, or the address of a Dask scheduler.
         refit: Fit frozen statistics again.
     """
     try:
@@ -72,10 +73,12 @@ def preprocess(
             text=text,
             device=device,
             workers=workers,
+            runner=runner,
             refit=refit,
         )
         job = Job(target, options)
-        if not (store or job.pipeline.store or os.path.isabs(os.getenv("TENSORPREP_STORE", ""))):
+        usual = os.getenv("TENSORPREP_STORE", "")
+        if not (store or job.pipeline.store or os.path.isabs(usual) or is_url(usual)):
             raise UsageError(
                 "A deployment needs the absolute path of a store, since a worker's own folder "
                 "may be temporary. Set the `store` parameter."
@@ -85,12 +88,18 @@ def preprocess(
         return state_of(error)
 
 
+class _StaysHere(partial[Any]):
+    """Prefect pickles the flow for each task of another process, which has no use for its body."""
+
+    def __reduce__(self) -> Any:
+        return object, ()
+
+
 def run_here(job: Job, server: Server, console: Console) -> RunRecord:
     orchestration = Orchestration(job, console)
     outcomes: list[RunRecord | BaseException] = []
 
-    # A job may hold tensors and functions, so it cannot be a parameter; these are for the UI.
-    def run(target: str, store: str, name: str) -> Any:
+    def perform() -> Any:
         if link := server.link(flow_run.id):
             say(console, f"Follow this run at {link}")
         try:
@@ -102,6 +111,12 @@ def run_here(job: Job, server: Server, console: Console) -> RunRecord:
             outcomes.append(interrupt)
             return state_of(CancelledError("Stopped with Ctrl-C; finished work is kept."))
         return None
+
+    body = _StaysHere(perform)
+
+    # A job may hold tensors and functions, so it cannot be a parameter; these are for the UI.
+    def run(target: str, store: str, name: str) -> Any:
+        return body()
 
     here = flow(description=preprocess.description, **_SETTINGS)(run)
     with connected(server), console_logs_hidden():

@@ -11,8 +11,10 @@ from tensorprep.errors import DamageError, UsageError
 from tensorprep.flows.options import Options
 from tensorprep.flows.pipeline import Pipeline
 from tensorprep.flows.pipeline_file import SUFFIXES, read_pipeline
+from tensorprep.flows.runner_spec import checked_runner
 from tensorprep.storage.leases import Lease
 from tensorprep.storage.records import RunRecord
+from tensorprep.storage.remote import is_url
 from tensorprep.storage.store import (
     MAX_NAME_BYTES,
     UNSAFE_IN_NAMES,
@@ -36,8 +38,11 @@ class Job:
         self.options = options
         self.pipeline, named_after = _pipeline_of(target)
         self.source, store = _source_of(self.pipeline, options), self.pipeline.store
-        self.store = Store(options.store or (store and self.pipeline.path_to(store)))
-        if self.store.root == self.source.path and self.source.data is None:
+        if store and "://" not in str(store):
+            store = self.pipeline.path_to(Path(store))
+        self.store = Store(options.store or store)
+        self.runner = checked_runner(options.runner) if options.runner else self.pipeline.runner
+        if str(self.store.root) == self.origin:
             raise UsageError("The store cannot be the source itself. Name another with --store.")
         chosen = options.name or self.pipeline.name
         self.name = checked_name(chosen or default_name(named_after), "dataset")
@@ -55,7 +60,7 @@ class Job:
         """Where the data is, in words."""
         if self.source.data is not None:
             return f"a {type(self.source.data).__name__} in memory"
-        return str(self.source.path)
+        return self.source.place
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -105,7 +110,7 @@ class Job:
 
     def _require_own_name(self) -> None:
         other = self.previous.source if self.previous else None
-        if other and other != self.origin and os.path.exists(other):
+        if other and other != self.origin and (is_url(other) or os.path.exists(other)):
             raise UsageError(
                 f"The name '{self.name}' belongs to {other} in this store. Choose another with "
                 f"--name, or pass --name {self.name} to give it to this source."
@@ -124,11 +129,15 @@ def _pipeline_of(target: Target) -> tuple[Pipeline, Path]:
     if not isinstance(target, str | os.PathLike):
         pipeline = target if isinstance(target, Pipeline) else Pipeline(source={"data": target})
         source = pipeline.source
+        if source.url:
+            return pipeline, Path(source.url)
         return pipeline, pipeline.folder / (
             source.path.expanduser() if source.data is None else "data"
         )
     path = Path(target).expanduser()
     if path.suffix.lower() in SUFFIXES and not path.is_dir():
+        if is_url(target):
+            raise UsageError("A pipeline file must be on this machine. Its `source:` may be a URL.")
         return read_pipeline(path), path
     return Pipeline(source=os.fspath(target)), path
 

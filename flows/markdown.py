@@ -70,6 +70,8 @@ def _cell(value: object) -> str:
 
 def _thumbnails(data: Data) -> str:
     """Rows from all over the first column, if it holds pictures."""
+    if data._store.catalog.is_remote:  # they would cost a download of ten artifacts
+        return ""
     column = data[data.columns[0]]
     if column.dtype != torch.uint8 or len(column.shape) != 4 or column.shape[1] not in (1, 3):
         return ""

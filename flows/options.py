@@ -19,6 +19,7 @@ class Options:
     text: str | None = None
     device: str = "auto"
     workers: int | None = None
+    runner: Any = None
     refit: bool = False
 
     def __post_init__(self) -> None:

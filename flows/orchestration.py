@@ -1,5 +1,6 @@
 """The body of the flow: scan, compute what is missing, build the loaders, publish."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from rich.console import Console
 
 from tensorprep.errors import SourceChangedError, TensorprepError
 from tensorprep.flows.checks import too_many_rejected
+from tensorprep.flows.crews import Crew, hired
 from tensorprep.flows.dispatch import Dispatcher
 from tensorprep.flows.job import Job
 from tensorprep.flows.monitor import Monitor
@@ -33,20 +35,22 @@ class Orchestration:
 
     def __init__(self, job: Job, console: Console) -> None:
         self._job, self._progress = job, Progress(job.ledger, console)
+        self._resources = ExitStack()
+        self._crew: Crew | None = None  # hired when there is work
         self._monitor = Monitor(job, self._progress)
         self.dispatcher = Dispatcher(job.ledger, self._heartbeat)
 
     def run(self) -> RunRecord:
-        with self._job.writing():
+        with self._job.writing(), self._resources:
             return self._run()
 
     def _run(self) -> RunRecord:
         job = self._job
-        device = choose_device(job.options.device)
+        device = choose_device("cpu" if job.runner else job.options.device)
         for scans_left in reversed(range(_MAX_SCANS)):
             self.dispatcher.scan(f"scan {job.name}", self._replan)
             try:
-                with self.dispatcher, self._progress:
+                with self._progress:
                     self._compute(device)
                 break
             except SourceChangedError as error:
@@ -83,7 +87,8 @@ class Orchestration:
             context = Context(
                 job.store, job.scan(), job.ledger, plan.loads, device, workers, flow_run.id
             )
-            self.dispatcher.compute(context, plan, steps)
+            self._crew = self._crew or self._resources.enter_context(hired(job, context))
+            self.dispatcher.compute(self._crew, context, plan, steps)
             self._replan()
         raise TensorprepError(f"Artifacts keep vanishing from {job.store.root}. Check its disk.")
 
@@ -95,6 +100,7 @@ class Orchestration:
         self._record = run_record(job, plan, flow_run.id)
         self._data = Run(job.store, job.name, self._record)
         plainly: dict[str, Any] = {"num_workers": 0, "pin_memory": False, "drop_last": False}
+        plainly["shuffle"] = False  # a shuffled batch may take a download of every artifact
         # A generator of its own leaves the caller's seeded random numbers alone.
         for loader in self._data.loaders(
             generator=torch.Generator(), shard=False, **plainly

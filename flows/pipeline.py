@@ -8,6 +8,7 @@ from pydantic import Field, PrivateAttr, ValidationError, field_validator
 from pydantic_core import ErrorDetails
 
 from tensorprep.errors import UsageError, suggest
+from tensorprep.flows.runner_spec import checked_runner
 from tensorprep.tasks.loaders.spec import LoaderSpec
 from tensorprep.tasks.settings import Settings
 from tensorprep.tasks.sources.spec import SourceSpec, SplitSpec
@@ -23,7 +24,8 @@ class Pipeline(Settings):
 
     source: SourceSpec
     name: str | None = Field(None, description="By default the stem of the file or the source.")
-    store: Path | None = Field(None, description="The folder that holds the cached work.")
+    store: str | Path | None = Field(None, description="The folder or URL of the cached work.")
+    runner: Any = Field(None, description="`dask`, its settings, or a Prefect task runner.")
     split: SplitSpec | None = Field(None, description="Used if the source has no splits.")
     steps: dict[str, AnyStep] | None = Field(None, min_length=1, max_length=MAX_STEPS)
     loaders: LoaderSpec = Field(default_factory=lambda: LoaderSpec())
@@ -52,6 +54,11 @@ class Pipeline(Settings):
 
     def path_to(self, path: Path) -> Path:
         return (self.folder / path.expanduser()).resolve()
+
+    @field_validator("runner")
+    @classmethod
+    def _known_runner(cls, runner: Any) -> Any:
+        return checked_runner(runner)
 
     @field_validator("steps", mode="before")
     @classmethod

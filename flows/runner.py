@@ -30,7 +30,7 @@ def run_job(job: Job, console: Console) -> RunRecord:
 
 
 def _if_up_to_date(job: Job) -> RunRecord | None:
-    if job.options.device not in ("auto", "cpu"):
+    if job.options.device not in ("auto", "cpu") and not job.runner:
         from tensorprep.tasks.devices import choose_device
 
         choose_device(job.options.device)

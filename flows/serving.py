@@ -15,6 +15,7 @@ from tensorprep.flows.connection import connected
 from tensorprep.flows.flow import preprocess
 from tensorprep.flows.job import Job
 from tensorprep.flows.server import Server
+from tensorprep.storage.remote import is_url
 
 # A run that falls due while another is going is dropped, so that runs never pile up.
 _ONE_AT_A_TIME = ConcurrencyLimitConfig(
@@ -31,11 +32,12 @@ def serve_job(
         options = replace(options, store=str(job.store.root))
     if options.model and Path(options.model).exists():
         options = replace(options, model=str(Path(options.model).resolve()))
+    target = target if is_url(target) else str(Path(target).expanduser().absolute())
     with connected(server):
         deployment: Any = preprocess.to_deployment(
             slugify(job.name, allow_unicode=True, lowercase=False) or "data",
             schedule=schedule,
-            parameters={"target": str(Path(target).expanduser().absolute())} | asdict(options),
+            parameters={"target": target} | asdict(options),
             concurrency_limit=_ONE_AT_A_TIME,
             entrypoint_type=EntrypointType.MODULE_PATH,
         )

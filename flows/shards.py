@@ -10,14 +10,16 @@ from tensorprep.storage.keys import find
 from tensorprep.tasks.work import Work
 
 MAX_SHARDS = 64  # keeps task runs in the hundreds, however large the data
+_SHARDS_PER_SLOT = 8  # so that a cluster's workers end at about the same time
 SLOW_SHARD_ROWS = 256  # the most that a crash loses, until MAX_SHARDS makes shards larger
 
 
-def shards(works: list[Work], *, decodes: bool) -> list[list[Work]]:
-    return list(_shards([work for work in works if len(work)], decodes)) if any(works) else []
+def shards(works: list[Work], *, decodes: bool, slots: int) -> list[list[Work]]:
+    works, most = [work for work in works if len(work)], max(MAX_SHARDS, _SHARDS_PER_SLOT * slots)
+    return list(_shards(works, decodes, most)) if works else []
 
 
-def _shards(works: list[Work], decodes: bool) -> Iterator[list[Work]]:
+def _shards(works: list[Work], decodes: bool, most: int) -> Iterator[list[Work]]:
     # Rows with equal content share a shard, since one's input may be computed for the other.
     keys = works[0].source.keys
     leader = find(keys, keys)
@@ -26,7 +28,7 @@ def _shards(works: list[Work], decodes: bool) -> Iterator[list[Work]]:
         busy[leader[work.rows]] = True
     is_slow = decodes or any(work.node.kind not in ("load", "normalise") for work in works)
     size = SLOW_SHARD_ROWS if is_slow else max(MAX_BYTES // works[0].node.row_bytes, 1)
-    count = min(math.ceil(busy.sum() / size), MAX_SHARDS)
+    count = min(math.ceil(busy.sum() / size), most)
     shard_of_row = ((np.cumsum(busy) - 1) * count // busy.sum())[leader]
     for shard in range(count):
         parts = (work[shard_of_row[work.rows] == shard] for work in works)

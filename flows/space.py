@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from pathlib import Path
 
 from rich.filesize import decimal
 
@@ -21,14 +22,16 @@ def bytes_needed(job: Job, plan: Plan) -> int:
     )
 
 
-def bytes_free(job: Job) -> int:
-    root = job.store.root
+def bytes_free(job: Job) -> int | None:
+    """None for object storage."""
+    if not isinstance(root := job.store.root, Path):
+        return None
     return shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
 
 
 def lack_of_room(job: Job, plan: Plan) -> str | None:
     needed, free = bytes_needed(job, plan), bytes_free(job)
-    if needed <= free:
+    if free is None or needed <= free:
         return None
     return (
         f"The run needs about {decimal(needed)} in {job.store.root}, which has {decimal(free)} "

@@ -9,6 +9,7 @@ from tensorprep.flows.job import Job
 from tensorprep.flows.options import Options
 from tensorprep.flows.pipeline import Pipeline
 from tensorprep.flows.pipeline_file import SUFFIXES
+from tensorprep.storage.remote import is_url
 from tensorprep.tasks.sources.scan import Scan
 from tensorprep.tasks.steps.spec import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
 
@@ -28,16 +29,18 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> Path:
         raise UsageError(f"{path} exists already. Name another file with --output.")
     scan = job.scan()
 
-    def relative(target: Path) -> str:
+    def relative(target: str) -> str:
+        if is_url(target):
+            return _quoted(target)
         return _quoted(os.path.relpath(target, path.resolve().parent))
 
     lines = [
         "# A tensorprep pipeline. Paths are relative to this file.",
         f"name: {_quoted(job.name)}",
-        f"store: {relative(job.store.root)}" if options.store else "# store: .tensorprep",
+        f"store: {relative(str(job.store.root))}" if options.store else "# store: .tensorprep",
         "",
         "source:",
-        f"  path: {relative(job.source.path)}",
+        f"  path: {relative(job.origin)}",
         *([f"  label: {_quoted(options.label)}"] if options.label else []),
         *([f"  text: {_quoted(options.text)}"] if options.text else []),
         *_columns(scan),

@@ -67,10 +67,8 @@ def print_summary(console: Console, summary: Summary) -> None:
             console, headings, [(n, s["computed"], s["reused"], s["reason"]) for n, s in steps]
         )
     if (disk := summary.get("disk")) and disk["needed"]:
-        say(
-            console,
-            f"It needs about {decimal(disk['needed'])} of disk; {decimal(disk['free'])} is free.",
-        )
+        free = "" if disk["free"] is None else f"; {decimal(disk['free'])} is free"
+        say(console, f"It needs about {decimal(disk['needed'])} in the store{free}.")
     print_remarks(console, summary)
 
 

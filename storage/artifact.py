@@ -1,12 +1,13 @@
 """The artifact format: naming, checksums and checked reading. See docs/format.md."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 from tensorprep.errors import DamageError, TensorprepError
 from tensorprep.storage import ptfile
+from tensorprep.storage.files import Place
 from tensorprep.storage.keys import KEY, Array, Keys, digest
 
 FORMAT = 1
@@ -46,7 +47,7 @@ def checksum(metadata: Mapping[str, Any], tensors: Mapping[str, tuple[str, Array
     return digest([facts, dtypes], *(tensors[path][1] for path in paths))
 
 
-def require_known_format(found: object, path: Path) -> None:
+def require_known_format(found: object, path: Place) -> None:
     if isinstance(found, int) and found > FORMAT:
         raise TensorprepError(
             f"{path} has format {found}, and this tensorprep reads formats up to {FORMAT}. "
@@ -54,13 +55,14 @@ def require_known_format(found: object, path: Path) -> None:
         )
 
 
-def read(path: Path, *, keys_only: bool = False) -> Artifact:
+def read(path: Place, *, keys_only: bool = False, copy: IO[bytes] | None = None) -> Artifact:
     """Read a file of the store and check it; `torch.load` would miss a flipped byte.
 
     With `keys_only`, the file's name vouches for the keys, and nothing for the values.
+    A `copy` of the file is read in its place.
     """
     try:
-        with path.open("rb") as file:
+        with nullcontext(copy) if copy else path.open("rb") as file:
             outline = ptfile.outline(file)
             if outline.foreign:
                 raise DamageError(f"it would run code ({min(outline.foreign)})")

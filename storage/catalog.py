@@ -1,17 +1,19 @@
 """Which artifacts a store holds, and which rows are in them."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import starmap
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tensorprep.errors import DamageError, explained
 from tensorprep.storage import artifact
-from tensorprep.storage.files import Stamp, listing, remove, stamp_of, subfolders
+from tensorprep.storage.files import Place, Stamp, listing, remove, stamp_of, subfolders
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import KEY, Keys, Positions, as_keys, find
+from tensorprep.storage.remote import TRANSFERS_AT_ONCE, RemotePath
 
 KINDS = ("load", "normalise", "augment", "embed", "custom", "report")
 MISSING = "it is missing"
@@ -48,11 +50,11 @@ class Located:
 
 
 class Catalog:
-    def __init__(self, folder: Path, index: Index) -> None:
+    def __init__(self, folder: Place, index: Index) -> None:
         self.folder = folder
-        self._index = index
+        self.is_remote, self._index = isinstance(folder, RemotePath), index
 
-    def path(self, kind: str, key: str) -> Path:
+    def path(self, kind: str, key: str) -> Place:
         return self.folder / kind / f"{key}.pt"
 
     def kinds(self) -> list[str]:
@@ -63,10 +65,24 @@ class Catalog:
         remembered = self._index.all(_space(kind))
         known = {name: Entry(*fields) for name, fields in remembered.items()}
         current = {name: e._replace(stamp=None, problem=MISSING) for name, e in known.items()}
+        unchecked = []
         for file_name, seen in listing(self.folder / kind, ARTIFACT_NAME).items():
             name = f"{kind}/{file_name}"
-            old = known.get(name, Entry(name, None))
-            current[name] = old if old.stamp == seen and not recheck else self._check(old, seen)
+            old = current[name] = known.get(name, Entry(name, None))
+            if old.stamp != seen or recheck:
+                unchecked.append((old, seen))
+
+        def check(old: Entry, seen: Stamp) -> Entry:
+            # A remote artifact's values are checked when they are downloaded.
+            is_new = self.is_remote and not recheck and old.name not in known
+            return self._check(old, seen, keys_only=is_new)
+
+        if self.is_remote and len(unchecked) > 1:
+            with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
+                checked = list(pool.map(check, *zip(*unchecked, strict=True)))
+        else:
+            checked = list(starmap(check, unchecked))
+        current |= {entry.name: entry for entry in checked}
         changed = {name: tuple(e) for name, e in current.items() if e != known.get(name)}
         self._index.put(_space(kind), changed)
         return [current[name] for name in sorted(current)]
@@ -78,11 +94,16 @@ class Catalog:
     def locate(self, kind: str, step_key: str, wanted: Keys) -> Located:
         return locate(self.sound(kind, step_key, "rows"), wanted)
 
-    def add(self, path: Path) -> None:
+    def add(self, path: Place) -> None:
         """Remember an artifact that this process has just written, to spare checking it."""
         name = f"{path.parent.name}/{path.name}"
         entry = self._check(Entry(name, None), stamp_of(path), keys_only=True)
         self._index.put(_space(path.parent.name), {name: tuple(entry)})
+
+    def condemn(self, entry: Entry, problem: str) -> None:
+        """Remember damage that a reader has met, so that the next run makes up for it."""
+        damaged = entry._replace(problem=problem)
+        self._index.put(_space(entry.name.partition("/")[0]), {entry.name: tuple(damaged)})
 
     def remove(self, entry: Entry) -> None:
         path = self.folder / entry.name

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError, suggest
+from tensorprep.storage.catalog import Entry
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.leases import OpenVersion
 from tensorprep.storage.reader import StoredRows, read_params
@@ -91,9 +92,17 @@ class Column:
 
     def _take(self, rows: Positions, epoch: int) -> Batch:
         """Rows as they are stored. Loaders call `_finish` later, on the device."""
-        if self.epochs:
-            rows = self._first_copy[rows] + self._epoch_stride[rows] * (epoch % self.epochs)
-        return self._rows.take(rows)
+        return self._rows.take(self._copies(rows, epoch))
+
+    def _files(self, rows: Positions, epoch: int) -> tuple[Positions, list[Entry]]:
+        """Which of these artifacts holds each row."""
+        located = self._rows.located
+        return located.files[self._copies(rows, epoch)], located.entries
+
+    def _copies(self, rows: Positions, epoch: int) -> Positions:
+        if not self.epochs:
+            return rows
+        return np.asarray(self._first_copy[rows] + self._epoch_stride[rows] * (epoch % self.epochs))
 
     def _finish(self, values: Values) -> Values:
         if self._scale is None or not isinstance(values, Tensor):

@@ -5,15 +5,18 @@ import gzip
 import os
 import re
 import secrets
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, BinaryIO, TypeAlias, cast
+from typing import IO, TypeAlias, cast
 
 from tensorprep.errors import explained
+from tensorprep.storage.remote import RemotePath
+from tensorprep.storage.remote import Stamp as Stamp
 
-Stamp: TypeAlias = tuple[int, int, int, int]
+Place: TypeAlias = Path | RemotePath
 
 TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{16}\.tmp")
 COARSEST_CLOCK_NS = 2 * 10**9  # FAT's
@@ -29,29 +32,38 @@ def stamp(status: os.stat_result) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def listing(folder: Path, pattern: re.Pattern[str]) -> dict[str, Stamp]:
+def listing(folder: Place, pattern: re.Pattern[str]) -> dict[str, Stamp]:
     """The files of a folder whose names fit; none if there is no such folder."""
     found = {}
     with explained(f"read {folder}"):
+        if isinstance(folder, RemotePath):
+            return {
+                n: seen for n, seen in folder.children().items() if seen and pattern.fullmatch(n)
+            }
         for name in filter(pattern.fullmatch, os.listdir(folder) if folder.is_dir() else ()):
             with suppress(FileNotFoundError):  # gc took it just now
                 found[name] = stamp(os.stat(f"{folder}/{name}"))
     return found
 
 
-def subfolders(folder: Path) -> list[str]:
+def subfolders(folder: Place) -> list[str]:
     with explained(f"read {folder}"):
+        if isinstance(folder, RemotePath):
+            return sorted(name for name, seen in folder.children().items() if not seen)
         return sorted(path.name for path in folder.glob("*") if path.is_dir())
 
 
-def stamp_of(path: Path) -> Stamp | None:
+def stamp_of(path: Place) -> Stamp | None:
+    if isinstance(path, RemotePath):
+        with explained(f"read {path}"):
+            return path.stamp()
     try:
         return stamp(path.stat())
     except FileNotFoundError:
         return None
 
 
-def remove(path: Path) -> None:
+def remove(path: Place) -> None:
     with explained(f"remove {path}"):
         path.unlink(missing_ok=True)
 
@@ -64,8 +76,14 @@ def is_settled(seen: Stamp) -> bool:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Place) -> Iterator[IO[bytes]]:
     """Give `path` all that is written, or leave it as it was."""
+    if isinstance(path, RemotePath):
+        with explained(f"write {path}"), tempfile.NamedTemporaryFile() as spool:
+            yield spool
+            spool.flush()
+            path.upload(Path(spool.name))
+        return
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     with explained(f"write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)

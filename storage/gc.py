@@ -8,13 +8,12 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
 from tensorprep.storage.artifact import MAX_BYTES
 from tensorprep.storage.catalog import Entry
-from tensorprep.storage.files import TEMPORARY_NAME, Stamp, listing, remove, stamp_of
+from tensorprep.storage.files import TEMPORARY_NAME, Place, Stamp, listing, remove, stamp_of
 from tensorprep.storage.keys import KEY, Positions, as_keys, find
 from tensorprep.storage.leases import if_unclaimed, leased_keys
 from tensorprep.storage.retention import Live, Retention
@@ -167,7 +166,7 @@ class _Collector:
         if not self._dry_run:
             self._store.catalog.remove(entry)
 
-    def _remove(self, path: Path) -> None:
+    def _remove(self, path: Place) -> None:
         self._done.files_removed += 1
         self._done.bytes_freed += _size(path)
         if not self._dry_run:
@@ -177,7 +176,7 @@ class _Collector:
         return seen is not None and seen[1] <= self._old_enough
 
 
-def _is_claimed(path: Path) -> bool:
+def _is_claimed(path: Place) -> bool:
     with if_unclaimed(path) as is_free:
         return not is_free
 
@@ -186,5 +185,5 @@ def _live_share(entry: Entry, rows: Positions) -> float:
     return len(rows) / len(entry.keys)
 
 
-def _size(path: Path) -> int:
+def _size(path: Place) -> int:
     return (stamp_of(path) or (0,))[0]

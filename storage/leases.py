@@ -1,56 +1,68 @@
-"""Tell gc what is in use. Each claim is a file lock, and so ends with its process."""
+"""Tell gc what is in use. Each claim is a file lock, and so ends with its process.
+
+Object storage has no locks: there a run's claim lapses with time, and a reader makes none.
+"""
 
 import fcntl
 import os
 import re
 import secrets
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import IO, Any, Self
 
 from tensorprep.errors import explained
-from tensorprep.storage.files import listing, remove
+from tensorprep.storage.files import Place, atomic_write, listing, remove
+from tensorprep.storage.remote import RemotePath
 from tensorprep.storage.store import Store
 
 _LEASE_NAME = re.compile(r"[0-9a-f]{16}\.txt")
+_REMOTE_LEASE_NS = 7 * 86400 * 10**9
 
 
 class Lease:
     """A run's claim on the keys of its steps and its version."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._path = store, store.root / "leases" / f"{secrets.token_hex(8)}.txt"
+        self._store, self.path = store, store.root / "leases" / f"{secrets.token_hex(8)}.txt"
         self._held: set[str] = set()
         self._file: IO[bytes] | None = None
 
     def hold(self, keys: Iterable[str]) -> None:
         """Once this returns, gc has either finished or will spare them."""
-        if new := set(keys) - self._held:
-            with self._store.lock(), explained(f"write {self._path}"):
-                if self._file is None:
-                    self._path.parent.mkdir(exist_ok=True)
-                    self._file = self._path.open("xb", buffering=0)
-                    fcntl.flock(self._file, fcntl.LOCK_SH)
-                self._file.write("".join(f"{key}\n" for key in new).encode())
-            self._held |= new
+        if not (new := set(keys) - self._held):
+            return
+        self._held |= new
+        if isinstance(self.path, RemotePath):
+            with atomic_write(self.path) as file:
+                file.write(_lines(self._held))
+            return
+        with self._store.lock(), explained(f"write {self.path}"):
+            if self._file is None:
+                self.path.parent.mkdir(exist_ok=True)
+                self._file = self.path.open("xb", buffering=0)
+                fcntl.flock(self._file, fcntl.LOCK_SH)
+            self._file.write(_lines(new))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            self.path.unlink()
         if self._file:
-            with suppress(OSError):
-                self._path.unlink()
             self._file.close()
 
 
 class OpenVersion:
     """A reader's claim on a version, for as long as this object lives. It writes nothing."""
 
-    def __init__(self, manifest: Path) -> None:
+    def __init__(self, manifest: Place) -> None:
         self._manifest = manifest
+        if isinstance(manifest, RemotePath):
+            return
         with suppress(OSError):  # reading the manifest will tell what is wrong
             weakref.finalize(self, os.close, file := os.open(manifest, os.O_RDONLY))
             fcntl.flock(file, fcntl.LOCK_SH)
@@ -62,19 +74,24 @@ class OpenVersion:
 def leased_keys(store: Store, *, tidy: bool) -> set[str]:
     """Those of the runs in progress. Call it under the store's lock."""
     keys: set[str] = set()
-    for name in listing(store.root / "leases", _LEASE_NAME):
+    for name, seen in listing(store.root / "leases", _LEASE_NAME).items():
         with if_unclaimed(path := store.root / "leases" / name) as is_abandoned:
+            if isinstance(path, RemotePath):
+                is_abandoned = time.time_ns() - seen[1] > _REMOTE_LEASE_NS
             if not is_abandoned:
-                with suppress(FileNotFoundError):  # the run has just ended
-                    keys.update(path.read_text().split())
+                with explained(f"read {path}"), suppress(FileNotFoundError):  # it has just ended
+                    keys.update(path.read_bytes().decode().split())
             elif tidy:
                 remove(path)
     return keys
 
 
 @contextmanager
-def if_unclaimed(path: Path) -> Iterator[bool]:
+def if_unclaimed(path: Place) -> Iterator[bool]:
     """Whether no process has the file locked. If so, none can lock it until the block ends."""
+    if isinstance(path, RemotePath):
+        yield True
+        return
     with explained(f"read {path}"):
         try:
             # NFS grants an exclusive lock only on a file that is open for writing.
@@ -90,3 +107,7 @@ def if_unclaimed(path: Path) -> Iterator[bool]:
         yield is_free
     finally:
         os.close(file)
+
+
+def _lines(keys: set[str]) -> bytes:
+    return "".join(f"{key}\n" for key in keys).encode()

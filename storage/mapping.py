@@ -12,9 +12,13 @@ from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.tensors import unpack_texts
 
 
-def map_artifact(path: Path, size: int, layout: Layout) -> dict[str, Array]:
-    """Its "data" and any "targets". Unlike Python's mmap, torch's holds no file open."""
-    content = torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8).numpy()
+def map_file(path: Path, size: int) -> Array:
+    """Unlike Python's mmap, torch's holds no file open."""
+    return torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8).numpy()
+
+
+def arrays_in(content: Array, layout: Layout) -> dict[str, Array]:
+    """The "data" and any "targets" in an artifact's bytes."""
     arrays = {
         name: np.ndarray(shape, "int16" if dtype == "bfloat16" else dtype, content, start)
         for name, (dtype, shape, start) in layout.items()

@@ -1,7 +1,9 @@
 """Gather one step's rows from memory-mapped artifacts."""
 
+import math
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,64 +11,88 @@ from torch import Tensor
 
 from tensorprep.errors import DamageError, counted, explained, some
 from tensorprep.storage import artifact
-from tensorprep.storage.catalog import Located, locate
+from tensorprep.storage.catalog import Entry, Located, locate
+from tensorprep.storage.downloads import GoneError, cap, fetch
 from tensorprep.storage.files import Stamp, stamp_of
-from tensorprep.storage.keys import Keys, Positions
-from tensorprep.storage.mapping import Scattered, map_artifact
+from tensorprep.storage.keys import Array, Keys, Positions
+from tensorprep.storage.mapping import Scattered, arrays_in, map_file
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Batch, as_batch, to_tensor
 
 _REMEDY = "Run the dataset's pipeline again to rebuild what is lost."
 _SECONDS_TRUSTED = 1
-
-
-class _ReplacedError(Exception):
-    """An artifact is no longer the file that was checked."""
+_TRIES = 20
 
 
 class _Mapped:
     """The artifacts that hold some rows, each mapped when it is first needed."""
 
     def __init__(self, store: Store, located: Located) -> None:
-        self._store, self._located = store, located
+        self._catalog, self.located = store.catalog, located
         self._layout = located.entries[located.files[0]].layout or {}
-        self._names = ["data", "targets"] if "targets" in self._layout else ["data"]
-        self._parts = {name: Scattered(len(located.entries)) for name in self._names}
-        self._is_mapped = np.zeros(len(located.entries), bool)
-        self._stamps: dict[Any, Stamp | None] = {}
+        self._sizes = np.array([entry.size for entry in located.entries])
+        # A mapping keeps its copy on disk. The other half of the cache is for fetching ahead.
+        self._budget = cap() // 2 if store.catalog.is_remote else math.inf
         self._trusted_until = 0.0
+        self._unmap()
 
     def take(self, positions: Positions) -> Batch:
-        files, offsets = self._located.files[positions], self._located.offsets[positions]
-        needed = files if len(files) else self._located.files[:1]
-        if not (is_mapped := self._is_mapped[needed]).all():
-            for file in np.unique(needed[~is_mapped]).tolist():
+        files, offsets = self.located.files[positions], self.located.offsets[positions]
+        needed = files if len(files) else self.located.files[:1]
+        if not self._is_mapped[needed].all():
+            wanted = np.unique(needed)
+            if len(wanted) > 1 and self._sizes[wanted].sum() > self._budget:
+                return self._take_in_halves(positions, files >= wanted[len(wanted) // 2])
+            if (
+                self._sizes[np.union1d(wanted, np.flatnonzero(self._is_mapped))].sum()
+                > self._budget
+            ):
+                self._unmap()
+            for file in wanted[~self._is_mapped[wanted]].tolist():
                 self._map(file)
         if time.monotonic() > self._trusted_until:
             # A mapping outlives a removal, but shows a write in place.
             if any(stamp_of(path) not in (seen, None) for path, seen in self._stamps.items()):
-                raise _ReplacedError
+                raise GoneError
             self._trusted_until = time.monotonic() + _SECONDS_TRUSTED
         arrays = {name: parts.take(files, offsets) for name, parts in self._parts.items()}
         return as_batch(arrays, self._layout)
 
+    def _take_in_halves(self, positions: Positions, is_late: Array) -> Batch:
+        halves = np.flatnonzero(~is_late), np.flatnonzero(is_late)
+        joined = Batch.join([self.take(positions[half]) for half in halves])
+        return joined.take(np.argsort(np.concatenate(halves)))
+
+    def _unmap(self) -> None:
+        names = ["data", "targets"] if "targets" in self._layout else ["data"]
+        self._parts = {name: Scattered(len(self._sizes)) for name in names}
+        self._is_mapped = np.zeros(len(self._sizes), bool)
+        self._stamps: dict[Path, Stamp | None] = {}
+
     def _map(self, file: int) -> None:
-        entry = self._located.entries[file]
-        path, layout = self._store.catalog.folder / entry.name, entry.layout or {}
+        entry = self.located.entries[file]
+        path, layout = self._catalog.folder / entry.name, entry.layout or {}
         if artifact.form(layout) != artifact.form(self._layout):
             raise DamageError(f"The rows in {path} have another shape than their step's others.")
+        content = (
+            self._local(path, entry) if isinstance(path, Path) else fetch(self._catalog, entry)
+        )
+        for name, array in arrays_in(content, layout).items():
+            self._parts[name].add(file, array)
+        self._is_mapped[file] = True
+
+    def _local(self, path: Path, entry: Entry) -> Array:
         with explained(f"read {path}"):
             try:
-                arrays = map_artifact(path, entry.size, layout)
+                content = map_file(path, entry.size)
             except RuntimeError as error:  # torch's word for any trouble with the file
                 if stamp_of(path) == entry.stamp:
                     raise OSError(str(error)) from error
-                raise _ReplacedError from None
+                raise GoneError from None
             if stamp_of(path) != entry.stamp:
-                raise _ReplacedError
-        for name, parts in self._parts.items():
-            parts.add(file, arrays[name])
-        self._stamps[path], self._is_mapped[file] = entry.stamp, True
+                raise GoneError
+        self._stamps[path] = entry.stamp
+        return content
 
 
 class StoredRows:
@@ -74,23 +100,31 @@ class StoredRows:
 
     def __init__(self, store: Store, kind: str, step_key: str, keys: Keys) -> None:
         self._store, self._kind, self._step_key, self._keys = store, kind, step_key, keys
+        self._located: Located | None = None
         self._own = threading.local()  # each thread maps for itself, and so needs no lock
 
     def __reduce__(self) -> Any:
         # A pickled mapping would become a copy of the data in each worker.
         return StoredRows, (self._store, self._kind, self._step_key, self._keys)
 
+    @property
+    def located(self) -> Located:
+        located = self._located = self._located or self._locate()
+        return located
+
     def take(self, positions: Positions) -> Batch:
         """A fresh copy of the rows, which the caller may change."""
-        while True:
-            if not hasattr(self._own, "mapped"):
-                self._own.mapped = _Mapped(self._store, self._locate())
+        for _ in range(_TRIES):
+            mapped: _Mapped | None = getattr(self._own, "mapped", None)
+            if mapped is None or mapped.located is not self._located:
+                mapped = self._own.mapped = _Mapped(self._store, self.located)
             try:
-                batch: Batch = self._own.mapped.take(positions)
-            except _ReplacedError:  # gc merged it, or it was damaged
-                del self._own.mapped
-            else:
-                return batch
+                return mapped.take(positions)
+            except GoneError:  # gc merged it, or it was damaged
+                self._located = None
+        raise DamageError(
+            f"Artifacts in {self._store.root} keep changing. Run `tensorprep verify`."
+        )
 
     def _locate(self) -> Located:
         for _ in range(2):  # a listing made while gc merges files may miss both old and new
@@ -116,6 +150,8 @@ def read_params(store: Store, kind: str, step_key: str) -> tuple[dict[str, Tenso
         except FileNotFoundError:
             raise DamageError(f"{path} is missing. {_REMEDY}") from None
         except DamageError as error:
+            for entry in store.catalog.sound(kind, step_key, "params"):
+                store.catalog.condemn(entry, str(error))
             raise DamageError(f"{path} is damaged: {error}. {_REMEDY}") from error
     data = {name[5:]: to_tensor(a) for name, a in found.arrays.items() if name.startswith("data.")}
     return data, found.metadata

@@ -2,11 +2,10 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tensorprep.errors import DamageError, explained
-from tensorprep.storage.files import atomic_write
+from tensorprep.storage.files import Place, atomic_write
 from tensorprep.storage.keys import digest
 
 
@@ -29,12 +28,12 @@ class Ref:
     run: str
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Place, content: dict[str, Any]) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(content | {"checksum": digest(content)}, indent=1).encode())
 
 
-def read_json(path: Path) -> dict[str, Any] | None:
+def read_json(path: Place) -> dict[str, Any] | None:
     """The checked content of a file from `write_json`, or None if there is no such file."""
     with explained(f"read {path}"):
         try:

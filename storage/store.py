@@ -5,18 +5,29 @@ import os
 import re
 import secrets
 import unicodedata
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from tensorprep.errors import DamageError, UsageError, explained, suggest
 from tensorprep.storage import artifact
 from tensorprep.storage.catalog import Catalog
-from tensorprep.storage.files import atomic_write, cache_folder, listing, locked, remove, subfolders
+from tensorprep.storage.files import (
+    Place,
+    atomic_write,
+    cache_folder,
+    listing,
+    locked,
+    remove,
+    stamp_of,
+    subfolders,
+)
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import digest
 from tensorprep.storage.records import Ref, RunRecord, read_json, write_json
+from tensorprep.storage.remote import RemotePath, checked_url, is_url
 from tensorprep.storage.version import ID_LENGTH, Version
 
 DEFAULT_STORE = ".tensorprep"
@@ -55,37 +66,36 @@ def run_time(run_id: str) -> datetime:
 
 class Store:
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
-        root = os.fspath(root or os.environ.get("TENSORPREP_STORE") or DEFAULT_STORE)
-        if "://" in root:
-            raise UsageError(f"The store must be a folder on this machine, not a URL: {root}")
-        self.root = Path(root).expanduser().resolve()
-        if self.root.is_file():
-            raise UsageError(f"The store {self.root} is a file. Choose a folder with --store.")
+        self.root = _place(os.fspath(root or os.environ.get("TENSORPREP_STORE") or DEFAULT_STORE))
         with explained(f"read {self.root}"), suppress(FileNotFoundError, ValueError, LookupError):
             marker = json.loads((self.root / MARKER).read_bytes())
             artifact.require_known_format(marker["format"], self.root)
         self.index = Index(self._index_path())
         self.catalog = Catalog(self.root / "artifacts", self.index)
 
+    def __reduce__(self) -> Any:
+        return Store, (str(self.root),)  # another machine has its index in another place
+
     def create(self) -> None:
         """Make the store ready for writing."""
         with self.lock():
-            if not (self.root / MARKER).exists():
-                if os.listdir(self.root) == [".lock"]:  # never hide a folder that has other files
+            if not stamp_of(self.root / MARKER):
+                # Never hide a folder that has other files.
+                if isinstance(self.root, Path) and os.listdir(self.root) == [".lock"]:
                     (self.root / ".gitignore").write_text("*\n")
                 with atomic_write(self.root / MARKER) as file:
                     file.write(json.dumps({"format": artifact.FORMAT}).encode())
         self.index.path = self._index_path()
 
     def lock(self) -> AbstractContextManager[None]:
-        """Held while refs change, and while gc works."""
-        return locked(self.root / ".lock")
+        """Held while refs change, and while gc removes files. Object storage has no locks."""
+        return locked(self.root / ".lock") if isinstance(self.root, Path) else nullcontext()
 
     def require_present(self) -> None:
-        if not (self.root / MARKER).exists() and not self.names():
+        if not stamp_of(self.root / MARKER) and not self.names():
             raise UsageError(f"There is no store at {self.root}. Name yours with --store.")
 
-    def folders(self) -> list[Path]:
+    def folders(self) -> list[Place]:
         """All that the store writes into."""
         parents = (self.root / "refs", self.root / "runs")
         own = [parent / name for parent in parents for name in self.names()]
@@ -196,6 +206,7 @@ class Store:
             if old and run.id < old.run <= new_run_id():
                 return False
             self.write_ref(name, LATEST, Ref(run.version, run.id))
+            self._yield_to_newer_runs(name, run.id)
             if old:
                 try:
                     self.run(name, old.run)
@@ -203,25 +214,32 @@ class Store:
                     remove(self.run_path(name, old.run))
             return old is None or old.version != run.version
 
-    def version_path(self, version_id: str) -> Path:
+    def version_path(self, version_id: str) -> Place:
         return self.root / "versions" / f"{version_id}.pt"
 
-    def ref_path(self, name: str, tag: str) -> Path:
+    def ref_path(self, name: str, tag: str) -> Place:
         folder = self.root / "refs" / checked_name(name, "dataset")
         return folder / f"{checked_name(tag, 'version')}.json"
 
-    def run_path(self, name: str, run_id: str) -> Path:
+    def run_path(self, name: str, run_id: str) -> Place:
         return self._runs(name) / f"{run_id}.json"
 
-    def _runs(self, name: str) -> Path:
+    def _yield_to_newer_runs(self, name: str, run_id: str) -> None:
+        """Without a lock, this run's ref may have landed on that of a later one."""
+        while self.catalog.is_remote and run_id < (newest := self.run_ids(name)[0]) <= new_run_id():
+            self.write_ref(name, LATEST, Ref(self.run(name, newest).version, newest))
+            run_id = newest
+
+    def _runs(self, name: str) -> Place:
         return self.root / "runs" / checked_name(name, "dataset")
 
     def _index_path(self) -> Path | None:
-        if not (self.root / MARKER).exists():
-            return None
-        path = self.root / "index.sqlite"
-        if os.access(self.root, os.W_OK) and (not path.exists() or os.access(path, os.W_OK)):
-            return path
+        if isinstance(self.root, Path):
+            if not (self.root / MARKER).exists():
+                return None
+            path = self.root / "index.sqlite"
+            if os.access(self.root, os.W_OK) and (not path.exists() or os.access(path, os.W_OK)):
+                return path
         cache = cache_folder()
         try:
             cache.mkdir(parents=True, exist_ok=True)
@@ -230,7 +248,16 @@ class Store:
         return cache / f"{digest(str(self.root))}.sqlite"
 
 
-def _stems(folder: Path, pattern: str, suffix: str) -> list[str]:
+def _place(root: str) -> Place:
+    if is_url(root):
+        return RemotePath(checked_url(root))
+    path = Path(root.removeprefix("file://")).expanduser().resolve()
+    if path.is_file():
+        raise UsageError(f"The store {path} is a file. Choose a folder with --store.")
+    return path
+
+
+def _stems(folder: Place, pattern: str, suffix: str) -> list[str]:
     names = listing(folder, re.compile(rf"(?:{pattern})\.{suffix}"))
     return sorted(name.rpartition(".")[0] for name in names)
 

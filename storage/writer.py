@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata as distributions
-from pathlib import Path
 from typing import IO, Any, Literal
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from tensorprep.errors import UsageError
 from tensorprep.storage import artifact
-from tensorprep.storage.files import atomic_write
+from tensorprep.storage.files import Place, atomic_write
 from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, as_bytes
 from tensorprep.storage.ptfile import leaves
 from tensorprep.storage.store import Store
@@ -134,7 +133,7 @@ def _write_step(
     store.catalog.add(path)
 
 
-def _write(path: Path, content: dict[str, Any], keys: Keys, facts: dict[str, Any]) -> None:
+def _write(path: Place, content: dict[str, Any], keys: Keys, facts: dict[str, Any]) -> None:
     content = content | {"keys": to_tensor(as_bytes(keys).reshape(-1, KEY_BYTES))}
     metadata = common_facts(content["data"]) | facts
     tensors = {name: (dtype_name(tensor), to_array(tensor)) for name, tensor in leaves(content)}

@@ -23,7 +23,7 @@ def compute_rows(context: Context, work: Work) -> None:
     """Store a step's output for some rows. What is finished is kept, whatever happens."""
     node, ledger = work.node, context.ledger
     with _accounted(context, node):
-        work = _without_rejected(context, work)
+        work = without_rejected(context, work)
         if node.view:
             if not node.fit and not context.store.catalog.sound(node.kind, node.key, "params"):
                 write_params(
@@ -87,7 +87,7 @@ def _count(context: Context, producer: Producer, done: Work) -> None:
             context.ledger.add(node.name, done.keys(node))
 
 
-def _without_rejected(context: Context, work: Work) -> Work:
+def without_rejected(context: Context, work: Work) -> Work:
     rejected = as_keys(key for load in context.loads for key in context.ledger.rejected(load.key))
     return work[np.less(find(work.source.keys[work.rows], rejected), 0)]
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from tensorprep.errors import UsageError
 from tensorprep.storage.files import atomic_write
 from tensorprep.storage.keys import Array
+from tensorprep.storage.remote import is_url
 from tensorprep.storage.tensor_files import save
 from tensorprep.storage.version import SPLITS
 from tensorprep.tasks.loaders.data import Data
@@ -27,6 +28,8 @@ def export(
     data: Data, out: str, column: str | None, file_format: str | None, epoch: int
 ) -> dict[str, Any]:
     """`out` is a file, or a folder to name one in."""
+    if is_url(out):
+        raise UsageError("Export to a file on this machine, and upload that.")
     column = column or data._one_column("export")
     shape, path = list(data[column].shape), Path(out).expanduser()
     named = next((name for name in _WRITERS if path.name.lower().endswith(f".{name}")), None)
@@ -35,7 +38,10 @@ def export(
         path /= f"{data.name}_{column}_{size}_{datetime.now():%Y%m%d-%H%M%S}.{file_format}"
     if (file_format := file_format or named or path.suffix) not in _WRITERS:
         raise UsageError(f"Cannot export as '{file_format}'. Choose from: {', '.join(_WRITERS)}.")
-    if path.resolve().is_relative_to(data._store.root) or str(path.resolve()) == data._run.source:
+    if (
+        path.resolve().is_relative_to(str(data._store.root))
+        or str(path.resolve()) == data._run.source
+    ):
         raise UsageError(f"{path} is in the store, or is the source. Export to another place.")
     splits: _Splits = {}
     for split in (split for split in SPLITS if split in data.splits):

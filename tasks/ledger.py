@@ -2,9 +2,18 @@
 
 import threading
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import Keys, as_keys
+
+
+@dataclass(frozen=True)
+class Receipt:
+    computed: dict[str, bytes]
+    rejected: dict[str, dict[bytes, str]]
+    seconds: dict[str, float]
+    notices: dict[str, int]
 
 
 class Ledger:
@@ -38,6 +47,21 @@ class Ledger:
         """The reason for each row key that a step has rejected, in this run or an earlier one."""
         with self._lock:
             return (self._index.get("rejected", step_key) or {}) | self._rejected[step_key]
+
+    def receipt(self) -> Receipt:
+        """What a task in another process has done, for the run's own ledger."""
+        computed = {step: b"".join(parts) for step, parts in self._computed.items()}
+        return Receipt(computed, dict(self._rejected), dict(self.seconds), dict(self.notices))
+
+    def absorb(self, receipt: Receipt) -> None:
+        for step, keys in receipt.computed.items():
+            self.add(step, as_keys([keys]))
+        for step, seconds in receipt.seconds.items():
+            self.seconds[step] += seconds
+        for step_key, reasons in receipt.rejected.items():
+            self._rejected[step_key] |= reasons
+        self.notices.update(receipt.notices)
+        self.remember_rejections()
 
     def remember_rejections(self) -> None:
         steps = [step_key for step_key, rows in list(self._rejected.items()) if rows]

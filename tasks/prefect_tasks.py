@@ -15,14 +15,14 @@ RETRY_DELAYS = [1.0, 2.0, 4.0]
 def task(kind: str, title: str, state_name: str = "Completed") -> Task[..., Any]:
     """A task that calls the function given to it. Prefect walks through data, but not that."""
 
-    def perform(body: Callable[[], None]) -> State[Any]:
+    def perform(body: Callable[[], object]) -> State[Any]:
         try:
-            body()
+            result = body()
         except TransientError:
             raise  # only a raised error is retried
         except TensorprepError as error:
             return state_of(error)
-        return Completed(name=state_name, message=title)  # the log then says which task ended
+        return Completed(name=state_name, message=title, data=result)  # the log shows the title
 
     return Task(
         perform,

@@ -24,6 +24,7 @@ def run(
     text: str | None = None,
     device: str = "auto",
     workers: int | None = None,
+    runner: Any = None,
     refit: bool = False,
     quiet: bool = False,
 ) -> Run:
@@ -45,6 +46,7 @@ def run(
         text=text,
         device=str(device),
         workers=workers,
+        runner=runner,
         refit=refit,
     )
     job, console = Job(target, options), make_console(stderr=True, quiet=quiet)

@@ -43,7 +43,7 @@ class Fingerprint:
         self._words: set[str] = set()  # names and texts, any of which may select an attribute
         try:
             self.digest = digest(
-                [self._hash(root), self._attributes(), self._texts(), self._environment()]
+                [self._hash(root), self._attributes(), self._texts(), self.environment()]
             )
         except RecursionError:
             raise UnhashableError("it reaches values that are nested too deeply") from None
@@ -156,10 +156,19 @@ class Fingerprint:
     def _texts(self) -> Any:
         return {name: syntax.module_digest(path) for name, path in self._files.items()}
 
-    def _environment(self) -> Any:
-        if not self._words & {"environ", "getenv"}:
-            return {}
-        return {name: ascii(value) for name, value in os.environ.items() if name in self._words}
+    def environment(self) -> dict[str, str]:
+        return {name: ascii(os.environ[name]) for name in self.variables() if name in os.environ}
+
+    def variables(self) -> list[str]:
+        """Those of the environment that the code may read."""
+        is_read = self._words & {"environ", "getenv"}
+        return sorted(word for word in self._words if word.isidentifier()) if is_read else []
+
+    def own_modules(self) -> tuple[list[str], dict[str, ModuleType]]:
+        """The names of all the user's that were met, and those that code holds or imports."""
+        home = sys.modules.get(self._home)
+        homes = [self._home] if home and self._is_users(vars(home)) else []
+        return [*homes, *self._files, *self._modules], self._modules
 
     def _note_file(self, scope: Scope) -> None:
         name, path = scope.get("__name__", ""), scope.get("__file__")

@@ -1,15 +1,15 @@
 """The user's code as a step holds it: keyed, and called under the conditions of that key."""
 
-import copy
 import inspect
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from tensorprep.errors import SourceChangedError, UsageError
+from tensorprep.errors import SourceChangedError, UsageError, some
 from tensorprep.storage.files import Stamp, stamp
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import digest
@@ -17,14 +17,18 @@ from tensorprep.storage.memo import file_digest
 from tensorprep.tasks.code.decorator import MARK
 from tensorprep.tasks.code.fingerprint import Fingerprint
 from tensorprep.tasks.code.modules import modules_in
+from tensorprep.tasks.code.shipping import pack, unpack
 from tensorprep.tasks.code.values import UnhashableError
 from tensorprep.tasks.sources.walk import walk
 
 # A step may fill a cache, or load its model on first use. That makes it no other step.
 _before_running: dict[str, str] = {}
+_SHIPPED = ("_packed", "_hashes", "_step", "_paths")
 
 
 class OwnCode:
+    _packed: bytes | None
+
     def __init__(
         self,
         step: str,
@@ -44,8 +48,31 @@ class OwnCode:
         self._paths += [beside / Path(path).expanduser() for path in marked.get("files", ())]
         self._look()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker: the code by value, and what its key says of files and variables."""
+        if self._packed is None:
+            found, live = self._found, (self.target, self.arguments, self._networks)
+            try:
+                self._packed = pack(live, *found.own_modules())
+            except Exception as error:  # each class refuses in its own way
+                raise UsageError(
+                    f"The step '{self._step}' cannot be sent to a worker: {error}. Open or build "
+                    "that inside the function."
+                ) from error
+            self._hashes = (
+                digest(found.environment()),
+                found.variables(),
+                self._files_digest(Index(None)),
+            )
+        return {name: vars(self)[name] for name in _SHIPPED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _stamps=None)
+        (self.target, self.arguments, self._networks), self._imported = unpack(state["_packed"])
+
     def as_it_is_now(self) -> Self:
-        other = copy.copy(self)
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
         other._look()
         return other
 
@@ -55,15 +82,14 @@ class OwnCode:
         if self._version is not None:
             params["version"] = str(self._version)
         if self._paths:
-            listings = (walk(path).files for path in self._paths)
-            params["files"] = digest(
-                [[[f.id, file_digest(index, Path(f.path))] for f in files] for files in listings]
-            )
+            params["files"] = self._files_digest(index)
         return params
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """With each network in eval mode, and the declared files as they were hashed."""
+        if self._stamps is None:
+            self._settle_in()
         modes = [(network, network.training) for network in self._networks]
         try:
             for network in self._networks:
@@ -82,10 +108,29 @@ class OwnCode:
             _before_running[self._fingerprint().digest] = self.digest
 
     def _look(self) -> None:
-        self._stamps = self._file_stamps()
-        found = self._fingerprint()
+        self._stamps: list[Stamp] | None = self._file_stamps()
+        self._found = found = self._fingerprint()
         self._networks = found.networks
+        self._packed = None
         self.digest = _before_running.get(found.digest, found.digest)
+
+    def _settle_in(self) -> None:
+        """On a worker, whose files and environment must be those that the key stands for."""
+        self._stamps = self._file_stamps()
+        variables, names, files = self._hashes
+        here = {name: ascii(os.environ[name]) for name in names if name in os.environ}
+        if (digest(here), self._files_digest(Index(None))) != (variables, files):
+            raise UsageError(
+                f"A worker has other files or environment variables than those that the step "
+                f"'{self._step}' reads here ({some(map(str, [*self._paths, *here]))}). Match them."
+            )
+        sys.modules.update(self._imported)  # for imports inside functions
+
+    def _files_digest(self, index: Index) -> str:
+        listings = (walk(path).files for path in self._paths)
+        return digest(
+            [[[f.id, file_digest(index, Path(f.path))] for f in files] for files in listings]
+        )
 
     def _fingerprint(self) -> Fingerprint:
         root = [self.target, dict(sorted(self.arguments.items()))]

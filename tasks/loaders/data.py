@@ -20,6 +20,7 @@ from tensorprep.storage.tensors import Values
 from tensorprep.storage.version import SPLITS
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.loader import Loader
+from tensorprep.tasks.loaders.locality import Locality
 from tensorprep.tasks.loaders.sampler import EpochSampler
 from tensorprep.tasks.sources.scan import sample_keys
 from tensorprep.tasks.sources.texts import clean_text
@@ -143,7 +144,14 @@ class Data:
         seed = settings["seed"] if seed is None else seed
         classes = self._classes_of(split) if balanced else None
         options["sampler"] = EpochSampler(
-            len(dataset), shuffle, seed, classes, rank, ranks, pad=is_training
+            len(dataset),
+            shuffle,
+            seed,
+            classes,
+            rank,
+            ranks,
+            is_training,
+            locality=Locality(dataset, ranks),
         )
         return Loader(dataset, **options)
 

@@ -13,9 +13,10 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, default_collate
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.keys import Positions
+from tensorprep.storage.keys import Positions, digest
 from tensorprep.storage.tensor_files import File, load, save
 from tensorprep.tasks.loaders.dataset import RowDataset, WholeBatches
+from tensorprep.tasks.loaders.locality import fetched_ahead
 from tensorprep.tasks.loaders.sampler import EpochSampler
 
 _PASSED_ON = (
@@ -88,6 +89,10 @@ class Loader(DataLoader[Any]):
             batches = map(engine.dataset.__getitems__, draws)  # nothing is left for torch to do
         else:
             batches = iter(engine)
+        if self._rows._store.catalog.is_remote and isinstance(self.sampler, EpochSampler):
+            size = self.batch_size or 1
+            order = self.sampler.order()[draws.skip * size :]
+            batches = fetched_ahead(self._rows, order, size, self.epoch, batches)
         return self._one_pass(batches, draws, self.epoch, draws.skip, is_unfinished)
 
     def set_epoch(self, epoch: int) -> None:
@@ -139,8 +144,11 @@ class Loader(DataLoader[Any]):
                 "Only the loader's own order can be resumed. Use `seed=` in place of `sampler`, "
                 "`batch_sampler`, `generator` and `in_order=False`."
             )
+        # A shard-aware order also depends on the cache's size, and on what gc has merged.
+        shards = sampler.shuffle and sampler.locality and sampler.locality.shards(0)
         return {
             "version": self._rows.version,
+            "shards": digest(shards[1], shards[0]) if shards else None,
             "balanced": sampler.classes is not None,
             "batch_size": self.batch_size,
         } | {name: getattr(sampler, name) for name in ("rows", "shuffle", "seed", "ranks")}

@@ -8,6 +8,7 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from tensorprep.storage.keys import Positions, scramble
+from tensorprep.tasks.loaders.locality import Locality
 
 
 @dataclass(eq=False)
@@ -20,6 +21,7 @@ class EpochSampler(Sampler[int]):
     ranks: int = 1
     pad: bool = False  # repeat a few rows, so that every rank takes as many steps
     epoch: int = 0
+    locality: Locality | None = None
 
     def __len__(self) -> int:
         return len(range(self.rank, self._total, self.ranks))
@@ -30,6 +32,8 @@ class EpochSampler(Sampler[int]):
 
     def order(self) -> Positions:
         order = np.arange(self.rows) if self.classes is None else self._balanced(self.classes)
+        if self.shuffle and self.locality and (shards := self.locality.shards(self.epoch)):
+            return self._by_shard(order, *shards)
         if self.shuffle:
             order = order[self._permutation(self.rows, "order")]
         return np.resize(order, self._total)[self.rank :: self.ranks]
@@ -44,6 +48,19 @@ class EpochSampler(Sampler[int]):
     def _permutation(self, length: int, purpose: str) -> Positions:
         numbers = np.arange(length, dtype=np.uint64)
         return np.argsort(scramble(numbers, purpose, self.seed, self.epoch))
+
+    def _by_shard(self, draws: Positions, files: Positions, at_once: int) -> Positions:
+        """Shuffle the artifacts, and then the rows of a few at a time."""
+        if self.ranks > 1:  # a stretch of rows each, whatever layout each rank has seen
+            shift = int(self._permutation(self.rows, "stretch")[0])
+            start = sum(len(range(rank, self._total, self.ranks)) for rank in range(self.rank))
+            draws = np.resize(np.roll(np.sort(draws), shift), self._total)[
+                start : start + len(self)
+            ]
+        draws = draws[self._permutation(len(draws), "order")]
+        used, own = np.unique(files[draws], return_inverse=True)
+        turns = self._permutation(len(used), "shards") // at_once
+        return draws[np.argsort(turns[own], kind="stable")]
 
     def _balanced(self, classes: Positions) -> Positions:
         """Classes take turns; a small one repeats its rows only after using them all."""

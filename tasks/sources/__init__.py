@@ -10,6 +10,7 @@ from tensorprep.errors import UsageError, counted, suggest
 from tensorprep.storage.index import Index
 from tensorprep.tasks.code.modules import import_reference
 from tensorprep.tasks.sources import array_files, cifar, custom, images, tables, texts
+from tensorprep.tasks.sources.remote import list_objects, mirror
 from tensorprep.tasks.sources.scan import Scan
 from tensorprep.tasks.sources.spec import SourceSpec
 from tensorprep.tasks.sources.walk import File, walk
@@ -29,11 +30,16 @@ def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
         from tensorprep.tasks.sources.memory import scan_memory
 
         return scan_memory(source.data, source)
-    if not source.path.exists():
+    listing = list_objects(source.url) if source.url else None
+    if source.url and listing:
+        if listing.files and (source.type or _kind_of(source, listing.files)) != "images":
+            copy = {"path": mirror(source.url, listing.files, index), "url": None}
+            return scan_source(source.model_copy(update=copy), index, code_folder)
+    elif not source.path.exists():
         raise UsageError(f"The source {source.path} does not exist. Check the path.")
     if source.type and ":" in source.type:
         return custom.scan_with(import_reference(source.type, code_folder), source)
-    listing = walk(source.path)
+    listing = listing or walk(source.path)
     kind = source.type or _kind_of(source, listing.files)
     if kind in custom.registered:
         return custom.scan_with(custom.registered[kind][0], source)
@@ -50,8 +56,8 @@ def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
         others = f", only {counted(len(listing.files), 'other file')}" if listing.files else ""
         others = "; it is empty" if source.path.is_file() and kind == "text" else others
         raise UsageError(
-            f"The source {source.path} holds no data that tensorprep reads{others}. Point it at "
-            "images, arrays, tables or text files, or set the source's `type:`."
+            f"The source {source.place} holds no data that tensorprep reads{others}. "
+            "Point it at images, arrays, tables or text files, or set the source's `type:`."
         )
     scan.ignored += listing.ignored + len(listing.files) - len(files)
     scan.rejected += listing.rejected

@@ -1,6 +1,7 @@
 """A folder of image files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,9 @@ from tensorprep.errors import SourceChangedError, explained
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import Positions, as_keys
 from tensorprep.storage.memo import FileMemo, hash_file
+from tensorprep.storage.remote import TRANSFERS_AT_ONCE, RemotePath, is_url
 from tensorprep.tasks.sources.layout import read_layout
+from tensorprep.tasks.sources.remote import ImageFacts, examine_images
 from tensorprep.tasks.sources.scan import Rejection, Scan
 from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
 from tensorprep.tasks.sources.walk import File
@@ -29,8 +32,15 @@ _NOT_AN_IMAGE = "it is not an image in a supported format"
 class FileBytes:
     paths: Sequence[str]
 
+    def of(self, positions: Positions) -> "FileBytes":
+        return FileBytes([self.paths[position] for position in positions])
+
     def __call__(self, positions: Positions) -> list[bytes]:
-        return [_read(self.paths[position]) for position in positions]
+        paths = [self.paths[position] for position in positions]
+        if len(paths) < 2 or not is_url(paths[0]):
+            return [*map(_read, paths)]
+        with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
+            return list(pool.map(_read, paths))
 
 
 @dataclass
@@ -65,31 +75,43 @@ def scan(source: SourceSpec, files: list[File], index: Index) -> Scan:
 
 def sort_files(files: Sequence[File], source: SourceSpec, index: Index) -> Sorted:
     found = Sorted([], [], [])
+    wanted = [file for file in files if file.suffix not in _SKIPPED_SUFFIXES]
+    found.ignored = len(files) - len(wanted)
+    for file, facts in _examined(wanted, source, index):
+        if facts is None and file.suffix not in IMAGE_SUFFIXES:
+            found.ignored += 1
+        elif facts is None:
+            reason = _NOT_AN_IMAGE if file.status.st_size else "the file is empty"
+            found.rejected.append((file.id, reason))
+        elif facts[1] > source.max_pixels:
+            found.rejected.append((file.id, oversized(facts[1], source.max_pixels)))
+        else:
+            found.images.append(file)
+            found.keys.append(facts[0])
+    return found
+
+
+def _examined(
+    files: list[File], source: SourceSpec, index: Index
+) -> Iterator[tuple[File, ImageFacts]]:
+    """Less those that were removed since the listing."""
+    if source.url:
+        facts = examine_images(source.url, files, index)
+        yield from ((file, facts[file.path]) for file in files if file.path in facts)
+        return
     with FileMemo(index, "images", source.path, _examine) as examine:
         for file in files:
-            suffix = file.suffix
             try:
-                facts = None if suffix in _SKIPPED_SUFFIXES else examine(file.path, file.status)
-            except FileNotFoundError:  # removed since the listing
+                yield file, examine(file.path, file.status)
+            except FileNotFoundError:
                 continue
-            if facts is None and suffix not in IMAGE_SUFFIXES:
-                found.ignored += 1
-            elif facts is None:
-                reason = _NOT_AN_IMAGE if file.status.st_size else "the file is empty"
-                found.rejected.append((file.id, reason))
-            elif facts[1] > source.max_pixels:
-                found.rejected.append((file.id, oversized(facts[1], source.max_pixels)))
-            else:
-                found.images.append(file)
-                found.keys.append(facts[0])
-    return found
 
 
 def oversized(pixels: int, limit: int) -> str:
     return f"it has {pixels:,} pixels, over the limit of {limit:,} (the source's `max_pixels`)"
 
 
-def _examine(path: str) -> tuple[bytes, int] | None:
+def _examine(path: str) -> ImageFacts:
     """An image's key and its number of pixels."""
     from tensorprep.tasks.sources.image_files import count_pixels  # a rerun needs no Pillow
 
@@ -107,6 +129,6 @@ def _examine(path: str) -> tuple[bytes, int] | None:
 def _read(path: str) -> bytes:
     with explained(f"read {path}"):
         try:
-            return Path(path).read_bytes()
+            return (RemotePath(path) if is_url(path) else Path(path)).read_bytes()
         except FileNotFoundError:
             raise SourceChangedError(f"{path} was removed during the run.") from None

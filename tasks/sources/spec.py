@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt, StrictBool, field_validator, model_vali
 from pydantic.json_schema import SkipJsonSchema
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.remote import checked_url, is_url
 from tensorprep.tasks.settings import Settings
 
 NO_LABELS = "none"
@@ -35,6 +36,7 @@ _SETTINGS_BY_KIND = {
 
 class SourceSpec(Settings):
     path: Path = Field(Path(), description="A data folder or file.")
+    url: str | None = Field(None, description="Where a `path` that is a URL is kept.")
     data: SkipJsonSchema[Any] = Field(None, exclude=True, repr=False)  # in place of a path
     type: str | None = Field(None, description="images, arrays, cifar, table, text or your own.")
     options: dict[str, Any] = Field({}, description="Arguments for a reader of your own.")
@@ -67,6 +69,10 @@ class SourceSpec(Settings):
     sheet: str | None = None
     missing: list[str] = Field([], description="More words that stand for a missing number.")
 
+    @property
+    def place(self) -> str:
+        return self.url or str(self.path)
+
     def named_columns(self) -> list[str]:
         labels = [self.label] if isinstance(self.label, str) else self.label or []
         titles = [*labels, *(getattr(self, role) for role in _COLUMN_ROLES)]
@@ -78,19 +84,19 @@ class SourceSpec(Settings):
 
     def require_only_settings_for(self, kind: str) -> None:
         """A setting that is silently of no effect would hide a misread source."""
-        given = set(self.model_dump(exclude_defaults=True)) - {"path", "type", "classes"}
+        given = set(self.model_dump(exclude_defaults=True)) - {"path", "url", "type", "classes"}
         if self.label == NO_LABELS or kind in ("table", "cifar"):
             given.discard("label")
         if unused := sorted(given - _SETTINGS_BY_KIND[kind]):
             raise UsageError(
-                f"{self.path} is read as {kind}, for which `{unused[0]}` has no meaning. "
+                f"{self.place} is read as {kind}, for which `{unused[0]}` has no meaning. "
                 "Remove that setting, point at another file, or set the source's `type:`."
             )
 
     @classmethod
     def from_shorthand(cls, given: Any) -> Any:
         if isinstance(given, str | os.PathLike):
-            return {"path": given}
+            given = {"path": given}
         if given is None or isinstance(given, cls):
             return given
         # A dict of arrays or of datasets is data; settings name a path, or have a word in them.
@@ -98,7 +104,12 @@ class SourceSpec(Settings):
             set(given) <= {"data", "classes", "options"}
             or any(isinstance(value, str | os.PathLike) for value in given.values())
         )
-        return given if is_settings else {"data": given}
+        if not is_settings:
+            return {"data": given}
+        if isinstance(url := given.get("url") or given.get("path"), str) and "://" in url:
+            local = {"path": url.removeprefix("file://"), "url": None}
+            return given | ({"path": ".", "url": checked_url(url)} if is_url(url) else local)
+        return given
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
@@ -117,9 +128,9 @@ class SourceSpec(Settings):
 
     @field_validator("path", mode="before")
     @classmethod
-    def _refuse_urls(cls, path: Any) -> Any:
-        if isinstance(path, str) and (not path.strip() or "://" in path):
-            raise ValueError(f"must be a folder or file on this machine, not {path!r}")
+    def _not_blank(cls, path: Any) -> Any:
+        if isinstance(path, str) and not path.strip():
+            raise ValueError("must be a folder, a file or a URL, but is empty")
         return path
 
     @field_validator("classes")

@@ -47,9 +47,9 @@ def walk(root: Path) -> Listing:
             names = os.listdir(folder)
             if prefix and MARKER in names:  # a store, which must not count as it grows
                 continue
-            for name, text in _texts(names).items():
+            for name, text in distinct_texts(names).items():
                 path = f"{folder}/{name}"
-                if name.startswith(".") or name in _SYSTEM_NAMES:
+                if is_hidden(name):
                     listing.ignored += not os.path.exists(f"{path}/{MARKER}")
                     continue
                 try:
@@ -70,6 +70,10 @@ def walk(root: Path) -> Listing:
     return listing
 
 
+def is_hidden(name: str) -> bool:
+    return not name or name.startswith(".") or name in _SYSTEM_NAMES
+
+
 def text_of(name: str) -> str:
     """A file name as composed Unicode, with bytes that are not UTF-8 spelled out."""
     if name.isascii():
@@ -77,7 +81,7 @@ def text_of(name: str) -> str:
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
-def _texts(names: list[str]) -> dict[str, str]:
+def distinct_texts(names: list[str]) -> dict[str, str]:
     texts = {name: text_of(name) for name in names}
     if len(set(texts.values())) < len(texts):
         # Linux lets both spellings of one name stand side by side; each needs its own id.

@@ -61,6 +61,13 @@ class Node:
         return self.kind == "load" and self.extras["dtype"] == "uint8"
 
     @property
+    def wants_accelerator(self) -> bool:
+        """Whether it, or a step that runs inside its task, has a use for one."""
+        is_model = self.kind == "embed" and self.params["precision"] != "int8"
+        above = self.parent and not self.parent.stores_rows and self.parent.wants_accelerator
+        return is_model or "device" in self.extras.get("asks", ()) or bool(above)
+
+    @property
     def reads_table(self) -> bool:
         return self.parent is self.root and self.root.extras["modality"] == "table"
 

@@ -9,7 +9,7 @@ Dataset = Annotated[str, Argument(metavar="NAME[@VERSION]", help="A dataset in t
 Store = Annotated[
     str | None,
     Option(
-        metavar="FOLDER",
+        metavar="FOLDER|URL",
         help="Default: the pipeline's `store:`, else $TENSORPREP_STORE, else ./.tensorprep.",
     ),
 ]
@@ -20,5 +20,6 @@ Label = Annotated[str | None, Option(metavar="COLUMN", help="The label column, o
 Text = Annotated[str | None, Option(metavar="COLUMN", help="The column of texts to embed.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, mps or xpu.")]
 Workers = Annotated[int | None, Option(help="Threads to compute on. Default: one for each core.")]
+Runner = Annotated[str | None, Option(help="local, dask, or the address of a Dask scheduler.")]
 Refit = Annotated[bool, Option("--refit", help="Fit frozen statistics again.")]
 UnusedStore = Annotated[str | None, Option(hidden=True)]  # every command accepts --store

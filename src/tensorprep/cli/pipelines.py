@@ -26,6 +26,7 @@ def run(
     text: o.Text = None,
     device: o.Device = "auto",
     workers: o.Workers = None,
+    runner: o.Runner = None,
     refit: o.Refit = False,
     store: o.Store = None,
     as_json: o.Json = False,
@@ -39,6 +40,7 @@ def run(
         text=text,
         device=device,
         workers=workers,
+        runner=runner,
         refit=refit,
     )
     try:
@@ -57,6 +59,7 @@ def plan(
     text: o.Text = None,
     device: o.Device = "auto",
     workers: o.Workers = None,
+    runner: o.Runner = None,
     refit: o.Refit = False,
     store: o.Store = None,
     as_json: o.Json = False,
@@ -72,6 +75,7 @@ def plan(
             text=text,
             device=device,
             workers=workers,
+            runner=runner,
             refit=refit,
         )
     emit(summary, as_json, print_summary)

@@ -56,6 +56,7 @@ def serve(
     text: o.Text = None,
     device: o.Device = "auto",
     workers: o.Workers = None,
+    runner: o.Runner = None,
     port: Port = None,
     store: o.Store = None,
     as_json: o.Json = False,
@@ -65,7 +66,14 @@ def serve(
 
     make_schedule(cron, every, timezone)
     options = Options(
-        store=store, name=name, model=model, label=label, text=text, device=device, workers=workers
+        store=store,
+        name=name,
+        model=model,
+        label=label,
+        text=text,
+        device=device,
+        workers=workers,
+        runner=runner,
     )
     job = Job(target, options)
     make_plan(job)  # a mistake should show now, and not at two in the morning

@@ -1,0 +1,68 @@
+"""Read data that outgrows the cache or the memory a few artifacts at a time, and ahead."""
+
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from tensorprep.storage.catalog import Entry
+from tensorprep.storage.downloads import cap, fetch
+from tensorprep.storage.keys import Positions
+from tensorprep.tasks.loaders.dataset import RowDataset
+
+_DOWNLOADS_AT_ONCE = 2
+
+
+class Locality:
+    def __init__(self, dataset: RowDataset, ranks: int) -> None:
+        self._dataset = dataset
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        # Ranks must agree on it, and their machines may differ in memory.
+        limits = [cap()] * dataset._store.catalog.is_remote + [memory] * (ranks == 1)
+        self.room = min(limits, default=None)
+
+    def shards(self, epoch: int) -> tuple[Positions, int] | None:
+        """Each row's artifact, and how many to mix at a time; None if all fit at once."""
+        if self.room is None:
+            return None
+        columns = [column._files(self._dataset._rows, epoch) for column in self._dataset._columns]
+        sizes = [
+            np.array([entry.size for entry in entries])
+            * (np.bincount(files, minlength=len(entries)) > 0)
+            for files, entries in columns
+        ]
+        total = sum(int(own.sum()) for own in sizes)
+        if total <= self.room // 2:
+            return None
+        largest = int(np.argmax([own.sum() for own in sizes]))
+        at_once = np.count_nonzero(sizes[largest]) * (self.room // 4) // total
+        return columns[largest][0], max(int(at_once), 1)
+
+
+def fetched_ahead(
+    dataset: RowDataset, order: Positions, batch_size: int, epoch: int, batches: Iterator[Any]
+) -> Iterator[Any]:
+    """`batches`, while a quarter of the cache fills with the artifacts that they need next."""
+    needs = []
+    for column in dataset._columns:
+        files, entries = column._files(dataset._rows[order], epoch)
+        used, first = np.unique(files, return_index=True)
+        needs += [(at // batch_size, entries[file]) for at, file in zip(first, used, strict=True)]
+    waiting = deque(sorted(needs, key=lambda need: need[0]))
+    ahead: list[tuple[int, Entry]] = []
+    room, pool = cap() // 4, ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+    try:
+        for number, batch in enumerate(batches):
+            ahead = [need for need in ahead if need[0] > number]
+            while waiting and waiting[0][0] <= number:
+                waiting.popleft()
+            while waiting and sum(entry.size for _, entry in [*ahead, waiting[0]]) <= room:
+                ahead.append(waiting.popleft())
+                # A failure is left for the reader to meet, which can explain it.
+                pool.submit(fetch, dataset._store.catalog, ahead[-1][1])
+            yield batch
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

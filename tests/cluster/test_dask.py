@@ -1,0 +1,135 @@
+import os
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from prefect.task_runners import ProcessPoolTaskRunner
+
+import tensorprep as tp
+from tensorprep.flows import dask_crew
+from tests.cluster.services import HOST, dask_cluster, free_ports
+from tests.helpers import (
+    artifacts,
+    assert_same,
+    cli_json,
+    computed,
+    eventually,
+    small,
+    write_photos,
+)
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def cluster(s3, tmp_path_factory):
+    """Its second worker claims to have a GPU."""
+    envs = {}, {"DASK_DISTRIBUTED__WORKER__RESOURCES__GPU": "1", "GAIN": "3"}
+    with dask_cluster(tmp_path_factory.mktemp("dask"), envs) as running:
+        yield running
+
+
+def test_flowers_from_s3_to_s3(run, server, s3, bucket, cluster, real_data):
+    s3.files.put(str(real_data / "flowers"), f"{bucket}/flowers", recursive=True, batch_size=8)
+    store = f"{bucket}/store"
+    distant = run(f"{bucket}/flowers", store=store, runner=cluster.address, device="cpu")
+    assert computed(distant) == [1000] * 3
+    assert_same(distant, run(real_data / "flowers"))
+    assert computed(run(real_data / "flowers", store=store, name="flowers")) == [0] * 3
+    tasks = server.tasks(distant.summary["flow_run_id"])
+    assert (len(tasks), tasks["embed 4/4: 250 rows"]) == (14, "Completed")
+    graph = server.get(f"/flow_runs/{distant.summary['flow_run_id']}/graph-v2")
+    assert sum(not node["parents"] for _, node in graph["nodes"]) == 1
+
+
+def test_workers_get_the_code_and_gpu_tasks_go_to_gpus(run, cluster, photos):
+    Path("helpers.py").write_text("import functools\n@functools.cache\ndef gain():\n    return 2\n")
+    Path("my_steps.py").write_text(
+        "def double(batch):\n    from helpers import gain\n    return batch.float() * gain()\n"
+        "def where(batch, device):\n    import distributed\n"
+        "    return [str(distributed.get_worker().name)] * len(batch)\n"
+    )
+    write_photos(photos, 600, start=24)
+    (photos / "cat/cut.png").write_bytes((photos / "cat/0000.png").read_bytes()[:200])
+    steps = {"load": {"size": 8}, "double": {"use": "my_steps:double"}, "normalise": {}}
+    steps["where"] = {"use": "my_steps:where"}
+    data = run(tp.Pipeline(source=photos, steps=steps, runner=cluster.address), foreseen=False)
+    assert torch.equal(data["double"][:], data["load"][:] * 2.0)
+    assert set(data["where"][:]) == {"1"}
+    assert [row["id"] for row in data.summary["rejected"]] == ["cat/cut.png"]
+    assert computed(data) == [624] * 4
+
+
+def test_arrays_a_network_and_failures_on_workers(run, cluster):
+    def pipeline(**steps):
+        return tp.Pipeline(source=torch.arange(40.0).view(20, 2), steps={"load": {}} | steps)
+
+    network = pipeline(normalise={}, embed={"model": torch.nn.Linear(2, 3)})
+    assert_same(run(network, runner=cluster.address), run(network, store="local"))
+    for step, message in (
+        (lambda batch: batch[:, 5], "'mine' failed on the row 0"),
+        (lambda batch, device: batch * float(os.getenv("GAIN", "1")), "environment variables"),
+    ):
+        with pytest.raises(tp.TensorprepError, match=message):
+            tp.run(pipeline(mine=step), runner=cluster.address, quiet=True)
+
+
+def test_a_killed_worker_costs_only_its_shards(run, s3, tmp_path):
+    photos = write_photos(tmp_path / "photos", 2000)
+    log = str(tmp_path / "log")
+
+    def logged(batch):
+        with open(log, "a") as file:
+            file.write(f"{len(batch)}\n" if len(batch) > 1 else "")
+        time.sleep(0.1)
+        return batch
+
+    step = {"use": logged, "version": 1, "batch_size": 50}
+    pipeline = tp.Pipeline(source=photos, steps={"load": {"size": 8}, "logged": step})
+    with dask_cluster(tmp_path) as own:
+
+        def kill():
+            eventually(lambda: len(artifacts("custom")) >= 3)
+            own.workers[0].kill()
+
+        (killer := threading.Thread(target=kill)).start()
+        data = run(pipeline, runner=own.address, foreseen=False)
+        killer.join()
+        assert len(own.client.nthreads()) == 1
+    assert torch.equal(data["logged"][:], data["load"][:])
+    assert 2000 <= sum(map(int, Path(log).read_text().split())) <= 2000 + 250
+
+
+def test_what_workers_cannot_reach_stops_the_run_before_any_work(run, cluster, photos, monkeypatch):
+    # As if the store's path, and then the server's address, meant something else on their hosts.
+    problem = dask_crew._problem
+    closed = f"http://{HOST}:{free_ports(1)[0]}/api"
+    for elsewhere, message in (
+        (lambda v, lease, api: problem(v, lease.with_name("other"), api), "cannot see the store"),
+        (lambda v, lease, api: problem(v, lease, closed), "cannot reach the Prefect server"),
+    ):
+        monkeypatch.setattr(dask_crew, "_problem", elsewhere)
+        with pytest.raises(tp.TensorprepError, match=message):
+            tp.run(small(photos), runner=cluster.address, quiet=True)
+    assert artifacts("*") == []
+
+
+@pytest.mark.parametrize(
+    "runner",
+    [
+        "dask",
+        "{cluster: distributed.LocalCluster, options: "
+        f"{{n_workers: 1, host: {HOST}, dashboard_address: '{HOST}:0'}}}}",
+    ],
+)
+def test_clusters_that_a_run_starts(server, photos, runner):
+    Path("p.yaml").write_text(f"source: photos\nrunner: {runner}\nsteps: {{load: {{size: 8}}}}")
+    assert cli_json("run", "p.yaml")["steps"]["load"]["computed"] == 24
+
+
+def test_any_prefect_task_runner(run, photos):
+    pipeline = tp.Pipeline(source=photos, steps={"load": {"size": 8}, "negated": lambda x: 255 - x})
+    data = run(pipeline, runner=ProcessPoolTaskRunner(max_workers=1))
+    assert torch.equal(data["negated"][:], 255 - data["load"][:])
