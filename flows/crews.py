@@ -1,10 +1,12 @@
 """Who computes the shards: threads of this process, or any Prefect task runner."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
+from prefect import Task
+from prefect.futures import PrefectFuture
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from tensorprep.flows.job import Job
@@ -35,9 +37,11 @@ class Crew:
     def body(self, function: Function, context: Context, work: Work) -> Callable[[], object]:
         return partial(function, context, work)
 
-    def needs(self, node: Node) -> AbstractContextManager[object]:
-        """Around the submission of a step's task."""
-        return nullcontext()
+    def submit(
+        self, node: Node, task: Task[..., Any], parameters: dict[str, Any], above: list[Any]
+    ) -> PrefectFuture[Any]:
+        future: PrefectFuture[Any] = self.runner.submit(task, parameters, above)
+        return future
 
 
 class DistantCrew(Crew):

@@ -4,12 +4,14 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
+from prefect import Task
+from prefect.futures import PrefectFuture
 from prefect.settings import get_current_settings
 
 from tensorprep import __version__
@@ -24,9 +26,8 @@ from tensorprep.tasks.parcel import require_same_release, require_same_store
 from tensorprep.tasks.steps.node import Node
 
 try:
-    import dask.base
     import distributed
-    from prefect_dask.task_runners import DaskTaskRunner
+    from prefect_dask.task_runners import DaskTaskRunner, PrefectDaskFuture
 except ImportError:
     raise missing_extra("`runner: dask`", "prefect-dask", "dask") from None
 
@@ -48,11 +49,20 @@ class DaskCrew(DistantCrew):
             threads[worker["host"]] += worker["nthreads"]
         return max(threads.values(), default=1)
 
-    def needs(self, node: Node) -> AbstractContextManager[object]:
+    def submit(
+        self, node: Node, task: Task[..., Any], parameters: dict[str, Any], above: list[Any]
+    ) -> PrefectFuture[Any]:
+        """Through the runner's client, since the runner itself cannot pass resources on."""
         has_gpus = any("GPU" in worker["resources"] for worker in self._workers())
-        if has_gpus and node.wants_accelerator and self._job.options.device != "cpu":
-            return dask.base.annotate(resources={"GPU": 1})
-        return nullcontext()
+        wants_gpu = has_gpus and node.wants_accelerator and self._job.options.device != "cpu"
+        future = self._client.submit(
+            task,
+            parameters=parameters,
+            wait_for=above,
+            return_type="state",
+            resources={"GPU": 1} if wants_gpu else None,
+        )
+        return PrefectDaskFuture(future.task_run_id, future)
 
     def _workers(self) -> list[dict[str, Any]]:
         return list(self._client.scheduler_info(n_workers=-1)["workers"].values())

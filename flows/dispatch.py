@@ -1,6 +1,7 @@
 """Submit a plan's work as Prefect tasks, and watch over them."""
 
 import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -36,6 +37,7 @@ class Dispatcher:
     def __init__(self, ledger: Ledger, heartbeat: Callable[[], None]) -> None:
         self._ledger, self._heartbeat = ledger, heartbeat
         self._scan: list[State[Any]] = []
+        self._last: list[State[Any]] = []
         self._tasks: dict[str, list[State[Any]]] = {}  # by step
         self._cached: dict[str, State[Any]] = {}
         self._fits: dict[str, State[Any]] = {}
@@ -45,10 +47,13 @@ class Dispatcher:
         self._scan = [self._call("scan", title, body, [])]
 
     def finish(self, title: str, body: Callable[[], object], plan: Plan) -> None:
-        """Run the last task, below each step that no other step reads."""
+        """Run the task that builds the loaders, below each step that no other step reads."""
         read = {step.node.parent.name for step in plan.steps.values() if step.node.parent}
         leaves = [task for name in plan.steps.keys() - read for task in self._tasks.get(name, [])]
-        self._call("loaders", title, body, leaves or self._scan)
+        self._last = [self._call("loaders", title, body, leaves or self._scan)]
+
+    def report(self, title: str, body: Callable[[], object], ending: str) -> None:
+        self._call("report", title, body, self._last, ending)
 
     def show_cached(self, steps: list[StepPlan]) -> None:
         """One task for all of a step's reused rows."""
@@ -83,14 +88,13 @@ class Dispatcher:
         """A chain's next task is made only then: it has to know which rows were rejected."""
         waiting = deque(chains)
         running: dict[PrefectFuture[Any], _Chain] = {}
-        # Prefect's own wait() times out by a signal, which can strike inside a lock.
         ended: queue.SimpleQueue[PrefectFuture[Any]] = queue.SimpleQueue()
         try:
             while waiting or running:
                 while waiting and len(running) < crew.slots:
                     future = self._submit(crew, context, chain := waiting.popleft())
                     running[future] = chain
-                    future.add_done_callback(ended.put)
+                    threading.Thread(target=_await, args=(future, ended), daemon=True).start()
                 with suppress(queue.Empty):
                     chain = running.pop(future := ended.get(timeout=0.1))
                     self._note(chain, future)
@@ -116,12 +120,9 @@ class Dispatcher:
         task = prefect_tasks.task(
             node.kind, f"{node.name}{chain.title} {counted(len(work), 'row')}"
         )
-        upstream: Any = list(above or self._cached_above(node))
         self.started += 1
-        with crew.needs(node):
-            parameters = {"body": crew.body(chain.function, context, work)}
-            future: PrefectFuture[Any] = crew.runner.submit(task, parameters, upstream)
-        return future
+        body = crew.body(chain.function, context, work)
+        return crew.submit(node, task, {"body": body}, list(above or self._cached_above(node)))
 
     def _note(self, chain: _Chain, future: PrefectFuture[Any]) -> None:
         name = chain.works.popleft().node.name
@@ -134,7 +135,7 @@ class Dispatcher:
         _require_success(state := future.state)
         if isinstance(result, Receipt):
             self._ledger.absorb(result)
-        chain.done[name] = state.model_copy(update={"data": None})
+        chain.done[name] = state
         self._tasks.setdefault(name, []).append(chain.done[name])
 
     def _cached_above(self, node: Node) -> list[State[Any]]:
@@ -155,6 +156,13 @@ class Dispatcher:
         )
         _require_success(state)
         return state
+
+
+def _await(future: PrefectFuture[Any], ended: queue.SimpleQueue[PrefectFuture[Any]]) -> None:
+    """In a thread: Prefect's timeouts use a signal that can strike inside a lock."""
+    with suppress(BaseException):  # asking for its result raises this again
+        future.wait()
+    ended.put(future)
 
 
 def _require_success(state: State[Any]) -> None:

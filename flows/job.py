@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tensorprep.errors import DamageError, UsageError
+from tensorprep.flows.exclusion import without_excluded
 from tensorprep.flows.options import Options
 from tensorprep.flows.pipeline import Pipeline
 from tensorprep.flows.pipeline_file import SUFFIXES, read_pipeline
@@ -84,7 +85,8 @@ class Job:
     def scan(self) -> Scan:
         if self._scan is None:
             self.run_id = new_run_id()  # "latest" goes by the time of the scan
-            self._scan = scan_source(self.source, self.store.index, self.pipeline.folder)
+            found = scan_source(self.source, self.store.index, self.pipeline.folder)
+            self._scan = without_excluded(found, self.pipeline)
         return self._scan
 
     def rescan_because(self, reason: str) -> None:

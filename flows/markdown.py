@@ -34,6 +34,9 @@ def summary_markdown(summary: Summary, data: Data) -> str:
         *(f"**Warning:** {literal(warning)}" for warning in summary["warnings"]),
         *map(literal, summary["notes"]),
     ]
+    if report := summary.get("report"):
+        findings = "\n".join(f"- {literal(line)}" for line in report["headlines"])
+        parts += ["### Findings", findings, f"The whole report is {literal(report['path'])}"]
     if rejected := summary["rejected"]:
         rows = [(row["id"], row["reason"]) for row in rejected]
         parts += [f"### Rejected: {counted(len(rows), 'row')}", _table(["Row", "Reason"], rows)]

@@ -1,6 +1,7 @@
 """The body of the flow: scan, compute what is missing, build the loaders, publish."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from tensorprep.flows.job import Job
 from tensorprep.flows.monitor import Monitor
 from tensorprep.flows.planner import Plan, StepPlan, make_plan
 from tensorprep.flows.progress import Progress
+from tensorprep.flows.reporting import store_report, stored_report, with_report
 from tensorprep.flows.space import require_room
 from tensorprep.flows.summary import run_record
 from tensorprep.storage.records import RunRecord
@@ -64,8 +66,21 @@ class Orchestration:
             if node.code and job.ledger.progress[node.name]:
                 node.code.note_own_changes()
         self.dispatcher.finish("build loaders", self._build_loaders, self._plan)
-        self._monitor.publish(self._data, self._is_new)
+        try:
+            if job.pipeline.report:
+                self._report()
+        finally:  # the version stands, even if its report fails
+            self._monitor.publish(self._data, self._is_new)
         return self._record
+
+    def _report(self) -> None:
+        about = self._job.store, self._job.name, self._record
+        if stored_report(*about):
+            self.dispatcher.report("report: cached", lambda: None, "Cached")
+        else:
+            self.dispatcher.report("report", partial(store_report, *about), "Completed")
+        if report := stored_report(*about):
+            with_report(self._record, report)
 
     def _replan(self) -> None:
         self._plan = make_plan(self._job)

@@ -29,6 +29,10 @@ class Pipeline(Settings):
     split: SplitSpec | None = Field(None, description="Used if the source has no splits.")
     steps: dict[str, AnyStep] | None = Field(None, min_length=1, max_length=MAX_STEPS)
     loaders: LoaderSpec = Field(default_factory=lambda: LoaderSpec())
+    exclude: list[str] | Path = Field(
+        [], description="Ids to leave out, or a file with one a line."
+    )
+    report: bool = Field(False, description="Make a report of each version.")
     max_rejected: float | None = Field(
         None, ge=0, le=1, description="The share of rows that may be rejected."
     )

@@ -8,6 +8,7 @@ from tensorprep.errors import TransientError
 from tensorprep.flows.checks import too_many_rejected
 from tensorprep.flows.job import Job
 from tensorprep.flows.planner import make_plan
+from tensorprep.flows.reporting import stored_report, with_report
 from tensorprep.flows.server import find_server, temporary_server
 from tensorprep.flows.space import require_room
 from tensorprep.flows.summary import run_record
@@ -41,6 +42,8 @@ def _if_up_to_date(job: Job) -> RunRecord | None:
         require_room(job, plan)
         if plan.is_done and is_same and not too_many_rejected(job, plan):
             record = run_record(job, plan)
-            job.commit(record)
-            return record
+            report = stored_report(job.store, job.name, record) if job.pipeline.report else None
+            if report or not job.pipeline.report:
+                job.commit(record)
+                return with_report(record, report) if report else record
     return None

@@ -70,6 +70,8 @@ def print_summary(console: Console, summary: Summary) -> None:
         free = "" if disk["free"] is None else f"; {decimal(disk['free'])} is free"
         say(console, f"It needs about {decimal(disk['needed'])} in the store{free}.")
     print_remarks(console, summary)
+    if report := summary.get("report"):
+        say(console, "\n".join([*report["headlines"], f"The report is {report['path']}"]))
 
 
 def print_remarks(console: Console, summary: Summary) -> None:

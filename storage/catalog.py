@@ -15,7 +15,7 @@ from tensorprep.storage.index import Index
 from tensorprep.storage.keys import KEY, Keys, Positions, as_keys, find
 from tensorprep.storage.remote import TRANSFERS_AT_ONCE, RemotePath
 
-KINDS = ("load", "normalise", "augment", "embed", "custom", "report")
+KINDS = ("load", "normalise", "augment", "embed", "custom")
 MISSING = "it is missing"
 ARTIFACT_NAME = re.compile(r"[0-9a-f]{32}\.pt")
 

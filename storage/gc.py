@@ -85,6 +85,9 @@ class _Collector:
             self._done.versions_removed += sorted(f"{name}@{version}" for version in gone)
             for run_id in retention.spare_runs(store, name, in_use):
                 self._remove(store.run_path(name, run_id))
+            for path, version_id in store.reports(name).items():
+                if version_id not in retention.versions[name] | in_use:
+                    self._remove(path)
         for version_id in spare:
             with if_unclaimed(path := store.version_path(version_id)) as is_free:
                 if is_free:

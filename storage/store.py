@@ -97,7 +97,7 @@ class Store:
 
     def folders(self) -> list[Place]:
         """All that the store writes into."""
-        parents = (self.root / "refs", self.root / "runs")
+        parents = (self.root / part for part in ("refs", "runs", "reports"))
         own = [parent / name for parent in parents for name in self.names()]
         own += [self.catalog.folder / kind for kind in self.catalog.kinds()]
         return [self.root, self.root / "versions", *own]
@@ -220,6 +220,15 @@ class Store:
     def ref_path(self, name: str, tag: str) -> Place:
         folder = self.root / "refs" / checked_name(name, "dataset")
         return folder / f"{checked_name(tag, 'version')}.json"
+
+    def report_path(self, name: str, version_id: str, suffix: str) -> Place:
+        return self.root / "reports" / checked_name(name, "dataset") / f"{version_id}.{suffix}"
+
+    def reports(self, name: str) -> dict[Place, str]:
+        """Each file of a dataset's reports, with its version's id."""
+        folder = self.report_path(name, "", "").parent
+        names = listing(folder, re.compile(rf"{VERSION_ID.pattern}\.(html|json)"))
+        return {folder / file: file[:ID_LENGTH] for file in names}
 
     def run_path(self, name: str, run_id: str) -> Place:
         return self._runs(name) / f"{run_id}.json"

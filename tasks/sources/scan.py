@@ -1,7 +1,7 @@
 """What a look at a source gives, whatever its kind."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -35,6 +35,17 @@ class Scan:
     ignored: int = 0
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def take(self, kept: Positions) -> "Scan":
+        arrays = {name: getattr(self, name) for name in ("keys", "labels", "splits", "groups")}
+        read = self.read
+        return replace(
+            self,
+            ids=[self.ids[row] for row in kept.tolist()],
+            # Files stay known by their names, so that a worker can read them itself.
+            read=read.of(kept) if hasattr(read, "of") else lambda rows: read(kept[rows]),
+            **{name: array[kept] for name, array in arrays.items() if array is not None},
+        )
 
 
 def sample_keys(samples: Samples) -> Keys:

@@ -10,11 +10,10 @@ from tests.cluster.services import HOST, Proxy, s3_server
 @pytest.fixture(scope="package")
 def s3(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s3")
-    with s3_server(folder) as port, Proxy(port) as proxy, pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
         for name, value in {
-            "AWS_ENDPOINT_URL": f"http://{HOST}:{proxy.server_port}",
             "AWS_ACCESS_KEY_ID": "test-key",
             "AWS_SECRET_ACCESS_KEY": "test-secret",
             "AWS_DEFAULT_REGION": "us-east-1",
@@ -23,9 +22,11 @@ def s3(tmp_path_factory):
             "AWS_EC2_METADATA_DISABLED": "true",
         }.items():
             patch.setenv(name, value)
-        proxy.files = fsspec.filesystem("s3", use_listings_cache=False)
-        yield proxy
-        proxy.shutdown()
+        with s3_server(folder) as port, Proxy(port) as proxy:
+            patch.setenv("AWS_ENDPOINT_URL", f"http://{HOST}:{proxy.server_port}")
+            proxy.files = fsspec.filesystem("s3", use_listings_cache=False)
+            yield proxy
+            proxy.shutdown()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-import httpx
+import fsspec
 
 from tests.helpers import background, eventually
 
@@ -27,7 +27,7 @@ def free_ports(count):
 
 @contextmanager
 def s3_server(folder):
-    """SeaweedFS if `weed` is on the PATH, else moto."""
+    """SeaweedFS if `weed` is on the PATH, else moto. It takes the environment's credentials."""
     parts = [
         f"{part}.port{grpc}"
         for part in ("s3", "master", "volume", "filer")
@@ -43,9 +43,12 @@ def s3_server(folder):
         command += ["-volume.preStopSeconds=0", *(f"-{name}={n}" for name, n in ports.items())]
 
     def takes_objects():
-        with suppress(httpx.TransportError), httpx.Client(trust_env=False, timeout=20) as client:
-            client.put(f"http://{HOST}:{port}/data")
-            return client.put(f"http://{HOST}:{port}/data/probe", content=b"x" * 9999).is_success
+        with suppress(OSError):
+            socket.create_connection((HOST, port)).close()
+            files = fsspec.filesystem("s3", endpoint_url=f"http://{HOST}:{port}")
+            files.makedirs("data", exist_ok=True)
+            files.pipe_file("data/probe", b"x" * 9999)
+            return True
 
     with background(command, cwd=folder, **QUIET) as process:
         try:

@@ -71,7 +71,7 @@ def test_an_epoch_from_a_cache_of_a_quarter(run, s3, bucket, tmp_path, monkeypat
     s3.requests.clear()
     seen, peak = [], 0
     for batch, _ in loader:
-        seen += batch[:, -1].tolist()
+        seen += batch[:, -1].long().tolist()
         with suppress(FileNotFoundError):
             peak = max(peak, sum(p.stat().st_size for p in tmp_path.glob("cache/artifacts/*")))
     assert seen != sorted(seen) == list(range(5120))

@@ -31,6 +31,7 @@ for command in (
     datasets.show,
     datasets.diff,
     datasets.tag,
+    datasets.report,
     upkeep.verify,
     upkeep.gc,
     files.inspect,

@@ -1,7 +1,8 @@
-"""The commands `ls`, `show`, `diff` and `tag`."""
+"""The commands `ls`, `show`, `diff`, `tag` and `report`."""
 
 import json
 from datetime import datetime
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +14,9 @@ from tensorprep.cli.output import emit
 from tensorprep.errors import UsageError, counted, some
 from tensorprep.flows import history
 from tensorprep.flows.diff import diff as diff_versions
+from tensorprep.flows.reporting import headlines, make_report
 from tensorprep.flows.terminal import headline, print_remarks, print_table, say
+from tensorprep.storage.files import atomic_write
 from tensorprep.storage.store import Store
 
 _ROWS_SHOWN = 10
@@ -65,6 +68,26 @@ def tag(
     message = f"{name}@{tag} is {tagged}." if tagged else f"Removed the tag '{tag}' of {name}."
     done = {"name": name, "tag": tag, "version": tagged}
     emit(done, as_json, lambda console, _: say(console, message))
+
+
+def report(
+    dataset: o.Dataset,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: NAME-report.html.")
+    ] = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write a page of duplicates, doubtful labels, outliers, drift and a map of the rows."""
+    name, _, version = dataset.partition("@")
+    opened, path = Store(store), output or Path(f"{name}-report.html")
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"A report's name ends in .html, and {path} does not.")
+    found, page = make_report(opened, name, opened.find_run(name, version))
+    with atomic_write(path) as file:
+        file.write(page)
+    lines = "\n".join([*headlines(found), f"Wrote {path} ({decimal(len(page))})."])
+    emit(found | {"path": str(path)}, as_json, lambda console, _: say(console, lines))
 
 
 def _print_datasets(console: Console, found: dict[str, Any]) -> None:

@@ -191,7 +191,6 @@ class _Scanner:
         if not rows.problems:
             return scan
         kept: Positions = np.delete(np.arange(len(rows)), list(rows.problems))
-        arrays = {name: getattr(scan, name) for name in ("keys", "labels", "splits", "groups")}
         rejected = [
             (
                 rows.place(row) if scan.ids_are_positions else scan.ids[row] or rows.place(row),
@@ -199,10 +198,4 @@ class _Scanner:
             )
             for row, reason in rows.problems.items()
         ]
-        return replace(
-            scan,
-            ids=[scan.ids[row] for row in kept.tolist()],
-            read=lambda at: scan.read(kept[at]),
-            rejected=rejected,
-            **{name: array[kept] for name, array in arrays.items() if array is not None},
-        )
+        return replace(scan.take(kept), rejected=rejected)

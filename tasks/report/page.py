@@ -1,0 +1,134 @@
+"""The report as one HTML page, which needs no other file and no network."""
+
+import html
+import json
+from collections import Counter
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, StrictUndefined
+from plotly.offline import get_plotlyjs
+from sklearn.manifold import TSNE
+
+from tensorprep.errors import counted
+from tensorprep.storage.version import SPLITS
+from tensorprep.tasks.report.findings import Findings
+from tensorprep.tasks.report.samples import clipped
+from tensorprep.tasks.report.vectors import spread_out
+
+# These bound the page's size, however large the data.
+_MAP_POINTS, _MAP_SIDE, _CARD_SIDE = 1500, 56, 112
+_GROUPS, _GROUP_ROWS, _SUSPECTS = 36, 3, 40
+_CLASSES, _CLASS_ROWS, _COLOURS = 20, 8, 10
+_LISTED = 200
+
+
+def render(findings: Findings, facts: dict[str, Any]) -> str:
+    """`facts` are the report's JSON."""
+    data, points = findings.data, _map(findings)
+    jinja = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    jinja.filters |= {"counted": counted, "clipped": clipped, "grouped": "{:,}".format}
+    template = jinja.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    guesses = facts["likelier_labels"]
+    spare = [json.dumps(name, ensure_ascii=False) for name in facts["spare_copies"][:_LISTED]]
+    return template.render(
+        facts=facts,
+        listed=_LISTED,
+        steps=_steps(findings, None),
+        groups=[_group(findings, group) for group in findings.groups[:_GROUPS]],
+        suspects=[
+            _card(findings, row) | {"guess": guess}
+            for row, guess in zip(findings.suspects[:_SUSPECTS], guesses, strict=False)
+        ],
+        outliers=[_card(findings, row) for row in findings.outliers],
+        galleries=_galleries(findings),
+        class_counts=_class_counts(findings),
+        spare=spare,
+        traces=points,
+        mapped=min(len(data), _MAP_POINTS),
+        plotly=get_plotlyjs() if points else "",
+    )
+
+
+def _card(findings: Findings, row: Any, side: int = _CARD_SIDE) -> dict[str, str]:
+    rows, row = findings.rows, int(row)
+    facts = {"id": clipped(rows.ids[row]), "split": SPLITS[rows.splits[row]]}
+    facts["label"] = clipped(findings.label(rows.labels[row]))
+    return {"picture": "", "text": ""} | facts | findings.samples.shown(row, side)
+
+
+def _group(findings: Findings, group: Any) -> dict[str, Any]:
+    # One from each split first, so that a leak shows even in a large group.
+    first = group[np.unique(findings.rows.splits[group], return_index=True)[1]]
+    shown = list(dict.fromkeys([*first, *group[:_GROUP_ROWS]]))[:_GROUP_ROWS]
+    return {
+        "cards": [_card(findings, row) for row in shown],
+        "more": len(group) - len(shown),
+        "exact": findings.is_exact(group),
+        "leak": findings.is_leak(group),
+        "conflict": findings.is_conflict(group),
+    }
+
+
+def _galleries(findings: Findings) -> list[tuple[str, list[dict[str, str]]]]:
+    rows = findings.rows
+    members = {"": np.arange(len(rows))} if not rows.classes else {}
+    for number, name in enumerate(rows.classes[:_CLASSES]):
+        is_member = rows.labels[:, number] > 0 if rows.labels.ndim > 1 else rows.labels == number
+        members[name] = np.flatnonzero(is_member)
+    count = _CLASS_ROWS if findings.samples.are_pictures else _CLASS_ROWS // 2
+    return [
+        (name, [_card(findings, row) for row in own[spread_out(len(own), count)]])
+        for name, own in members.items()
+    ]
+
+
+def _class_counts(findings: Findings) -> list[tuple[str, list[int]]]:
+    rows = findings.rows
+    counts = [
+        rows.class_counts(rows.splits == SPLITS.index(split)) for split in rows.split_counts()
+    ]
+    return [(name, [own[name] for own in counts]) for name in rows.classes[:_LISTED]]
+
+
+def _steps(findings: Findings, above: str | None) -> list[dict[str, Any]]:
+    run = findings.data._run
+    return [
+        run.summary["steps"][name]
+        | {"name": name, "model": step["extras"].get("card", {}).get("name", "")}
+        | {"below": _steps(findings, name)}
+        for name, step in run.steps.items()
+        if step["input"] == above
+    ]
+
+
+def _map(findings: Findings) -> list[dict[str, Any]]:
+    """A Plotly trace for each of the largest classes, and one for the rest."""
+    if findings.vectors is None or len(findings.vectors) < 5:
+        return []
+    rows = spread_out(len(findings.vectors), _MAP_POINTS)
+    vectors = findings.vectors[rows]
+    if not np.ptp(vectors, axis=0).any():
+        return []
+    start = "pca" if vectors.shape[1] > 1 else "random"
+    tsne = TSNE(perplexity=min(30, (len(rows) - 1) / 3), max_iter=500, init=start, random_state=0)
+    places, cards = (
+        tsne.fit_transform(vectors).astype(float).round(2),
+        [_card(findings, row, _MAP_SIDE) for row in rows],
+    )
+    names = [card["label"] if findings.rows.classes else "" for card in cards]
+    coloured = sorted(name for name, _ in Counter(filter(None, names)).most_common(_COLOURS))
+    traces = []
+    for name in ("", *coloured):
+        own = [at for at, n in enumerate(names) if (n if n in coloured else "") == name]
+        trace = {
+            "x": places[own, 0].tolist(),
+            "y": places[own, 1].tolist(),
+            "cards": [cards[at] for at in own],
+        }
+        # Plotly reads a few tags in a name, and the entities that stand for their brackets.
+        traces += [trace | {"name": html.escape(name[:40], quote=False)}] * bool(own)
+    return traces
