@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
-from prefect import Task
+from prefect import State, Task
+from prefect.client.schemas.objects import RunInput, TaskRunResult
 from prefect.futures import PrefectFuture
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
@@ -40,7 +41,7 @@ class Crew:
     def submit(
         self, node: Node, task: Task[..., Any], parameters: dict[str, Any], above: list[Any]
     ) -> PrefectFuture[Any]:
-        future: PrefectFuture[Any] = self.runner.submit(task, parameters, above)
+        future: PrefectFuture[Any] = self.runner.submit(task, parameters, None, edges(above))
         return future
 
 
@@ -68,6 +69,11 @@ class DistantCrew(Crew):
         return Parcel(
             function, work, scan, *places, device, threads, self.sharing, context.flow_run_id
         )
+
+
+def edges(above: list[State[Any]]) -> dict[str, set[RunInput]]:
+    """For the UI's graph. These tasks have ended, and not every runner can wait for a state."""
+    return {"body": {TaskRunResult(id=state.state_details.task_run_id) for state in above}}
 
 
 @contextmanager

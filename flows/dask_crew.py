@@ -16,7 +16,7 @@ from prefect.settings import get_current_settings
 
 from tensorprep import __version__
 from tensorprep.errors import TensorprepError, UsageError, missing_extra
-from tensorprep.flows.crews import DistantCrew
+from tensorprep.flows.crews import DistantCrew, edges
 from tensorprep.flows.job import Job
 from tensorprep.flows.runner_spec import DaskSpec
 from tensorprep.flows.server import HOST
@@ -53,14 +53,15 @@ class DaskCrew(DistantCrew):
         self, node: Node, task: Task[..., Any], parameters: dict[str, Any], above: list[Any]
     ) -> PrefectFuture[Any]:
         """Through the runner's client, since the runner itself cannot pass resources on."""
-        has_gpus = any("GPU" in worker["resources"] for worker in self._workers())
-        wants_gpu = has_gpus and node.wants_accelerator and self._job.options.device != "cpu"
+        # Dask lowers the case of a resource that comes from an environment variable.
+        gpus = {name for w in self._workers() for name in w["resources"] if name.upper() == "GPU"}
+        wants_gpu = gpus and node.wants_accelerator and self._job.options.device != "cpu"
         future = self._client.submit(
             task,
             parameters=parameters,
-            wait_for=above,
+            dependencies=edges(above),
             return_type="state",
-            resources={"GPU": 1} if wants_gpu else None,
+            resources={min(gpus): 1} if wants_gpu else None,
         )
         return PrefectDaskFuture(future.task_run_id, future)
 

@@ -71,6 +71,7 @@ class Orchestration:
                 self._report()
         finally:  # the version stands, even if its report fails
             self._monitor.publish(self._data, self._is_new)
+            del self._data  # it keeps its version from gc
         return self._record
 
     def _report(self) -> None:

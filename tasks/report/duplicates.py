@@ -15,7 +15,7 @@ _SIDE = 16
 _NEIGHBOURS = 8
 # Distances between thumbnails of unit length.
 _SURELY_A_COPY, _AT_MOST = 0.02, 0.25
-_NEARER_THAN_OTHERS = 0.4
+_NEARER_THAN_OTHERS = 0.33
 _LEAST_TEXT_MATCH = 0.95
 _MAX_TEXT_DISTANCE = 0.5  # between embeddings of unit length
 _MAX_TEXT_COMPARED = 1000

@@ -5,14 +5,13 @@ import socket
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
 from prefect import flow
 from prefect.settings import temporary_settings
 
 import tensorprep as tp
 from tensorprep.flows.shards import MAX_SHARDS
 from tensorprep.tasks import prefect_tasks
-from tests.helpers import PIXELS_ONLY, cli, computed, eventually, small, write_photos
+from tests.helpers import PIXELS_ONLY, browser_page, cli, computed, eventually, small, write_photos
 
 AWKWARD = r"<img src=x onerror=alert(1)> **b** `c` a\|b | www.example.com [d](e).png"
 
@@ -132,9 +131,7 @@ def test_the_ui_shows_the_graph_and_the_summary(server, grown):
         elsewhere.append(route.request.url)
         return route.abort()
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+    with browser_page() as page:
         page.route("**/*", keep_local)
         with page.expect_response(lambda response: "graph-v2" in response.url) as graph:
             page.goto(f"{server.ui}/runs/flow-run/{grown}")
