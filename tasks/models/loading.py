@@ -1,7 +1,8 @@
 """Build the model that a card names, once for each process and device."""
 
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -22,15 +23,27 @@ generator_lock = threading.RLock()
 
 
 def load_model(card: Card, device: torch.device) -> nn.Module:
-    # Building a model draws random numbers, which must not shift the caller's seeded stream.
-    with generator_lock, torch.random.fork_rng(devices=[]):
+    with _own_draws():
         model = _loaded.pop((card.digest, device), None)
         if model is None:
-            model = _tune(_build_checked(card).float().eval(), card).to(device)
+            model = _tune(build_model(card), card).to(device)
         _loaded[card.digest, device] = model
         if len(_loaded) > _MODELS_KEPT:
             del _loaded[next(iter(_loaded))]
         return model
+
+
+def build_model(card: Card) -> nn.Module:
+    """A new one, as its makers wrote it."""
+    with _own_draws():
+        return _build_checked(card).float().eval()
+
+
+@contextmanager
+def _own_draws() -> Iterator[None]:
+    """Building a model draws random numbers, which must not shift the caller's seeded stream."""
+    with generator_lock, torch.random.fork_rng(devices=[]):
+        yield
 
 
 def _build_checked(card: Card) -> nn.Module:

@@ -21,7 +21,7 @@ from tensorprep.errors import TensorprepError
 from tensorprep.storage.files import atomic_write, cache_folder
 from tensorprep.storage.keys import KEY_BYTES, content_key, digest
 from tensorprep.tasks.models.card import Card
-from tensorprep.tasks.models.loading import generator_lock, load_model
+from tensorprep.tasks.models.loading import build_model, generator_lock
 
 _MAX_ERROR = 1e-3  # of an embedding's length
 _LEAST_INT8_COSINE = 0.9
@@ -110,7 +110,7 @@ def _cached(path: Path) -> Graph:
 
 
 def _export(card: Card, images: Tensor) -> Graph:
-    model, file = load_model(card, torch.device("cpu")), io.BytesIO()
+    model, file = build_model(card), io.BytesIO()
     # One more row than it is traced with, to catch a batch size that became a constant.
     probe = torch.cat([images[:2], images[:1].flip(-1)])
     try:
