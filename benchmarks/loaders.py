@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -39,6 +40,7 @@ def main(options: Namespace) -> None:
         data, stock = tp.open(name), TensorDataset(torch.tensor(inputs), torch.tensor(targets))
         loaders: dict[str, Iterable[Any]] = {
             "tensorprep": data.loader("train", data.columns[0], batch_size=BATCH),
+            "tensorprep mapped": _mapped(data.loader("train", data.columns[0], batch_size=BATCH)),
             "TensorDataset": DataLoader(stock, BATCH, shuffle=True),
             "datasets": _datasets(name, inputs, targets),
             "LitData": _litdata(name, inputs, targets),
@@ -63,6 +65,13 @@ def main(options: Namespace) -> None:
         print_table(
             f"{inputs.dtype}{list(inputs.shape)}", ["tool", "rows/s", "tensorprep's lead"], rows
         )
+
+
+def _mapped(loader: Iterable[Any]) -> Iterable[Any]:
+    """As if the column were over the size up to which a loader keeps it in memory."""
+    with patch("tensorprep.tasks.loaders.dataset.JOINED_BYTES", 0):
+        deque(loader, 0)
+    return loader
 
 
 def _normalised(samples: list[Any], mean: torch.Tensor, std: torch.Tensor) -> Any:

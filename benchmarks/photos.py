@@ -14,6 +14,7 @@ from PIL import Image
 
 import tensorprep as tp
 from benchmarks.harness import PEERS, TENSORPREP, Cost, measure, median, print_table, server
+from tensorprep.storage.store import Store
 from tensorprep.tasks.devices import map_in_order, usable_cores
 from tensorprep.tasks.loaders.data import Data
 from tensorprep.tasks.models import onnx_models
@@ -53,6 +54,9 @@ def main(options: Namespace) -> None:
             shutil.rmtree(folder, ignore_errors=True)
         with server():
             time_each("first run", *commands)  # "onnx" is first, and so pays for the export
+            for name in ("onnx", "int8"):
+                _remove_rows(Store(f"work/{name}"))
+                time_each("all rows again", name)
             time_each("nothing changed, with a server", "onnx")
         time_each("nothing changed", "onnx", "hf_datasets", "coco")
         add_files(0)
@@ -68,12 +72,23 @@ def main(options: Namespace) -> None:
     )
 
 
+def _remove_rows(store: Store) -> None:
+    """The export and the calibration stay, since they are paid for once."""
+    for kind in store.catalog.kinds():
+        for entry in store.catalog.entries(kind):
+            if entry.holds == "rows":
+                store.catalog.remove(entry)
+
+
 def _print_rates(script: float, found: dict[tuple[str, str], Cost], photos: int) -> None:
     """An increment has a first run's start-up, so the difference is the steady work."""
     exact = tp.open("torch", store="work/torch")
     rows: list[tuple[object, ...]] = [("script", script, 1.0, "", "")]
     for name in SETTINGS:
-        seconds = found["first run", name].seconds - found["10 added", name].seconds
+        seconds = (
+            found.get(("all rows again", name), found["first run", name]).seconds
+            - found["10 added", name].seconds
+        )
         data = tp.open(name, store=f"work/{name}")
         same = [data.ids.index(row) for row in exact.ids]
         cosine = torch.cosine_similarity(data["embed"][same], exact["embed"][:]).mean()

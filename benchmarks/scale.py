@@ -47,3 +47,6 @@ def main(options: Namespace) -> None:
         "walk and stat, s",
     ]
     print_table("Many small files", headings, rows)
+    report = measure(*TENSORPREP, "report", "p", "--store", f"store-{count}")
+    page = Path("p-report.html").stat().st_size / 1e6
+    print_table("Their report", ["s", "peak MB", "page, MB"], [(*report[:2], page)])

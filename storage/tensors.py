@@ -106,8 +106,15 @@ def standardise(values: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     """(values - mean) / std in float32, on the values' device. uint8 counts as 0..1."""
     if values.dtype == torch.uint8:
         scale, shift = (t.float().to(values.device) for t in (1 / (255 * std), -mean / std))
-        return torch.addcmul(shift, values.float(), scale)
+        return _scaled(values, scale, shift)
     if values.dtype in (torch.float32, torch.float16, torch.bfloat16):
         mean, std = mean.float(), std.float()
     # Wider types stay in float64 until the mean is off: float32 would flatten a timestamp.
     return ((values.to(mean.dtype) - mean.to(values.device)) / std.to(values.device)).float()
+
+
+def _scaled(pixels: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    # In place, unless grey has to widen to the statistics' three channels.
+    widens = scale.ndim >= 3 and pixels.shape[-scale.ndim] < len(scale)
+    values = pixels.float()
+    return (values * scale if widens else values.mul_(scale)).add_(shift)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Values
 
 Inputs: TypeAlias = Values | dict[str, Values]
+
+JOINED_BYTES = 256 * 2**20
 
 
 class RowDataset(Dataset[tuple[Any, Tensor]]):
@@ -92,6 +94,32 @@ class WholeBatches(Dataset[tuple[Any, Tensor]]):
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        inputs, targets = self._dataset._read(np.asarray(indices, np.int64))
+    def __getitems__(self, indices: Sequence[int] | Positions) -> list[Any]:
+        inputs, targets = self._read(np.asarray(indices, np.int64))
         return [self._dataset._finish(inputs) if self._finish else inputs, targets]
+
+    def _read(self, indices: Positions) -> tuple[Inputs, Tensor]:
+        return self._dataset._read(indices)
+
+
+class JoinedBatches(WholeBatches):
+    """For a loader without workers: a small column is copied into one tensor, and read there."""
+
+    _reads = 0
+    _joined: tuple[Tensor, Tensor] | None = None
+
+    def _read(self, indices: Positions) -> tuple[Inputs, Tensor]:
+        if self._joined:
+            rows, (inputs, targets) = torch.from_numpy(np.ascontiguousarray(indices)), self._joined
+            return inputs.index_select(0, rows), targets.index_select(0, rows)
+        batch = self._dataset._read(indices)
+        self._reads += 1
+        if self._reads == 2 and self._is_small(batch[0]):  # a peek should not pay for it
+            self._joined = cast(tuple[Tensor, Tensor], self._dataset._read(np.arange(len(self))))
+        return batch
+
+    def _is_small(self, inputs: Inputs) -> bool:
+        dataset = self._dataset
+        if not isinstance(inputs, Tensor) or dataset._columns[0].epochs:
+            return False
+        return inputs[0].nbytes * len(self) <= JOINED_BYTES and not dataset._store.catalog.is_remote

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, default_collate
 from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Positions, digest
 from tensorprep.storage.tensor_files import File, load, save
-from tensorprep.tasks.loaders.dataset import RowDataset, WholeBatches
+from tensorprep.tasks.loaders.dataset import JoinedBatches, RowDataset, WholeBatches
 from tensorprep.tasks.loaders.locality import fetched_ahead
 from tensorprep.tasks.loaders.sampler import EpochSampler
 
@@ -70,6 +70,7 @@ class Loader(DataLoader[Any]):
         self._rows = dataset
         self._batches_done = self._resume_at = 0
         self._last: tuple[Any, Any, int, int] | None = None  # batch, draw, epoch and index
+        self._joined: JoinedBatches | None = None
         self._persistent: tuple[DataLoader[Any], _Draws] | None = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -81,12 +82,10 @@ class Loader(DataLoader[Any]):
         self._resume_at = 0
         is_unfinished = isinstance(engine.dataset, WholeBatches) and self.device is not None
         batches: Iterator[Any]
-        if (
-            draws.is_ours
-            and isinstance(engine.dataset, WholeBatches)
-            and not (self.num_workers or self.pin_memory)
-        ):
-            batches = map(engine.dataset.__getitems__, draws)  # nothing is left for torch to do
+        if draws.is_ours and not (self.num_workers or self.pin_memory):  # torch has nothing to do
+            if self._joined is None or self._joined._finish == is_unfinished:
+                self._joined = JoinedBatches(self._rows, finish=not is_unfinished)
+            batches = map(self._joined.__getitems__, draws)
         else:
             batches = iter(engine)
         if self._rows._store.catalog.is_remote and isinstance(self.sampler, EpochSampler):
