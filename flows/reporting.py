@@ -36,7 +36,11 @@ def stored_report(store: Store, name: str, run: RunRecord) -> Report | None:
     page = store.report_path(name, run.version, "html")
     with suppress(DamageError):
         stored = read_json(store.report_path(name, run.version, "json"))
-        if stored and stored["key"] == _key(run) and stored["bytes"] == (stamp_of(page) or [0])[0]:
+        if (
+            stored
+            and stored["key"] == _key(store, name, run)
+            and stored["bytes"] == (stamp_of(page) or [0])[0]
+        ):
             return dict(stored["report"], path=str(page))
     return None
 
@@ -45,7 +49,7 @@ def store_report(store: Store, name: str, run: RunRecord) -> None:
     report, page = make_report(store, name, run)
     with atomic_write(store.report_path(name, run.version, "html")) as file:
         file.write(page)
-    stored = {"key": _key(run), "bytes": len(page), "report": report}
+    stored = {"key": _key(store, name, run), "bytes": len(page), "report": report}
     write_json(store.report_path(name, run.version, "json"), stored)
 
 
@@ -73,5 +77,8 @@ def headlines(report: Report) -> list[str]:
     return lines
 
 
-def _key(run: RunRecord) -> str:
-    return digest([__version__, run.version, run.summary["rejected"]])
+def _key(store: Store, name: str, run: RunRecord) -> str:
+    previous = previous_run(store, name, run)
+    return digest(
+        [__version__, run.version, previous and previous.version, run.summary["rejected"]]
+    )

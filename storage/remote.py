@@ -28,6 +28,8 @@ def is_url(place: object) -> bool:
 def checked_url(url: str) -> str:
     """URLs go into records, logs and flow parameters, and so must hold no secret."""
     parts = urlsplit(url)
+    if parts.scheme in ("http", "https"):  # a web server need not say when a file has changed
+        raise UsageError("A web address cannot be a source or a store. Download the data first.")
     if "@" in parts.netloc or "?" in url or "::" in url or not parts.netloc:
         raise UsageError(
             f"Give a plain URL such as {parts.scheme or 's3'}://bucket/folder, without a user, a "

@@ -17,6 +17,7 @@ from torch import nn
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.code import syntax
 from tensorprep.tasks.code.modules import is_library_file
+from tensorprep.tasks.code.surroundings import SURROUNDINGS, environment
 from tensorprep.tasks.code.values import UnhashableError, leaf, parts
 
 _LOOKS_UP_BY_NAME = {"eval", "exec", "globals", "__import__"}
@@ -27,14 +28,14 @@ Scope: TypeAlias = Mapping[str, Any]  # a module's globals
 
 
 class Fingerprint:
-    """Of `root`, whose own module counts only as far as it is reached.
+    """Of `root`, whose own modules, `homes`, count only as far as they are reached.
 
     If `lenient`, what cannot be hashed is known by its type alone.
     """
 
-    def __init__(self, root: object, home: str | None, *, lenient: bool) -> None:
+    def __init__(self, root: object, homes: set[str], *, lenient: bool) -> None:
         self.networks: list[nn.Module] = []  # all that were met on the way
-        self._home, self._lenient = home or "", lenient
+        self._homes, self._lenient = homes, lenient
         self._done: dict[int, tuple[object, str]] = {}  # holds the object, so its id stays its own
         self._open: dict[int, int] = {}
         self._path: list[str] = []
@@ -43,7 +44,7 @@ class Fingerprint:
         self._words: set[str] = set()  # names and texts, any of which may select an attribute
         try:
             self.digest = digest(
-                [self._hash(root), self._attributes(), self._texts(), self.environment()]
+                [self._hash(root), self._attributes(), self._texts(), environment(self.hints())]
             )
         except RecursionError:
             raise UnhashableError("it reaches values that are nested too deeply") from None
@@ -79,6 +80,8 @@ class Fingerprint:
         if type(value) in (list, tuple):
             return [type(value).__name__, [self._hash(item) for item in value]]
         if isinstance(value, set | frozenset):
+            # A set's order varies, and the way into a cycle decides the digests within it.
+            self._hash(sorted({type(item) for item in value}, key=lambda kind: kind.__qualname__))
             return ["set", sorted(digest(self._hash(item)) for item in value)]
         if type(value) is dict:
             named = ((k, v, k if isinstance(k, str) else None) for k, v in value.items())
@@ -98,17 +101,22 @@ class Fingerprint:
             self._words.add("environ")
             return ["environment"]
         if isinstance(value, nn.Module):
+            if "_orig_mod" in value._modules:  # torch.compile
+                return self._hash(value._orig_mod)
             self.networks.append(value)
         state = parts(value, is_users=self._is_users(_scope_of(type(value))))
         return ["object", self._hash(type(value)), self._hash(state)]
 
     def _function(self, function: FunctionType) -> Any:
-        if original := getattr(function, "_torchdynamo_orig_callable", None):  # torch.compile
-            return self._hash(original)
         code, scope = function.__code__, function.__globals__
         held = [function.__defaults__, function.__kwdefaults__, _closure(function)]
         if not self._is_users(scope):
+            if original := getattr(function, "_torchdynamo_orig_callable", None):  # torch.compile
+                return self._hash(original)
+            if code.co_qualname.startswith("singledispatch."):
+                return self._hash(dict(vars(function)["registry"]))
             # A library's wrapper, such as torch.no_grad(), may hold a function of the user's.
+            self._words.add(function.__name__)  # it may be getenv under another name
             names = [scope["__name__"], code.co_qualname, function.__qualname__]
             return ["library", names, self._hash(held) if self._is_made(function) else None]
         self._note_file(scope)
@@ -117,13 +125,19 @@ class Fingerprint:
             self._hash([c for c in part.co_consts if isinstance(c, str | tuple | frozenset)])
         for name, level, wanted in syntax.imports(code):
             self._note_import(name, level, wanted, scope.get("__package__"))
-        if not self._lenient:
+        # Nobody can add a version to an installed package's code, so it is never refused.
+        lenient = self._lenient or is_library_file(scope.get("__file__") or "")
+        if not lenient:
             _refuse_lookups_by_name(code, scope)
         names = [name for name in syntax.global_names(code) if not name.endswith("__")]
         reached = {name: scope[name] for name in names if name in scope}
         text = syntax.function_text(code) or self._hash(code)
         attributes = {k: v for k, v in vars(function).items() if k != "__signature__"}
-        return ["function", text, self._hash([held, reached, attributes])]
+        lenient, self._lenient = self._lenient, lenient
+        try:
+            return ["function", text, self._hash([held, reached, attributes])]
+        finally:
+            self._lenient = lenient
 
     def _class(self, kind: type) -> Any:
         if not self._is_users(scope := _scope_of(kind)):
@@ -135,7 +149,9 @@ class Fingerprint:
             if not name.startswith(_CLASS_BOOKKEEPING)
             or isinstance(member, FunctionType | staticmethod | classmethod | property)
         }
-        return ["class", kind.__name__, self._hash([kind.__bases__, members])]
+        for name, field in vars(kind).get("__pydantic_fields__", {}).items():
+            members[name] = [field.default, field.default_factory, field.annotation, field.metadata]
+        return ["class", kind.__name__, self._hash([type(kind), kind.__bases__, members])]
 
     def _attributes(self) -> Any:
         """The live value of each attribute of a user's module that any code may select."""
@@ -156,23 +172,20 @@ class Fingerprint:
     def _texts(self) -> Any:
         return {name: syntax.module_digest(path) for name, path in self._files.items()}
 
-    def environment(self) -> dict[str, str]:
-        return {name: ascii(os.environ[name]) for name in self.variables() if name in os.environ}
-
-    def variables(self) -> list[str]:
-        """Those of the environment that the code may read."""
-        is_read = self._words & {"environ", "getenv"}
-        return sorted(word for word in self._words if word.isidentifier()) if is_read else []
+    def hints(self) -> list[str]:
+        """The words by which the code may read its surroundings, if it does."""
+        return sorted(self._words) if self._words & SURROUNDINGS else []
 
     def own_modules(self) -> tuple[list[str], dict[str, ModuleType]]:
         """The names of all the user's that were met, and those that code holds or imports."""
-        home = sys.modules.get(self._home)
-        homes = [self._home] if home and self._is_users(vars(home)) else []
+        homes = [
+            n for n in self._homes & sys.modules.keys() if self._is_users(vars(sys.modules[n]))
+        ]
         return [*homes, *self._files, *self._modules], self._modules
 
     def _note_file(self, scope: Scope) -> None:
         name, path = scope.get("__name__", ""), scope.get("__file__")
-        if path and name not in (self._home, "__main__") and os.path.isfile(path):
+        if path and name not in (*self._homes, "__main__") and os.path.isfile(path):
             self._files[name] = path
 
     def _note_module(self, module: ModuleType) -> None:
@@ -198,7 +211,8 @@ class Fingerprint:
         top, path = scope.get("__name__", "").partition(".")[0], scope.get("__file__")
         if top in _FRAMEWORKS or (top in sys.stdlib_module_names and not path):
             return False
-        is_home = top == self._home.partition(".")[0] and top not in sys.stdlib_module_names
+        is_home = any(top == home.partition(".")[0] for home in self._homes)
+        is_home = is_home and top not in sys.stdlib_module_names
         places = [path] if path else list(scope.get("__path__", ()))
         return is_home or not any(map(is_library_file, places))
 
@@ -227,6 +241,6 @@ def _refuse_lookups_by_name(code: CodeType, scope: Scope) -> None:
     used = {name for part in syntax.nested(code) for name in part.co_names}
     found = _LOOKS_UP_BY_NAME.intersection(syntax.global_names(code)) - scope.keys()
     found |= used & {"import_module", "run_path", "run_module", "exec_module"}
-    found |= {"sys.modules"} if {"sys", "modules"} <= used else set()
+    found |= {"sys.modules"} if syntax.reads_attribute(code, "sys", "modules") else set()
     if found:
         raise UnhashableError(f"{code.co_name} finds code while it runs, with {min(found)}")

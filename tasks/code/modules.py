@@ -4,7 +4,7 @@ import importlib
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, reduce
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -13,8 +13,10 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from tensorprep.errors import UsageError, suggest
+from tensorprep.storage.files import Stamp, stamp_of
 
 _sources: dict[str, tuple[Path, bytes]] = {}  # of the modules imported here, by name
+_watched: dict[Path, Stamp | None] = {}
 _folder: Path | None = None
 _lock = threading.RLock()
 
@@ -46,7 +48,9 @@ def modules_in(folder: Path) -> Iterator[None]:
     global _folder
     finder = _Finder(folder)
     with _lock:
-        if folder != _folder or any(_has_changed(*source) for source in _sources.values()):
+        is_stale = any(_has_changed(*source) for source in _sources.values())
+        if is_stale or folder != _folder or any(stamp_of(p) != was for p, was in _watched.items()):
+            _watched.clear()
             for name in _sources:  # all of them, since each holds on to what it imported
                 sys.modules.pop(name, None)
             _sources.clear()
@@ -57,6 +61,11 @@ def modules_in(folder: Path) -> Iterator[None]:
             yield
         finally:
             sys.meta_path.remove(finder)
+
+
+def watch(paths: Iterable[Path]) -> None:
+    """Import anew once one of these changes, since a module may hold what it has read."""
+    _watched.update({path: stamp_of(path) for path in paths if path not in _watched})
 
 
 @cache

@@ -16,13 +16,15 @@ from tensorprep.storage.keys import digest
 from tensorprep.storage.memo import file_digest
 from tensorprep.tasks.code.decorator import MARK
 from tensorprep.tasks.code.fingerprint import Fingerprint
-from tensorprep.tasks.code.modules import modules_in
+from tensorprep.tasks.code.modules import modules_in, watch
 from tensorprep.tasks.code.shipping import pack, unpack
+from tensorprep.tasks.code.surroundings import environment
 from tensorprep.tasks.code.values import UnhashableError
+from tensorprep.tasks.models.loading import generator_lock
 from tensorprep.tasks.sources.walk import walk
 
 # A step may fill a cache, or load its model on first use. That makes it no other step.
-_before_running: dict[str, str] = {}
+_before_running: dict[tuple[object, ...], str] = {}
 _SHIPPED = ("_packed", "_hashes", "_step", "_paths")
 
 
@@ -42,7 +44,7 @@ class OwnCode:
         function = _innermost(target)
         marked = getattr(getattr(target, "func", target), MARK, {})
         self._version = marked.get("version") if version is None else version
-        self._home = getattr(function, "__module__", None)
+        self._homes = _homes(target)
         beside = Path(getattr(function, "__globals__", {}).get("__file__") or folder / "_").parent
         self._paths = [folder / Path(path).expanduser() for path in files]
         self._paths += [beside / Path(path).expanduser() for path in marked.get("files", ())]
@@ -59,16 +61,15 @@ class OwnCode:
                     f"The step '{self._step}' cannot be sent to a worker: {error}. Open or build "
                     "that inside the function."
                 ) from error
-            self._hashes = (
-                digest(found.environment()),
-                found.variables(),
-                self._files_digest(Index(None)),
-            )
+            hints, files = found.hints(), self._files_digest(Index(None))
+            self._hashes = digest(environment(hints)), hints, files
         return {name: vars(self)[name] for name in _SHIPPED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _stamps=None)
-        (self.target, self.arguments, self._networks), self._imported = unpack(state["_packed"])
+        (self.target, self.arguments, self._networks), self._imported = unpack(
+            state["_packed"], state["_hashes"][2]
+        )
 
     def as_it_is_now(self) -> Self:
         other = object.__new__(type(self))
@@ -90,35 +91,38 @@ class OwnCode:
         """With each network in eval mode, and the declared files as they were hashed."""
         if self._stamps is None:
             self._settle_in()
-        modes = [(network, network.training) for network in self._networks]
-        try:
-            for network in self._networks:
-                if network.training:
-                    network.eval()
-            yield
-        finally:
-            for network, was_training in modes:
-                network.training = was_training
+        # One task at a time: the modes are shared, as is the generator that a step may seed.
+        with generator_lock:
+            modes = [(network, network.training) for network in self._networks]
+            try:
+                for network in self._networks:
+                    if network.training:
+                        network.eval()
+                yield
+            finally:
+                for network, was_training in modes:
+                    network.training = was_training
         if self._file_stamps() != self._stamps:
             raise SourceChangedError(f"A file of the step '{self._step}' changed during the run.")
 
     def note_own_changes(self) -> None:
         """Call after it has run, so that the next run in this process has the same key."""
         with suppress(UsageError):
-            _before_running[self._fingerprint().digest] = self.digest
+            _before_running[self._fingerprint().digest, *(self._stamps or ())] = self.digest
 
     def _look(self) -> None:
         self._stamps: list[Stamp] | None = self._file_stamps()
         self._found = found = self._fingerprint()
         self._networks = found.networks
         self._packed = None
-        self.digest = _before_running.get(found.digest, found.digest)
+        self.digest = _before_running.get((found.digest, *self._stamps), found.digest)
+        watch(Path(file.path) for path in self._paths for file in walk(path).files)
 
     def _settle_in(self) -> None:
         """On a worker, whose files and environment must be those that the key stands for."""
         self._stamps = self._file_stamps()
-        variables, names, files = self._hashes
-        here = {name: ascii(os.environ[name]) for name in names if name in os.environ}
+        variables, hints, files = self._hashes
+        here = environment(hints)
         if (digest(here), self._files_digest(Index(None))) != (variables, files):
             raise UsageError(
                 f"A worker has other files or environment variables than those that the step "
@@ -136,7 +140,7 @@ class OwnCode:
         root = [self.target, dict(sorted(self.arguments.items()))]
         try:
             with modules_in(self._folder):
-                return Fingerprint(root, self._home, lenient=self._version is not None)
+                return Fingerprint(root, self._homes, lenient=self._version is not None)
         except UnhashableError as error:
             where = f" (through {', then '.join(error.path)})" if error.path else ""
             raise UsageError(
@@ -156,3 +160,11 @@ def _innermost(target: Any) -> Any:
     while isinstance(target, partial):
         target = target.func
     return inspect.unwrap(target) if inspect.isroutine(target) else target
+
+
+def _homes(target: Any) -> set[str]:
+    """The modules of a function, or of all in some lists of transforms."""
+    if isinstance(target, dict | list):
+        items = target.values() if isinstance(target, dict) else target
+        return {home for item in items for home in _homes(item)}
+    return {getattr(_innermost(target), "__module__", None) or ""} - {""}

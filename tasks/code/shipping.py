@@ -32,7 +32,7 @@ def pack(content: object, by_value: Iterable[str], imported: dict[str, ModuleTyp
 
 
 @functools.lru_cache(4)  # so that a model stays loaded from one task to the next
-def unpack(packed: bytes) -> tuple[Any, dict[str, ModuleType]]:
+def unpack(packed: bytes, _files_digest: str) -> tuple[Any, dict[str, ModuleType]]:
     content, imported = pickle.loads(packed)
     return content, imported
 

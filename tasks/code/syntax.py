@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -51,6 +52,11 @@ def global_names(code: CodeType) -> list[str]:
     steps = (step for part in nested(code) for step in dis.get_instructions(part))
     loads = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
     return sorted({step.argval for step in steps if step.opname in loads})
+
+
+def reads_attribute(code: CodeType, owner: str, attribute: str) -> bool:
+    operands = (step.argval for part in nested(code) for step in dis.get_instructions(part))
+    return (owner, attribute) in pairwise(operands)
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:

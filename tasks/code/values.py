@@ -2,11 +2,12 @@
 
 import copyreg
 import enum
+import gc
 import inspect
 import random
 import threading
 from collections.abc import Iterator
-from functools import cached_property
+from functools import _lru_cache_wrapper, cached_property
 from types import BuiltinFunctionType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -71,10 +72,12 @@ def parts(value: Any, *, is_users: bool) -> Any:
         return value.func
     if isinstance(value, MappingProxyType):
         return dict(value)
+    if isinstance(value, _lru_cache_wrapper):
+        return [value.__wrapped__, _remembered(value)]
     if isinstance(value, nn.Module):
         return _network(value)
     reduced = _reduced(value)
-    if isinstance(reduced, str):  # it stands for itself, as the wrapper of lru_cache does
+    if isinstance(reduced, str):  # it stands for itself
         return [reduced, getattr(value, "__wrapped__", None)]
     # A class of the user's may leave out of its pickle what it still depends on.
     return [*reduced, getattr(value, "__dict__", None) if is_users else None]
@@ -91,6 +94,18 @@ def _network(module: nn.Module) -> dict[str, Any]:
         for name, item in sorted(vars(module).items())
         if name not in ("training", "_compiled_call_impl")
     }
+
+
+def _remembered(cached: Any) -> list[Any]:
+    """What it returns from now on, whatever has changed since. It has no other way to tell."""
+    held = [part for part in gc.get_referents(cached) if part is not vars(cached)]
+    held = [item for part in held for item in (part.items() if type(part) is dict else [(part,)])]
+    return [
+        part
+        for item in held
+        for part in item
+        if not isinstance(part, type) and type(part).__name__ not in ("object", "_lru_list_elem")
+    ]
 
 
 def _reduced(value: Any) -> Any:

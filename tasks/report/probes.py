@@ -32,7 +32,7 @@ def probe(vectors: Array, rows: Rows) -> Probe | None:
     labels, is_numeric = rows.labels, rows.labels.dtype.kind == "f"
     if labels.ndim > 1 or not (rows.classes or is_numeric):
         return None
-    labelled = np.flatnonzero(labels != NO_LABEL)
+    labelled = np.flatnonzero(np.isfinite(labels) & (labels != NO_LABEL))
     draws = scramble(prefixes(rows.keys[labelled]), "folds")
     guesses, doubts = np.zeros_like(labels), np.zeros(len(labels))
     for fold in range(FOLDS):

@@ -31,7 +31,8 @@ def asked_facts(step: str, function: Any, arguments: dict[str, Any]) -> list[str
     except (TypeError, ValueError):  # written in C
         return []
     names = list(signature.parameters)[1:]
-    asked = [name for name in _FILLED_IN if name in names and name not in arguments]
+    given = {*arguments, *getattr(function, "keywords", ())}  # a partial has its own
+    asked = [name for name in _FILLED_IN if name in names and name not in given]
     try:
         signature.bind(None, **arguments, **dict.fromkeys(asked))
     except TypeError as error:

@@ -146,6 +146,63 @@ def test_captured_values_are_in_the_key(make):
     assert one == again != two
 
 
+CELLS = {
+    "pydantic": "import pydantic\nclass C(pydantic.BaseModel):\n gain: float | None = {n}\n"
+    "def mine(b): return b * C().gain",
+    "dataclass": "import dataclasses as d\n@d.dataclass\nclass C:\n"
+    " gain: list = d.field(default_factory=lambda: [{n}])\ndef mine(b): return b * C().gain[0]",
+    "enum set": "import enum\nclass M(enum.Enum):\n A = 'a'; B = 'b'; C = {n}\n"
+    "ON = set(M)\ndef mine(b): return b * len(ON)",
+    "metaclass": "class M(type):\n def gain(c): return {n}\nclass C(metaclass=M): pass\n"
+    "def mine(b): return b * C.gain()",
+    "dispatch": "import functools\n@functools.singledispatch\ndef f(x): return 0\n"
+    "f.register(int, lambda x: {n})\ndef mine(b): return b * f(1)",
+    "filled cache": "import functools\nG = {n}\n@functools.lru_cache(2)\ndef f(): return G\n"
+    "f(); G = 0\ndef mine(b): return b * f()",
+    "filled unbounded cache": "import functools\nG = {n}\n@functools.cache\ndef f(): return G\n"
+    "f(); G = 0\ndef mine(b): return b * f()",
+    "compiled": "import torch, sys\nnet = torch.compile(torch.nn.LeakyReLU({n}))\n"
+    "def mine(b): print(net.modules(), file=sys.stderr); return net(b)",
+    "over compiled": "import torch, functools\ndef scaled(f):\n"
+    " return functools.wraps(f)(lambda b: f(b) * {n})\n"
+    "@scaled\n@torch.compile\ndef mine(b): return b",
+    "usual globals": "import argparse, logging, pathlib, re\n"
+    "from torchvision.transforms import v2\n"
+    "all = logging.getLogger('a'), re.compile('a'), pathlib.Path('a'), argparse.Namespace(a=1)\n"
+    "blur = v2.GaussianBlur(3, {n})\ndef mine(b): return all and blur(b)",
+    "variable": "import os\nos.environ['MY_APP_GAIN'] = '{n}'\n"
+    "def mine(b, name='gain'): return b * int(os.environ[f'MY_APP_{{name.upper()}}'])",
+}
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_notebook_has_one_key_for_each_meaning(cell, monkeypatch):
+    monkeypatch.setenv("MY_APP_GAIN", "0")
+
+    def version(n):
+        exec(CELLS[cell].format(n=n), scope := {"__name__": "__main__"})
+        return version_of(rows(mine=scope["mine"]))
+
+    assert version(1) == version(1) != version(2)
+
+
+def test_a_model_that_is_loaded_once_follows_its_file(run, project):
+    Path("my_steps.py").write_text(
+        "import functools, pathlib, tensorprep as tp\n@functools.cache\ndef gain():\n"
+        "    return int(pathlib.Path('gain.txt').read_text())\n@tp.step(files='gain.txt')\n"
+        "def mine(batch, amount):\n    return batch * 0.0 + gain()\n"
+    )
+    for gain in (1, 22):
+        Path("gain.txt").write_text(str(gain))
+        assert run("p.yaml")["mine"][0].unique().tolist() == [gain]
+        assert computed(run("p.yaml")) == [0] * 4
+
+
+def test_a_partial_keeps_its_own_labels(run):
+    step = functools.partial(lambda batch, labels: batch * 0 + len(labels), labels="abc")
+    assert run(rows(mine=step))["mine"][0, 0] == 3
+
+
 def test_environment_variables_that_the_code_names_are_in_the_key(project, monkeypatch):
     edit("helpers.py", "batch * GAIN", "batch * float(os.environ.get('MY_GAIN', 1))")
     edit("helpers.py", "GAIN = 2", "import os")
