@@ -7,9 +7,10 @@ import numpy as np
 
 from tensorprep.errors import DamageError
 from tensorprep.storage import artifact
+from tensorprep.storage.names import LATEST, run_time
 from tensorprep.storage.needs import needs_of
 from tensorprep.storage.records import RunRecord
-from tensorprep.storage.store import LATEST, Store, run_time
+from tensorprep.storage.store import Store
 from tensorprep.storage.version import Version
 
 _LEFT_OUT = ("name", "version", "steps")

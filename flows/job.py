@@ -14,15 +14,10 @@ from tensorprep.flows.pipeline import Pipeline
 from tensorprep.flows.pipeline_file import SUFFIXES, read_pipeline
 from tensorprep.flows.runner_spec import checked_runner
 from tensorprep.storage.leases import Lease
+from tensorprep.storage.names import MAX_NAME_BYTES, UNSAFE_IN_NAMES, checked_name, new_run_id
 from tensorprep.storage.records import RunRecord
 from tensorprep.storage.remote import is_url
-from tensorprep.storage.store import (
-    MAX_NAME_BYTES,
-    UNSAFE_IN_NAMES,
-    Store,
-    checked_name,
-    new_run_id,
-)
+from tensorprep.storage.store import Store
 from tensorprep.storage.version import Version
 from tensorprep.tasks.ledger import Ledger
 from tensorprep.tasks.sources import scan_source

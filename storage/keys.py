@@ -46,9 +46,8 @@ def row_keys(rows: Array, description: object) -> Keys:
     prefix = canonical(description)
     content = as_bytes(rows).data
     width = len(content) // max(len(rows), 1)
-    return as_keys(
-        content_key(prefix + content[row * width : (row + 1) * width]) for row in range(len(rows))
-    )
+    starts = range(0, len(content), width) if width else [0] * len(rows)
+    return as_keys([blake3(prefix + content[at : at + width]).digest(KEY_BYTES) for at in starts])
 
 
 def mix(keys: Keys, what: str, values: Array) -> Keys:

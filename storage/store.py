@@ -3,11 +3,8 @@
 import json
 import os
 import re
-import secrets
-import unicodedata
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -26,42 +23,22 @@ from tensorprep.storage.files import (
 )
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import digest
+from tensorprep.storage.names import (
+    LATEST,
+    RUN_ID,
+    VERSION_ID,
+    checked_name,
+    is_safe_name,
+    new_run_id,
+    require_free_tag,
+)
 from tensorprep.storage.records import Ref, RunRecord, read_json, write_json
 from tensorprep.storage.remote import RemotePath, checked_url, is_url
 from tensorprep.storage.version import ID_LENGTH, Version
 
 DEFAULT_STORE = ".tensorprep"
 MARKER = "tensorprep-store.json"
-LATEST = "latest"
-MAX_NAME_BYTES = 120
-VERSION_ID = re.compile(f"[0-9a-f]{{{ID_LENGTH}}}")
-RUN_ID = re.compile(r"\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{6}")
 _REBUILD = "Run the dataset's pipeline again to rebuild it."
-_RUN_TIME = "%Y%m%dT%H%M%S.%fZ"
-UNSAFE_IN_NAMES = re.compile(r"^[.\s-]|[/\\@:\x00-\x1f\x7f\ud800-\udfff]")
-
-
-def is_safe_name(name: str) -> bool:
-    return not UNSAFE_IN_NAMES.search(name) and 0 < len(name.encode()) <= MAX_NAME_BYTES
-
-
-def checked_name(name: str, of: str) -> str:
-    """A dataset's or tag's name, once it is sure to be one file name inside the store."""
-    name = unicodedata.normalize("NFC", name)
-    if not is_safe_name(name):
-        raise UsageError(
-            f"{name[:MAX_NAME_BYTES]!r} cannot name a {of}. Choose a name of 1 to "
-            f"{MAX_NAME_BYTES} bytes without / \\ @ or : that does not start with a dot or a dash."
-        )
-    return name
-
-
-def new_run_id() -> str:
-    return f"{datetime.now(UTC):{_RUN_TIME}}-{secrets.token_hex(3)}"
-
-
-def run_time(run_id: str) -> datetime:
-    return datetime.strptime(run_id.partition("-")[0], _RUN_TIME).replace(tzinfo=UTC)
 
 
 class Store:
@@ -116,14 +93,14 @@ class Store:
 
     def set_tag(self, name: str, version: str | None, tag: str) -> str:
         """Keep a version under a name of its own. Returns its id."""
-        _require_free_tag(tag)
+        require_free_tag(tag)
         with self.lock():  # or gc might drop the version in between
             run = self.find_run(name, version)
             self.write_ref(name, tag, Ref(run.version, run.id))
         return run.version
 
     def remove_tag(self, name: str, tag: str) -> None:
-        _require_free_tag(tag)
+        require_free_tag(tag)
         if not (path := self.ref_path(name, tag)).exists():
             raise UsageError(f"'{name}' has no tag '{tag}'. {suggest(tag, self.tags(name))}")
         remove(path)
@@ -269,8 +246,3 @@ def _place(root: str) -> Place:
 def _stems(folder: Place, pattern: str, suffix: str) -> list[str]:
     names = listing(folder, re.compile(rf"(?:{pattern})\.{suffix}"))
     return sorted(name.rpartition(".")[0] for name in names)
-
-
-def _require_free_tag(tag: str) -> None:
-    if tag.casefold() == LATEST or VERSION_ID.fullmatch(tag):
-        raise UsageError(f"'{tag}' already means a version. Choose another tag, such as v1.")

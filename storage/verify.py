@@ -7,8 +7,9 @@ from typing import Any
 from tensorprep.errors import DamageError, counted
 from tensorprep.storage.catalog import MISSING, Entry, locate
 from tensorprep.storage.keys import find, firsts
+from tensorprep.storage.names import LATEST
 from tensorprep.storage.needs import Need, needs_of
-from tensorprep.storage.store import LATEST, Store
+from tensorprep.storage.store import Store
 
 
 def verify(store: Store) -> dict[str, Any]:

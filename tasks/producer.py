@@ -72,7 +72,9 @@ class Producer:
         node = self.steps[0]
         samples, keys = self._context.scan.read(work.rows), work.keys(node)
         # Hash the very bytes that are decoded: an edit must never be stored under the old key.
-        if (edited := sample_keys(samples) != keys).any():
+        # A table's cells are in memory since the scan, and cannot have changed.
+        is_table = self._context.scan.modality == "table"
+        if not is_table and (edited := sample_keys(samples) != keys).any():
             raise SourceChangedError(f"{work[edited].ids()[0]} was changed during the run.")
         values, rejected = load(node, samples, work.ids)
         for position, reason in rejected.items():

@@ -10,7 +10,8 @@ import torch
 
 import tensorprep as tp
 from tensorprep.flows.cleanup import clean_up
-from tensorprep.storage.store import Store, new_run_id
+from tensorprep.storage.names import new_run_id
+from tensorprep.storage.store import Store
 from tensorprep.storage.verify import verify
 from tests.helpers import assert_same, cli, cli_json, computed, write_photo, write_photos
 

@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from tensorprep.errors import UsageError
@@ -35,7 +36,7 @@ def read_delimited(file: File, source: SourceSpec) -> Table:
         sample = list(islice(_records(text, delimiter, source.quoted), ROWS_SAMPLED))
         header = find_header(sample, file.id, source)
         has_quotes = source.quoted and '"' in text
-        table = None if has_quotes else _read_quickly(text, delimiter, header, file.id)
+        table = _read_quickly(text, delimiter, has_quotes, header, file.id)
         table = table or _read_patiently(_records(text, delimiter, source.quoted), header, file.id)
     except csv.Error as error:
         raise UsageError(
@@ -86,15 +87,23 @@ def _sniff(text: str, file: File, source: SourceSpec) -> str:
     return best[0] if best else "\t" if ".tsv" in file.id.lower() else ","
 
 
-def _read_quickly(text: str, delimiter: str, header: Header, name: str) -> Table | None:
-    """For a file without quotes, where each line is a row. None if rows differ in length."""
+def _read_quickly(
+    text: str, delimiter: str, has_quotes: bool, header: Header, name: str
+) -> Table | None:
+    """For a file where each line is a row. None if rows differ in length, or quotes are odd."""
+    ends = f"\\x{{{ord(delimiter):x}}}\\n"
+    cell = f'(?:"(?:[^"\\n]|"")*"|[^"{ends}]*)'
+    whole = pa.array([text] if has_quotes else [""], pa.large_string())
+    if not pc.match_substring_regex(whole, f"^(?:{cell}[{ends}])*{cell}$")[0].as_py():
+        return None
+    del whole
     numbers = [str(number) for number in range(len(header.titles))]
     try:
         parsed = pyarrow.csv.read_csv(
             pa.BufferReader(text.encode()),
             pyarrow.csv.ReadOptions(skip_rows=header.records_above_data, column_names=numbers),
             pyarrow.csv.ParseOptions(
-                delimiter=delimiter, quote_char=False, ignore_empty_lines=False
+                delimiter=delimiter, quote_char=has_quotes and '"', ignore_empty_lines=False
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
         )

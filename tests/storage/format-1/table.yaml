@@ -1,0 +1,2 @@
+source: table.csv
+store: store
