@@ -40,6 +40,10 @@ def cleanup_lines(done: dict[str, Any]) -> list[str]:
     if done["recent_files"]:
         recent = counted(done["recent_files"], "unused file")
         lines.append(f"Left {recent} from within the grace period; --grace 0 takes those too.")
+    if done["versions_open"]:
+        lines.append(
+            f"Left {counted(done['versions_open'], 'older version')} that a process has open."
+        )
     if done["steps_in_use"]:
         steps = counted(done["steps_in_use"], "step")
         lines.append(f"Left the files of {steps} that a run uses, or whose manifest is damaged.")

@@ -31,6 +31,7 @@ class Cleanup:
     dry_run: bool
     versions_removed: list[str] = field(default_factory=list)
     versions_kept: int = 0
+    versions_open: int = 0  # kept only because a process uses them
     files_removed: int = 0
     files_merged: int = 0
     files_written: int = 0
@@ -71,7 +72,7 @@ class _Collector:
         in_use = {v for v in spare if v in leased or _is_claimed(store.version_path(v))}
         if drop:
             in_use |= self._drop_versions(retention, [v for v in spare if v not in in_use], in_use)
-            self._done.versions_kept = len(kept | in_use)
+            self._done.versions_kept, self._done.versions_open = len(kept | in_use), len(in_use)
         # A version that a run has claimed may have no manifest yet, but its steps are claimed too.
         live = Live.of(store, kept | in_use, retention)
         live.whole |= leased

@@ -21,6 +21,7 @@ from tensorprep.tasks.code.surroundings import SURROUNDINGS, environment
 from tensorprep.tasks.code.values import UnhashableError, leaf, parts
 
 _LOOKS_UP_BY_NAME = {"eval", "exec", "globals", "__import__"}
+_FUNCTION_BOOKKEEPING = ("__signature__", "_torchdynamo", "get_compiler_config", "aot_compile")
 _CLASS_BOOKKEEPING = ("__", "_abc_")
 _FRAMEWORKS = {"tensorprep", "torch", "torchvision", "timm", "transformers", "numpy", "prefect"}
 
@@ -132,7 +133,9 @@ class Fingerprint:
         names = [name for name in syntax.global_names(code) if not name.endswith("__")]
         reached = {name: scope[name] for name in names if name in scope}
         text = syntax.function_text(code) or self._hash(code)
-        attributes = {k: v for k, v in vars(function).items() if k != "__signature__"}
+        attributes = {
+            k: v for k, v in vars(function).items() if not k.startswith(_FUNCTION_BOOKKEEPING)
+        }
         lenient, self._lenient = self._lenient, lenient
         try:
             return ["function", text, self._hash([held, reached, attributes])]

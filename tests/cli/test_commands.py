@@ -15,6 +15,7 @@ def imported(stderr):
     return {line.rpartition("|")[2].strip() for line in stderr.splitlines()}
 
 
+@pytest.mark.slow
 def test_a_user_without_a_server(photos, tmp_path):
     alone = {"PREFECT_HOME": str(tmp_path / "prefect")}
     offline = alone | {"HF_HUB_OFFLINE": "1", "PYTHONPROFILEIMPORTTIME": "1"}
@@ -41,6 +42,7 @@ def test_a_user_without_a_server(photos, tmp_path):
     assert "prefect" not in modules
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_bars_with_rate_and_time_left(server, tmp_path):
     write_photos(tmp_path / "many", 120)
     ours, theirs = pty.openpty()

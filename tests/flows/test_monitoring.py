@@ -99,6 +99,7 @@ def test_bad_input_fails_at_once_with_its_cause(server, tmp_path):
     assert not Path(".tensorprep").exists()
 
 
+@pytest.mark.slow
 def test_a_server_that_is_down(photos, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as closed:
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/api"

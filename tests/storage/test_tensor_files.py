@@ -109,6 +109,7 @@ def read_parquet(name):
     return [torch.tensor(table[part].to_pylist()) for part in ("inputs", "targets")]
 
 
+@pytest.mark.slow
 def test_exports_hold_the_column(run, tmp_path):
     from tensorprep.tasks.export import export
 

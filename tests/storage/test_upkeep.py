@@ -179,6 +179,7 @@ def test_unkept_pixels_never_reach_the_disk(run, photos):
     assert history.describe(Store(), "photos", None)["steps"]["load"]["bytes"] == 0
 
 
+@pytest.mark.slow
 def test_plan_estimates_the_disk_and_a_run_that_cannot_fit_does_not_start(run, photos):
     needed = tp.plan(photos)["disk"]["needed"]
     run(photos)

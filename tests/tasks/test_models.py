@@ -46,6 +46,7 @@ def test_timm(run, samples, name):
 @pytest.mark.parametrize(
     "name", ["facebook/dinov2-small", "microsoft/resnet-50", "google/vit-base-patch16-224"]
 )
+@pytest.mark.slow
 def test_transformers(run, samples, name):
     processor = transformers.AutoImageProcessor.from_pretrained(name)
     model = transformers.AutoModel.from_pretrained(name).eval()
@@ -69,6 +70,7 @@ def test_torchvision_from_its_download_cache(run, samples, weights, tmp_path, mo
     assert_matches(data, samples, lambda image: model(preset.transforms()(image)[None]))
 
 
+@pytest.mark.slow
 def test_a_weights_file_is_keyed_by_its_values(run, photos, weights):
     pipeline = small(photos, embed={"model": "timm/resnet18", "weights": "w.pt"})
     torch.save(weights, "w.pt")

@@ -25,6 +25,7 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache/onnx"
 
 
+@pytest.mark.slow
 def test_the_export_agrees_with_torch_and_spares_importing_timm(run, photos, cache):
     by_torch = run(small(photos, embed={"runtime": "torch"}), store="torch")
     assert not cache.exists()
@@ -54,6 +55,7 @@ def test_a_bad_export_means_torch_for_fp32_and_an_error_for_int8(run, photos, ca
     assert not cache.exists()
 
 
+@pytest.mark.slow
 def test_int8_stays_frozen_until_a_refit(run, photos):
     def pipeline(precision):
         return small(photos, load={"size": 96}, embed={"precision": precision})

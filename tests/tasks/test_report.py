@@ -1,3 +1,4 @@
+import gc
 import gzip
 import random
 import shutil
@@ -88,6 +89,7 @@ def test_planted_faults_in_other_data_with_another_model(run, tmp_path):
     assert_finds(report_of(run(pipeline)), *faults)
 
 
+@pytest.mark.slow
 def test_the_page_works_offline_and_shows_text_as_text(run, tmp_path):
     photos = write_photos(tmp_path / "photos", 40, classes=("cat", MARKUP))
     shutil.copy(photos / "cat/0000.png", photos / MARKUP / f"{MARKUP}.png")
@@ -140,6 +142,7 @@ def test_drift_is_told_from_growth(run, tmp_path):
     assert report_of(run(small(photos)))["drift"]["drifts"] is True
 
 
+@pytest.mark.slow
 def test_the_report_is_a_cached_task_with_headlines_in_the_ui(server, run, photos):
     shutil.copy(photos / "cat/0000.png", photos / "dog/[copy](x).png")
     Path("p.yaml").write_text("source: photos\nreport: true\nsteps: {load: {size: 16}}")
@@ -159,6 +162,7 @@ def test_the_report_is_a_cached_task_with_headlines_in_the_ui(server, run, photo
     write_photos(photos, 1, start=50)
     assert "Linear probe on load" in cli("run", "p.yaml").stdout
     assert page.exists()
+    gc.collect()  # a version stays for as long as an object has it open
     clean_up(None, 1, "0", False)
     assert not page.exists()
 
