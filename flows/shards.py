@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorprep.storage.artifact import MAX_BYTES
-from tensorprep.storage.keys import find
+from tensorprep.storage.keys import find, firsts
 from tensorprep.tasks.work import Work
 
 MAX_SHARDS = 64  # keeps task runs in the hundreds, however large the data
@@ -22,7 +22,7 @@ def shards(works: list[Work], *, decodes: bool, slots: int) -> list[list[Work]]:
 def _shards(works: list[Work], decodes: bool, most: int) -> Iterator[list[Work]]:
     # Rows with equal content share a shard, since one's input may be computed for the other.
     keys = works[0].source.keys
-    leader = find(keys, keys)
+    leader = np.arange(len(keys)) if firsts(keys).all() else find(keys, keys)
     busy = np.zeros(len(keys), bool)
     for work in works:
         busy[leader[work.rows]] = True

@@ -30,7 +30,8 @@ def run_record(job: Job, plan: Plan, flow_run_id: str | None = None) -> RunRecor
     computed = {}
     for name, step in plan.steps.items():
         keys = job.ledger.computed(name)
-        computed[name] = keys[firsts(keys) & (find(keys, step.keys) >= 0)]
+        is_all = keys.tobytes() == step.keys.tobytes()  # a first run, which needs no join
+        computed[name] = keys[firsts(keys) & (is_all or find(keys, step.keys) >= 0)]
     summary = _summary(job, plan, computed)
     summary["flow_run_id"] = flow_run_id
     for name, step_summary in summary["steps"].items():

@@ -12,7 +12,7 @@ from tensorprep.errors import DamageError, explained
 from tensorprep.storage import artifact
 from tensorprep.storage.files import Place, Stamp, listing, remove, stamp_of, subfolders
 from tensorprep.storage.index import Index
-from tensorprep.storage.keys import KEY, Keys, Positions, as_keys, find
+from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, Positions, as_keys, find, prefixes
 from tensorprep.storage.remote import TRANSFERS_AT_ONCE, RemotePath
 
 KINDS = ("load", "normalise", "augment", "embed", "custom")
@@ -128,10 +128,28 @@ class Catalog:
 def locate(entries: list[Entry], wanted: Keys) -> Located:
     # Largest first: where rows are held twice, readers then open the fewest files.
     entries = sorted(entries, key=lambda entry: -len(entry.key_bytes))
-    starts = np.cumsum([0, *(len(entry.keys) for entry in entries)])
-    found = find(wanted, as_keys(entry.key_bytes for entry in entries))
-    files = np.searchsorted(starts, found, side="right") - 1
-    return Located(entries, files, found - starts[files])
+    files, offsets = _whole_runs(entries, wanted)
+    if entries and len(rest := np.flatnonzero(files < 0)):
+        starts = np.cumsum([0, *(len(entry.keys) for entry in entries)])
+        found = find(wanted[rest], as_keys(entry.key_bytes for entry in entries))
+        files[rest] = np.searchsorted(starts, found, side="right") - 1
+        offsets[rest] = found - starts[files[rest]]
+    return Located(entries, files, offsets)
+
+
+def _whole_runs(entries: list[Entry], wanted: Keys) -> tuple[Positions, Positions]:
+    """An artifact's rows are mostly wanted in their own order, and then need no sorting."""
+    files, offsets = np.full(len(wanted), -1), np.zeros(len(wanted), np.int64)
+    heads = as_keys(entry.key_bytes[:KEY_BYTES] for entry in entries)
+    low_bits = [prefixes(keys).astype(np.uint16) for keys in (wanted, heads)]
+    rows = np.flatnonzero(np.isin(low_bits[0], low_bits[1], kind="table"))
+    for file, at in reversed(list(enumerate(find(heads, wanted[rows]).tolist()))):
+        if at < 0:
+            continue
+        run = slice(rows[at], rows[at] + len(entries[file].keys))
+        if wanted[run].tobytes() == entries[file].key_bytes:
+            files[run], offsets[run] = file, np.arange(run.stop - run.start)
+    return files, offsets
 
 
 def _space(kind: str) -> str:

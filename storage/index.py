@@ -10,6 +10,7 @@ from typing import Any
 from tensorprep.storage.keys import content_key
 
 _LAYOUT = "entries_v1"
+MAX_ENTRY_BYTES = 999_000_000  # SQLite takes no more, so a larger one is not remembered
 
 
 class Index:
@@ -28,7 +29,11 @@ class Index:
         blobs = {name: marshal.dumps(value) for name, value in entries.items()}
         self._execute(
             f"REPLACE INTO {_LAYOUT} VALUES (?, ?, ?, ?)",
-            [(space, name, blob, _seal(space, name, blob)) for name, blob in blobs.items()],
+            [
+                (space, name, blob, _seal(space, name, blob))
+                for name, blob in blobs.items()
+                if len(blob) <= MAX_ENTRY_BYTES
+            ],
         )
 
     def forget(self, space: str, names: Iterable[str]) -> None:

@@ -8,7 +8,6 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -25,6 +24,8 @@ from tensorprep.tasks.models.loading import build_model, generator_lock
 
 _MAX_ERROR = 1e-3  # of an embedding's length
 _LEAST_INT8_COSINE = 0.9
+_GRAPHS_KEPT = 4
+_exports: dict[Path, "Graph | str"] = {}  # or why there is none
 _lock = threading.Lock()
 
 
@@ -62,13 +63,17 @@ def exported(card: Card, images: Tensor) -> Graph:
     """The model for images of this shape. It is checked on them when it is first exported."""
     with _lock:
         key = digest([card.digest, images.shape[1:], _runtime().__version__, torch.__version__])
-        try:
-            return _cached(path := cache_folder() / "onnx" / f"{key}.bin")
-        except (OSError, ValueError):
-            graph = _export(card, images)
-        with suppress(TensorprepError), atomic_write(path) as file:  # a cache may be read-only
-            file.write(content_key(graph.content) + graph.content)
-        return graph
+        path = cache_folder() / "onnx" / f"{key}.bin"
+        if path not in _exports:
+            if len(_exports) >= _GRAPHS_KEPT:
+                del _exports[next(iter(_exports))]
+            try:
+                _exports[path] = _cached(path) or _saved(path, _export(card, images))
+            except ExportError as error:  # or each task would try again
+                _exports[path] = str(error)
+        if isinstance(found := _exports[path], str):
+            raise ExportError(found)
+        return found
 
 
 def quantised(card: Card, batches: list[Tensor]) -> bytes:
@@ -101,12 +106,18 @@ def quantised(card: Card, batches: list[Tensor]) -> bytes:
     return graph.content
 
 
-@lru_cache(2)
-def _cached(path: Path) -> Graph:
-    content = path.read_bytes()
-    if content_key(content[KEY_BYTES:]) != content[:KEY_BYTES]:
-        raise ValueError("damaged")
-    return Graph(content[KEY_BYTES:])
+def _cached(path: Path) -> Graph | None:
+    with suppress(OSError):
+        content = path.read_bytes()
+        if content_key(content[KEY_BYTES:]) == content[:KEY_BYTES]:
+            return Graph(content[KEY_BYTES:])
+    return None
+
+
+def _saved(path: Path, graph: Graph) -> Graph:
+    with suppress(TensorprepError), atomic_write(path) as file:  # a cache may be read-only
+        file.write(content_key(graph.content) + graph.content)
+    return graph
 
 
 def _export(card: Card, images: Tensor) -> Graph:

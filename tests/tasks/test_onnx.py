@@ -41,7 +41,7 @@ def test_the_export_agrees_with_torch_and_spares_importing_timm(run, photos, cac
     (export,) = cache.iterdir()
     sound = export.read_bytes()
     flip(export)
-    onnx_models._cached.cache_clear()
+    onnx_models._exports.clear()
     run(small(photos), store="again")
     assert export.read_bytes() == sound
 

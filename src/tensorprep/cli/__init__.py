@@ -37,7 +37,7 @@ for command in (
     files.inspect,
     files.export,
 ):
-    app.command()(command)
+    app.command(short_help=command.__doc__)(command)
 
 
 def _print_version(wanted: bool) -> None:

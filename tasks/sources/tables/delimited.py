@@ -93,14 +93,15 @@ def _read_quickly(
     """For a file where each line is a row. None if rows differ in length, or quotes are odd."""
     ends = f"\\x{{{ord(delimiter):x}}}\\n"
     cell = f'(?:"(?:[^"\\n]|"")*"|[^"{ends}]*)'
-    whole = pa.array([text] if has_quotes else [""], pa.large_string())
+    content = text.encode()
+    whole = pa.array([content if has_quotes else b""], pa.large_binary())
     if not pc.match_substring_regex(whole, f"^(?:{cell}[{ends}])*{cell}$")[0].as_py():
         return None
     del whole
     numbers = [str(number) for number in range(len(header.titles))]
     try:
         parsed = pyarrow.csv.read_csv(
-            pa.BufferReader(text.encode()),
+            pa.BufferReader(content),
             pyarrow.csv.ReadOptions(skip_rows=header.records_above_data, column_names=numbers),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter, quote_char=has_quotes and '"', ignore_empty_lines=False

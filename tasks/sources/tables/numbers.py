@@ -1,5 +1,6 @@
 """Read numbers as people write them, and never guess between two readings."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -55,10 +56,11 @@ class NumberReader:
             return _numbers(cells.cast(pa.float64(), safe=False), np.zeros(len(cells), bool))
         if (
             not self._has_own_missing
-            and _is_plain(cells)
+            and _starts_plain(cells)
             and self._mark(name, cells, plain=True) == "."
         ):
-            return _numbers(cells.cast(pa.float64()), np.zeros(len(cells), bool))
+            with suppress(pa.ArrowInvalid):  # a later cell is not
+                return _numbers(cells.cast(pa.float64()), np.zeros(len(cells), bool))
         words = pc.unique(cells)
         bare = self._bare(words)
         mark = self._mark(name, bare)
@@ -133,11 +135,8 @@ def _fits(words: Cells) -> dict[str, Array]:
     return {mark: as_mask(pc.match_substring_regex(words, p)) for mark, p in _PATTERNS.items()}
 
 
-def _is_plain(cells: Cells) -> bool:
-    parts = (cells[:_SAMPLE], cells)
-    return all(
-        pc.all(pc.match_substring_regex(part, _PLAIN), min_count=0).as_py() for part in parts
-    )
+def _starts_plain(cells: Cells) -> bool:
+    return bool(pc.all(pc.match_substring_regex(cells[:_SAMPLE], _PLAIN), min_count=0).as_py())
 
 
 def _numbers(values: Cells, strays: Array) -> Numbers:
