@@ -9,6 +9,7 @@ from pathlib import Path
 
 import cocoindex as coco
 from cocoindex.connectors import localfs
+from cocoindex.resources.file import PatternFilePathMatcher
 
 
 @cache
@@ -41,7 +42,9 @@ async def process(file: localfs.File) -> None:
 
 @coco.fn
 async def everything(folder: Path) -> None:
-    await coco.mount_each(process, localfs.walk_dir(folder, recursive=True).items())
+    images = PatternFilePathMatcher(included_patterns=["**/*.jpg", "**/*.jpeg", "**/*.png"])
+    files = localfs.walk_dir(folder, recursive=True, path_matcher=images)
+    await coco.mount_each(process, files.items())
 
 
 if __name__ == "__main__":
