@@ -12,8 +12,8 @@ test: .venv/installed-dev
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow
 
-test-cluster: .venv/installed-dev
-	$(BIN)/pytest -m cluster
+test-cluster: .venv/installed-dev $(if $(shell command -v weed),,.venv/moto/bin/moto_server)
+	PATH="$$PATH:$(CURDIR)/.venv/moto/bin" $(BIN)/pytest -m cluster
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -30,3 +30,8 @@ $(BIN)/pip:
 .venv/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
+
+# Apart, since pip cannot reconcile moto's boto3 with s3fs.
+.venv/moto/bin/moto_server: | $(BIN)/pip
+	$(PYTHON) -m venv .venv/moto
+	.venv/moto/bin/pip install --quiet "moto[s3]>=5,<6" flask-cors

@@ -35,7 +35,7 @@ def s3_server(folder):
     ]
     ports = dict(zip(parts, free_ports(len(parts)), strict=True))
     port = ports["s3.port"]
-    command = [sys.executable, "-m", "moto.server", "-H", HOST, "-p", port]
+    command = ["moto_server", "-H", HOST, "-p", port]
     if shutil.which("weed"):
         command = ["weed", "server", "-s3", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}"]
         command += [f"-s3.ip.bind={HOST}", "-s3.port.iceberg=0", "-master.telemetry=false"]
