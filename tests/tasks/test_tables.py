@@ -309,3 +309,14 @@ def test_words_that_differ_in_case_alone_are_pointed_out(tmp_path):
     warnings = " ".join(tp.plan(source)["warnings"])
     assert "'male' and 'MALE'" in warnings
     assert "'Cat' and 'cat'" in warnings
+
+
+def test_a_stray_word_among_dates_and_a_space_that_does_not_break(tmp_path):
+    lines = "day,colour\n2024-01-01,dark blue\n2024-01-02,dark\xa0blue\n2024-01-03,red\nTotal,red\n"
+    (tmp_path / "t.csv").write_text(lines, "utf-8")
+    with pytest.raises(tp.TensorprepError, match="dates, but also 'Total'"):
+        plan_of("t.csv")
+    load = plan_of({"path": "t.csv", "missing": ["total"]}).steps["load"].node
+    assert load.params["schema"]["columns"] == [["day", "date"], ["colour", "category"]]
+    first, second, *_ = plan_of({"path": "t.csv", "columns": {"day": "ignore"}}).source.keys
+    assert first == second

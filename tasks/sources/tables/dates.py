@@ -24,7 +24,7 @@ def read_dates(name: str, cells: Cells, day_first: bool | None) -> Array | None:
     """Seconds since 1970 with NaN for empty cells, or None if the cells are not all dates."""
     if (seconds := _standard(cells)) is not None or not is_text(cells):
         return seconds
-    if not _DATE.fullmatch(str(cells.drop_null()[:1].to_pylist()[0]).lower()):
+    if not any(_DATE.match(word.lower()) for word in cells.drop_null()[:20].to_pylist()):
         return None
     words, positions = encode(cells)
     readings = []
@@ -32,6 +32,12 @@ def read_dates(name: str, cells: Cells, day_first: bool | None) -> Array | None:
         with suppress(ValueError):
             readings.append([_moment(word.lower(), day_first=order) for word in words])
     if not readings:
+        strays = [word for word in words if not _is_date(word.lower())]
+        if strays and 2 * len(strays) < len(words):
+            raise UsageError(
+                f"The column '{name}' holds dates, but also {strays[0][:40]!r}. Correct that, or "
+                f"list it in the source's `missing:`, or set `columns: {{{name}: category}}`."
+            )
         return None
     for word, one, other in zip(words, readings[0], readings[-1], strict=True):
         if one != other:
@@ -51,6 +57,14 @@ def _standard(cells: Cells) -> Array | None:
             micros = moments.cast(pa.int64()).cast(pa.float64(), safe=False)
             return np.asarray(pc.divide(micros, 1e6).fill_null(np.nan))
     return None
+
+
+def _is_date(word: str) -> bool:
+    for day_first in (True, False):
+        with suppress(ValueError):
+            _moment(word, day_first=day_first)
+            return True
+    return False
 
 
 def _moment(word: str, *, day_first: bool) -> float:

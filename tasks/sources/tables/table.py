@@ -122,7 +122,9 @@ def encode(cells: Cells) -> tuple[list[str], Positions]:
     """The distinct words of a column, and each cell's position among them, or -1."""
     cells = as_text(cells)
     found = pc.unique(cells).drop_null()
-    composed = [unicodedata.normalize("NFC", word) for word in found.to_pylist()]
+    composed = [
+        unicodedata.normalize("NFC", word.replace("\xa0", " ")) for word in found.to_pylist()
+    ]
     numbers = {word: number for number, word in enumerate(dict.fromkeys(composed))}
     positions = np.asarray(pc.index_in(cells, found).fill_null(-1))
     return list(numbers), np.array([*map(numbers.get, composed), -1], np.int64)[positions]
