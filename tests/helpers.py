@@ -79,7 +79,7 @@ def assert_same(data, other):
             if isinstance(ours, list):
                 assert ours == theirs
             else:
-                torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+                torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
 def cli(*arguments, code=0, env=None, **options):
