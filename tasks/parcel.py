@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import metadata
 
 import numpy as np
 
-from tensorprep import __version__
 from tensorprep.errors import UsageError
 from tensorprep.storage.files import Place, stamp_of
 from tensorprep.storage.index import Index
@@ -64,8 +64,8 @@ def require_same_store(lease: Place) -> None:
 
 
 def require_same_release(version: str) -> None:
-    if version != __version__:
-        raise UsageError(f"A worker has tensorprep {__version__}. Install {version} there.")
+    if version != (own := metadata.version("tensorprep")):
+        raise UsageError(f"A worker has tensorprep {own}. Install {version} there.")
 
 
 def _pick(samples: Samples, rows: Positions) -> Samples:
