@@ -203,7 +203,7 @@ class Store:
 
     def reports(self, name: str) -> dict[Place, str]:
         """Each file of a dataset's reports, with its version's id."""
-        folder = self.report_path(name, "", "").parent
+        folder = self.report_path(name, "any", "html").parent
         names = listing(folder, re.compile(rf"{VERSION_ID.pattern}\.(html|json)"))
         return {folder / file: file[:ID_LENGTH] for file in names}
 
