@@ -73,6 +73,10 @@ class DaskCrew(DistantCrew):
 def dask_crew(job: Job) -> Iterator[DaskCrew]:
     spec = job.runner if isinstance(job.runner, DaskSpec) else None
     with ExitStack() as stack:
+        # Dask logs each step of a cluster's start and end, and a heartbeat that comes too late.
+        log = logging.getLogger("distributed")
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.CRITICAL)
         try:
             if spec is None:
                 runner = job.runner.duplicate()
@@ -104,7 +108,7 @@ def _cluster(spec: DaskSpec) -> Any:
     ] or [{"nthreads": 1}] * (spec.workers or usable_cores())
     local = {"host": HOST, "dashboard_address": f"{HOST}:0"}
     # Dask would count the pages of mapped artifacts, and restart a healthy worker.
-    own = local | {"memory_limit": 0} | spec.options
+    own = local | quiet | {"memory_limit": 0} | spec.options
     workers = {
         n: {"cls": distributed.Nanny, "options": o | own}
         for n, o in enumerate(options[: spec.workers])

@@ -121,7 +121,7 @@ def test_what_workers_cannot_reach_stops_the_run_before_any_work(run, cluster, p
     [
         "dask",
         "{cluster: distributed.LocalCluster, options: "
-        f"{{n_workers: 1, host: {HOST}, dashboard_address: '{HOST}:0'}}}}",
+        f"{{n_workers: 1, silence_logs: 50, host: {HOST}, dashboard_address: '{HOST}:0'}}}}",
     ],
 )
 def test_clusters_that_a_run_starts(server, photos, runner):
