@@ -63,6 +63,7 @@ class OwnCode:
                 ) from error
             hints, files = found.hints(), self._files_digest(Index(None))
             self._hashes = digest(environment(hints)), hints, files
+        self._require_unchanged_files()  # or a worker would match a hash that is not the key's
         return {name: vars(self)[name] for name in _SHIPPED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -102,7 +103,10 @@ class OwnCode:
             finally:
                 for network, was_training in modes:
                     network.training = was_training
-        if self._file_stamps() != self._stamps:
+        self._require_unchanged_files()
+
+    def _require_unchanged_files(self) -> None:
+        if self._stamps is not None and self._file_stamps() != self._stamps:
             raise SourceChangedError(f"A file of the step '{self._step}' changed during the run.")
 
     def note_own_changes(self) -> None:

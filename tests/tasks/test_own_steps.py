@@ -1,5 +1,6 @@
 import functools
 import importlib.util
+import pickle
 import sys
 from pathlib import Path
 
@@ -369,3 +370,11 @@ def test_the_example_rotates_pastes_and_fools(run, tmp_path):
     model = example.classifier.eval()
     before, after = (model(example.to_model(x / 255)) for x in (plain, data["adversarial"][:]))
     assert (after.softmax(1)[range(8), before.argmax(1)] < before.softmax(1).amax(1)).all()
+
+
+def test_code_is_not_sent_to_a_worker_once_its_file_has_changed():
+    Path("gain.txt").write_text("1")
+    code = plan_of(rows(mine={"use": closure(1), "files": "gain.txt"})).steps["mine"].node.code
+    Path("gain.txt").write_text("22")
+    with pytest.raises(tp.TensorprepError, match="changed during the run"):
+        pickle.dumps(code)
