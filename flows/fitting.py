@@ -1,6 +1,8 @@
 """Decide which training rows each fitted step stands on."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -52,9 +54,18 @@ def _fitted(job: Job, node: Node, training: Work) -> Node:
 
 
 def _frozen(job: Job, node: Node) -> Node | None:
-    """The previous run's fit, if it was of this very step, under any name."""
+    """The previous run's fit of this very step, or else the last one that was frozen."""
     if not node.extras["freeze"] or job.options.refit or not job.previous:
         return None
-    steps = job.previous.steps.values()
+    if found := _fit_among(node, job.previous.steps.values()):
+        return found
+    # So that trying other settings, and going back, loses no frozen fit.
+    earlier = (step for run in job.store.runs(job.name) for step in run.steps.values())
+    found = _fit_among(node, (step for step in earlier if step["extras"].get("freeze")))
+    return found if found and job.store.catalog.sound(node.kind, found.key, "params") else None
+
+
+def _fit_among(node: Node, steps: Iterable[dict[str, Any]]) -> Node | None:
+    """By key, since the step may have had another name."""
     candidates = ((replace(node, fit=step["fit"]), step["key"]) for step in steps if step["fit"])
     return next((candidate for candidate, key in candidates if candidate.key == key), None)
