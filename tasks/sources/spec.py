@@ -67,7 +67,7 @@ class SourceSpec(Settings):
     quoted: bool = Field(True, description="If false, quotation marks are ordinary characters.")
     header: StrictBool | PositiveInt | None = Field(None, description="Its line, or false.")
     sheet: str | None = None
-    missing: list[str] = Field([], description="More words that stand for a missing number.")
+    missing: list[str] = Field([], description="What else stands for a missing number.")
 
     @property
     def place(self) -> str:

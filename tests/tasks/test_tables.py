@@ -195,6 +195,18 @@ def test_codes_and_dates_are_not_plain_numbers(run):
     assert data.stats()["features"] == ["day", "n", "day is missing", "zip=01234", "zip=99999"]
 
 
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.parquet"])
+def test_a_number_may_stand_for_a_missing_one_in_any_spelling_or_format(name):
+    columns = {"a": [-999.0, 1.5], "b": [7, -999], "c": np.float32([99.9, 2]), "kind": ["x", "y"]}
+    pq.write_table(pa.table(columns), "t.parquet")
+    rows = [[-999.0, 7, 99.9, "x"], [1.5, -999, 2, "y"]]
+    Path("t.csv").write_text(written(rows, list(columns)))
+    lines = (json.dumps(dict(zip(columns, row, strict=True))) for row in rows)
+    Path("t.jsonl").write_text("\n".join(lines))
+    found = plan_of({"path": name, "label": "kind", "missing": [-999, 99.9]})
+    assert found.version.id == read("a,b,c,kind\n,7,,x\n1.5,,2,y\n", "clean.csv").version.id
+
+
 def test_a_folder_of_tables_and_groups():
     os.mkdir("set")
     Path("set/train.csv").write_text("a,b,kind\n1,2,x\n3,4,y\n")

@@ -1,5 +1,6 @@
 """Read numbers as people write them, and never guess between two readings."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,22 +44,35 @@ class Numbers:
 
 
 class NumberReader:
-    def __init__(self, rows: Combined, source: SourceSpec, decimal: str | None = None) -> None:
-        self._rows, self._decimal = rows, source.decimal or decimal
+    def __init__(self, rows: Combined, source: SourceSpec) -> None:
+        self._rows, self._decimal = rows, source.decimal
         self._missing = pa.array(
             [*_MISSING_WORDS, *(word.strip().lower() for word in source.missing)]
         )
         self.day_first = source.day_first
-        self._has_own_missing = bool(source.missing)
+        self._sentinels = [float(word) for word in source.missing if re.match(_PLAIN, word.strip())]
 
     def read(self, name: str, cells: Cells) -> Numbers:
+        numbers = self._parse(name, cells)
+        if self._sentinels:  # by value, since -999 may be written -999.0, or be no text at all
+            is_narrow = pa.types.is_float32(cells.type)
+            sentinels = np.array(self._sentinels, np.float32 if is_narrow else np.float64)
+            numbers.values[np.isin(numbers.values, sentinels)] = np.nan
+        return numbers
+
+    def require_no_strays(self, name: str, cells: Cells, numbers: Numbers, remedy: str) -> None:
+        if numbers.strays.any():
+            row = int(numbers.strays.argmax())
+            word = cells[row].as_py()[:40]
+            raise UsageError(
+                f"The column '{name}' holds numbers, but {self._rows.place(row)} has {word!r}. "
+                f"Correct it, or set the source's `missing: [{word!r}]` or `{remedy}`."
+            )
+
+    def _parse(self, name: str, cells: Cells) -> Numbers:
         if not is_text(cells):
             return _numbers(cells.cast(pa.float64(), safe=False), np.zeros(len(cells), bool))
-        if (
-            not self._has_own_missing
-            and _starts_plain(cells)
-            and self._mark(name, cells, plain=True) == "."
-        ):
+        if _starts_plain(cells) and self._mark(name, cells, plain=True) == ".":
             with suppress(pa.ArrowInvalid):  # a later cell is not
                 return _numbers(cells.cast(pa.float64()), np.zeros(len(cells), bool))
         words = pc.unique(cells)
@@ -72,15 +86,6 @@ class NumberReader:
         values = pc.if_else(pc.ends_with(words, "%"), pc.divide(values, 100), values)
         positions = np.asarray(pc.index_in(cells, words))
         return _numbers(values.take(positions), (~as_mask(is_number) & ~is_null(bare))[positions])
-
-    def require_no_strays(self, name: str, cells: Cells, numbers: Numbers, remedy: str) -> None:
-        if numbers.strays.any():
-            row = int(numbers.strays.argmax())
-            word = cells[row].as_py()[:40]
-            raise UsageError(
-                f"The column '{name}' holds numbers, but {self._rows.place(row)} has {word!r}. "
-                f"Correct it, or set the source's `missing: [{word!r}]` or `{remedy}`."
-            )
 
     def _bare(self, words: Cells) -> Cells:
         """Without units, with a plain minus sign, and null for the words that mean `missing`."""
