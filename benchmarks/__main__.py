@@ -1,4 +1,5 @@
 import argparse
+import compileall
 import os
 import platform
 import tempfile
@@ -28,6 +29,9 @@ def main() -> None:
         parser.error(f"there is no suite {min(unknown)}")
     for name in [name for name in os.environ if name.startswith(("PREFECT_", "TENSORPREP_"))]:
         del os.environ[name]
+    # pip has done this for the peers, and Python may be set to write no bytecode itself.
+    for package in ("src/tensorprep", "flows", "tasks", "storage"):
+        compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
     print(f"{platform.machine()}, {os.cpu_count()} cores, medians of {options.rounds}")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(NO_TELEMETRY, PREFECT_HOME=f"{scratch}/prefect")
