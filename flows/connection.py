@@ -1,6 +1,7 @@
 """Point Prefect at a server for the length of a run."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from uuid import UUID
 import httpx
 from prefect import get_client
 from prefect.client.schemas.objects import TERMINAL_STATES
+from prefect.context import refresh_global_settings_context
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
 from prefect.settings import get_current_settings, temporary_settings
@@ -17,6 +19,7 @@ from tensorprep.errors import TensorprepError
 from tensorprep.flows.server import Server
 
 _RECORDING_SECONDS = 15
+_API_URL = "PREFECT_API_URL"
 
 
 @contextmanager
@@ -27,6 +30,20 @@ def connected(server: Server) -> Iterator[None]:
             stack.enter_context(temporary_settings({"api.url": server.api_url}))
         _require_answer(server)
         yield
+
+
+@contextmanager
+def shared_with_process() -> Iterator[None]:
+    """A task runner's own threads and children see only the environment's server, or start one."""
+    before = os.environ.get(_API_URL)
+    os.environ[_API_URL] = str(get_current_settings().api.url)
+    refresh_global_settings_context()
+    try:
+        yield
+    finally:
+        del os.environ[_API_URL]
+        os.environ.update({} if before is None else {_API_URL: before})
+        refresh_global_settings_context()
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from prefect.client.schemas.objects import RunInput, TaskRunResult
 from prefect.futures import PrefectFuture
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
+from tensorprep.flows.connection import shared_with_process
 from tensorprep.flows.job import Job
 from tensorprep.flows.runner_spec import DaskSpec
 from tensorprep.tasks.compute import without_rejected
@@ -90,5 +91,5 @@ def hired(job: Job, context: Context) -> Iterator[Crew]:
         with dask_crew(job) as crew:
             yield crew
     else:
-        with job.runner.duplicate() as runner:
+        with shared_with_process(), job.runner.duplicate() as runner:
             yield DistantCrew(runner, job)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from prefect.server.api.server import SubprocessASGIServer
 from prefect.task_runners import ProcessPoolTaskRunner
 
 import tensorprep as tp
@@ -129,7 +130,10 @@ def test_clusters_that_a_run_starts(server, photos, runner):
     assert cli_json("run", "p.yaml")["steps"]["load"]["computed"] == 24
 
 
-def test_any_prefect_task_runner(run, photos):
+def test_any_prefect_task_runner(run, server, photos):
     pipeline = tp.Pipeline(source=photos, steps={"load": {"size": 8}, "negated": lambda x: 255 - x})
     data = run(pipeline, runner=ProcessPoolTaskRunner(max_workers=1))
     assert torch.equal(data["negated"][:], 255 - data["load"][:])
+    assert server.tasks(data.summary["flow_run_id"])["negated 1/1: 24 rows"] == "Completed"
+    assert not SubprocessASGIServer._instances  # Prefect has started no server of its own
+    assert "PREFECT_API_URL" not in os.environ
