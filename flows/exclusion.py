@@ -14,8 +14,9 @@ from tensorprep.tasks.sources.scan import Scan
 
 
 def without_excluded(scan: Scan, pipeline: Pipeline) -> Scan:
-    if not (wanted := _ids(pipeline)):
+    if not pipeline.exclude:
         return scan
+    wanted = _ids(pipeline)
     found = wanted & {*scan.ids, *(name for name, _ in scan.rejected)}
     kept: Positions = np.flatnonzero([name not in found for name in scan.ids])
     if not len(kept):
