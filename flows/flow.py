@@ -65,17 +65,7 @@ def preprocess(
         refit: Fit frozen statistics again.
     """
     try:
-        options = Options(
-            store=store,
-            name=name,
-            model=model,
-            label=label,
-            text=text,
-            device=device,
-            workers=workers,
-            runner=runner,
-            refit=refit,
-        )
+        options = Options.among(locals())
         job = Job(target, options)
         usual = os.getenv("TENSORPREP_STORE", "")
         if not (store or job.pipeline.store or os.path.isabs(usual) or is_url(usual)):

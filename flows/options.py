@@ -1,9 +1,10 @@
 """The options of one run, shared by the command line, `tp.run` and Prefect's run form."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from os import PathLike
-from typing import Any
+from typing import Any, Self
 
 from tensorprep.errors import UsageError
 
@@ -22,7 +23,13 @@ class Options:
     runner: Any = None
     refit: bool = False
 
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """From the `locals()` of a function that has some of them as parameters."""
+        return cls(**{f.name: arguments[f.name] for f in fields(cls) if f.name in arguments})
+
     def __post_init__(self) -> None:
+        object.__setattr__(self, "device", str(self.device))  # it may be a torch.device
         if not re.match(DEVICE_PATTERN, self.device):
             raise UsageError(
                 f"Unknown device '{self.device}'. Choose auto, cpu, cuda, cuda:N, mps or xpu."

@@ -76,11 +76,12 @@ class Orchestration:
 
     def _report(self) -> None:
         about = self._job.store, self._job.name, self._record
-        if stored_report(*about):
+        if report := stored_report(*about):
             self.dispatcher.report("report: cached", lambda: None, "Cached")
         else:
             self.dispatcher.report("report", partial(store_report, *about), "Completed")
-        if report := stored_report(*about):
+            report = stored_report(*about)
+        if report:
             with_report(self._record, report)
 
     def _replan(self) -> None:

@@ -38,17 +38,7 @@ def run(
     from tensorprep.flows.runner import run_job
     from tensorprep.flows.terminal import make_console, print_summary
 
-    options = Options(
-        store=store,
-        name=name,
-        model=model,
-        label=label,
-        text=text,
-        device=str(device),
-        workers=workers,
-        runner=runner,
-        refit=refit,
-    )
+    options = Options.among(locals())
     job, console = Job(target, options), make_console(stderr=True, quiet=quiet)
     record = run_job(job, console)
     print_summary(console, record.summary)

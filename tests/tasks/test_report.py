@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import tensorprep as tp
@@ -130,6 +131,9 @@ def test_excluding_the_findings_recomputes_nothing(run, photos):
             True,
         )
     assert (report_of(data)["duplicates"], report_of(data)["changes"]["removed"]) == ([], [spare])
+    Path("ids.txt").write_text("")
+    emptied = tp.Pipeline(**dict(small(photos)) | {"exclude": "ids.txt"})
+    assert tp.plan(emptied, device=torch.device("cpu"))["notes"] == ["Excluded 0 rows."]
 
 
 def test_drift_is_told_from_growth(run, tmp_path):

@@ -32,17 +32,7 @@ def run(
     as_json: o.Json = False,
 ) -> None:
     """Bring a dataset up to date, computing only what has changed."""
-    options = Options(
-        store=store,
-        name=name,
-        model=model,
-        label=label,
-        text=text,
-        device=device,
-        workers=workers,
-        runner=runner,
-        refit=refit,
-    )
+    options = Options.among(locals())
     try:
         with redirect_stdout(sys.stderr):  # users' steps and libraries may print
             record = run_job(Job(target, options), make_console(stderr=True))
@@ -66,18 +56,7 @@ def plan(
 ) -> None:
     """Say what `run` would compute, and why."""
     with redirect_stdout(sys.stderr):
-        summary = api.plan(
-            target,
-            store=store,
-            name=name,
-            model=model,
-            label=label,
-            text=text,
-            device=device,
-            workers=workers,
-            runner=runner,
-            refit=refit,
-        )
+        summary = api.plan(target, **vars(Options.among(locals())))
     emit(summary, as_json, print_summary)
 
 
@@ -94,8 +73,6 @@ def init(
     as_json: o.Json = False,
 ) -> None:
     """Write a commented pipeline file for a source."""
-    path = write_pipeline(
-        source, output, Options(store=store, name=name, model=model, label=label, text=text)
-    )
+    path = write_pipeline(source, output, Options.among(locals()))
     message = f"Wrote {path}. Next: tensorprep run {path}"
     emit({"path": str(path)}, as_json, lambda console, _: say(console, message))

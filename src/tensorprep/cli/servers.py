@@ -65,16 +65,7 @@ def serve(
     from tensorprep.flows.schedule import make_schedule
 
     make_schedule(cron, every, timezone)
-    options = Options(
-        store=store,
-        name=name,
-        model=model,
-        label=label,
-        text=text,
-        device=device,
-        workers=workers,
-        runner=runner,
-    )
+    options = Options.among(locals())
     job = Job(target, options)
     make_plan(job)  # a mistake should show now, and not at two in the morning
     server = find_server() or _started(port)
