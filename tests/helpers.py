@@ -136,10 +136,19 @@ class Api:
         self._client = httpx.Client(base_url=self.url, trust_env=False, timeout=30)
 
     def get(self, path):
-        return self._client.get(path).raise_for_status().json()
+        return self._ask("GET", path)
 
     def post(self, path, **body):
-        return self._client.post(path, json=body).raise_for_status().json()
+        return self._ask("POST", path, json=body)
+
+    def _ask(self, method, path, **content):
+        """A server whose SQLite is busy answers 503, which Prefect's own client retries too."""
+
+        def answer():
+            response = self._client.request(method, path, **content)
+            return response.status_code != httpx.codes.SERVICE_UNAVAILABLE and response
+
+        return eventually(answer).raise_for_status().json()
 
     def of_run(self, what, flow_run_id):
         return self.post(f"/{what}/filter", flow_runs={"id": {"any_": [flow_run_id]}})
