@@ -1,6 +1,9 @@
 """Make sure that a row's result does not depend on the rows that share its batch."""
 
+import pickle
+import random
 from collections.abc import Callable
+from itertools import cycle, islice
 
 import numpy as np
 import torch
@@ -10,6 +13,7 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.tensors import Batch, Values
 
+_TRIES_IF_DRAWING = 40
 _STRAYS = 0.002  # rounding flips the sign of a few gradients, or the last bit of a few pixels
 
 
@@ -17,19 +21,31 @@ def require_independent(
     step: str, inputs: Values, together: Batch, apply: Callable[[Positions], Batch], *, exact: bool
 ) -> None:
     """`apply` runs the step on some of `inputs`. Not `exact` allows for an accelerator's sums."""
-    for number, row in enumerate(_telling_rows(inputs)):
-        alone = apply(np.array([row]))
-        if not number and not _agree(alone, apply(np.array([row])), exact):
-            raise UsageError(
-                f"The step '{step}' gives another result each time for the same row, so it cannot "
-                "be cached. Take a `seeds` argument and draw from those, or use `augment`."
-            )
-        if not _agree(alone, together[row : row + 1], exact):
+    alone = {row: apply(np.array([row])) for row in _telling_rows(inputs)}
+
+    def repeats(row: int) -> bool:
+        return _agree(alone[row], apply(np.array([row])), exact)
+
+    before, is_steady = _generator_states(), repeats(max(alone))
+    # A step that seeds them leaves them as before. One that only draws may have been lucky.
+    tries = 0 if _generator_states() == before else _TRIES_IF_DRAWING
+    if not is_steady or not all(map(repeats, islice(cycle(alone), tries))):
+        raise UsageError(
+            f"The step '{step}' gives another result each time for the same row, so it cannot "
+            "be cached. Take a `seeds` argument and draw from those, or use `augment`."
+        )
+    for row, result in alone.items():
+        if not _agree(result, together[row : row + 1], exact):
             raise UsageError(
                 f"The step '{step}' mixes rows: one alone gives another result than in a batch. "
                 "Reduce over each row's own axes only. For statistics of the whole dataset, use "
                 "a `normalise` step."
             )
+
+
+def _generator_states() -> tuple[object, ...]:
+    numpy_state = pickle.dumps(np.random.get_state())
+    return random.getstate(), numpy_state, torch.get_rng_state().tolist()
 
 
 def _telling_rows(inputs: Values) -> list[int]:
