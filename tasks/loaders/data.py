@@ -1,7 +1,7 @@
 """A version of a dataset, opened for training."""
 
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -107,6 +107,10 @@ class Data:
     ) -> RowDataset:
         """(input, target) for the rows of a split, or for all. Several columns give a dict."""
         column = column or self._run.loaders["column"]
+        if not isinstance(column, Iterable):
+            raise UsageError(
+                f"{column!r} is not a column's name. Give options by name, as in batch_size=32."
+            )
         columns = self[column] if isinstance(column, str) else [self[name] for name in column]
         rows, labels = self._split_rows(split), self._version.rows.labels
         return RowDataset(columns, rows, labels, self._store, self.version, transform)

@@ -96,6 +96,20 @@ def test_the_order_is_a_function_of_seed_and_epoch(data):
     assert first[:6] == [82, 94, 68, 42, 90, 45]
 
 
+def test_the_sampler_may_be_told_the_epoch(data):
+    loader, told = data.loader("train"), data.loader("train")
+    orders = [numbers(loader) for _ in range(3)]
+    for epoch in (2, 2, 0):
+        told.sampler.set_epoch(epoch)
+        assert numbers(told) == orders[epoch]
+    assert numbers(told) == orders[1]
+
+
+def test_a_batch_size_in_place_of_the_column(data):
+    with pytest.raises(tp.TensorprepError, match="batch_size=32"):
+        data.loaders(32)
+
+
 def test_columns_device_dtype_and_live_transforms(data):
     options = {"device": "meta", "dtype": torch.float16, "batch_size": 5}
     inputs, targets = next(iter(data.loader("val", ["load", "normalise"], **options)))
