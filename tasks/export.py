@@ -31,6 +31,10 @@ def export(
     if is_url(out):
         raise UsageError("Export to a file on this machine, and upload that.")
     column = column or data._one_column("export")
+    if epoch and not data[column].epochs:
+        raise UsageError(
+            f"The column '{column}' is not augmented, and has no epochs. Drop --epoch."
+        )
     shape, path = list(data[column].shape), Path(out).expanduser()
     named = next((name for name in _WRITERS if path.name.lower().endswith(f".{name}")), None)
     if path.is_dir() or out.endswith(os.sep) or not (path.suffix or file_format):

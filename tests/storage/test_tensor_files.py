@@ -133,4 +133,5 @@ def test_exports_hold_the_column(run, tmp_path):
     assert written.match("out/photos_load_24x3x4x4_*-*.pt")
     assert tp.load(written, with_metadata=True)[1]["version"] == data.version
     assert "safetensors" in cli("export", "photos", "a.csv", code=2).stderr
+    assert "no epochs" in cli("export", "photos", "a.pt", "--epoch", "3", code=2).stderr
     np.testing.assert_array_equal(np.asarray(data["load"]), data["load"][:].numpy())

@@ -55,6 +55,7 @@ def test_ls_show_and_diff(run, photos):
     shutil.rmtree(photos)
 
     changes = cli_json("diff", "photos")
+    assert cli_json("diff", f"photos@{changes['old']}", f"photos@{changes['new']}") == changes
     assert changes | {"resplit": []} == {
         "name": "photos",
         "old": first.version,

@@ -40,13 +40,18 @@ def show(dataset: o.Dataset, store: o.Store = None, as_json: o.Json = False) -> 
 
 
 def diff(
-    name: Annotated[str, typer.Argument(help="A dataset in the store.")],
+    dataset: o.Dataset,
     old: Version = None,
     new: Version = None,
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
     """Compare two versions; by default the latest with the one before it."""
+    name, _, first = dataset.partition("@")
+    versions = [given.removeprefix(f"{name}@") for given in (first, old, new) if given]
+    if len(versions) > 2:
+        raise UsageError(f"Name two versions at most: tensorprep diff {name} OLD NEW")
+    old, new = [*versions, None, None][:2]
     emit(diff_versions(Store(store), name, old, new), as_json, _print_diff)
 
 
