@@ -1,4 +1,4 @@
-"""Things about a plan's rows that a user should hear of."""
+"""Things about a plan that a user should hear of."""
 
 from collections.abc import Iterator
 
@@ -10,6 +10,7 @@ from tensorprep.flows.planner import Plan
 from tensorprep.storage.keys import Positions, find, firsts
 from tensorprep.storage.version import SPLITS, TRAIN, Rows
 from tensorprep.tasks.sources.spec import SplitSpec
+from tensorprep.tasks.steps.node import Node
 
 
 def too_many_rejected(job: Job, plan: Plan) -> str | None:
@@ -27,9 +28,25 @@ def too_many_rejected(job: Job, plan: Plan) -> str | None:
 def warnings_of(job: Job, plan: Plan) -> list[str]:
     rows = plan.version.rows
     warnings = [*job.warnings, *job.scan().warnings, *_splits(job, rows), *_classes(job, rows)]
+    warnings += [warning for step in plan.steps.values() for warning in _step(job, step.node)]
     if job.previous and job.previous.version != plan.version.id and job.previous_version:
         warnings += _drift(job, job.previous_version.rows, rows)
     return warnings
+
+
+def _step(job: Job, node: Node) -> Iterator[str]:
+    if node.code and (files := node.code.undeclared_files()):
+        yield (
+            f"The step '{node.name}' names {some(files)}, where a change would go unnoticed. "
+            "List what it reads in `files:`; if it reads none of them, give it a `version:`."
+        )
+    old = job.previous.steps.get(node.name) if job.previous and not job.options.refit else None
+    is_frozen = node.kind == "normalise" and node.fit and node.extras["freeze"]
+    if is_frozen and old and old["extras"].get("freeze") and old["key"] != node.key:
+        yield (
+            f"The step '{node.name}' has another fit than before, since its input or settings "
+            "have changed. Undo that to get the frozen one back."
+        )
 
 
 def _splits(job: Job, rows: Rows) -> Iterator[str]:
@@ -57,11 +74,21 @@ def _classes(job: Job, rows: Rows) -> Iterator[str]:
             f"The classes are numbered in text order ({some(classes)}), not by value. "
             "Pin their order with the source's `classes:`."
         )
+    if job.source.classes is None and "0" in classes and _is_negative(classes[0]):
+        yield (
+            f"The label {classes[0]} counts as a class, so the label 0 has the number "
+            f"{classes.index('0')}. Pin the order with the source's `classes:`, or leave those "
+            "rows out if they have no label."
+        )
     if alike := same_but_for_case(classes):
         yield f"{alike} are separate classes. If they are one, spell them alike."
     in_train = rows.class_counts(rows.splits == TRAIN)
     if absent := [name for name, count in in_train.items() if not count]:
         yield f"These classes have no training rows: {some(absent)}."
+
+
+def _is_negative(name: str) -> bool:
+    return name.startswith("-") and name[1:].isdecimal()
 
 
 def _drift(job: Job, old: Rows, new: Rows) -> Iterator[str]:
@@ -76,7 +103,16 @@ def _drift(job: Job, old: Rows, new: Rows) -> Iterator[str]:
             f"Class numbers have shifted since the previous version: {some(shifts)}. "
             "Pin them with the source's `classes:`."
         )
-    before = _earlier_positions(old, new, by_id=not job.scan().ids_are_positions)
+    scan = job.scan()
+    before = _earlier_positions(old, new, by_id=not scan.ids_are_positions)
+    is_split_by_content = scan.splits is None and scan.groups is None
+    is_rewritten = 2 * (find(new.keys, old.keys) >= 0).sum() < min(len(old), len(new))
+    if scan.ids_are_positions and is_split_by_content and is_rewritten:
+        yield (
+            "Most rows have other values or columns than in the previous version. Splits follow "
+            "the content, so old test rows may now be in train. To keep them apart, name an `id:` "
+            "or `group:` column, or give the source its own splits."
+        )
     if len(moved := np.flatnonzero((before >= 0) & (old.splits[before] != new.splits))):
         row = moved[0]
         yield (

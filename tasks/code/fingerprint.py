@@ -6,9 +6,11 @@ It walks live objects, since those are what will run, whatever the files say by 
 import importlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
@@ -23,6 +25,7 @@ from tensorprep.tasks.code.values import UnhashableError, leaf, parts
 _LOOKS_UP_BY_NAME = {"eval", "exec", "globals", "__import__"}
 _FUNCTION_BOOKKEEPING = ("__signature__", "_torchdynamo", "get_compiler_config", "aot_compile")
 _CLASS_BOOKKEEPING = ("__", "_abc_")
+_FILE_NAME = re.compile(r"[^\n]{1,400}\.(?!py$)\w{1,12}")
 _FRAMEWORKS = {"tensorprep", "torch", "torchvision", "timm", "transformers", "numpy", "prefect"}
 
 Scope: TypeAlias = Mapping[str, Any]  # a module's globals
@@ -53,6 +56,8 @@ class Fingerprint:
     def _hash(self, value: Any, name: str | None = None) -> Any:
         if isinstance(value, str):
             self._words.add(value)
+        elif isinstance(value, PurePath):
+            self._words.add(str(value))
         if value is None or type(value) in (bool, str):
             return value
         if type(value) in (int, float):
@@ -144,7 +149,7 @@ class Fingerprint:
 
     def _class(self, kind: type) -> Any:
         if not self._is_users(scope := _scope_of(kind)):
-            return ["library", kind.__module__, kind.__qualname__]
+            return ["library", _module_of(kind), kind.__qualname__]
         self._note_file(scope)
         members = {
             name: member
@@ -178,6 +183,10 @@ class Fingerprint:
     def hints(self) -> list[str]:
         """The words by which the code may read its surroundings, if it does."""
         return sorted(self._words) if self._words & SURROUNDINGS else []
+
+    def file_names(self) -> list[str]:
+        """The words that look like the name of a file other than a module."""
+        return sorted(word for word in self._words if _FILE_NAME.fullmatch(word))
 
     def own_modules(self) -> tuple[list[str], dict[str, ModuleType]]:
         """The names of all the user's that were met, and those that code holds or imports."""
@@ -228,8 +237,14 @@ class Fingerprint:
 
 
 def _scope_of(kind: type) -> Scope:
-    module = sys.modules.get(kind.__module__)
-    return vars(module) if module else {"__name__": kind.__module__}
+    module = sys.modules.get(_module_of(kind))
+    return vars(module) if module else {"__name__": _module_of(kind)}
+
+
+def _module_of(kind: type) -> str:
+    """Cython's own types have a descriptor there."""
+    name: object = kind.__module__
+    return name if isinstance(name, str) else "builtins"
 
 
 def _closure(function: FunctionType) -> dict[str, Any]:

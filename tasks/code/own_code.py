@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -46,6 +47,7 @@ class OwnCode:
         self._version = marked.get("version") if version is None else version
         self._homes = _homes(target)
         beside = Path(getattr(function, "__globals__", {}).get("__file__") or folder / "_").parent
+        self._beside = beside
         self._paths = [folder / Path(path).expanduser() for path in files]
         self._paths += [beside / Path(path).expanduser() for path in marked.get("files", ())]
         self._look()
@@ -86,6 +88,20 @@ class OwnCode:
         if self._paths:
             params["files"] = self._files_digest(index)
         return params
+
+    def undeclared_files(self) -> list[str]:
+        """A few that it names, and so may read. With a version, the user answers for those."""
+        declared = [path.resolve() for path in self._paths]
+
+        def is_undeclared(name: str) -> bool:
+            places = (
+                home / os.path.expanduser(name) for home in (Path(), self._folder, self._beside)
+            )
+            files = [place.resolve() for place in places if os.path.isfile(place)]
+            return bool(files) and not any(f.is_relative_to(d) for f in files for d in declared)
+
+        names = self._found.file_names() if self._version is None else []
+        return list(islice(filter(is_undeclared, names), 3))
 
     @contextmanager
     def running(self) -> Iterator[None]:

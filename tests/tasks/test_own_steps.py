@@ -1,6 +1,7 @@
 import functools
 import importlib.util
 import pickle
+import random
 import sys
 from pathlib import Path
 
@@ -171,6 +172,12 @@ CELLS = {
     "from torchvision.transforms import v2\n"
     "all = logging.getLogger('a'), re.compile('a'), pathlib.Path('a'), argparse.Namespace(a=1)\n"
     "blur = v2.GaussianBlur(3, {n})\ndef mine(b): return all and blur(b)",
+    "cython": "from numpy.random import default_rng\n"
+    "def mine(b): return b * default_rng({n}).random()",
+    "variable in pieces": "import os\nos.environ['MY_APP_GAIN'] = '{n}'\nAPP = 'MY_APP'\n"
+    "def mine(b): return b * int(os.getenv(f'{{APP}}_GAIN'))",
+    "variable by a template": "import os\nos.environ['MY_APP_GAIN'] = '{n}'\n"
+    "def mine(b, app='app'): return b * int(os.getenv('MY_%s_GAIN' % app.upper()))",
     "variable": "import os\nos.environ['MY_APP_GAIN'] = '{n}'\n"
     "def mine(b, name='gain'): return b * int(os.environ[f'MY_APP_{{name.upper()}}'])",
 }
@@ -255,6 +262,28 @@ def test_declared_files_are_in_the_key(run, tmp_path):
         data = run(rows(mine=mine))
         assert data["mine"][0, 0] == gain
     assert reasons(data)[1] == "a file that it reads changed"
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_file_that_is_named_but_not_declared_is_warned_of(kind):
+    def warnings(**settings):
+        step = {"use": lambda b, w: b * torch.load(w), "w": kind("models/w.pt"), **settings}
+        return [w for w in tp.plan(rows(mine=step))["warnings"] if "unnoticed" in w]
+
+    Path("models").mkdir()
+    torch.save(torch.ones(1), "models/w.pt")
+    assert "'mine' names models/w.pt" in warnings()[0]
+    assert (
+        warnings(files=["models"]) == warnings(files=["models/w.pt"]) == warnings(version=1) == []
+    )
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1)])
+def test_a_step_that_is_often_lucky_is_still_refused(run, draw):
+    for salt in range(4):
+        step = {"use": lambda b: b.flip(1) if draw() < 0.5 else b, "version": salt}
+        with pytest.raises(tp.TensorprepError, match="another result each time"):
+            run(rows(mine=step))
 
 
 def test_a_step_that_fills_a_cache_is_still_reused(run):
