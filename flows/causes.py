@@ -44,8 +44,7 @@ def step_change(node: Node, previous: dict[str, Any]) -> str:
     if any(name.startswith(_ARGUMENT) for name in changed):  # those are in the code's hash too
         changed = [name for name in changed if name != "code"]
     changes = [
-        _MEANING_OF_DIGESTS.get(name, "")
-        or f"{name}: {_shown(before.get(name))} -> {_shown(after.get(name))}"
+        _MEANING_OF_DIGESTS.get(name) or _change(name, before.get(name), after.get(name))
         for name in changed
     ]
     changes = [change.removeprefix(_ARGUMENT) for change in changes]
@@ -100,6 +99,20 @@ def _shown_params(node: Node) -> dict[str, Any]:
     params = dict(node.params)
     params |= {_ARGUMENT + name: value for name, value in params.pop("arguments", {}).items()}
     return params | ({"model": card["name"]} if card else {})
+
+
+def _change(name: str, old: Any, new: Any) -> str:
+    """Of long values only what differs, which the cut might hide."""
+    if any(_shown(value).endswith("...") for value in (old, new)):
+        if isinstance(old, dict) and isinstance(new, dict):
+            parts = (part for part in old | new if old.get(part) != new.get(part))
+            return ", ".join(_change(part, old.get(part), new.get(part)) for part in parts)
+        if isinstance(old, list) and isinstance(new, list):
+            gone, come = ([x for x in a if x not in b] for a, b in ((old, new), (new, old)))
+            if not gone and not come:
+                return f"{name} rearranged"
+            old, new = gone or None, come or None
+    return f"{name}: {_shown(old)} -> {_shown(new)}"
 
 
 def _shown(value: Any) -> str:

@@ -75,6 +75,8 @@ def scan_arrays(
     )
     as_images = "" if layout == "plain" else f", read as {layout.upper()} images"
     scan.notes.append(f"Rows are {dtype_of(first)}{shape}{as_images}.")
+    if as_images and not source.layout and dtype != np.uint8:
+        scan.notes.append("If they are no images, such as time series, set `layout: plain`.")
     if not_finite:
         scan.warnings.append(
             f"NaN or infinity is in {counted(not_finite, 'row')}; normalise leaves those values "

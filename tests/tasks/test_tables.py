@@ -332,3 +332,32 @@ def test_a_stray_word_among_dates_and_a_space_that_does_not_break(tmp_path):
     assert load.params["schema"]["columns"] == [["day", "date"], ["colour", "category"]]
     first, second, *_ = plan_of({"path": "t.csv", "columns": {"day": "ignore"}}).source.keys
     assert first == second
+
+
+def test_other_columns_are_named_and_their_effects_warned_of(run):
+    header = ["name", *(f"a_long_measurement_{n}" for n in range(4)), "kind"]
+    table = [[f"r{n}", n, n * 2, n * 3, n % 7, "ab"[n % 2]] for n in range(60)]
+    Path("t.csv").write_text(written(table, header))
+
+    def outcome(ignored=(), **settings):
+        columns = dict.fromkeys(["name", *ignored], "ignore")
+        source = {"path": "t.csv", "label": "kind", "columns": columns} | settings
+        steps = {"load": {}, "normalise": {"freeze": True}}
+        summary = run(tp.Pipeline(source=source, steps=steps)).summary
+        return summary["steps"]["load"]["reason"], " ".join(summary["warnings"])
+
+    assert outcome() == ("first run", "")
+    reason, warnings = outcome(header[4:5])
+    assert reason == "columns: [[a_long_measurement_3, number]] -> none"
+    assert "old test rows may now be in train" in warnings
+    assert "'normalise' has another fit" in warnings
+    outcome(id="name")
+    assert "split" not in outcome(header[4:5], id="name")[1].lower()
+
+
+def test_a_negative_label_that_shifts_the_classes_is_warned_of():
+    pair = torch.rand(60, 3), torch.tensor([0, 1, -100] * 20)
+    assert "the label 0 has the number 1" in " ".join(tp.plan(pair)["warnings"])
+    pinned = {"data": pair, "classes": ["0", "1", "-100"]}
+    assert plan_of(pinned).version.rows.labels[:3].tolist() == [0, 1, 2]
+    assert "counts as a class" not in " ".join(tp.plan(tp.Pipeline(source=pinned))["warnings"])

@@ -70,6 +70,8 @@ class _Scanner:
             self._reject_unlabelled(is_absent, scan.splits)
             scan.labels = scan.labels.copy()  # Arrow's arrays are read-only
             scan.labels[is_absent] = NO_LABEL
+        elif self._source.label is None:
+            rows.notes.append("There is no label; --label names its column.")
         scan.notes, scan.warnings = rows.notes, rows.warnings
         return self._without_problems(scan)
 
