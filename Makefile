@@ -21,8 +21,8 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/installed-bench
-	$(BIN)/python -m benchmarks $(SUITES) $(if $(DATA),--photos "$$DATA")
+bench: .venv/bench/installed
+	.venv/bench/bin/python -m benchmarks $(SUITES) $(if $(DATA),--photos "$$DATA")
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -31,7 +31,12 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
 
-# Apart, since pip cannot reconcile moto's boto3 with s3fs.
+# These two stand apart, since pip cannot reconcile LitData's or moto's boto3 with s3fs.
+.venv/bench/installed: pyproject.toml | $(BIN)/pip
+	$(PYTHON) -m venv .venv/bench
+	.venv/bench/bin/pip install --quiet --editable ".[bench]"
+	touch $@
+
 .venv/moto/bin/moto_server: | $(BIN)/pip
 	$(PYTHON) -m venv .venv/moto
 	.venv/moto/bin/pip install --quiet "moto[s3]>=5,<6" flask-cors
