@@ -103,10 +103,10 @@ def _drift(job: Job, old: Rows, new: Rows) -> Iterator[str]:
             f"Class numbers have shifted since the previous version: {some(shifts)}. "
             "Pin them with the source's `classes:`."
         )
-    scan = job.scan()
-    before = _earlier_positions(old, new, by_id=not scan.ids_are_positions)
+    scan, by_content = job.scan(), find(new.keys, old.keys)
+    before = _earlier_positions(old, new, by_content, by_id=not scan.ids_are_positions)
     is_split_by_content = scan.splits is None and scan.groups is None
-    is_rewritten = 2 * (find(new.keys, old.keys) >= 0).sum() < min(len(old), len(new))
+    is_rewritten = 2 * (by_content >= 0).sum() < min(len(old), len(new))
     if scan.ids_are_positions and is_split_by_content and is_rewritten:
         yield (
             "Most rows have other values or columns than in the previous version. Splits follow "
@@ -122,12 +122,11 @@ def _drift(job: Job, old: Rows, new: Rows) -> Iterator[str]:
         )
 
 
-def _earlier_positions(old: Rows, new: Rows, *, by_id: bool) -> Positions:
+def _earlier_positions(old: Rows, new: Rows, by_content: Positions, *, by_id: bool) -> Positions:
     """Where each row stood before, or -1: by its id, else by its content if that is unique."""
     before = np.full(len(new), -1)
     if by_id:
         positions = {name: position for position, name in enumerate(old.ids)}
         before = np.array([positions.get(name, -1) for name in new.ids], np.int64)
-    by_content = find(new.keys, old.keys)
     repeated = find(np.concatenate([r.keys[~firsts(r.keys)] for r in (old, new)]), old.keys)
     return np.where((before >= 0) | np.isin(by_content, repeated), before, by_content)
