@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -75,9 +75,8 @@ class Loader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # Loops written for a DistributedSampler, Lightning's too, tell the sampler.
-        sampler = self.sampler
-        is_told = isinstance(sampler, EpochSampler) and sampler.is_told
-        self.set_epoch(cast(EpochSampler, sampler).epoch if is_told else self.epoch)
+        asked = self.sampler.asked_epoch if isinstance(self.sampler, EpochSampler) else None
+        self.set_epoch(self.epoch if asked is None else asked)
         engine, draws = self._persistent or self._engine()
         if self.persistent_workers:
             self._persistent = engine, draws
@@ -103,7 +102,7 @@ class Loader(DataLoader[Any]):
             self.epoch, self._batches_done, self._resume_at = epoch, 0, 0
         self._rows.set_epoch(epoch)
         if isinstance(self.sampler, EpochSampler):
-            self.sampler.epoch, self.sampler.is_told = epoch, False
+            self.sampler.epoch, self.sampler.asked_epoch = epoch, None
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, for `load_state_dict` to go on from the next batch."""

@@ -22,7 +22,7 @@ class EpochSampler(Sampler[int]):
     pad: bool = False  # repeat a few rows, so that every rank takes as many steps
     epoch: int = 0
     locality: Locality | None = None
-    is_told: bool = False  # its epoch, by someone other than its loader
+    asked_epoch: int | None = None  # by someone other than its loader
 
     def __len__(self) -> int:
         return len(range(self.rank, self._total, self.ranks))
@@ -40,7 +40,7 @@ class EpochSampler(Sampler[int]):
         return np.resize(order, self._total)[self.rank :: self.ranks]
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch, self.is_told = epoch, True
+        self.epoch = self.asked_epoch = epoch
 
     @property
     def _total(self) -> int:
