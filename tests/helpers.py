@@ -1,12 +1,18 @@
+import gc as python_gc
+import io
 import json
 import os
+import runpy
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+import zipfile
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import numpy as np
@@ -15,10 +21,6 @@ import torch
 from PIL import Image
 
 import tensorprep as tp
-from tensorprep.flows.job import Job
-from tensorprep.flows.options import Options
-from tensorprep.flows.planner import make_plan
-from tensorprep.storage import ptfile
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "tensorprep"]
@@ -48,10 +50,26 @@ def small(source, **steps):
     )
 
 
-def plan_of(source):
-    """The rows and the version that a source would give, without a run."""
-    target = tp.Pipeline(source=source) if isinstance(source, dict) else source
-    return make_plan(Job(target, Options()))
+def only_load(source):
+    """In a store that all tests share, so that a plan can tell the version of known rows."""
+    store = Path(os.environ["PREFECT_HOME"]).with_name("loaded")
+    return tp.Pipeline(source=source, steps={"load": {}}, store=store, name="loaded")
+
+
+def loaded(source):
+    return tp.run(only_load(source), quiet=True)
+
+
+def version_of(source):
+    return tp.plan(only_load(source))["version"] or loaded(source).version
+
+
+@contextmanager
+def refused(message):
+    """As the user's mistake, which trying again cannot help."""
+    with pytest.raises(tp.TensorprepError, match=message) as refusal:
+        yield
+    assert refusal.value.exit_code == 2
 
 
 class Trap:
@@ -69,7 +87,8 @@ def reasons(run):
     return [step["reason"] for step in run.summary["steps"].values()]
 
 
-def assert_same(data, other):
+def assert_same(data, other, rough=()):
+    """`rough` columns depend on the processor."""
     assert (data.version, data.ids, data.classes) == (other.version, other.ids, other.classes)
     assert data.splits == other.splits
     assert torch.equal(data.labels, other.labels)
@@ -79,7 +98,8 @@ def assert_same(data, other):
             if isinstance(ours, list):
                 assert ours == theirs
             else:
-                torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4, equal_nan=True)
+                margin = 0.05 if column in rough else 1e-4
+                torch.testing.assert_close(ours, theirs, atol=margin, rtol=margin, equal_nan=True)
 
 
 def cli(*arguments, code=0, env=None, **options):
@@ -98,6 +118,25 @@ def cli(*arguments, code=0, env=None, **options):
 
 def cli_json(*arguments, **options):
     return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def command(*arguments):
+    """What the command prints with --json, without the wait for a process of its own."""
+    line = ["tensorprep", *map(str, arguments), "--json"]
+    with patch("sys.argv", line), redirect_stdout(out := io.StringIO()), suppress(SystemExit):
+        runpy.run_module("tensorprep", run_name="__main__")
+    if "error" in (found := json.loads(out.getvalue())):
+        raise tp.TensorprepError(found["error"])
+    return found
+
+
+def gc(*options, keep=1, grace=0):
+    python_gc.collect()  # a version stays for as long as an object has it open
+    return command("gc", "--keep", keep, "--grace", grace, *options)
+
+
+def verify(*options):
+    return command("verify", *options)
 
 
 def eventually(look, seconds=120):
@@ -204,15 +243,18 @@ def artifacts(kind, store=".tensorprep"):
     return sorted(Path(store).glob(f"artifacts/{kind}/*.pt"))
 
 
+def first_value(path):
+    """Its place in a file of `torch.save`."""
+    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+        header = next(m for m in archive.infolist() if m.filename.endswith("/data/0")).header_offset
+        file.seek(header + 26)  # the lengths of its name and its padding
+        return header + 30 + sum(struct.unpack("<HH", file.read(4)))
+
+
 def flip(path):
     """One bit of the values, leaving the size and the time of modification."""
     before, content = path.stat(), bytearray(path.read_bytes())
-    middle = len(content) // 2
-    if path.suffix == ".pt":
-        with path.open("rb") as file:
-            middle = ptfile.outline(file).tree["data"]
-        middle = (middle if hasattr(middle, "start") else next(iter(middle.values()))).start
-    content[middle] ^= 1
+    content[first_value(path) if path.suffix == ".pt" else len(content) // 2] ^= 1
     with path.open("r+b") as file:
         file.write(content)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

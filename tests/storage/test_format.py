@@ -2,25 +2,27 @@
 
 import datetime
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import tensorprep as tp
-from tensorprep.storage.store import Store
-from tensorprep.storage.verify import verify
-from tensorprep.tasks.sources.scan import sample_keys
-from tests.helpers import assert_same, computed, plan_of
+from tests.helpers import assert_same, command, computed, gc, verify
+from tests.storage.released import resumable, snapshot
+
+STORED = Path(__file__).parent / "format-1"
 
 
 @pytest.fixture(autouse=True)
 def _stored(tmp_path):
-    shutil.copytree(Path(__file__).parent / "format-1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
 
 
 def test_it_opens_whole():
-    assert verify(Store("store"))["ok"]
+    assert verify("--store", "store")["ok"]
     first = tp.open("photos", store="store", version="first")
     assert (first.version, first.classes) == ("fd21e0e1269c", ["cat", "dog"])
     assert first["named"][:2] == ["é6543", "é5616"]
@@ -43,24 +45,59 @@ def test_its_rows_are_reused_and_are_what_a_new_run_gives(run, name, version):
     assert_same(again, run(f"{name}.yaml", store="new"))
 
 
-def test_row_keys():
-    keys = [plan_of(name).source.keys[0] for name in ("photos", "table.csv")]
-    keys += [*sample_keys(["text"]), *sample_keys(np.ones((1, 2), np.float32))]
-    assert [key.tobytes().hex() for key in keys] == [
+def test_keys_and_splits(run):
+    def first_key(source):
+        store = Path(tempfile.mkdtemp(dir="."))
+        run(tp.Pipeline(source=source, steps={"load": {}}), store=store)
+        manifest = torch.load(next(store.glob("versions/*.pt")), weights_only=True)
+        return manifest["keys"][0].numpy().tobytes().hex()
+
+    assert [*map(first_key, ("photos", "table.csv", ["text"], np.ones((1, 2), np.float32)))] == [
         "e536375f1d6fbf90bb2dbfcb7834b5e6",
         "d43aadb4e418833e441b4c7b55eda2d5",
         "831c6831fdc9a309a4c66cc3cb2fa374",
         "b5a63a329aed2d6f652c59d4548ea618",
     ]
-
-
-def test_step_keys():
-    assert {name: step.node.key for name, step in plan_of("photos").steps.items()} == {
+    run("photos")
+    assert {name: step["key"] for name, step in command("show", "photos")["steps"].items()} == {
         "load": "daa4194562a60f84a5c71908ae4e72a6",
         "normalise": "226d41fd9b65b3bd372dac9549323d9a",
         "embed": "00f766a076f6f8e30c30812a8afb2f3c",
     }
+    splits = [["train", "val", "test"].index(split) for split in run("table.csv").splits]
+    assert splits == [0, 0, 2, 0, 1, 0, 0, 0, 1, 0, 0, 0]
 
 
-def test_splits():
-    assert plan_of("table.csv").source.splits.tolist() == [0, 0, 2, 0, 1, 0, 0, 0, 1, 0, 0, 0]
+def assert_equal(found, expected):
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-6, equal_nan=True)
+    elif isinstance(expected, dict):
+        assert_equal([*found.items()], [*expected.items()])
+    elif isinstance(expected, list | tuple):
+        for pair in zip(found, expected, strict=True):
+            assert_equal(*pair)
+    else:
+        assert found == expected
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in STORED.glob("kinds/*.yaml")))
+def test_each_kind_of_source_and_step(run, name, monkeypatch):
+    monkeypatch.chdir("kinds")
+    pinned, data = torch.load("pinned.pt", weights_only=True)[name], tp.open(name, store="store")
+    assert_equal(snapshot(data), pinned["snapshot"])
+    (loader := resumable(data)).load_state_dict(pinned["state"])
+    assert_equal([*loader, *loader], pinned["rest"])
+
+    again = run(f"{name}.yaml", store="store", name=name, foreseen=False)
+    assert (set(computed(again)), again.summary["rejected"]) == ({0}, pinned["rejected"])
+    assert_equal(snapshot(again), pinned["snapshot"])
+    if name != "frozen":  # its fit is that of fewer rows
+        assert_same(data, run(f"{name}.yaml", store="new", foreseen=False), rough=["int8"])
+
+
+def test_gc_leaves_every_kind_whole(monkeypatch):
+    monkeypatch.chdir("kinds")
+    assert gc("--store", "store")["files_merged"] > 0
+    assert verify("--store", "store")["ok"]
+    for name, pinned in torch.load("pinned.pt", weights_only=True).items():
+        assert_equal(snapshot(tp.open(name, store="store")), pinned["snapshot"])

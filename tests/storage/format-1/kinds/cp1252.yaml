@@ -1,0 +1,1 @@
+source: cp1252.csv

@@ -1,0 +1,2 @@
+source: {path: growing.csv, label: y}
+steps: {load: {}, normalise: {freeze: true}}

@@ -1,0 +1,2 @@
+source: labels.csv
+steps: {load: {size: 4}}

@@ -1,0 +1,5 @@
+OFFSET = 2
+
+
+def shift(values):
+    return values + OFFSET

@@ -1,0 +1,2 @@
+source: tensors.pt
+steps: {load: {}, normalise: {save_as: float16}}

@@ -1,0 +1,1 @@
+source: utf8.csv
