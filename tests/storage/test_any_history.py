@@ -1,119 +1,205 @@
 """After any history, a run equals one from scratch and computes only what the store lacks."""
 
-import gc as python_gc
 import os
 import shutil
 import tempfile
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import tensorprep as tp
-from tensorprep.flows.cleanup import clean_up
-from tests.helpers import artifacts, assert_same, computed, flip, write_photo
+from tests.helpers import artifacts, assert_same, command, flip, gc, verify, write_photo
 
-contents, picks = st.integers(0, 9), st.integers(0, 99)
-STEPS = ("load", "mine")
+contents, picks, labels = st.integers(0, 9), st.integers(0, 99), st.sampled_from("ab")
+kinds, names = st.sampled_from(["photos", "arrays", "table", "texts"]), st.sampled_from(["p", "q"])
+choices = st.fixed_dictionaries(
+    {
+        "size": st.integers(4, 5),
+        "keep": st.booleans(),
+        "epochs": st.integers(0, 2),
+        "gain": st.integers(1, 2),
+    }
+)
 
 
 def mine(batch, labels, gain):
-    return batch.flatten(1).float() * gain + labels[:, None]
+    if isinstance(batch, list):
+        batch = torch.tensor([[len(text), ord(text[-1])] for text in batch])
+    return batch.flatten(1).float().fmod(997) * gain + labels[:, None]
+
+
+class Dataset:
+    """A source, its pipeline, and the rows that each of its steps must hold."""
+
+    def __init__(self, name, kind, choice, freeze):
+        self.name, self.kind, self.choice, self.freeze = name, kind, choice, freeze
+        self.rows = {0: (100, "a"), 1: (101, "b"), 2: (102, "a"), 3: (103, "b")}  # these stay
+        self.written, self.fits, self.latest = {}, {}, set()
+
+    def write(self):
+        """Touches only the files that have to change."""
+        rows, folder = self.rows.values(), Path(self.name)
+        folder.mkdir(exist_ok=True)
+        if self.kind == "arrays":
+            inputs = [np.random.default_rng(content).random((1, 3, 3)) for content, _ in rows]
+            np.savez(folder / "all.npz", x=inputs, y=[label == "b" for _, label in rows])
+        elif self.kind == "table":
+            lines = (f"{c if c != 3 else ''},w{c % 3},{label}\n" for c, label in rows)
+            (folder / "all.csv").write_text("number,word,label\n" + "".join(lines))
+        else:
+            for number, (_, label) in self.written.items() - self.rows.items():
+                if self.rows.get(number, "  ")[1] != label:
+                    self.path(number, label).unlink()
+            for number, (content, label) in self.rows.items() - self.written.items():
+                write_photo(path := self.path(number, label), content, format="PNG")
+                if self.kind == "texts":
+                    path.write_text(f"text {content}")
+        self.written = dict(self.rows)
+
+    def path(self, number, label):
+        return Path(self.name, label, f"{number}.{'txt' if self.kind == 'texts' else 'png'}")
+
+    @property
+    def epochs(self):
+        return self.choice["epochs"] if self.kind in ("photos", "arrays") else 0
+
+    def pipeline(self):
+        steps = {"load": {"keep": self.choice["keep"]}}
+        if self.kind == "photos":
+            steps["load"]["size"] = self.choice["size"]
+        if self.epochs:
+            steps["augment"] = {"transforms": "RandomHorizontalFlip", "epochs": self.epochs}
+        steps["mine"] = {"use": mine, "gain": self.choice["gain"]}
+        steps["normalise"] = {"freeze": self.freeze}
+        if self.kind == "table":
+            steps["normalise"]["input"] = "load"
+        return tp.Pipeline(source=self.name, steps=steps)
+
+    def needs(self, data):
+        """By stored step, each row as the steps down to it and what they read of it."""
+        rows = list(self.rows.values())
+        if self.kind in ("photos", "texts"):
+            rows = [self.rows[int(Path(name).stem)] for name in data.ids]
+        copies = [
+            (content, label, epoch, split == "train")
+            for (content, label), split in zip(rows, data.splits, strict=True)
+            for epoch in (range(self.epochs) if self.epochs and split == "train" else [-1])
+        ]
+        load = self.kind, self.kind == "photos" and self.choice["size"]
+        own = load, bool(self.epochs), self.choice["gain"]
+        above, width = (load, 1) if self.kind == "table" else (own, 3)
+        fit = tuple(sorted(copy[:width] for copy in copies if copy[3] and copy[2] <= 0))
+        if self.freeze:
+            fit, mean = self.fits.setdefault(above, (fit, data.stats()["mean"]))
+            torch.testing.assert_close(data.stats()["mean"], mean)
+        needs = {
+            "load": {(load, copy[0]) for copy in copies},
+            "augment": {(load, "augment", copy[0], copy[2]) for copy in copies},
+            "mine": {(own, *copy[:3]) for copy in copies},
+            "normalise": {(above, fit, *copy[:width]) for copy in copies},
+        }
+        return {step: needs[step] for step in data.columns}
 
 
 class History(RuleBasedStateMachine):
-    """`held` models the store: what each step has computed, in the terms of the test."""
+    """`held` models the store that two datasets share, in the terms of the test."""
 
-    def __init__(self):
-        super().__init__()
+    @initialize(kinds=st.tuples(kinds, kinds), alike=st.booleans(), choice=choices, freeze=picks)
+    def start(self, kinds, alike, choice, freeze):
         os.chdir(tempfile.mkdtemp(dir=self.folder))
-        self.files, self.size, self.gain, self.names = {}, 4, 1, iter(range(1000))
-        self.held, self.in_file, self.latest = set(), {}, set()
-        for name, content in (("a/fixed.png", 100), ("b/fixed.png", 101)):
-            write_photo(Path("photos", name), content)
+        self.datasets = {
+            name: Dataset(name, kinds[0] if alike else kind, choice, freeze % 3 == 2)
+            for name, kind in zip("pq", kinds, strict=True)
+        }
+        self.numbers, self.held, self.lost = iter(range(4, 1000)), set(), Counter()
+        self.damaged = set()
 
-    def pick(self, number):
-        return sorted(self.files)[number % len(self.files)]
+    @rule(name=names, content=contents, label=labels)
+    def add(self, name, content, label):
+        self.datasets[name].rows[next(self.numbers)] = content, label
 
-    @rule(content=contents, label=st.sampled_from("ab"))
-    def add(self, content, label):
-        self.files[write_photo(f"photos/{label}/{next(self.names)}.png", content)] = content
+    @rule(
+        name=names,
+        pick=picks,
+        how=st.sampled_from(["edit", "delete", "rename"]),
+        content=contents,
+        label=labels,
+    )
+    def change_a_row(self, name, pick, how, content, label):
+        rows = self.datasets[name].rows
+        if movable := list(rows)[4:]:
+            number = movable[pick % len(movable)]
+            if how == "edit":
+                rows[number] = content, rows[number][1]
+            elif how == "rename":
+                rows[next(self.numbers)] = rows.pop(number)[0], label
+            else:
+                del rows[number]
 
-    @precondition(lambda self: self.files)
-    @rule(number=picks, content=contents)
-    def edit(self, number, content):
-        self.files[write_photo(self.pick(number), content)] = content
+    @rule(name=names, choice=choices)
+    def change_steps(self, name, choice):
+        self.datasets[name].choice = choice
 
-    @precondition(lambda self: self.files)
-    @rule(number=picks)
-    def delete(self, number):
-        self.pick(number).unlink()
-        del self.files[self.pick(number)]
+    @precondition(lambda self: self.held)
+    @rule(pick=picks, how=st.sampled_from([flip, Path.unlink]))
+    def damage(self, pick, how):
+        if not (paths := [path for path in artifacts("*") if path not in self.damaged]):
+            return
+        artifact = torch.load(path := paths[pick % len(paths)], weights_only=True)
+        if len(artifact["keys"]) or not self.datasets["p"].freeze:  # a frozen fit has no remedy
+            self.lost[artifact["metadata"]["step"]["key"]] += len(artifact["keys"])
+            self.damaged.add(path)
+            how(path)
 
-    @precondition(lambda self: self.files)
-    @rule(number=picks, label=st.sampled_from("ab"))
-    def rename_or_relabel(self, number, label):
-        old = self.pick(number)
-        self.files[old.rename(f"photos/{label}/{next(self.names)}.png")] = self.files.pop(old)
-
-    @rule(size=st.integers(4, 5), gain=st.integers(1, 2))
-    def change_a_step(self, size, gain):
-        self.size, self.gain = size, gain
-
-    @precondition(lambda self: self.in_file)
-    @rule(number=picks, how=st.sampled_from([flip, Path.unlink]))
-    def damage(self, number, how):
-        path = sorted(self.in_file)[number % len(self.in_file)]
-        self.held -= self.in_file.pop(path)
-        how(path)
-
-    @precondition(lambda self: self.latest)
+    @precondition(lambda self: self.held)
     @rule()
     def lose_the_index(self):
         Path(".tensorprep/index.sqlite").unlink(missing_ok=True)
 
-    @precondition(lambda self: self.latest)
+    @precondition(lambda self: self.held)
     @rule()
     def gc(self):
-        python_gc.collect()
-        clean_up(None, 1, "0", False)
-        self.held &= self.latest  # all that it promises to keep
-        self.in_file = {path: self.held_in(path) for path in artifacts("*")}
+        gc()
+        self.held &= self.datasets["p"].latest | self.datasets["q"].latest  # all that it promises
+        assert self.damaged or verify()["ok"]
 
-    def held_in(self, path):
-        step = "load" if path.parent.name == "load" else "mine"
-        return {row for row in self.held if row[0] == step}
+    @rule(name=names)
+    def run(self, name):
+        (dataset := self.datasets[name]).write()
+        data = tp.run(dataset.pipeline(), quiet=True)
+        needs, shown = dataset.needs(data), command("show", name)["steps"]
+        for step, rows in needs.items():
+            if (extra := data.summary["steps"][step]["computed"] - len(rows - self.held)) > 0:
+                self.lost[shown[step]["key"]] -= extra
+                assert self.lost[shown[step]["key"]] >= 0, f"'{step}' computed rows twice"
+        dataset.latest = set().union(*needs.values())
+        self.held |= dataset.latest
 
-    @rule()
-    def run(self):
-        steps = {"load": {"size": self.size}, "mine": {"use": mine, "gain": self.gain}}
-        pipeline = tp.Pipeline(source="photos", steps=steps)
-        rows = {(c, path.parent.name) for path, c in self.files.items()} | {(100, "a"), (101, "b")}
-        self.latest = {("load", self.size, content) for content, _ in rows}
-        self.latest |= {("mine", self.size, self.gain, *row) for row in rows}
-        lacking = [{row for row in self.latest - self.held if row[0] == step} for step in STEPS]
-        before = {path: path.stat().st_ctime_ns for path in artifacts("*")}
-        data = tp.run(pipeline, quiet=True)
-        assert all(
-            done <= len(needed) for done, needed in zip(computed(data), lacking, strict=True)
-        )
         shutil.rmtree("scratch", ignore_errors=True)
-        assert_same(data, tp.run(pipeline, store="scratch", quiet=True))
-        assert torch.equal(data["mine"][:], mine(data["load"][:], data.labels, self.gain))
-        self.held |= self.latest
-        for path in artifacts("*"):
-            if before.get(path) != path.stat().st_ctime_ns:
-                self.in_file[path] = lacking[path.parent.name != "load"]
-        # Rows that the model had given up may still lie in an older file.
-        for path in self.in_file:
-            if computed(data)[at := path.parent.name != "load"] < len(lacking[at]):
-                self.in_file[path] = self.in_file[path] | lacking[at]
+        afresh = tp.run(dataset.pipeline(), store="scratch", quiet=True)
+        if dataset.freeze:
+            data.columns.remove("normalise")
+            data.version = afresh.version
+        assert_same(data, afresh)
+        if "load" in data.columns and not dataset.epochs:
+            expected = mine(data["load"][:], data.labels, dataset.choice["gain"])
+            torch.testing.assert_close(data["mine"][:], expected, rtol=0, atol=0, equal_nan=True)
 
     def teardown(self):
-        self.run()
+        for name in getattr(self, "datasets", ()):
+            self.run(name)
 
 
 @pytest.mark.slow
@@ -124,6 +210,7 @@ def test_any_history(server, tmp_path):
         stateful_step_count=30,
         derandomize=True,
         database=None,
+        phases=[Phase.generate],  # shrinking would take hours
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
