@@ -5,7 +5,7 @@ import torch
 
 import tensorprep as tp
 import tensorprep.flows.flow
-from tensorprep.flows.cleanup import clean_up
+from tests import helpers
 
 
 def perform(ready, job, *arguments):
@@ -22,7 +22,7 @@ def run(photos, store, name=None, size=32):
 
 
 def gc(store):
-    clean_up(store, 1, "0", False)
+    helpers.gc(*["--store", store] if store else [])
 
 
 def gc_until(stop):

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
-from tensorprep.flows.pipeline_file import read_pipeline
+import tensorprep as tp
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,7 +25,6 @@ def test_python_examples_run(server, photos, page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_pipelines_are_valid_and_links_lead_somewhere(page):
     for block in blocks(page, "yaml"):
-        Path("p.yaml").write_text(block)
-        assert read_pipeline(Path("p.yaml")).source
+        assert tp.Pipeline(**yaml.safe_load(block)).source
     for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
         assert (page.parent / link).exists(), link

@@ -3,20 +3,21 @@ import threading
 import time
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 from prefect.server.api.server import SubprocessASGIServer
 from prefect.task_runners import ProcessPoolTaskRunner
 
 import tensorprep as tp
-from tensorprep.flows import dask_crew
-from tests.cluster.services import HOST, dask_cluster, free_ports
+from tests.cluster.services import HOST, dask_cluster
 from tests.helpers import (
     artifacts,
     assert_same,
     cli_json,
     computed,
     eventually,
+    refused,
     small,
     write_photos,
 )
@@ -103,17 +104,22 @@ def test_a_killed_worker_costs_only_its_shards(run, s3, tmp_path):
     assert 2000 <= sum(map(int, Path(log).read_text().split())) <= 2000 + 250
 
 
-def test_what_workers_cannot_reach_stops_the_run_before_any_work(run, cluster, photos, monkeypatch):
-    # As if the store's path, and then the server's address, meant something else on their hosts.
-    problem = dask_crew._problem
-    closed = f"http://{HOST}:{free_ports(1)[0]}/api"
-    for elsewhere, message in (
-        (lambda v, lease, api: problem(v, lease.with_name("other"), api), "cannot see the store"),
-        (lambda v, lease, api: problem(v, lease, closed), "cannot reach the Prefect server"),
-    ):
-        monkeypatch.setattr(dask_crew, "_problem", elsewhere)
-        with pytest.raises(tp.TensorprepError, match=message):
+def test_what_workers_cannot_reach_stops_the_run_before_any_work(run, cluster, photos):
+    def cut_off(is_cut):
+        def refuse(*_, **__):
+            raise httpx.ConnectError("refused")
+
+        httpx.Client.send = refuse if is_cut else httpx.sending
+
+    with refused("cannot see the store"):
+        tp.run(small(photos), runner=cluster.address, store="memory://own", quiet=True)
+    cluster.client.run(lambda: setattr(httpx, "sending", httpx.Client.send))
+    cluster.client.run(cut_off, True)
+    try:
+        with refused("cannot reach the Prefect server"):
             tp.run(small(photos), runner=cluster.address, quiet=True)
+    finally:
+        cluster.client.run(cut_off, False)
     assert artifacts("*") == []
 
 

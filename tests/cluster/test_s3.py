@@ -9,11 +9,18 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.flows.cleanup import clean_up
 from tensorprep.storage.names import new_run_id
 from tensorprep.storage.store import Store
-from tensorprep.storage.verify import verify
-from tests.helpers import assert_same, cli, cli_json, computed, write_photo, write_photos
+from tests.helpers import (
+    assert_same,
+    cli,
+    cli_json,
+    computed,
+    gc,
+    verify,
+    write_photo,
+    write_photos,
+)
 
 pytestmark = pytest.mark.cluster
 
@@ -110,7 +117,7 @@ def test_damage_verify_and_gc_in_a_bucket(run, s3, bucket, photos, tmp_path):
     run(pixels(photos, 8), store=bucket)
     expected = run(pixels(photos))
     run(pixels(photos), store=bucket)
-    assert len(clean_up(bucket, 1, "0", False)["versions_removed"]) == 1
+    assert len(gc("--store", bucket)["versions_removed"]) == 1
     (name,) = s3.files.ls(f"{bucket}/artifacts/load")
     content = bytearray(s3.files.cat_file(name))
     content[len(content) // 2] ^= 1
@@ -118,7 +125,7 @@ def test_damage_verify_and_gc_in_a_bucket(run, s3, bucket, photos, tmp_path):
     shutil.rmtree(tmp_path / "cache")
     with pytest.raises(tp.TensorprepError, match="checksum"):
         tp.open("photos", store=bucket)["load"][:]
-    assert [p["path"] for p in verify(Store(bucket))["problems"]] == [f"s3://{name}"]
+    assert [p["path"] for p in verify("--store", bucket)["problems"]] == [f"s3://{name}"]
     assert_same(run(pixels(photos), store=bucket), expected)
     assert cli_json("verify", "--store", bucket)["ok"]
     assert cli_json("ls", "--store", bucket)["datasets"][0]["version"] == expected.version

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.storage import files
 from tests.helpers import RESNET50, assert_same, computed, reasons, small, write_photo, write_photos
 
 
@@ -25,11 +24,9 @@ def check(run, tmp_path):
     return checked
 
 
-def test_only_new_content_is_computed(run, check, photos, monkeypatch):
-    # Trust timestamps almost at once, so that the remembered hashes are really used.
-    monkeypatch.setattr(files, "COARSEST_CLOCK_NS", 20_000_000)
+def test_only_new_content_is_computed(run, check, photos):
     edited = write_photo(photos / "cat/edited.bmp", 100)
-    time.sleep(0.05)
+    time.sleep(2.1)  # the hashes of younger files are not remembered
     first = run(small(photos))
     assert computed(first) == [25] * 3
     assert computed(run(small(photos))) == [0] * 3

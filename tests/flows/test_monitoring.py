@@ -5,13 +5,12 @@ import socket
 from pathlib import Path
 
 import pytest
+import torch
 from prefect import flow
 from prefect.settings import temporary_settings
 
 import tensorprep as tp
-from tensorprep.flows.shards import MAX_SHARDS
-from tensorprep.tasks import prefect_tasks
-from tests.helpers import PIXELS_ONLY, browser_page, cli, computed, eventually, small, write_photos
+from tests.helpers import browser_page, cli, computed, eventually, small, write_photos
 
 AWKWARD = r"<img src=x onerror=alert(1)> **b** `c` a\|b | www.example.com [d](e).png"
 
@@ -61,16 +60,17 @@ def test_an_unchanged_run_is_cached_and_emits_no_event(run, server, photos):
     assert eventually(versions) == [first["version"], third["version"]]
 
 
-def test_tasks_stay_few_however_many_rows(run, server, tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorprep.flows.shards.SLOW_SHARD_ROWS", 1)
-    data = run(tp.Pipeline(source=write_photos(tmp_path / "p", 200), steps=PIXELS_ONLY))
-    assert computed(data) == [200]
-    assert len(server.tasks(data.summary["flow_run_id"])) == MAX_SHARDS + 2
+def test_tasks_stay_few_however_many_rows(run, server):
+    steps = {"load": {"keep": False}, "same": lambda batch: batch}
+    data = run(tp.Pipeline(source=torch.arange(40_000.0), steps=steps))
+    assert computed(data) == [40_000] * 2
+    assert len(server.tasks(data.summary["flow_run_id"])) == 64 + 2
 
 
-@pytest.mark.parametrize(("faults", "state"), [(2, "Completed"), (99, "Failed")])
+@pytest.mark.parametrize(
+    ("faults", "state"), [(2, "Completed"), pytest.param(99, "Failed", marks=pytest.mark.slow)]
+)
 def test_passing_faults_are_retried(run, server, photos, monkeypatch, faults, state):
-    monkeypatch.setattr(prefect_tasks, "RETRY_DELAYS", [0.01] * 3)
     read_bytes, tries = Path.read_bytes, []
 
     def flaky(path):

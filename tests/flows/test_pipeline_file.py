@@ -3,8 +3,7 @@ from pathlib import Path
 import pytest
 
 import tensorprep as tp
-from tensorprep.errors import UsageError
-from tensorprep.flows.pipeline_file import read_pipeline
+from tests.helpers import refused, write_photos
 
 STEPS = "source: photos\nsteps:\n"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
@@ -38,7 +37,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
 )
 def test_mistakes_are_named(photos, text, message):
     Path("p.yaml").write_text(text)
-    with pytest.raises(UsageError, match=message):
+    with refused(message):
         tp.plan("p.yaml")
 
 
@@ -48,9 +47,11 @@ def test_words_stay_words(encoding):
         "name: 2024-01-31\r\nsource: {path: é, classes: [no, 007, 1, on]}\r\nmax_rejected: 1e-2\r\n"
     )
     Path("p.yaml").write_text(text, encoding)
-    pipeline = read_pipeline(Path("p.yaml"))
-    assert (pipeline.name, pipeline.source.classes) == ("2024-01-31", ["no", "007", "1", "on"])
-    assert (pipeline.source.path, pipeline.max_rejected) == (Path("é"), 0.01)
+    write_photos(Path("é"), 8, classes=("no", "007", "1", "on"))
+    Path("é/no/empty.png").touch()
+    plan = tp.plan("p.yaml")
+    assert (plan["name"], list(plan["classes"])) == ("2024-01-31", ["no", "007", "1", "on"])
+    assert "raise `max_rejected`" in plan["warnings"][-1]
 
 
 def test_paths_start_at_the_file_and_stores_have_an_order(photos, tmp_path, monkeypatch):

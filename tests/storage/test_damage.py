@@ -1,6 +1,7 @@
 """Never wrong data: a reader gets a clear error, and a run heals the store."""
 
 import ctypes
+import mmap
 import os
 import resource
 import subprocess
@@ -12,9 +13,6 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.storage import catalog, reader
-from tensorprep.storage.store import Store
-from tensorprep.storage.verify import verify
 from tests.helpers import (
     PIXELS_ONLY,
     Trap,
@@ -22,9 +20,12 @@ from tests.helpers import (
     assert_same,
     cli,
     cli_json,
+    command,
     computed,
+    first_value,
     flip,
     reasons,
+    verify,
     write_photo,
     write_photos,
 )
@@ -70,34 +71,33 @@ def test_a_damaged_artifact(run, pipeline, expected, damage, index_is_lost):
     named = path.parent if index_is_lost and damage == "deleted" else path
     with pytest.raises(tp.TensorprepError, match=r"3 rows .* Run the dataset's pipeline"):
         read_all()
-    (problem,) = verify(Store())["problems"]
+    (problem,) = verify()["problems"]
     assert (problem["path"], problem["versions"]) == (str(named), [f"photos@{expected.version}"])
     healed = run(pipeline)
     assert (computed(healed)[0], reasons(healed)[0]) == (3, "3 rows lost or damaged in the store")
     assert_same(healed, expected)
-    assert verify(Store())["ok"]
+    assert verify()["ok"]
     assert not Path("sprung").exists()
 
 
 @pytest.mark.parametrize("damage", ["flipped", "deleted"])
 @pytest.mark.parametrize("part", ["manifest", "statistics", "ref", "record"])
 def test_other_damaged_files(run, pipeline, expected, damage, part):
-    store = Store()
-    record = store.find_run("photos")
+    store, shown = Path(".tensorprep").resolve(), command("show", "photos")
     path = {
-        "manifest": store.version_path(record.version),
-        "statistics": store.catalog.path("normalise", record.steps["normalise"]["key"]),
-        "ref": store.ref_path("photos", "latest"),
-        "record": store.run_path("photos", record.id),
+        "manifest": store / f"versions/{shown['version']}.pt",
+        "statistics": store / f"artifacts/normalise/{shown['steps']['normalise']['key']}.pt",
+        "ref": store / "refs/photos/latest.json",
+        "record": max(store.glob("runs/photos/*")),
     }[part]
     DAMAGE[damage](path)
     with pytest.raises(tp.TensorprepError, match=path.name):
         read_all()
-    assert [problem["path"] for problem in verify(store)["problems"]] == [str(path)]
+    assert [problem["path"] for problem in verify()["problems"]] == [str(path)]
     healed = run(pipeline)
     assert computed(healed)[0] == 0
     assert_same(healed, expected)
-    assert verify(store)["ok"]
+    assert verify()["ok"]
 
 
 @pytest.mark.parametrize(
@@ -109,23 +109,23 @@ def test_a_lost_index_costs_no_rows(run, pipeline, expected, damage):
     assert computed(run(pipeline)) == [0, 0]
 
 
-def test_verify_finds_rot_that_leaves_no_trace(run, pipeline, expected, monkeypatch):
+def test_verify_finds_rot_that_leaves_no_trace(run, pipeline, expected):
     path = smallest("load")
-    before = catalog.stamp_of(path)
-    flip(path)
-    store = Store()
-    (entry,) = (e for e in store.index.all("artifacts/load").values() if e[1] == before)
-    store.index.put("artifacts/load", {entry[0]: (entry[0], catalog.stamp_of(path), *entry[2:])})
+    at = first_value(path)
+    # Only the first write to a mapped page changes the file's times.
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[at] = mapped[at]
+        tp.plan(pipeline)
+        mapped[at] ^= 1
     assert str(path) in cli("verify", code=1).stdout
     assert computed(run(pipeline))[0] == 3
     assert cli_json("verify")["ok"]
 
 
-def test_an_open_reader_notices_a_write_in_place(expected, monkeypatch):
-    monkeypatch.setattr(reader, "_SECONDS_TRUSTED", 0)
+def test_an_open_reader_notices_a_write_in_place(expected):
     column = tp.open("photos")["load"]
     assert len(column[:]) == 27
-    time.sleep(0.02)
+    time.sleep(1.05)  # it looks once a second
     flip(smallest("load"))
     with pytest.raises(tp.TensorprepError, match="checksum"):
         column[:]

@@ -11,11 +11,8 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.flows.cleanup import clean_up
-from tensorprep.storage.store import Store
-from tensorprep.storage.verify import verify
 from tests import jobs
-from tests.helpers import artifacts, assert_same, computed, write_photos
+from tests.helpers import artifacts, assert_same, computed, gc, verify, write_photos
 
 pytestmark = pytest.mark.slow
 KILLS = int(os.environ.get("TENSORPREP_TEST_KILLS", "8"))
@@ -66,7 +63,7 @@ def test_a_killed_run_keeps_the_last_version_and_its_finished_shards(run, tmp_pa
         resumed = run(jobs.pipeline(photos))
         assert computed(resumed) == left[-1]
         assert_same(resumed, after)
-        assert verify(Store())["ok"]
+        assert verify()["ok"]
     print("rows left after each kill:", left)
 
 
@@ -84,10 +81,10 @@ def test_a_killed_gc_leaves_every_listed_version_whole(run, tmp_path):
         with started(jobs.gc, None):
             time.sleep(draws.uniform(0, 0.6) * duration)
         left.append(len(artifacts("*")))
-        assert verify(Store())["ok"]
+        assert verify()["ok"]
         assert_same(tp.open("photos"), expected)
         assert computed(run(jobs.pipeline(photos))) == [0, 0]
-        clean_up(None, 1, "0", False)
+        gc()
         assert len(artifacts("*")) == 2
     print("artifacts left after each kill:", left)
 
@@ -111,6 +108,6 @@ def test_four_runs_beside_gc_and_a_reader(run, tmp_path):
         for process in (cleaner, reader):
             process.join(60)
         assert [p.exitcode for p in (one, same, twin, other, cleaner, reader)] == [0] * 6
-    assert verify(Store())["ok"]
+    assert verify()["ok"]
     for name, size in (("photos", 32), ("twin", 32), ("larger", 40)):
         assert_same(tp.open(name), run(jobs.pipeline(photos, size), store="afresh"))

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 import tensorprep as tp
-from tests.helpers import Trap, cli, cli_json, write_photos
+from tests.helpers import Trap, cli, cli_json, command, write_photos
 
 TENSOR = torch.arange(12.0).view(3, 4)
 
@@ -111,8 +111,6 @@ def read_parquet(name):
 
 @pytest.mark.slow
 def test_exports_hold_the_column(run, tmp_path):
-    from tensorprep.tasks.export import export
-
     steps = {"load": {"size": 4}, "normalise": {}}
     data = run(tp.Pipeline(source=write_photos(tmp_path / "photos", 24), steps=steps))
     expected, parts = next(iter(data.loader("train", shuffle=False))), ("inputs", "targets")
@@ -124,7 +122,7 @@ def test_exports_hold_the_column(run, tmp_path):
         "a.parquet": read_parquet,
     }
     for name, read in readers.items():
-        export(data, name, None, None, 0)
+        command("export", "photos", name)
         torch.testing.assert_close(read(name), expected)
     assert json.loads(np.load("a.npz")["metadata"].item())["classes"] == ["cat", "dog"]
     assert run("a.pt").summary["splits"] == data.summary["splits"]

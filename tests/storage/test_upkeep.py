@@ -1,7 +1,6 @@
 """History, tags and gc."""
 
 import fcntl
-import gc as python_gc
 import json
 import os
 import shutil
@@ -11,19 +10,17 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.flows import history
-from tensorprep.flows.cleanup import clean_up
-from tensorprep.flows.diff import diff
-from tensorprep.storage.store import Store
-from tensorprep.storage.verify import verify
 from tests.helpers import (
     PIXELS_ONLY,
     artifacts,
     assert_same,
     cli,
     cli_json,
+    command,
     computed,
+    gc,
     small,
+    verify,
     write_photo,
     write_photos,
 )
@@ -31,11 +28,6 @@ from tests.helpers import (
 
 def pixels(source, **steps):
     return tp.Pipeline(source=source, steps=PIXELS_ONLY | steps)
-
-
-def gc(keep=1, grace="0", dry_run=False):
-    python_gc.collect()  # a version stays for as long as an object has it open
-    return clean_up(None, keep, grace, dry_run)
 
 
 def snapshot():
@@ -86,7 +78,7 @@ def test_inserting_a_line_renames_no_row(run):
     for lines in ("1,a\n2,b\n3,b\n", "0,a\n1,a\n2,a\n3,b\n"):
         Path("t.csv").write_text(f"x,label\n{lines}")
         run(tp.Pipeline(source="t.csv", steps={"load": {}}))
-    found = diff(Store(), "t", None, None)
+    found = command("diff", "t")
     assert (found["added"], found["renamed"], found["edited"]) == (["0"], [], [])
     assert found["relabelled"] == [{"id": "2", "from": "b", "to": "a"}]
 
@@ -95,7 +87,7 @@ def test_gc_keeps_the_latest_the_tagged_and_the_last_few(run, photos):
     versions = [run(pixels(photos, load={"size": size})).version for size in (8, 9, 10, 11)]
     cli("tag", f"photos@{versions[0]}", "paper")
     before = snapshot()
-    foreseen = gc(keep=2, dry_run=True)
+    foreseen = gc("--dry-run", keep=2)
     assert snapshot() == before
     done = gc(keep=2)
     assert foreseen | {"dry_run": False} == done
@@ -109,7 +101,7 @@ def test_gc_keeps_the_latest_the_tagged_and_the_last_few(run, photos):
         tp.open("photos", version=versions[1])
     cli("tag", "photos", "paper", "--delete")
     assert "Dropped 2 versions" in cli("gc", "--keep", "0", "--grace", "0").stdout
-    assert (len(artifacts("load")), verify(Store())["ok"]) == (1, True)
+    assert (len(artifacts("load")), verify()["ok"]) == (1, True)
 
 
 def test_gc_merges_under_an_open_version(run, photos):
@@ -160,13 +152,13 @@ def test_gc_spares_what_is_recent_in_use_or_not_its_own(run, photos):
 def test_gc_in_the_middle_of_a_run_takes_nothing_from_it(run, photos):
     @tp.step(version=1)
     def interrupted(batch):
-        clean_up(None, 0, "0", False)
+        gc(keep=0)
         return batch
 
     run(pixels(photos))
     run(pixels(photos, load={"size": 8}))
     assert computed(run(pixels(photos, mine=interrupted))) == [0, 24]
-    assert verify(Store())["ok"]
+    assert verify()["ok"]
 
 
 def test_unkept_pixels_never_reach_the_disk(run, photos):
@@ -177,7 +169,7 @@ def test_unkept_pixels_never_reach_the_disk(run, photos):
     write_photos(photos, 2, start=24)
     gc()
     assert computed(run(small(photos, load={"size": 32, "keep": False}))) == [2, 2, 2]
-    assert history.describe(Store(), "photos", None)["steps"]["load"]["bytes"] == 0
+    assert command("show", "photos")["steps"]["load"]["bytes"] == 0
 
 
 @pytest.mark.slow
@@ -196,15 +188,15 @@ def test_plan_estimates_the_disk_and_a_run_that_cannot_fit_does_not_start(run, p
 
 @pytest.mark.parametrize("name", ["../out", "/tmp/out", "a/b", "..", ".", "a\\b", "a\0", "x" * 500])
 def test_names_cannot_leave_the_store(run, photos, name, tmp_path):
-    store = Store(run(pixels(photos)).summary["store"])
+    run(pixels(photos))
     before = sorted(tmp_path.parent.rglob("out*"))
     for attempt in (
         lambda: tp.run(photos, name=name),
         lambda: tp.Pipeline(source=photos, steps={name: {"use": "load"}}),
         lambda: tp.open(name),
         lambda: tp.open("photos", version=name),
-        lambda: store.set_tag("photos", None, name),
-        lambda: store.remove_tag("photos", name),
+        lambda: command("tag", "photos", name),
+        lambda: command("tag", "photos", name, "--delete"),
     ):
         with pytest.raises(tp.TensorprepError, match="cannot name"):
             attempt()
@@ -215,12 +207,12 @@ def test_a_newer_format_is_refused_untouched(run, photos):
     run(pixels(photos))
     Path(".tensorprep/tensorprep-store.json").write_text(json.dumps({"format": 2}))
     before = snapshot()
-    for command in (["run", photos], ["gc"], ["ls"], ["verify"]):
-        assert "Upgrade tensorprep" in cli(*command, code=1).stderr
+    for line in (["run", photos], ["gc"], ["ls"], ["verify"]):
+        assert "Upgrade tensorprep" in cli(*line, code=1).stderr
     assert snapshot() == before
 
 
 def test_gc_and_verify_make_no_store():
-    for command in ("gc", "verify"):
-        assert "no store" in cli(command, code=2).stderr
+    for name in ("gc", "verify"):
+        assert "no store" in cli(name, code=2).stderr
     assert os.listdir() == []

@@ -15,8 +15,17 @@ from torch.utils.data import TensorDataset
 from torchvision.datasets import FakeData, ImageFolder
 
 import tensorprep as tp
-from tensorprep.errors import UsageError
-from tests.helpers import RESNET18, Trap, assert_same, computed, plan_of, reasons, write_photo
+from tests.helpers import (
+    RESNET18,
+    Trap,
+    assert_same,
+    computed,
+    loaded,
+    reasons,
+    refused,
+    version_of,
+    write_photo,
+)
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 X = np.random.default_rng(0).integers(0, 256, (30, 3, 5, 4), np.uint8)
@@ -72,8 +81,8 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_of_one_dataset_is_one_version(form):
-    assert plan_of(FORMS[form]()).version.id == plan_of((x, y)).version.id
+def test_every_form_of_one_dataset_is_one_version(server, form):
+    assert version_of(FORMS[form]()) == version_of((x, y))
 
 
 def test_values_labels_and_fit(run):
@@ -89,7 +98,7 @@ def test_values_labels_and_fit(run):
     np.testing.assert_allclose(data["normalise"].numpy(), (X / 255 - mean) / std, atol=1e-5)
     np.testing.assert_allclose(data.stats()["std"], std.ravel())
     assert torch.equal(data.transform(X[:4]), data["normalise"][:4])
-    with pytest.raises(UsageError, match="must be uint8"):
+    with refused("must be uint8"):
         data.transform(X / 255)
 
 
@@ -110,7 +119,7 @@ def test_splits_come_from_keys_and_file_names(run):
         Path(f"{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx(b.numpy())))
     datasets = {split: TensorDataset(*pair) for split, pair in parts.items()}
     for source in ("npy", "pt", "idx", parts, datasets):
-        assert plan_of(source).version.id == data.version
+        assert tp.plan(source, name="other")["version"] == data.version
 
 
 @pytest.mark.parametrize(
@@ -133,11 +142,11 @@ def test_channels_last_and_greyscale_become_channels_first(run):
     )
 
 
-def test_equal_bytes_in_another_form_are_another_row():
+def test_equal_bytes_in_another_form_are_another_row(run):
     forms = [X, X.view(np.int8), X.reshape(30, 3, 4, 5)]
-    assert len({plan_of(form).source.keys[0].tobytes() for form in forms}) == 3
+    assert [computed(run(form))[0] for form in forms] == [30] * 3
     wide = X.astype(np.int32)
-    assert plan_of(wide.astype(">i4")).version.id == plan_of(wide).version.id
+    assert version_of(wide.astype(">i4")) == version_of(wide)
 
 
 def test_bad_values_never_poison_the_statistics(run):
@@ -205,7 +214,7 @@ def test_small_grey_arrays_are_enlarged_for_the_model(run):
     images = torch.tensor(grey)[:, None].expand(-1, 3, -1, -1) / 255
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     assert torch.cosine_similarity(found["embed"][:], model(transform(images))).min() >= 0.999
-    with pytest.raises(UsageError, match="divide by 255"):
+    with refused("divide by 255"):
         run(grey.astype(np.float32), model=RESNET18)
 
 
@@ -259,15 +268,15 @@ def test_cifar(run):
     assert np.array_equal(data["load"].numpy(), images)
     with tarfile.open("cifar-10-python.tar.gz", "w:gz") as archive:
         archive.add("c10")
-    assert plan_of("cifar-10-python.tar.gz").version.id == data.version
+    assert tp.plan("cifar-10-python.tar.gz")["version"] == data.version
 
     for name, protocol in (("train", 4), ("test", 5)):
         batch = {"data": images.reshape(9, -1), "fine_labels": [7] * 9, "coarse_labels": [1] * 9}
         Path("c100", name).write_bytes(pickle.dumps(batch, protocol))
-    assert set(plan_of("c100").source.labels) == {7}
-    assert set(plan_of({"path": "c100", "label": "coarse_labels"}).source.labels) == {1}
+    assert set(loaded("c100").labels.tolist()) == {7}
+    assert set(loaded({"path": "c100", "label": "coarse_labels"}).labels.tolist()) == {1}
     Path("c100/test").write_bytes(pickle.dumps({"data": Trap()}))
-    with pytest.raises(UsageError, match=r"would call posix\.mkdir"):
+    with refused(r"would call posix\.mkdir"):
         tp.plan("c100")
     assert not os.path.exists("sprung")
 
@@ -275,7 +284,7 @@ def test_cifar(run):
 def test_nothing_is_unpickled_freely_without_trust():
     np.save("objects.npy", np.array([Trap()]))
     for name in ("objects.npy", saved({"x": x, "trap": Trap()})):
-        with pytest.raises(UsageError, match="trust: true"):
+        with refused("trust: true"):
             tp.plan(name)
     assert not os.path.exists("sprung")
     assert tp.plan(tp.Pipeline(source={"path": "d.pt", "trust": True}))["rows"] == 30
@@ -296,7 +305,7 @@ def test_nothing_is_unpickled_freely_without_trust():
     ],
 )
 def test_mistakes_are_named(source, message):
-    with pytest.raises(UsageError, match=message):
+    with refused(message):
         tp.plan(tp.Pipeline(source=source()))
 
 

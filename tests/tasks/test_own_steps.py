@@ -1,6 +1,5 @@
 import functools
 import importlib.util
-import pickle
 import random
 import sys
 from pathlib import Path
@@ -9,10 +8,11 @@ import numpy as np
 import pytest
 import timm
 import torch
+from prefect.task_runners import ProcessPoolTaskRunner
 from torch import nn
 
 import tensorprep as tp
-from tests.helpers import ROOT, cli_json, computed, plan_of, reasons, small, write_photos
+from tests.helpers import ROOT, cli_json, computed, reasons, small, write_photos
 
 STEPS = """
 import tensorprep as tp
@@ -53,8 +53,20 @@ def edit(name, old, new):
     Path(name).write_text(Path(name).read_text().replace(old, new))
 
 
-def version_of(target):
-    return plan_of(target).version.id
+@pytest.fixture(scope="module")
+def version_of(server, tmp_path_factory):
+    """A plan tells the version once the rows are loaded."""
+    store = tmp_path_factory.mktemp("store")
+    pixels = tp.Pipeline(source=write_photos(store / "photos", 24), steps={"load": {"size": 8}})
+    for pipeline in (pixels, rows()):
+        tp.run(pipeline, store=store, name="loaded", quiet=True)
+
+    def version_of(target):
+        version = tp.plan(target, store=store)["version"]
+        assert version
+        return version
+
+    return version_of
 
 
 def rows(**steps):
@@ -90,7 +102,7 @@ def test_editing_a_helper_recomputes_that_step_and_those_below(run, project):
         ("helpers.py", "GAIN = 2", "# a comment\nGAIN  =  (2)", False),
     ],
 )
-def test_what_changes_the_key(project, file, old, new, matters):
+def test_what_changes_the_key(version_of, project, file, old, new, matters):
     before = version_of("p.yaml")
     edit(file, old, new)
     assert (version_of("p.yaml") != before) == matters
@@ -104,7 +116,7 @@ def test_what_changes_the_key(project, file, old, new, matters):
         "import helpers; return getattr(helpers, 'sc' + str('ale'))(batch)",
     ],
 )
-def test_values_are_followed_through_imports_in_a_function(project, monkeypatch, body):
+def test_values_are_followed_through_imports_in_a_function(version_of, project, monkeypatch, body):
     Path("my_steps.py").write_text(f"def mine(batch, amount):\n    {body}\n")
     before = version_of("p.yaml")
     monkeypatch.setattr(sys.modules["helpers"], "GAIN", 5)
@@ -143,7 +155,7 @@ def times(batch, gain):
         lambda n: {"use": times, "gain": torch.tensor(n)},
     ],
 )
-def test_captured_values_are_in_the_key(make):
+def test_captured_values_are_in_the_key(version_of, make):
     one, again, two = (version_of(rows(mine=make(n))) for n in (1, 1, 2))
     assert one == again != two
 
@@ -184,7 +196,7 @@ CELLS = {
 
 
 @pytest.mark.parametrize("cell", CELLS)
-def test_a_notebook_has_one_key_for_each_meaning(cell, monkeypatch):
+def test_a_notebook_has_one_key_for_each_meaning(version_of, cell, monkeypatch):
     monkeypatch.setenv("MY_APP_GAIN", "0")
 
     def version(n):
@@ -211,7 +223,7 @@ def test_a_partial_keeps_its_own_labels(run):
     assert run(rows(mine=step))["mine"][0, 0] == 3
 
 
-def test_environment_variables_that_the_code_names_are_in_the_key(project, monkeypatch):
+def test_environment_variables_that_the_code_names_are_in_the_key(version_of, project, monkeypatch):
     edit("helpers.py", "batch * GAIN", "batch * float(os.environ.get('MY_GAIN', 1))")
     edit("helpers.py", "GAIN = 2", "import os")
     before = version_of("p.yaml")
@@ -221,7 +233,7 @@ def test_environment_variables_that_the_code_names_are_in_the_key(project, monke
     assert version_of("p.yaml") != before
 
 
-def test_code_without_a_file_and_code_older_than_its_file(run, tmp_path):
+def test_code_without_a_file_and_code_older_than_its_file(version_of, run, tmp_path):
     cell = {"__name__": "__main__"}
     exec("def helper(b): return b + 1\ndef mine(b): return helper(b)", cell)
     before = version_of(rows(mine=cell["mine"]))
@@ -239,7 +251,7 @@ def test_code_without_a_file_and_code_older_than_its_file(run, tmp_path):
     assert [run(rows(mine=f))["mine"][0, 0] for f in (old, imported())] == [1, 2]
 
 
-def test_what_cannot_be_hashed_asks_for_a_version(run):
+def test_what_cannot_be_hashed_asks_for_a_version(version_of, run):
     with open(__file__) as file:
         for function in (lambda b: b * bool(file), lambda b: eval("b")):
             with pytest.raises(tp.TensorprepError, match=r"'mine' cannot be hashed.*version="):
@@ -401,9 +413,22 @@ def test_the_example_rotates_pastes_and_fools(run, tmp_path):
     assert (after.softmax(1)[range(8), before.argmax(1)] < before.softmax(1).amax(1)).all()
 
 
-def test_code_is_not_sent_to_a_worker_once_its_file_has_changed():
-    Path("gain.txt").write_text("1")
-    code = plan_of(rows(mine={"use": closure(1), "files": "gain.txt"})).steps["mine"].node.code
-    Path("gain.txt").write_text("22")
-    with pytest.raises(tp.TensorprepError, match="changed during the run"):
-        pickle.dumps(code)
+@pytest.mark.slow
+def test_a_worker_never_stores_a_changed_file_under_the_old_key(server, tmp_path):
+    gain = str(tmp_path / "gain.txt")
+
+    def meddle(batch):
+        if Path(gain).read_text() == "1":
+            Path(gain).write_text("22")
+        return batch
+
+    def mine(batch):
+        return batch * 0 + int(Path(gain).read_text())
+
+    pipeline = rows(meddle=meddle, mine={"use": mine, "files": gain})
+    Path(gain).write_text("1")
+    data = tp.run(pipeline, runner=ProcessPoolTaskRunner(max_workers=1), quiet=True)
+    assert "changed during the run" in data.summary["warnings"][0]
+    assert data["mine"][0, 0] == 22
+    Path(gain).write_text("1")
+    assert tp.plan(pipeline)["steps"]["mine"]["computed"] == 20

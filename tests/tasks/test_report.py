@@ -1,4 +1,3 @@
-import gc
 import gzip
 import random
 import shutil
@@ -10,16 +9,15 @@ import torch
 from PIL import Image
 
 import tensorprep as tp
-from tensorprep.flows.cleanup import clean_up
-from tensorprep.flows.reporting import make_report
-from tensorprep.storage.store import Store
 from tensorprep.tasks.report import vectors
 from tests.helpers import (
     browser_page,
     cli,
     cli_json,
+    command,
     computed,
     eventually,
+    gc,
     small,
     write_photo,
     write_photos,
@@ -30,10 +28,7 @@ MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>{{7*7}}"
 
 
 def report_of(data):
-    store = Store(data.summary["store"])
-    report, page = make_report(store, data.name, store.find_run(data.name))
-    Path("report.html").write_bytes(page)
-    return report
+    return command("report", data.name)
 
 
 def plant_faults(images, folder, scales):
@@ -166,8 +161,7 @@ def test_the_report_is_a_cached_task_with_headlines_in_the_ui(server, run, photo
     write_photos(photos, 1, start=50)
     assert "Linear probe on load" in cli("run", "p.yaml").stdout
     assert page.exists()
-    gc.collect()  # a version stays for as long as an object has it open
-    clean_up(None, 1, "0", False)
+    gc()
     assert not page.exists()
 
 

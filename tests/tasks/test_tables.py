@@ -14,8 +14,9 @@ import torch
 from sklearn.preprocessing import StandardScaler
 
 import tensorprep as tp
-from tensorprep.errors import UsageError
-from tests.helpers import PIXELS_ONLY, computed, plan_of, write_photo
+from tests.helpers import PIXELS_ONLY, computed, loaded, only_load, refused, version_of, write_photo
+
+pytestmark = pytest.mark.usefixtures("server")
 
 HEADER = ["city", "size", "price", "kind"]
 ROWS = [
@@ -33,9 +34,13 @@ def written(rows=ROWS, header=HEADER, cell=lambda value: value, **dialect):
     return out.getvalue()
 
 
-def read(content, name="t.csv", **settings):
+def saved(content, name="t.csv", **settings):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return plan_of({"path": name, "label": "kind"} | settings)
+    return {"path": name, "label": "kind"} | settings
+
+
+def read(*file, **settings):
+    return loaded(saved(*file, **settings))
 
 
 def numbers_as(format_number):
@@ -94,8 +99,8 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_each_way_of_saving_gives_the_clean_files_version(name):
-    found = read(VARIANTS[name], name)
-    assert (found.version.id, found.rejected) == (read(written()).version.id, [])
+    clean, found = version_of(saved(written())), tp.plan(only_load(saved(VARIANTS[name], name)))
+    assert (found["version"], found["rejected"]) == (clean, [])
 
 
 def test_the_clean_files_values(run):
@@ -117,13 +122,13 @@ def test_the_clean_files_values(run):
     assert torch.equal(data.transform("t.csv"), data["normalise"][:])
     unseen = data.transform([{"Price": None, "city": "Rome", "size": "1.5"}])
     assert unseen[0].tolist() == [data["normalise"][0, 0].item(), 0, 0, 0, 0, 0, 0]
-    with pytest.raises(UsageError, match="no column 'price'"):
+    with refused("no column 'price'"):
         data.transform({"city": ["Rome"], "size": [1]})
 
 
 def test_korean_code_page():
     text = "city,n,kind\n서울,1,가게\n부산,2,학교\n"
-    assert read(text.encode("cp949")).version.id == read(text).version.id
+    assert version_of(saved(text.encode("cp949"))) == version_of(saved(text))
 
 
 @pytest.mark.parametrize(
@@ -147,16 +152,16 @@ def test_korean_code_page():
     ],
 )
 def test_what_is_unclear_names_the_setting_that_settles_it(content, message, settings):
-    with pytest.raises(UsageError, match=message):
-        read(content)
+    with refused(message):
+        tp.plan(only_load(saved(content)))
     if settings:
-        assert len(read(content, **settings).source) >= 2
+        assert tp.plan(only_load(saved(content, **settings)))["rows"] >= 2
 
 
 def test_broken_rows_are_rejected_by_line():
     found = read("a,b,kind\n1,2,x\n3,4\n5,6,y,7\n8,9,\n1,1,z\n")
-    assert len(found.source) == 2
-    assert found.rejected == [
+    assert len(found) == 2
+    assert [(row["id"], row["reason"]) for row in found.summary["rejected"]] == [
         ("t.csv, line 3", "the header has 3 cells, but this line has 2"),
         ("t.csv, line 4", "the header has 3 cells, but this line has 4"),
         ("t.csv, line 5", "it has no label"),
@@ -177,14 +182,12 @@ def test_broken_rows_are_rejected_by_line():
     ],
 )
 def test_labels(cells, settings, labels, classes):
-    rows = read(
-        "n,m,kind\n" + "".join(f"{n},{n},{c}\n" for n, c in enumerate(cells)), **settings
-    ).source
+    rows = read("n,m,kind\n" + "".join(f"{n},{n},{c}\n" for n, c in enumerate(cells)), **settings)
     assert (rows.labels.tolist(), rows.classes) == (labels, classes)
 
 
 def test_lists_of_labels():
-    rows = read('{"n": 1, "kind": ["b", "a"]}\n{"n": 2, "kind": []}\n', "t.jsonl").source
+    rows = read('{"n": 1, "kind": ["b", "a"]}\n{"n": 2, "kind": []}\n', "t.jsonl")
     assert (rows.labels.tolist(), rows.classes) == ([[1, 1], [0, 0]], ["a", "b"])
 
 
@@ -203,27 +206,27 @@ def test_a_number_may_stand_for_a_missing_one_in_any_spelling_or_format(name):
     Path("t.csv").write_text(written(rows, list(columns)))
     lines = (json.dumps(dict(zip(columns, row, strict=True))) for row in rows)
     Path("t.jsonl").write_text("\n".join(lines))
-    found = plan_of({"path": name, "label": "kind", "missing": [-999, 99.9]})
-    assert found.version.id == read("a,b,c,kind\n,7,,x\n1.5,,2,y\n", "clean.csv").version.id
+    found = version_of({"path": name, "label": "kind", "missing": [-999, 99.9]})
+    assert found == version_of(saved("a,b,c,kind\n,7,,x\n1.5,,2,y\n", "clean.csv"))
 
 
 def test_a_folder_of_tables_and_groups():
     os.mkdir("set")
     Path("set/train.csv").write_text("a,b,kind\n1,2,x\n3,4,y\n")
     Path("set/test.csv").write_text("B;A\n2;1\n")
-    rows = plan_of({"path": "set", "label": "kind"}).source
+    rows = loaded({"path": "set", "label": "kind"})
     assert (rows.ids, rows.labels.tolist()) == (
         ["train.csv:0", "train.csv:1", "test.csv:0"],
         [0, 1, -1],
     )
-    assert rows.keys[0] == rows.keys[2]
+    assert torch.equal(rows["load"][0], rows["load"][2])
     Path("set/sample.csv").write_text("a,b\n1,2\n")
-    with pytest.raises(UsageError, match=r"sample\.csv is not"):
+    with refused(r"sample\.csv is not"):
         tp.plan("set", label="kind")
     visits = "n,patient,kind\n" + "".join(f"{n},p{n % 50},a\n" for n in range(200))
-    splits = read(visits, group="patient").source.splits.reshape(4, 50)
+    splits = np.array(read(visits, group="patient").splits).reshape(4, 50)
     assert (splits == splits[0]).all()
-    assert set(splits[0]) == {0, 1, 2}
+    assert set(splits[0]) == {"train", "val", "test"}
 
 
 def test_a_remembered_scan_follows_the_file(run):
@@ -301,7 +304,7 @@ def test_dates_in_any_spelling_are_the_same_rows(tmp_path, spelling):
     def keys(form):
         days = [datetime.date(2024, 1, 2), datetime.date(2024, 3, 25)]
         (tmp_path / "t.csv").write_text("x,day\n" + "".join(f'1,"{d:{form}}"\n' for d in days))
-        return plan_of("t.csv").source.keys.tolist()
+        return version_of("t.csv")
 
     assert keys(spelling) == keys("%Y-%m-%d")
 
@@ -310,9 +313,8 @@ def test_an_ambiguous_date_asks_for_the_order(tmp_path):
     (tmp_path / "t.csv").write_text("x,day\n1,01/02/2024 1:30 pm\n2,\n")
     (tmp_path / "iso.csv").write_text("x,day\n1,2024-02-01 13:30\n2,\n")
     with pytest.raises(tp.TensorprepError, match="day_first"):
-        plan_of("t.csv")
-    settled = plan_of({"path": "t.csv", "day_first": True})
-    assert settled.source.keys.tolist() == plan_of("iso.csv").source.keys.tolist()
+        tp.plan("t.csv")
+    assert version_of({"path": "t.csv", "day_first": True}) == version_of("iso.csv")
 
 
 def test_words_that_differ_in_case_alone_are_pointed_out(tmp_path):
@@ -327,10 +329,10 @@ def test_a_stray_word_among_dates_and_a_space_that_does_not_break(tmp_path):
     lines = "day,colour\n2024-01-01,dark blue\n2024-01-02,dark\xa0blue\n2024-01-03,red\nTotal,red\n"
     (tmp_path / "t.csv").write_text(lines, "utf-8")
     with pytest.raises(tp.TensorprepError, match="dates, but also 'Total'"):
-        plan_of("t.csv")
-    load = plan_of({"path": "t.csv", "missing": ["total"]}).steps["load"].node
-    assert load.params["schema"]["columns"] == [["day", "date"], ["colour", "category"]]
-    first, second, *_ = plan_of({"path": "t.csv", "columns": {"day": "ignore"}}).source.keys
+        tp.plan("t.csv")
+    notes = tp.plan(only_load({"path": "t.csv", "missing": ["total"]}))["notes"]
+    assert notes[:2] == ["Dates: day.", "Categories: colour."]
+    first, second, *_ = loaded({"path": "t.csv", "columns": {"day": "ignore"}})["load"]
     assert first == second
 
 
@@ -359,5 +361,5 @@ def test_a_negative_label_that_shifts_the_classes_is_warned_of():
     pair = torch.rand(60, 3), torch.tensor([0, 1, -100] * 20)
     assert "the label 0 has the number 1" in " ".join(tp.plan(pair)["warnings"])
     pinned = {"data": pair, "classes": ["0", "1", "-100"]}
-    assert plan_of(pinned).version.rows.labels[:3].tolist() == [0, 1, 2]
+    assert loaded(pinned).labels[:3].tolist() == [0, 1, 2]
     assert "counts as a class" not in " ".join(tp.plan(tp.Pipeline(source=pinned))["warnings"])
