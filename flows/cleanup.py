@@ -47,4 +47,10 @@ def cleanup_lines(done: dict[str, Any]) -> list[str]:
     if done["steps_in_use"]:
         steps = counted(done["steps_in_use"], "step")
         lines.append(f"Left the files of {steps} that a run uses, or whose manifest is damaged.")
+    if done["steps_incomplete"]:
+        steps = counted(done["steps_incomplete"], "step")
+        lines.append(f"Left the files of {steps} with damage; `tensorprep verify` says where.")
+    if done["files_unmerged"]:
+        files = counted(done["files_unmerged"], "file")
+        lines.append(f"There was no room to merge {files}; run gc again to go on.")
     return lines

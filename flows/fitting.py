@@ -9,6 +9,7 @@ import numpy as np
 from tensorprep.errors import DamageError, UsageError
 from tensorprep.flows.graph import FITTED
 from tensorprep.flows.job import Job
+from tensorprep.storage.frozen import frozen_fits
 from tensorprep.storage.keys import Positions, digest, key_order
 from tensorprep.storage.version import NO_EPOCH, TRAIN, Rows
 from tensorprep.tasks.steps.node import Node
@@ -60,9 +61,8 @@ def _frozen(job: Job, node: Node) -> Node | None:
     if found := _fit_among(node, job.previous.steps.values()):
         return found
     # So that trying other settings, and going back, loses no frozen fit.
-    earlier = (step for run in job.store.runs(job.name) for step in run.steps.values())
-    found = _fit_among(node, (step for step in earlier if step["extras"].get("freeze")))
-    return found if found and job.store.catalog.sound(node.kind, found.key, "params") else None
+    earlier = frozen_fits(job.store, job.name, job.store.runs(job.name))
+    return _fit_among(node, (fit.step for fit in earlier))
 
 
 def _fit_among(node: Node, steps: Iterable[dict[str, Any]]) -> Node | None:

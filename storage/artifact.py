@@ -1,13 +1,14 @@
 """The artifact format: naming, checksums and checked reading. See docs/format.md."""
 
+import io
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any, TypeAlias
 
 from tensorprep.errors import DamageError, TensorprepError
 from tensorprep.storage import ptfile
-from tensorprep.storage.files import Place
+from tensorprep.storage.files import Place, require_whole
 from tensorprep.storage.keys import KEY, Array, Keys, digest
 
 FORMAT = 1
@@ -55,22 +56,36 @@ def require_known_format(found: object, path: Place) -> None:
         )
 
 
-def read(path: Place, *, keys_only: bool = False, copy: IO[bytes] | None = None) -> Artifact:
+def read(path: Place, *, keys_only: bool = False) -> Artifact:
     """Read a file of the store and check it; `torch.load` would miss a flipped byte.
 
     With `keys_only`, the file's name vouches for the keys, and nothing for the values.
-    A `copy` of the file is read in its place.
     """
+    # A fault amid these small reads looks like damage, so only a whole read may say that it is.
+    with suppress(DamageError), path.open("rb") as file:
+        return parse(path, file, keys_only=keys_only)
+    return parse_whole(path, path.read_bytes())
+
+
+def parse_whole(path: Place, content: bytes) -> Artifact:
     try:
-        with nullcontext(copy) if copy else path.open("rb") as file:
-            outline = ptfile.outline(file)
-            if outline.foreign:
-                raise DamageError(f"it would run code ({min(outline.foreign)})")
-            metadata = outline.tree.pop("metadata")
-            infos = dict(ptfile.leaves(outline.tree))
-            wanted = ["keys"] if keys_only else infos
-            require_known_format(metadata["format"], path)
-            tensors = {name: (infos[name].dtype, infos[name].read(file)) for name in wanted}
+        return parse(path, io.BytesIO(content))
+    except DamageError:
+        require_whole(path, content)
+        raise
+
+
+def parse(path: Place, file: IO[bytes], *, keys_only: bool = False) -> Artifact:
+    """`file` is `path`, or a copy of it."""
+    try:
+        outline = ptfile.outline(file)
+        if outline.foreign:
+            raise DamageError(f"it would run code ({min(outline.foreign)})")
+        metadata = outline.tree.pop("metadata")
+        infos = dict(ptfile.leaves(outline.tree))
+        wanted = ["keys"] if keys_only else infos
+        require_known_format(metadata["format"], path)
+        tensors = {name: (infos[name].dtype, infos[name].read(file)) for name in wanted}
         layout = {name: (info.dtype, info.shape, info.start) for name, info in infos.items()}
         found = Artifact(metadata, {name: array for name, (_, array) in tensors.items()}, layout)
         if not keys_only and checksum(metadata, tensors) != metadata["checksum"]:

@@ -7,6 +7,7 @@ from itertools import starmap
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorprep.errors import DamageError, explained
 from tensorprep.storage import artifact
@@ -17,6 +18,7 @@ from tensorprep.storage.remote import TRANSFERS_AT_ONCE, RemotePath
 
 KINDS = ("load", "normalise", "augment", "embed", "custom")
 MISSING = "it is missing"
+_NON_FINITE = "non-finite rows"
 ARTIFACT_NAME = re.compile(r"[0-9a-f]{32}\.pt")
 
 
@@ -53,6 +55,7 @@ class Catalog:
     def __init__(self, folder: Place, index: Index) -> None:
         self.folder = folder
         self.is_remote, self._index = isinstance(folder, RemotePath), index
+        self._found_damaged: set[tuple[str, Stamp | None]] = set()
 
     def path(self, kind: str, key: str) -> Place:
         return self.folder / kind / f"{key}.pt"
@@ -61,7 +64,10 @@ class Catalog:
         return [name for name in subfolders(self.folder) if name in KINDS]
 
     def entries(self, kind: str, *, recheck: bool = False) -> list[Entry]:
-        """Every artifact of a kind of step, checking each one whose status has changed."""
+        """Every artifact of a kind of step.
+
+        Those are checked whose status has changed, or that only the index calls damaged.
+        """
         remembered = self._index.all(_space(kind))
         known = {name: Entry(*fields) for name, fields in remembered.items()}
         current = {name: e._replace(stamp=None, problem=MISSING) for name, e in known.items()}
@@ -69,7 +75,8 @@ class Catalog:
         for file_name, seen in listing(self.folder / kind, ARTIFACT_NAME).items():
             name = f"{kind}/{file_name}"
             old = current[name] = known.get(name, Entry(name, None))
-            if old.stamp != seen or recheck:
+            is_hearsay = old.problem and (name, seen) not in self._found_damaged
+            if old.stamp != seen or is_hearsay or recheck:
                 unchecked.append((old, seen))
 
         def check(old: Entry, seen: Stamp) -> Entry:
@@ -97,20 +104,38 @@ class Catalog:
     def add(self, path: Place) -> None:
         """Remember an artifact that this process has just written, to spare checking it."""
         name = f"{path.parent.name}/{path.name}"
-        entry = self._check(Entry(name, None), stamp_of(path), keys_only=True)
-        self._index.put(_space(path.parent.name), {name: tuple(entry)})
+        self._remember(self._check(Entry(name, None), stamp_of(path), keys_only=True))
 
     def condemn(self, entry: Entry, problem: str) -> None:
         """Remember damage that a reader has met, so that the next run makes up for it."""
-        damaged = entry._replace(problem=problem)
-        self._index.put(_space(entry.name.partition("/")[0]), {entry.name: tuple(damaged)})
+        self._found_damaged.add((entry.name, entry.stamp))
+        self._remember(entry._replace(problem=problem))
+
+    def is_still_sound(self, entry: Entry) -> bool:
+        """By all of its bytes, whatever is remembered."""
+        self._remember(checked := self._check(entry, entry.stamp))
+        return not checked.problem
+
+    def non_finite(self, located: Located) -> NDArray[np.bool_]:
+        """Which of the rows hold a NaN or an infinity."""
+        masks, found = self._index.all(_NON_FINITE), np.zeros(len(located.files), bool)
+        for file, entry in enumerate(located.entries):
+            if mask := masks.get(entry.name):
+                is_here = located.files == file
+                bits = np.unpackbits(np.frombuffer(bytes.fromhex(mask), np.uint8))
+                found[is_here] = bits[located.offsets[is_here]]
+        return found
 
     def remove(self, entry: Entry) -> None:
         path = self.folder / entry.name
         if stamp_of(path) in (entry.stamp, None):  # else a run has written it anew
             if entry.stamp:
                 remove(path)
-            self._index.forget(_space(path.parent.name), [entry.name])
+            for space in (_space(path.parent.name), _NON_FINITE):
+                self._index.forget(space, [entry.name])
+
+    def _remember(self, entry: Entry) -> None:
+        self._index.put(_space(entry.name.partition("/")[0]), {entry.name: tuple(entry)})
 
     def _check(self, old: Entry, seen: Stamp | None, *, keys_only: bool = False) -> Entry:
         path = self.folder / old.name
@@ -120,7 +145,10 @@ class Catalog:
             except FileNotFoundError:
                 return old._replace(stamp=None, problem=MISSING)
             except DamageError as error:
+                self._found_damaged.add((old.name, seen))
                 return old._replace(stamp=seen, problem=str(error))
+        if mask := found.metadata.get("non_finite"):
+            self._index.put(_NON_FINITE, {old.name: mask})
         step_key, holds = found.metadata["step"]["key"], found.metadata["kind"]
         return Entry(old.name, seen, step_key, holds, found.keys.tobytes(), found.layout)
 

@@ -1,6 +1,5 @@
 """A checked local copy of the remote artifacts in use, within a size cap."""
 
-import io
 import os
 import re
 from contextlib import suppress
@@ -38,12 +37,12 @@ def fetch(catalog: Catalog, entry: Entry) -> Array:
     # Whoever wants it next waits here, and downloads nothing.
     with locked(folder / f".{copy.name[:2]}.lock"), explained(f"read {place}"):
         with suppress(OSError, DamageError, RuntimeError), copy.open("rb") as file:
-            artifact.read(place, copy=file)
+            artifact.parse(place, file)
             os.utime(copy)
             return map_file(copy, entry.size)
         try:
             content = place.read_bytes()
-            layout = artifact.read(place, copy=io.BytesIO(content)).layout
+            layout = artifact.parse_whole(place, content).layout
         except FileNotFoundError:
             raise GoneError from None
         except DamageError as error:

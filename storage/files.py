@@ -1,14 +1,16 @@
 """Atomic writes, locks, and telling from a file's status whether it has changed."""
 
+import errno
 import fcntl
 import gzip
 import os
 import re
 import secrets
+import stat
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, TypeAlias, cast
 
@@ -40,7 +42,7 @@ def listing(folder: Place, pattern: re.Pattern[str]) -> dict[str, Stamp]:
             return {
                 n: seen for n, seen in folder.children().items() if seen and pattern.fullmatch(n)
             }
-        for name in filter(pattern.fullmatch, os.listdir(folder) if folder.is_dir() else ()):
+        for name in filter(pattern.fullmatch, _names_in(folder)):
             with suppress(FileNotFoundError):  # gc took it just now
                 found[name] = stamp(os.stat(f"{folder}/{name}"))
     return found
@@ -50,7 +52,20 @@ def subfolders(folder: Place) -> list[str]:
     with explained(f"read {folder}"):
         if isinstance(folder, RemotePath):
             return sorted(name for name, seen in folder.children().items() if not seen)
-        return sorted(path.name for path in folder.glob("*") if path.is_dir())
+        return sorted(name for name in _names_in(folder) if _is_folder(folder / name))
+
+
+def _names_in(folder: Path) -> list[str]:
+    """Unlike pathlib's, this and `_is_folder` never take a fault for absence."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return os.listdir(folder)
+    return []
+
+
+def _is_folder(path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return stat.S_ISDIR(os.stat(path).st_mode)
+    return False
 
 
 def stamp_of(path: Place) -> Stamp | None:
@@ -61,6 +76,12 @@ def stamp_of(path: Place) -> Stamp | None:
         return stamp(path.stat())
     except FileNotFoundError:
         return None
+
+
+def require_whole(path: Place, content: bytes) -> None:
+    """Ask before calling `content` damaged: a read may have ended early."""
+    if (seen := stamp_of(path)) and seen[0] != len(content):
+        raise OSError(errno.EIO, f"{len(content):,} of its {seen[0]:,} bytes arrived")
 
 
 def remove(path: Place) -> None:
@@ -88,7 +109,7 @@ def atomic_write(path: Place) -> Iterator[IO[bytes]]:
     with explained(f"write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with temporary.open("xb") as file:
+            with temporary.open("x+b") as file:  # NFS shares a lock only among readers
                 fcntl.flock(file, fcntl.LOCK_SH)  # tells gc that the file is not abandoned
                 yield file
                 file.flush()
@@ -107,15 +128,14 @@ def atomic_write(path: Place) -> Iterator[IO[bytes]]:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Wait for an exclusive lock. The system frees it if the process dies."""
-    with explained(f"write {path}"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("ab")
-    with file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if a fork shares the file
+    with ExitStack() as held:
+        with explained(f"write {path}"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = held.enter_context(path.open("ab"))
+            fcntl.flock(file, fcntl.LOCK_EX)
+        # Closing is not enough if a fork shares the file.
+        held.callback(fcntl.flock, file, fcntl.LOCK_UN)
+        yield
 
 
 def uncompressed(file: IO[bytes]) -> IO[bytes]:

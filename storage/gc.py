@@ -1,19 +1,26 @@
 """Free the space that no kept version needs.
 
-Merging only adds files, and takes no lock. Removal then decides afresh, under the store's lock,
-from the top down: records, manifests, artifacts. So gc can be killed at any moment.
+A sweep decides under the store's lock, and removes from the top down: records, manifests,
+artifacts. Merging only adds files, and takes no lock. So gc can be killed at any moment. It sweeps
+before it merges too, since the disk may be full.
 """
 
+import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import starmap
+from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
+from tensorprep.errors import NoSpaceError
 from tensorprep.storage.artifact import MAX_BYTES
-from tensorprep.storage.catalog import Entry
+from tensorprep.storage.catalog import Entry, locate
 from tensorprep.storage.files import TEMPORARY_NAME, Place, Stamp, listing, remove, stamp_of
+from tensorprep.storage.frozen import set_aside, set_aside_records
 from tensorprep.storage.keys import KEY, Positions, as_keys, find
 from tensorprep.storage.leases import if_unclaimed, leased_keys
 from tensorprep.storage.retention import Live, Retention
@@ -23,6 +30,8 @@ DEFAULT_KEEP = 5
 DEFAULT_GRACE = "1h"
 _SMALL = MAX_BYTES // 4
 _LEAST_LIVE_SHARE = 0.9
+
+Part: TypeAlias = tuple[Entry, Positions]  # an artifact, and the live rows in it
 
 
 @dataclass
@@ -38,6 +47,8 @@ class Cleanup:
     bytes_freed: int = 0
     recent_files: int = 0  # not needed, but younger than the grace period
     steps_in_use: int = 0
+    steps_incomplete: int = 0  # they lack rows that a kept version needs, so all their files stay
+    files_unmerged: int = 0  # for lack of room
 
 
 def collect(store: Store, *, keep: int, grace: float, dry_run: bool) -> Cleanup:
@@ -54,13 +65,17 @@ class _Collector:
         self._written: set[str] = set()
 
     def run(self) -> Cleanup:
-        self._merge(self._live(drop=False))
         if self._dry_run:
+            self._merge()
             self._sweep()
-        else:
+            return self._done
+        with self._store.lock():
+            self._sweep()
+        self._merge()
+        if self._written:
             with self._store.lock():
                 self._sweep()
-            self._store.index.shrink()
+        self._store.index.shrink()
         return self._done
 
     def _live(self, *, drop: bool) -> Live:
@@ -81,11 +96,18 @@ class _Collector:
     def _drop_versions(self, retention: Retention, spare: list[str], in_use: set[str]) -> set[str]:
         """Returns those that a reader opened at the last moment."""
         store, opened = self._store, set()
+        name_a_fit = {fit.run_id for fit in retention.frozen}
         for name, records in retention.records.items():
             gone = {run.version for run in records} - retention.versions[name] - in_use
             self._done.versions_removed += sorted(f"{name}@{version}" for version in gone)
             for run_id in retention.spare_runs(store, name, in_use):
-                self._remove(store.run_path(name, run_id))
+                if run_id not in name_a_fit:
+                    self._remove(store.run_path(name, run_id))
+                elif not self._dry_run:
+                    set_aside(store, name, run_id)
+            for run_id, path in set_aside_records(store, name).items():
+                if run_id not in name_a_fit:
+                    self._remove(path)
             for path, version_id in store.reports(name).items():
                 if version_id not in retention.versions[name] | in_use:
                     self._remove(path)
@@ -97,9 +119,12 @@ class _Collector:
                     opened.add(version_id)
         return opened
 
-    def _merge(self, live: Live) -> None:
-        for step_key, entries in self._by_step():
+    def _merge(self) -> None:
+        live = self._live(drop=False)
+        for step_key, entries in self._by_step().items():
             if step_key not in live.rows or step_key in live.whole:
+                continue
+            if not live.is_met(step_key, entries):
                 continue
             parts = [
                 (entry, rows)
@@ -107,14 +132,28 @@ class _Collector:
                 if len(rows) and self._is_old(entry.stamp)
                 if entry.size < _SMALL or _live_share(entry, rows) < _LEAST_LIVE_SHARE
             ]
-            if len(parts) > 1 or any(_live_share(*part) < _LEAST_LIVE_SHARE for part in parts):
-                self._done.files_merged += len(parts)
-                self._retired |= {entry.name for entry, _ in parts}
-                self._copy(parts)
+            if not _is_worth_merging(parts):
+                continue
+            self._done.files_unmerged += len(parts)
+            if _is_worth_merging(parts := self._those_with_room(parts)):
+                with suppress(NoSpaceError):  # a quota shows only now
+                    self._copy(parts)
+                    self._done.files_merged += len(parts)
+                    self._done.files_unmerged -= len(parts)
 
-    def _copy(self, parts: list[tuple[Entry, Positions]]) -> None:
+    def _those_with_room(self, parts: list[Part]) -> list[Part]:
+        """The smallest first. Half of the free space is left to the runs beside us."""
+        if self._dry_run or not isinstance(root := self._store.root, Path):
+            return parts
+        sizes = np.array(list(starmap(_live_bytes, parts)))
+        order = np.argsort(sizes)
+        fitting = order[np.cumsum(sizes[order]) <= shutil.disk_usage(root).free // 2]
+        return [parts[at] for at in sorted(fitting)]
+
+    def _copy(self, parts: list[Part]) -> None:
         if self._dry_run:
-            size = int(sum(entry.size * _live_share(entry, rows) for entry, rows in parts))
+            self._retired |= {entry.name for entry, _ in parts}
+            size = int(sum(starmap(_live_bytes, parts)))
             self._done.files_written += -(-size // MAX_BYTES)
             self._done.bytes_freed -= size
             return
@@ -128,30 +167,43 @@ class _Collector:
 
     def _sweep(self) -> None:
         live = self._live(drop=True)
-        for step_key, entries in self._by_step() if live.is_known else ():
-            if step_key in live.whole:
-                self._done.steps_in_use += 1
-                continue
-            needed = {e.name for e, rows in self._cover(entries, live, step_key) if len(rows)}
-            needed -= self._retired if self._dry_run else set()
-            for entry in entries:
-                is_live_params = entry.holds == "params" and step_key in live.params
-                if entry.name not in needed and (entry.problem or not is_live_params):
-                    self._remove_artifact(entry)
+        steps, done = self._by_step() if live.is_known else {}, self._done
+        wanted = {*live.rows, *live.params} - live.whole if steps else set()
+        incomplete = {key for key in wanted if not live.is_met(key, steps.get(key, []))}
+        done.recent_files, done.steps_in_use = 0, len(steps.keys() & live.whole)
+        done.steps_incomplete = len(incomplete)
+        # A file too damaged to name its step may be what an incomplete one lacks.
+        for step_key in steps.keys() - live.whole - incomplete - {"" if incomplete else None}:
+            self._sweep_step(step_key, steps[step_key], live)
         for folder in self._store.folders():
             for name, seen in listing(folder, TEMPORARY_NAME).items():
                 with if_unclaimed(folder / name) as is_abandoned:
                     if is_abandoned and self._is_old(seen):
                         self._remove(folder / name)
 
-    def _by_step(self) -> Iterator[tuple[str, list[Entry]]]:
+    def _sweep_step(self, step_key: str, entries: list[Entry], live: Live) -> None:
+        cover = [(entry, rows) for entry, rows in self._cover(entries, live, step_key) if len(rows)]
+        needed = {entry.name for entry, _ in cover} - self._retired
+        if step_key in live.params or step_key in live.frozen:
+            needed |= {e.name for e in entries if e.holds == "params" and not e.problem}
+        spare = [entry for entry in entries if entry.name not in needed]
+        live_rows = live.rows.get(step_key, np.empty(0, KEY))
+        # A second copy of live rows goes only once the first has been read in full.
+        doubles = as_keys(entry.key_bytes for entry in spare if self._is_old(entry.stamp))
+        kept = locate([entry for entry, _ in cover], doubles[find(doubles, live_rows) >= 0])
+        heirs = (kept.entries[file] for file in np.unique(kept.files).tolist())
+        if self._dry_run or all(map(self._store.catalog.is_still_sound, heirs)):
+            for entry in spare:
+                self._remove_artifact(entry)
+
+    def _by_step(self) -> dict[str, list[Entry]]:
+        steps = defaultdict(list)
         for kind in self._store.catalog.kinds():
-            steps = defaultdict(list)
             for entry in self._store.catalog.entries(kind):
                 steps[entry.step_key].append(entry)
-            yield from steps.items()
+        return steps
 
-    def _cover(self, entries: list[Entry], live: Live, key: str) -> list[tuple[Entry, Positions]]:
+    def _cover(self, entries: list[Entry], live: Live, key: str) -> list[Part]:
         """Give each live row to one artifact: a merged one before any other, then the largest."""
         sound = [entry for entry in entries if entry.holds == "rows" and not entry.problem]
         sound.sort(key=lambda e: (e.name not in self._written, -len(e.key_bytes), e.name))
@@ -183,6 +235,14 @@ class _Collector:
 def _is_claimed(path: Place) -> bool:
     with if_unclaimed(path) as is_free:
         return not is_free
+
+
+def _is_worth_merging(parts: list[Part]) -> bool:
+    return len(parts) > 1 or any(_live_share(*part) < _LEAST_LIVE_SHARE for part in parts)
+
+
+def _live_bytes(entry: Entry, rows: Positions) -> float:
+    return entry.size * _live_share(entry, rows)
 
 
 def _live_share(entry: Entry, rows: Positions) -> float:

@@ -3,6 +3,7 @@
 Object storage has no locks: there a run's claim lapses with time, and a reader makes none.
 """
 
+import errno
 import fcntl
 import os
 import re
@@ -10,11 +11,11 @@ import secrets
 import time
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, Self
 
 from tensorprep.errors import explained
-from tensorprep.storage.files import Place, atomic_write, listing, remove
+from tensorprep.storage.files import Place, atomic_write, listing, remove, stamp_of
 from tensorprep.storage.remote import RemotePath
 from tensorprep.storage.store import Store
 
@@ -42,7 +43,7 @@ class Lease:
         with self._store.lock(), explained(f"write {self.path}"):
             if self._file is None:
                 self.path.parent.mkdir(exist_ok=True)
-                self._file = self.path.open("xb", buffering=0)
+                self._file = self.path.open("x+b", buffering=0)
                 fcntl.flock(self._file, fcntl.LOCK_SH)
             self._file.write(_lines(new))
 
@@ -92,21 +93,19 @@ def if_unclaimed(path: Place) -> Iterator[bool]:
     if isinstance(path, RemotePath):
         yield True
         return
-    with explained(f"read {path}"):
-        try:
-            # NFS grants an exclusive lock only on a file that is open for writing.
-            file = os.open(path, os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY)
-        except FileNotFoundError:
-            file = os.open(os.devnull, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_free = True
-        except BlockingIOError:
-            is_free = not path.exists()
+    with ExitStack() as held:
+        with explained(f"read {path}"):
+            try:
+                # NFS grants an exclusive lock only on a file that is open for writing.
+                file = os.open(path, os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY)
+                held.callback(os.close, file)
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_free = True
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.EWOULDBLOCK, errno.EBADF):
+                    raise
+                is_free = not stamp_of(path)
         yield is_free
-    finally:
-        os.close(file)
 
 
 def _lines(keys: set[str]) -> bytes:

@@ -1,11 +1,12 @@
 """The store's JSON files: a record of each run, and each dataset's refs."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tensorprep.errors import DamageError, explained
-from tensorprep.storage.files import Place, atomic_write
+from tensorprep.storage.files import Place, atomic_write, require_whole
 from tensorprep.storage.keys import digest
 
 
@@ -37,11 +38,12 @@ def read_json(path: Place) -> dict[str, Any] | None:
     """The checked content of a file from `write_json`, or None if there is no such file."""
     with explained(f"read {path}"):
         try:
-            content: dict[str, Any] = json.loads(path.read_bytes())
-            if content.pop("checksum") == digest(content):
-                return content
+            text = path.read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (ValueError, KeyError, AttributeError, TypeError):
-            pass
+        with suppress(ValueError, KeyError, AttributeError, TypeError):
+            content: dict[str, Any] = json.loads(text)
+            if content.pop("checksum") == digest(content):
+                return content
+        require_whole(path, text)
     raise DamageError(f"{path} is damaged. Run the pipeline, or set the tag, again.")

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensorprep.errors import DamageError
+from tensorprep.storage.catalog import Entry
+from tensorprep.storage.frozen import FrozenFit, frozen_fits
 from tensorprep.storage.keys import Keys, firsts
-from tensorprep.storage.needs import needs_of
+from tensorprep.storage.needs import Need, needs_of
 from tensorprep.storage.records import RunRecord
 from tensorprep.storage.store import Store
 
@@ -17,6 +19,7 @@ class Retention:
     records: dict[str, list[RunRecord]] = field(default_factory=dict)  # by dataset, newest first
     versions: dict[str, set[str]] = field(default_factory=dict)  # those that each one keeps
     pointed_at: set[str] = field(default_factory=set)  # run ids
+    frozen: list[FrozenFit] = field(default_factory=list)
 
     @classmethod
     def of(cls, store: Store, keep: int) -> "Retention":
@@ -28,6 +31,7 @@ class Retention:
             found.records[name] = records
             found.versions[name] = {*newest, *(ref.version for ref in refs)}
             found.pointed_at |= {ref.run for ref in refs}
+            found.frozen += frozen_fits(store, name, records)
         return found
 
     def spare_runs(self, store: Store, name: str, in_use: set[str]) -> list[str]:
@@ -41,12 +45,13 @@ class Retention:
 class Live:
     rows: dict[str, Keys] = field(default_factory=dict)  # by step key
     params: set[str] = field(default_factory=set)
+    frozen: set[str] = field(default_factory=set)  # parameters that stay, needed or not
     whole: set[str] = field(default_factory=set)  # steps of which every file stays
     is_known: bool = True  # false if even those steps cannot be told
 
     @classmethod
     def of(cls, store: Store, versions: set[str], retention: Retention) -> "Live":
-        live = cls()
+        live = cls(frozen={fit.step["key"] for fit in retention.frozen})
         rows: dict[str, list[Keys]] = defaultdict(list)
         records = [run for runs in retention.records.values() for run in runs]
         for version_id in versions:
@@ -65,3 +70,9 @@ class Live:
                     rows[need.step_key] = [keys[firsts(keys)]]
         live.rows = {step_key: parts[0] for step_key, parts in rows.items()}
         return live
+
+    def is_met(self, step_key: str, entries: list[Entry]) -> bool:
+        """Whether these artifacts have all that is needed of a step."""
+        wanted: list[Keys | None] = [None] if step_key in self.params else []
+        wanted += [self.rows[step_key]] if step_key in self.rows else []
+        return all(Need("", "", step_key, keys).is_met(entries) for keys in wanted)

@@ -17,7 +17,15 @@ from tensorprep.storage.files import Place, atomic_write
 from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, as_bytes
 from tensorprep.storage.ptfile import leaves
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import Batch, compact, dtype_name, pack_texts, to_array, to_tensor
+from tensorprep.storage.tensors import (
+    Batch,
+    Values,
+    compact,
+    dtype_name,
+    pack_texts,
+    to_array,
+    to_tensor,
+)
 from tensorprep.storage.version import Version
 
 
@@ -70,7 +78,8 @@ class RowWriter:
         keys, batch = np.concatenate(self._keys), Batch.join(self._batches)
         self._keys, self._batches, self._bytes = [], [], 0
         name = artifact.rows_name(self._origin.step["key"], keys)
-        _write_step(self._store, self._origin, "rows", name, _content(batch), keys)
+        facts = _non_finite(batch.values)
+        _write_step(self._store, self._origin, "rows", name, _content(batch), keys, **facts)
         self.written.append(name)
 
 
@@ -78,6 +87,14 @@ def _content(batch: Batch) -> dict[str, Any]:
     values, targets = batch.values, batch.targets
     data = compact(values) if isinstance(values, Tensor) else pack_texts(values)
     return {"data": data} | ({} if targets is None else {"targets": compact(targets)})
+
+
+def _non_finite(values: Values) -> dict[str, str]:
+    """A bit for each row, if any holds a NaN or an infinity."""
+    if not isinstance(values, Tensor) or not (values.is_floating_point() or values.is_complex()):
+        return {}
+    is_bad = ~values.isfinite().unsqueeze(-1).flatten(1).all(1).numpy()
+    return {"non_finite": np.packbits(is_bad).tobytes().hex()} if is_bad.any() else {}
 
 
 def write_params(store: Store, origin: Origin, params: dict[str, Tensor], **facts: Any) -> None:

@@ -1,6 +1,7 @@
 import gc as python_gc
 import io
 import json
+import mmap
 import os
 import runpy
 import shutil
@@ -258,6 +259,16 @@ def flip(path):
     with path.open("r+b") as file:
         file.write(content)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def rot(path, look):
+    """One bit of the values, leaving no trace at all in the status that `look` saw."""
+    at = first_value(path)
+    # Only the first write to a mapped page changes the file's times.
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[at] = mapped[at]
+        look()
+        mapped[at] ^= 1
 
 
 @contextmanager

@@ -22,6 +22,10 @@ class DamageError(TensorprepError):
     """A stored file is damaged or missing."""
 
 
+class NoSpaceError(TensorprepError):
+    """A disk or a quota is full."""
+
+
 class TransientError(TensorprepError):
     """Trouble in the environment that may pass, so that a retry is worthwhile."""
 
@@ -76,7 +80,7 @@ def explained(action: str) -> Iterator[None]:
         cause = f"Cannot {action}: {error.strerror or error}."
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             remedy = "Free some space and run again; finished work is kept."
-            raise TensorprepError(f"{cause} {remedy}") from error
+            raise NoSpaceError(f"{cause} {remedy}") from error
         if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise TransientError(f"{cause} Check its permissions and run again.") from error
         raise TransientError(f"{cause} Check the path and its disk, and run again.") from error

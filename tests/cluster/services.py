@@ -90,6 +90,9 @@ class _Relay(BaseHTTPRequestHandler):
         if fault == "throttle":
             content = b"" if self.command == "HEAD" else b"<Error><Code>SlowDown</Code></Error>"
             status, headers = 503, [("Content-Length", len(content))]
+        elif fault == "expired":
+            content = b"" if self.command == "HEAD" else b"<Error><Code>ExpiredToken</Code></Error>"
+            status, headers = 400, [("Content-Length", len(content))]
         else:
             upstream = http.client.HTTPConnection(HOST, self.server.target)
             passed = {k: v for k, v in self.headers.items() if k.lower() != "expect"}
@@ -97,6 +100,8 @@ class _Relay(BaseHTTPRequestHandler):
             answer = upstream.getresponse()
             status, content = answer.status, answer.read()
             upstream.close()
+            if fault == "short" and "?" not in self.path:
+                content = content[: len(content) // 2]
             dropped = (
                 "transfer-encoding",
                 "connection",

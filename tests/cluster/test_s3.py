@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import threading
@@ -15,6 +16,7 @@ from tests.helpers import (
     assert_same,
     cli,
     cli_json,
+    command,
     computed,
     gc,
     verify,
@@ -99,6 +101,38 @@ def test_throttling_and_dropped_connections_are_retried(run, s3, bucket, photos)
     data = run(pixels(f"{bucket}/photos"), store=f"{bucket}/store", foreseen=False)
     assert s3.faults == []
     assert_same(data, run(pixels(photos)))
+
+
+@pytest.mark.parametrize("fault", ["expired", "short"])
+def test_a_fault_at_each_request_costs_no_file(run, s3, bucket, photos, tmp_path, fault):
+    expected = run(pixels(photos, 8), store=bucket)
+    command("tag", "photos", "paper", "--store", bucket)
+    run(pixels(photos), store=bucket)
+    before = s3.files.find(bucket)
+    for sound in itertools.count():
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)  # as on a second machine
+        s3.faults += [fault] * 999 + [None] * sound
+        with suppress(tp.TensorprepError):
+            tp.plan(pixels(photos, 8), store=bucket)
+        has_struck, s3.faults[:] = len(s3.faults) < 999, []
+        gc("--store", bucket)
+        assert s3.files.find(bucket) == before
+        if not has_struck:
+            break
+    assert sound > 15
+    assert_same(tp.open("photos@paper", store=bucket), expected)
+
+
+def test_a_frozen_fit_outlives_gc_in_a_bucket(run, bucket, photos):
+    def frozen(size):
+        steps = {"load": {"size": size}, "normalise": {"freeze": True}}
+        return run(tp.Pipeline(source=photos, steps=steps), store=bucket).stats()["mean"]
+
+    first = frozen(8)
+    frozen(9)
+    assert len(gc("--store", bucket)["versions_removed"]) == 1
+    write_photos(photos, 8, start=24)
+    assert torch.equal(frozen(8), first)
 
 
 def test_two_writers_lose_no_version(run, s3, bucket, photos):

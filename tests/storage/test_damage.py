@@ -1,7 +1,6 @@
 """Never wrong data: a reader gets a clear error, and a run heals the store."""
 
 import ctypes
-import mmap
 import os
 import resource
 import subprocess
@@ -22,9 +21,9 @@ from tests.helpers import (
     cli_json,
     command,
     computed,
-    first_value,
     flip,
     reasons,
+    rot,
     verify,
     write_photo,
     write_photos,
@@ -110,13 +109,7 @@ def test_a_lost_index_costs_no_rows(run, pipeline, expected, damage):
 
 
 def test_verify_finds_rot_that_leaves_no_trace(run, pipeline, expected):
-    path = smallest("load")
-    at = first_value(path)
-    # Only the first write to a mapped page changes the file's times.
-    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
-        mapped[at] = mapped[at]
-        tp.plan(pipeline)
-        mapped[at] ^= 1
+    rot(path := smallest("load"), lambda: tp.plan(pipeline))
     assert str(path) in cli("verify", code=1).stdout
     assert computed(run(pipeline))[0] == 3
     assert cli_json("verify")["ok"]

@@ -1,8 +1,10 @@
 """History, tags and gc."""
 
+import errno
 import fcntl
 import json
 import os
+import resource
 import shutil
 from pathlib import Path
 
@@ -159,6 +161,75 @@ def test_gc_in_the_middle_of_a_run_takes_nothing_from_it(run, photos):
     run(pixels(photos, load={"size": 8}))
     assert computed(run(pixels(photos, mine=interrupted))) == [0, 24]
     assert verify()["ok"]
+
+
+def test_a_frozen_fit_lasts_as_long_as_its_dataset(run, photos):
+    def frozen(size, **options):
+        pipeline = pixels(photos, load={"size": size}, normalise={"freeze": True})
+        return run(pipeline, **options).stats()["mean"].tolist()
+
+    frozen(8)
+    write_photos(photos, 8, start=24)
+    fitted = {8: frozen(8, refit=True)}
+    fitted[9] = frozen(9)
+    for turn, size in enumerate((8, 9, 8)):
+        gc(keep=0)
+        assert len(command("show", "photos")["history"]) == 1
+        assert verify()["ok"]
+        write_photos(photos, 8, start=100 + 8 * turn)
+        assert frozen(size) == fitted[size]
+    for part in ("refs", "runs"):
+        shutil.rmtree(f".tensorprep/{part}/photos")
+    gc()
+    assert artifacts("*") == []
+
+
+@pytest.fixture
+def fragmented(run, photos):
+    """An old version to drop, and small files to merge."""
+    run(pixels(photos, load={"size": 64}))
+    for day in range(3):
+        latest = run(pixels(write_photos(photos, 2, start=100 + 2 * day), load={"size": 48}))
+    return latest
+
+
+@pytest.mark.slow
+def test_gc_frees_space_where_nothing_can_be_written(fragmented):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+    done = cli_json("gc", "--keep", 1, "--grace", 0, preexec_fn=limit)
+    assert (done["files_unmerged"], len(artifacts("load"))) == (3, 3)
+    assert done["bytes_freed"] > 24 * 3 * 64 * 64
+    assert verify()["ok"]
+
+
+def test_gc_merges_only_what_it_has_room_for(fragmented, monkeypatch):
+    usage = shutil.disk_usage(".")
+    with monkeypatch.context() as full:
+        full.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
+        done = gc()
+    assert (done["files_merged"], done["files_unmerged"], len(artifacts("load"))) == (2, 1, 2)
+    assert (gc()["files_merged"], len(artifacts("load")), verify()["ok"]) == (2, 1, True)
+
+
+def test_locks_by_the_rules_of_nfs(run, photos, monkeypatch):
+    def flock(file, operation, real=fcntl.flock):
+        mode = fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE
+        refused = {fcntl.LOCK_SH: os.O_WRONLY, fcntl.LOCK_EX: os.O_RDONLY}
+        if mode == refused.get(operation & ~fcntl.LOCK_NB):
+            raise OSError(errno.EBADF, "Bad file descriptor")
+        return real(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    is_open = run(pixels(photos, load={"size": 8}))
+    run(pixels(photos, load={"size": 9}))
+    run(pixels(photos))
+    done = gc()
+    assert (len(done["versions_removed"]), done["versions_open"]) == (1, 1)
+    monkeypatch.setattr(os, "access", lambda *_: False)  # the manifest is another user's
+    assert gc()["versions_open"] == 1
+    assert len(is_open["load"][:]) == 24
 
 
 def test_unkept_pixels_never_reach_the_disk(run, photos):
