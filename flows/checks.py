@@ -5,15 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorprep.errors import counted, same_but_for_case, some
+from tensorprep.flows.drift import drift, too_many_removed
 from tensorprep.flows.job import Job
 from tensorprep.flows.planner import Plan
-from tensorprep.storage.keys import Positions, find, firsts
+from tensorprep.storage.keys import find, firsts
 from tensorprep.storage.version import SPLITS, TRAIN, Rows
 from tensorprep.tasks.sources.spec import SplitSpec
 from tensorprep.tasks.steps.node import Node
 
 
-def too_many_rejected(job: Job, plan: Plan) -> str | None:
+def reason_to_fail(job: Job, plan: Plan) -> str | None:
+    return _too_many_rejected(job, plan) or too_many_removed(job, plan.version)
+
+
+def _too_many_rejected(job: Job, plan: Plan) -> str | None:
     rejected, limit = len(plan.rejected), job.pipeline.max_rejected
     total = rejected + len(plan.accepted)
     if limit is None:
@@ -29,9 +34,23 @@ def warnings_of(job: Job, plan: Plan) -> list[str]:
     rows = plan.version.rows
     warnings = [*job.warnings, *job.scan().warnings, *_splits(job, rows), *_classes(job, rows)]
     warnings += [warning for step in plan.steps.values() for warning in _step(job, step.node)]
-    if job.previous and job.previous.version != plan.version.id and job.previous_version:
-        warnings += _drift(job, job.previous_version.rows, rows)
-    return warnings
+    return [*warnings, *_non_finite(plan), *drift(job, plan.version)]
+
+
+def _non_finite(plan: Plan) -> Iterator[str]:
+    """For the steps that bring some in. In a loaded table, NaN stands for an empty cell."""
+    shares: dict[str, float] = {}
+    for name, step in plan.steps.items():
+        node, bad = step.node, np.flatnonzero(step.non_finite)
+        above = shares[node.parent.name] if node.parent else 0
+        is_cells = not node.parent and node.extras["modality"] == "table"
+        own = 0 if is_cells else len(bad) / max(len(step.keys), 1)
+        shares[name] = own if node.stores_rows else above
+        if own > above:
+            yield (
+                f"The step '{name}' gives NaN or infinity in {len(bad):,} of "
+                f"{counted(len(step.keys), 'row')}, such as {step.everything[bad[:1]].ids()[0]}."
+            )
 
 
 def _step(job: Job, node: Node) -> Iterator[str]:
@@ -89,44 +108,3 @@ def _classes(job: Job, rows: Rows) -> Iterator[str]:
 
 def _is_negative(name: str) -> bool:
     return name.startswith("-") and name[1:].isdecimal()
-
-
-def _drift(job: Job, old: Rows, new: Rows) -> Iterator[str]:
-    numbers = {name: number for number, name in enumerate(new.classes)}
-    shifts = [
-        f"{name} {number} -> {numbers[name]}"
-        for number, name in enumerate(old.classes)
-        if numbers.get(name, number) != number
-    ]
-    if shifts:
-        yield (
-            f"Class numbers have shifted since the previous version: {some(shifts)}. "
-            "Pin them with the source's `classes:`."
-        )
-    scan, by_content = job.scan(), find(new.keys, old.keys)
-    before = _earlier_positions(old, new, by_content, by_id=not scan.ids_are_positions)
-    is_split_by_content = scan.splits is None and scan.groups is None
-    is_rewritten = 2 * (by_content >= 0).sum() < min(len(old), len(new))
-    if scan.ids_are_positions and is_split_by_content and is_rewritten:
-        yield (
-            "Most rows have other values or columns than in the previous version. Splits follow "
-            "the content, so old test rows may now be in train. To keep them apart, name an `id:` "
-            "or `group:` column, or give the source its own splits."
-        )
-    if len(moved := np.flatnonzero((before >= 0) & (old.splits[before] != new.splits))):
-        row = moved[0]
-        yield (
-            f"{counted(len(moved), 'row')} moved to another split since the previous version, "
-            f"such as {new.ids[row]} ({SPLITS[old.splits[before[row]]]} -> "
-            f"{SPLITS[new.splits[row]]})."
-        )
-
-
-def _earlier_positions(old: Rows, new: Rows, by_content: Positions, *, by_id: bool) -> Positions:
-    """Where each row stood before, or -1: by its id, else by its content if that is unique."""
-    before = np.full(len(new), -1)
-    if by_id:
-        positions = {name: position for position, name in enumerate(old.ids)}
-        before = np.array([positions.get(name, -1) for name in new.ids], np.int64)
-    repeated = find(np.concatenate([r.keys[~firsts(r.keys)] for r in (old, new)]), old.keys)
-    return np.where((before >= 0) | np.isin(by_content, repeated), before, by_content)

@@ -27,12 +27,13 @@ from tensorprep.tasks.sources.walk import text_of
 from tensorprep.tasks.steps.node import Node
 
 Target: TypeAlias = Any  # a path, a Pipeline, or data in memory
+IN_CODE = "tp.Pipeline"
 
 
 class Job:
     def __init__(self, target: Target, options: Options) -> None:
         self.options = options
-        self.pipeline, named_after = _pipeline_of(target)
+        self.pipeline, named_after, self.maker = _pipeline_of(target)
         self.source, store = _source_of(self.pipeline, options), self.pipeline.store
         if store and "://" not in str(store):
             store = self.pipeline.path_to(Path(store))
@@ -71,9 +72,10 @@ class Job:
     def commit(self, record: RunRecord) -> bool:
         """Record a complete run, and clear away the damaged files that it has made up for."""
         is_new = self.store.commit(self.name, record)
+        own = {"", *(step["key"] for step in record.steps.values())}
         for kind in {step["kind"] for step in record.steps.values()}:
             for entry in self.store.catalog.entries(kind):
-                if entry.problem and entry.stamp:
+                if entry.problem and entry.stamp and entry.step_key in own:
                     self.store.catalog.remove(entry)
         return is_new
 
@@ -121,22 +123,19 @@ def default_name(path: Path) -> str:
     return name.decode(errors="ignore") or "data"
 
 
-def _pipeline_of(target: Target) -> tuple[Pipeline, Path]:
-    """The pipeline, and the path that it is named after."""
+def _pipeline_of(target: Target) -> tuple[Pipeline, Path, str | None]:
+    """The pipeline, the path that it is named after, and where the user wrote it, if anywhere."""
     if not isinstance(target, str | os.PathLike):
         pipeline = target if isinstance(target, Pipeline) else Pipeline(source={"data": target})
-        source = pipeline.source
-        if source.url:
-            return pipeline, Path(source.url)
-        return pipeline, pipeline.folder / (
-            source.path.expanduser() if source.data is None else "data"
-        )
+        source, maker = pipeline.source, IN_CODE if pipeline is target else None
+        own = pipeline.folder / (source.path.expanduser() if source.data is None else "data")
+        return pipeline, Path(source.url) if source.url else own, maker
     path = Path(target).expanduser()
     if path.suffix.lower() in SUFFIXES and not path.is_dir():
         if is_url(target):
             raise UsageError("A pipeline file must be on this machine. Its `source:` may be a URL.")
-        return read_pipeline(path), path
-    return Pipeline(source=os.fspath(target)), path
+        return read_pipeline(path), path, text_of(str(path.resolve()))
+    return Pipeline(source=os.fspath(target)), path, None
 
 
 def _source_of(pipeline: Pipeline, options: Options) -> SourceSpec:

@@ -9,7 +9,7 @@ from prefect.runtime import flow_run
 from rich.console import Console
 
 from tensorprep.errors import SourceChangedError, TensorprepError
-from tensorprep.flows.checks import too_many_rejected
+from tensorprep.flows.checks import reason_to_fail
 from tensorprep.flows.crews import Crew, hired
 from tensorprep.flows.dispatch import Dispatcher
 from tensorprep.flows.job import Job
@@ -92,7 +92,7 @@ class Orchestration:
         job = self._job
         for _ in range(_MAX_PLANS):
             plan = self._plan
-            if problem := too_many_rejected(job, plan):
+            if problem := reason_to_fail(job, plan):
                 raise TensorprepError(problem)
             steps = _ready_steps(plan)
             self.dispatcher.show_cached(steps)

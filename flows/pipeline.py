@@ -36,6 +36,9 @@ class Pipeline(Settings):
     max_rejected: float | None = Field(
         None, ge=0, le=1, description="The share of rows that may be rejected."
     )
+    max_removed: float | None = Field(
+        None, ge=0, le=1, description="The share of the latest version's rows that may go."
+    )
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 

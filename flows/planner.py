@@ -26,6 +26,7 @@ class StepPlan:
     distinct: int
     needed: NDArray[np.bool_]
     lacks_params: bool
+    non_finite: NDArray[np.bool_]  # of the stored rows
 
     @property
     def node(self) -> Node:
@@ -98,12 +99,13 @@ def _plan_step(
     catalog = job.store.catalog
     rows, epochs = version.rows.copies(node.epochs)
     keys = version.keys(node.column())
-    needed = np.zeros(len(keys), bool)
+    needed, non_finite = np.zeros((2, len(keys)), bool)
     if node.stores_rows:
-        needed = catalog.locate(node.kind, node.key, keys).files < 0
+        located = catalog.locate(node.kind, node.key, keys)
+        needed, non_finite = located.files < 0, catalog.non_finite(located)
     lacks_params = node.has_params and not catalog.sound(node.kind, node.key, "params")
     everything = Work(node, source, accepted[rows], epochs)
-    return StepPlan(everything, keys, int(firsts(keys).sum()), needed, lacks_params)
+    return StepPlan(everything, keys, int(firsts(keys).sum()), needed, lacks_params, non_finite)
 
 
 def _pass_needs_on(steps: dict[str, StepPlan]) -> None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from rich.console import Console
 
 from tensorprep.errors import TransientError
-from tensorprep.flows.checks import too_many_rejected
+from tensorprep.flows.checks import reason_to_fail
 from tensorprep.flows.job import Job
 from tensorprep.flows.planner import make_plan
 from tensorprep.flows.reporting import stored_report, with_report
@@ -40,7 +40,7 @@ def _if_up_to_date(job: Job) -> RunRecord | None:
         previous = job.previous_version
         is_same = previous is not None and previous.id == plan.version.id
         require_room(job, plan)
-        if plan.is_done and is_same and not too_many_rejected(job, plan):
+        if plan.is_done and is_same and not reason_to_fail(job, plan):
             record = run_record(job, plan)
             report = stored_report(job.store, job.name, record) if job.pipeline.report else None
             if report or not job.pipeline.report:

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 from tensorprep.errors import counted
 from tensorprep.flows.causes import cause
-from tensorprep.flows.checks import too_many_rejected, warnings_of
+from tensorprep.flows.checks import reason_to_fail, warnings_of
 from tensorprep.flows.job import Job
 from tensorprep.flows.planner import Plan
 from tensorprep.flows.space import bytes_free, bytes_needed, lack_of_room
@@ -20,7 +20,7 @@ def plan_summary(job: Job, plan: Plan) -> Summary:
     if plan.may_reject:
         summary["version"] = None
     summary["disk"] = {"needed": bytes_needed(job, plan), "free": bytes_free(job)}
-    if problem := too_many_rejected(job, plan) or lack_of_room(job, plan):
+    if problem := reason_to_fail(job, plan) or lack_of_room(job, plan):
         summary["warnings"].append(f"The run would fail: {problem}")
     return summary
 
@@ -49,6 +49,7 @@ def _summary(job: Job, plan: Plan, computed: dict[str, Keys]) -> Summary:
         "name": job.name,
         "version": plan.version.id,
         "store": str(job.store.root),
+        "pipeline": job.maker,
         "rows": len(rows),
         "splits": rows.split_counts(),
         "classes": rows.class_counts(),

@@ -1,0 +1,92 @@
+"""What would surprise a user is said, in a run and in its plan."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import tensorprep as tp
+from tests.helpers import PIXELS_ONLY, gc, write_photo, write_photos
+
+
+def pixels(source="photos", **settings):
+    return tp.Pipeline(source=source, steps=PIXELS_ONLY, **settings)
+
+
+def said(run, target, word, **options):
+    """The warnings with that word, which the plan gives too."""
+    summaries = tp.plan(target, **options), run(target, **options).summary
+    planned, given = ([w for w in summary["warnings"] if word in w] for summary in summaries)
+    assert planned == given
+    return given
+
+
+def test_rows_that_have_gone(run, photos):
+    run(pixels())
+    for name in ("cat/0000.png", "cat/0002.png"):
+        (photos / name).unlink()
+    assert said(run, pixels(), "gone") == []
+    (photos / "cat").rename(photos / "kitten")
+    for path in sorted(photos.glob("dog/*"))[:6]:
+        write_photo(path, int(path.stem) + 100)
+    assert said(run, pixels(), "gone") == []
+    shutil.rmtree(photos / "dog")
+    write_photos(photos, 20, start=200, classes=["kitten"])
+    (warning,) = said(run, pixels(), "gone")
+    assert warning.startswith("12 of the previous version's 22 rows have gone (55%), such as dog/")
+
+
+def test_an_edit_of_a_table_removes_no_row(run):
+    def table(rows, gain):
+        Path("t.csv").write_text("x\n" + "".join(f"{gain * n}.5\n" for n in range(rows)))
+        return said(run, tp.Pipeline(source="t.csv", steps={"load": {}}), "gone")
+
+    assert table(50, 1) == table(45, 77) == []
+    assert table(20, 77)[0].startswith("25 of the previous version's 45 rows")
+
+
+def test_max_removed_keeps_the_latest_version(run, photos):
+    whole = run(pixels(max_removed=0.25))
+    paths = sorted(photos.glob("*/*"))
+    for path in paths[:7]:
+        path.rename(path.name)
+    write_photos(photos, 2, start=50)
+    assert "would fail: 7 of" in tp.plan(pixels(max_removed=0.25))["warnings"][-1]
+    with pytest.raises(tp.TensorprepError, match=r"7 of .* 24 rows have gone.*max_removed: 0.25"):
+        run(pixels(max_removed=0.25))
+    assert tp.open("photos").version == whole.version
+    Path(paths[0].name).rename(paths[0])
+    assert len(run(pixels(max_removed=0.25))) == 20
+
+
+def test_nan_and_infinity_are_counted_for_as_long_as_they_are_there(run):
+    def warnings(start, stop):
+        steps = {"load": {}, "log": lambda x: x.log(), "twice": lambda x: x * 2}
+        source = torch.arange(start, stop, dtype=torch.float32)[:, None]
+        found = run(tp.Pipeline(source=source, steps=steps)).summary["warnings"]
+        return [warning for warning in found if "NaN" in warning]
+
+    assert warnings(-5, 5) == ["The step 'log' gives NaN or infinity in 6 of 10 rows, such as 0."]
+    assert "in 3 of 12 rows" in warnings(-2, 10)[0]
+    assert gc()["files_merged"]
+    Path(".tensorprep/index.sqlite").unlink()
+    assert "in 3 of 12 rows" in warnings(-2, 10)[0]
+    assert warnings(1, 10) == []
+
+
+def test_empty_cells_are_not_taken_for_nan(run):
+    Path("t.csv").write_text("x,y\n" + "".join(f"{n}.5,{n % 3 or ''}\n" for n in range(30)))
+    assert said(run, "t.csv", "NaN") == []
+
+
+def test_a_name_that_changes_hands(run, tmp_path):
+    torch.save(torch.rand(20, 3), "rows.pt")
+    run("rows.pt")
+    Path("rows.yaml").write_text("source: rows.pt\nexclude: ['3']\n")
+    assert said(run, "rows.yaml", "hands") == []
+    Path("rows.yaml").write_text("source: rows.pt\nexclude: ['3', '4']\n")
+    assert said(run, "rows.yaml", "hands") == []
+    assert str(tmp_path / "rows.yaml") in said(run, "rows.pt", "hands")[0]
+    torch.save(torch.rand(20, 3), "other.pt")
+    assert str(tmp_path / "rows.pt") in said(run, "other.pt", "hands", name="rows")[0]
