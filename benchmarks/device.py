@@ -15,7 +15,8 @@ from tensorprep.flows.job import Job
 from tensorprep.flows.options import Options
 from tensorprep.flows.planner import make_plan
 from tensorprep.tasks.compute import compute_rows
-from tensorprep.tasks.devices import choose_device, usable_cores
+from tensorprep.tasks.devices import choose_device
+from tensorprep.tasks.machine import usable_cores
 from tensorprep.tasks.work import Context
 
 

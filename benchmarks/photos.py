@@ -15,8 +15,9 @@ from PIL import Image
 import tensorprep as tp
 from benchmarks.harness import PEERS, TENSORPREP, Cost, measure, median, print_table, server
 from tensorprep.storage.store import Store
-from tensorprep.tasks.devices import map_in_order, usable_cores
+from tensorprep.tasks.devices import map_in_order
 from tensorprep.tasks.loaders.data import Data
+from tensorprep.tasks.machine import usable_cores
 from tensorprep.tasks.models import onnx_models
 from tensorprep.tasks.models.card import Card
 

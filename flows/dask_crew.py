@@ -9,7 +9,6 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
-import torch
 from prefect import Task
 from prefect.futures import PrefectFuture
 from prefect.settings import get_current_settings
@@ -21,7 +20,8 @@ from tensorprep.flows.job import Job
 from tensorprep.flows.runner_spec import DaskSpec
 from tensorprep.flows.server import HOST
 from tensorprep.storage.files import Place
-from tensorprep.tasks.devices import usable_cores
+from tensorprep.tasks.devices import cuda_count
+from tensorprep.tasks.machine import usable_cores
 from tensorprep.tasks.parcel import require_same_release, require_same_store
 from tensorprep.tasks.steps.node import Node
 
@@ -118,7 +118,7 @@ def _cluster(spec: DaskSpec) -> Any:
 
 
 def _visible_gpus() -> list[str]:
-    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    count, named = cuda_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return named.split(",")[:count] if named else [str(number) for number in range(count)]
 
 

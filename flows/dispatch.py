@@ -19,6 +19,7 @@ from tensorprep.flows.shards import shards
 from tensorprep.tasks import prefect_tasks
 from tensorprep.tasks.compute import compute_rows, fit_params
 from tensorprep.tasks.ledger import Ledger, Receipt
+from tensorprep.tasks.spot_check import check_rows
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.work import Context, Work
 
@@ -65,6 +66,9 @@ class Dispatcher:
                     node.kind, title, lambda: None, self._cached_above(node), "Cached"
                 )
                 self._cached[node.name], self._tasks[node.name] = state, [state]
+
+    def spot_check(self, crew: Crew, context: Context, work: Work) -> None:
+        self._run(crew, context, [_Chain(check_rows, ": spot check of", deque([work]))])
 
     def compute(self, crew: Crew, context: Context, plan: Plan, steps: list[StepPlan]) -> None:
         """Fit what needs it, then take each shard through the steps."""

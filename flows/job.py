@@ -48,6 +48,7 @@ class Job:
         self.ledger = Ledger(self.store.index)
         self.run_id = new_run_id()
         self.warnings: list[str] = []
+        self.spot_checked: dict[str, int] = {}  # rows, by step
         self.graph: list[Node] | None = None  # kept between plans: hashing code takes time
         self.lease: Lease | None = None
         self._scan: Scan | None = None
@@ -69,6 +70,13 @@ class Job:
         with Lease(self.store) as self.lease:
             yield
 
+    def note_changes_of_code(self) -> None:
+        """Code that has run may have filled a cache of its own."""
+        if self.spot_checked or self.ledger.progress:
+            for node in self.graph or ():
+                if node.code:
+                    node.code.note_own_changes()
+
     def commit(self, record: RunRecord) -> bool:
         """Record a complete run, and clear away the damaged files that it has made up for."""
         is_new = self.store.commit(self.name, record)
@@ -88,6 +96,7 @@ class Job:
 
     def rescan_because(self, reason: str) -> None:
         self._scan = self.graph = None
+        self.spot_checked.clear()
         self.warnings.append(reason)
         self.ledger.stop.clear()
 

@@ -14,16 +14,17 @@ from tensorprep.flows.crews import Crew, hired
 from tensorprep.flows.dispatch import Dispatcher
 from tensorprep.flows.job import Job
 from tensorprep.flows.monitor import Monitor
-from tensorprep.flows.planner import Plan, StepPlan, make_plan
+from tensorprep.flows.planner import Plan, StepPlan, context_of, make_plan
 from tensorprep.flows.progress import Progress
 from tensorprep.flows.reporting import store_report, stored_report, with_report
 from tensorprep.flows.space import require_room
+from tensorprep.flows.spot_checks import spot_check
 from tensorprep.flows.summary import run_record
 from tensorprep.storage.records import RunRecord
 from tensorprep.storage.writer import write_version
-from tensorprep.tasks.devices import choose_device, usable_cores
+from tensorprep.tasks.devices import choose_device
 from tensorprep.tasks.loaders.data import Run
-from tensorprep.tasks.work import Context
+from tensorprep.tasks.work import Context, Work
 
 _MAX_SCANS = 3
 _MAX_PLANS = 200  # far more than fits and rejections can call for
@@ -62,9 +63,7 @@ class Orchestration:
                         "Finished work is kept."
                     ) from None
                 job.rescan_because(f"{error} The source was scanned again.")
-        for node in job.graph or ():
-            if node.code and job.ledger.progress[node.name]:
-                node.code.note_own_changes()
+        job.note_changes_of_code()
         self.dispatcher.finish("build loaders", self._build_loaders, self._plan)
         try:
             if job.pipeline.report:
@@ -96,18 +95,22 @@ class Orchestration:
                 raise TensorprepError(problem)
             steps = _ready_steps(plan)
             self.dispatcher.show_cached(steps)
+            context = context_of(job, plan, device, flow_run.id)
+            spot_check(job, plan, partial(self._spot_check, context))
             if plan.is_done:
                 return
             require_room(job, plan)
             self._progress.expect({name: len(step.missing) for name, step in plan.steps.items()})
-            workers = job.options.workers or usable_cores()
-            context = Context(
-                job.store, job.scan(), job.ledger, plan.loads, device, workers, flow_run.id
-            )
-            self._crew = self._crew or self._resources.enter_context(hired(job, context))
-            self.dispatcher.compute(self._crew, context, plan, steps)
+            self.dispatcher.compute(self._hired(context), context, plan, steps)
             self._replan()
         raise TensorprepError(f"Artifacts keep vanishing from {job.store.root}. Check its disk.")
+
+    def _spot_check(self, context: Context, work: Work) -> None:
+        self.dispatcher.spot_check(self._hired(context), context, work)
+
+    def _hired(self, context: Context) -> Crew:
+        self._crew = self._crew or self._resources.enter_context(hired(self._job, context))
+        return self._crew
 
     def _build_loaders(self) -> None:
         """Move "latest" only once each split's loader has given a batch."""

@@ -1,7 +1,7 @@
 """Work out what a run has to compute. Imports neither torch nor Prefect."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +12,15 @@ from tensorprep.flows.graph import build_graph
 from tensorprep.flows.job import Job
 from tensorprep.storage.keys import Keys, Positions, as_keys, find, firsts
 from tensorprep.storage.version import TRAIN, Rows, Version
+from tensorprep.tasks.machine import usable_cores
 from tensorprep.tasks.sources.rows import arrange
 from tensorprep.tasks.sources.scan import Rejection
 from tensorprep.tasks.sources.spec import SplitSpec
 from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.work import Work
+from tensorprep.tasks.work import Context, Work
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass
@@ -91,6 +95,13 @@ def make_plan(job: Job) -> Plan:
     _pass_needs_on(steps)
     loaders = _loader_settings(job, version)
     return Plan(source, accepted, sorted(scan.rejected + rejected), version, steps, loaders)
+
+
+def context_of(
+    job: Job, plan: Plan, device: "torch.device", flow_run_id: str | None = None
+) -> Context:
+    workers = job.options.workers or usable_cores()
+    return Context(job.store, job.scan(), job.ledger, plan.loads, device, workers, flow_run_id)
 
 
 def _plan_step(

@@ -1,16 +1,18 @@
 """Run a job: as a Prefect flow, unless there is neither a server nor anything to do."""
 
 from contextlib import suppress
+from functools import partial
 
 from rich.console import Console
 
-from tensorprep.errors import TransientError
+from tensorprep.errors import SourceChangedError, TransientError
 from tensorprep.flows.checks import reason_to_fail
 from tensorprep.flows.job import Job
-from tensorprep.flows.planner import make_plan
+from tensorprep.flows.planner import Plan, context_of, make_plan
 from tensorprep.flows.reporting import stored_report, with_report
 from tensorprep.flows.server import find_server, temporary_server
 from tensorprep.flows.space import require_room
+from tensorprep.flows.spot_checks import is_checked, spot_check
 from tensorprep.flows.summary import run_record
 from tensorprep.flows.terminal import say
 from tensorprep.storage.records import RunRecord
@@ -35,15 +37,28 @@ def _if_up_to_date(job: Job) -> RunRecord | None:
         from tensorprep.tasks.devices import choose_device
 
         choose_device(job.options.device)
-    with job.writing(), suppress(TransientError):  # the flow's scan task tries again
+    with job.writing(), suppress(TransientError, SourceChangedError):  # the flow tries again
         plan = make_plan(job)
         previous = job.previous_version
         is_same = previous is not None and previous.id == plan.version.id
         require_room(job, plan)
         if plan.is_done and is_same and not reason_to_fail(job, plan):
+            if any(map(is_checked, plan.steps.values())):
+                if job.runner:  # the code may run only there
+                    return None
+                _spot_check_here(job, plan)
             record = run_record(job, plan)
             report = stored_report(job.store, job.name, record) if job.pipeline.report else None
             if report or not job.pipeline.report:
                 job.commit(record)
                 return with_report(record, report) if report else record
     return None
+
+
+def _spot_check_here(job: Job, plan: Plan) -> None:
+    from tensorprep.tasks.devices import choose_device
+    from tensorprep.tasks.spot_check import check_rows
+
+    context = context_of(job, plan, choose_device(job.options.device))
+    spot_check(job, plan, partial(check_rows, context))
+    job.note_changes_of_code()

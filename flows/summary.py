@@ -36,6 +36,7 @@ def run_record(job: Job, plan: Plan, flow_run_id: str | None = None) -> RunRecor
     summary["flow_run_id"] = flow_run_id
     for name, step_summary in summary["steps"].items():
         step_summary["seconds"] = round(job.ledger.seconds[name], 2)
+        step_summary["spot_checked"] = job.spot_checked.get(name, 0)
     notices = job.ledger.notices.items()
     summary["warnings"] += [remark.format(counted(rows, "row")) for remark, rows in notices if rows]
     steps = {name: step.node.to_record() for name, step in plan.steps.items()}

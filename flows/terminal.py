@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from tensorprep.errors import counted
+from tensorprep.errors import counted, some
 from tensorprep.flows.summary import Summary
 
 _MAX_REJECTIONS_SHOWN = 10
@@ -66,6 +66,8 @@ def print_summary(console: Console, summary: Summary) -> None:
         print_table(
             console, headings, [(n, s["computed"], s["reused"], s["reason"]) for n, s in steps]
         )
+    if checked := [name for name, step in steps if step.get("spot_checked")]:
+        say(console, f"A few reused rows of {some(checked)} were computed again, and agree.")
     if (disk := summary.get("disk")) and disk["needed"]:
         free = "" if disk["free"] is None else f"; {decimal(disk['free'])} is free"
         say(console, f"It needs about {decimal(disk['needed'])} in the store{free}.")

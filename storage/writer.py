@@ -40,6 +40,7 @@ class Origin:
     device: str = "cpu"
     hub_commit: str | None = None
     flow_run_id: str | None = None
+    processor: str | None = None
 
 
 class RowWriter:

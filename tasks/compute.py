@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorprep.storage.keys import as_keys, find
 from tensorprep.storage.writer import Origin, RowWriter, write_params
+from tensorprep.tasks.devices import processor
 from tensorprep.tasks.producer import Producer
 from tensorprep.tasks.steps.engines import Calibration
 from tensorprep.tasks.steps.node import Node
@@ -104,4 +105,5 @@ def _origin(context: Context, node: Node) -> Origin:
         device=str(context.device) if parent else "cpu",
         hub_commit=card.get("commit"),
         flow_run_id=context.flow_run_id,
+        processor=processor(),
     )

@@ -1,13 +1,12 @@
 """Choose where to compute, and spread work over the CPU's cores."""
 
-import math
-import os
+import platform
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -22,7 +21,7 @@ _streams = threading.local()
 
 def choose_device(name: str) -> torch.device:
     counts: dict[str, Callable[[], int]] = {
-        "cuda": torch.cuda.device_count,
+        "cuda": cuda_count,
         "mps": torch.mps.device_count,
         "xpu": torch.xpu.device_count,
         "cpu": lambda: 1,
@@ -36,6 +35,23 @@ def choose_device(name: str) -> torch.device:
             f"The device '{name}' is not available; torch finds {present}. Use --device auto."
         )
     return torch.device(name)
+
+
+def cuda_count() -> int:
+    """torch counts through NVML, which also lists devices that this process cannot start."""
+    if not torch.cuda.is_available():
+        return 0
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        warnings.warn(f"CUDA does not start, and is not used: {error}", stacklevel=1)
+        return 0
+    return torch.cuda.device_count()
+
+
+def processor() -> str:
+    """What decides which of its kernels torch uses on the CPU, and so how it rounds."""
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
 
 def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -54,15 +70,6 @@ def own_stream(device: torch.device) -> AbstractContextManager[Any]:
         streams[str(device)] = torch.cuda.Stream(device)
     streams[str(device)].wait_stream(torch.cuda.default_stream(device))
     return torch.cuda.stream(streams[str(device)])
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within a container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):  # no cgroup, or "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores or 1, math.ceil(quota / period))
-    return cores or 1
 
 
 def map_in_order(

@@ -12,8 +12,9 @@ from tensorprep.storage.files import Place, stamp_of
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.store import Store
-from tensorprep.tasks.devices import choose_device, usable_cores
+from tensorprep.tasks.devices import choose_device
 from tensorprep.tasks.ledger import Ledger, Receipt
+from tensorprep.tasks.machine import usable_cores
 from tensorprep.tasks.sources.images import FileBytes
 from tensorprep.tasks.sources.scan import Samples, Scan
 from tensorprep.tasks.work import Context, Work

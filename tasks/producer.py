@@ -25,8 +25,10 @@ _MAX_BATCH_ROWS = 2**14
 class Producer:
     """Unless it is to `compute` them, rows that the work's step has stored are just read."""
 
-    def __init__(self, context: Context, work: Work, *, compute: bool) -> None:
-        self._context, self._work = context, work
+    def __init__(
+        self, context: Context, work: Work, *, compute: bool, is_spot_check: bool = False
+    ) -> None:
+        self._context, self._work, self._is_spot_check = context, work, is_spot_check
         self._stored: StoredRows | None = None
         self.steps: list[Node] = []  # those that run, from the top
         for node in work.node.lineage():
@@ -65,7 +67,8 @@ class Producer:
         with own_stream(self._context.device):
             for node, step in self._operations.items() if len(work) else ():
                 epochs = work.epochs if node.epochs else np.full(len(work), NO_EPOCH)
-                batch = step.apply(batch, Facts(work.ids, contents, work.labels, epochs, notice))
+                facts = Facts(work.ids, contents, work.labels, epochs, notice, self._is_spot_check)
+                batch = step.apply(batch, facts)
             return work, batch.on_cpu()
 
     def _load(self, work: Work) -> tuple[Work, Batch]:

@@ -1,5 +1,7 @@
 """What the processes of a test do. They are forked from one that has imported all this."""
 
+import os
+
 import timm  # noqa: F401
 import torch
 
@@ -38,3 +40,11 @@ def read_until(stop):
         latest = tp.open("photos")
         rows = [latest.ids.index(name) for name in first.ids]
         torch.testing.assert_close(latest["embed"][:][rows], expected)
+
+
+def own_step(folder, settings):
+    os.chdir(folder)
+    steps = {"load": {}, "mine": {"use": "steps:mine", **settings}}
+    source = torch.arange(1.0, 9)[:, None]
+    data = tp.run(tp.Pipeline(source=source, steps=steps), quiet=True)
+    return data["mine"][0].item(), data.summary["steps"]["mine"]["computed"]

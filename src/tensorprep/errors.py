@@ -18,6 +18,10 @@ class UsageError(TensorprepError):
     exit_code = 2
 
 
+class StaleError(UsageError):
+    """A step no longer gives the rows that are stored under its key."""
+
+
 class DamageError(TensorprepError):
     """A stored file is damaged or missing."""
 

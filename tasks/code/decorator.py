@@ -8,24 +8,35 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Files: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 MARK = "__tensorprep_step__"
+UNCHECKED = "__tensorprep_unchecked__"  # apart from the mark, which is hashed
 
 
 @overload
 def step(function: Function, /) -> Function: ...
 @overload
 def step(
-    *, version: str | int | None = None, files: Files = ()
+    *, version: str | int | None = None, files: Files = (), spot_check: bool = True
 ) -> Callable[[Function], Function]: ...
-def step(function: Any = None, /, *, version: str | int | None = None, files: Files = ()) -> Any:
+def step(
+    function: Any = None,
+    /,
+    *,
+    version: str | int | None = None,
+    files: Files = (),
+    spot_check: bool = True,
+) -> Any:
     """Mark `function(batch, ...)` as a step. It stays an ordinary function.
 
     Arguments named `labels`, `seeds` and `device` are filled in; the others are its parameters.
     `files` are those that it reads. `version` stands in for what cannot be hashed.
+    Unless it has one, or `spot_check` is off, each run computes a few stored rows again to compare.
     """
     paths = [files] if isinstance(files, str | os.PathLike) else files
 
     def mark(function: Function) -> Function:
         setattr(function, MARK, {"version": version, "files": [os.fspath(p) for p in paths]})
+        if not spot_check:
+            setattr(function, UNCHECKED, True)
         return function
 
     return mark if function is None else mark(function)

@@ -10,22 +10,31 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
 from torch import nn
 
 from tensorprep.storage.keys import digest
-from tensorprep.tasks.code import syntax
+from tensorprep.tasks.code import roads, syntax
+from tensorprep.tasks.code.decorator import UNCHECKED
 from tensorprep.tasks.code.modules import is_library_file
 from tensorprep.tasks.code.surroundings import SURROUNDINGS, environment
 from tensorprep.tasks.code.values import UnhashableError, leaf, parts
 
 _LOOKS_UP_BY_NAME = {"eval", "exec", "globals", "__import__"}
-_FUNCTION_BOOKKEEPING = ("__signature__", "_torchdynamo", "get_compiler_config", "aot_compile")
+_FUNCTION_BOOKKEEPING = (
+    "__signature__",
+    "_torchdynamo",
+    "get_compiler_config",
+    "aot_compile",
+    UNCHECKED,
+)
 _CLASS_BOOKKEEPING = ("__", "_abc_")
 _FILE_NAME = re.compile(r"[^\n]{1,400}\.(?!py$)\w{1,12}")
+_LISTS_FOLDERS = {"iterdir", "glob", "rglob", "iglob", "listdir", "scandir", "walk"}
+_ANY_NAME = re.compile(r"[^\n\0]{0,400}\w(?<!\.py)/?")
 _FRAMEWORKS = {"tensorprep", "torch", "torchvision", "timm", "transformers", "numpy", "prefect"}
 
 Scope: TypeAlias = Mapping[str, Any]  # a module's globals
@@ -34,10 +43,10 @@ Scope: TypeAlias = Mapping[str, Any]  # a module's globals
 class Fingerprint:
     """Of `root`, whose own modules, `homes`, count only as far as they are reached.
 
-    If `lenient`, what cannot be hashed is known by its type alone.
+    Its relative paths may start at any of `places`. If `lenient`, what cannot be hashed is known by its type alone.
     """
 
-    def __init__(self, root: object, homes: set[str], *, lenient: bool) -> None:
+    def __init__(self, root: object, homes: set[str], places: list[Path], *, lenient: bool) -> None:
         self.networks: list[nn.Module] = []  # all that were met on the way
         self._homes, self._lenient = homes, lenient
         self._done: dict[int, tuple[object, str]] = {}  # holds the object, so its id stays its own
@@ -46,18 +55,24 @@ class Fingerprint:
         self._files: dict[str, str] = {}  # of the other modules that were reached, by name
         self._modules: dict[str, ModuleType] = {}  # those that code holds as objects
         self._words: set[str] = set()  # names and texts, any of which may select an attribute
+        self._libraries: list[object] = []  # their modules and classes that code holds or imports
+        self._classes: list[type] = []  # the user's
+        self._not_found: set[str] = set()  # packages that functions import
         try:
-            self.digest = digest(
-                [self._hash(root), self._attributes(), self._texts(), environment(self.hints())]
-            )
+            hashed = [
+                self._hash(root),
+                self._attributes(),
+                self._texts(),
+                environment(self.hints()),
+            ]
+            off_path = roads.modules_off_the_path(self._not_found, self._words, places)
+            self.digest = digest(hashed + off_path)
         except RecursionError:
             raise UnhashableError("it reaches values that are nested too deeply") from None
 
     def _hash(self, value: Any, name: str | None = None) -> Any:
-        if isinstance(value, str):
-            self._words.add(value)
-        elif isinstance(value, PurePath):
-            self._words.add(str(value))
+        if isinstance(value, str | PurePath):
+            self._words.add(str(value) if isinstance(value, PurePath) else value)
         if value is None or type(value) in (bool, str):
             return value
         if type(value) in (int, float):
@@ -149,8 +164,10 @@ class Fingerprint:
 
     def _class(self, kind: type) -> Any:
         if not self._is_users(scope := _scope_of(kind)):
+            self._libraries.append(kind)
             return ["library", _module_of(kind), kind.__qualname__]
         self._note_file(scope)
+        self._classes.append(kind)
         members = {
             name: member
             for name, member in sorted(vars(kind).items())
@@ -162,7 +179,7 @@ class Fingerprint:
         return ["class", kind.__name__, self._hash([type(kind), kind.__bases__, members])]
 
     def _attributes(self) -> Any:
-        """The live value of each attribute of a user's module that any code may select."""
+        """What any code may select: in the user's modules, patched in libraries, or a plug-in."""
         found: dict[str, Any] = {}
         while True:
             is_any = bool(self._words & {"getattr", "vars", "__dict__"})
@@ -171,9 +188,11 @@ class Fingerprint:
                 for name, module in self._modules.items()
                 for word, value in vars(module).items()
                 if (is_any or word in self._words) and not word.endswith("__")
-                if f"{name}.{word}" not in found
             }
-            if not new:
+            new |= roads.patches(self._libraries, self._words)
+            for kind in self._classes if "__subclasses__" in self._words else ():
+                new[f"subclasses of {kind.__qualname__}"] = type.__subclasses__(kind)
+            if not (new := {path: value for path, value in new.items() if path not in found}):
                 return found
             found |= {path: self._hash(new[path], path) for path in sorted(new)}
 
@@ -184,9 +203,15 @@ class Fingerprint:
         """The words by which the code may read its surroundings, if it does."""
         return sorted(self._words) if self._words & SURROUNDINGS else []
 
+    @property
+    def lists_folders(self) -> bool:
+        return bool(self._words & _LISTS_FOLDERS)
+
     def file_names(self) -> list[str]:
-        """The words that look like the name of a file other than a module."""
-        return sorted(word for word in self._words if _FILE_NAME.fullmatch(word))
+        """The words that look like the name of a folder that it lists, or of a data file."""
+        return sorted(
+            filter((_ANY_NAME if self.lists_folders else _FILE_NAME).fullmatch, self._words)
+        )
 
     def own_modules(self) -> tuple[list[str], dict[str, ModuleType]]:
         """The names of all the user's that were met, and those that code holds or imports."""
@@ -204,6 +229,8 @@ class Fingerprint:
         if self._is_users(vars(module)):
             self._modules[module.__name__] = module
             self._note_file(vars(module))
+        else:
+            self._libraries.append(module)
 
     def _note_import(self, name: str, level: int, wanted: Sequence[str], package: Any) -> None:
         """An import inside a function: make it now, if it is of the user's code."""
@@ -211,10 +238,13 @@ class Fingerprint:
             name = importlib.util.resolve_name("." * level + name, package)
             top = name.partition(".")[0]
             if top not in sys.modules:
-                origin = getattr(importlib.util.find_spec(top), "origin", None)
+                if not (spec := importlib.util.find_spec(top)):
+                    self._not_found.add(top)
+                origin = getattr(spec, "origin", None)
                 if origin and not self._is_users({"__name__": top, "__file__": origin}):
                     return
             elif not self._is_users(vars(sys.modules[top])):
+                self._libraries += [sys.modules[top], sys.modules.get(name)]
                 return
             self._note_module(__import__(name, fromlist=wanted or ["__name__"]))
             self._note_module(sys.modules[top])

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,18 +16,23 @@ from tensorprep.storage.files import Stamp, stamp
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import digest
 from tensorprep.storage.memo import file_digest
-from tensorprep.tasks.code.decorator import MARK
+from tensorprep.tasks.code.decorator import MARK, UNCHECKED
 from tensorprep.tasks.code.fingerprint import Fingerprint
 from tensorprep.tasks.code.modules import modules_in, watch
 from tensorprep.tasks.code.shipping import pack, unpack
 from tensorprep.tasks.code.surroundings import environment
 from tensorprep.tasks.code.values import UnhashableError
 from tensorprep.tasks.models.loading import generator_lock
-from tensorprep.tasks.sources.walk import walk
+from tensorprep.tasks.sources.walk import File, walk
 
 # A step may fill a cache, or load its model on first use. That makes it no other step.
 _before_running: dict[tuple[object, ...], str] = {}
 _SHIPPED = ("_packed", "_hashes", "_step", "_paths")
+# What Git, editors and systems leave in a folder. Other hidden files may well be read.
+_CLUTTER = re.compile(
+    r"\.(git\w*|hg|svn|idea|vscode|venv|\w*cache|ipynb_checkpoints|DS_Store|Trash.*|nfs\w+|[_#~].*)"
+    r"|\..*\.sw\w|__MACOSX|@eaDir|\$RECYCLE\.BIN|System Volume Information|lost\+found"
+)
 
 
 class OwnCode:
@@ -45,7 +51,9 @@ class OwnCode:
         function = _innermost(target)
         marked = getattr(getattr(target, "func", target), MARK, {})
         self._version = marked.get("version") if version is None else version
-        self._homes = _homes(target)
+        self._homes = {getattr(_innermost(f), "__module__", None) or "" for f in _each(target)}
+        self._homes.discard("")
+        self.is_spot_checked = self._version is None and not any(map(_is_exempt, _each(target)))
         beside = Path(getattr(function, "__globals__", {}).get("__file__") or folder / "_").parent
         self._beside = beside
         self._paths = [folder / Path(path).expanduser() for path in files]
@@ -92,12 +100,11 @@ class OwnCode:
     def undeclared_files(self) -> list[str]:
         """A few that it names, and so may read. With a version, the user answers for those."""
         declared = [path.resolve() for path in self._paths]
+        is_read = os.path.exists if self._found.lists_folders else os.path.isfile
 
         def is_undeclared(name: str) -> bool:
-            places = (
-                home / os.path.expanduser(name) for home in (Path(), self._folder, self._beside)
-            )
-            files = [place.resolve() for place in places if os.path.isfile(place)]
+            places = (home / os.path.expanduser(name) for home in self._places())
+            files = [place.resolve() for place in places if is_read(place)]
             return bool(files) and not any(f.is_relative_to(d) for f in files for d in declared)
 
         names = self._found.file_names() if self._version is None else []
@@ -136,7 +143,7 @@ class OwnCode:
         self._networks = found.networks
         self._packed = None
         self.digest = _before_running.get((found.digest, *self._stamps), found.digest)
-        watch(Path(file.path) for path in self._paths for file in walk(path).files)
+        watch(Path(file.path) for path in self._paths for file in _files_in(path))
 
     def _settle_in(self) -> None:
         """On a worker, whose files and environment must be those that the key stands for."""
@@ -151,7 +158,7 @@ class OwnCode:
         sys.modules.update(self._imported)  # for imports inside functions
 
     def _files_digest(self, index: Index) -> str:
-        listings = (walk(path).files for path in self._paths)
+        listings = map(_files_in, self._paths)
         return digest(
             [[[f.id, file_digest(index, Path(f.path))] for f in files] for files in listings]
         )
@@ -160,7 +167,9 @@ class OwnCode:
         root = [self.target, dict(sorted(self.arguments.items()))]
         try:
             with modules_in(self._folder):
-                return Fingerprint(root, self._homes, lenient=self._version is not None)
+                return Fingerprint(
+                    root, self._homes, self._places(), lenient=self._version is not None
+                )
         except UnhashableError as error:
             where = f" (through {', then '.join(error.path)})" if error.path else ""
             raise UsageError(
@@ -169,11 +178,15 @@ class OwnCode:
                 "this part changes."
             ) from None
 
+    def _places(self) -> list[Path]:
+        """Where a path in the code may start."""
+        return [Path(), self._folder, self._beside]
+
     def _file_stamps(self) -> list[Stamp]:
         for path in self._paths:
             if not os.path.exists(path):
                 raise UsageError(f"The step '{self._step}' names the file {path}. Check that path.")
-        return [stamp(file.status) for path in self._paths for file in walk(path).files]
+        return [stamp(file.status) for path in self._paths for file in _files_in(path)]
 
 
 def _innermost(target: Any) -> Any:
@@ -182,9 +195,18 @@ def _innermost(target: Any) -> Any:
     return inspect.unwrap(target) if inspect.isroutine(target) else target
 
 
-def _homes(target: Any) -> set[str]:
-    """The modules of a function, or of all in some lists of transforms."""
+def _each(target: Any) -> list[Any]:
+    """A function, or all in some lists of transforms."""
     if isinstance(target, dict | list):
         items = target.values() if isinstance(target, dict) else target
-        return {home for item in items for home in _homes(item)}
-    return {getattr(_innermost(target), "__module__", None) or ""} - {""}
+        return [function for item in items for function in _each(item)]
+    return [target]
+
+
+def _is_exempt(function: Any) -> bool:
+    function = getattr(function, "func", function)
+    return hasattr(function, UNCHECKED) or getattr(function, MARK, {}).get("version") is not None
+
+
+def _files_in(path: Path) -> list[File]:
+    return walk(path, skips=lambda name: bool(_CLUTTER.fullmatch(name))).files

@@ -48,6 +48,14 @@ def imports(code: CodeType) -> Iterator[tuple[str, int, tuple[str, ...]]]:
                 yield step.argval, level.argval, names.argval or ()
 
 
+def imported_packages(path: Path) -> set[str]:
+    """The first part of each absolute import in a file."""
+    nodes = list(ast.walk(_parse(path.read_bytes()) or ast.Pass()))
+    names = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+    names += [n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module and not n.level]
+    return {name.partition(".")[0] for name in names}
+
+
 def global_names(code: CodeType) -> list[str]:
     steps = (step for part in nested(code) for step in dis.get_instructions(part))
     loads = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")

@@ -1,6 +1,5 @@
 """Read data that outgrows the cache or the memory a few artifacts at a time, and ahead."""
 
-import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from tensorprep.storage.catalog import Entry
 from tensorprep.storage.downloads import cap, fetch
 from tensorprep.storage.keys import Positions
 from tensorprep.tasks.loaders.dataset import RowDataset
+from tensorprep.tasks.machine import usable_memory
 
 _DOWNLOADS_AT_ONCE = 2
 
@@ -19,9 +19,8 @@ _DOWNLOADS_AT_ONCE = 2
 class Locality:
     def __init__(self, dataset: RowDataset, ranks: int) -> None:
         self._dataset = dataset
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         # Ranks must agree on it, and their machines may differ in memory.
-        limits = [cap()] * dataset._store.catalog.is_remote + [memory] * (ranks == 1)
+        limits = [cap()] * dataset._store.catalog.is_remote + [usable_memory()] * (ranks == 1)
         self.room = min(limits, default=None)
 
     def shards(self, epoch: int) -> tuple[Positions, int] | None:

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -32,7 +33,11 @@ class Listing:
     rejected: list[Rejection] = field(default_factory=list)
 
 
-def walk(root: Path) -> Listing:
+def is_hidden(name: str) -> bool:
+    return not name or name.startswith(".") or name in _SYSTEM_NAMES
+
+
+def walk(root: Path, skips: Callable[[str], bool] = is_hidden) -> Listing:
     """Follows links, but never into a folder that it is already inside."""
     listing = Listing()
     with explained(f"read {root}"):
@@ -49,7 +54,7 @@ def walk(root: Path) -> Listing:
                 continue
             for name, text in distinct_texts(names).items():
                 path = f"{folder}/{name}"
-                if is_hidden(name):
+                if skips(name):
                     listing.ignored += not os.path.exists(f"{path}/{MARKER}")
                     continue
                 try:
@@ -68,10 +73,6 @@ def walk(root: Path) -> Listing:
                     listing.ignored += 1
     listing.files.sort()
     return listing
-
-
-def is_hidden(name: str) -> bool:
-    return not name or name.startswith(".") or name in _SYSTEM_NAMES
 
 
 def text_of(name: str) -> str:

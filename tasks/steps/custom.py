@@ -62,7 +62,7 @@ class OwnStep:
 
         with self._node.code.running():
             result = explained(np.arange(len(batch)))
-            if not self._is_checked:
+            if not (self._is_checked or facts.is_spot_check):
                 exact = self._device.type == "cpu"
                 require_independent(self._node.name, batch.values, result, explained, exact=exact)
                 self._is_checked = len(batch) > 1

@@ -15,6 +15,7 @@ class Facts:
     labels: Array
     epochs: Positions
     notice: Callable[[str, int], None]
+    is_spot_check: bool = False  # then these rows have been tried alone before
 
     def seeds(self, *stream: object) -> Positions:
         """32 bits for each row, from its content, its epoch and the name of the stream."""

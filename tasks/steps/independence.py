@@ -14,7 +14,7 @@ from tensorprep.storage.keys import Positions
 from tensorprep.storage.tensors import Batch, Values
 
 _TRIES_IF_DRAWING = 40
-_STRAYS = 0.002  # rounding flips the sign of a few gradients, or the last bit of a few pixels
+STRAYS = 0.002  # rounding flips the sign of a few gradients, or the last bit of a few pixels
 
 
 def require_independent(
@@ -60,17 +60,17 @@ def _telling_rows(inputs: Values) -> list[int]:
 def _agree(one: Batch, other: Batch, exact: bool) -> bool:
     pairs = (one.values, other.values), (one.targets, other.targets)
     return all(
-        _are_close(a, b, exact) if isinstance(a, Tensor) and isinstance(b, Tensor) else a == b
+        are_close(a, b, exact) if isinstance(a, Tensor) and isinstance(b, Tensor) else a == b
         for a, b in pairs
     )
 
 
-def _are_close(one: Tensor, other: Tensor, exact: bool) -> bool:
+def are_close(one: Tensor, other: Tensor, exact: bool) -> bool:
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
     if not one.is_floating_point() or not one.numel():
-        return int((one != other).sum()) <= _STRAYS * one.numel()
+        return int((one != other).sum()) <= STRAYS * one.numel()
     share = 1e-4 if exact and one.element_size() > 2 else 3e-2
     margin = share * float(one.nan_to_num(0, 0, 0).abs().max()) + 1e-6
     close = torch.isclose(one, other, rtol=0, atol=margin, equal_nan=True)
-    return int((~close).sum()) <= _STRAYS * one.numel()
+    return int((~close).sum()) <= STRAYS * one.numel()

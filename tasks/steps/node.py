@@ -80,6 +80,12 @@ class Node:
         if self.parent:
             yield from self.parent.lineage()
 
+    def task_steps(self) -> Iterator["Node"]:
+        """This step, then those above it that store no rows, and so run inside its tasks."""
+        yield self
+        if self.parent and not self.parent.stores_rows:
+            yield from self.parent.task_steps()
+
     def column(self) -> ColumnInfo:
         parent = self.parent
         kept = self.keep and (not self.view or (parent is not None and parent.keep))

@@ -1,0 +1,43 @@
+"""The cores and the memory that this process may use, within a container's or a job's limits."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePath
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = [*_limits("cpu", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([cores or 1, *(math.ceil(quota / period) for quota, period in quotas)])
+
+
+def usable_memory() -> int:
+    limits = [*_limits("memory", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(limit for (limit,) in limits)])
+
+
+def _limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each of our groups that sets a limit."""
+    for group in _groups(controller):
+        with suppress(OSError, ValueError):  # the other version of cgroups, or "max"
+            numbers = [int(n) for file in files for n in (group / file).read_text().split()]
+            if numbers[0] > 0:
+                yield numbers
+
+
+def _groups(controller: str) -> set[Path]:
+    """Ours and those above it. A container may see only its own, at the top."""
+    groups = {_CGROUPS, _CGROUPS / controller}
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = PurePath(path.lstrip("/"))
+                top = _CGROUPS / controller if controllers else _CGROUPS
+                groups |= {top / part for part in (own, *own.parents)}
+    return groups

@@ -1,0 +1,228 @@
+"""Whatever road a change takes into an own step, the old tensors do not come back."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from prefect.task_runners import ProcessPoolTaskRunner
+
+import tensorprep as tp
+from tests import jobs
+from tests.helpers import artifacts, cli, cli_json, computed, refused
+
+GAIN = "Path('gain').read_text()"
+# For each road: the files, with {n} for what changes, and whether the key follows it.
+ROADS = {
+    "sys.path": (
+        {
+            "lib/far.py": "from farther import GAIN",
+            "lib/farther.py": "GAIN = {n}",
+            "steps.py": "def mine(b):\n import sys\n"
+            " sys.path.insert(0, str(Path(__file__).parent / 'lib'))\n"
+            " import far\n return b * far.GAIN",
+        },
+        True,
+    ),
+    "plug-in": (
+        {
+            "base.py": "class Base: pass",
+            "plug.py": "import base\nclass P(base.Base):\n gain = {n}",
+            "steps.py": "import plug\nfrom base import Base\n"
+            "def mine(b): return b * Base.__subclasses__()[0].gain",
+        },
+        True,
+    ),
+    "patched function": (
+        {
+            "patch.py": "import torch\ntorch.nn.functional.relu = lambda b: b * {n}",
+            "steps.py": "import patch, torch\ndef mine(b): return torch.nn.functional.relu(b)",
+        },
+        True,
+    ),
+    "hidden file": (
+        {
+            "conf/.gain": "{n}",
+            "steps.py": "import tensorprep as tp\n@tp.step(files='conf')\n"
+            "def mine(b): return b * int(Path('conf/.gain').read_text())",
+        },
+        True,
+    ),
+    "listed folder": (
+        {
+            "conf/a": "{n}",
+            "steps.py": "def mine(b): return b * int(next(Path('conf').iterdir()).read_text())",
+        },
+        False,
+    ),
+    "program": (
+        {
+            "gain": "{n}",
+            "steps.py": "import subprocess\n"
+            "def mine(b): return b * int(subprocess.check_output('cat gain', shell=True))",
+        },
+        False,
+    ),
+}
+
+
+def write(files, n):
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(
+            "from pathlib import Path\n" * name.endswith(".py") + text.format(n=n)
+        )
+
+
+@pytest.fixture
+def afresh(server):
+    """Runs `steps:mine` in a new process, and gives its first value."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.jobs"])
+
+    def afresh(**settings):
+        with ProcessPoolExecutor(1, context) as process:
+            return process.submit(jobs.own_step, Path.cwd(), settings).result()
+
+    return afresh
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("road", ROADS)
+def test_a_change_by_any_road(afresh, road):
+    files, is_hashed = ROADS[road]
+    write(files, 2)
+    assert (afresh(), afresh()) == ((2, 8), (2, 0))
+    write(files, 3)
+    if not is_hashed:
+        with refused(r"'mine' now gives other values for the row \d.*files=.*`salt`"):
+            afresh()
+    assert afresh(**{} if is_hashed else {"salt": "new"}) == (3, 8)
+
+
+@pytest.mark.slow
+def test_random_weights_that_are_made_at_first_use(afresh):
+    Path("steps.py").write_text(
+        "import functools, torch\n@functools.cache\ndef network():\n torch.seed()\n"
+        " return torch.nn.Linear(1, 1)\ndef mine(b): return network()(b)"
+    )
+    afresh()
+    with refused("unseeded weights"):
+        afresh()
+
+
+def gain():
+    return float(Path("gain").read_text())
+
+
+def scaled(batch):
+    return batch * gain()
+
+
+def rows(count=40, **steps):
+    source = torch.arange(1.0, count + 1)[:, None].repeat(1, 3)
+    return tp.Pipeline(source=source, steps={"load": {}} | steps)
+
+
+@pytest.fixture(autouse=True)
+def _gain(_own_folder):
+    Path("gain").write_text("1")
+
+
+def test_a_spot_check_costs_a_few_rows_and_leaves_no_trace(run, server):
+    def logged(batch):
+        with open("log", "a") as log:
+            log.write("." * len(batch))
+        return batch
+
+    run(rows(mine=logged))
+    Path("log").write_text("")
+    stored = artifacts("*")
+    tp.plan(rows(mine=logged))
+    assert Path("log").read_text() == ""
+    again = run(rows(mine=logged))
+    assert (Path("log").read_text(), computed(again), artifacts("*")) == ("....", [0, 0], stored)
+    assert again.summary["steps"]["mine"]["spot_checked"] == 4
+    assert "mine: spot check of 4 rows" in server.tasks(again.summary["flow_run_id"])
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"mine": scaled},
+        {"mine": {"use": scaled, "keep": False}, "normalise": {"stats": {"mean": 0, "std": 2}}},
+        {"mine": {"use": "augment", "transforms": [scaled], "epochs": 2}},
+        {"mine": lambda batch: [str(gain())] * len(batch)},
+        {"mine": lambda batch: (batch, batch[:, 0] * gain())},
+        {"mine": lambda batch: torch.cat([batch * gain(), batch + 1.7e9], 1)},
+        {"mine": lambda batch: (batch + (gain() > 1)).byte()},
+    ],
+)
+def test_a_stale_step_stops_the_run_before_it_adds_rows(run, steps):
+    first, stored = run(rows(**steps)), artifacts("*")
+    Path("gain").write_text("1.01")
+    with refused(r"'mine' now gives other values for the row \d+ "):
+        run(rows(50, **steps))
+    assert (tp.open("data").version, artifacts("*")) == (first.version, stored)
+
+
+def test_a_row_that_failed_is_checked_again(run):
+    pipeline = rows(mine=lambda batch: torch.where(batch <= 3, batch * gain(), batch))
+    run(pipeline)
+    Path("gain").write_text("2")
+    with refused("other values"):
+        for _ in range(100):
+            tp.run(pipeline, quiet=True)
+    for _ in range(4):
+        with refused("other values"):
+            tp.run(pipeline, quiet=True)
+
+
+def test_rounding_passes(run, monkeypatch):
+    run(rows(mine=scaled))
+    Path("gain").write_text("1.00001")
+    assert computed(run(rows(mine=scaled))) == [0, 0]
+    Path("gain").write_text("1.005")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
+    assert computed(run(rows(mine=scaled))) == [0, 0]
+
+
+def test_the_check_can_be_turned_off_at_no_cost(run):
+    def mine(batch):
+        return batch * gain()
+
+    versioned = {"use": scaled, "version": 1}
+    run(rows(mine=tp.step(mine), vouched=versioned))
+    Path("gain").write_text("2")
+    assert computed(run(rows(mine=tp.step(spot_check=False)(mine), vouched=versioned))) == [0] * 3
+
+
+@pytest.mark.slow
+def test_the_check_runs_on_a_worker_and_without_a_server(run, tmp_path):
+    torch.save(torch.ones(8, 1), "rows.pt")
+    write({"steps.py": f"def mine(b): return b * float({GAIN})"}, 0)
+    Path("p.yaml").write_text("source: rows.pt\nsteps: {load: {}, mine: {use: 'steps:mine'}}")
+    run("p.yaml")
+    alone = {"PREFECT_HOME": str(tmp_path / "no server")}
+    unchanged = cli_json("run", "p.yaml", env=alone)
+    assert (unchanged["flow_run_id"], unchanged["steps"]["mine"]["spot_checked"]) == (None, 4)
+    Path("gain").write_text("2")
+    assert "other values" in cli("run", "p.yaml", env=alone, code=2).stderr
+    with refused("other values"):
+        run("p.yaml", runner=ProcessPoolTaskRunner(max_workers=1))
+
+
+def test_clutter_in_a_declared_folder_changes_nothing(run):
+    Path("conf/.git").mkdir(parents=True)
+    pipeline = rows(mine={"use": scaled, "files": ["conf", "gain"]})
+    run(pipeline)
+    for name in (".git/HEAD", ".DS_Store", "._a", ".a.txt.swp"):
+        Path("conf", name).touch()
+    assert computed(run(pipeline)) == [0, 0]
+
+
+def test_a_folder_that_is_listed_but_not_declared_is_warned_of():
+    Path("conf").mkdir()
+    warnings = tp.plan(rows(mine=lambda b: b * len(list(Path("conf").iterdir()))))["warnings"]
+    assert any("'mine' names conf, where" in warning for warning in warnings)
