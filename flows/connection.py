@@ -4,11 +4,12 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from uuid import UUID
 
 import httpx
 from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import TERMINAL_STATES
 from prefect.context import refresh_global_settings_context
 from prefect.events.worker import EventsWorker
@@ -81,16 +82,32 @@ def wait_until_recorded(flow_run_id: UUID | None, tasks: int) -> None:
             time.sleep(0.05)
 
 
+def without_retries() -> AbstractContextManager[object]:
+    return temporary_settings({"client.max_retries": 0})
+
+
+def impatient_client() -> SyncPrefectClient:
+    return get_client(httpx_settings={"timeout": httpx.Timeout(10, connect=3)}, sync_client=True)
+
+
+def unusable(server: Server, error: httpx.HTTPError) -> TensorprepError:
+    status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
+    if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+        return TensorprepError(
+            f"The Prefect server at {server.api_url} wants other credentials ({status}). Set "
+            "PREFECT_API_AUTH_STRING, or PREFECT_API_KEY for Prefect Cloud."
+        )
+    cause = f"status {status}" if status else str(error) or "timed out"
+    return TensorprepError(
+        f"The Prefect server at {server.api_url} does not answer ({cause}). "
+        "Start it, or unset PREFECT_API_URL to run without it."
+    )
+
+
 def _require_answer(server: Server) -> None:
     """Prefect's own client would retry for a long time, and end in a traceback."""
-    with (
-        temporary_settings({"client.max_retries": 0}),
-        get_client(
-            httpx_settings={"timeout": httpx.Timeout(10, connect=3)}, sync_client=True
-        ) as client,
-    ):
-        if error := client.api_healthcheck():
-            raise TensorprepError(
-                f"The Prefect server at {server.api_url} does not answer ({error or 'timed out'}). "
-                "Start it, or unset PREFECT_API_URL to run without it."
-            )
+    with without_retries(), impatient_client() as client:
+        try:
+            client.api_version()  # unlike the health check, it takes credentials
+        except httpx.HTTPError as error:
+            raise unusable(server, error) from None

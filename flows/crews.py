@@ -36,6 +36,10 @@ class Crew:
         """How many tasks to have in flight."""
         return self._slots
 
+    def new_trouble(self) -> str | None:
+        """Asked often while tasks are in flight. It raises once there is no hope for them."""
+        return None
+
     def body(self, function: Function, context: Context, work: Work) -> Callable[[], object]:
         return partial(function, context, work)
 

@@ -1,7 +1,9 @@
 """Compute the shards on a Dask cluster, through prefect-dask."""
 
 import logging
+import math
 import os
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +20,7 @@ from tensorprep.errors import TensorprepError, UsageError, missing_extra
 from tensorprep.flows.crews import DistantCrew, edges
 from tensorprep.flows.job import Job
 from tensorprep.flows.runner_spec import DaskSpec
-from tensorprep.flows.server import HOST
+from tensorprep.flows.server import HOST, bypass_proxy
 from tensorprep.storage.files import Place
 from tensorprep.tasks.devices import cuda_count
 from tensorprep.tasks.machine import usable_cores
@@ -35,7 +37,28 @@ except ImportError:
 class DaskCrew(DistantCrew):
     def __init__(self, runner: Any, job: Job) -> None:
         super().__init__(runner, job)
-        self._client = runner.client
+        self._client, self._wait = runner.client, _spec_of(job).wait
+        self._needs: set[str] = set()  # the resources that tasks have asked for
+        self._next_look, self._deadline = 0.0, math.inf
+
+    def new_trouble(self) -> str | None:
+        """Dask would hold the tasks for ever."""
+        if (now := time.monotonic()) < self._next_look:
+            return None
+        self._next_look = now + 1
+        if any(self._needs <= worker["resources"].keys() for worker in self._workers()):
+            self._deadline = math.inf
+            return None
+        none_left = f"No Dask worker{' with a GPU' * bool(self._needs)} is left"
+        if now > self._deadline:
+            raise TensorprepError(
+                f"{none_left}, and none came within {self._wait} s. Start some, or raise the "
+                "runner's `wait`, and run again; finished work is kept."
+            )
+        if self._deadline < math.inf:
+            return None
+        self._deadline = now + self._wait
+        return f"{none_left}. The run waits {self._wait} s for one."
 
     @property
     def slots(self) -> int:
@@ -56,6 +79,7 @@ class DaskCrew(DistantCrew):
         # Dask lowers the case of a resource that comes from an environment variable.
         gpus = {name for w in self._workers() for name in w["resources"] if name.upper() == "GPU"}
         wants_gpu = gpus and node.wants_accelerator and self._job.options.device != "cpu"
+        self._needs |= {min(gpus)} if wants_gpu else set()
         future = self._client.submit(
             task,
             parameters=parameters,
@@ -84,13 +108,17 @@ def dask_crew(job: Job) -> Iterator[DaskCrew]:
                 address = spec.address or stack.enter_context(_cluster(spec)).scheduler_address
                 runner = DaskTaskRunner(address=address)
             client = stack.enter_context(runner).client
-            client.wait_for_workers(1, timeout=(spec or DaskSpec()).wait)
+            client.wait_for_workers(1, timeout=_spec_of(job).wait)
         except (OSError, ImportError, AttributeError, TypeError, ValueError) as error:
             raise TensorprepError(
                 f"Cannot get a Dask worker: {str(error).rstrip('.')}. Check `runner:`."
             ) from error
         _require_reach(client, job)
         yield DaskCrew(runner, job)
+
+
+def _spec_of(job: Job) -> DaskSpec:
+    return job.runner if isinstance(job.runner, DaskSpec) else DaskSpec()
 
 
 def _cluster(spec: DaskSpec) -> Any:
@@ -139,6 +167,7 @@ def _problem(version: str, lease: Place, api_url: str) -> str | None:
     try:
         require_same_release(version)
         require_same_store(lease)
+        bypass_proxy(api_url)
         httpx.get(f"{api_url}/health", timeout=10)
     except TensorprepError as error:
         return str(error)

@@ -5,16 +5,23 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import httpx
 from prefect import flow
 from prefect.runtime import flow_run
 from pydantic import Field
 from rich.console import Console
 
 from tensorprep.errors import CancelledError, TensorprepError, UsageError
-from tensorprep.flows.connection import connected, console_logs_hidden, wait_until_recorded
+from tensorprep.flows.connection import (
+    connected,
+    console_logs_hidden,
+    unusable,
+    wait_until_recorded,
+)
 from tensorprep.flows.job import Job, default_name
 from tensorprep.flows.options import DEVICE_PATTERN, Options
 from tensorprep.flows.orchestration import Orchestration
+from tensorprep.flows.outage import ServerWatch
 from tensorprep.flows.server import Server
 from tensorprep.flows.terminal import make_console, say
 from tensorprep.storage.records import RunRecord
@@ -73,7 +80,8 @@ def preprocess(
                 "A deployment needs the absolute path of a store, since a worker's own folder "
                 "may be temporary. Set the `store` parameter."
             )
-        return Orchestration(job, make_console(quiet=True)).run().summary
+        with ServerWatch() as watch:
+            return Orchestration(job, make_console(quiet=True), watch).run().summary
     except TensorprepError as error:
         return state_of(error)
 
@@ -86,7 +94,8 @@ class _StaysHere(partial[Any]):
 
 
 def run_here(job: Job, server: Server, console: Console) -> RunRecord:
-    orchestration = Orchestration(job, console)
+    watch = ServerWatch()
+    orchestration = Orchestration(job, console, watch)
     outcomes: list[RunRecord | BaseException] = []
 
     def perform() -> Any:
@@ -100,6 +109,9 @@ def run_here(job: Job, server: Server, console: Console) -> RunRecord:
         except KeyboardInterrupt as interrupt:
             outcomes.append(interrupt)
             return state_of(CancelledError("Stopped with Ctrl-C; finished work is kept."))
+        finally:
+            if not watch.answers(patiently=True):
+                watch.give_up()
         return None
 
     body = _StaysHere(perform)
@@ -109,12 +121,23 @@ def run_here(job: Job, server: Server, console: Console) -> RunRecord:
         return body()
 
     here = flow(description=preprocess.description, **_SETTINGS)(run)
-    with connected(server), console_logs_hidden():
-        state = here(job.origin, str(job.store.root), job.name, return_state=True)
-        if server.process:
-            wait_until_recorded(state.state_details.flow_run_id, orchestration.dispatcher.started)
+    with connected(server), console_logs_hidden(), watch:
+        try:
+            state = here(job.origin, str(job.store.root), job.name, return_state=True)
+            if server.process:
+                tasks = orchestration.dispatcher.started
+                wait_until_recorded(state.state_details.flow_run_id, tasks)
+        except httpx.HTTPError as error:
+            watch.is_down = True
+            if not outcomes:
+                raise unusable(server, error) from error
     if not outcomes:
         state.result()  # raises what was not foreseen
     if isinstance(outcomes[0], BaseException):
         raise outcomes[0]
+    if watch.is_down:
+        outcomes[0].summary["warnings"].append(
+            f"The Prefect server at {server.api_url} stopped answering, so its record of this run "
+            "is not whole. The version is stored, and the next run sends any event that is due."
+        )
     return outcomes[0]

@@ -77,15 +77,14 @@ class Job:
                 if node.code:
                     node.code.note_own_changes()
 
-    def commit(self, record: RunRecord) -> bool:
+    def commit(self, record: RunRecord) -> None:
         """Record a complete run, and clear away the damaged files that it has made up for."""
-        is_new = self.store.commit(self.name, record)
+        self.store.commit(self.name, record)
         own = {"", *(step["key"] for step in record.steps.values())}
         for kind in {step["kind"] for step in record.steps.values()}:
             for entry in self.store.catalog.entries(kind):
                 if entry.problem and entry.stamp and entry.step_key in own:
                     self.store.catalog.remove(entry)
-        return is_new
 
     def scan(self) -> Scan:
         if self._scan is None:

@@ -8,31 +8,38 @@ from uuid import UUID
 
 import httpx
 from prefect import artifacts, get_client, get_run_logger
-from prefect.events import emit_event
 from prefect.runtime import flow_run
 from slugify import slugify
 
+from tensorprep.flows.connection import without_retries
+from tensorprep.flows.events import announce_versions
 from tensorprep.flows.job import Job
 from tensorprep.flows.markdown import summary_markdown
+from tensorprep.flows.outage import ServerWatch
 from tensorprep.flows.progress import Progress
 from tensorprep.flows.terminal import headline
 from tensorprep.tasks.loaders.data import Run
 
-NEW_VERSION_EVENT = "tensorprep.version.created"
 _SECONDS_BETWEEN_BEATS = 1.5
+_SECONDS_WHILE_DOWN = 30
 
 
 class Monitor:
-    def __init__(self, job: Job, progress: Progress) -> None:
-        self._job, self._progress = job, progress
+    def __init__(self, job: Job, progress: Progress, server: ServerWatch) -> None:
+        self._job, self._progress, self._server = job, progress, server
         self._bar: Any = None
         self._next_percent = 0.0
         self._last_beat = time.monotonic()
 
     def beat(self) -> None:
-        if time.monotonic() - self._last_beat < _SECONDS_BETWEEN_BEATS:
-            return
-        with _harmless():
+        pause = _SECONDS_WHILE_DOWN if self._server.is_down else _SECONDS_BETWEEN_BEATS
+        if time.monotonic() - self._last_beat >= pause:
+            if self._server.answers():
+                self._exchange_news()
+            self._last_beat = time.monotonic()
+
+    def _exchange_news(self) -> None:
+        with _harmless(), without_retries():
             percent = 100 * self._progress.share_done
             if percent >= self._next_percent:  # each update is also a dot in the run's graph
                 self._next_percent = percent + 2
@@ -42,9 +49,8 @@ class Monitor:
                 state = client.read_flow_run(UUID(flow_run.id)).state
             if state and (state.is_cancelling() or state.is_cancelled()):
                 self._job.ledger.stop.set()
-        self._last_beat = time.monotonic()
 
-    def publish(self, data: Run, is_new: bool) -> None:
+    def publish(self, data: Run) -> None:
         logger, name, summary = get_run_logger(), data.name, data.summary
         logger.info("%s", headline(summary))
         for step, done in summary["steps"].items():
@@ -57,15 +63,10 @@ class Monitor:
             )
         for warning in summary["warnings"]:
             logger.warning("%s", warning)
-        if is_new:
-            emit_event(
-                NEW_VERSION_EVENT,
-                resource={
-                    "prefect.resource.id": f"tensorprep.dataset.{name}",
-                    "prefect.resource.name": name,
-                },
-                payload={key: summary[key] for key in ("name", "version", "store", "rows")},
-            )
+        if not self._server.answers(patiently=True):
+            return
+        with _harmless():
+            announce_versions(self._job.store, name)
         with _harmless():
             if self._progress.lines():
                 self._show_progress(100, self._progress.lines())

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from prefect import get_run_logger
 from prefect.runtime import flow_run
 from rich.console import Console
 
@@ -14,12 +15,14 @@ from tensorprep.flows.crews import Crew, hired
 from tensorprep.flows.dispatch import Dispatcher
 from tensorprep.flows.job import Job
 from tensorprep.flows.monitor import Monitor
+from tensorprep.flows.outage import ServerWatch
 from tensorprep.flows.planner import Plan, StepPlan, context_of, make_plan
 from tensorprep.flows.progress import Progress
 from tensorprep.flows.reporting import store_report, stored_report, with_report
 from tensorprep.flows.space import require_room
 from tensorprep.flows.spot_checks import spot_check
 from tensorprep.flows.summary import run_record
+from tensorprep.flows.terminal import say
 from tensorprep.storage.records import RunRecord
 from tensorprep.storage.writer import write_version
 from tensorprep.tasks.devices import choose_device
@@ -34,13 +37,13 @@ class Orchestration:
     _plan: Plan
     _record: RunRecord
     _data: Run
-    _is_new: bool
 
-    def __init__(self, job: Job, console: Console) -> None:
+    def __init__(self, job: Job, console: Console, server: ServerWatch) -> None:
         self._job, self._progress = job, Progress(job.ledger, console)
         self._resources = ExitStack()
         self._crew: Crew | None = None  # hired when there is work
-        self._monitor = Monitor(job, self._progress)
+        self._monitor = Monitor(job, self._progress, server)
+        self._console = console
         self.dispatcher = Dispatcher(job.ledger, self._heartbeat)
 
     def run(self) -> RunRecord:
@@ -69,7 +72,7 @@ class Orchestration:
             if job.pipeline.report:
                 self._report()
         finally:  # the version stands, even if its report fails
-            self._monitor.publish(self._data, self._is_new)
+            self._monitor.publish(self._data)
             del self._data  # it keeps its version from gc
         return self._record
 
@@ -126,11 +129,14 @@ class Orchestration:
             generator=torch.Generator(), shard=False, **plainly
         ).values():
             next(iter(loader))
-        self._is_new = job.commit(self._record)
+        job.commit(self._record)
 
     def _heartbeat(self) -> None:
         self._progress.show()
         self._monitor.beat()
+        if trouble := self._crew and self._crew.new_trouble():
+            say(self._console, trouble, "yellow")
+            get_run_logger().warning("%s", trouble)
 
 
 def _ready_steps(plan: Plan) -> list[StepPlan]:

@@ -42,7 +42,8 @@ def _if_up_to_date(job: Job) -> RunRecord | None:
         previous = job.previous_version
         is_same = previous is not None and previous.id == plan.version.id
         require_room(job, plan)
-        if plan.is_done and is_same and not reason_to_fail(job, plan):
+        is_quiet = is_same and not job.store.unannounced(job.name)
+        if plan.is_done and is_quiet and not reason_to_fail(job, plan):
             if any(map(is_checked, plan.steps.values())):
                 if job.runner:  # the code may run only there
                     return None

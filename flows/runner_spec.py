@@ -13,7 +13,7 @@ class DaskSpec(Settings):
     cluster: str | None = Field(None, description="A class, such as dask_jobqueue.SLURMCluster.")
     options: dict[str, Any] = Field({}, description="The arguments of that class.")
     workers: PositiveInt | None = Field(None, description="How many to start.")
-    wait: PositiveInt = Field(600, description="Seconds to wait for the first worker.")
+    wait: PositiveInt = Field(600, description="Seconds to wait while there is no worker.")
 
     @model_validator(mode="after")
     def _one_cluster(self) -> Self:

@@ -12,6 +12,8 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies
 
 from tensorprep.errors import TensorprepError, UsageError, explained
 
@@ -26,6 +28,9 @@ class Server:
     api_url: str
     ui_url: str | None  # None for a temporary server
     process: "subprocess.Popen[bytes] | None" = None  # if this process started it
+
+    def __post_init__(self) -> None:
+        bypass_proxy(self.api_url)
 
     @property
     def log(self) -> Path:
@@ -65,8 +70,19 @@ def prefect_home() -> Path:
 
 
 def address_file() -> Path:
-    """Where the server of `tensorprep ui` leaves its address. It locks the file while it lives."""
-    return prefect_home() / "tensorprep-server.json"
+    """Where the server of `tensorprep ui` leaves its address. It locks the file while it lives.
+
+    Several hosts may share a home folder, and each has a 127.0.0.1 of its own.
+    """
+    return prefect_home() / f"tensorprep-server@{quote(socket.gethostname(), safe='')}.json"
+
+
+def bypass_proxy(url: str) -> None:
+    """No proxy can reach our loopback. Prefect's clients hear of that only from the environment."""
+    host, proxies = urlsplit(url).hostname, getproxies()
+    exempt = [name.strip() for name in proxies.pop("no", "").split(",") if name.strip()]
+    if proxies and host in (HOST, "localhost") and not {host, "*"} & {*exempt}:
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join([*exempt, str(host)])
 
 
 def find_server() -> Server | None:
@@ -96,6 +112,8 @@ def local_server() -> Server | None:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             address = json.load(file)["address"]
+            # Containers may share a host name too.
+            socket.create_connection((HOST, urlsplit(address).port), timeout=2).close()
             return Server(f"{address}/api", f"{address}/v2")
     return None
 
@@ -117,6 +135,7 @@ def start_server(port: int, *, temporary: bool = False) -> Server:
     command = [sys.executable, "-P", "-m", "tensorprep.flows.server_process"]
     with listener, explained(f"write {_log_path()}"):
         address = f"http://{HOST}:{listener.getsockname()[1]}"
+        bypass_proxy(address)  # the server is a client of its own
         prefect_home().mkdir(parents=True, exist_ok=True)
         with _log_path().open("ab") as log:
             process = subprocess.Popen(

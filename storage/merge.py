@@ -27,7 +27,8 @@ def merge(store: Store, parts: list[tuple[Entry, Positions]]) -> list[str]:
         if "data" not in arrays:
             texts = unpack_texts(arrays["data.utf8"], arrays["data.offsets"])
             arrays["data"] = np.array(texts, object)
-        origin = Origin(**{part.name: found.metadata.get(part.name) for part in fields(Origin)})
+        parts_known = found.metadata.keys() & {part.name for part in fields(Origin)}
+        origin = Origin(**{name: found.metadata[name] for name in sorted(parts_known)})
         writer = writer or RowWriter(store, origin)
         # In pieces, so that each new file is nearly full.
         for piece in np.array_split(

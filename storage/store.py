@@ -171,8 +171,8 @@ class Store:
             return False
         return True
 
-    def commit(self, name: str, run: RunRecord) -> bool:
-        """Record a complete run, and say whether it gave the dataset another latest version."""
+    def commit(self, name: str, run: RunRecord) -> None:
+        """Record a complete run, and move "latest" to its version."""
         with self.lock():
             write_json(self.run_path(name, run.id), asdict(run))
             try:
@@ -181,7 +181,10 @@ class Store:
                 old = None
             # A ref from the future was written under a wrong clock, and must not win for ever.
             if old and run.id < old.run <= new_run_id():
-                return False
+                return
+            if old is None or old.version != run.version:
+                note = {"version": run.version, "run": run.id, "rows": run.summary["rows"]}
+                write_json(self._runs(name) / f"{run.version}.unannounced.json", note)
             self.write_ref(name, LATEST, Ref(run.version, run.id))
             self._yield_to_newer_runs(name, run.id)
             if old:
@@ -189,7 +192,15 @@ class Store:
                     self.run(name, old.run)
                 except DamageError:  # this run's record takes its place
                     remove(self.run_path(name, old.run))
-            return old is None or old.version != run.version
+
+    def unannounced(self, name: str) -> dict[Place, dict[str, Any]]:
+        """The notes that `commit` leaves of new versions, oldest first."""
+        folder, notes = self._runs(name), {}
+        for file in listing(folder, re.compile(rf"{VERSION_ID.pattern}\.unannounced\.json")):
+            with suppress(DamageError):
+                if note := read_json(folder / file):
+                    notes[folder / file] = note
+        return dict(sorted(notes.items(), key=lambda item: item[1]["run"]))
 
     def version_path(self, version_id: str) -> Place:
         return self.root / "versions" / f"{version_id}.pt"

@@ -1,13 +1,16 @@
-"""What the processes of a test do. They are forked from one that has imported all this."""
+"""What the processes of a test do. They are forked from one that has made the slow imports."""
 
+import multiprocessing
 import os
 
-import timm  # noqa: F401
 import torch
 
 import tensorprep as tp
-import tensorprep.flows.flow
 from tests import helpers
+
+processes = multiprocessing.get_context("forkserver")
+# Not this module itself: before Python 3.13, the fork server ignores our sys.path.
+processes.set_forkserver_preload(["timm", "tensorprep.flows.flow", "pytest"])
 
 
 def perform(ready, job, *arguments):

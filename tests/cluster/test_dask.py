@@ -104,6 +104,17 @@ def test_a_killed_worker_costs_only_its_shards(run, s3, tmp_path):
     assert 2000 <= sum(map(int, Path(log).read_text().split())) <= 2000 + 250
 
 
+def test_a_run_gives_up_when_no_worker_is_left(server, s3, photos, tmp_path, capsys):
+    def fatal(batch):
+        os._exit(1)
+
+    steps = {"load": {"size": 8}, "fatal": fatal}
+    with dask_cluster(tmp_path, [{}]) as own, pytest.raises(tp.TensorprepError, match="within 3 s"):
+        tp.run(tp.Pipeline(source=photos, steps=steps, runner={"address": own.address, "wait": 3}))
+    assert "No Dask worker is left. The run waits 3 s" in capsys.readouterr().err
+    assert len(artifacts("load")) == 1
+
+
 def test_what_workers_cannot_reach_stops_the_run_before_any_work(run, cluster, photos):
     def cut_off(is_cut):
         def refuse(*_, **__):

@@ -1,6 +1,5 @@
 """Runs and clean-ups as real processes: killed, and side by side."""
 
-import multiprocessing
 import os
 import random
 import shutil
@@ -13,12 +12,10 @@ import torch
 import tensorprep as tp
 from tests import jobs
 from tests.helpers import artifacts, assert_same, computed, gc, verify, write_photos
+from tests.jobs import processes
 
 pytestmark = pytest.mark.slow
 KILLS = int(os.environ.get("TENSORPREP_TEST_KILLS", "8"))
-
-processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["tests.jobs"])
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Whatever road a change takes into an own step, the old tensors do not come back."""
 
-import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -78,11 +77,9 @@ def write(files, n):
 @pytest.fixture
 def afresh(server):
     """Runs `steps:mine` in a new process, and gives its first value."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.jobs"])
 
     def afresh(**settings):
-        with ProcessPoolExecutor(1, context) as process:
+        with ProcessPoolExecutor(1, jobs.processes) as process:
             return process.submit(jobs.own_step, Path.cwd(), settings).result()
 
     return afresh
