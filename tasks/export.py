@@ -17,11 +17,13 @@ from tensorprep.storage.files import atomic_write
 from tensorprep.storage.keys import Array
 from tensorprep.storage.remote import is_url
 from tensorprep.storage.tensor_files import save
+from tensorprep.storage.tensors import pack_texts
 from tensorprep.storage.version import SPLITS
 from tensorprep.tasks.loaders.data import Data
 
 _Splits: TypeAlias = dict[str, dict[str, Any]]  # inputs, targets and ids, by split
 _VALUES_PER_GROUP = 2**24
+_SAFETENSORS_HEADER_BYTES = 99_000_000  # the format allows 100 million in all
 
 
 def export(
@@ -79,6 +81,10 @@ def _safetensors(splits: _Splits, facts: dict[str, Any], file: IO[bytes]) -> Non
     tensors = {name: v.contiguous() for name, v in named.items() if isinstance(v, Tensor)}
     others = facts | {name: values for name, values in named.items() if name not in tensors}
     texts = {name: v if isinstance(v, str) else json.dumps(v) for name, v in others.items()}
+    if len(json.dumps(texts)) > _SAFETENSORS_HEADER_BYTES:
+        for name in named.keys() - tensors.keys():
+            tensors |= {f"{name}.{part}": t.clone() for part, t in pack_texts(named[name]).items()}
+            del texts[name]
     file.write(safetensors.torch.save(tensors, texts))
 
 

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 
 from tensorprep.errors import UsageError, explained
 from tensorprep.storage.keys import digest
+from tensorprep.storage.reader import read_params
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Batch, Values
 from tensorprep.storage.version import NO_EPOCH, NO_LABEL
@@ -42,7 +43,7 @@ def apply_steps(
         raise UsageError(
             f"'{node.name}' depends on labels, which new samples lack. Name a step above it."
         )
-    samples = _samples(root, given)
+    samples = _samples(root, given, _categories(store, root, below))
     if not len(samples):
         raise UsageError("There are no samples to transform.")
     below = [step for step in below if step.kind != "augment" or step.extras["eval"]]
@@ -90,10 +91,23 @@ def _with_code(node: Node, code: OwnCode | None, store: Store) -> Node:
     )
 
 
-def _samples(root: Node, given: Any) -> Samples:
+def _categories(store: Store, root: Node, below: list[Node]) -> dict[str, list[str]]:
+    """The words of each column of a table that its fit has seen."""
+    fit = next((step for step in below if step.reads_table and step.fit), None)
+    if fit is None or fit.kind != "normalise":
+        return {}
+    params, facts = read_params(store, fit.kind, fit.key)
+    words: dict[str, list[str]] = {}
+    for at, feature in zip(params["hot_columns"].flip(0), facts["features"][::-1], strict=False):
+        name = root.params["schema"]["columns"][at][0]
+        words.setdefault(name, []).append(feature.removeprefix(f"{name}="))
+    return words
+
+
+def _samples(root: Node, given: Any, categories: dict[str, list[str]]) -> Samples:
     modality = root.extras["modality"]
     if modality == "table":
-        return _table_rows(root, given)
+        return _table_rows(root, given, categories)
     if isinstance(given, str | bytes | os.PathLike | Image.Image):
         raise UsageError("transform() takes a batch. Put a single sample in a list.")
     if modality == "text":
@@ -125,7 +139,8 @@ def _image_bytes(image: Any) -> bytes:
         return Path(image).read_bytes()
 
 
-def _table_rows(root: Node, given: Any) -> Samples:
+def _table_rows(root: Node, given: Any, categories: dict[str, list[str]]) -> Samples:
+    from tensorprep.tasks.sources.tables.categories import as_in_training
     from tensorprep.tasks.sources.tables.combined import Combined
     from tensorprep.tasks.sources.tables.features import read_features
     from tensorprep.tasks.sources.tables.formats import read_table, table_of_values
@@ -140,6 +155,10 @@ def _table_rows(root: Node, given: Any) -> Samples:
         table = table_of_values("the samples", given)
     for place, reason in table.rejected:
         raise UsageError(f"Cannot transform {place}: {reason}.")
+    are_values = not isinstance(given, str | os.PathLike)
+    for name in categories.keys() & table.columns.keys():
+        cells = table.columns[name]
+        table.columns[name] = as_in_training(name, cells, categories[name], are_values=are_values)
     rows, kinds = Combined([table]), dict(root.params["schema"]["columns"])
     names = [rows.find("transform", name) for name in kinds]
     return read_features(rows, names, kinds, NumberReader(rows, source)).matrix

@@ -43,7 +43,8 @@ Scope: TypeAlias = Mapping[str, Any]  # a module's globals
 class Fingerprint:
     """Of `root`, whose own modules, `homes`, count only as far as they are reached.
 
-    Its relative paths may start at any of `places`. If `lenient`, what cannot be hashed is known by its type alone.
+    Its relative paths may start at any of `places`. If `lenient`, what cannot be hashed is known
+    by its type alone.
     """
 
     def __init__(self, root: object, homes: set[str], places: list[Path], *, lenient: bool) -> None:

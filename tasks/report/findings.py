@@ -68,8 +68,7 @@ class Findings:
         def ids(rows: Positions) -> list[str]:
             return [self.rows.ids[row] for row in rows.tolist()]
 
-        # The copy that stays is a training row, if there is one.
-        spare = [g[np.argsort(self.rows.splits[g], kind="stable")[1:]] for g in self.groups]
+        spare = [self._best_first(group)[1:] for group in self.groups]
         guesses = self.probe.guesses if self.probe else self.rows.labels
         return {
             "column": self.column,
@@ -85,6 +84,20 @@ class Findings:
             },
             "drift": self.drift,
         }
+
+    def _best_first(self, copies: Positions) -> Positions:
+        """Those with the least doubted label, and among them the training rows."""
+        labels = np.unique(self.rows.labels[copies], axis=0, return_inverse=True)[1].ravel()
+        doubt = np.zeros(len(copies))
+        np.maximum.at(doubt, labels, self._doubt[copies])
+        return copies[np.lexsort((self.rows.splits[copies], doubt[labels]))]
+
+    @cached_property
+    def _doubt(self) -> Array:
+        doubt = np.zeros(len(self.rows))
+        if self.probe:
+            doubt[self.probe.suspects] = np.arange(len(self.probe.suspects), 0, -1)
+        return doubt
 
     def _vector_columns(self) -> list[str]:
         """The embeddings; without any, the last column of numbers that is not a raw table."""

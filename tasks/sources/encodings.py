@@ -3,11 +3,15 @@
 import codecs
 import re
 from pathlib import Path
+from typing import IO
 
 from tensorprep.errors import UsageError, explained
 from tensorprep.storage.files import uncompressed
+from tensorprep.tasks.machine import usable_memory
 from tensorprep.tasks.sources.array_formats import reading
 
+MAX_LINE_BYTES = 128 * 2**20
+_COPIES_IN_MEMORY = 3  # at the least: the bytes, the text and its rows
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -24,10 +28,14 @@ class UndecodableError(UsageError):
     pass
 
 
+class LongLineError(UsageError):
+    pass
+
+
 def read_text(path: str | Path, encoding: str | None) -> tuple[str, str | None]:
     """The text with \\n for every line end, and the encoding if it had to be guessed."""
     with explained(f"read {path}"), reading(path), open(path, "rb") as file:
-        content = uncompressed(file).read()
+        content = _within_limits(uncompressed(file), path)
     marked = next((name for mark, name in _MARKS.items() if content.startswith(mark)), None)
     chosen, guessed = marked or encoding or _unmarked_utf16(content) or "utf-8", None
     try:
@@ -55,6 +63,26 @@ def read_text(path: str | Path, encoding: str | None) -> tuple[str, str | None]:
 
 def guess_warning(name: str, encoding: str) -> str:
     return f"{name} is not UTF-8, and was read as {encoding}. If that is wrong, set `encoding:`."
+
+
+def _within_limits(file: IO[bytes], path: str | Path) -> bytes:
+    pieces, size, line_start = [], 0, 0
+    while piece := file.read(2**20):
+        if (end := max(piece.rfind(b"\n"), piece.rfind(b"\r"))) >= 0:
+            line_start = size + end + 1
+        pieces.append(piece)
+        size += len(piece)
+        if size - line_start > MAX_LINE_BYTES:
+            raise LongLineError(
+                f"{path} has a line of over {MAX_LINE_BYTES >> 20} MiB. Check that it is the file "
+                "that you mean, and put each row on a line of its own."
+            )
+        if len(pieces) % 64 == 0 and size > usable_memory() // _COPIES_IN_MEMORY:
+            raise UsageError(
+                f"{path} holds over {size >> 20:,} MiB of text, which is more than this machine "
+                "can read at once. Take a part of it, or a machine with more memory."
+            )
+    return b"".join(pieces)
 
 
 def _unmarked_utf16(content: bytes) -> str | None:

@@ -5,7 +5,13 @@ import unicodedata
 from collections.abc import Sequence
 
 from tensorprep.storage.index import Index
-from tensorprep.tasks.sources.encodings import UndecodableError, guess_warning, read_text
+from tensorprep.tasks.sources.encodings import (
+    MAX_LINE_BYTES,
+    LongLineError,
+    UndecodableError,
+    guess_warning,
+    read_text,
+)
 from tensorprep.tasks.sources.layout import read_layout
 from tensorprep.tasks.sources.remembered import remembered_scan
 from tensorprep.tasks.sources.scan import Rejection, Scan, sample_keys
@@ -57,6 +63,9 @@ def _scan_folder(source: SourceSpec, files: list[File]) -> Scan:
             text, guessed = read_text(file.path, source.encoding)
         except UndecodableError:
             rejected.append((file.id, "it is not UTF-8 text; convert it, or set `encoding:`"))
+            continue
+        except LongLineError:
+            rejected.append((file.id, f"it has a line of over {MAX_LINE_BYTES >> 20} MiB"))
             continue
         if guessed:
             guesses.setdefault(guessed, file.id)

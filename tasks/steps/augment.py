@@ -16,7 +16,9 @@ from tensorprep.tasks.models.loading import generator_lock
 from tensorprep.tasks.steps.custom import failure
 from tensorprep.tasks.steps.facts import Facts
 from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.steps.transforms import build_transforms
+from tensorprep.tasks.steps.transforms import build_transforms, largest_side
+
+_BATCH_PIXELS = 2**22
 
 
 class Augmenter:
@@ -25,6 +27,9 @@ class Augmenter:
         given = node.code.target if node.code else node.params
         self._train = build_transforms(node.name, given["transforms"])
         self._eval = build_transforms(node.name, given.get("eval", []))
+        side = largest_side([*self._train, *self._eval])
+        # Batches are sized for the loaded rows, which transforms may enlarge many times over.
+        self.batch_size = max(_BATCH_PIXELS // side**2, 1) if side**2 > node.row_bytes else None
         # Two augment steps in a row must not make the same draws.
         self._stream = node.params["seed"], sum(n.kind == "augment" for n in node.lineage())
 

@@ -17,7 +17,7 @@ from tensorprep.tasks.steps.embed import Embedder
 from tensorprep.tasks.steps.facts import Facts
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.normalise import Normaliser, given_params
-from tensorprep.tasks.steps.tabular import normalise_table
+from tensorprep.tasks.steps.tabular import normalise_table, note_unseen
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
@@ -67,7 +67,8 @@ def _augment(node: Node) -> Operation:
     def apply(batch: Batch, facts: Facts) -> Batch:
         return Batch(augmenter(tensor_input(node, batch.values), facts), batch.targets)
 
-    return Operation(apply, threadsafe=False)  # threads would share the global generators
+    # Threads would share the global generators.
+    return Operation(apply, augmenter.batch_size, threadsafe=False)
 
 
 def _normalise(node: Node, params: dict[str, Tensor], device: torch.device) -> Operation:
@@ -77,7 +78,9 @@ def _normalise(node: Node, params: dict[str, Tensor], device: torch.device) -> O
         else Normaliser(node, params, device)
     )
 
-    def apply(batch: Batch, _: Facts) -> Batch:
+    def apply(batch: Batch, facts: Facts) -> Batch:
+        if node.reads_table:
+            note_unseen(node, tensor_input(node, batch.values), params, facts.notice)
         values = normalise(tensor_input(node, batch.values))
         if "float16" in node.params:
             values = values.clamp(-_FLOAT16_MAX, _FLOAT16_MAX).half()

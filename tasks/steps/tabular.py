@@ -1,10 +1,12 @@
 """Normalise a table: standard scores, then flags for missing numbers, then one-hot categories."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.normalise import Moments
 
 _EMPTY = -1.0  # no word's hash; an empty cell is a category of its own
@@ -51,6 +53,17 @@ class TableFit:
             (at, sorted(seen, key=self._words.__getitem__)) for at, seen in self._seen.items()
         )
         return [(at, code) for at, codes in ordered for code in codes]
+
+
+def note_unseen(
+    node: Node, values: Tensor, params: dict[str, Tensor], notice: Callable[[str, int], None]
+) -> None:
+    columns, codes = params["hot_columns"], params["hot_codes"]
+    for at in columns.unique().tolist():
+        is_known = torch.isin(values[:, at].nan_to_num(_EMPTY), codes[columns == at])
+        name = node.root.params["schema"]["columns"][at][0].replace("{", "{{").replace("}", "}}")
+        remark = f"The column '{name}' has a category that the fit has not seen in {{}}"
+        notice(f"{remark}; its features are all zero there.", int((~is_known).sum()))
 
 
 def normalise_table(values: Tensor, params: dict[str, Tensor]) -> Tensor:

@@ -1,6 +1,6 @@
 """Transforms as a pipeline file names them: `RandomInvert`, or `{RandomRotation: {degrees: 9}}`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,9 @@ from typing import Any
 from tensorprep.errors import UsageError, suggest
 from tensorprep.tasks.code.modules import import_reference
 
+MAX_SIDE = 16_384
 _MIXING = ("CutMix", "MixUp")
+_IN_PIXELS = ("size", "min_size", "max_size", "target_size", "padding", "kernel_size")
 
 
 def in_full(step: str, transforms: list[Any], folder: Path) -> list[Any]:
@@ -41,7 +43,25 @@ def build_transforms(step: str, transforms: list[Any]) -> list[Callable[[Any], A
     built = [t if callable(t) else _torchvisions(step, *next(iter(t.items()))) for t in transforms]
     if mixing := [type(t).__name__ for t in built if type(t).__name__ in _MIXING]:
         raise UsageError(f"{mixing[0]} mixes rows. Apply it to the loader's batches instead.")
+    for transform in built:
+        if (side := largest_side([transform])) > MAX_SIDE:
+            raise UsageError(
+                f"The step '{step}' gives {type(transform).__name__} a size of {side:,} pixels, "
+                f"and the limit is {MAX_SIDE:,}. Lower it."
+            )
     return built
+
+
+def largest_side(transforms: Iterable[Any]) -> int:
+    """Of the sizes that torchvision's transforms have been given, or 0."""
+    sides: list[Any] = [0]
+    for transform in transforms:
+        if any(kind.__module__.startswith("torchvision.") for kind in type(transform).__mro__):
+            for name in _IN_PIXELS:
+                given = getattr(transform, name, None)
+                sides += given if isinstance(given, list | tuple) else [given]
+            sides.append(largest_side(getattr(transform, "transforms", ())))
+    return int(max(side for side in sides if isinstance(side, int | float)))
 
 
 def _torchvisions(step: str, name: str, arguments: dict[str, Any]) -> Any:

@@ -201,3 +201,12 @@ def test_the_approximate_search_finds_copies():
         np.concatenate([points, points + draws.normal(0, 0.05, points.shape)]), 5
     )
     assert np.mean(found[:6000, 0] == np.arange(6000, 12000)) > 0.99
+
+
+def test_the_spare_copy_is_the_one_with_the_doubted_label(run):
+    targets = torch.arange(200) % 2
+    inputs = torch.randn(200, 4, generator=torch.Generator().manual_seed(0)) + 8 * targets[:, None]
+    inputs[0] = inputs[199]
+    report = report_of(run((inputs, targets)))
+    assert (report["label_conflicts"], report["suspect_labels"]) == ([["0", "199"]], ["0"])
+    assert report["spare_copies"] == ["0"]

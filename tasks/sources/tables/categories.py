@@ -1,0 +1,58 @@
+"""Match the categories of new samples with those that a fit has seen."""
+
+import warnings
+from contextlib import suppress
+
+import pyarrow as pa
+
+from tensorprep.errors import some
+from tensorprep.tasks.sources.tables.table import Cells, encode, is_null, is_text
+
+# pandas reads each of these as NaN.
+_NOTHING = {
+    "", "#N/A", "#N/A N/A", "#NA", "-1.#IND", "-1.#QNAN", "-NaN", "-nan", "1.#IND", "1.#QNAN",
+    "<NA>", "N/A", "NA", "NULL", "NaN", "None", "n/a", "nan", "null",
+}  # fmt: skip
+
+
+def as_in_training(name: str, cells: Cells, known: list[str], *, are_values: bool) -> Cells:
+    """A data frame has NaN, 7 and True where its file had NA, 007 and TRUE. "" is an empty cell."""
+    if pa.types.is_nested(cells.type):
+        return cells
+    words, positions = encode(cells)
+    spellings: dict[object, list[str]] = {}
+    for word in sorted(known):
+        spellings.setdefault(_value(word), []).append(word)
+    given, unseen = [*words, ""] if is_null(cells).any() else words, []
+    for at, word in enumerate(given):
+        was_parsed = are_values and not (word and is_text(cells))
+        same = spellings.get(_value(word), []) if was_parsed else {word}.intersection(known)
+        if not same:
+            unseen.append(repr(word))
+            continue
+        given[at] = word if word in same else min(same)
+        if len(same) > 1:
+            _warn(
+                f"The column '{name}' has a value that may stand for any of {some(map(repr, same))}"
+                f", and is taken for {given[at]!r}. Give the file's path, or its cells as text."
+            )
+    if unseen:
+        _warn(
+            f"The column '{name}' has categories that the fit has not seen: {some(unseen)}. "
+            "Its features are all zero there."
+        )
+    return pa.array([word or None for word in given], pa.string()).take(
+        positions % max(len(given), 1)
+    )
+
+
+def _value(word: str) -> object:
+    if word in _NOTHING:
+        return None
+    with suppress(ValueError):
+        return float(word) if "." in word or "e" in word.lower() else int(word)
+    return word.lower() if word.lower() in ("true", "false") else word
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=7)  # the caller of transform()
