@@ -35,6 +35,14 @@ def test_a_line_of_a_gigabyte(name, start, repeated):
     )
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_line_of_millions_of_cells(name):
+    cells = ",".join(f'"{number}": 1' for number in range(1_100_000))
+    Path(name).write_text(f'{{"x": 1, "y": 2}}\n{{"x": 1, "y": 2}}\n{{{cells}}}')
+    with refused(f"{name}, line 3, has over 1,000,000 columns"):
+        tp.plan(name)
+
+
 def test_one_such_file_among_many_is_rejected(server):
     write_one_line("texts/huge.txt", b"", b"a")
     for number in range(3):

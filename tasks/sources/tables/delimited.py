@@ -15,7 +15,7 @@ from tensorprep.errors import UsageError
 from tensorprep.tasks.sources.encodings import guess_warning, read_text
 from tensorprep.tasks.sources.spec import SourceSpec
 from tensorprep.tasks.sources.tables.header import ROWS_SAMPLED, Header, Record, find_header
-from tensorprep.tasks.sources.tables.table import Grid, Table, make_table
+from tensorprep.tasks.sources.tables.table import MAX_COLUMNS, Grid, Table, make_table, too_wide
 from tensorprep.tasks.sources.walk import File
 
 _DELIMITERS = ("\t", ";", ",", "|")
@@ -29,6 +29,7 @@ def read_delimited(file: File, source: SourceSpec) -> Table:
     if hint := _EXCEL_HINT.match(text):
         text = text[hint.end() - 1 :]
     delimiter = source.delimiter or (hint[1] if hint else _sniff(text, file, source))
+    _require_narrow(text, delimiter, file.id)
     if source.quoted and '" ' in text:  # padding after a closing quote
         end = f"(?=[{re.escape(delimiter)}\n]|$)"
         text = re.sub(f'(?<![^{re.escape(delimiter)}\n])( *"(?:[^"]|"")*+") *{end}', r"\1", text)
@@ -48,6 +49,17 @@ def read_delimited(file: File, source: SourceSpec) -> Table:
     if guessed:
         table.warnings.append(guess_warning(file.id, guessed))
     return table
+
+
+def _require_narrow(text: str, delimiter: str, name: str) -> None:
+    """Only a line that crosses one of these places can be long enough to fail."""
+    end = 0
+    for place in range(0, len(text), MAX_COLUMNS):
+        if place >= end:
+            start, end = text.rfind("\n", 0, place) + 1, text.find("\n", place) + 1 or len(text)
+            if text.count(delimiter, start, end) >= MAX_COLUMNS:
+                line = text.count("\n", 0, start) + 1
+                raise too_wide(f"{name}, line {line},")
 
 
 def _records(text: str, delimiter: str, quoted: bool, *, strict: bool = True) -> Iterator[Record]:

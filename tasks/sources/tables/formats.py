@@ -17,7 +17,15 @@ from tensorprep.tasks.sources.encodings import guess_warning, read_text
 from tensorprep.tasks.sources.spec import SourceSpec
 from tensorprep.tasks.sources.tables.delimited import read_delimited
 from tensorprep.tasks.sources.tables.header import ROWS_SAMPLED, Record, find_header
-from tensorprep.tasks.sources.tables.table import Cells, Grid, Table, column_name, make_table
+from tensorprep.tasks.sources.tables.table import (
+    MAX_COLUMNS,
+    Cells,
+    Grid,
+    Table,
+    column_name,
+    make_table,
+    too_wide,
+)
 from tensorprep.tasks.sources.walk import File
 
 
@@ -82,6 +90,8 @@ def _json_lines(file: File, source: SourceSpec) -> Table:
         except (ValueError, RecursionError):
             row = line
         if isinstance(row, dict):
+            if len(row) > MAX_COLUMNS:
+                raise too_wide(f"{file.id}, line {number},")
             rows.append(row)
             lines.append(number)
         elif line.strip():

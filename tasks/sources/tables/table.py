@@ -15,6 +15,7 @@ from tensorprep.tasks.sources.scan import Rejection
 
 Cells: TypeAlias = Any  # a pyarrow array or chunked array
 
+MAX_COLUMNS = 1_000_000
 _ROWS_PER_CHUNK = 20_000
 
 
@@ -37,6 +38,13 @@ class Table:
 def column_name(title: object) -> str:
     """Case, padding and the spelling of accents make no other column."""
     return " ".join(unicodedata.normalize("NFC", str(title)).casefold().split())
+
+
+def too_wide(place: str) -> UsageError:
+    return UsageError(
+        f"{place} has over {MAX_COLUMNS:,} columns. Put each row on a line of its own, or save "
+        "so wide a matrix as .npy."
+    )
 
 
 def make_table(
