@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-cluster lint bench
+.PHONY: demo test test-slow test-cluster test-lowest lint bench
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$$DATA")
@@ -14,6 +14,11 @@ test-slow: .venv/installed-dev
 
 test-cluster: .venv/installed-dev $(if $(shell command -v weed),,.venv/moto/bin/moto_server)
 	PATH="$$PATH:$(CURDIR)/.venv/moto/bin" $(BIN)/pytest -m cluster
+
+# With an empty model cache, so that the download is tried too.
+test-lowest: .venv/lowest/installed
+	rm -rf .venv/lowest/models
+	HF_HUB_CACHE="$(CURDIR)/.venv/lowest/models" .venv/lowest/bin/pytest tests/flows/test_incremental.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -29,6 +34,12 @@ $(BIN)/pip:
 
 .venv/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+.venv/lowest/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/lowest
+	$(BIN)/uv pip install --quiet --no-cache --python .venv/lowest --resolution lowest-direct --editable . "pytest>=8"
 	touch $@
 
 # These two stand apart, since pip cannot reconcile LitData's or moto's boto3 with s3fs.

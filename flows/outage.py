@@ -72,8 +72,9 @@ def _refuse(request: httpx.Request) -> NoReturn:
 
 def _drop_what_is_queued() -> None:
     services: Any = EventsWorker  # it shares its instances with all of Prefect's services
-    for worker in list(services._instances.values()):
-        if isinstance(worker, _WORKERS) and worker._loop and worker._task:
-            worker._loop.call_soon_threadsafe(worker._task.cancel)
-    for kind in _WORKERS:
-        kind.drain_all(timeout=1)
+    tasks = [w._task for w in list(services._instances.values()) if isinstance(w, _WORKERS)]
+    deadline = time.monotonic() + _SECONDS_TO_COME_BACK
+    for task in filter(None, tasks):
+        while not task.done() and time.monotonic() < deadline:  # closing waits for the server too
+            task.get_loop().call_soon_threadsafe(task.cancel)
+            time.sleep(0.02)

@@ -136,7 +136,8 @@ class _Collector:
                 continue
             self._done.files_unmerged += len(parts)
             if _is_worth_merging(parts := self._those_with_room(parts)):
-                with suppress(NoSpaceError):  # a quota shows only now
+                # A quota shows only now. Importing torch fails if no temporary folder has room.
+                with suppress(NoSpaceError, FileNotFoundError):
                     self._copy(parts)
                     self._done.files_merged += len(parts)
                     self._done.files_unmerged -= len(parts)

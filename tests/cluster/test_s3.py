@@ -115,7 +115,7 @@ def test_a_fault_at_each_request_costs_no_file(run, s3, bucket, photos, tmp_path
         with suppress(tp.TensorprepError):
             tp.plan(pixels(photos, 8), store=bucket)
         has_struck, s3.faults[:] = len(s3.faults) < 999, []
-        gc("--store", bucket)
+        command("gc", "--keep", 1, "--grace", 0, "--store", bucket)
         assert s3.files.find(bucket) == before
         if not has_struck:
             break

@@ -63,7 +63,12 @@ def test_a_server_that_dies_in_mid_run(home, fate, seconds):
     summary = json.loads(out)
     assert (running.returncode, summary["version"]) == (0, tp.open("p").version)
     assert "stopped answering" in summary["warnings"][-1]
-    assert not re.search("error|warning|traceback", said, re.IGNORECASE)
+    assert not re.search("error|warning|traceback", said, re.IGNORECASE), said
+    if fate == signal.SIGKILL:
+        assert_announced_once_by_the_next_run(summary, home)
+
+
+def assert_announced_once_by_the_next_run(summary, home):
     with ui_process(home) as api:
         runs = [cli_json("run", "p.yaml", env=home) for _ in range(2)]
         api.tasks(runs[1]["flow_run_id"])

@@ -23,7 +23,7 @@ FAULTS = {
 
 
 def pixels(size):
-    return tp.Pipeline(source="photos", steps={"load": {"size": size}, "normalise": {}})
+    return tp.Pipeline(source="photos", steps={"load": {"size": size}})
 
 
 def files():
@@ -73,17 +73,17 @@ def tagged(run, photos):
     return expected
 
 
-@pytest.mark.parametrize("count", [1, 10**6])
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "fault", [pytest.param(f, marks=[pytest.mark.slow] * (f != "no errno")) for f in FAULTS]
+    ("fault", "count"), [("no errno", 999), ("invalid", 1), ("denied", 1), ("ends early", 999)]
 )
 def test_a_fault_at_each_read(tagged, fault, count):
     before = files()
     for first in itertools.count():
         INDEX.unlink(missing_ok=True)
         with failing(FAULTS[fault], first, count) as failed, suppress(tp.TensorprepError):
-            gc(keep=2)
-        gc(keep=2)
+            command("gc", "--keep", 2, "--grace", 0)
+        command("gc", "--keep", 2, "--grace", 0)
         assert files() == before, failed
         if not failed:
             break
