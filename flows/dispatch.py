@@ -60,7 +60,8 @@ class Dispatcher:
         """One task for all of a step's reused rows."""
         for step in steps:
             node, reused = step.node, step.distinct - len(step.missing)
-            if reused and node.name not in self._tasks:
+            # A step with `keep: false` has no task of its own to show that it has just run.
+            if reused and node.name not in self._tasks and not self._ledger.progress[node.name]:
                 title = f"{node.name}: {counted(reused, 'row')} cached"
                 state = self._call(
                     node.kind, title, lambda: None, self._cached_above(node), "Cached"

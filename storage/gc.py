@@ -5,14 +5,13 @@ artifacts. Merging only adds files, and takes no lock. So gc can be killed at an
 before it merges too, since the disk may be full.
 """
 
+import math
 import shutil
 import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import starmap
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -21,17 +20,14 @@ from tensorprep.storage.artifact import MAX_BYTES
 from tensorprep.storage.catalog import Entry, locate
 from tensorprep.storage.files import TEMPORARY_NAME, Place, Stamp, listing, remove, stamp_of
 from tensorprep.storage.frozen import set_aside, set_aside_records
-from tensorprep.storage.keys import KEY, Positions, as_keys, find
+from tensorprep.storage.keys import KEY, as_keys, find
 from tensorprep.storage.leases import if_unclaimed, leased_keys
+from tensorprep.storage.parts import Part, cover, is_worth_merging, smallest_within
 from tensorprep.storage.retention import Live, Retention
 from tensorprep.storage.store import Store
 
 DEFAULT_KEEP = 5
 DEFAULT_GRACE = "1h"
-_SMALL = MAX_BYTES // 4
-_LEAST_LIVE_SHARE = 0.9
-
-Part: TypeAlias = tuple[Entry, Positions]  # an artifact, and the live rows in it
 
 
 @dataclass
@@ -121,40 +117,33 @@ class _Collector:
 
     def _merge(self) -> None:
         live = self._live(drop=False)
-        for step_key, entries in self._by_step().items():
-            if step_key not in live.rows or step_key in live.whole:
+        for key, entries in self._by_step().items():
+            if key not in live.rows or key in live.whole or not live.is_met(key, entries):
                 continue
-            if not live.is_met(step_key, entries):
-                continue
+            parts = cover(entries, live.rows[key], self._written)
             parts = [
-                (entry, rows)
-                for entry, rows in self._cover(entries, live, step_key)
-                if len(rows) and self._is_old(entry.stamp)
-                if entry.size < _SMALL or _live_share(entry, rows) < _LEAST_LIVE_SHARE
+                p for p in parts if (p.is_small or p.is_sparse) and self._is_old(p.entry.stamp)
             ]
-            if not _is_worth_merging(parts):
+            if not is_worth_merging(parts):
                 continue
             self._done.files_unmerged += len(parts)
-            if _is_worth_merging(parts := self._those_with_room(parts)):
+            if is_worth_merging(parts := smallest_within(parts, self._room())):
                 # A quota shows only now. Importing torch fails if no temporary folder has room.
                 with suppress(NoSpaceError, FileNotFoundError):
                     self._copy(parts)
                     self._done.files_merged += len(parts)
                     self._done.files_unmerged -= len(parts)
 
-    def _those_with_room(self, parts: list[Part]) -> list[Part]:
-        """The smallest first. Half of the free space is left to the runs beside us."""
+    def _room(self) -> float:
+        """Half of the free space is left to the runs beside us."""
         if self._dry_run or not isinstance(root := self._store.root, Path):
-            return parts
-        sizes = np.array(list(starmap(_live_bytes, parts)))
-        order = np.argsort(sizes)
-        fitting = order[np.cumsum(sizes[order]) <= shutil.disk_usage(root).free // 2]
-        return [parts[at] for at in sorted(fitting)]
+            return math.inf
+        return shutil.disk_usage(root).free / 2
 
     def _copy(self, parts: list[Part]) -> None:
         if self._dry_run:
             self._retired |= {entry.name for entry, _ in parts}
-            size = int(sum(starmap(_live_bytes, parts)))
+            size = int(sum(part.size for part in parts))
             self._done.files_written += -(-size // MAX_BYTES)
             self._done.bytes_freed -= size
             return
@@ -173,8 +162,9 @@ class _Collector:
         incomplete = {key for key in wanted if not live.is_met(key, steps.get(key, []))}
         done.recent_files, done.steps_in_use = 0, len(steps.keys() & live.whole)
         done.steps_incomplete = len(incomplete)
-        # A file too damaged to name its step may be what an incomplete one lacks.
-        for step_key in steps.keys() - live.whole - incomplete - {"" if incomplete else None}:
+        if incomplete:  # a file too damaged to name its step may be what they lack
+            steps.pop("", None)
+        for step_key in steps.keys() - live.whole - incomplete:
             self._sweep_step(step_key, steps[step_key], live)
         for folder in self._store.folders():
             for name, seen in listing(folder, TEMPORARY_NAME).items():
@@ -183,15 +173,15 @@ class _Collector:
                         self._remove(folder / name)
 
     def _sweep_step(self, step_key: str, entries: list[Entry], live: Live) -> None:
-        cover = [(entry, rows) for entry, rows in self._cover(entries, live, step_key) if len(rows)]
-        needed = {entry.name for entry, _ in cover} - self._retired
+        live_rows = live.rows.get(step_key, np.empty(0, KEY))
+        holders = [part.entry for part in cover(entries, live_rows, self._written)]
+        needed = {entry.name for entry in holders} - self._retired
         if step_key in live.params or step_key in live.frozen:
             needed |= {e.name for e in entries if e.holds == "params" and not e.problem}
         spare = [entry for entry in entries if entry.name not in needed]
-        live_rows = live.rows.get(step_key, np.empty(0, KEY))
         # A second copy of live rows goes only once the first has been read in full.
         doubles = as_keys(entry.key_bytes for entry in spare if self._is_old(entry.stamp))
-        kept = locate([entry for entry, _ in cover], doubles[find(doubles, live_rows) >= 0])
+        kept = locate(holders, doubles[find(doubles, live_rows) >= 0])
         heirs = (kept.entries[file] for file in np.unique(kept.files).tolist())
         if self._dry_run or all(map(self._store.catalog.is_still_sound, heirs)):
             for entry in spare:
@@ -203,16 +193,6 @@ class _Collector:
             for entry in self._store.catalog.entries(kind):
                 steps[entry.step_key].append(entry)
         return steps
-
-    def _cover(self, entries: list[Entry], live: Live, key: str) -> list[Part]:
-        """Give each live row to one artifact: a merged one before any other, then the largest."""
-        sound = [entry for entry in entries if entry.holds == "rows" and not entry.problem]
-        sound.sort(key=lambda e: (e.name not in self._written, -len(e.key_bytes), e.name))
-        held = as_keys(entry.key_bytes for entry in sound)
-        is_chosen = np.zeros(len(held) + 1, bool)
-        is_chosen[find(live.rows.get(key, np.empty(0, KEY)), held)] = True  # -1 marks the spare
-        chosen = np.split(is_chosen, np.cumsum([len(entry.keys) for entry in sound], dtype=int))
-        return [(entry, np.flatnonzero(own)) for entry, own in zip(sound, chosen, strict=False)]
 
     def _remove_artifact(self, entry: Entry) -> None:
         if entry.stamp and not self._is_old(entry.stamp):
@@ -236,18 +216,6 @@ class _Collector:
 def _is_claimed(path: Place) -> bool:
     with if_unclaimed(path) as is_free:
         return not is_free
-
-
-def _is_worth_merging(parts: list[Part]) -> bool:
-    return len(parts) > 1 or any(_live_share(*part) < _LEAST_LIVE_SHARE for part in parts)
-
-
-def _live_bytes(entry: Entry, rows: Positions) -> float:
-    return entry.size * _live_share(entry, rows)
-
-
-def _live_share(entry: Entry, rows: Positions) -> float:
-    return len(rows) / len(entry.keys)
 
 
 def _size(path: Place) -> int:

@@ -6,14 +6,13 @@ import numpy as np
 
 from tensorprep.errors import DamageError, explained
 from tensorprep.storage import artifact
-from tensorprep.storage.catalog import Entry
-from tensorprep.storage.keys import Positions
+from tensorprep.storage.parts import Part
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import as_batch, unpack_texts
 from tensorprep.storage.writer import Origin, RowWriter
 
 
-def merge(store: Store, parts: list[tuple[Entry, Positions]]) -> list[str]:
+def merge(store: Store, parts: list[Part]) -> list[str]:
     """The names of the new artifacts. The old ones stay."""
     writer = None
     for entry, rows in parts:

@@ -120,10 +120,11 @@ def test_the_clean_files_values(run):
     ]
 
     assert torch.equal(data.transform("t.csv"), data["normalise"][:])
-    unseen = data.transform([{"Price": None, "city": "Rome", "size": "1.5"}])
+    with pytest.warns(UserWarning, match="Rome"):
+        unseen = data.transform([{"Price": None, "city": "Rome", "size": "1.5"}])
     assert unseen[0].tolist() == [data["normalise"][0, 0].item(), 0, 0, 0, 0, 0, 0]
     with refused("no column 'price'"):
-        data.transform({"city": ["Rome"], "size": [1]})
+        data.transform({"size": [1]})
 
 
 def test_korean_code_page():
@@ -159,8 +160,8 @@ def test_what_is_unclear_names_the_setting_that_settles_it(content, message, set
 
 
 def test_broken_rows_are_rejected_by_line():
-    found = read("a,b,kind\n1,2,x\n3,4\n5,6,y,7\n8,9,\n1,1,z\n")
-    assert len(found) == 2
+    found = read("a,b,kind\n1,2,x\n3,4\n5,6,y,7\n8,9,\n1,1,z\n2,2,z\n")
+    assert len(found) == 3
     assert [(row["id"], row["reason"]) for row in found.summary["rejected"]] == [
         ("t.csv, line 3", "the header has 3 cells, but this line has 2"),
         ("t.csv, line 4", "the header has 3 cells, but this line has 4"),
