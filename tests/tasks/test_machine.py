@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.tasks import machine
 from tests.helpers import refused
 
 GIB = 2**30
@@ -61,6 +60,8 @@ def test_a_cuda_device_that_is_counted_but_does_not_start(run, monkeypatch, is_a
     ],
 )
 def test_limits_under_both_versions_of_cgroups(monkeypatch, own, files, expected):
+    from tensorprep.tasks import machine  # no public name shows these numbers
+
     texts = {f"/sys/fs/cgroup/{name}": f"{text}\n" for name, text in files.items()}
     texts["/proc/self/cgroup"] = own
 

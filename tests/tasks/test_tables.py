@@ -124,7 +124,7 @@ def test_the_clean_files_values(run):
         unseen = data.transform([{"Price": None, "city": "Rome", "size": "1.5"}])
     assert unseen[0].tolist() == [data["normalise"][0, 0].item(), 0, 0, 0, 0, 0, 0]
     with refused("no column 'price'"):
-        data.transform({"size": [1]})
+        data.transform({"city": ["Köln"], "size": [1]})
 
 
 def test_korean_code_page():
