@@ -18,10 +18,11 @@ from tensorprep.storage.records import RunRecord
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Values
 from tensorprep.storage.version import SPLITS
+from tensorprep.tasks.loaders.callers import rank_and_ranks
+from tensorprep.tasks.loaders.datamodule import as_datamodule
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.loader import Loader
-from tensorprep.tasks.loaders.locality import Locality
-from tensorprep.tasks.loaders.sampler import EpochSampler
+from tensorprep.tasks.loaders.sampler import EpochSampler, RankSampler
 from tensorprep.tasks.sources.scan import sample_keys
 from tensorprep.tasks.sources.texts import clean_text
 from tensorprep.tasks.steps.node import Node
@@ -140,23 +141,14 @@ class Data:
 
         shuffle = options.pop("shuffle", None)
         shuffle = is_training and settings["shuffle"] if shuffle is None else bool(shuffle)
-        rank, ranks = _rank_and_ranks() if shard else (0, 1)
         if shuffle and options.get("generator") is not None:
-            if balanced or ranks > 1:
+            if balanced or (shard and rank_and_ranks()[1] > 1):
                 raise UsageError("Balanced and sharded orders need `seed=`, not `generator=`.")
             return Loader(dataset, shuffle=True, **options)
         seed = settings["seed"] if seed is None else seed
         classes = self._classes_of(split) if balanced else None
-        options["sampler"] = EpochSampler(
-            len(dataset),
-            shuffle,
-            seed,
-            classes,
-            rank,
-            ranks,
-            is_training,
-            locality=Locality(dataset, ranks),
-        )
+        sampler = RankSampler if shard else EpochSampler
+        options["sampler"] = sampler(dataset, shuffle, seed, classes, pad=is_training)
         return Loader(dataset, **options)
 
     def loaders(
@@ -176,6 +168,10 @@ class Data:
             split: self.loader(split, column, **options if split == "train" else shared)
             for split in self._version.rows.split_counts()
         }
+
+    def datamodule(self, column: str | Sequence[str] | None = None, **options: Any) -> Any:
+        """`loaders`, with the same arguments, as a LightningDataModule."""
+        return as_datamodule(self.loaders(column, **options))
 
     def _one_column(self, purpose: str) -> str:
         column = self._run.loaders["column"]
@@ -235,9 +231,3 @@ class _Row(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"<row {self['id']!r} with {', '.join(self)}>"
-
-
-def _rank_and_ranks() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return 0, 1

@@ -1,6 +1,7 @@
 """A torch Dataset of (input, target) over some rows of a version."""
 
 import operator
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -35,9 +36,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         self._is_dict = isinstance(columns, list)
         self._columns = columns if isinstance(columns, list) else [columns]
         self._rows, self._labels, self.transform = rows, labels[rows], transform
-        self._epoch = torch.zeros((), dtype=torch.int64)
-        if any(column.epochs for column in self._columns):
-            self._epoch.share_memory_()  # so that persistent workers see each new epoch
+        self._own_epoch()
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -68,7 +67,14 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         return [everything[row] for row in self._rows.tolist()]
 
     def set_epoch(self, epoch: int) -> None:
+        if self._owner != os.getpid():  # or ranks that one process started would share it
+            self._own_epoch()
         self._epoch.fill_(epoch)
+
+    def _own_epoch(self) -> None:
+        self._epoch, self._owner = torch.zeros((), dtype=torch.int64), os.getpid()
+        if any(column.epochs for column in self._columns):
+            self._epoch.share_memory_()  # so that persistent workers see each new epoch
 
     def _read(self, indices: Positions) -> tuple[Inputs, Tensor]:
         """A whole batch as it is stored; `_finish` completes its inputs."""

@@ -1,8 +1,11 @@
 """A DataLoader that reads whole batches, and knows where it is in its epochs."""
 
+import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,8 +18,13 @@ from torch.utils.data import DataLoader, default_collate
 from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Positions, digest
 from tensorprep.storage.tensor_files import File, load, save
+from tensorprep.tasks.loaders.accelerated import AdaptedInPrepare, batches_to_deal
+from tensorprep.tasks.loaders.callers import rank_and_ranks, running_trainer
+from tensorprep.tasks.loaders.casting import cast, casting
 from tensorprep.tasks.loaders.dataset import JoinedBatches, RowDataset, WholeBatches
 from tensorprep.tasks.loaders.locality import fetched_ahead
+from tensorprep.tasks.loaders.own_order import catch_up, is_unseeded, sampler_of, would_start_over
+from tensorprep.tasks.loaders.place import Place
 from tensorprep.tasks.loaders.sampler import EpochSampler
 
 _PASSED_ON = (
@@ -32,9 +40,13 @@ class _Draws:
         self._sampler = sampler
         self.is_ours, self.skip = isinstance(sampler, _Slices), 0
         self.pending: deque[Any] = deque()
+        self.catch_up: Callable[[Iterable[Any]], None] | None = None
 
     def __iter__(self) -> Iterator[Any]:
         self.pending.clear()
+        if self.catch_up:
+            self.catch_up(self._sampler)
+            self.catch_up = None
         for draw in islice(self._sampler, self.skip, None):
             self.pending.append(draw)
             yield draw
@@ -43,12 +55,13 @@ class _Draws:
 class _Slices:
     """The loader's own order in batches, without a Python number for each row."""
 
-    def __init__(self, sampler: EpochSampler, size: int, count: int) -> None:
-        self._sampler, self._size, self._count = sampler, size, count
+    def __init__(self, sampler: EpochSampler, size: int, drop_last: bool) -> None:
+        self._sampler, self._size, self._drop_last = sampler, size, drop_last
 
     def __iter__(self) -> Iterator[Positions]:
         order, size = self._sampler.order(), self._size
-        return (order[start : start + size] for start in range(0, self._count * size, size))
+        end = len(order) - (len(order) % size if self._drop_last else 0)
+        return (order[start : start + size] for start in range(0, end, size))
 
 
 class Loader(DataLoader[Any]):
@@ -56,6 +69,10 @@ class Loader(DataLoader[Any]):
 
     The batches come from a second stock loader, which can skip the detour through samples.
     """
+
+    dtype: torch.dtype | None
+    batch_sampler = AdaptedInPrepare(batches_to_deal)
+    collate_fn = AdaptedInPrepare(lambda loader, collate: casting(collate, loader.dtype))
 
     def __init__(
         self,
@@ -66,47 +83,37 @@ class Loader(DataLoader[Any]):
         **options: Any,
     ) -> None:
         super().__init__(dataset, *arguments, **options)
-        self.device, self.dtype, self.epoch = device, dtype, 0
-        self._rows = dataset
-        self._batches_done = self._resume_at = 0
+        self.device, self.dtype = device, dtype
+        self._rows, self._row_sampler = dataset, sampler_of(self.sampler, self.batch_sampler)
+        self._place = Place(self._row_sampler)
         self._last: tuple[Any, Any, int, int] | None = None  # batch, draw, epoch and index
         self._joined: JoinedBatches | None = None
         self._persistent: tuple[DataLoader[Any], _Draws] | None = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # Loops written for a DistributedSampler, Lightning's too, tell the sampler.
-        asked = self.sampler.asked_epoch if isinstance(self.sampler, EpochSampler) else None
-        self.set_epoch(self.epoch if asked is None else asked)
-        engine, draws = self._persistent or self._engine()
-        if self.persistent_workers:
-            self._persistent = engine, draws
-        draws.skip = self._batches_done = self._resume_at
-        self._resume_at = 0
-        is_unfinished = isinstance(engine.dataset, WholeBatches) and self.device is not None
-        batches: Iterator[Any]
-        if draws.is_ours and not (self.num_workers or self.pin_memory):  # torch has nothing to do
-            if self._joined is None or self._joined._finish == is_unfinished:
-                self._joined = JoinedBatches(self._rows, finish=not is_unfinished)
-            batches = map(self._joined.__getitems__, draws)
-        else:
-            batches = iter(engine)
-        if self._rows._store.catalog.is_remote and isinstance(self.sampler, EpochSampler):
-            size = self.batch_size or 1
-            order = self.sampler.order()[draws.skip * size :]
-            batches = fetched_ahead(self._rows, order, size, self.epoch, batches)
-        return self._one_pass(batches, draws, self.epoch, draws.skip, is_unfinished)
+        self._place.rewind()
+        return self._one_pass()
+
+    @property
+    def epoch(self) -> int:
+        return self._place.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order, and the augmented rows, of the next pass."""
-        if epoch != self.epoch:
-            self.epoch, self._batches_done, self._resume_at = epoch, 0, 0
+        self._place.move_to(epoch)
         self._rows.set_epoch(epoch)
-        if isinstance(self.sampler, EpochSampler):
-            self.sampler.epoch, self.sampler.asked_epoch = epoch, None
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, for `load_state_dict` to go on from the next batch."""
-        return {"epoch": self.epoch, "batches": self._batches_done, "order": self._order()}
+        epoch, batches = self.epoch, self._place.batches_done
+        with suppress(TypeError):  # a user's sampler need have no length
+            if batches and batches == len(self):
+                epoch, batches = epoch + 1, 0
+        return {"epoch": epoch, "batches": batches, "order": self._order()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for setting, value in self._order().items():
@@ -115,8 +122,15 @@ class Loader(DataLoader[Any]):
                     f"The state was saved with {setting} {state['order'][setting]}, but this "
                     f"loader has {value}. Match it, or start an epoch afresh with set_epoch()."
                 )
-        self.set_epoch(state["epoch"])
-        self._batches_done = self._resume_at = state["batches"]
+        if state["batches"] and (is_unseeded(self._row_sampler) or not self.in_order):
+            warnings.warn(
+                "The order of the interrupted epoch cannot be had again, so the rest of it repeats "
+                "some rows and misses others. Give the sampler a seeded `generator`, and keep "
+                "`in_order=True`.",
+                stacklevel=2,
+            )
+        self._place.restore(state["epoch"], state["batches"])
+        self._rows.set_epoch(self.epoch)
 
     def capture(self, file: File) -> None:
         """Save the batch that was given last, with its rows' ids and its place in the epoch."""
@@ -139,20 +153,19 @@ class Loader(DataLoader[Any]):
         return inputs if targets is None else [inputs, targets]
 
     def _order(self) -> dict[str, Any]:
+        """The settings that a saved place in an epoch holds for."""
         sampler = self.sampler
-        if not isinstance(sampler, EpochSampler) or not self.in_order:
-            raise UsageError(
-                "Only the loader's own order can be resumed. Use `seed=` in place of `sampler`, "
-                "`batch_sampler`, `generator` and `in_order=False`."
-            )
+        settings = {"version": self._rows.version, "batch_size": self.batch_size}
+        if not isinstance(sampler, EpochSampler):
+            return settings | {"seed": None, "rows": len(self._rows), "ranks": rank_and_ranks()[1]}
         # A shard-aware order also depends on the cache's size, and on what gc has merged.
-        shards = sampler.shuffle and sampler.locality and sampler.locality.shards(0)
-        return {
-            "version": self._rows.version,
-            "shards": digest(shards[1], shards[0]) if shards else None,
-            "balanced": sampler.classes is not None,
-            "batch_size": self.batch_size,
-        } | {name: getattr(sampler, name) for name in ("rows", "shuffle", "seed", "ranks")}
+        shards = sampler.shards(0, sampler.ranks)
+        return (
+            settings
+            | {name: getattr(sampler, name) for name in ("seed", "rows", "ranks", "shuffle")}
+            | {"balanced": sampler.classes is not None}
+            | {"shards": digest(shards[1], shards[0]) if shards else None}
+        )
 
     def _engine(self) -> tuple[DataLoader[Any], _Draws]:
         options = {name: getattr(self, name) for name in _PASSED_ON if hasattr(self, name)}
@@ -166,38 +179,55 @@ class Loader(DataLoader[Any]):
         # With a device, uint8 travels there and is normalised on arrival.
         batches = WholeBatches(self._rows, finish=self.device is None)
         options["collate_fn"] = list
-        if type(self.sampler) is EpochSampler and self.batch_size:
-            draws = _Draws(_Slices(self.sampler, self.batch_size, len(self)))
+        if isinstance(self.sampler, EpochSampler) and self.batch_size:
+            draws = _Draws(_Slices(self.sampler, self.batch_size, self.drop_last))
         return DataLoader(batches, batch_sampler=draws, **options), draws
 
-    def _one_pass(
-        self, batches: Iterator[Any], draws: _Draws, epoch: int, done: int, is_unfinished: bool
-    ) -> Iterator[Any]:
+    def _start(self) -> tuple[Iterator[Any], _Draws, bool]:
+        """The batches of a pass, its draws, and whether its inputs have yet to be finished."""
+        self._place.start_pass()
+        self._rows.set_epoch(self.epoch)
+        engine, draws = (self._iterator is not None and self._persistent) or self._engine()
+        if self.persistent_workers:
+            self._persistent = engine, draws
+        if (self._place.is_restored or running_trainer()) and would_start_over(self._row_sampler):
+            draws.catch_up = partial(catch_up, self, epochs=self.epoch)
+        draws.skip = self._place.batches_done
+        is_unfinished = isinstance(engine.dataset, WholeBatches) and self.device is not None
+        batches: Iterator[Any]
+        if draws.is_ours and not (self.num_workers or self.pin_memory):  # torch has nothing to do
+            if self._joined is None or self._joined._finish == is_unfinished:
+                self._joined = JoinedBatches(self._rows, finish=not is_unfinished)
+            batches = map(self._joined.__getitems__, draws)
+        else:
+            batches = iter(engine)
+            self._iterator = engine._iterator  # where Lightning looks for workers to stop
+        if self._rows._store.catalog.is_remote and isinstance(self.sampler, EpochSampler):
+            size = self.batch_size or 1
+            order = self.sampler.order()[draws.skip * size :]
+            batches = fetched_ahead(self._rows, order, size, self.epoch, batches)
+        return batches, draws, is_unfinished
+
+    def _one_pass(self) -> Iterator[Any]:
+        # Not before the first batch is asked for: Lightning tells the epoch after `iter()`.
+        batches, draws, is_unfinished = self._start()
+        place, epoch = self._place, self.epoch
         # A loop that counts its steps never asks past the last batch; a peek asks for just one.
         last = len(self) if isinstance(self.sampler, EpochSampler) and len(self) > 1 else None
-        for number, batch in enumerate(batches, done + 1):
+        for number, batch in enumerate(batches, draws.skip + 1):
             batch = self._deliver(batch, is_unfinished)
             self._last = batch, draws.pending.popleft(), epoch, number - 1
-            self.epoch, self._batches_done = (epoch + 1, 0) if number == last else (epoch, number)
+            place.epoch, place.batches_done = (epoch + 1, 0) if number == last else (epoch, number)
             yield batch
-        if self.epoch == epoch:
-            self.epoch, self._batches_done = epoch + 1, 0
+        if place.epoch == epoch:
+            place.epoch, place.batches_done = epoch + 1, 0
 
     def _deliver(self, batch: Any, is_unfinished: bool) -> Any:
         if self.device is not None:
             batch = tree_map_only(Tensor, self._to_device, batch)
         if is_unfinished:
             batch[0] = self._rows._finish(batch[0])
-        if self.dtype is None:
-            return batch
-        if isinstance(batch, list | tuple) and len(batch) == 2:  # targets keep their type
-            return [tree_map_only(Tensor, self._to_dtype, batch[0]), batch[1]]
-        return tree_map_only(
-            Tensor, lambda t: self._to_dtype(t) if t.is_floating_point() else t, batch
-        )
+        return cast(batch, self.dtype)
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=self.pin_memory)
-
-    def _to_dtype(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype)

@@ -5,23 +5,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from torch.utils.data import Sampler
+from torch.utils.data import DistributedSampler, Sampler
 
 from tensorprep.storage.keys import Positions, scramble
+from tensorprep.tasks.loaders.callers import rank_and_ranks
+from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.locality import Locality
 
 
 @dataclass(eq=False)
 class EpochSampler(Sampler[int]):
-    rows: int
+    """Gives all rows. Lightning and Accelerate share them out as they do any sampler's."""
+
+    dataset: RowDataset
     shuffle: bool
     seed: int
     classes: Positions | None = None  # each row's class, to draw all classes equally often
-    rank: int = 0
-    ranks: int = 1
     pad: bool = False  # repeat a few rows, so that every rank takes as many steps
     epoch: int = 0
-    locality: Locality | None = None
     asked_epoch: int | None = None  # by someone other than its loader
 
     def __len__(self) -> int:
@@ -31,20 +32,57 @@ class EpochSampler(Sampler[int]):
         own: list[int] = self.order().tolist()
         return iter(own)
 
-    def order(self) -> Positions:
-        order = np.arange(self.rows) if self.classes is None else self._balanced(self.classes)
-        if self.shuffle and self.locality and (shards := self.locality.shards(self.epoch)):
-            return self._by_shard(order, *shards)
-        if self.shuffle:
-            order = order[self._permutation(self.rows, "order")]
-        return np.resize(order, self._total)[self.rank :: self.ranks]
+    @property
+    def rows(self) -> int:
+        return len(self.dataset)
+
+    @property
+    def rank(self) -> int:
+        return 0
+
+    @property
+    def ranks(self) -> int:
+        return 1
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = self.asked_epoch = epoch
 
+    def order(self) -> Positions:
+        """This rank's rows."""
+        owners = np.arange(self._total) % self.ranks
+        return self._shares(owners, self.ranks, [self.rank])[0]
+
+    def order_of_all(self, batch_size: int) -> Positions:
+        """The rows of all ranks, for a framework that deals out batches to them in turn."""
+        ranks = rank_and_ranks()[1]
+        owners = np.arange(self.rows) // batch_size % ranks
+        order = np.empty(self.rows, np.int64)
+        order[np.argsort(owners, kind="stable")] = np.hstack(
+            self._shares(owners, ranks, list(range(ranks)))
+        )
+        return order
+
+    def shards(self, epoch: int, ranks: int) -> tuple[Positions, int] | None:
+        """What `Locality` tells, if the order depends on it."""
+        return Locality(self.dataset, ranks).shards(epoch) if self.shuffle else None
+
     @property
     def _total(self) -> int:
         return math.ceil(self.rows / self.ranks) * self.ranks if self.pad else self.rows
+
+    def _shares(self, owners: Positions, ranks: int, wanted: list[int]) -> list[Positions]:
+        """The rows of the wanted ranks, given the rank that takes each draw of the epoch."""
+        draws = np.arange(self.rows) if self.classes is None else self._balanced(self.classes)
+        if shards := self.shards(self.epoch, ranks):
+            if ranks > 1:  # a stretch of rows each, whatever layout each rank has seen
+                shift = int(self._permutation(self.rows, "stretch")[0])
+                draws = np.resize(np.roll(np.sort(draws), shift), len(owners))
+                owners = np.sort(owners)
+            return [self._by_shard(draws[owners == rank], *shards) for rank in wanted]
+        if self.shuffle:
+            draws = draws[self._permutation(self.rows, "order")]
+        draws = np.resize(draws, len(owners))
+        return [draws[owners == rank] for rank in wanted]
 
     def _permutation(self, length: int, purpose: str) -> Positions:
         numbers = np.arange(length, dtype=np.uint64)
@@ -52,12 +90,6 @@ class EpochSampler(Sampler[int]):
 
     def _by_shard(self, draws: Positions, files: Positions, at_once: int) -> Positions:
         """Shuffle the artifacts, and then the rows of a few at a time."""
-        if self.ranks > 1:  # a stretch of rows each, whatever layout each rank has seen
-            shift = int(self._permutation(self.rows, "stretch")[0])
-            start = sum(len(range(rank, self._total, self.ranks)) for rank in range(self.rank))
-            draws = np.resize(np.roll(np.sort(draws), shift), self._total)[
-                start : start + len(self)
-            ]
         draws = draws[self._permutation(len(draws), "order")]
         used, own = np.unique(files[draws], return_inverse=True)
         turns = self._permutation(len(used), "shards") // at_once
@@ -71,3 +103,24 @@ class EpochSampler(Sampler[int]):
         rounds, turns = np.divmod(np.arange(self.rows), len(sizes))
         turns = self._permutation(len(sizes), "turns")[turns]
         return np.asarray(by_class[(np.cumsum(sizes) - sizes)[turns] + rounds % sizes[turns]])
+
+
+class RankSampler(EpochSampler, DistributedSampler[int]):  # type: ignore[misc]
+    """Gives this rank's rows. Lightning shares out again all but a DistributedSampler's.
+
+    The rank is looked up at each use, since a loader is often made before the process group.
+    """
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return rank_and_ranks()[0]
+
+    @property
+    def ranks(self) -> int:
+        return rank_and_ranks()[1]
+
+    # What libraries read of a DistributedSampler.
+    num_replicas = ranks
+    num_samples = property(len)
+    total_size = EpochSampler._total
+    drop_last = False

@@ -1,0 +1,50 @@
+"""Which training framework is using a loader at this moment.
+
+Lightning and Accelerate treat a loader as a stock one, and have no hook that tells it who they are.
+So it looks for them among its callers, which needs neither to be imported or installed.
+"""
+
+import inspect
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+
+
+def rank_and_ranks() -> tuple[int, int]:
+    """Among the processes that share the rows."""
+    if trainer := running_trainer():  # it may use just one process of a group
+        sharing = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        return sharing["rank"], sharing["num_replicas"]
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def running_trainer() -> Any:
+    """Lightning's Trainer, or None."""
+    return _caller_in("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+
+
+def running_accelerator() -> Any:
+    """The Accelerator that is preparing, saving or loading, or None."""
+    return _caller_in("accelerate.accelerator")
+
+
+def is_being_prepared() -> bool:
+    """By Accelerate."""
+    frames = _frames_in("accelerate.data_loader")
+    return any(frame.f_code.co_name == "prepare_data_loader" for frame in frames)
+
+
+def _caller_in(*modules: str) -> Any:
+    methods = (frame for frame in _frames_in(*modules) if "self" in frame.f_code.co_varnames)
+    return next((frame.f_locals["self"] for frame in methods), None)
+
+
+def _frames_in(*modules: str) -> list[FrameType]:
+    found, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") in modules:
+            found.append(frame)
+    return found

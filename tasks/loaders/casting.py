@@ -1,0 +1,26 @@
+"""A loader's `dtype`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+
+def cast(batch: Any, dtype: torch.dtype | None) -> Any:
+    if dtype is None:
+        return batch
+    if isinstance(batch, list | tuple) and len(batch) == 2:  # targets keep their type
+        return [tree_map_only(Tensor, lambda t: t.to(dtype), batch[0]), batch[1]]
+    return tree_map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, batch)
+
+
+def casting(collate: Callable[[Any], Any], dtype: torch.dtype | None) -> Callable[[Any], Any]:
+    """A collate function that also casts, and that can be sent to a worker."""
+    return collate if dtype is None else partial(_collate_and_cast, collate, dtype)
+
+
+def _collate_and_cast(collate: Callable[[Any], Any], dtype: torch.dtype, samples: Any) -> Any:
+    return cast(collate(samples), dtype)

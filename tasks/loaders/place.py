@@ -1,0 +1,66 @@
+"""Where a loader is in its epochs, and who gets to say which one comes next."""
+
+from typing import Any
+
+from tensorprep.tasks.loaders.callers import running_trainer
+from tensorprep.tasks.loaders.own_order import tell_epoch
+from tensorprep.tasks.loaders.sampler import EpochSampler
+
+
+class Place:
+    """Moves on with each complete pass, unless an epoch has been asked for since the last."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self.epoch = self.batches_done = 0
+        self.is_restored = False
+        self._resume_at = 0
+        self._seen_outside: int | None = None
+
+    def move_to(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.epoch, self.batches_done, self._resume_at = epoch, 0, 0
+        self._seen_outside = self._outside_epoch()
+        if isinstance(self._sampler, EpochSampler):
+            self._sampler.epoch, self._sampler.asked_epoch = epoch, None
+
+    def restore(self, epoch: int, batches_done: int) -> None:
+        self.move_to(epoch)
+        self.batches_done = self._resume_at = batches_done
+        self.is_restored = True
+
+    def rewind(self) -> None:
+        """To the batch that a new pass starts at."""
+        if self._knows_better_than(running_trainer()):
+            self._resume_at = self.batches_done
+        self.batches_done = self._resume_at
+
+    def start_pass(self) -> None:
+        asked = self._asked_epoch()
+        self.move_to(self.epoch if asked is None else asked)
+        self.batches_done, self._resume_at = self._resume_at, 0
+
+    def _asked_epoch(self) -> int | None:
+        """Loops written for a DistributedSampler, Lightning's too, tell only the sampler."""
+        if self._knows_better_than(trainer := running_trainer()):
+            is_finished: bool = self._resume_at >= trainer.num_training_batches
+            tell_epoch(self._sampler, epoch := self.epoch + is_finished)
+            return epoch
+        if isinstance(self._sampler, EpochSampler):
+            return self._sampler.asked_epoch
+        outside = self._outside_epoch()
+        return None if outside == self._seen_outside else outside
+
+    def _outside_epoch(self) -> int | None:
+        """What there is to go by with a user's sampler, which passes nothing on."""
+        if trainer := running_trainer():
+            return int(trainer.current_epoch)
+        epoch = getattr(self._sampler, "epoch", None)
+        return epoch if isinstance(epoch, int) and hasattr(self._sampler, "set_epoch") else None
+
+    def _knows_better_than(self, trainer: Any) -> bool:
+        """Resumed under `max_steps`, Lightning counts an epoch that has few batches or none.
+
+        Its count is then ignored, and each pass goes on from where the last one stopped.
+        """
+        return self.is_restored and trainer is not None and trainer.max_steps != -1
