@@ -176,7 +176,7 @@ def accelerate_fit(data, case, folder, **configuration):
         for epoch in range(first_epoch, EPOCHS):
             is_partial = skipped and epoch == first_epoch
             batches = accelerator.skip_first_batches(train, skipped) if is_partial else train
-            for inputs, _ in batches:
+            for inputs, _ in filter(None, batches):  # older versions give None for no batches
                 seen["train"].append(inputs)
                 if epoch == 1:
                     accelerator.save_state(f"{prefix}batch-{done + len(seen['train'])}")

@@ -63,7 +63,7 @@ class _AllBatches:
     def __init__(self, loader: "Loader", batches: Any) -> None:
         self._loader, self._batches = loader, batches
         self._is_behind = would_start_over(loader._row_sampler)
-        self.forget_passes()
+        self.start_at(0)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_running": None}
@@ -97,7 +97,8 @@ class _AllBatches:
             return self._loader.epoch + bool(running.end_of_dataloader)
         return self._uncounted.get(prepared.iteration) or int(prepared.iteration)
 
-    def forget_passes(self) -> None:
+    def start_at(self, epoch: int) -> None:
+        self._first_epoch = epoch
         # Weakly, since workers that are freed as part of a cycle take seconds to stop.
         self._running: ref[Any] | None = None
         # The prepared loader does not count a pass by the copy that `skip_first_batches` makes.
@@ -105,10 +106,12 @@ class _AllBatches:
 
     def _follow(self, running: Any) -> None:
         """Accelerate tells its epoch to the sampler or to the dataset, but both need it."""
-        count = running.iteration
+        is_copy = hasattr(running.batch_sampler, "skip_batches")
+        # In older versions of Accelerate, a copy counts from 0 again.
+        count = running.iteration or (self._first_epoch if is_copy else 0)
         epoch = self._uncounted.get(count, count)
-        is_copy = hasattr(running.batch_sampler, "skip_batches") and len(running) > 0
-        self._running, self._uncounted = ref(running), {count: epoch + 1} if is_copy else {}
+        self._running = ref(running)
+        self._uncounted = {count: epoch + 1} if is_copy and len(running) else {}
         running.set_epoch(epoch)
         self._loader.set_epoch(epoch)
         tell_epoch(getattr(self._batches, "sampler", self._batches), epoch)
@@ -148,4 +151,4 @@ def _load_epochs(models: Any, folder: str) -> None:
     for number, prepared, batches in _ours(running_accelerator()):
         if number in epochs:
             prepared.set_epoch(epochs[number])
-            batches.forget_passes()
+            batches.start_at(epochs[number])
