@@ -17,6 +17,7 @@ import lightning
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.utils import compare_versions
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils import data as td
 
@@ -176,7 +177,7 @@ def accelerate_fit(data, case, folder, **configuration):
         for epoch in range(first_epoch, EPOCHS):
             is_partial = skipped and epoch == first_epoch
             batches = accelerator.skip_first_batches(train, skipped) if is_partial else train
-            for inputs, _ in filter(None, batches):  # older versions give None for no batches
+            for inputs, _ in batches:
                 seen["train"].append(inputs)
                 if epoch == 1:
                     accelerator.save_state(f"{prefix}batch-{done + len(seen['train'])}")
@@ -200,7 +201,8 @@ def accelerate_fit(data, case, folder, **configuration):
     ]
     if "dispatch_batches" in configuration:  # then Accelerate skips too few, of any loader
         starts = starts[1:3]
-    if case == "plain" and not configuration:
+    # Older versions crash on any loader that has no batches left.
+    if case == "plain" and not configuration and compare_versions("accelerate", ">=", "1.16"):
         starts.append((f"batch-{2 * steps}", 1, steps))
     return whole, {start: fit(*start) for start in starts}
 
