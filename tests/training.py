@@ -245,8 +245,8 @@ def tested_on_one_rank(data):
     return model.seen
 
 
-# Without a framework, ranks share out neither a user's order nor one with `shard=False`.
-SHARDED = ("plain", "made before the group", "persistent workers", "balanced")
+# Without a framework, ranks share out only a loader's own order, if it was made in their group.
+SHARDED = ("plain", "persistent workers", "balanced")
 FITS = {
     **{f"torch, {case}": partial(torch_fit, case=case) for case in OPTIONS},
     **{f"lightning, {case}": partial(lightning_fit, case=case) for case in OPTIONS},

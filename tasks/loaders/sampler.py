@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from torch.utils.data import DistributedSampler, Sampler
 
 from tensorprep.storage.keys import Positions, scramble
-from tensorprep.tasks.loaders.callers import rank_and_ranks
+from tensorprep.tasks.loaders.callers import rank_and_ranks, running_trainer
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.locality import Locality
 
@@ -24,6 +25,7 @@ class EpochSampler(Sampler[int]):
     pad: bool = False  # repeat a few rows, so that every rank takes as many steps
     epoch: int = 0
     asked_epoch: int | None = None  # by someone other than its loader
+    _localities: dict[int, Locality] = field(default_factory=dict, repr=False)  # by number of ranks
 
     def __len__(self) -> int:
         return len(range(self.rank, self._total, self.ranks))
@@ -64,7 +66,11 @@ class EpochSampler(Sampler[int]):
 
     def shards(self, epoch: int, ranks: int) -> tuple[Positions, int] | None:
         """What `Locality` tells, if the order depends on it."""
-        return Locality(self.dataset, ranks).shards(epoch) if self.shuffle else None
+        if not self.shuffle:
+            return None
+        if ranks not in self._localities:
+            self._localities[ranks] = Locality(self.dataset, ranks)
+        return self._localities[ranks].shards(epoch)
 
     @property
     def _total(self) -> int:
@@ -108,16 +114,24 @@ class EpochSampler(Sampler[int]):
 class RankSampler(EpochSampler, DistributedSampler[int]):  # type: ignore[misc]
     """Gives this rank's rows. Lightning shares out again all but a DistributedSampler's.
 
-    The rank is looked up at each use, since a loader is often made before the process group.
+    The ranks are those of the group that it was made in, or of the Trainer that is using it.
     """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._made_in = rank_and_ranks()
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return rank_and_ranks()[0]
+        return self._share[0]
 
     @property
     def ranks(self) -> int:
-        return rank_and_ranks()[1]
+        return self._share[1]
+
+    @property
+    def _share(self) -> tuple[int, int]:
+        return rank_and_ranks() if running_trainer() else self._made_in
 
     # What libraries read of a DistributedSampler.
     num_replicas = ranks

@@ -5,6 +5,7 @@ import threading
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -90,9 +91,12 @@ def test_an_epoch_from_a_cache_of_a_quarter(run, s3, bucket, tmp_path, monkeypat
     assert torch.equal(tp.open("data", store=bucket)["same"][seen], inputs[seen])
 
     def share(rank):
-        return replace(loader.sampler, rank=rank, ranks=3, pad=False).order().tolist()
+        group = {"is_initialized": lambda: True, "get_rank": lambda: rank}
+        with patch.multiple("torch.distributed", **group, get_world_size=lambda: 3):
+            return list(tp.open("data", store=bucket).loader("train").sampler)
 
-    assert sorted(share(0) + share(1) + share(2)) == list(range(5120))
+    shares = share(0) + share(1) + share(2)
+    assert (len(shares), set(shares)) == (5121, set(range(5120)))
 
 
 def test_throttling_and_dropped_connections_are_retried(run, s3, bucket, photos):
