@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorprep.storage.keys import as_keys, find
 from tensorprep.storage.writer import Origin, RowWriter, write_params
+from tensorprep.tasks.numerics import standard_numerics
 from tensorprep.tasks.producer import Producer
 from tensorprep.tasks.steps.engines import Calibration
 from tensorprep.tasks.steps.node import Node
@@ -75,7 +76,8 @@ def _fitter(context: Context, node: Node) -> Calibration | TableFit | Moments:
 def _accounted(context: Context, node: Node) -> Iterator[None]:
     started = time.monotonic()
     try:
-        yield
+        with standard_numerics():
+            yield
     finally:
         context.ledger.seconds[node.name] += time.monotonic() - started
         context.ledger.remember_rejections()

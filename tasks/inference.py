@@ -19,6 +19,7 @@ from tensorprep.storage.version import NO_EPOCH, NO_LABEL
 from tensorprep.tasks.code.modules import import_reference
 from tensorprep.tasks.code.own_code import OwnCode
 from tensorprep.tasks.devices import choose_device
+from tensorprep.tasks.numerics import standard_numerics
 from tensorprep.tasks.sources.arrays import as_array, dtype_of
 from tensorprep.tasks.sources.scan import Samples, sample_keys
 from tensorprep.tasks.sources.spec import SourceSpec
@@ -33,6 +34,7 @@ from tensorprep.tasks.steps.operations import operation
 _BATCH_ROWS = 256
 
 
+@standard_numerics()
 def apply_steps(
     store: Store, node: Node, code: Mapping[str, Any], given: Any, device: str
 ) -> Values:

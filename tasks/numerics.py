@@ -1,0 +1,67 @@
+"""Keep the caller's torch settings, which no key covers, out of computed values."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+_lock = threading.Lock()
+_restore = ExitStack()
+_users = 0
+
+
+@contextmanager
+def standard_numerics() -> Iterator[None]:
+    """float32 by default and in full, on the CPU by default, and no autocast.
+
+    The first two belong to the whole process, so the last thread to leave restores them.
+    """
+    global _users
+    with ExitStack() as stack:
+        with _lock:
+            if not _users:
+                _restore.enter_context(_full_float32())
+            _users += 1
+            stack.callback(_leave)
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        if torch.get_default_device().type != "cpu":  # entering it slows every operation
+            stack.enter_context(torch.device("cpu"))
+        yield
+
+
+def _leave() -> None:
+    global _users
+    with _lock:
+        _users -= 1
+        if not _users:
+            _restore.close()
+
+
+@contextmanager
+def _full_float32() -> Iterator[None]:
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    kernels = backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn
+    with ExitStack() as undo:
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        for kernel in kernels:
+            undo.callback(_put_back, kernel, kernel.fp32_precision)
+        # torch's older switches must agree with those above, and cannot be read unless they do.
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        for kernel in kernels:
+            kernel.fp32_precision = "ieee"
+        torch.set_default_dtype(torch.float32)
+        yield
+
+
+def _put_back(kernel: Any, precision: str) -> None:
+    kernel.fp32_precision = "none"  # it may only have followed its backend's setting
+    if kernel.fp32_precision != precision:
+        kernel.fp32_precision = precision
