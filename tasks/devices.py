@@ -18,6 +18,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _streams = threading.local()
+_mps_turn = threading.RLock()
 
 
 def choose_device(name: str) -> torch.device:
@@ -42,11 +43,15 @@ def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From pinned memory, a copy to a GPU runs beside another stream's computing."""
     if device.type == "cuda" and values.device.type == "cpu":
         return values.pin_memory().to(device, non_blocking=True)
+    if device.type == "mps" and values.dtype == torch.float64:  # which it lacks
+        values = values.float()
     return values.to(device)
 
 
 def own_stream(device: torch.device) -> AbstractContextManager[Any]:
     """This thread's CUDA stream, behind whatever put the model on the device."""
+    if device.type == "mps":  # it has one stream, which only one thread may use at a time
+        return _mps_turn
     if device.type != "cuda":
         return nullcontext()
     streams = vars(_streams)
