@@ -1,5 +1,6 @@
 """Settle every default of a pipeline's steps, which gives each step its key."""
 
+import math
 import os
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -9,7 +10,8 @@ from typing import Any
 from tensorprep.errors import UsageError, missing_extra, suggest
 from tensorprep.flows.job import Job
 from tensorprep.flows.own_steps import augment_fields, custom_fields, own_network
-from tensorprep.tasks.models.card import Card, describe
+from tensorprep.tasks.models.card import Card
+from tensorprep.tasks.models.describe import describe
 from tensorprep.tasks.models.inputs import side_or_pair
 from tensorprep.tasks.steps.forms import loaded_form, row_bytes
 from tensorprep.tasks.steps.node import Node
@@ -109,17 +111,21 @@ class _Builder:
         default = DEFAULT_TEXT_MODEL if is_text else DEFAULT_IMAGE_MODEL
         if self._scan.modality == "table":
             raise UsageError("A model cannot embed a table's numbers. Name a column with --text.")
-        card = describe(spec.model or default, spec.weights, spec.revision, base=base, index=index)
-        if is_text != (card.library == "sentence-transformers"):
-            kind = "a text" if is_text else "an image"
-            raise UsageError(f"{spec.model} is not {kind} model. Try {default}.")
-        return card
+        model = spec.model or default
+        return describe(model, spec.weights, spec.revision, text=is_text, base=base, index=index)
 
     def _load(self, name: str, spec: LoadSpec) -> dict[str, Any]:
         scan = self._scan
         dtype, shape = loaded_form(scan)
         params: dict[str, Any] = {} if scan.modality == "images" else {"schema": scan.schema}
-        if scan.modality == "images" or (spec.size and len(shape) == 3):
+        wanted = self._processor_inputs(name, spec, dtype, shape)
+        if "packed" in wanted:
+            params["processor"], dtype = wanted["processor"], "float32"
+            shape = [sum(math.prod(form["shape"]) for form in wanted["packed"].values())]
+        elif wanted:
+            params |= {"processor": wanted["processor"], "size": (size := wanted["size"])}
+            shape = [3, *([size, size] if isinstance(size, int) else size)]
+        elif scan.modality == "images" or (spec.size and len(shape) == 3):
             params |= self._geometry(name, spec)
             size = params["size"]
             shape = [shape[0], *([size, size] if isinstance(size, int) else size)]
@@ -138,6 +144,32 @@ class _Builder:
         extras: dict[str, Any] = {"modality": scan.modality, "dtype": dtype, "shape": shape}
         extras |= {"row_bytes": row_bytes(dtype, shape), "dialect": self._job.source.dialect()}
         return {"kind": "load", "params": params, "extras": extras}
+
+    def _processor_inputs(
+        self, name: str, spec: LoadSpec, dtype: str, shape: list[int]
+    ) -> dict[str, Any]:
+        """The inputs of the model below, if its library's own processor is to load the images."""
+        if not (wishes := self._wishes(name, "processor")):
+            return {}
+        card = self._cards[next(iter(wishes))]
+        given = spec.model_dump(include=set(_IMAGE_DEFAULTS), exclude_none=True)
+        given |= {"size": side_or_pair(spec.size)} if spec.size else {}
+        takes_rows = dtype == "uint8" and shape[:-2] in ([1], [3])
+        is_as_wanted = given.items() <= card.inputs.items() and "any_size" not in card.inputs
+        readers = self._wishes(name, "stats")
+        is_shared = any(wishes.get(embed) != card.inputs["processor"] for embed in readers)
+        if takes_rows and not is_shared and (is_as_wanted or not given):
+            return card.inputs
+        is_packed = bool(self._wishes(name, "packed"))
+        if given and not is_packed:  # the user's own geometry
+            return {}
+        if is_shared:
+            remedy = f"Give it a step of its own, as `{next(iter(wishes))}_load: {{use: load}}`"
+        elif not takes_rows:
+            remedy = "Give it uint8 images" + ("" if is_packed else f", or set `size:` on '{name}'")
+        else:
+            remedy = f"Remove `{next(iter(given))}` from '{name}'"
+        raise UsageError(f"{card.name} needs its library's own processor in '{name}'. {remedy}.")
 
     def _geometry(self, name: str, spec: LoadSpec) -> dict[str, Any]:
         params: dict[str, Any] = {}
@@ -167,8 +199,10 @@ class _Builder:
         params = {"stats": stats} | ({"float16": True} if spec.save_as == "float16" else {})
         view = spec.save_as is None and parent.gives_uint8
         from_model = stats != FITTED and not isinstance(spec.stats, Stats)
-        extras = {"freeze": spec.freeze, "from_model": from_model}
-        return {"kind": "normalise", "params": params, "extras": extras, "view": view}
+        fields = {"kind": "normalise", "params": params, "view": view}
+        if from_model and self._wishes(name, "packed"):  # the processor has done it all
+            from_model, fields["keep"] = False, False
+        return fields | {"extras": {"freeze": spec.freeze, "from_model": from_model}}
 
     def _embed(self, name: str, spec: EmbedSpec, parent: Node) -> dict[str, Any]:
         card = self._cards[name]
@@ -176,6 +210,8 @@ class _Builder:
         # Small arrays are stored as they are, and enlarged on their way into the model.
         if "size" in card.inputs and "size" not in parent.root.params:
             params["resize"] = True
+        if "packed" in card.inputs:
+            _require_untouched(name, card, parent)
         own = self._networks.get(name, {})
         extras = {"card": asdict(card), "batch_size": spec.batch_size, "runtime": spec.runtime}
         extras |= own.get("extras", {})
@@ -220,6 +256,16 @@ def _require_int8(name: str, spec: EmbedSpec, card: Card) -> None:
         )
     if not all(map(find_spec, ("onnx", "onnxruntime"))):
         raise missing_extra("`precision: int8`", "onnx onnxruntime", "onnx")
+
+
+def _require_untouched(name: str, card: Card, parent: Node) -> None:
+    for step in parent.lineage():
+        is_idle = step.params.get("stats") == card.inputs["stats"] and "float16" not in step.params
+        if step.parent and not (step.kind == "normalise" and is_idle):
+            raise UsageError(
+                f"{card.name} takes the output of its library's processor, which is no picture "
+                f"for '{step.name}' to change. Give '{name}' `input: {step.root.name}`."
+            )
 
 
 def _require_width(name: str, given: int, shape: list[int]) -> None:

@@ -63,6 +63,8 @@ def own_network(job: Job, name: str, spec: EmbedSpec) -> tuple[Card, dict[str, A
     """The card of the user's `nn.Module`, and what its step has to hold."""
     from torch import nn
 
+    from tensorprep.tasks.models.checks import fitting_inputs
+
     network = _resolved(job, spec.model)
     if not isinstance(network, nn.Module) or spec.weights or spec.revision:
         raise UsageError(
@@ -71,8 +73,12 @@ def own_network(job: Job, name: str, spec: EmbedSpec) -> tuple[Card, dict[str, A
         )
     code = _own_code(job, name, spec, network, {})
     config = getattr(network, "pretrained_cfg", None)  # timm's models say what they expect
-    inputs = timm_models.inputs(config) if isinstance(config, dict) else {}
-    card = Card(type(network).__name__, "module", digest(code.params(job.store.index)), inputs)
+    kind, inputs = type(network).__name__, {}
+    if isinstance(config, dict):
+        inputs = timm_models.inputs(config)
+        if not timm_models.is_usual(config) or timm_models.takes_grey(network):
+            inputs = fitting_inputs(kind, inputs, timm_models.recipe(network))
+    card = Card(kind, "module", digest(code.params(job.store.index)), inputs)
     return card, {"code": code, "extras": _whereabouts(job, spec, spec.model)}
 
 

@@ -1,72 +1,133 @@
-"""Find, download and hash the files of a model."""
+"""Find and hash the files that loading a model reads."""
 
 import json
 import re
-import sys
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tensorprep.errors import TransientError, UsageError, explained
+from tensorprep.errors import UsageError, explained
 from tensorprep.storage import ptfile
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import digest
 from tensorprep.storage.memo import FileMemo, hash_file
 
-_SETTINGS = ("*.json", "*.txt", "*.model")
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors", "*.pth", "*.pt", "*.bin")
+SETTINGS = ("*.json", "*.txt", "*.model")
+TOKENIZERS = ("*.jinja", "*.codes", "*.spm", "*.tokenizer")
+WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors", "*.pth", "*.pt", "*.bin")
+NUMBERED = re.compile(r"\d+_")  # as the folder 1_Pooling
+ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
+AVERAGED = ("state_dict_ema", "model_ema")  # the parts of a training checkpoint that timm prefers
+
+# Each library loads the first of these that it finds.
+_CHECKPOINTS = (
+    "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)  # fmt: skip
+_TIMM_CHECKPOINTS = (
+    "model.safetensors", "pytorch_model.bin", "pytorch_model.pth", "model.pth",
+    "open_clip_model.safetensors", "open_clip_pytorch_model.safetensors",
+    "open_clip_pytorch_model.bin", "open_clip_pytorch_model.pth",
+)  # fmt: skip
+_TIMM_LAST_RESORTS = ("*.safetensors", "*.pth", "*.pth.tar", "*.bin")
 
 
-def hub_folder(repository: str, revision: str | None, *, weights: bool = True) -> Path:
-    """A model's folder in the Hugging Face cache, which is named after its commit."""
-    from huggingface_hub import errors, try_to_load_from_cache
-
+def read_json(path: Path) -> Any:
+    """{} if there is no such file."""
     try:
-        if repository.startswith("timm/"):  # two files are all of it, so no need to ask the Hub
-            names = ["config.json", "model.safetensors"][: 1 + weights]
-            cached = [try_to_load_from_cache(repository, n, revision=revision) for n in names]
-            if all(isinstance(path, str) for path in cached):
-                return Path(str(cached[0])).parent
-        return _download(repository, revision, weights)
-    except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
-        raise _no_such_model(repository) from error
-    except errors.RevisionNotFoundError as error:
-        raise UsageError(f"{repository} has no revision '{revision}'. Check it.") from error
-    except Exception as error:  # the Hub client passes on its HTTP library's errors
-        response = getattr(error.__cause__ or error, "response", getattr(error, "response", None))
-        if getattr(response, "status_code", None) in (401, 403, 404):
-            raise _no_such_model(repository) from error
-        raise TransientError(
-            f"Cannot download {repository} from the Hugging Face Hub: {str(error).splitlines()[0]} "
-            "Check the network, or give `model:` a folder that holds the model."
-        ) from error
+        with explained(f"read {path}"), suppress(FileNotFoundError):
+            return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid JSON. Save or download it again.") from error
+    return {}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
-    with explained(f"read {path}"), suppress(FileNotFoundError, ValueError):
-        if isinstance(config := json.loads(path.read_bytes()), dict):
-            return config
+    config = read_json(folder / "config.json")
+    # An adapter alone stands on a model elsewhere, which no key would cover.
+    has_modules = read_json(folder / "modules.json") and not read_json(
+        folder / "adapter_config.json"
+    )
+    if isinstance(config, dict) and (config or has_modules):
+        return config
     raise UsageError(
         f"{folder} has no readable config.json. Give `model:` a folder saved by timm, "
         "transformers or sentence-transformers."
     )
 
 
-def folder_digest(folder: Path, index: Index, *, weights: bool = True) -> str:
-    """Covers each file that loading the model reads."""
-    config = read_config(folder)
-    modules = [path for path in folder.iterdir() if re.match(r"\d+_", path.name) and path.is_dir()]
-    files = []
-    for part in (folder, *modules):
-        if "architecture" not in config:  # timm reads config.json alone
-            files += [path for pattern in _SETTINGS for path in part.glob(pattern)]
-        if weights:
-            files += _weight_files(part)
-    if weights and not _weight_files(folder):
-        raise UsageError(f"{folder} holds no weights. Add its model.safetensors.")
-    hashes = {str(path.relative_to(folder)): weights_digest(path, index) for path in files}
-    return digest([config, hashes])
+def is_timm(config: dict[str, Any]) -> bool:
+    return "architecture" in config
+
+
+def parts(folder: Path) -> Iterator[Path]:
+    """The folder, and those of its sentence-transformers modules. Each is read once it is given."""
+    yield folder
+    named = [module["path"] for module in read_json(folder / "modules.json")]
+    numbered = [p.name for p in folder.iterdir() if NUMBERED.match(p.name) and p.is_dir()]
+    yield from _routes(folder)
+    for name in sorted({*named, *numbered} - {"", "."}):
+        yield (part := _inside(folder, name))
+        yield from _routes(part)
+
+
+def _routes(router: Path) -> Iterator[Path]:
+    config = read_json(router / "router_config.json") or read_json(router / "config.json")
+    for name in config.get("types", ()) if "structure" in config else ():
+        yield (part := _inside(router, name))
+        yield from _routes(part)
+
+
+def _inside(folder: Path, name: str) -> Path:
+    path = Path(name)
+    if not path.parts or path.is_absolute() or ".." in path.parts:
+        raise UsageError(f"The model in {folder} names '{name}', outside it. Save it again.")
+    return folder / path
+
+
+def checkpoint_names(part: Path) -> tuple[str, ...]:
+    config = read_json(part / "config.json")
+    if chosen := config.get("transformers_weights"):
+        return (str(chosen),)
+    return _TIMM_CHECKPOINTS if is_timm(config) else _CHECKPOINTS
+
+
+def checkpoint(part: Path) -> list[str]:
+    """The files from which the library takes a part's weights."""
+    found = [name for name in checkpoint_names(part) if (part / name).exists()]
+    if is_timm(read_json(part / "config.json")):
+        found += [p.name for pattern in _TIMM_LAST_RESORTS for p in sorted(part.glob(pattern))]
+    if found and found[0].endswith(".index.json"):
+        return sorted(set(read_json(part / found[0])["weight_map"].values()))
+    return found[:1]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    found = []
+    for part in parts(folder):
+        # Keys have always covered the first kind that is there, whether it is loaded or not.
+        found += next(filter(None, (list(part.glob(pattern)) for pattern in WEIGHTS)), [])
+        found += [part / name for name in checkpoint(part)]
+        found += [part / name for name in ADAPTERS if (part / name).exists()]
+    return found
+
+
+def model_files(folder: Path, *, weights: bool, text: bool) -> list[str]:
+    """Those that a key covers, besides the content of config.json."""
+    patterns: tuple[str, ...] = SETTINGS + TOKENIZERS if text else SETTINGS
+    patterns = () if is_timm(read_config(folder)) else patterns  # timm reads config.json alone
+    found = [path for part in parts(folder) for pattern in patterns for path in part.glob(pattern)]
+    if weights:
+        if not (held := weight_files(folder)):
+            raise UsageError(f"{folder} holds no weights. Add its model.safetensors.")
+        found += held
+    return sorted({str(path.relative_to(folder)) for path in found})
+
+
+def folder_digest(folder: Path, names: list[str], index: Index) -> str:
+    hashes = {name: weights_digest(folder / name, index) for name in names}
+    return digest([read_config(folder), hashes])
 
 
 def weights_digest(path: Path, index: Index) -> str:
@@ -74,8 +135,16 @@ def weights_digest(path: Path, index: Index) -> str:
         return memo(str(path))
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    return next(filter(None, (list(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
+def has_averaged_weights(path: Path, index: Index) -> bool:
+    with explained(f"read {path}"), FileMemo(index, "averaged", path, _has_averaged) as memo:
+        return memo(str(path))
+
+
+def _has_averaged(path: str) -> bool:
+    with open(path, "rb") as file, suppress(ptfile.NotATorchFileError):
+        tree = ptfile.outline(file).tree
+        return isinstance(tree, dict) and any(isinstance(tree.get(k), dict) for k in AVERAGED)
+    return False
 
 
 def _hash_values(path: str) -> str:
@@ -89,31 +158,3 @@ def _hash_values(path: str) -> str:
         if tensors:
             return digest(tensors)
     return hash_file(path).hex()
-
-
-def _download(repository: str, revision: str | None, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
-    def fetch(*patterns: str) -> Path:
-        wanted = [*patterns, *(f"[0-9]*_*/{pattern}" for pattern in patterns)]
-        ignored = ["onnx/*", "openvino/*", "coreml/*"]
-        # A commit is asked for to load what a plan has already downloaded.
-        is_quiet = not sys.stderr.isatty() or re.fullmatch("[0-9a-f]{40}", revision or "")
-        with disable_progress_bars() if is_quiet else nullcontext():
-            return Path(
-                snapshot_download(
-                    repository, revision=revision, allow_patterns=wanted, ignore_patterns=ignored
-                )
-            )
-
-    folder = fetch(*_SETTINGS, *_WEIGHTS[:weights])
-    return fetch(*_SETTINGS, _WEIGHTS[1]) if weights and not _weight_files(folder) else folder
-
-
-def _no_such_model(name: str) -> UsageError:
-    return UsageError(
-        f"There is no model '{name}', on this machine or open to you on the Hugging Face Hub. "
-        "Check the name (such as timm/resnet18.a1_in1k or torchvision/resnet50), or log in "
-        "with `hf auth login`."
-    )

@@ -1,4 +1,12 @@
-"""The preprocessing that an image model was evaluated with, in the load step's terms."""
+"""The preprocessing that an image model was evaluated with, in the load step's terms.
+
+A model's config gives the entries of `image_inputs`. A check against its library may add:
+
+    channels    "bgr" or "grey", if it takes no RGB
+    processor   the recipe of the library's own processor, which `load` then runs
+    any_size    that processor's output follows each image's shape
+    packed      the name, shape and dtype of its outputs, if they are no picture
+"""
 
 import math
 from collections.abc import Sequence

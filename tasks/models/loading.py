@@ -4,16 +4,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from tensorprep.errors import TensorprepError, UsageError
+from tensorprep.errors import TensorprepError, UsageError, some
 from tensorprep.storage.index import Index
-from tensorprep.storage.keys import digest
-from tensorprep.tasks.models import timm_models
-from tensorprep.tasks.models.card import Card
-from tensorprep.tasks.models.files import folder_digest, hub_folder, weights_digest
+from tensorprep.tasks.models import checks, timm_models
+from tensorprep.tasks.models.card import TEXT_LIBRARY, Card
+from tensorprep.tasks.models.files import folder_digest, model_files, read_config
+from tensorprep.tasks.numerics import standard_numerics
 
 _MODELS_KEPT = 4
 _loaded: dict[tuple[str, torch.device], nn.Module] = {}
@@ -35,39 +36,75 @@ def load_model(card: Card, device: torch.device) -> nn.Module:
 
 def build_model(card: Card) -> nn.Module:
     """A new one, as its makers wrote it."""
-    with _own_draws():
-        return _build_checked(card).float().eval()
+    with _own_draws(), _blamed(card):
+        model, folder = _build(card)
+        if not card.is_checked and (found := _check(card, model, folder)) != card.corrections:
+            raise TensorprepError(
+                f"{card.name} needs other {some(found | card.corrections)} than this version was "
+                "made with. Run the pipeline again, and use the version that it gives."
+            )
+        return model
+
+
+def corrections_for(card: Card) -> dict[str, Any]:
+    """How the model has to be treated unlike most. It is an error if it cannot be trusted."""
+    with _own_draws(), _blamed(card):
+        return _check(card, *_build(card))
 
 
 @contextmanager
 def _own_draws() -> Iterator[None]:
     """Building a model draws random numbers, which must not shift the caller's seeded stream."""
-    with generator_lock, torch.random.fork_rng(devices=[]):
+    with generator_lock, torch.random.fork_rng(devices=[]), standard_numerics():
         yield
 
 
-def _build_checked(card: Card) -> nn.Module:
+@contextmanager
+def _blamed(card: Card) -> Iterator[None]:
+    try:
+        yield
+    except (TensorprepError, MemoryError):
+        raise
+    except Exception as error:  # each library has errors of its own for a model that is amiss
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise UsageError(
+            f"Cannot use the model {card.name}: {cause}. Check its files, or choose another."
+        ) from error
+
+
+def _build(card: Card) -> tuple[nn.Module, Path]:
     forgetful, own_weights = Index(None), card.weights is None
     if card.library == "torchvision":
         from tensorprep.tasks.models import torchvision_models
 
-        model = torchvision_models.build(card.name, card.weights)
+        model, folder = torchvision_models.build(card.name, card.weights), Path()
         found = torchvision_models.model_digest(card.name, forgetful, weights=own_weights)
     else:
-        folder = Path(card.name)
-        if card.commit:
-            folder = hub_folder(card.name, card.commit, weights=own_weights)
-        model = _build_from_folder(card, folder)
-        found = folder_digest(folder, forgetful, weights=own_weights)
-    if card.weights:
-        found = digest([found, weights_digest(Path(card.weights), forgetful)])
+        model = _build_from_folder(card, folder := _folder(card))
+        names = card.files if card.commit else None  # a cache may have gained others since
+        if names is None:
+            names = model_files(folder, weights=own_weights, text=card.library == TEXT_LIBRARY)
+        found = folder_digest(folder, names, forgetful)
     # Hashed after loading, so that other weights can never be stored under this key.
-    if found != card.digest:
+    if card.keyed(found, forgetful).digest != card.digest:
         raise TensorprepError(
             f"The files of {card.weights or card.name} have changed since tensorprep looked at "
             "them. Run again. If they are a download, delete them first."
         )
-    return model
+    return model.float().eval(), folder
+
+
+def _folder(card: Card) -> Path:
+    if Path(card.name).is_absolute():
+        return Path(card.name)
+    if not card.commit:
+        return timm_models.folder_from_url(card.name, weights=not card.weights)
+    from tensorprep.tasks.models.hub import hub_files, hub_folder
+
+    if card.files is None:
+        return hub_folder(card.name, card.commit, weights=not card.weights)
+    config = ["config.json"] if card.library == "timm" else []
+    return hub_files(card.name, card.commit, config + card.files)
 
 
 def _build_from_folder(card: Card, folder: Path) -> nn.Module:
@@ -78,13 +115,43 @@ def _build_from_folder(card: Card, folder: Path) -> nn.Module:
             "`weights:` works with timm and torchvision models. Save this one with "
             "save_pretrained(), and give `model:` that folder."
         )
-    if card.library == "sentence-transformers":
+    if card.library == TEXT_LIBRARY:
         from tensorprep.tasks.models.text_models import TextModel
 
         return TextModel(folder)
-    from tensorprep.tasks.models import transformers_models
+    from tensorprep.tasks.models.transformers_models import Features
 
-    return transformers_models.build(folder)
+    return Features(folder, card.inputs.get("packed"))
+
+
+def _check(card: Card, model: Any, folder: Path) -> dict[str, Any]:
+    if card.library == TEXT_LIBRARY:
+        model.require_whole(folder)
+        checks.require_repeatable(card.name, model, checks.text_probe())
+        return {}
+    corrections: dict[str, Any] = {}
+    if card.library == "torchvision":
+        from tensorprep.tasks.models import torchvision_models
+
+        stated, recipe = card.inputs, torchvision_models.recipe(card.name)
+    elif card.library == "timm":
+        stated, recipe = timm_models.inputs(read_config(folder)), timm_models.recipe(model)
+    else:
+        from tensorprep.tasks.models import transformers_models
+
+        stated, recipe = transformers_models.inputs(folder), transformers_models.recipe(folder)
+    if (inputs := checks.fitting_inputs(card.name, stated, recipe)) != stated:
+        corrections["inputs"] = inputs
+    if "packed" in inputs:
+        model.packed = inputs["packed"]
+    try:
+        checks.require_repeatable(card.name, model, checks.image_probe(inputs, recipe))
+    except (ValueError, RuntimeError):
+        # A processor may be saved with another size than the model's, which `size:` makes up for.
+        if card.library != "transformers" or not (size := read_config(folder).get("image_size")):
+            raise
+        checks.require_repeatable(card.name, model, checks.image_probe(inputs, recipe, size))
+    return corrections | (model.corrections if card.library == "transformers" else {})
 
 
 def _tune(model: nn.Module, card: Card) -> nn.Module:

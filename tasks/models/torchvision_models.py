@@ -3,16 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 from torchvision import models
 
-from tensorprep.errors import TransientError, UsageError, suggest
+from tensorprep.errors import UsageError, suggest
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.models.files import weights_digest
 from tensorprep.tasks.models.inputs import crop_share, image_inputs
-from tensorprep.tasks.models.weights import load_weights
+from tensorprep.tasks.models.weights import download_weights, load_weights
 
 # What torchvision itself passes to these architectures when it loads pretrained weights.
 _INCEPTION_OPTIONS = {"transform_input": True, "init_weights": False, "aux_logits": False}
@@ -22,6 +21,12 @@ def inputs(name: str) -> dict[str, Any]:
     preset = _lookup(name)[1].transforms()
     crop = crop_share(preset.crop_size[0], preset.resize_size[0])
     return image_inputs(preset.crop_size, crop, preset.interpolation.value, preset.mean, preset.std)
+
+
+def recipe(name: str) -> dict[str, Any]:
+    preset = _lookup(name)[1]
+    settings = {"weights": f"{type(preset).__name__}.{preset.name}"}
+    return {"library": "torchvision", "settings": settings, "channels": 3}
 
 
 def model_digest(name: str, index: Index, *, weights: bool) -> str:
@@ -55,14 +60,4 @@ def _lookup(name: str) -> tuple[str, Any]:
 
 
 def _download(name: str) -> Path:
-    url = _lookup(name)[1].url
-    path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
-    if not path.exists():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            torch.hub.download_url_to_file(url, str(path), path.stem.rpartition("-")[2])
-        except (OSError, RuntimeError) as error:
-            raise TransientError(
-                f"Cannot download {url}: {error}. Check the network, or put that file at {path}."
-            ) from error
-    return path
+    return download_weights(_lookup(name)[1].url)

@@ -1,15 +1,20 @@
 """Vision models of Hugging Face's transformers."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from tensorprep.errors import UsageError, missing_extra, some
+from tensorprep.tasks.models.files import read_config, read_json
 from tensorprep.tasks.models.inputs import crop_share, image_inputs
+from tensorprep.tasks.models.processors import unpack
 
 try:
     import transformers
@@ -17,12 +22,19 @@ except ImportError:
     raise missing_extra("A Hugging Face vision model", "transformers", "hf") from None
 
 _CONVNEXT_SQUASHES_FROM = 384
+_CLASS_TOKEN = re.compile(r"(cls|class)_?(token|emb)")
+# Where AutoModel has no part that takes images: the class to load, and that part of it.
+_ENCODERS = {
+    "perceiver": ("AutoModelForImageClassification", "perceiver"),
+    "vision-encoder-decoder": ("VisionEncoderDecoderModel", "encoder"),
+}
 
 
 def inputs(folder: Path) -> dict[str, Any]:
-    with quietly(folder):
-        config = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-    side, height, width = (config.size.get(key) for key in ("shortest_edge", "height", "width"))
+    """As most processors go about it. The checks find out whether this one does."""
+    config = _saved_processor(folder)
+    sizes = getattr(config, "size", None) or {}
+    side, height, width = (sizes.get(key) for key in ("shortest_edge", "height", "width"))
     if height and width:
         size, crop, squash = [height, width], 1.0, True
     elif side and getattr(config, "crop_pct", None):
@@ -33,56 +45,100 @@ def inputs(folder: Path) -> dict[str, Any]:
     if getattr(config, "do_center_crop", False):
         cropped = [config.crop_size["height"], config.crop_size["width"]]
         size, crop = cropped, crop_share(cropped[0], max(size[0], cropped[0]))
-    stats = (config.image_mean, config.image_std) if config.do_normalize else ([0] * 3, [1] * 3)
-    resample = Image.Resampling(config.resample).name.lower()
-    return image_inputs(size, crop, resample, *stats, squash=squash, floor=True)
+    mean, std = (getattr(config, part, None) for part in ("image_mean", "image_std"))
+    if not getattr(config, "do_normalize", False) or mean is None or std is None:
+        mean, std = [0] * 3, [1] * 3
+    resample = getattr(config, "resample", None)
+    filter = "bilinear" if resample is None else Image.Resampling(resample).name.lower()
+    mean, std = np.broadcast_arrays(np.atleast_1d(mean), std)
+    return image_inputs(size, min(crop, 1), filter, [*mean], [*std], squash=squash, floor=True)
+
+
+def recipe(folder: Path) -> dict[str, Any]:
+    saved = read_json(folder / "processor_config.json").get("image_processor")
+    settings = {
+        "class": type(_saved_processor(folder)).__name__,
+        "config": saved or read_json(folder / "preprocessor_config.json"),
+    }
+    channels = read_config(folder).get("num_channels", 3)
+    return {"library": "transformers", "settings": settings, "channels": channels}
+
+
+def image_processor(settings: dict[str, Any]) -> Any:
+    with quietly():
+        return getattr(transformers, settings["class"]).from_dict(settings["config"])
+
+
+def _saved_processor(folder: Path) -> Any:
+    try:
+        with quietly():
+            return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+    except (ValueError, OSError, KeyError) as error:
+        cause = str(error).splitlines()[0]
+        raise UsageError(f"Cannot load the model in {folder}: {cause} Choose another.") from error
 
 
 class Features(nn.Module):
-    """The pooled output where the checkpoint has a trained one, else the first token."""
+    """The pooled output if it is trained, else the class token, else the mean of all positions."""
 
-    def __init__(self, model: Any, pooled: bool) -> None:
+    def __init__(self, folder: Path, packed: dict[str, Any] | None) -> None:
         super().__init__()
-        self.model, self.pooled = model, pooled
+        self._kind, self.packed = read_config(folder).get("model_type", ""), packed
+        loader, part = _ENCODERS.get(self._kind, ("AutoModel", ""))
+        self.model, self._is_pooled = load_whole(folder, getattr(transformers, loader), part)
+        self._has_class_token = any(map(_CLASS_TOKEN.search, self.model.state_dict()))
+        self.corrections: dict[str, Any] = {}  # complete once it has run
+        if self._kind == "vit_mae":  # it hides random patches, even in eval mode
+            self.model.config.mask_ratio = self.corrections["mask_ratio"] = 0.0
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        output = getattr(self.model, "get_image_features", self.model)(pixel_values=pixels)
+    def forward(self, rows: Tensor) -> Tensor:
+        output = getattr(self.model, "get_image_features", self.model)(**self._arguments(rows))
         pooled = output if isinstance(output, Tensor) else output.get("pooler_output")
-        if self.pooled and pooled is not None:
+        if self._is_pooled and pooled is not None:
             return pooled.flatten(1)
         states: Tensor = output.last_hidden_state
-        return states.mean((2, 3)) if states.ndim == 4 else states[:, 0]
+        if states.ndim == 4:
+            return states.mean((2, 3))
+        if self._has_class_token:
+            return states[:, 0]
+        self.corrections["pooling"] = "mean"
+        return states.mean(1)
+
+    def _arguments(self, rows: Tensor) -> dict[str, Tensor]:
+        if self.packed:
+            return unpack(rows, self.packed)
+        if self._kind == "vit_mae":  # rising noise keeps the patches in their order
+            patches = torch.arange(self.model.embeddings.patch_embeddings.num_patches).to(rows)
+            return {"pixel_values": rows, "noise": patches.expand(rows.shape[0], -1)}
+        return {"inputs" if self._kind == "perceiver" else "pixel_values": rows}
 
 
-def build(folder: Path) -> nn.Module:
-    return Features(*load_whole(folder))
-
-
-def load_whole(folder: Path) -> tuple[Any, bool]:
-    """The model, and whether its pooler is trained."""
-    with quietly(folder):
-        model, report = transformers.AutoModel.from_pretrained(
+def load_whole(folder: Path, loader: Any, part: str = "") -> tuple[Any, bool]:
+    """The model or a part of it, and whether its pooler is trained."""
+    with quietly():
+        model, report = loader.from_pretrained(
             folder, output_loading_info=True, trust_remote_code=False, dtype="float32"
         )
     # transformers fills what a checkpoint lacks with random values.
-    missing = [key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")]
+    missing = [
+        key
+        for key in report["missing_keys"]
+        if key.startswith(part) and not key.endswith("num_batches_tracked")
+    ]
     if needed := sorted(key for key in missing if "pooler" not in key):
         raise UsageError(f"{folder} lacks weights for {some(needed)}. Choose another model.")
-    return model, not missing
+    return model.get_submodule(part), not missing
 
 
 @contextmanager
-def quietly(folder: Path) -> Iterator[None]:
-    """Load without reports of the dropped classifier, and explain a model that cannot be used."""
+def quietly() -> Iterator[None]:
+    """Load without progress bars, and without reports of the dropped classifier."""
     logging = transformers.utils.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
-    except (ValueError, OSError, KeyError) as error:
-        cause = str(error).splitlines()[0]
-        raise UsageError(f"Cannot load the model in {folder}: {cause} Choose another.") from error
     finally:
         logging.set_verbosity(verbosity)
         if bars:

@@ -27,7 +27,8 @@ class Engine:
     def __init__(self, node: Node, store: Store, device: torch.device) -> None:
         self._node, self._store, self._precision = node, store, node.params["precision"]
         self.card = Card(**node.extras["card"])
-        self.device = torch.device("cpu") if self._precision == "int8" else device
+        needs_cpu = self._precision == "int8" or (device.type == "mps" and _has_float64(node))
+        self.device = torch.device("cpu") if needs_cpu else device
         self.fallback: str | None = None  # why torch runs a model that ONNX Runtime was to run
         self._resize = Resize.of(self.card.inputs) if node.params.get("resize") else None
         self._graph: Callable[[Tensor], Tensor] | None = None
@@ -63,6 +64,8 @@ class Engine:
             values = standardise(values, **given_params(**stats, images=values.ndim == 4))
         if self._resize and values.ndim == 4:
             values = self._resize.batch(values)
+        if values.ndim == 4 and (channels := self.card.inputs.get("channels")):
+            values = values.flip(1) if channels == "bgr" else _grey(values)
         if not self._node.code:
             return values.float()
         dtype = next((weights.dtype for weights in self.model.parameters()), torch.float32)
@@ -89,6 +92,16 @@ class Engine:
                 f"{self.device} cannot compute in {self._precision}. Use `precision: fp32`."
             )
         return context
+
+
+def _has_float64(node: Node) -> bool:
+    tensors = node.code.target.state_dict().values() if node.code else ()
+    return any(getattr(tensor, "dtype", None) == torch.float64 for tensor in tensors)
+
+
+def _grey(images: Tensor) -> Tensor:
+    red, green, blue = images.chunk(3, dim=1)
+    return 0.299 * red + 0.587 * green + 0.114 * blue  # as Pillow weighs them
 
 
 class Calibration:

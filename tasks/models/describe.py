@@ -1,0 +1,151 @@
+"""Make the card of a named model, and check the model. The index spares doing so twice."""
+
+from contextlib import suppress
+from dataclasses import asdict, replace
+from importlib import metadata
+from pathlib import Path
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.index import Index
+from tensorprep.storage.keys import digest
+from tensorprep.tasks.models import timm_models
+from tensorprep.tasks.models.card import TEXT_LIBRARY, Card
+from tensorprep.tasks.models.files import (
+    folder_digest,
+    is_timm,
+    model_files,
+    read_config,
+    read_json,
+)
+from tensorprep.tasks.steps.spec import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
+
+_WEIGHTS_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+
+
+def describe(
+    name: str, weights: Path | None, revision: str | None, *, text: bool, base: Path, index: Index
+) -> Card:
+    path = base / Path(name).expanduser()
+    if path.is_file() and (path.parent / "config.json").exists() and weights is None:
+        path, weights = path.parent, path
+    elif name.endswith(_WEIGHTS_SUFFIXES) and not path.is_dir():
+        raise UsageError(
+            f"{path} {'holds weights but no architecture' if path.exists() else 'does not exist'}. "
+            f"In a pipeline file, name both: embed: {{model: timm/resnet18, weights: {name}}}"
+        )
+    if name.startswith((".", "/", "~")) and not path.is_dir():
+        raise UsageError(f"The model folder {path} does not exist. Check the path.")
+    if weights and not (weights := base / weights.expanduser()).is_file():
+        raise UsageError(f"The weights file {weights} does not exist. Check the path.")
+    describer = _Describer(name, str(weights) if weights else None, text, index)
+    card = describer.of_folder(path.resolve()) if path.is_dir() else describer.of_name(revision)
+    return card.keyed(card.digest, index)
+
+
+class _Describer:
+    """Its cards have the digest of the model's own files alone, and so serve for any `weights`."""
+
+    def __init__(self, name: str, weights: str | None, text: bool, index: Index) -> None:
+        self._name, self._weights, self._text, self._index = name, weights, text, index
+
+    def of_folder(self, folder: Path) -> Card:
+        self._library(folder)
+        found = folder_digest(folder, self._files(folder), self._index)
+        card = self._recall(found) or self._remember(found, self._checked(self._stated(folder)))
+        return replace(card, name=str(folder))
+
+    def of_name(self, revision: str | None) -> Card:
+        request = digest([self._name, revision, not self._weights])
+        if card := self._recall(request):
+            return card
+        # The commit outlasts the card, which an upgrade makes anew.
+        pinned = self._index.get("commits", request) or self._index.get("models", request) or {}
+        card = self._download(pinned.get("commit") or revision)
+        self._index.put("commits", {request: {"commit": card.commit}})
+        return self._remember(request, card)
+
+    def _download(self, revision: str | None) -> Card:
+        name, own_weights = self._name, not self._weights
+        if name.startswith("torchvision/"):
+            from tensorprep.tasks.models import torchvision_models
+
+            self._require_kind("torchvision")
+            found = torchvision_models.model_digest(name, self._index, weights=own_weights)
+            inputs = torchvision_models.inputs(name)
+            return Card(name, "torchvision", found, inputs, weights=self._weights)
+        from tensorprep.tasks.models.hub import hub_folder
+
+        if "/" not in name or name.startswith("timm/"):
+            name, commit, folder = timm_models.download(name, revision, weights=own_weights)
+        else:
+            folder = hub_folder(name, revision, weights=own_weights)
+            commit = folder.name
+        card = replace(self._stated(folder), name=name, commit=commit, files=self._files(folder))
+        # Importing timm takes seconds, which a run from a cached ONNX export does without.
+        if name.startswith("timm/") and timm_models.is_usual(read_config(folder)):
+            return card
+        return self._checked(card)
+
+    def _stated(self, folder: Path) -> Card:
+        """Going by its config alone."""
+        config, library, inputs = read_config(folder), self._library(folder), {}
+        if library == "timm":
+            inputs = timm_models.inputs(config)
+        elif library == "transformers":
+            from tensorprep.tasks.models import transformers_models
+
+            inputs = transformers_models.inputs(folder)
+        widths = (
+            config.get("num_features"),
+            config.get("hidden_size"),
+            *config.get("hidden_sizes", ())[-1:],
+        )
+        found = folder_digest(folder, self._files(folder), self._index)
+        width = next(filter(None, widths), 0)
+        return Card(str(folder), library, found, inputs, weights=self._weights, width=width)
+
+    def _checked(self, card: Card) -> Card:
+        from tensorprep.tasks.models.loading import corrections_for
+
+        corrections = corrections_for(card.keyed(card.digest, self._index))
+        inputs = corrections.get("inputs", card.inputs)
+        return replace(card, inputs=inputs, corrections=corrections, is_checked=not self._weights)
+
+    def _library(self, folder: Path) -> str:
+        if is_timm(read_config(folder)):
+            return self._require_kind("timm")
+        # Beside a tokenizer, as CLIP has it, an image processor leaves the choice to the source.
+        is_nested = "image_processor" in read_json(folder / "processor_config.json")
+        takes_images = (folder / "preprocessor_config.json").exists() or (
+            is_nested and not self._text
+        )
+        return self._require_kind("transformers" if takes_images else TEXT_LIBRARY)
+
+    def _require_kind(self, library: str) -> str:
+        if self._text != (library == TEXT_LIBRARY):
+            kind, default = (
+                ("a text", DEFAULT_TEXT_MODEL) if self._text else ("an image", DEFAULT_IMAGE_MODEL)
+            )
+            raise UsageError(f"{self._name} is not {kind} model. Try {default}.")
+        return library
+
+    def _files(self, folder: Path) -> list[str]:
+        return model_files(folder, weights=not self._weights, text=self._text)
+
+    def _recall(self, request: str) -> Card | None:
+        known = self._index.get("cards", digest([request, self._text]))
+        # What a check found holds for the library that it was made with.
+        if known and known["version"] == _version(known["card"]["library"]):
+            return replace(Card(**known["card"]), weights=self._weights)
+        return None
+
+    def _remember(self, request: str, card: Card) -> Card:
+        known = {"card": asdict(card), "version": _version(card.library)}
+        self._index.put("cards", {digest([request, self._text]): known})
+        return card
+
+
+def _version(library: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(library)
+    return None
