@@ -7,12 +7,11 @@ import timm
 import torch
 import torchvision
 import transformers
+from huggingface_hub import hf_hub_download
 from PIL import Image
 from torch.nn.functional import cosine_similarity
 
 import tensorprep as tp
-from tensorprep.tasks.models.files import hub_folder
-from tensorprep.tasks.steps.embed import Embedder
 from tests.helpers import RESNET18, RESNET50, computed, reasons, small
 
 
@@ -91,7 +90,7 @@ def test_a_weights_file_is_keyed_by_its_values(run, photos, weights):
 
 def test_a_local_copy_of_a_model_is_the_same_model(run, photos):
     run(small(photos))
-    shutil.copytree(hub_folder(RESNET18, None), "copy")
+    shutil.copytree(Path(hf_hub_download(RESNET18, "config.json")).parent, "copy")
     assert computed(run(small(photos), model="copy")) == [0, 0, 0]
 
 
@@ -144,15 +143,18 @@ def test_reduced_precision_has_its_own_key(run, photos):
 
 
 def test_out_of_memory_halves_the_batch(run, photos, monkeypatch):
-    expected, embed = run(small(photos), store="other")["embed"][:], Embedder._embed
+    expected, forward = run(small(photos), store="other")["embed"][:], torch.nn.Conv2d.forward
+    tried = []
 
     def short_of_memory(self, values):
+        tried.append(len(values))
         if len(values) > 3:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return embed(self, values)
+        return forward(self, values)
 
-    monkeypatch.setattr(Embedder, "_embed", short_of_memory)
-    found = run(small(photos, embed={"batch_size": 24}))["embed"][:]
+    monkeypatch.setattr(torch.nn.Conv2d, "forward", short_of_memory)
+    found = run(small(photos, embed={"batch_size": 24, "runtime": "torch"}))["embed"][:]
+    assert {rows for rows in tried if rows > 1} == {24, 12, 6, 3}
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 

@@ -8,9 +8,7 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.flows.cleanup import clean_up
-from tensorprep.tasks.models import onnx_models
-from tests.helpers import computed, flip, reasons, small, write_photos
+from tests.helpers import cli, computed, flip, gc, reasons, small, write_photos
 
 INCREMENT = """
 import json, sys, tensorprep as tp
@@ -41,15 +39,20 @@ def test_the_export_agrees_with_torch_and_spares_importing_timm(run, photos, cac
     (export,) = cache.iterdir()
     sound = export.read_bytes()
     flip(export)
-    onnx_models._exports.clear()
-    run(small(photos), store="again")
+    cli("run", "p.yaml", "--store", "again")  # this process holds the export in memory
     assert export.read_bytes() == sound
 
 
 def test_a_bad_export_means_torch_for_fp32_and_an_error_for_int8(run, photos, cache, monkeypatch):
-    monkeypatch.setattr(onnx_models, "_MAX_ERROR", -1)
+    export = torch.onnx.export
+
+    def distorting(model, *arguments, **options):
+        export(torch.nn.Sequential(model, torch.nn.Softplus()).eval(), *arguments, **options)
+
+    monkeypatch.setattr(torch.onnx, "export", distorting)
     (warning,) = run(small(photos)).summary["warnings"]
     assert warning.startswith("torch, not ONNX Runtime, embedded 24 rows")
+    assert "its export differs" in warning
     with pytest.raises(tp.TensorprepError, match="cannot run in int8"):
         tp.run(small(photos, embed={"precision": "int8"}), quiet=True)
     assert not cache.exists()
@@ -64,7 +67,7 @@ def test_int8_stays_frozen_until_a_refit(run, photos):
     assert (computed(first), reasons(first)[2]) == ([0, 0, 24], "precision: fp32 -> int8")
     assert 0.9 < torch.cosine_similarity(exact["embed"][:], first["embed"][:]).mean() < 0.9999
     write_photos(photos, 10, start=24)
-    clean_up(None, 1, "0", False)
+    gc()
     grown = run(pipeline("int8"))
     assert computed(grown) == [10] * 3
     torch.testing.assert_close(grown.transform([photos / first.ids[0]])[0], first["embed"][0])

@@ -6,8 +6,9 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sklearn.linear_model import LogisticRegression
 
-from tensorprep.tasks.steps.spec import DEFAULT_TEXT_MODEL
 from tests.helpers import computed, reasons
+
+DEFAULT_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def assert_matches_sentence_transformers(data, texts):
