@@ -1,12 +1,18 @@
 """Download a model from the Hugging Face Hub, or from a mirror that may serve no listings."""
 
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 
-from huggingface_hub import errors, hf_hub_download, list_repo_files, try_to_load_from_cache, utils
+from huggingface_hub import errors, hf_hub_download, list_repo_files, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import (
+    are_progress_bars_disabled,
+    disable_progress_bars,
+    enable_progress_bars,
+)
 
 from tensorprep.errors import TensorprepError, TransientError, UsageError
 from tensorprep.tasks.models import files
@@ -42,7 +48,7 @@ def hub_folder(repository: str, revision: str | None, *, weights: bool = True) -
             if cached and _status(error) not in _NOT_SERVED:
                 return cached
             listing = None
-        with nullcontext() if sys.stderr.isatty() else utils.disable_progress_bars():  # type: ignore[attr-defined]
+        with _bars_only_in_a_terminal():
             return _Download(repository, revision, listing).model(weights)
     except TensorprepError:
         raise
@@ -53,7 +59,7 @@ def hub_folder(repository: str, revision: str | None, *, weights: bool = True) -
 def hub_files(repository: str, commit: str, names: list[str]) -> Path:
     """The folder with these files, which takes no network once they are there."""
     try:
-        with utils.disable_progress_bars():  # type: ignore[attr-defined]
+        with _bars_only_in_a_terminal():
             paths = [hf_hub_download(repository, name, revision=commit) for name in names]
     except Exception as error:
         raise _explained(repository, commit, error) from error
@@ -135,6 +141,17 @@ class _Download:
         return True
 
 
+@contextmanager
+def _bars_only_in_a_terminal() -> Iterator[None]:
+    if is_hiding := not (sys.stderr.isatty() or are_progress_bars_disabled()):
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if is_hiding:
+            enable_progress_bars()
+
+
 def _cached(repository: str, revision: str | None, weights: bool) -> Path | None:
     for name in _CONFIGS:
         if isinstance(path := try_to_load_from_cache(repository, name, revision=revision), str):
@@ -152,8 +169,9 @@ def _explained(repository: str, revision: str | None, error: Exception) -> Tenso
     if isinstance(error, errors.RevisionNotFoundError):
         return UsageError(f"{repository} has no revision '{revision}'. Check it.")
     # Once a file has come, the name is right, whatever happens to the next.
-    is_known = _cached(repository, revision, False) if _status(error) in _NOT_SERVED else None
-    if isinstance(error, errors.GatedRepoError) or (is_known and _status(error) != 404):
+    is_known = _status(error) in _NOT_SERVED and _cached(repository, revision, False)
+    is_closed = is_known and _status(error) != HTTPStatus.NOT_FOUND
+    if is_closed or isinstance(error, errors.GatedRepoError):
         return UsageError(
             f"The files of {repository} are not open to you. Ask for access on its page at the "
             "Hugging Face Hub, and log in with `hf auth login`."
