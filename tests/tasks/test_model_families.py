@@ -60,9 +60,12 @@ def pixels(processor, images):
     ],
 )
 def test_processors(run, family, settings):
-    model, processor = vit(), getattr(hf, f"{family}ImageProcessor")(**settings)
-    data = run(embedding(shaped_photos(), saved(model, processor)))
-    expected = model(pixels(processor, opened(data))).pooler_output
+    name = saved(model := vit(), getattr(hf, f"{family}ImageProcessor")(**settings))
+    data = run(embedding(shaped_photos(), name))
+    given = pixels(hf.AutoImageProcessor.from_pretrained(name), opened(data))
+    as_rgb = given.flip(1) if family == "MobileViT" else given
+    assert_near(data["normalise"][:].flatten(1), as_rgb)
+    expected = model(given).pooler_output
     assert_near(data["embed"][:], expected)
     assert_near(data.transform(opened(data)), expected)
     assert data["load"][:].dtype == torch.uint8
@@ -141,8 +144,8 @@ def test_a_folder_saved_by_clips_processor(run):
 def test_siglip2_keeps_each_aspect_ratio(run):
     vision = LAYERS | {"patch_size": 4, "num_patches": 36}
     model = hf.Siglip2Model(hf.Siglip2Config(text_config=LAYERS, vision_config=vision)).eval()
-    processor = hf.Siglip2ImageProcessor(patch_size=4, max_num_patches=36)
-    data = run(shaped_photos(), model=(name := saved(model, processor)))
+    name = saved(model, hf.Siglip2ImageProcessor(patch_size=4, max_num_patches=36))
+    data, processor = run(shaped_photos(), model=name), hf.AutoImageProcessor.from_pretrained(name)
     expected = model.get_image_features(**processor(opened(data), return_tensors="pt"))
     torch.testing.assert_close(data["embed"][:], expected.pooler_output, atol=1e-4, rtol=1e-4)
     with refused("Remove `size` from 'load'"):

@@ -12,7 +12,7 @@ from PIL import Image
 from torch.nn.functional import cosine_similarity
 
 import tensorprep as tp
-from tests.helpers import RESNET18, RESNET50, computed, reasons, small
+from tests.helpers import RESNET18, RESNET50, command, computed, reasons, small
 
 
 @pytest.fixture
@@ -43,10 +43,15 @@ def test_timm(run, samples, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["facebook/dinov2-small", "microsoft/resnet-50", "google/vit-base-patch16-224"]
+    ("name", "released_key"),
+    [
+        ("facebook/dinov2-small", "fe5e9fd52614b83a7aa201e6d1070bb4"),
+        ("microsoft/resnet-50", "1ce617c4843624d999d513d890f5cba4"),
+        ("google/vit-base-patch16-224", "556d4336c3d9fe0e92303cd43e7c0dd2"),
+    ],
 )
 @pytest.mark.slow
-def test_transformers(run, samples, name):
+def test_transformers(run, samples, name, released_key):
     processor = transformers.AutoImageProcessor.from_pretrained(name)
     model = transformers.AutoModel.from_pretrained(name).eval()
 
@@ -56,6 +61,7 @@ def test_transformers(run, samples, name):
         return output.last_hidden_state[:, 0] if "vit" in name else output.pooler_output
 
     assert_matches(run(samples, model=name), samples, embed)
+    assert command("show", "samples")["steps"]["embed"]["key"] == released_key
 
 
 def test_torchvision_from_its_download_cache(run, samples, weights, tmp_path, monkeypatch):
