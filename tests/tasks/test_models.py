@@ -7,13 +7,12 @@ import timm
 import torch
 import torchvision
 import transformers
+from huggingface_hub import hf_hub_download
 from PIL import Image
 from torch.nn.functional import cosine_similarity
 
 import tensorprep as tp
-from tensorprep.tasks.models.files import hub_folder
-from tensorprep.tasks.steps.embed import Embedder
-from tests.helpers import RESNET18, RESNET50, computed, reasons, small
+from tests.helpers import RESNET18, RESNET50, command, computed, reasons, small
 
 
 @pytest.fixture
@@ -44,10 +43,15 @@ def test_timm(run, samples, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["facebook/dinov2-small", "microsoft/resnet-50", "google/vit-base-patch16-224"]
+    ("name", "released_key"),
+    [
+        ("facebook/dinov2-small", "fe5e9fd52614b83a7aa201e6d1070bb4"),
+        ("microsoft/resnet-50", "1ce617c4843624d999d513d890f5cba4"),
+        ("google/vit-base-patch16-224", "556d4336c3d9fe0e92303cd43e7c0dd2"),
+    ],
 )
 @pytest.mark.slow
-def test_transformers(run, samples, name):
+def test_transformers(run, samples, name, released_key):
     processor = transformers.AutoImageProcessor.from_pretrained(name)
     model = transformers.AutoModel.from_pretrained(name).eval()
 
@@ -57,6 +61,7 @@ def test_transformers(run, samples, name):
         return output.last_hidden_state[:, 0] if "vit" in name else output.pooler_output
 
     assert_matches(run(samples, model=name), samples, embed)
+    assert command("show", "samples")["steps"]["embed"]["key"] == released_key
 
 
 def test_torchvision_from_its_download_cache(run, samples, weights, tmp_path, monkeypatch):
@@ -91,7 +96,7 @@ def test_a_weights_file_is_keyed_by_its_values(run, photos, weights):
 
 def test_a_local_copy_of_a_model_is_the_same_model(run, photos):
     run(small(photos))
-    shutil.copytree(hub_folder(RESNET18, None), "copy")
+    shutil.copytree(Path(hf_hub_download(RESNET18, "config.json")).parent, "copy")
     assert computed(run(small(photos), model="copy")) == [0, 0, 0]
 
 
@@ -144,15 +149,18 @@ def test_reduced_precision_has_its_own_key(run, photos):
 
 
 def test_out_of_memory_halves_the_batch(run, photos, monkeypatch):
-    expected, embed = run(small(photos), store="other")["embed"][:], Embedder._embed
+    expected, forward = run(small(photos), store="other")["embed"][:], torch.nn.Conv2d.forward
+    tried = []
 
     def short_of_memory(self, values):
+        tried.append(len(values))
         if len(values) > 3:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return embed(self, values)
+        return forward(self, values)
 
-    monkeypatch.setattr(Embedder, "_embed", short_of_memory)
-    found = run(small(photos, embed={"batch_size": 24}))["embed"][:]
+    monkeypatch.setattr(torch.nn.Conv2d, "forward", short_of_memory)
+    found = run(small(photos, embed={"batch_size": 24, "runtime": "torch"}))["embed"][:]
+    assert {rows for rows in tried if rows > 1} == {24, 12, 6, 3}
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
