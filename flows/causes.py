@@ -38,6 +38,8 @@ def step_change(node: Node, previous: dict[str, Any]) -> str:
         return "new step"
     old = Node.from_record(node.name, previous)
     before, after = _shown_params(old), _shown_params(node)
+    if before.get("model") == after.get("model") and _corrections(old) != _corrections(node):
+        return "the model is now run as its own library runs it"
     changed = [name for name in before | after if before.get(name) != after.get(name)]
     if "model" in changed:
         changed = [name for name in changed if name != "weights"] if "weights" in changed else []
@@ -92,6 +94,10 @@ def _row_changes(job: Job, step: StepPlan, old_name: str, computed: Keys) -> str
             )
         unexplained &= ~applies
     return ", ".join(reversed(causes))
+
+
+def _corrections(node: Node) -> dict[str, Any]:
+    return dict(node.extras.get("card", {}).get("corrections", {}))
 
 
 def _shown_params(node: Node) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from tensorprep.storage.tensors import Batch, Values
 from tensorprep.storage.version import NO_EPOCH, NO_LABEL
 from tensorprep.tasks.code.modules import import_reference
 from tensorprep.tasks.code.own_code import OwnCode
-from tensorprep.tasks.devices import choose_device
+from tensorprep.tasks.devices import choose_device, own_stream
 from tensorprep.tasks.numerics import standard_numerics
 from tensorprep.tasks.sources.arrays import as_array, dtype_of
 from tensorprep.tasks.sources.scan import Samples, sample_keys
@@ -50,7 +50,8 @@ def apply_steps(
         raise UsageError("There are no samples to transform.")
     below = [step for step in below if step.kind != "augment" or step.extras["eval"]]
     below = [_with_code(step, code.get(step.name), store) for step in below]
-    operations = [operation(step, store, choose_device(device)) for step in below]
+    chosen = choose_device(device)
+    operations = [operation(step, store, chosen) for step in below]
     batches = []
     for start in range(0, len(samples), _BATCH_ROWS):
         chunk = samples[start : start + _BATCH_ROWS]
@@ -61,9 +62,10 @@ def apply_steps(
         labels, epochs = np.full(len(ids), NO_LABEL), np.full(len(ids), NO_EPOCH)
         facts = Facts(ids.copy, sample_keys(chunk), labels, epochs, lambda *_: None)
         batch = Batch(values)
-        for step in operations:
-            batch = step.apply(batch, facts)
-        batches.append(batch.on_cpu())
+        with own_stream(chosen):
+            for step in operations:
+                batch = step.apply(batch, facts)
+            batches.append(batch.on_cpu())
     return Batch.join(batches).values
 
 

@@ -15,17 +15,20 @@ from tensorprep.storage.reader import StoredRows
 from tensorprep.storage.tensors import Values
 from tensorprep.tasks.devices import processor
 from tensorprep.tasks.ledger import Ledger
+from tensorprep.tasks.numerics import standard_numerics
 from tensorprep.tasks.producer import Producer
+from tensorprep.tasks.steps.augment import own_generators
 from tensorprep.tasks.steps.independence import STRAYS, are_close
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.work import Context, Work
 
 
+@standard_numerics()
 def check_rows(context: Context, work: Work) -> None:
     """Stores nothing, and counts nothing."""
     node, context = work.node, replace(context, ledger=Ledger(Index(None)))
     producer = Producer(context, work, compute=True, is_spot_check=True)
-    with closing(producer.batches()) as batches:
+    with own_generators(), closing(producer.batches()) as batches:
         for done, batch in batches:
             rows = StoredRows(context.store, node.kind, node.key, done.keys())
             stored = rows.take(np.arange(len(done)))

@@ -35,7 +35,7 @@ class Augmenter:
 
     def __call__(self, values: Tensor, facts: Facts) -> Tensor:
         seeds, rows = facts.seeds("augment", *self._stream).tolist(), []
-        with _own_generators(), self._node.running(), torch.no_grad():
+        with own_generators(), self._node.running(), torch.no_grad():
             for at, (row, seed) in enumerate(zip(values, seeds, strict=True)):
                 try:
                     if not at:
@@ -75,7 +75,7 @@ def _apply(transforms: list[Callable[[Any], Any]], row: Any, seed: int) -> Any:
 
 
 @contextmanager
-def _own_generators() -> Iterator[None]:
+def own_generators() -> Iterator[None]:
     """Transforms draw from the global generators, which the caller gets back as they were."""
     with generator_lock, torch.random.fork_rng(devices=[]):
         states = np.random.get_state(), random.getstate()

@@ -13,6 +13,7 @@ from tensorprep.errors import TensorprepError, UsageError, suggest
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.tensors import STORABLE, Batch, Values, dtype_name, to_tensor
 from tensorprep.tasks.code.modules import is_library_file
+from tensorprep.tasks.devices import upload
 from tensorprep.tasks.steps.facts import Facts
 from tensorprep.tasks.steps.independence import require_independent
 from tensorprep.tasks.steps.node import Node
@@ -73,11 +74,11 @@ class OwnStep:
         node, batch = self._node, batch.take(rows)
         values = batch.values
         labels = to_tensor(facts.labels[rows]) if batch.targets is None else batch.targets.clone()
-        known: dict[str, Any] = {"labels": labels.to(self._device), "device": self._device}
+        known: dict[str, Any] = {"labels": upload(labels, self._device), "device": self._device}
         if "seeds" in self._asks:
             known["seeds"] = to_tensor(facts.seeds("step", len(list(node.lineage())))[rows])
         if isinstance(values, Tensor):
-            values = values.to(self._device).contiguous()
+            values = upload(values, self._device).contiguous()
         # Whatever block the caller of the run is in must not change the values.
         with torch.inference_mode(False), torch.autocast(self._device.type, enabled=False):
             asked = {name: known[name] for name in self._asks}

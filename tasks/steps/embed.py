@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
@@ -15,6 +14,7 @@ from tensorprep.storage.keys import Positions
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Batch, Values
 from tensorprep.tasks.steps.engines import Engine
+from tensorprep.tasks.steps.facts import Facts
 from tensorprep.tasks.steps.independence import require_independent
 from tensorprep.tasks.steps.node import Node
 
@@ -37,7 +37,8 @@ class Embedder:
         self.rows_wanted = self.batch_size * (_BATCHES_SORTED if self._is_text else 1)
         self.is_threadsafe = not self._is_text and not node.code  # tokenizers are not
 
-    def __call__(self, values: Values, notice: Callable[[str, int], None]) -> Tensor:
+    def __call__(self, values: Values, facts: Facts) -> Tensor:
+        self._is_checked |= facts.is_spot_check
         if isinstance(values, Tensor) == self._is_text:
             wanted = "text" if self._is_text else "tensors"
             raise UsageError(f"The model of '{self._name}' takes {wanted}. Check its `input:`.")
@@ -45,14 +46,14 @@ class Embedder:
             embeddings = self._checked(values) if self._node.code else self._in_pieces(values)
             if reason := self._engine.fallback:
                 reason = reason.replace("{", "{{").replace("}", "}}")
-                notice(
+                facts.notice(
                     f"torch, not ONNX Runtime, embedded {{}} in '{self._name}': {reason}.",
                     len(values),
                 )
             return embeddings
         model = self._engine.model
         remark = f"'{self._name}' cut {{}} of this run to the model's {model.max_tokens} tokens."
-        notice(remark, model.count_cut(values))
+        facts.notice(remark, model.count_cut(values))
         # Texts of like length share a batch, which then needs little padding.
         order = sorted(range(len(values)), key=lambda row: -len(values[row]))
         return self._in_pieces([values[row] for row in order])[torch.tensor(order).argsort()]

@@ -39,7 +39,7 @@ def operation(node: Node, store: Store, device: torch.device) -> Operation:
     embedder = Embedder(node, store, device)
 
     def embed(batch: Batch, facts: Facts) -> Batch:
-        return Batch(embedder(batch.values, facts.notice), batch.targets)
+        return Batch(embedder(batch.values, facts), batch.targets)
 
     return Operation(embed, embedder.rows_wanted, embedder.is_threadsafe)
 

@@ -164,6 +164,16 @@ def test_a_stale_step_stops_the_run_before_it_adds_rows(run, steps):
     assert (tp.open("data").version, artifacts("*")) == (first.version, stored)
 
 
+def test_a_spot_check_leaves_the_callers_random_numbers_alone(run):
+    def noise(batch, seeds):
+        return torch.stack([torch.manual_seed(seed) and torch.rand(3) for seed in seeds.tolist()])
+
+    run(rows(mine=noise))
+    before = torch.manual_seed(0).get_state()
+    run(rows(mine=noise))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_a_row_that_failed_is_checked_again(run):
     pipeline = rows(mine=lambda batch: torch.where(batch <= 3, batch * gain(), batch))
     run(pipeline)

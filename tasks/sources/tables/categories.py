@@ -55,4 +55,4 @@ def _value(word: str) -> object:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=7)  # the caller of transform()
+    warnings.warn(message, stacklevel=8)  # the caller of transform()
