@@ -38,7 +38,7 @@ def warnings_of(job: Job, plan: Plan) -> list[str]:
 
 
 def _non_finite(plan: Plan) -> Iterator[str]:
-    """For the steps that bring some in. In a loaded table, NaN stands for an empty cell."""
+    """For the steps that bring some in. A source tells of its own; a table has empty cells."""
     shares: dict[str, float] = {}
     for name, step in plan.steps.items():
         node, bad = step.node, np.flatnonzero(step.non_finite)
@@ -46,7 +46,7 @@ def _non_finite(plan: Plan) -> Iterator[str]:
         is_cells = not node.parent and node.extras["modality"] == "table"
         own = 0 if is_cells else len(bad) / max(len(step.keys), 1)
         shares[name] = own if node.stores_rows else above
-        if own > above:
+        if node.parent and own > above:
             yield (
                 f"The step '{name}' gives NaN or infinity in {len(bad):,} of "
                 f"{counted(len(step.keys), 'row')}, such as {step.everything[bad[:1]].ids()[0]}."

@@ -108,6 +108,6 @@ def _require_answer(server: Server) -> None:
     """Prefect's own client would retry for a long time, and end in a traceback."""
     with without_retries(), impatient_client() as client:
         try:
-            client.api_version()  # unlike the health check, it takes credentials
+            client.request("POST", "/flows/count", json={})  # the health check takes no credentials
         except httpx.HTTPError as error:
             raise unusable(server, error) from None

@@ -62,7 +62,10 @@ def _loss(job: Job, version: Version, allowed: float) -> str | None:
 
 def _other_maker(job: Job, previous: RunRecord) -> str | None:
     """The pipeline or source that had the name, unless it has only moved."""
-    file = previous.summary.get("pipeline")
+    # A record without that entry may come from the file that `init` would write.
+    usual = os.path.abspath(f"{job.name}.yaml")
+    is_usual = job.maker is None and os.path.exists(usual)
+    file = previous.summary.get("pipeline", usual if is_usual else None)
     if file == IN_CODE != job.maker:
         return "a tp.Pipeline"
     if file not in (None, job.maker) and (os.path.exists(file) or job.maker in (None, IN_CODE)):

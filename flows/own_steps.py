@@ -25,7 +25,7 @@ def custom_fields(job: Job, name: str, spec: CustomSpec, parent: Node) -> dict[s
     asks = asked_facts(name, function, arguments)
     code = _own_code(job, name, spec, function, arguments)
     plain = {key: _as_json(value) for key, value in arguments.items()}
-    params = code.params(job.store.index)
+    params = code.params(job.store.index) | _default_dtype()
     params["arguments"] = {key: value[0] for key, value in plain.items() if value}
     extras = {"asks": asks, "batch_size": spec.batch_size} | _whereabouts(job, spec, spec.use)
     reads_labels = "labels" in asks and "label" not in parent.mixes
@@ -48,7 +48,8 @@ def augment_fields(job: Job, name: str, spec: AugmentSpec, parent: Node) -> dict
         job.store.index.put("transforms", {digest(plain): True})
     if not plain:
         code = _own_code(job, name, spec, given, {})
-    params = (code.params(job.store.index) if code else plain[0]) | {"seed": spec.seed}
+    params = code.params(job.store.index) | _default_dtype() if code else plain[0]
+    params |= {"seed": spec.seed}
     mixes = parent.mixes if parent.epochs else (*parent.mixes, "epoch")
     fields = {
         "kind": "augment",
@@ -80,6 +81,14 @@ def own_network(job: Job, name: str, spec: EmbedSpec) -> tuple[Card, dict[str, A
             inputs = fitting_inputs(kind, inputs, timm_models.recipe(network))
     card = Card(kind, "module", digest(code.params(job.store.index)), inputs)
     return card, {"code": code, "extras": _whereabouts(job, spec, spec.model)}
+
+
+def _default_dtype() -> dict[str, str]:
+    """Built-in steps ignore the caller's, but the user's own code may count on it."""
+    import torch
+
+    name = str(torch.get_default_dtype()).removeprefix("torch.")
+    return {} if name == "float32" else {"default_dtype": name}
 
 
 def _resolved(job: Job, given: Any) -> Any:

@@ -12,7 +12,7 @@ from tensorprep.flows.planner import Plan, context_of, make_plan
 from tensorprep.flows.reporting import stored_report, with_report
 from tensorprep.flows.server import find_server, temporary_server
 from tensorprep.flows.space import require_room
-from tensorprep.flows.spot_checks import is_checked, spot_check
+from tensorprep.flows.spot_checks import sample, spot_check
 from tensorprep.flows.summary import run_record
 from tensorprep.flows.terminal import say
 from tensorprep.storage.records import RunRecord
@@ -44,7 +44,7 @@ def _if_up_to_date(job: Job) -> RunRecord | None:
         require_room(job, plan)
         is_quiet = is_same and not job.store.unannounced(job.name)
         if plan.is_done and is_quiet and not reason_to_fail(job, plan):
-            if any(map(is_checked, plan.steps.values())):
+            if any(len(sample(job, plan, step)) for step in plan.steps.values()):
                 if job.runner:  # the code may run only there
                     return None
                 _spot_check_here(job, plan)

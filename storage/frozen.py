@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tensorprep.errors import DamageError, explained
 from tensorprep.storage.files import Place, atomic_write, listing
+from tensorprep.storage.keys import digest
 from tensorprep.storage.names import RUN_ID
 from tensorprep.storage.records import RunRecord, read_json
 from tensorprep.storage.store import Store
@@ -18,18 +19,26 @@ class FrozenFit(NamedTuple):
     step: dict[str, Any]
     run_id: str  # the last one that used it
 
+    @property
+    def lasts(self) -> bool:
+        """An int8 calibration holds a whole model, and goes with its versions."""
+        return bool(self.step["kind"] == "normalise")
+
 
 def frozen_fits(store: Store, name: str, runs: list[RunRecord]) -> list[FrozenFit]:
-    """Those of `runs` and of the records that gc has set aside, the last used first."""
+    """The last one of each step, in `runs` and in the records that gc has set aside."""
     records, fits = list(runs), dict[str, FrozenFit]()
+    in_history = {run.id for run in runs}
     for path in set_aside_records(store, name).values():
         with suppress(DamageError):
             if content := read_json(path):
                 records.append(RunRecord(**content))
     for run in sorted(records, key=lambda run: run.id, reverse=True):
         for step in run.steps.values():
-            if step["fit"] and step["extras"].get("freeze"):
-                fits.setdefault(step["key"], FrozenFit(step, run.id))
+            fit = FrozenFit(step, run.id)
+            if step["fit"] and step["extras"].get("freeze") and (fit.lasts or run.id in in_history):
+                unfitted = digest([step["kind"], step["params"], run.steps[step["input"]]["key"]])
+                fits.setdefault(unfitted, fit)
     return list(fits.values())
 
 

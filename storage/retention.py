@@ -31,7 +31,7 @@ class Retention:
             found.records[name] = records
             found.versions[name] = {*newest, *(ref.version for ref in refs)}
             found.pointed_at |= {ref.run for ref in refs}
-            found.frozen += frozen_fits(store, name, records)
+            found.frozen += [fit for fit in frozen_fits(store, name, records) if fit.lasts]
         return found
 
     def spare_runs(self, store: Store, name: str, in_use: set[str]) -> list[str]:

@@ -160,9 +160,11 @@ def _table_rows(root: Node, given: Any, categories: dict[str, list[str]]) -> Sam
     for place, reason in table.rejected:
         raise UsageError(f"Cannot transform {place}: {reason}.")
     are_values = not isinstance(given, str | os.PathLike)
-    for name in categories.keys() & table.columns.keys():
-        cells = table.columns[name]
-        table.columns[name] = as_in_training(name, cells, categories[name], are_values=are_values)
-    rows, kinds = Combined([table]), dict(root.params["schema"]["columns"])
+    kinds = dict(root.params["schema"]["columns"])
+    for name, cells in table.columns.items():
+        if kinds.get(name) == "category":
+            known = categories.get(name)
+            table.columns[name] = as_in_training(name, cells, known, are_values=are_values)
+    rows = Combined([table])
     names = [rows.find("transform", name) for name in kinds]
     return read_features(rows, names, kinds, NumberReader(rows, source)).matrix

@@ -1,13 +1,12 @@
 """Compute a few stored rows again, to catch what an own step reads that its key does not cover."""
 
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tensorprep.errors import StaleError, explained
+from tensorprep.errors import StaleError, explained, some
 from tensorprep.storage import artifact
 from tensorprep.storage.catalog import Entry
 from tensorprep.storage.index import Index
@@ -18,7 +17,7 @@ from tensorprep.tasks.ledger import Ledger
 from tensorprep.tasks.numerics import standard_numerics
 from tensorprep.tasks.producer import Producer
 from tensorprep.tasks.steps.augment import own_generators
-from tensorprep.tasks.steps.independence import STRAYS, are_close
+from tensorprep.tasks.steps.independence import STRAYS
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.work import Context, Work
 
@@ -28,17 +27,20 @@ def check_rows(context: Context, work: Work) -> None:
     """Stores nothing, and counts nothing."""
     node, context = work.node, replace(context, ledger=Ledger(Index(None)))
     producer = Producer(context, work, compute=True, is_spot_check=True)
-    with own_generators(), closing(producer.batches()) as batches:
-        for done, batch in batches:
-            rows = StoredRows(context.store, node.kind, node.key, done.keys())
-            stored = rows.take(np.arange(len(done)))
-            for at, name in enumerate(done.ids()):
-                entry = rows.located.entries[rows.located.files[at]]
-                exact = _rounds_alike(context, node, entry)
-                old, new = stored[at : at + 1], batch[at : at + 1]
-                pairs = (old.values, new.values), (old.targets, new.targets)
-                if not all(_agree(before, now, exact) for before, now in pairs):
-                    raise _stale(producer.steps, name)
+    with own_generators():
+        made = list(producer.batches())
+    if not made:  # their files are rejected now
+        return
+    ids = [name for done, _ in made for name in done.ids()]
+    keys = np.concatenate([done.keys() for done, _ in made])
+    rows = StoredRows(context.store, node.kind, node.key, keys)
+    stored = rows.take(np.arange(len(keys)))
+    fresh = (batch[at : at + 1] for _, batch in made for at in range(len(batch)))
+    for at, (name, new) in enumerate(zip(ids, fresh, strict=True)):
+        exact = _rounds_alike(context, node, rows.located.entries[rows.located.files[at]])
+        pairs = (stored.values, new.values), (stored.targets, new.targets)
+        if not all(_agree(sample, at, row, exact) for sample, row in pairs):
+            raise _stale(node, name)
 
 
 def _rounds_alike(context: Context, node: Node, entry: Entry) -> bool:
@@ -51,29 +53,38 @@ def _rounds_alike(context: Context, node: Node, entry: Entry) -> bool:
     return on_cpus and is_full and made.get("processor") in (None, processor())
 
 
-def _agree(old: Values | None, new: Values | None, exact: bool) -> bool:
-    if not (isinstance(old, Tensor) and isinstance(new, Tensor)):
+def _agree(sample: Values | None, at: int, new: Values | None, exact: bool) -> bool:
+    """Whether one of the stored rows is the `new` one, but for rounding."""
+    old = None if sample is None else sample[at : at + 1]
+    if not (isinstance(sample, Tensor) and isinstance(old, Tensor) and isinstance(new, Tensor)):
         return type(old) is type(new) and old == new
-    if (old.shape, old.dtype) != (new.shape, new.dtype):
-        return False
-    if exact and old.dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128):
-        # By each value's own size: a timestamp among the features must not hide the others.
-        sizes = old.abs().nan_to_num(0, 0, 0)
-        usual = float(sizes[sizes > 0].median().nan_to_num())
-        far = ~torch.isclose(new, old, rtol=1e-3, atol=1e-3 * usual + 1e-7, equal_nan=True)
-    elif not exact and old.dtype == torch.uint8:  # each processor resizes in its own way
-        far = (old.int() - new.int()).abs() > 1
+    if (old.shape, old.dtype) != (new.shape, new.dtype) or not old.numel():
+        return (old.shape, old.dtype) == (new.shape, new.dtype)
+    if old.is_floating_point() or old.is_complex():
+        sizes = sample.abs().float().nan_to_num(0, 0, 0)
+        if exact and old.element_size() > 2:
+            # By each value's own size: a timestamp among the features must not hide the others.
+            share, margin = 1e-3, 1e-3 * float(sizes[sizes > 0].median().nan_to_num())
+        else:
+            share, margin = 0, 3e-2 * float(sizes.max())
+        is_far = ~torch.isclose(new, old, rtol=share, atol=margin + 1e-7, equal_nan=True)
+    elif old.dtype == torch.uint8 and not exact and old.max() > 1:
+        is_far = (old.int() - new.int()).abs() > 1  # each processor resizes in its own way
     else:
-        return are_close(old, new, exact)
-    return int(far.sum()) <= STRAYS * old.numel()
+        is_far = old != new
+    # In a one-hot row or a small mask, the background must not outnumber the change.
+    plain = (old.abs() if old.is_complex() else old).double()
+    return int(is_far.sum()) <= STRAYS * int((plain != plain.nanmedian()).sum())
 
 
-def _stale(steps: list[Node], row: str) -> StaleError:
-    names = " or ".join(f"'{step.name}'" for step in steps if step.code)
+def _stale(node: Node, row: str) -> StaleError:
+    own = [step for step in node.lineage() if step.code and step.code.is_spot_checked]
+    inside = [step.name for step in own[1:] if step in node.task_steps()]
+    others = f", or {some(map(repr, inside))} above it," if inside else ""
     return StaleError(
-        f"The step {names} now gives other values for the row {row} than the store holds. It "
-        "depends on something that its key does not cover, such as a file, another program, a "
-        "library's version or unseeded weights. To compute it anew, list what it reads in "
-        "@tp.step(files=[...]) or `files:`, or change its `salt`. To keep the stored rows, use "
-        "@tp.step(spot_check=False)."
+        f"The step '{own[0].name}'{others} now gives other values for the row {row} than "
+        "it did. It depends on something that its key does not cover, such as a "
+        "file, another program, a library's version or unseeded weights. To compute it anew, list "
+        "what it reads in @tp.step(files=[...]) or `files:`, or change its `salt`. "
+        "@tp.step(spot_check=False) turns this check off."
     )

@@ -245,6 +245,15 @@ def tested_on_one_rank(data):
     return model.seen
 
 
+def fabric_epochs(data):
+    loaders = make_loaders(data, "made before the group")
+    (fabric := lightning.Fabric("cpu", "ddp", devices=ranks())).launch()
+    train, *others = fabric.setup_dataloaders(*loaders.values())
+    seen = {"train": [inputs for _ in range(EPOCHS) for inputs, _ in train]}
+    assert len(seen["train"]) == EPOCHS * len(train)
+    return seen | {s: [x for x, _ in rest] for s, rest in zip(("val", "test"), others, strict=True)}
+
+
 # Without a framework, ranks share out only a loader's own order, if it was made in their group.
 SHARDED = ("plain", "persistent workers", "balanced")
 FITS = {
@@ -277,7 +286,8 @@ def main(store):
     start_group()
     data, results = tp.open("data", store=store), {}
     jobs = {name: partial(FITS[name], folder=name) for name in FITS_ON_RANKS}
-    for name, job in (jobs | {"module": datamodule_fit, "one": tested_on_one_rank}).items():
+    jobs |= {"module": datamodule_fit, "one": tested_on_one_rank, "fabric": fabric_epochs}
+    for name, job in jobs.items():
         try:
             results[name] = job(data)
         except Exception:

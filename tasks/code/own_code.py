@@ -11,6 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from tensorprep.errors import SourceChangedError, UsageError, some
 from tensorprep.storage.files import Stamp, stamp
 from tensorprep.storage.index import Index
@@ -111,19 +113,22 @@ class OwnCode:
         return list(islice(filter(is_undeclared, names), 3))
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, default_dtype: str | None) -> Iterator[None]:
         """With each network in eval mode, and the declared files as they were hashed."""
         if self._stamps is None:
             self._settle_in()
         # One task at a time: the modes are shared, as is the generator that a step may seed.
         with generator_lock:
             modes = [(network, network.training) for network in self._networks]
+            usual_dtype = torch.get_default_dtype()
             try:
+                torch.set_default_dtype(getattr(torch, default_dtype or "float32"))
                 for network in self._networks:
                     if network.training:
                         network.eval()
                 yield
             finally:
+                torch.set_default_dtype(usual_dtype)
                 for network, was_training in modes:
                     network.training = was_training
         self._require_unchanged_files()

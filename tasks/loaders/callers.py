@@ -26,6 +26,10 @@ def running_trainer() -> Any:
     return _caller_in("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
 
+def is_under_fabric() -> bool:
+    return bool(_frames_in("lightning.fabric.wrappers", "lightning_fabric.wrappers"))
+
+
 def running_accelerator() -> Any:
     """The Accelerator that is preparing, saving or loading, or None."""
     return _caller_in("accelerate.accelerator")

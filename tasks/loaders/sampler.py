@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils.data import DistributedSampler, Sampler
 
 from tensorprep.storage.keys import Positions, scramble
-from tensorprep.tasks.loaders.callers import rank_and_ranks, running_trainer
+from tensorprep.tasks.loaders.callers import is_under_fabric, rank_and_ranks, running_trainer
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.locality import Locality
 
@@ -114,7 +114,7 @@ class EpochSampler(Sampler[int]):
 class RankSampler(EpochSampler, DistributedSampler[int]):  # type: ignore[misc]
     """Gives this rank's rows. Lightning shares out again all but a DistributedSampler's.
 
-    The ranks are those of the group that it was made in, or of the Trainer that is using it.
+    The ranks are those of the group that it was made in, or Lightning's while that is using it.
     """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -131,7 +131,7 @@ class RankSampler(EpochSampler, DistributedSampler[int]):  # type: ignore[misc]
 
     @property
     def _share(self) -> tuple[int, int]:
-        return rank_and_ranks() if running_trainer() else self._made_in
+        return rank_and_ranks() if running_trainer() or is_under_fabric() else self._made_in
 
     # What libraries read of a DistributedSampler.
     num_replicas = ranks

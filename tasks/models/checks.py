@@ -18,7 +18,7 @@ from tensorprep.tasks.steps.resize import Resize
 _SCALES = ((1, 1), (1.33, 1.91), (0.83, 0.57))
 _DETAIL = 24  # blobs along a side: enough to show a small shift, too few for rounding to matter
 _LEVELS_APART = 1.0  # of 255, on average; two libraries' resizing differs by a third of that
-_TEXTS = ["A probe.", "Another probe, with some more words in it."]
+TEXT_PROBE = ["A probe.", "Another probe, with some more words in it."]
 
 
 @standard_numerics()
@@ -63,10 +63,6 @@ def require_repeatable(name: str, model: nn.Module, probe: Tensor | list[str]) -
             f"{name} gives another result each time for the same input, even in eval mode, so it "
             "cannot be cached. Choose another model, or turn its randomness off in its config."
         )
-
-
-def text_probe() -> list[str]:
-    return list(_TEXTS)
 
 
 def image_probe(inputs: dict[str, Any], recipe: dict[str, Any], size: Any = None) -> Tensor:

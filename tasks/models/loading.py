@@ -127,7 +127,7 @@ def _build_from_folder(card: Card, folder: Path) -> nn.Module:
 def _check(card: Card, model: Any, folder: Path) -> dict[str, Any]:
     if card.library == TEXT_LIBRARY:
         model.require_whole(folder)
-        checks.require_repeatable(card.name, model, checks.text_probe())
+        checks.require_repeatable(card.name, model, checks.TEXT_PROBE)
         return {}
     corrections: dict[str, Any] = {}
     if card.library == "torchvision":

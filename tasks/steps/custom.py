@@ -61,7 +61,7 @@ class OwnStep:
             except Exception as error:
                 self._blame_a_row(error, apply, rows, facts.ids())
 
-        with self._node.code.running():
+        with self._node.running():
             result = explained(np.arange(len(batch)))
             if not (self._is_checked or facts.is_spot_check):
                 exact = self._device.type == "cpu"

@@ -60,12 +60,12 @@ def _telling_rows(inputs: Values) -> list[int]:
 def _agree(one: Batch, other: Batch, exact: bool) -> bool:
     pairs = (one.values, other.values), (one.targets, other.targets)
     return all(
-        are_close(a, b, exact) if isinstance(a, Tensor) and isinstance(b, Tensor) else a == b
+        _are_close(a, b, exact) if isinstance(a, Tensor) and isinstance(b, Tensor) else a == b
         for a, b in pairs
     )
 
 
-def are_close(one: Tensor, other: Tensor, exact: bool) -> bool:
+def _are_close(one: Tensor, other: Tensor, exact: bool) -> bool:
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
     if not one.is_floating_point() or not one.numel():

@@ -72,7 +72,7 @@ class Node:
         return self.parent is self.root and self.root.extras["modality"] == "table"
 
     def running(self) -> AbstractContextManager[None]:
-        return self.code.running() if self.code else nullcontext()
+        return self.code.running(self.params.get("default_dtype")) if self.code else nullcontext()
 
     def lineage(self) -> Iterator["Node"]:
         """This step, then each one above it."""

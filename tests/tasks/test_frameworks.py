@@ -135,8 +135,9 @@ def test_a_datamodule(data):
 
 
 @pytest.mark.slow
-def test_a_datamodule_on_two_ranks(data, two_ranks):
-    assert_whole_epochs(data, two_ranks("module"))
+@pytest.mark.parametrize("way", ["module", "fabric"])
+def test_a_datamodule_and_fabric_on_two_ranks(data, two_ranks, way):
+    assert_whole_epochs(data, two_ranks(way))
 
 
 @pytest.mark.slow

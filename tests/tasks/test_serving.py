@@ -47,6 +47,11 @@ def test_nan_that_may_be_either_of_two_categories(run):
         data.transform(pd.read_csv("t.csv"))
 
 
+def test_nan_where_no_fit_knows_the_categories(run):
+    with pytest.warns(UserWarning, match="'region'.*no fit"):
+        run(table(region=["EU", "NA"])).transform(pd.read_csv("t.csv"), "load")
+
+
 def test_an_unseen_category_is_warned_of(run):
     steps = {"load": {}, "normalise": {"freeze": True}}
     frozen = tp.Pipeline(source=table(**{"{c}": ["red", "blue"]}).source, steps=steps)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from prefect.task_runners import ProcessPoolTaskRunner
+from torch.nn.functional import one_hot
 
 import tensorprep as tp
 from tests import jobs
@@ -154,6 +155,9 @@ def test_a_spot_check_costs_a_few_rows_and_leaves_no_trace(run, server):
         {"mine": lambda batch: (batch, batch[:, 0] * gain())},
         {"mine": lambda batch: torch.cat([batch * gain(), batch + 1.7e9], 1)},
         {"mine": lambda batch: (batch + (gain() > 1)).byte()},
+        {"mine": lambda batch: one_hot(batch[:, 0].long() + (gain() > 1), 20_000)},
+        {"mine": lambda batch: one_hot(batch[:, 0].long() + (gain() > 1), 20_000) - 0.1},
+        {"vouched": {"use": lambda b: b + 1, "version": 1, "keep": False}, "mine": scaled},
     ],
 )
 def test_a_stale_step_stops_the_run_before_it_adds_rows(run, steps):
@@ -162,6 +166,29 @@ def test_a_stale_step_stops_the_run_before_it_adds_rows(run, steps):
     with refused(r"'mine' now gives other values for the row \d+ "):
         run(rows(50, **steps))
     assert (tp.open("data").version, artifacts("*")) == (first.version, stored)
+
+
+def test_rows_that_outlive_the_input_that_they_were_made_from(run):
+    def pipeline(keep):
+        stats = {"mean": 0, "std": 2}
+        return rows(mine={"use": scaled, "keep": keep}, normalise={"stats": stats})
+
+    run(pipeline(False))
+    Path("gain").write_text("2")
+    for _ in range(2):
+        with refused("'mine' now gives other values"):
+            run(pipeline(True))
+    assert run(pipeline(True), store="new").summary["steps"]["normalise"]["spot_checked"] == 0
+
+
+def test_own_code_keeps_the_callers_default_dtype_under_a_key_of_its_own(run):
+    pipeline = rows(mine=lambda batch: torch.ones(len(batch)) / 3)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert run(pipeline)["mine"].dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert run(pipeline)["mine"].dtype == torch.float32
 
 
 def test_a_spot_check_leaves_the_callers_random_numbers_alone(run):

@@ -1,13 +1,16 @@
 """Match the categories of new samples with those that a fit has seen."""
 
+import inspect
 import warnings
 from contextlib import suppress
+from traceback import walk_stack
 
 import pyarrow as pa
 
 from tensorprep.errors import some
 from tensorprep.tasks.sources.tables.table import Cells, encode, is_null, is_text
 
+_INSIDE = ("tensorprep.", "contextlib")
 # pandas reads each of these as NaN.
 _NOTHING = {
     "", "#N/A", "#N/A N/A", "#NA", "-1.#IND", "-1.#QNAN", "-NaN", "-nan", "1.#IND", "1.#QNAN",
@@ -15,9 +18,16 @@ _NOTHING = {
 }  # fmt: skip
 
 
-def as_in_training(name: str, cells: Cells, known: list[str], *, are_values: bool) -> Cells:
+def as_in_training(name: str, cells: Cells, known: list[str] | None, *, are_values: bool) -> Cells:
     """A data frame has NaN, 7 and True where its file had NA, 007 and TRUE. "" is an empty cell."""
     if pa.types.is_nested(cells.type):
+        return cells
+    if known is None:
+        if are_values and (cells.null_count or not is_text(cells)):
+            _warn(
+                f"The column '{name}' has values that a file may have spelled otherwise, such as "
+                "NaN for NA, and no fit tells how. Give the file's path, or its cells as text."
+            )
         return cells
     words, positions = encode(cells)
     spellings: dict[object, list[str]] = {}
@@ -55,4 +65,9 @@ def _value(word: str) -> object:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=8)  # the caller of transform()
+    """In the name of whoever called into tensorprep."""
+    modules = [
+        frame.f_globals.get("__name__", "") for frame, _ in walk_stack(inspect.currentframe())
+    ]
+    depth = next(at for at, name in enumerate(modules) if not name.startswith(_INSIDE))
+    warnings.warn(message, stacklevel=depth + 1)
