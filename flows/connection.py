@@ -11,7 +11,7 @@ import httpx
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import TERMINAL_STATES
-from prefect.context import refresh_global_settings_context
+from prefect.context import SettingsContext, get_settings_context, refresh_global_settings_context
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
 from prefect.settings import get_current_settings, temporary_settings
@@ -83,7 +83,11 @@ def wait_until_recorded(flow_run_id: UUID | None, tasks: int) -> None:
 
 
 def without_retries() -> AbstractContextManager[object]:
-    return temporary_settings({"client.max_retries": 0})
+    """`temporary_settings` would read all of the environment again, for a tenth of a second."""
+    now = get_settings_context()
+    client = now.settings.client.model_copy(update={"max_retries": 0})
+    settings = now.settings.model_copy(update={"client": client})
+    return SettingsContext(profile=now.profile, settings=settings)
 
 
 def impatient_client() -> SyncPrefectClient:

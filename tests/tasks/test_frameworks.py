@@ -245,9 +245,15 @@ def test_prepared_ranks_each_read_a_stretch_of_data_that_outgrows_the_cache(
         assert sum((row + 1) % ROWS["train"] not in share for row in share) == 1
 
 
+def test_a_loader_made_before_the_group_stays_whole_in_a_plain_loop(data):
+    loader = data.loader("val")
+    with as_rank(0, 2):
+        assert sum(len(inputs) for inputs, _ in loader) == ROWS["val"]
+
+
 def test_the_sampler_tells_its_share_as_a_distributed_one_does(data):
-    loader = data.loader("train", batch_size=BATCH)
     with as_rank(1, 4):
+        loader = data.loader("train", batch_size=BATCH)
         stock = td.DistributedSampler(loader.dataset, num_replicas=4, rank=1)
         for name in ("rank", "num_replicas", "num_samples", "total_size", "drop_last"):
             assert getattr(loader.sampler, name) == getattr(stock, name)
