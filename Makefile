@@ -7,7 +7,7 @@ demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$$DATA")
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow and not cluster"
+	$(BIN)/pytest -n 2 -m "not slow and not cluster"
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow
