@@ -29,7 +29,7 @@ from tensorprep.tasks.sources.walk import File, walk
 
 # A step may fill a cache, or load its model on first use. That makes it no other step.
 _before_running: dict[tuple[object, ...], str] = {}
-_SHIPPED = ("_packed", "_hashes", "_step", "_paths")
+_SHIPPED = ("_packed", "_hashes", "_step", "_paths", "is_spot_checked")
 # What Git, editors and systems leave in a folder. Other hidden files may well be read.
 _CLUTTER = re.compile(
     r"\.(git\w*|hg|svn|idea|vscode|venv|\w*cache|ipynb_checkpoints|DS_Store|Trash.*|nfs\w+|[_#~].*)"
