@@ -10,7 +10,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -n 2 -m "not slow and not cluster"
 
 test-slow: .venv/installed-dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 test-cluster: .venv/installed-dev $(if $(shell command -v weed),,.venv/moto/bin/moto_server)
 	PATH="$$PATH:$(CURDIR)/.venv/moto/bin" $(BIN)/pytest -m cluster

@@ -247,7 +247,7 @@ def tested_on_one_rank(data):
 
 def fabric_epochs(data):
     loaders = make_loaders(data, "made before the group")
-    (fabric := lightning.Fabric("cpu", "ddp", devices=ranks())).launch()
+    (fabric := lightning.Fabric(accelerator="cpu", strategy="ddp", devices=ranks())).launch()
     train, *others = fabric.setup_dataloaders(*loaders.values())
     seen = {"train": [inputs for _ in range(EPOCHS) for inputs, _ in train]}
     assert len(seen["train"]) == EPOCHS * len(train)
