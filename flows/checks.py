@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorprep.errors import counted, same_but_for_case, some
+from tensorprep.errors import counted, nearly_the_same, some
 from tensorprep.flows.drift import drift, too_many_removed
 from tensorprep.flows.job import Job
 from tensorprep.flows.planner import Plan
 from tensorprep.storage.keys import find, firsts
 from tensorprep.storage.version import SPLITS, TRAIN, Rows
-from tensorprep.tasks.sources.spec import SplitSpec
+from tensorprep.tasks.sources.scan import split_anew
+from tensorprep.tasks.sources.spec import SourceSpec, SplitSpec
+from tensorprep.tasks.sources.split_words import other_words, split_in_name
 from tensorprep.tasks.steps.node import Node
 
 
@@ -69,12 +71,17 @@ def _step(job: Job, node: Node) -> Iterator[str]:
 
 
 def _splits(job: Job, rows: Rows) -> Iterator[str]:
-    if job.scan().splits is None:
-        wanted, counts = job.pipeline.split or SplitSpec(), rows.split_counts()
-        if empty := [split for split in SPLITS if getattr(wanted, split) and split not in counts]:
-            yield f"No row falls in {' or '.join(empty)}, so there is no loader for it."
-    elif job.pipeline.split:
-        yield "The source has its own splits, so `split:` is not used."
+    own, wanted = job.scan().splits, job.pipeline.split or SplitSpec()
+    shares = [split for split in SPLITS if own is None and getattr(wanted, split)]
+    shares += ["val"] * bool(wanted.val_from_train)
+    if empty := [split for split in shares if split not in rows.split_counts()]:
+        yield f"No row falls in {' or '.join(empty)}, so there is no loader for it."
+    if own is not None and job.pipeline.split:
+        if SPLITS.index("val") in own or not wanted.val_from_train:
+            remedy = "" if SPLITS.index("val") in own else " Its `val_from_train` adds a val split."
+            yield f"The source has its own splits, so `split:` is not used.{remedy}"
+    elif own is None and not job.pipeline.split and _is_held_out(job.source):
+        yield split_anew(job.source.path.name)
     if not firsts(rows.keys).all():
         first = find(rows.keys, rows.keys)
         if len(straddling := np.flatnonzero(rows.splits != rows.splits[first])):
@@ -83,6 +90,13 @@ def _splits(job: Job, rows: Rows) -> Iterator[str]:
                 f"Exact duplicates straddle the splits ({counted(len(straddling), 'row')}), "
                 f"such as {rows.ids[row]} and {rows.ids[first[row]]}."
             )
+
+
+def _is_held_out(source: SourceSpec) -> bool:
+    """A folder such as test/. The readers of files tell of theirs."""
+    name = source.path.name
+    is_folder = source.data is None and not source.url and source.path.is_dir()
+    return is_folder and bool(split_in_name(name)) and len(other_words(name)) < 2
 
 
 def _classes(job: Job, rows: Rows) -> Iterator[str]:
@@ -99,7 +113,7 @@ def _classes(job: Job, rows: Rows) -> Iterator[str]:
             f"{classes.index('0')}. Pin the order with the source's `classes:`, or leave those "
             "rows out if they have no label."
         )
-    if alike := same_but_for_case(classes):
+    if alike := nearly_the_same(classes):
         yield f"{alike} are separate classes. If they are one, spell them alike."
     in_train = rows.class_counts(rows.splits == TRAIN)
     if absent := [name for name, count in in_train.items() if not count]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,7 @@ def drift(job: Job, version: Version) -> Iterator[str]:
         limit = " `max_removed` makes such a run fail." * (job.pipeline.max_removed is None)
         yield f"{loss} {remedy}{limit}"
     if job.previous_version:
+        yield from _read_otherwise(job, job.previous.summary, job.previous_version, version)
         yield from _changed_rows(job, job.previous_version.rows, version.rows)
 
 
@@ -73,6 +75,33 @@ def _other_maker(job: Job, previous: RunRecord) -> str | None:
     source = previous.source
     is_other = job.maker in (None, IN_CODE) and source != job.origin
     return source if is_other and (is_url(source) or os.path.exists(source)) else None
+
+
+def _read_otherwise(job: Job, summary: dict[str, Any], old: Version, new: Version) -> Iterator[str]:
+    """After an upgrade. What this release does differently, it says in a note or a warning."""
+    if "reading" in summary:
+        return
+    said, scan = {*summary["notes"], *summary["warnings"]}, job.scan()
+    news = [line for line in [*scan.notes, *scan.warnings] if line not in said]
+    if mended := sorted({row["id"] for row in summary["rejected"]}.intersection(new.rows.ids)):
+        news.append(f"Rows that were rejected can be read: {some(mended)}.")
+    elif _holds_all(new.rows, old.rows) and scan.modality != "arrays":
+        return
+    if not news and scan.splits is not None:
+        news = [f"Splits come from {scan.splits_from}."]
+    if news:
+        yield (
+            "An older tensorprep made the previous version, and this one reads the source "
+            f"otherwise, which changes its rows. What is new: {' '.join(news[:3])}"
+        )
+
+
+def _holds_all(new: Rows, old: Rows) -> bool:
+    """Each with its content, its split and its kind of label."""
+    at = find(old.keys, new.keys)
+    is_alike = old.labels.shape[1:] == new.labels.shape[1:] and set(old.classes) <= set(new.classes)
+    moved = at.min() < 0 or (new.splits[at] != old.splits)[firsts(old.keys)].any()
+    return is_alike and bool(old.classes) == bool(new.classes) and not moved
 
 
 def _changed_rows(job: Job, old: Rows, new: Rows) -> Iterator[str]:

@@ -117,7 +117,8 @@ class _Builder:
     def _load(self, name: str, spec: LoadSpec) -> dict[str, Any]:
         scan = self._scan
         dtype, shape = loaded_form(scan)
-        params: dict[str, Any] = {} if scan.modality == "images" else {"schema": scan.schema}
+        has_schema = scan.schema or scan.modality != "images"
+        params: dict[str, Any] = {"schema": scan.schema} if has_schema else {}
         wanted = self._processor_inputs(name, spec, dtype, shape)
         if "packed" in wanted:
             params["processor"], dtype = wanted["processor"], "float32"
@@ -143,6 +144,7 @@ class _Builder:
             raise UsageError("Arrays are resized with `filter: bilinear` or `filter: bicubic`.")
         extras: dict[str, Any] = {"modality": scan.modality, "dtype": dtype, "shape": shape}
         extras |= {"row_bytes": row_bytes(dtype, shape), "dialect": self._job.source.dialect()}
+        extras["profiles"] = self._job.source.profiles
         return {"kind": "load", "params": params, "extras": extras}
 
     def _processor_inputs(

@@ -32,7 +32,8 @@ def summary_markdown(summary: Summary, data: Data) -> str:
         _thumbnails(data),
         _table(["Step", "Computed", "Reused", "Time", "Why"], steps),
         *(f"**Warning:** {literal(warning)}" for warning in summary["warnings"]),
-        *map(literal, summary["notes"]),
+        "### How the source was read",
+        "\n".join(f"- {literal(line)}" for line in [*summary["reading"], *summary["notes"]]),
     ]
     if report := summary.get("report"):
         findings = "\n".join(f"- {literal(line)}" for line in report["headlines"])
@@ -42,8 +43,6 @@ def summary_markdown(summary: Summary, data: Data) -> str:
         parts += [f"### Rejected: {counted(len(rows), 'row')}", _table(["Row", "Reason"], rows)]
     if summary["classes"]:
         parts += ["### Classes", _table(["Class", "Rows"], summary["classes"].items())]
-    if summary["ignored"]:
-        parts.append(f"Ignored {counted(summary['ignored'], 'hidden or unrelated file')}.")
     call = f"tp.open({data.name!r}, store={summary['store']!r}, version={data.version!r})"
     return "\n\n".join(filter(None, [*parts, f"Open it with {literal(call)}"]))
 

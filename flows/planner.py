@@ -13,8 +13,8 @@ from tensorprep.flows.job import Job
 from tensorprep.storage.keys import Keys, Positions, as_keys, find, firsts
 from tensorprep.storage.version import TRAIN, Rows, Version
 from tensorprep.tasks.machine import usable_cores
+from tensorprep.tasks.sources.remarks import Rejection
 from tensorprep.tasks.sources.rows import arrange
-from tensorprep.tasks.sources.scan import Rejection
 from tensorprep.tasks.sources.spec import SplitSpec
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.work import Context, Work

@@ -7,6 +7,7 @@ from tensorprep.flows.causes import cause
 from tensorprep.flows.checks import reason_to_fail, warnings_of
 from tensorprep.flows.job import Job
 from tensorprep.flows.planner import Plan
+from tensorprep.flows.reading import reading
 from tensorprep.flows.space import bytes_free, bytes_needed, lack_of_room
 from tensorprep.storage.keys import Keys, find, firsts
 from tensorprep.storage.records import RunRecord
@@ -45,7 +46,7 @@ def run_record(job: Job, plan: Plan, flow_run_id: str | None = None) -> RunRecor
 
 
 def _summary(job: Job, plan: Plan, computed: dict[str, Keys]) -> Summary:
-    rows, scan = plan.version.rows, job.scan()
+    rows, scan, load = plan.version.rows, job.scan(), plan.loads[0].extras
     return {
         "name": job.name,
         "version": plan.version.id,
@@ -63,7 +64,8 @@ def _summary(job: Job, plan: Plan, computed: dict[str, Keys]) -> Summary:
             for name, step in plan.steps.items()
         },
         "rejected": [{"id": name, "reason": reason} for name, reason in plan.rejected],
-        "ignored": scan.ignored,
+        "ignored": sum(map(len, scan.passed_over.values())),
+        "reading": reading(scan, rows, job.pipeline.split, (load["dtype"], load["shape"])),
         "warnings": warnings_of(job, plan),
         "notes": list(scan.notes),
     }

@@ -3,14 +3,18 @@
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from tensorprep.errors import UsageError, explained
 from tensorprep.flows.job import Job
 from tensorprep.flows.options import Options
 from tensorprep.flows.pipeline import Pipeline
 from tensorprep.flows.pipeline_file import SUFFIXES
+from tensorprep.flows.reading import reading
 from tensorprep.storage.remote import is_url
+from tensorprep.tasks.sources.rows import arrange
 from tensorprep.tasks.sources.scan import Scan
+from tensorprep.tasks.sources.spec import SplitSpec
 from tensorprep.tasks.steps.spec import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
 
 _LOADERS = """\
@@ -20,7 +24,8 @@ loaders:                # defaults for loaders(); changing them recomputes nothi
 """
 
 
-def write_pipeline(source: str, path: Path | None, options: Options) -> Path:
+def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str, Any]:
+    """The file's path, and how the source was read."""
     job = Job(Pipeline(source=source), options)
     path = path or Path(f"{job.name}.yaml")
     if path.suffix.lower() not in SUFFIXES:
@@ -46,7 +51,7 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> Path:
         *_columns(scan),
         *_classes(scan),
         "",
-        "# The source has its own splits."
+        "# split: {val_from_train: 0.1}   # the source has its own splits; this can add val"
         if scan.splits is not None
         else "split: {train: 0.8, val: 0.1, test: 0.1, seed: 0}   # growth never moves a row",
         "",
@@ -57,7 +62,8 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> Path:
     ]
     with explained(f"write {path}"), path.open("x", encoding="utf-8") as file:
         file.write("\n".join(lines))
-    return path
+    lines = reading(scan, arrange(scan, None, SplitSpec()), None)
+    return {"path": str(path), "reading": lines, "notes": scan.notes, "warnings": scan.warnings}
 
 
 def _classes(scan: Scan) -> list[str]:
@@ -67,7 +73,8 @@ def _classes(scan: Scan) -> list[str]:
 
 
 def _columns(scan: Scan) -> list[str]:
-    columns = [f"    {_quoted(name)}: {kind}" for name, kind in scan.schema.get("columns", ())]
+    kinds = scan.schema.get("columns", ())
+    columns = [f"    {_quoted(name)}: {kind}" for name, kind in kinds if not name.endswith("]")]
     return (
         ["  columns:              # number, category, date or ignore", *columns] if columns else []
     )

@@ -77,9 +77,9 @@ def print_summary(console: Console, summary: Summary) -> None:
 
 
 def print_remarks(console: Console, summary: Summary) -> None:
-    for note in summary["notes"]:
-        say(console, note)
-    if summary["ignored"]:
+    for line in [*summary.get("reading", ()), *summary["notes"]]:
+        say(console, line)
+    if summary["ignored"] and "reading" not in summary:  # an older run has only the count
         say(console, f"Ignored {counted(summary['ignored'], 'hidden or unrelated file')}.")
     if rejected := summary["rejected"]:
         say(console, f"Rejected {counted(len(rejected), 'row')}:", "yellow")

@@ -26,9 +26,15 @@ class Rows:
     labels: Array  # int64 class numbers, or float32 numbers or multi-hot vectors
     splits: NDArray[np.uint8]  # positions in SPLITS
     classes: list[str]
+    unrevised: Keys | None = None  # known to a run alone, and only if some keys are revised
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def contents(self) -> Keys:
+        """The keys of the rows' bytes. A file that is decoded better than before has another."""
+        return self.keys if self.unrevised is None else self.unrevised
 
     def take(self, positions: Positions) -> Self:
         return replace(
@@ -37,6 +43,7 @@ class Rows:
             keys=self.keys[positions],
             labels=self.labels[positions],
             splits=self.splits[positions],
+            unrevised=None if self.unrevised is None else self.unrevised[positions],
         )
 
     def split_counts(self) -> dict[str, int]:

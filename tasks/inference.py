@@ -21,14 +21,15 @@ from tensorprep.tasks.code.modules import import_reference
 from tensorprep.tasks.code.own_code import OwnCode
 from tensorprep.tasks.devices import choose_device, own_stream
 from tensorprep.tasks.numerics import standard_numerics
-from tensorprep.tasks.sources.arrays import as_array, dtype_of
+from tensorprep.tasks.sources.arrays import as_array, as_rows, dtype_of
+from tensorprep.tasks.sources.pictures.profiles import in_srgb
 from tensorprep.tasks.sources.scan import Samples, sample_keys
 from tensorprep.tasks.sources.spec import SourceSpec
 from tensorprep.tasks.sources.texts import clean_text
 from tensorprep.tasks.sources.walk import walk
 from tensorprep.tasks.steps.decode import to_rgb
 from tensorprep.tasks.steps.facts import Facts
-from tensorprep.tasks.steps.load import load
+from tensorprep.tasks.steps.load import decoding, load
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.operations import operation
 
@@ -117,8 +118,8 @@ def _samples(root: Node, given: Any, categories: dict[str, list[str]]) -> Sample
     if modality == "text":
         return [clean_text(text) for text in given]
     if modality == "images":
-        return [_image_bytes(image) for image in given]
-    rows, schema = as_array(given), root.params["schema"]
+        return [_image_bytes(image, decoding(root)) for image in given]
+    rows, schema = as_array(as_rows(given)[:]), root.params["schema"]
     if list(rows.shape[1:]) != schema["shape"]:
         raise UsageError(f"Rows must have the shape {schema['shape']}, not {list(rows.shape[1:])}.")
     if dtype_of(rows) == schema["dtype"]:
@@ -129,11 +130,13 @@ def _samples(root: Node, given: Any, categories: dict[str, list[str]]) -> Sample
     raise UsageError(f"Rows must be {schema['dtype']}, as the source's are, not {dtype_of(rows)}.")
 
 
-def _image_bytes(image: Any) -> bytes:
+def _image_bytes(image: Any, settings: dict[str, Any]) -> bytes:
     if isinstance(image, bytes):
         return image
     if isinstance(image, Image.Image):
-        to_rgb(ImageOps.exif_transpose(image)).save(file := io.BytesIO(), "PPM")
+        upright = ImageOps.exif_transpose(image)
+        rgb = to_rgb(upright, bits=settings.get("bits"))
+        (in_srgb(upright, rgb) if settings["profiles"] else rgb).save(file := io.BytesIO(), "PPM")
         return file.getvalue()
     if not isinstance(image, str | os.PathLike):
         raise UsageError(
@@ -147,8 +150,10 @@ def _table_rows(root: Node, given: Any, categories: dict[str, list[str]]) -> Sam
     from tensorprep.tasks.sources.tables.categories import as_in_training
     from tensorprep.tasks.sources.tables.combined import Combined
     from tensorprep.tasks.sources.tables.features import read_features
-    from tensorprep.tasks.sources.tables.formats import read_table, table_of_values
+    from tensorprep.tasks.sources.tables.formats import read_table
+    from tensorprep.tasks.sources.tables.lists import spread_vectors
     from tensorprep.tasks.sources.tables.numbers import NumberReader
+    from tensorprep.tasks.sources.tables.values import table_of_values
 
     source = SourceSpec(path=Path(), **root.extras["dialect"])
     if isinstance(given, str | os.PathLike):
@@ -161,6 +166,7 @@ def _table_rows(root: Node, given: Any, categories: dict[str, list[str]]) -> Sam
         raise UsageError(f"Cannot transform {place}: {reason}.")
     are_values = not isinstance(given, str | os.PathLike)
     kinds = dict(root.params["schema"]["columns"])
+    spread_vectors(table, whole=kinds)
     for name, cells in table.columns.items():
         if kinds.get(name) == "category":
             known = categories.get(name)

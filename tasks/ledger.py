@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import Keys, as_keys
 
+# Raise the number whenever `load` learns to read what it used to reject.
+_REJECTED = "rejected 2"
+
 
 @dataclass(frozen=True)
 class Receipt:
@@ -46,7 +49,7 @@ class Ledger:
     def rejected(self, step_key: str) -> dict[bytes, str]:
         """The reason for each row key that a step has rejected, in this run or an earlier one."""
         with self._lock:
-            return (self._index.get("rejected", step_key) or {}) | self._rejected[step_key]
+            return (self._index.get(_REJECTED, step_key) or {}) | self._rejected[step_key]
 
     def receipt(self) -> Receipt:
         """What a task in another process has done, for the run's own ledger."""
@@ -65,4 +68,4 @@ class Ledger:
 
     def remember_rejections(self) -> None:
         steps = [step_key for step_key, rows in list(self._rejected.items()) if rows]
-        self._index.put("rejected", {step_key: self.rejected(step_key) for step_key in steps})
+        self._index.put(_REJECTED, {step_key: self.rejected(step_key) for step_key in steps})

@@ -63,7 +63,7 @@ class Producer:
             batch = self._stored.take(positions)
         else:
             work, batch = self._load(work)
-        contents, notice = work.source.keys[work.rows], self._context.ledger.notice
+        contents, notice = work.source.contents[work.rows], self._context.ledger.notice
         with own_stream(self._context.device):
             for node, step in self._operations.items() if len(work) else ():
                 epochs = work.epochs if node.epochs else np.full(len(work), NO_EPOCH)
@@ -77,7 +77,10 @@ class Producer:
         # Hash the very bytes that are decoded: an edit must never be stored under the old key.
         # A table's cells are in memory since the scan, and cannot have changed.
         is_table = self._context.scan.modality == "table"
-        if not is_table and (edited := sample_keys(samples) != keys).any():
+        if (
+            not is_table
+            and (edited := sample_keys(samples) != work.source.contents[work.rows]).any()
+        ):
             raise SourceChangedError(f"{work[edited].ids()[0]} was changed during the run.")
         values, rejected = load(node, samples, work.ids)
         for position, reason in rejected.items():

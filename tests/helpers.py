@@ -1,8 +1,10 @@
 import gc as python_gc
 import io
+import itertools
 import json
 import mmap
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -11,6 +13,7 @@ import subprocess
 import sys
 import time
 import zipfile
+import zlib
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -59,6 +62,36 @@ def only_load(source):
 
 def loaded(source):
     return tp.run(only_load(source), quiet=True)
+
+
+def planned(source, **settings):
+    """The summary of a plan that only loads."""
+    return tp.plan(tp.Pipeline(source=source, steps={"load": {}}, name="planned", **settings))
+
+
+def said(summary):
+    return "\n".join([*summary["reading"], *summary["notes"], *summary["warnings"]])
+
+
+def warned(summary):
+    """Less what follows from a test's few rows, or from the run before it."""
+    others = "No row falls in|have no training rows|previous version|changes hands"
+    return "\n".join(line for line in summary["warnings"] if not re.search(others, line))
+
+
+def write_lines(path, lines):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(f"{line}\n" for line in lines))
+    return str(path)
+
+
+def write_tree(*patterns, root="set"):
+    """A photo for each path that patterns such as "[a,b]/[1,2].png" stand for."""
+    for pattern in patterns:
+        choices = [part.split(",") for part in re.split(r"[][]", pattern)]
+        for name in map("".join, itertools.product(*choices)):
+            write_photo(Path(root, name), zlib.crc32(name.encode()), (8, 8))
+    return root
 
 
 def version_of(source):

@@ -3,12 +3,13 @@ import timm
 import torch
 from PIL import Image
 
+import tensorprep as tp
 from tests.helpers import RESNET18, probe_accuracy
 
 
 @pytest.mark.slow
 def test_flowers_match_timm_and_train_a_classifier(run, real_data):
-    data = run(real_data / "flowers")
+    data = run(tp.Pipeline(source={"path": real_data / "flowers", "profiles": False}))
     model = timm.create_model(f"hf-hub:{RESNET18}", pretrained=True, num_classes=0).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     images = (transform(Image.open(real_data / "flowers" / i).convert("RGB")) for i in data.ids)

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -56,11 +57,12 @@ def some(names: Iterable[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + more
 
 
-def same_but_for_case(words: Iterable[str]) -> str | None:
+def nearly_the_same(words: Iterable[str]) -> str | None:
     """Two of the words that may be one, spelled in two ways."""
     spellings: dict[str, str] = {}
     for word in words:
-        if (first := spellings.setdefault(word.casefold(), word)) != word:
+        plain = unicodedata.normalize("NFKC", word).casefold().rstrip(".")
+        if (first := spellings.setdefault(plain, word)) != word:
             return f"{first!r} and {word!r}"
     return None
 

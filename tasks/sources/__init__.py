@@ -1,28 +1,20 @@
-"""Look at a source, whatever its kind.
-
-A kind of source is a module with `claims(file)` and `scan(source, files, index)`, named in KINDS.
-"""
+"""Look at a source, whatever its kind."""
 
 from pathlib import Path
-from types import ModuleType
 
-from tensorprep.errors import UsageError, counted, suggest
+from tensorprep.errors import UsageError, counted, some, suggest
 from tensorprep.storage.index import Index
 from tensorprep.tasks.code.modules import import_reference
-from tensorprep.tasks.sources import array_files, cifar, custom, images, tables, texts
+from tensorprep.tasks.sources import custom
+from tensorprep.tasks.sources.kinds import KINDS, files_of, kind_of
+from tensorprep.tasks.sources.pictures.traits import NOT_COLOURS
+from tensorprep.tasks.sources.remarks import UNRELATED
 from tensorprep.tasks.sources.remote import list_objects, mirror
 from tensorprep.tasks.sources.scan import Scan
 from tensorprep.tasks.sources.spec import SourceSpec
-from tensorprep.tasks.sources.walk import File, walk
-
-# In a mixed folder the kind with the most files wins, and of equals the first.
-KINDS: dict[str, ModuleType] = {
-    "cifar": cifar,
-    "arrays": array_files,
-    "table": tables,
-    "images": images,
-    "text": texts,
-}
+from tensorprep.tasks.sources.unused import unused_data
+from tensorprep.tasks.sources.walk import File, Listing, walk
+from tensorprep.tasks.sources.wildcards import ignore_pattern
 
 
 def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
@@ -30,17 +22,19 @@ def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
         from tensorprep.tasks.sources.memory import scan_memory
 
         return scan_memory(source.data, source)
-    listing = list_objects(source.url) if source.url else None
+    listing = _without_ignored(list_objects(source.url), source) if source.url else None
     if source.url and listing:
-        if listing.files and (source.type or _kind_of(source, listing.files)) != "images":
+        if listing.files and (source.type or kind_of(source, listing.files)) != "images":
             copy = {"path": mirror(source.url, listing.files, index), "url": None}
-            return scan_source(source.model_copy(update=copy), index, code_folder)
+            mirrored = scan_source(source.model_copy(update=copy), index, code_folder)
+            mirrored.absorb(listing)
+            return mirrored
     elif not source.path.exists():
         raise UsageError(f"The source {source.path} does not exist. Check the path.")
     if source.type and ":" in source.type:
         return custom.scan_with(import_reference(source.type, code_folder), source)
-    listing = listing or walk(source.path)
-    kind = source.type or _kind_of(source, listing.files)
+    listing = listing or _without_ignored(walk(source.path), source)
+    kind = source.type or kind_of(source, listing.files)
     if kind in custom.registered:
         return custom.scan_with(custom.registered[kind][0], source)
     if kind not in KINDS:
@@ -48,43 +42,44 @@ def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
             f"Unknown source type '{kind}'. {suggest(kind, [*KINDS, *custom.registered])}"
         )
     source.require_only_settings_for(kind)
-    files = listing.files
-    if kind != "images" and source.path.is_dir():  # images are known by content, not by name
-        files = [file for file in files if KINDS[kind].claims(file)]
-    scan: Scan | None = KINDS[kind].scan(source, files, index) if files or source.inputs else None
-    if scan is None or not (scan.ids or scan.rejected):
-        others = f", only {counted(len(listing.files), 'other file')}" if listing.files else ""
-        others = "; it is empty" if source.path.is_file() and kind == "text" else others
-        raise UsageError(
-            f"The source {source.place} holds no data that tensorprep reads{others}. "
-            "Point it at images, arrays, tables or text files, or set the source's `type:`."
-        )
-    scan.ignored += listing.ignored + len(listing.files) - len(files)
-    scan.rejected += listing.rejected
+    scan = _scan_as(kind, source, listing, index)
+    if not (source.type or scan.ids) and all(NOT_COLOURS in why for _, why in scan.rejected):
+        return scan_source(source.model_copy(update={"type": "arrays"}), index, code_folder)
     return scan
 
 
-def _kind_of(source: SourceSpec, files: list[File]) -> str:
-    if source.inputs or source.targets:
-        return "arrays"
-    if source.text or source.image:
-        return "table"
-    counts = {
-        name: sum(file.id.lower().endswith(suffixes) for file in files)
-        for name, (_, suffixes) in custom.registered.items()
-    }
-    sample = files[:: len(files) // 1000 + 1]
-    counts |= {
-        name: sum(map(kind.claims, sample)) * len(files) // max(len(sample), 1)
-        for name, kind in KINDS.items()
-        if name not in counts
-    }
-    kind = max(counts, key=counts.__getitem__)
-    if kind in ("images", "text") and source.named_columns():
-        # A label column is in a table, such as the labels.csv beside the images.
-        return (
-            "table"
-            if any(map(tables.claims, files)) or (kind == "text" and source.path.is_file())
-            else kind
+def _without_ignored(listing: Listing, source: SourceSpec) -> Listing:
+    if source.ignore:
+        ignored = ignore_pattern(source.ignore).fullmatch
+        listing.pass_over(
+            "set to be ignored", (file.id for file in listing.files if ignored(file.id))
         )
-    return kind if counts[kind] else "images"
+        listing.files = [file for file in listing.files if not ignored(file.id)]
+    return listing
+
+
+def _scan_as(kind: str, source: SourceSpec, listing: Listing, index: Index) -> Scan:
+    everything, module = listing.files, KINDS[kind]
+    if source.path.is_dir() and not source.url:
+        listing.files = files_of(module, everything)
+        own = {file.id for file in listing.files}
+        listing.others = [file for file in everything if file.id not in own]
+    can_scan = listing.files or source.inputs or kind == "images"
+    scan: Scan | None = module.scan(source, listing, index) if can_scan else None
+    if scan is None or not (scan.ids or scan.rejected):
+        raise _no_data(source, kind, everything)
+    scan.absorb(listing)
+    scan.pass_over(UNRELATED, (file.id for file in listing.others))
+    scan.warnings += unused_data(kind, scan)
+    return scan
+
+
+def _no_data(source: SourceSpec, kind: str, files: list[File]) -> UsageError:
+    found = f", only {counted(len(files), 'other file')} ({some((f.id for f in files), 3)})"
+    if source.path.is_file() and kind == "text":
+        found = "; it is empty"
+    return UsageError(
+        f"The source {source.place} holds no data that tensorprep reads{found if files else ''}. "
+        "Point it at images, arrays, tables or text files, or set the source's `type: table`, "
+        "`arrays` or `text`."
+    )

@@ -8,15 +8,19 @@ from pathlib import Path
 from tensorprep.errors import SourceChangedError, UsageError, some
 from tensorprep.storage.files import stamp
 from tensorprep.storage.index import Index
+from tensorprep.storage.version import SPLITS
+from tensorprep.tasks.sources.array_folders import TIFF_SUFFIXES, scan_folder
 from tensorprep.tasks.sources.array_formats import open_arrays
 from tensorprep.tasks.sources.arrays import Part, as_array, scan_arrays
-from tensorprep.tasks.sources.layout import split_in_name
 from tensorprep.tasks.sources.pairing import named_arrays, pair_up
+from tensorprep.tasks.sources.remarks import Remarks
 from tensorprep.tasks.sources.remembered import remembered_scan
 from tensorprep.tasks.sources.scan import Scan
 from tensorprep.tasks.sources.spec import SourceSpec
-from tensorprep.tasks.sources.walk import File, walk
+from tensorprep.tasks.sources.split_words import split_in_name
+from tensorprep.tasks.sources.walk import File, Listing, walk
 
+LIKELY_SUFFIXES = (".mat", *TIFF_SUFFIXES)
 _NAME = re.compile(
     r"(?P<stem>.*?)(\.(pt|pth|npy|npz)|(?P<idx>[-.]idx\d-ubyte))(\.gz)?", re.I | re.S
 )
@@ -26,10 +30,11 @@ def claims(file: File) -> bool:
     return _NAME.fullmatch(file.id) is not None
 
 
-def scan(source: SourceSpec, files: list[File], index: Index) -> Scan:
+def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     inputs, targets = (_named_file(source, name) for name in (source.inputs, source.targets))
-    if inputs:
-        files = [inputs]
+    files = [inputs] if inputs else listing.files
+    named = {file.path for file in (inputs, targets) if file}
+    listing.others = [file for file in listing.others if file.path not in named]
     # torchvision keeps each download beside its unpacked copy.
     ids = {file.id for file in files}
     files = [f for f in files if not (f.id.endswith(".gz") and f.id[:-3] in ids)]
@@ -43,12 +48,29 @@ def scan(source: SourceSpec, files: list[File], index: Index) -> Scan:
             if _stamps(every_file) != stamps:
                 raise SourceChangedError(f"{source.path} was changed during the run.")
 
-        parts = _parts(
-            files, source, None if inputs else source.inputs, None if targets else source.targets
-        )
+        if not (source.inputs or source.targets) and (scan := scan_folder(source, files)):
+            return scan
+        if source.pattern or source.whole_files:
+            raise UsageError(
+                "`pattern:` and `whole_files:` do not go with `inputs:` or `targets:`."
+            )
+        keys = None if inputs else source.inputs, None if targets else source.targets
+        parts = _parts(files, source, *keys, remarks := Remarks())
         if targets:
             parts = _with_targets(parts, targets, source)
-        return scan_arrays(parts, source, require_unchanged=require_unchanged)
+        (scan := scan_arrays(parts, source, require_unchanged=require_unchanged)).absorb(remarks)
+        is_even = len({len(part.inputs) for part in parts}) == 1
+        if (
+            len(parts) > len(SPLITS)
+            and is_even
+            and source.whole_files is None
+            and scan.labels is None
+        ):
+            scan.warnings.append(
+                "The files have one shape, and each is taken to hold many rows. Set the source's "
+                "`whole_files: true` if each is one row, or `whole_files: false`."
+            )
+        return scan
 
     return remembered_scan(source, every_file, index, scan_files)
 
@@ -65,11 +87,11 @@ def _stamps(files: list[File]) -> list[object]:
 
 def _stem(file: File) -> str:
     match = _NAME.fullmatch(file.id)
-    return match["stem"] if match else file.id
+    return match["stem"] if match else file.id.removesuffix(".mat")
 
 
 def _parts(
-    files: list[File], source: SourceSpec, inputs: str | None, targets: str | None
+    files: list[File], source: SourceSpec, inputs: str | None, targets: str | None, remarks: Remarks
 ) -> list[Part]:
     contents = {
         file: dict(named_arrays(open_arrays(file.path, trust=source.trust))) for file in files
@@ -77,7 +99,7 @@ def _parts(
     bare = {_stem(file): arrays[""] for file, arrays in contents.items() if list(arrays) == [""]}
     parts = []
     if len(files) > 1 and bare:  # such as x_train.npy and y_train.npy
-        parts = pair_up(bare, str(source.path), inputs, targets, whole_files=True)
+        parts = pair_up(bare, str(source.path), inputs, targets, remarks, whole_files=True)
         is_idx = any("-ubyte" in file.id for file in files)
         if is_idx and len({part.split for part in parts}) < len(parts):
             raise UsageError(
@@ -86,7 +108,7 @@ def _parts(
             )
         contents = {file: arrays for file, arrays in contents.items() if list(arrays) != [""]}
     for file, arrays in contents.items():
-        for part in pair_up(arrays, file.path, inputs, targets):
+        for part in pair_up(arrays, file.path, inputs, targets, remarks):
             if len(files) > 1:
                 split = split_in_name(file.id) if part.split is None else part.split
                 part = replace(part, name=f"{_stem(file)}.{part.name}", split=split)
@@ -100,4 +122,4 @@ def _with_targets(parts: list[Part], file: File, source: SourceSpec) -> list[Par
         raise UsageError(
             f"With `targets: {source.targets}`, each of two files must hold one array."
         )
-    return [replace(parts[0], targets=as_array(*arrays.values()))]
+    return [replace(parts[0], targets=as_array(*arrays.values()), targets_name=file.id)]

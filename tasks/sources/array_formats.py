@@ -19,6 +19,7 @@ from tensorprep.storage.keys import Array
 from tensorprep.storage.ptfile import data_start
 
 _IDX_DTYPES = {8: ">u1", 9: ">i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 def open_arrays(path: str, *, trust: bool) -> Any:
@@ -34,9 +35,15 @@ def open_arrays(path: str, *, trust: bool) -> Any:
         if start[:2] == b"PK" and content is file:
             with zipfile.ZipFile(file) as archive:
                 if all(name.endswith(".npy") for name in archive.namelist()):
-                    return _npz(archive, file, path, trust)
+                    return _sparse(path, _npz(archive, file, path, trust))
+        if start == b"MATLAB" and content is file:
+            return _matlab(file, path)
+        if start[:4] in _TIFF_STARTS:
+            from tensorprep.tasks.sources.pictures.tiffs import tiff_bands
+
+            return tiff_bands(content, path)[0]
         if start[:2] != b"PK" and start[:1] != b"\x80":
-            raise ValueError("it is not a .pt, .npy, .npz or IDX file")
+            raise ValueError("it is not a .pt, .npy, .npz, .mat, TIFF or IDX file")
     from tensorprep.storage.tensor_files import load
 
     return load(path, trust=trust, mmap=True)
@@ -55,6 +62,29 @@ def reading(path: object) -> Iterator[None]:
         gzip.BadGzipFile,
     ) as error:
         raise UsageError(f"Cannot read {path}: {error}. Save or download it again.") from error
+
+
+def _sparse(path: str, arrays: dict[str, Any]) -> Any:
+    """The matrix, if these arrays are its parts."""
+    if not {"format", "shape", "data"} <= arrays.keys():
+        return arrays
+    import scipy.sparse
+
+    return scipy.sparse.load_npz(path)
+
+
+def _matlab(file: IO[bytes], path: str) -> dict[str, Any]:
+    import scipy.io
+
+    try:
+        variables = scipy.io.loadmat(file, simplify_cells=True)
+    except NotImplementedError:
+        raise UsageError(
+            f"{path} is in MATLAB's format 7.3, which is HDF5. Save it with `-v7`, or as .npz."
+        ) from None
+    except (OSError, TypeError, IndexError, scipy.io.matlab.MatReadError) as error:
+        raise ValueError(f"it is not a whole MATLAB file ({error})") from error
+    return {name: value for name, value in variables.items() if not name.startswith("__")}
 
 
 def _spooled(content: IO[bytes]) -> IO[bytes]:

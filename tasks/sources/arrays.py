@@ -1,15 +1,16 @@
 """Rows of arrays, wherever they came from."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from tensorprep.errors import UsageError, counted
+from tensorprep.errors import UsageError, counted, some
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.version import NO_LABEL
-from tensorprep.tasks.sources.scan import Scan, position_ids, sample_keys, source_splits
+from tensorprep.tasks.sources.scan import Scan, position_ids, sample_keys, source_splits, split_anew
 from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
 
 # NumPy has no bfloat16, so its bits travel as integers that say what they are.
@@ -17,6 +18,7 @@ BFLOAT16 = np.dtype("int16", metadata={"torch": "bfloat16"})
 _CHUNK_BYTES = 2**24
 _MAX_CLASS_NUMBER = 100_000
 _CHANNELS = (1, 3, 4)
+_MOST_BANDS = 16  # where a picture is not square, a longer axis is taken for a side
 
 
 @dataclass
@@ -27,6 +29,36 @@ class Part:
     split: int | None
     inputs: Array
     targets: Array | None = None
+    targets_name: str = ""
+
+
+@dataclass
+class LazyRows:
+    """In place of an array that would not fit in memory: rows are made when they are asked for."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fetch: Callable[[Positions], Array]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice | Positions) -> Array:
+        return self.fetch(np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows)
+
+
+def as_rows(value: Any) -> Array:
+    """Like `as_array`, but also for a sparse matrix, and for numbers that are Python objects."""
+    if hasattr(value, "tocsr"):
+        matrix = value.tocsr()
+        return cast(Array, LazyRows(matrix.shape, matrix.dtype, lambda at: matrix[at].toarray()))
+    array = as_array(value.to_dense() if hasattr(value, "is_sparse") else value)
+    if array.dtype == object and array.size:
+        with suppress(ValueError, TypeError):
+            numbers = np.array(array.tolist())
+            if numbers.dtype.kind not in "US":
+                return numbers if numbers.dtype.kind in "biuf" else numbers.astype(float)
+    return array
 
 
 def as_array(value: Any) -> Array:
@@ -44,6 +76,7 @@ def scan_arrays(
     source: SourceSpec,
     class_names: list[str] | None = None,
     require_unchanged: Callable[[], None] = lambda: None,
+    layout: str | None = None,
 ) -> Scan:
     _check(parts)
     first, lengths = parts[0].inputs, [len(part.inputs) for part in parts]
@@ -63,7 +96,9 @@ def scan_arrays(
         keys.append(sample_keys(chunk))
         if dtype.kind == "f":
             not_finite += int((~np.isfinite(chunk).reshape(len(chunk), -1).all(axis=1)).sum())
-    shape, layout = list(first.shape[1:]), _layout(first.shape[1:], source)
+    shape, layout = list(first.shape[1:]), source.layout or layout or _layout(first.shape[1:])
+    if layout != "plain" and len(layout) != len(shape):
+        raise UsageError(f"`layout: {layout}` does not fit rows of shape {shape}.")
     scan = Scan(
         "arrays",
         position_ids(named, lengths),
@@ -83,6 +118,12 @@ def scan_arrays(
             "out of its statistics, and puts the mean in their place."
         )
     scan.labels, scan.classes = part_labels(parts, source, class_names)
+    if scan.labels is not None:
+        scan.labels_from = some(dict.fromkeys(filter(None, (p.targets_name for p in parts))))
+    if scan.splits is not None:
+        scan.splits_from = f"the names {some(part.name for part in parts)}"
+    elif parts[0].split:
+        scan.warnings.append(split_anew(parts[0].name))
     return scan
 
 
@@ -94,7 +135,7 @@ def _check(parts: Sequence[Part]) -> None:
     forms = {f"{dtype_of(p.inputs)}{list(p.inputs.shape[1:])}": p.name for p in parts}
     for part in parts:
         inputs, targets = part.inputs, part.targets
-        if inputs.dtype.kind not in "biuf" or inputs.ndim == 0 or 0 in inputs.shape[1:]:
+        if inputs.dtype.kind not in "biuf" or not inputs.shape or 0 in inputs.shape[1:]:
             raise UsageError(
                 f"The inputs of {part.name} are {inputs.dtype}{list(inputs.shape)}. They must be "
                 "real numbers with one row for each sample; name others with `inputs:`."
@@ -116,13 +157,13 @@ def _chunks(parts: Sequence[Part], dtype: np.dtype[Any]) -> Iterator[Array]:
             yield np.ascontiguousarray(part.inputs[start : start + rows], dtype)
 
 
-def _layout(shape: tuple[int, ...], source: SourceSpec) -> str:
-    if source.layout:
-        if source.layout != "plain" and len(source.layout) != len(shape):
-            raise UsageError(f"`layout: {source.layout}` does not fit rows of shape {list(shape)}.")
-        return source.layout
+def _layout(shape: tuple[int, ...]) -> str:
     if len(shape) == 3:
-        return "hwc" if shape[2] in _CHANNELS and shape[0] not in (1, 3) else "chw"
+        first, second, last = shape
+        is_usual = last in _CHANNELS and first not in (1, 3)
+        is_square = first == second != last and first > max(_CHANNELS)
+        is_narrow = last <= _MOST_BANDS < min(first, second) and second != last
+        return "hwc" if is_usual or is_square or is_narrow else "chw"
     return "hw" if len(shape) == 2 else "plain"
 
 

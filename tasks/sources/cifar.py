@@ -17,8 +17,9 @@ from tensorprep.tasks.sources.arrays import Part, scan_arrays
 from tensorprep.tasks.sources.remembered import remembered_scan
 from tensorprep.tasks.sources.scan import Scan
 from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.walk import File
+from tensorprep.tasks.sources.walk import File, Listing
 
+LIKELY_SUFFIXES = ()
 _BATCH = re.compile(r"data_batch_\d|test_batch|batches\.meta|train|test|meta")
 _ARCHIVE = re.compile(r"cifar-100?-python\.tar(\.gz)?")
 _LABELS = {
@@ -29,13 +30,12 @@ _LABELS = {
 
 
 def claims(file: File) -> bool:
-    name = file.id.rpartition("/")[2]
-    return bool(_BATCH.fullmatch(name) or _ARCHIVE.fullmatch(name))
+    return bool(_BATCH.fullmatch(file.name) or _ARCHIVE.fullmatch(file.name))
 
 
-def scan(source: SourceSpec, files: list[File], index: Index) -> Scan:
+def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     # torchvision keeps the archive beside the folder that it unpacked.
-    files = [file for file in files if ".tar" not in file.id] or files
+    files = [file for file in listing.files if ".tar" not in file.id] or listing.files
     if (
         len({file.id.rpartition("/")[0] for file in files}) > 1
         or sum(".tar" in f.id for f in files) > 1
@@ -61,7 +61,9 @@ def _scan(source: SourceSpec, files: list[File]) -> Scan:
             raise UsageError(f"{name} is not a CIFAR batch. Download it again.") from error
         split = SPLITS.index("test") if "test" in name else TRAIN
         parts.append(Part(name, split if len(batches) > 1 else None, images, labels))
-    return scan_arrays(parts, source, [_text(name) for name in meta.get(_LABELS[key], [])])
+    scan = scan_arrays(parts, source, [_text(name) for name in meta.get(_LABELS[key], [])])
+    scan.labels_from = f"the batches' {key}" if scan.classes else ""
+    return scan
 
 
 def _contents(file: File) -> Iterator[tuple[str, bytes]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tensorprep.errors import SourceChangedError, explained
@@ -10,11 +10,20 @@ from tensorprep.storage.index import Index
 from tensorprep.storage.keys import Positions, as_keys
 from tensorprep.storage.memo import FileMemo, hash_file
 from tensorprep.storage.remote import TRANSFERS_AT_ONCE, RemotePath, is_url
-from tensorprep.tasks.sources.layout import read_layout
-from tensorprep.tasks.sources.remote import ImageFacts, examine_images
-from tensorprep.tasks.sources.scan import Rejection, Scan
-from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.walk import File
+from tensorprep.tasks.sources.layouts import read_layout
+from tensorprep.tasks.sources.pictures.traits import (
+    ImageFacts,
+    ImageHeader,
+    apply_traits,
+    problem_of,
+)
+from tensorprep.tasks.sources.remarks import Rejection
+from tensorprep.tasks.sources.remote import examine_images
+from tensorprep.tasks.sources.scan import Scan
+from tensorprep.tasks.sources.spec import SourceSpec
+from tensorprep.tasks.sources.walk import File, Listing
+
+LIKELY_SUFFIXES = ()
 
 IMAGE_SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif",
@@ -45,49 +54,50 @@ class FileBytes:
 
 @dataclass
 class Sorted:
-    """Files sorted into images with their keys, rejections, and the count of all others."""
+    """Files sorted into images with their keys and traits, rejections, and all others."""
 
-    images: list[File]
-    keys: list[bytes]
-    rejected: list[Rejection]
-    ignored: int = 0
+    images: list[File] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)
+    traits: list[tuple[str, ...]] = field(default_factory=list)
+    rejected: list[Rejection] = field(default_factory=list)
+    others: list[File] = field(default_factory=list)
 
 
 def claims(file: File) -> bool:
     return file.suffix in IMAGE_SUFFIXES
 
 
-def scan(source: SourceSpec, files: list[File], index: Index) -> Scan:
-    found = sort_files(files, source, index)
-    layout = read_layout([file.id for file in found.images], labelled=source.label != NO_LABELS)
-    return Scan(
+def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
+    # Images are known by content, not by name.
+    found = sort_files(sorted(listing.files + listing.others), source, index)
+    layout = read_layout([file.id for file in found.images], source, found.others)
+    scan = Scan(
         "images",
         [found.images[at].id for at in layout.used],
         as_keys(found.keys[at] for at in layout.used),
         FileBytes([found.images[at].path for at in layout.used]),
-        layout.labels,
-        layout.classes,
-        layout.splits,
-        rejected=found.rejected + layout.rejected,
-        ignored=found.ignored,
+        rejected=found.rejected,
     )
+    listing.others = []  # the layout has told what they are
+    apply_traits(layout.describe(scan), [found.traits[at] for at in layout.used], source, index)
+    return scan
 
 
 def sort_files(files: Sequence[File], source: SourceSpec, index: Index) -> Sorted:
-    found = Sorted([], [], [])
+    found = Sorted(others=[file for file in files if file.suffix in _SKIPPED_SUFFIXES])
     wanted = [file for file in files if file.suffix not in _SKIPPED_SUFFIXES]
-    found.ignored = len(files) - len(wanted)
     for file, facts in _examined(wanted, source, index):
         if facts is None and file.suffix not in IMAGE_SUFFIXES:
-            found.ignored += 1
+            found.others.append(file)
         elif facts is None:
             reason = _NOT_AN_IMAGE if file.status.st_size else "the file is empty"
             found.rejected.append((file.id, reason))
-        elif facts[1] > source.max_pixels:
-            found.rejected.append((file.id, oversized(facts[1], source.max_pixels)))
+        elif problem := problem_of(header := ImageHeader(*facts[1:]), source):
+            found.rejected.append((file.id, problem))
         else:
             found.images.append(file)
             found.keys.append(facts[0])
+            found.traits.append(header.traits)
     return found
 
 
@@ -99,7 +109,7 @@ def _examined(
         facts = examine_images(source.url, files, index)
         yield from ((file, facts[file.path]) for file in files if file.path in facts)
         return
-    with FileMemo(index, "images", source.path, _examine) as examine:
+    with FileMemo(index, "image headers", source.path, _examine) as examine:
         for file in files:
             try:
                 yield file, examine(file.path, file.status)
@@ -107,18 +117,13 @@ def _examined(
                 continue
 
 
-def oversized(pixels: int, limit: int) -> str:
-    return f"it has {pixels:,} pixels, over the limit of {limit:,} (the source's `max_pixels`)"
-
-
 def _examine(path: str) -> ImageFacts:
-    """An image's key and its number of pixels."""
-    from tensorprep.tasks.sources.image_files import count_pixels  # a rerun needs no Pillow
+    from tensorprep.tasks.sources.pictures.headers import read_header  # a rerun needs no Pillow
 
     try:
         with open(path, "rb") as file:
-            pixels = count_pixels(file, path)
-        return None if pixels is None else (hash_file(path), pixels)
+            header = read_header(file, path)
+        return header and (hash_file(path), *header)
     except FileNotFoundError:
         raise
     except OSError:

@@ -1,39 +1,56 @@
 """Data that a program already holds: tensors, arrays, texts and torch Datasets."""
 
-import io
-import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from tensorprep.errors import UsageError
-from tensorprep.storage.index import Index
-from tensorprep.storage.keys import Array, Positions, as_keys, content_key
-from tensorprep.tasks.sources.arrays import Part, as_array, part_labels, scan_arrays
-from tensorprep.tasks.sources.layout import split_in_name
-from tensorprep.tasks.sources.pairing import is_pair, named_arrays, pair_up
-from tensorprep.tasks.sources.scan import Scan, position_ids, source_splits
-from tensorprep.tasks.sources.spec import SourceSpec
-from tensorprep.tasks.sources.texts import scan_texts
-from tensorprep.tasks.steps.decode import to_rgb
+from tensorprep.errors import UsageError, some
+from tensorprep.storage.keys import Array
+from tensorprep.tasks.sources.arrays import Part, as_array, as_rows, scan_arrays
+from tensorprep.tasks.sources.pairing import is_pair, named_arrays, pair_up, role_of
+from tensorprep.tasks.sources.remarks import Remarks
+from tensorprep.tasks.sources.scan import Scan
+from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.split_words import split_in_name
+from tensorprep.tasks.sources.spool import Spool
 
 
 def scan_memory(data: Any, source: SourceSpec) -> Scan:
-    if source.text or hasattr(data, "columns"):  # a data frame, or a list of dicts
-        from tensorprep.tasks.sources.tables.formats import table_of_values
-        from tensorprep.tasks.sources.tables.scanning import scan_tables
+    if not isinstance(data, Mapping) or not data or not all(map(_is_hugging_face, data.values())):
+        return _scan(data, source)
+    splits = {name: rows for name, rows in data.items() if split_in_name(name) is not None}
+    if not splits:
+        raise UsageError(f"None of {some(data)} is named train, val or test. Give one of them.")
+    scan = _scan(splits, source)
+    if others := [name for name in data if name not in splits]:
+        scan.warnings.append(f"Not used, since it is not train, val or test: {some(others)}.")
+    return scan
 
-        return scan_tables([table_of_values("the data", data)], [], source, Index(None))
+
+def _is_hugging_face(data: Any) -> bool:
+    return hasattr(data, "features") and hasattr(data, "column_names")
+
+
+def _scan(data: Any, source: SourceSpec) -> Scan:
     is_by_split = isinstance(data, Mapping) and all(
         split_in_name(str(key)) is not None for key in data
     )
     sets = dict(data) if is_by_split else {"data": data}
+    sets = {name: _with_lists_of_texts(dataset) for name, dataset in sets.items()}
+    if any(_is_table(dataset, source, alone=not is_by_split) for dataset in sets.values()):
+        from tensorprep.tasks.sources.tables.frames import scan_frames
+
+        return scan_frames(sets if is_by_split else {"the data": data}, source)
     if all(isinstance(s, Mapping) or hasattr(s, "ndim") or is_pair(s) for s in sets.values()):
-        parts = pair_up(dict(named_arrays(data)), "the data", source.inputs, source.targets)
-        return scan_arrays(parts, source)
-    spool, parts = _Spool(), []
+        arrays, remarks = dict(named_arrays(data)), Remarks()
+        parts = pair_up(arrays, "the data", source.inputs, source.targets, remarks)
+        (scan := scan_arrays(parts, source)).absorb(remarks)
+        return scan
+    first = next(iter(sets.values()))
+    source, classes = _with_keys(first, source)
+    spool, parts = Spool(), []
     for name, dataset in sorted(sets.items(), key=lambda item: split_in_name(item[0]) or 0):
         start, targets = len(spool), []
         for sample, target in _samples(dataset, source):
@@ -41,13 +58,64 @@ def scan_memory(data: Any, source: SourceSpec) -> Scan:
             targets.append(target)
         labels = None if any(target is None for target in targets) else _stacked(targets)
         parts.append(Part(name, split_in_name(name), np.arange(start, len(spool)), labels))
-    scan = spool.scan(parts, source, getattr(next(iter(sets.values())), "classes", None))
+    scan = spool.scan(parts, source, classes or getattr(first, "classes", None))
+    if scan.labels is not None:
+        scan.labels_from = f"each sample's {source.targets or 'second part'}"
     if any(map(_is_random, sets.values())):
         scan.warnings.append(
             "The dataset gives other values each time it is read, so no run can reuse another's "
             "work. Take its random transforms out, and use an `augment` step."
         )
     return scan
+
+
+def _is_table(data: Any, source: SourceSpec, *, alone: bool) -> bool:
+    """Otherwise it is arrays or samples, as a frame of numbers in a pair or a split is."""
+    if _is_hugging_face(data) and not source.text:
+        has_images = any(type(kind).__name__ == "Image" for kind in data.features.values())
+        return not (source.inputs or has_images)
+    if source.text or source.image:
+        return True
+    if isinstance(data, list):
+        is_record = bool(data) and isinstance(data[0], Mapping) and not source.inputs
+        return is_record and not any(
+            isinstance(value, Image.Image) or getattr(value, "ndim", 0)
+            for value in data[0].values()
+        )
+    frame = data[0] if is_pair(data) else data
+    if not hasattr(frame, "columns"):
+        return False
+    if frame is data and (alone or source.named_columns() or "label" in list(frame.columns)):
+        return True
+    return as_rows(frame).dtype.kind not in "biuf"
+
+
+def _with_lists_of_texts(data: Any) -> Any:
+    """A Series or an array of texts is read as a list of them."""
+    if is_pair(data) and isinstance(texts := _with_lists_of_texts(data[0]), list):
+        return texts, list(data[1])
+    is_texts = getattr(data, "ndim", 0) == 1 and isinstance(next(iter(data), None), str)
+    return list(data) if is_texts else data
+
+
+def _with_keys(dataset: Any, source: SourceSpec) -> tuple[SourceSpec, list[str] | None]:
+    """Where samples are dicts, the keys that their names point at, and the names of classes."""
+    is_sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)
+    if source.inputs or not is_sized or not isinstance(item := dataset[0], Mapping):
+        return source, None
+    pictures = [key for key in item if isinstance(item[key], Image.Image)]
+    inputs = pictures or [key for key in item if role_of(str(key)) == "inputs"]
+    inputs = [source.image] if source.image else inputs
+    features = getattr(dataset, "features", {})
+    targets = [key for key in item if role_of(str(key)) == "targets"]
+    targets = targets or [key for key in features if hasattr(features[key], "names")]
+    if named := source.targets or source.label:
+        targets = [] if named == NO_LABELS else [named]
+    if len(inputs) != 1 or len(targets) > 1:
+        return source, None
+    keys = {"inputs": inputs[0], "targets": next(iter(targets), None)}
+    feature = features.get(keys["targets"])
+    return source.model_copy(update=keys), getattr(feature, "names", None)
 
 
 def _samples(dataset: Any, source: SourceSpec) -> Iterator[tuple[Any, Any]]:
@@ -92,82 +160,3 @@ def _is_random(dataset: Any) -> bool:
         and len(dataset) > 0
         and len({first() for _ in range(8)}) > 1
     )
-
-
-class _Spool:
-    """Each sample is read once, into a file: a Dataset may be slow, random or beyond memory."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (a mapping outlives it)
-        self._texts: list[str] = []
-        self._shapes: list[tuple[int, ...]] = []
-        self._first: tuple[str, np.dtype[Any]] | None = None
-
-    def __len__(self) -> int:
-        return len(self._texts) + len(self._shapes)
-
-    def add(self, sample: Any) -> None:
-        if isinstance(sample, str):
-            self._require_like_first("text", np.dtype(str))
-            self._texts.append(sample)
-            return
-        if is_picture := isinstance(sample, Image.Image):
-            sample = sample if sample.mode == "L" else to_rgb(sample)
-        array = as_array(sample)
-        if array.dtype.kind not in "biuf":
-            raise UsageError(
-                f"Sample {len(self)} is a {type(sample).__name__}, not numbers or text."
-            )
-        self._require_like_first(
-            "a picture" if is_picture else f"{array.dtype}{list(array.shape)}", array.dtype
-        )
-        self._shapes.append(array.shape)
-        self._file.write(array.tobytes())
-
-    def scan(self, parts: list[Part], source: SourceSpec, classes: Any) -> Scan:
-        """`parts` have the positions of their samples as inputs."""
-        classes = [str(name) for name in classes] if isinstance(classes, list | tuple) else None
-        if self._first is None:
-            raise UsageError("The data has no rows.")
-        self._file.flush()
-        if len(set(self._shapes)) == 1:
-            rows = np.asarray(
-                np.memmap(self._file, self._first[1], "r", 0, (len(self), *self._shapes[0]))
-            )
-            starts = np.cumsum([0, *(len(part.inputs) for part in parts)])
-            for part, start in zip(parts, starts, strict=False):
-                part.inputs = rows[start : start + len(part.inputs)]
-            return scan_arrays(parts, source, classes)
-        lengths = [len(part.inputs) for part in parts]
-        ids = position_ids([(part.name, part.split) for part in parts], lengths)
-        scan = scan_texts(ids, self._texts) if self._texts else self._scan_pictures(ids)
-        scan.labels, scan.classes = part_labels(parts, source, classes)
-        scan.splits = source_splits([(part.name, part.split) for part in parts], lengths)
-        scan.ids_are_positions = True
-        return scan
-
-    def _scan_pictures(self, ids: list[str]) -> Scan:
-        pixels = np.memmap(self._file, np.uint8, "r")
-        starts = np.cumsum([0, *map(np.prod, self._shapes)])
-
-        def as_file(row: int) -> bytes:
-            picture = Image.fromarray(
-                pixels[starts[row] : starts[row + 1]].reshape(self._shapes[row])
-            )
-            picture.save(file := io.BytesIO(), "PPM")
-            return file.getvalue()
-
-        def read(rows: Positions) -> list[bytes]:
-            return [as_file(row) for row in rows]
-
-        return Scan(
-            "images", ids, as_keys(content_key(as_file(row)) for row in range(len(self))), read
-        )
-
-    def _require_like_first(self, form: str, dtype: np.dtype[Any]) -> None:
-        self._first = self._first or (form, dtype)
-        if form != self._first[0]:
-            raise UsageError(
-                f"Sample {len(self)} is {form}, but the first is {self._first[0]}. "
-                "Give all samples one dtype and shape, or give PIL images."
-            )

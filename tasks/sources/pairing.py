@@ -2,12 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from tensorprep.errors import UsageError, some, suggest
-from tensorprep.tasks.sources.arrays import Part, as_array
-from tensorprep.tasks.sources.layout import SPLIT_OF_WORD, split_in_name, words_of
+from tensorprep.storage.keys import Array
+from tensorprep.tasks.sources.arrays import Part, as_array, as_rows
+from tensorprep.tasks.sources.remarks import Remarks
+from tensorprep.tasks.sources.split_words import SPLIT_OF_WORD, split_in_name, words_of
 
 _ROLES = {
     **dict.fromkeys(("x", "input", "inputs", "data", "image", "images", "features"), "inputs"),
@@ -46,6 +50,7 @@ def pair_up(
     where: str,
     inputs: str | None,
     targets: str | None,
+    remarks: Remarks,
     *,
     whole_files: bool = False,
 ) -> list[Part]:
@@ -60,7 +65,7 @@ def pair_up(
     for name in arrays:
         role = next((role for role, names in by_setting.items() if name in names), None)
         if role is None:
-            role = _role(name) or ("inputs" if is_plain else None)
+            role = role_of(name) or ("inputs" if is_plain else None)
             role = None if role in by_setting else role
         if role:
             groups[split_in_name(name), _rest(name) if whole_files else ()][role].append(name)
@@ -76,19 +81,48 @@ def pair_up(
         )
     parts = []
     for (split, _), roles in sorted(groups.items(), key=lambda group: group[0][0] or 0):
-        found = [_array(arrays, name) for role in chosen for name in roles.get(role, ())]
-        parts.append(Part(roles["inputs"][0] or where, split, *found))
+        part = Part(roles["inputs"][0] or where, split, _array(arrays, roles["inputs"][0], as_rows))
+        for name in roles.get("targets", ()):
+            part.targets, part.targets_name = _array(arrays, name, _as_targets), name
+        parts.append(_with_rows_first(part) if where.lower().endswith(".mat") else part)
+    used = {name for roles in groups.values() for names in roles.values() for name in names}
+    if not (inputs and targets) and (unused := _left(arrays, used)):
+        remarks.warnings.append(
+            f"These arrays of {where} are not used: {some(unused, 8)}. To use one, or to confirm "
+            "the choice, name the source's `inputs:` and `targets:`."
+        )
     return parts
 
 
-def _array(arrays: dict[str, Any], name: str) -> Any:
+def _left(arrays: dict[str, Any], used: set[str]) -> list[str]:
+    """Less the ids that an export has beside its inputs."""
+    return [name for name in arrays if name not in used and words_of(name)[-1:] != ["ids"]]
+
+
+def _with_rows_first(part: Part) -> Part:
+    """MATLAB counts samples along the last axis."""
+    inputs, targets = part.inputs, part.targets
+    if targets is None or not isinstance(inputs, np.ndarray) or len(targets) == len(inputs):
+        return part
+    if inputs.shape[-1] == targets.shape[-1]:
+        part.inputs, part.targets = np.moveaxis(inputs, -1, 0), np.moveaxis(targets, -1, 0)
+    return part
+
+
+def _as_targets(value: Any) -> Array:
+    """Whole numbers that are Python objects stay the names of classes."""
+    numbers = as_rows(value)
+    return numbers[:] if numbers.dtype.kind == "f" or hasattr(value, "tocsr") else as_array(value)
+
+
+def _array(arrays: dict[str, Any], name: str, convert: Callable[[Any], Array]) -> Array:
     try:
-        return as_array(arrays[name])
+        return convert(arrays[name])
     except (ValueError, TypeError, RuntimeError) as error:
         raise UsageError(f"'{name}' is not one array: {error}. Stack its rows.") from error
 
 
-def _role(name: str) -> str | None:
+def role_of(name: str) -> str | None:
     """By the last telling word. `data.train` is inputs, but `data.train.ids` is not."""
     for part in reversed(name.split(".")):
         words = [word for word in words_of(part) if word not in SPLIT_OF_WORD]

@@ -16,17 +16,24 @@ from tensorprep.tasks.sources.spec import SourceSpec
 from tensorprep.tasks.sources.walk import File
 
 # Raise it whenever the same files and settings would give another scan.
-_SCAN_VERSION = 2
+_SCAN_VERSION = 3
 
 
 def remembered_scan(
-    source: SourceSpec, files: Sequence[File], index: Index, scan_files: Callable[[], Scan]
+    source: SourceSpec,
+    files: Sequence[File],
+    index: Index,
+    scan_files: Callable[[], Scan],
+    beside: Sequence[File] = (),
 ) -> Scan:
-    """The files are read again only if rows of them have to be loaded."""
-    request = digest([_SCAN_VERSION, ascii(source.model_dump(exclude={"classes"}))])
-    content = _content(source, files, index)
+    """The files are read again only if rows of them have to be loaded.
+
+    Of the files `beside` them, the scan may depend on the names.
+    """
+    request = digest([_SCAN_VERSION, ascii(source.model_dump())])
+    content, names = _content(source, files, index), digest([file.id for file in beside])
     known = index.get("scans", request)
-    if known and known[0] == content:
+    if known and known[0] == (content, names):
         rescanned = cache(scan_files)
         scan = Scan(read=lambda rows: _same(rescanned(), scan).read(rows), **_unpacked(known[1]))
         return scan
@@ -34,7 +41,7 @@ def remembered_scan(
     if _content(source, files, index) != content:
         raise SourceChangedError(f"{source.path} was changed while it was being read.")
     if scan.is_self_contained:
-        index.put("scans", {request: (content, _packed(scan))})
+        index.put("scans", {request: ((content, names), _packed(scan))})
     return scan
 
 

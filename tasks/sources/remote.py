@@ -10,11 +10,11 @@ from tensorprep.errors import UsageError, explained
 from tensorprep.storage.files import cache_folder, locked, stamp_of
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import content_key, digest
-from tensorprep.storage.remote import TRANSFERS_AT_ONCE, RemotePath, Stamp
+from tensorprep.storage.remote import TRANSFERS_AT_ONCE, RemotePath, Stamp, is_url
 from tensorprep.storage.store import MARKER
+from tensorprep.tasks.sources.pictures.traits import ImageFacts
+from tensorprep.tasks.sources.remarks import HIDDEN
 from tensorprep.tasks.sources.walk import File, Listing, distinct_texts, is_hidden
-
-ImageFacts = tuple[bytes, int] | None
 
 
 def list_objects(url: str) -> Listing:
@@ -35,34 +35,31 @@ def list_objects(url: str) -> Listing:
             path = f"{url}/{name}" if name else url
             listing.files.append(File(text or RemotePath(url).name, path, status))
         else:
-            hidden.add(tuple(parts[: depth + 1]))  # a folder counts once, as on a disk
+            hidden.add("/".join(parts[: depth + 1]))  # a folder counts once, as on a disk
     listing.files.sort()
-    listing.ignored = len(hidden)
+    listing.pass_over(HIDDEN, hidden)
     return listing
 
 
 def examine_images(url: str, files: list[File], index: Index) -> dict[str, ImageFacts]:
-    """The key and the pixels of each object that is still there, or None if it is no image."""
-    old = index.get("remote images", url) or {}
+    """The key and the header of each object that is still there, or None if it is no image."""
+    old = index.get("remote image headers", url) or {}
     known = {f.path: old[f.path] for f in files if old.get(f.path, [None])[0] == _identity(f)}
 
     def examine(file: File) -> None:
-        from tensorprep.tasks.sources.image_files import count_pixels
+        from tensorprep.tasks.sources.pictures.headers import read_header
 
         with explained(f"read {file.path}"):
             try:
                 # Its start tells if an object of another name is worth downloading.
-                if file.status.st_size > 2**20 and not _starts_like_an_image(file.path):
+                if file.status.st_size > 2**20 and not starts_like_an_image(file.path):
                     known[file.path] = _identity(file), None
                     return
                 content = RemotePath(file.path).read_bytes()
             except FileNotFoundError:
                 return
-        pixels = count_pixels(io.BytesIO(content), file.path)
-        known[file.path] = (
-            _identity(file),
-            None if pixels is None else (content_key(content), pixels),
-        )
+        header = read_header(io.BytesIO(content), file.path)
+        known[file.path] = _identity(file), header and (content_key(content), *header)
 
     pool = ThreadPoolExecutor(TRANSFERS_AT_ONCE)
     try:
@@ -70,7 +67,7 @@ def examine_images(url: str, files: list[File], index: Index) -> dict[str, Image
     finally:
         pool.shutdown(cancel_futures=True)
         if known != old:
-            index.put("remote images", {url: known})
+            index.put("remote image headers", {url: known})
     return {path: facts for path, (_, facts) in known.items()}
 
 
@@ -104,8 +101,8 @@ def _identity(file: File) -> tuple[int, int]:
     return status.st_size, status.tag
 
 
-def _starts_like_an_image(url: str) -> bool:
-    from tensorprep.tasks.sources.image_files import sniff
+def starts_like_an_image(path: str) -> bool:
+    from tensorprep.tasks.sources.pictures.formats import sniff
 
-    with RemotePath(url).open() as file:
+    with RemotePath(path).open() if is_url(path) else open(path, "rb") as file:
         return sniff(file.read(64)) is not None

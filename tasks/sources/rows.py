@@ -5,26 +5,35 @@ from numpy.typing import NDArray
 
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.keys import Array, Keys, prefixes, scramble
-from tensorprep.storage.version import NO_LABEL, Rows
+from tensorprep.storage.version import NO_LABEL, SPLITS, TRAIN, Rows
 from tensorprep.tasks.sources.scan import Scan
 from tensorprep.tasks.sources.spec import SplitSpec
+
+VAL = SPLITS.index("val")
 
 
 def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Rows:
     labels = np.full(len(scan.ids), NO_LABEL) if scan.labels is None else scan.labels
     if classes is not None:
         labels = _renumber(labels, scan.classes, classes)
-    splits = scan.splits
-    if splits is None:
-        splits = hashed_splits(scan.keys if scan.groups is None else scan.groups, split)
-    return Rows(scan.ids, scan.keys, labels, splits, scan.classes if classes is None else classes)
+    keys = next(keys for keys in (scan.groups, scan.contents, scan.keys) if keys is not None)
+    splits = hashed_splits(keys, split) if scan.splits is None else scan.splits
+    if split.val_from_train and VAL not in splits:
+        is_drawn = _draws(keys, "val from train", split.seed) < split.val_from_train
+        splits = np.where(is_drawn & (splits == TRAIN), np.uint8(VAL), splits)
+    classes = scan.classes if classes is None else classes
+    return Rows(scan.ids, scan.keys, labels, splits, classes, scan.contents)
 
 
 def hashed_splits(keys: Keys, split: SplitSpec) -> NDArray[np.uint8]:
     """Each row's split depends on that row alone, so that growth never moves one."""
-    draws = (scramble(prefixes(keys), "split", split.seed) >> np.uint64(11)) / 2**53
+    draws = _draws(keys, "split", split.seed)
     bounds = [split.train, 1 - split.test] if split.val else [1 - split.test] * 2
     return np.searchsorted(bounds, draws, side="right").astype(np.uint8)
+
+
+def _draws(keys: Keys, *seeds: object) -> Array:
+    return (scramble(prefixes(keys), *seeds) >> np.uint64(11)) / 2**53
 
 
 def _renumber(labels: Array, found: list[str], pinned: list[str]) -> Array:

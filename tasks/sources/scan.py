@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.keys import Array, Keys, Positions, as_keys, content_key, row_keys
 from tensorprep.storage.version import SPLITS
+from tensorprep.tasks.sources.remarks import Remarks
 
 Modality: TypeAlias = Literal["images", "arrays", "table", "text"]
 Samples: TypeAlias = list[bytes] | list[str] | Array
 NamedSplit: TypeAlias = tuple[str, int | None]  # a part of a source, and the split that it is
-Rejection: TypeAlias = tuple[str, str]  # a row's id, and the reason
 
 
 @dataclass
-class Scan:
+class Scan(Remarks):
     modality: Modality
     ids: list[str]
     keys: Keys
@@ -27,17 +27,16 @@ class Scan:
     classes: list[str] = field(default_factory=list)
     splits: NDArray[np.uint8] | None = None  # if the source has its own
     groups: Keys | None = None  # what to split by, if not the content
+    contents: Keys | None = None  # the keys of the bytes, if some of `keys` are revised
     schema: dict[str, Any] = field(default_factory=dict)  # part of the load step's key
     words: dict[float, str] = field(default_factory=dict)  # a table's categories, by their code
     ids_are_positions: bool = False
-    is_self_contained: bool = True  # false if it also depends on files that the source names
-    rejected: list[Rejection] = field(default_factory=list)
-    ignored: int = 0
-    warnings: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    named_files: set[str] = field(default_factory=set)  # that a table points at, and depends on
+    is_self_contained: bool = True  # false if it has looked for any such files
 
     def take(self, kept: Positions) -> "Scan":
-        arrays = {name: getattr(self, name) for name in ("keys", "labels", "splits", "groups")}
+        names = "keys", "labels", "splits", "groups", "contents"
+        arrays = {name: getattr(self, name) for name in names}
         read = self.read
         return replace(
             self,
@@ -70,6 +69,13 @@ def position_ids(
     ]
 
 
+def split_anew(name: str) -> str:
+    return (
+        f"{name} is named like held-out data, but stands alone and is split anew, mostly into "
+        "train. Point at the folder that has all splits, if there is one."
+    )
+
+
 def source_splits(parts: Sequence[NamedSplit], lengths: Sequence[int]) -> NDArray[np.uint8] | None:
     """Each row's split, if the parts are named after several. A lone train.csv is split anew."""
     splits = [split for _, split in parts]
@@ -78,6 +84,6 @@ def source_splits(parts: Sequence[NamedSplit], lengths: Sequence[int]) -> NDArra
     if unnamed := [name for name, split in parts if split is None]:
         raise UsageError(
             f"Other parts of the source are named after a split, but {some(unnamed)} is not. "
-            "Put train, val or test in its name, or move it away."
+            "Put train, val or test in its name, or list it in the source's `ignore:`."
         )
     return np.repeat(np.array(splits, np.uint8), lengths)

@@ -11,23 +11,26 @@ from pydantic.json_schema import SkipJsonSchema
 from tensorprep.errors import UsageError
 from tensorprep.storage.remote import checked_url, is_url
 from tensorprep.tasks.settings import Settings
+from tensorprep.tasks.sources.wildcards import path_pattern
 
 NO_LABELS = "none"
 
 
 _DIALECT = {"encoding", "delimiter", "decimal", "day_first", "quoted", "header", "sheet", "missing"}
 _COLUMN_ROLES = ("text", "image", "id", "split", "group")
+_PIXELS = {"max_pixels", "bands", "bits", "profiles"}
+_ALWAYS = {"path", "url", "type", "classes", "ignore"}
 _SETTINGS_BY_KIND = {
-    "images": {"max_pixels"},
-    "text": {"encoding"},
+    "images": {*_PIXELS, "pattern"},
+    "text": {"encoding", "pattern", "whole_files"},
     "cifar": {"layout"},
-    "arrays": {"inputs", "targets", "layout", "trust", "label_type"},
+    "arrays": {"inputs", "targets", "layout", "trust", "label_type", "pattern", "whole_files"},
     "table": {
         *_DIALECT,
         *_COLUMN_ROLES,
+        *_PIXELS,
         "columns",
         "root",
-        "max_pixels",
         "label_type",
         "label_separator",
     },
@@ -40,12 +43,18 @@ class SourceSpec(Settings):
     data: SkipJsonSchema[Any] = Field(None, exclude=True, repr=False)  # in place of a path
     type: str | None = Field(None, description="images, arrays, cifar, table, text or your own.")
     options: dict[str, Any] = Field({}, description="Arguments for a reader of your own.")
+    ignore: list[str] = Field([], description="Files and folders to pass over, with wildcards.")
+    pattern: str | None = Field(None, description="Where a path has {label}, {split} or {group}.")
+    whole_files: bool | None = Field(None, description="Whether a text or array file is one row.")
 
     label: str | list[str] | None = Field(None, min_length=1, description="Columns, or `none`.")
     label_type: Literal["class", "number"] | None = None
     label_separator: str | None = Field(None, min_length=1, description="Between a row's labels.")
     classes: list[str] | None = Field(None, description="Pins the class numbers, in this order.")
     max_pixels: int = Field(150_000_000, gt=0, description="Larger images are rejected.")
+    bands: list[PositiveInt] | None = Field(None, description="A TIFF's red, green and blue.")
+    bits: int | None = Field(None, ge=8, le=16, description="How many a 16-bit image uses.")
+    profiles: bool = Field(True, description="Convert images with an ICC profile to sRGB.")
 
     inputs: str | None = Field(None, description="The key or the file of the input array.")
     targets: str | None = Field(None, description="The key or the file of the target array.")
@@ -61,10 +70,12 @@ class SourceSpec(Settings):
     columns: dict[str, Literal["number", "category", "date", "ignore"]] = Field({})
 
     encoding: str | None = None
-    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    delimiter: str | None = Field(None, min_length=1, max_length=4)
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = Field(None, description="Whether 01/02/2024 is in February.")
-    quoted: bool = Field(True, description="If false, quotation marks are ordinary characters.")
+    quoted: bool | None = Field(
+        None, description="If false, quotation marks are ordinary characters."
+    )
     header: StrictBool | PositiveInt | None = Field(None, description="Its line, or false.")
     sheet: str | None = None
     missing: list[str] = Field([], description="What else stands for a missing number.")
@@ -78,13 +89,20 @@ class SourceSpec(Settings):
         titles = [*labels, *(getattr(self, role) for role in _COLUMN_ROLES)]
         return [title for title in titles if title and title != NO_LABELS]
 
+    def describes_a_table(self) -> bool:
+        return bool(self.named_columns() or self.dialect().keys() - {"encoding"})
+
     def dialect(self) -> dict[str, Any]:
         """The settings that say how a table is written."""
         return self.model_dump(include=_DIALECT, exclude_defaults=True)
 
+    def decoding(self) -> dict[str, Any]:
+        """The settings that decide the pixels of all images. `profiles` is in the rows' keys."""
+        return self.model_dump(include={"bands", "bits"}, exclude_defaults=True)
+
     def require_only_settings_for(self, kind: str) -> None:
         """A setting that is silently of no effect would hide a misread source."""
-        given = set(self.model_dump(exclude_defaults=True)) - {"path", "url", "type", "classes"}
+        given = set(self.model_dump(exclude_defaults=True)) - _ALWAYS
         if self.label == NO_LABELS or kind in ("table", "cifar"):
             given.discard("label")
         if unused := sorted(given - _SETTINGS_BY_KIND[kind]):
@@ -133,6 +151,25 @@ class SourceSpec(Settings):
             raise ValueError("must be a folder, a file or a URL, but is empty")
         return path
 
+    @field_validator("ignore", mode="before")
+    @classmethod
+    def _one_or_several(cls, ignore: Any) -> Any:
+        return [ignore] if isinstance(ignore, str) else ignore
+
+    @field_validator("pattern")
+    @classmethod
+    def _valid_pattern(cls, pattern: str | None) -> str | None:
+        if pattern is not None:
+            path_pattern(pattern)
+        return pattern
+
+    @field_validator("bands")
+    @classmethod
+    def _grey_or_colour(cls, bands: list[int] | None) -> list[int] | None:
+        if bands is not None and len(bands) not in (1, 3):
+            raise ValueError("takes one band or three. To keep all bands, set `type: arrays`.")
+        return bands
+
     @field_validator("classes")
     @classmethod
     def _distinct(cls, classes: list[str] | None) -> list[str] | None:
@@ -145,11 +182,15 @@ class SplitSpec(Settings):
     train: float = Field(0.8, gt=0, le=1)
     val: float = Field(0.1, ge=0, lt=1)
     test: float = Field(0.1, ge=0, lt=1)
+    val_from_train: float | None = Field(None, gt=0, lt=1, description="If there is no val.")
     seed: int = 0
 
     @model_validator(mode="after")
     def _add_up(self) -> Self:
-        if given := self.model_fields_set - {"seed"}:
+        given = self.model_fields_set & {"train", "val", "test"}
+        if self.val_from_train and "val" in given and self.val:
+            raise ValueError("takes `val` or `val_from_train`, not both")
+        if given or self.val_from_train:
             self.val, self.test = (getattr(self, s) if s in given else 0 for s in ("val", "test"))
             if "train" not in given:
                 self.train = 1 - self.val - self.test

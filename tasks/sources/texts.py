@@ -1,7 +1,8 @@
-"""A folder of text files, or one file with a word or a sentence on each line."""
+"""Text files, each of which is a row, or has one on each line."""
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 
 from tensorprep.storage.index import Index
@@ -12,12 +13,15 @@ from tensorprep.tasks.sources.encodings import (
     guess_warning,
     read_text,
 )
-from tensorprep.tasks.sources.layout import read_layout
+from tensorprep.tasks.sources.layouts import read_layout
+from tensorprep.tasks.sources.remarks import Rejection, Remarks
 from tensorprep.tasks.sources.remembered import remembered_scan
-from tensorprep.tasks.sources.scan import Rejection, Scan, sample_keys
-from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.walk import File
+from tensorprep.tasks.sources.scan import Scan, position_ids, sample_keys
+from tensorprep.tasks.sources.spec import SourceSpec
+from tensorprep.tasks.sources.split_words import other_words, split_in_name
+from tensorprep.tasks.sources.walk import File, Listing
 
+LIKELY_SUFFIXES = (".text", ".tokens")
 EMPTY_TEXT = "the text is empty"
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e|copying)\.txt", re.IGNORECASE)
 
@@ -26,10 +30,20 @@ def claims(file: File) -> bool:
     return file.suffix == ".txt" and not _ABOUT_THE_DATA.fullmatch(file.id)
 
 
-def scan(source: SourceSpec, files: list[File], index: Index) -> Scan:
-    if source.path.is_dir():
-        return remembered_scan(source, files, index, lambda: _scan_folder(source, files))
-    return remembered_scan(source, files, index, lambda: _scan_lines(source, files[0]))
+def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
+    files, reader = listing.files, _scan_documents
+    if (
+        source.whole_files is None
+        and source.path.is_dir()
+        and (splits := _one_for_each_split(files))
+    ):
+        listing.others += [file for file in files if file not in splits]
+        files, reader = splits, _scan_lines
+    elif source.path.is_file() and not source.whole_files and not source.pattern:
+        reader = _scan_word_list
+    elif source.whole_files is False:
+        reader = _scan_lines
+    return remembered_scan(source, files, index, lambda: reader(source, files))
 
 
 def clean_text(text: str) -> str:
@@ -42,19 +56,55 @@ def scan_texts(ids: list[str], texts: Sequence[str]) -> Scan:
     return Scan("text", ids, sample_keys(cleaned), lambda rows: [cleaned[row] for row in rows])
 
 
-def _scan_lines(source: SourceSpec, file: File) -> Scan:
+def _one_for_each_split(files: list[File]) -> list[File]:
+    """Such as train.txt, dev.txt and test.txt, beside a few others at most."""
+    named = [file for file in files if split_in_name(file.name) is not None]
+    named = [file for file in named if "label" not in file.name.lower()]
+    sets = Counter(other_words(file.id) for file in named)  # train_pos.txt and test_pos.txt are one
+    is_distinct = len({(other_words(f.id), split_in_name(f.name)) for f in named}) == len(named)
+    is_numbered = any(word.isdigit() for words in sets for word in words)
+    are_sets = is_distinct and (len(sets) == 1 or (1 not in sets.values() and not is_numbered))
+    is_most = len(files) <= 3 * len(named) and (len(named) > 1 or len(files) == 1)
+    in_order = sorted(named, key=lambda file: split_in_name(file.name) or 0)
+    return in_order if are_sets and is_most else []
+
+
+def _lines(source: SourceSpec, file: File, remarks: Remarks) -> list[str]:
     text, guessed = read_text(file.path, source.encoding)
     lines = [line for line in map(clean_text, text.split("\n")) if line]
+    if guessed:
+        remarks.warnings.append(guess_warning(file.id, guessed))
+    for mark in "\t;|" if len(lines) > 4 and not source.type else "":
+        if all(mark in line for line in lines):
+            remarks.warnings.append(
+                f"Each line of {file.id} has {mark!r}, but is read as one text. If it has "
+                "columns, such as a label, name that of the texts with --text; else set the "
+                "source's `type: text`."
+            )
+    return lines
+
+
+def _scan_word_list(source: SourceSpec, files: list[File]) -> Scan:
+    lines = _lines(source, files[0], remarks := Remarks())
     words = list(dict.fromkeys(lines))
-    found = scan_texts(words, words)
+    (found := scan_texts(words, words)).absorb(remarks)
     if repeats := len(lines) - len(words):
         found.notes.append(f"Lines that repeat an earlier one are left out: {repeats:,}.")
-    if guessed:
-        found.warnings.append(guess_warning(file.id, guessed))
     return found
 
 
-def _scan_folder(source: SourceSpec, files: list[File]) -> Scan:
+def _scan_lines(source: SourceSpec, files: list[File]) -> Scan:
+    layout = read_layout([file.id for file in files], source, whole_files=False)
+    lines = {files[at].id: _lines(source, files[at], layout.remarks) for at in layout.used}
+    lengths = [len(own) for own in lines.values()]
+    ids = position_ids([(name, None) for name in lines], lengths)
+    found = scan_texts(ids, [line for own in lines.values() for line in own])
+    found.ids_are_positions = True
+    found.notes.append("Each line is a row; `whole_files: true` makes each file one.")
+    return layout.describe(found, lengths)
+
+
+def _scan_documents(source: SourceSpec, files: list[File]) -> Scan:
     texts: dict[str, str] = {}
     rejected: list[Rejection] = []
     guesses: dict[str, str] = {}
@@ -74,10 +124,11 @@ def _scan_folder(source: SourceSpec, files: list[File]) -> Scan:
         else:
             rejected.append((file.id, EMPTY_TEXT))
     names = list(texts)
-    layout = read_layout(names, labelled=source.label != NO_LABELS)
+    layout = read_layout(names, source)
     ids = [names[at] for at in layout.used]
     found = scan_texts(ids, [texts[name] for name in ids])
-    found.labels, found.classes, found.splits = layout.labels, layout.classes, layout.splits
-    found.rejected = rejected + layout.rejected
+    found.rejected = rejected
     found.warnings = [guess_warning(name, encoding) for encoding, name in guesses.items()]
-    return found
+    if source.whole_files is None and sum(texts[name].count("\n") for name in ids) > len(ids) ** 2:
+        found.notes.append("Each file is one row; `whole_files: false` makes each line one.")
+    return layout.describe(found)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tensorprep.errors import explained
 from tensorprep.storage.store import MARKER
-from tensorprep.tasks.sources.scan import Rejection
+from tensorprep.tasks.sources.remarks import HIDDEN, Remarks
 
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 
@@ -23,14 +23,22 @@ class File(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        return self.id[self.id.rfind(".") :].lower() if "." in self.id else ""
+        return suffix_of(self.id)
+
+    @property
+    def name(self) -> str:
+        return self.id.rpartition("/")[2]
 
 
 @dataclass
-class Listing:
+class Listing(Remarks):
     files: list[File] = field(default_factory=list)  # sorted by id
-    ignored: int = 0  # a skipped folder counts once
-    rejected: list[Rejection] = field(default_factory=list)
+    others: list[File] = field(default_factory=list)  # of another kind than the source's
+
+
+def suffix_of(path: str) -> str:
+    _, dot, suffix = path.rpartition(".")
+    return "" if "/" in suffix or not dot else f".{suffix.lower()}"
 
 
 def is_hidden(name: str) -> bool:
@@ -55,7 +63,8 @@ def walk(root: Path, skips: Callable[[str], bool] = is_hidden) -> Listing:
             for name, text in distinct_texts(names).items():
                 path = f"{folder}/{name}"
                 if skips(name):
-                    listing.ignored += not os.path.exists(f"{path}/{MARKER}")
+                    if not os.path.exists(f"{path}/{MARKER}"):
+                        listing.pass_over(HIDDEN, [prefix + text])  # a folder counts once
                     continue
                 try:
                     status = os.stat(path)
@@ -70,7 +79,7 @@ def walk(root: Path, skips: Callable[[str], bool] = is_hidden) -> Listing:
                 elif stat.S_ISDIR(status.st_mode) and _identity(status) not in above:
                     folders.append((path, f"{prefix}{text}/", above | {_identity(status)}))
                 else:
-                    listing.ignored += 1
+                    listing.pass_over(HIDDEN, [prefix + text])
     listing.files.sort()
     return listing
 

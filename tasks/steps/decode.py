@@ -9,7 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
-from tensorprep.tasks.sources.image_files import BAD_CONTENT, open_image, sniff
+from tensorprep.storage.keys import Array
+from tensorprep.tasks.sources.pictures.depth import PNG_BIT_DEPTH_AT, deep_png_values, is_deep_png
+from tensorprep.tasks.sources.pictures.formats import BAD_CONTENT, open_image, sniff
+from tensorprep.tasks.sources.pictures.profiles import in_srgb
+from tensorprep.tasks.sources.pictures.tiffs import tiff_bands, tiff_header
+from tensorprep.tasks.sources.pictures.traits import DEEP, MANY_BANDS, NOT_COLOURS, PLAIN_BANDS
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -20,14 +25,22 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_PNG_BIT_DEPTH_AT = 24
+_JPEG_END = b"\xff\xd9"
 
 
 class BadImageError(Exception):
     """The content is at fault; the message says how."""
 
 
-def decode(content: bytes, name: str, enough: int) -> tuple[Image.Image, tuple[int, int]]:
+def decode(
+    content: bytes,
+    name: str,
+    enough: int,
+    *,
+    bands: list[int] | None = None,
+    bits: int | None = None,
+    profiles: bool = False,
+) -> tuple[Image.Image, tuple[int, int]]:
     """The first frame, upright, and its full size.
 
     A large JPEG is decoded at a reduced scale that leaves each side at least `enough` pixels.
@@ -36,14 +49,15 @@ def decode(content: bytes, name: str, enough: int) -> tuple[Image.Image, tuple[i
     if image_format is None:
         raise BadImageError("it is not an image in a supported format")
     try:
-        image = open_image(io.BytesIO(content), image_format, name)
-        full_size = image.size
-        is_reduced = image_format == "JPEG" and image.draft(None, (enough, enough))
         with _truncation_is_an_error():
-            image.load()
-            upright = to_rgb(image, content)
-        width, height = full_size if is_reduced else upright.size
-        turn = _orientation(image)
+            if image_format == "TIFF" and (chosen := _bands_to_read(content, bands, bits)):
+                upright, turn = _of_bands(content, name, chosen, bits)
+                width, height = upright.size
+            else:
+                image, full_size = _loaded(content, image_format, name, enough)
+                upright, turn = to_rgb(image, content, bits), _orientation(image)
+                upright = in_srgb(image, upright) if profiles else upright
+                width, height = full_size if image_format == "JPEG" else upright.size
     except BAD_CONTENT as error:
         if "truncated" in str(error).lower():
             raise BadImageError(f"the {image_format} is truncated") from error
@@ -53,6 +67,50 @@ def decode(content: bytes, name: str, enough: int) -> tuple[Image.Image, tuple[i
     return upright, (height, width) if turn in (5, 6, 7, 8) else (width, height)
 
 
+def _loaded(
+    content: bytes, image_format: str, name: str, enough: int
+) -> tuple[Image.Image, tuple[int, int]]:
+    image = open_image(io.BytesIO(content), image_format, name)
+    full_size = image.size
+    if image_format == "JPEG":
+        image.draft(None, (enough, enough))
+    try:
+        image.load()
+    except OSError:
+        if image_format != "JPEG" or content.endswith(_JPEG_END) or not _lacks_only_end(content):
+            raise
+        return _loaded(content + _JPEG_END, image_format, name, enough)
+    return image, full_size
+
+
+def _lacks_only_end(jpeg: bytes) -> bool:
+    """If all pixels are there, it makes no difference what comes before the end marker."""
+    padded = (jpeg.removesuffix(b"\xff") + pad * 64 + _JPEG_END for pad in (b"", b"\x55", b"\xaa"))
+    try:
+        return len({open_image(io.BytesIO(one), "JPEG", "").tobytes() for one in padded}) == 1
+    except BAD_CONTENT:
+        return False
+
+
+def _bands_to_read(tiff: bytes, bands: list[int] | None, bits: int | None) -> list[int] | None:
+    """None where Pillow gives the right picture."""
+    header = tiff_header(io.BytesIO(tiff))
+    if bands and header.bands > 1:
+        return bands
+    if MANY_BANDS in header.traits:
+        raise BadImageError(f"it has {header.bands} {NOT_COLOURS}")
+    is_rescaled = bits and DEEP in header.traits and header.bands > 2
+    return [1, 2, 3] if PLAIN_BANDS in header.traits or is_rescaled else None
+
+
+def _of_bands(
+    tiff: bytes, name: str, bands: list[int], bits: int | None
+) -> tuple[Image.Image, int]:
+    values, depth, turn = tiff_bands(io.BytesIO(tiff), name)
+    chosen = np.stack([values[band - 1] for band in (bands * 3)[:3]], axis=-1)
+    return Image.fromarray(_to_8_bits(chosen, depth, bits)), turn
+
+
 def _orientation(image: Image.Image) -> Any:
     # Read after loading: the TIFF and HEIC decoders turn the picture and clear the tag.
     with suppress(*BAD_CONTENT):  # broken metadata is no reason to lose a photo
@@ -60,12 +118,16 @@ def _orientation(image: Image.Image) -> Any:
     return None
 
 
-def to_rgb(image: Image.Image, content: bytes = b"") -> Image.Image:
+def to_rgb(image: Image.Image, content: bytes = b"", bits: int | None = None) -> Image.Image:
     clear = image.info.get("transparency")
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        values = np.asarray(image)
-        grey = _to_8_bits(values, image)
+        values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+        grey = _to_8_bits(values, tags.get(ExifTags.Base.BitsPerSample, (16,))[0], bits)
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # white is zero
+            grey = 255 - grey
         return Image.fromarray(np.where(values == clear, np.uint8(255), grey)).convert("RGB")
+    if bits and is_deep_png(content):
+        return Image.fromarray(_to_8_bits(deep_png_values(content), 16, bits))
     if content and image.format == "PNG" and clear is not None and image.mode in ("L", "RGB"):
         return _whiten_colour(image, clear, content)
     if image.has_transparency_data:
@@ -74,31 +136,23 @@ def to_rgb(image: Image.Image, content: bytes = b"") -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _to_8_bits(values: np.ndarray[Any, Any], image: Image.Image) -> np.ndarray[Any, Any]:
-    """Pillow's own conversion would clip at 255."""
-    tags = getattr(image, "tag_v2", {})
-    bits = min(tags.get(ExifTags.Base.BitsPerSample, (16,))[0], 16)
-    top = 1 if image.mode == "F" else 2**bits - 1
+def _to_8_bits(values: Array, depth: int, bits: int | None) -> Array:
+    """From `depth` bits, of which `bits` are in use. Pillow's own conversion would clip at 255."""
+    top = 1 if values.dtype.kind == "f" else 2 ** min(depth, bits or 16) - 1
     if not (values.min() >= 0 and values.max() <= top):
         raise BadImageError(
             f"its values run from {values.min():g} to {values.max():g}, outside 0 to {top}, "
             "so their scale is unknown"
         )
-    grey = np.rint(values * np.float32(255 / top)).astype(np.uint8)
-    white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
-    return np.asarray(255 - grey if white_is_zero else grey)
+    return np.asarray(np.rint(values * np.float32(255 / top)), np.uint8)
 
 
 def _whiten_colour(image: Image.Image, clear: Any, content: bytes) -> Image.Image:
     """A PNG names its transparent colour at the file's bit depth, not at the decoded one."""
-    depth = content[_PNG_BIT_DEPTH_AT]
-    values = np.atleast_3d(np.asarray(image))
-    if depth == 16:
-        low_bytes = open_image(io.BytesIO(content), "PNG", "")
-        low_bytes.tile = [tile._replace(args="RGB;16L") for tile in low_bytes.tile]
-        is_clear = values.astype(np.uint16) << 8 | np.asarray(low_bytes) == clear
+    if (depth := content[PNG_BIT_DEPTH_AT]) == 16:
+        is_clear = deep_png_values(content) == clear
     else:
-        is_clear = values // (255 // (2**depth - 1)) == clear
+        is_clear = np.atleast_3d(np.asarray(image)) // (255 // (2**depth - 1)) == clear
     rgb = np.array(image.convert("RGB"))
     rgb[is_clear.all(axis=2)] = 255
     return Image.fromarray(rgb)

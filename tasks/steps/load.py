@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import cast
+from typing import Any, cast
 
 import torch
 from PIL import Image
@@ -58,11 +58,18 @@ def _load_images(
     return images[: len(files) - len(rejected)], rejected
 
 
+def decoding(node: Node) -> dict[str, Any]:
+    """The first release applied no profiles, and its versions transform new samples alike."""
+    return {**node.params.get("schema", {}), "profiles": node.extras.get("profiles", False)}
+
+
 def _load_image(node: Node, content: bytes, name: str) -> Tensor:
+    settings = decoding(node)
     if "processor" not in node.params:
         resize = Resize.of(node.params)
-        return resize.picture(*decode(content, name, _JPEG_HEADROOM * max(resize.before_crop)))
-    image = decode(content, name, _FULL_SIZE)[0]
+        enough = _JPEG_HEADROOM * max(resize.before_crop)
+        return resize.picture(*decode(content, name, enough, **settings))
+    image = decode(content, name, _FULL_SIZE, **settings)[0]
     if max(image.size) > _MAX_ASPECT * min(image.size):
         raise BadImageError(f"one side is over {_MAX_ASPECT} times the other")
     return _process(node, image, name)

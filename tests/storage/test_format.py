@@ -1,6 +1,7 @@
 """What the first release stored. Never change format-1/ or a literal here: migrate instead."""
 
 import datetime
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tests.helpers import assert_same, command, computed, gc, verify
+from tests.helpers import assert_same, command, computed, gc, said, verify
 from tests.storage.released import resumable, snapshot
 
 STORED = Path(__file__).parent / "format-1"
@@ -101,3 +102,26 @@ def test_gc_leaves_every_kind_whole(monkeypatch):
     assert verify("--store", "store")["ok"]
     for name, pinned in torch.load("pinned.pt", weights_only=True).items():
         assert_equal(snapshot(tp.open(name, store="store")), pinned["snapshot"])
+
+
+def test_a_file_that_decodes_better_is_computed_alone_and_keeps_its_split(run, monkeypatch):
+    monkeypatch.chdir("misread")
+    old = tp.open("photos", store="store")
+    assert torch.equal(old.transform(["photos/a/00.png"], "load")[0], old.row("a/00.png")["load"])
+    new = run("photos.yaml", store="store", name="photos")
+    assert (computed(new), len(new)) == ([9, 9], 13)  # eight profiles, and one file without its end
+    for name in old.ids:
+        before, after = old.row(name), new.row(name)
+        assert (after["split"], after["drawn"]) == (before["split"], before["drawn"])
+        assert torch.equal(after["load"], before["load"]) == (name[2:] > "08")
+    (why,) = new.summary["warnings"]
+    assert re.search("older tensorprep.*8 images.*can be read: a/unended.jpg", why)
+    assert_same(new, run("photos.yaml", store="new"))
+
+
+@pytest.mark.parametrize(("name", "why"), [("wrapped", "only wrap"), ("counted", "'passengerid'")])
+def test_a_corrected_reading_says_why_once(run, name, why, monkeypatch):
+    monkeypatch.chdir("misread")
+    first, second = (said(run(f"{name}.yaml", store="store", name=name).summary) for _ in range(2))
+    assert re.search(f"older tensorprep.*{why}", first)
+    assert "older tensorprep" not in second

@@ -127,6 +127,14 @@ def test_the_clean_files_values(run):
         data.transform({"city": ["Köln"], "size": [1]})
 
 
+def test_a_guessed_code_page_is_warned_of():
+    russian = "n,kind\n1,Москва\n2,Омск\n".encode("cp1251")
+    assert "set `encoding:`" in " ".join(read(russian).summary["warnings"])
+    assert read(russian, encoding="cp1251").classes == ["Москва", "Омск"]
+    with refused("not utf-8 text .line 2.*`encoding:`"):
+        read(russian, encoding="utf-8")
+
+
 def test_korean_code_page():
     text = "city,n,kind\n서울,1,가게\n부산,2,학교\n"
     assert version_of(saved(text.encode("cp949"))) == version_of(saved(text))
@@ -139,15 +147,9 @@ def test_korean_code_page():
         ("n,kind\n1,a\n2,b\n3+,c\n", "n: category", {"columns": {"n": "category"}}),
         ("n;kind\n1.234;a\n5;b\n", "'1.234'.*`decimal:", {"decimal": ","}),
         ('n,kind\n"1,234",a\n5,b\n', "'1,234'.*`decimal:", {"decimal": "."}),
-        (
-            "n,kind\n1,Москва\n2,Омск\n".encode("cp1251"),
-            "line 2.*`encoding:`",
-            {"encoding": "cp1251"},
-        ),
         ('n,kind\n1,"a\n2,b\n3,c\n', "line 2.*`quoted: false`", {"quoted": False}),
         ("1,2,a\n3,4,b\n", "`header: false`", {"header": False, "label": 3}),
         ("n,kinds\n1,a\n2,b\n", "Did you mean 'kinds'", {"label": "kinds"}),
-        ("n,N,kind\n1,2,a\n", "two columns named 'n'", None),
         ("n,kind\n", "no rows", None),
         ("", "is empty", None),
     ],
@@ -324,6 +326,8 @@ def test_words_that_differ_in_case_alone_are_pointed_out(tmp_path):
     warnings = " ".join(tp.plan(source)["warnings"])
     assert "'male' and 'MALE'" in warnings
     assert "'Cat' and 'cat'" in warnings
+    (tmp_path / "t.csv").write_text("n,label\n1,>50K\n2,>50K.\n")
+    assert "'>50K' and '>50K.'" in " ".join(tp.plan(source)["warnings"])
 
 
 def test_a_stray_word_among_dates_and_a_space_that_does_not_break(tmp_path):
@@ -339,7 +343,7 @@ def test_a_stray_word_among_dates_and_a_space_that_does_not_break(tmp_path):
 
 def test_other_columns_are_named_and_their_effects_warned_of(run):
     header = ["name", *(f"a_long_measurement_{n}" for n in range(4)), "kind"]
-    table = [[f"r{n}", n, n * 2, n * 3, n % 7, "ab"[n % 2]] for n in range(60)]
+    table = [[f"r{n}", n / 2, n * 2, n * 3, n % 7, "ab"[n % 2]] for n in range(60)]
     Path("t.csv").write_text(written(table, header))
 
     def outcome(ignored=(), **settings):

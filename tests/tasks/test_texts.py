@@ -6,7 +6,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sklearn.linear_model import LogisticRegression
 
-from tests.helpers import computed, reasons
+from tests.helpers import computed, loaded, planned, reasons, warned, write_lines
 
 DEFAULT_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -61,6 +61,45 @@ def test_word_lists_and_folders(run):
     assert torch.equal(folder.row("b/2.TXT")["embed"], words.row("café")["embed"])
     listed = run((["null", "cat"], ["x", "y"]))
     assert (computed(listed), listed.row("cat")["label"]) == ([0, 0], 1)
+
+
+def test_a_file_of_lines_for_each_split_or_class(server):
+    for split, lines in {"train": "aab", "valid": "c", "test": "d"}.items():
+        write_lines(f"set/news.{split}.txt", lines)
+    write_lines("set/vocab.txt", "abcd")
+    data = loaded("set")
+    assert (data["load"][:], data.splits[2:]) == (list("aabcd"), ["train", "val", "test"])
+    assert (data.summary["ignored"], data.row("c")["split"]) == (1, "val")
+
+    assert loaded(write_lines("train.txt", "aab")).ids == ["a", "b"]
+    for name in ("train_pos", "train_neg", "test_pos", "test_neg"):
+        write_lines(f"reviews/{name}.txt", [name, f"{name} again"])
+    assert planned("reviews")["classes"] == {"neg": 4, "pos": 4}
+
+    write_lines("names/Czech.txt", ["Novak", "Dvorak", "Cerny"])
+    write_lines("names/Irish.txt", ["Byrne", "Walsh"])
+    assert (planned("names")["rows"], "`whole_files: false`" in planned("names")["notes"][0]) == (
+        2,
+        True,
+    )
+    assert planned({"path": "names", "whole_files": False})["classes"] == {"Czech": 3, "Irish": 2}
+
+
+def test_lines_with_columns_are_warned_of():
+    for split in ("train", "test"):
+        write_lines(
+            f"set/{split}.txt", (f"{split} text {n};{'joy' if n % 2 else 'fear'}" for n in range(6))
+        )
+    assert "Each line of train.txt has ';'" in warned(planned("set"))
+    found = planned({"path": "set", "text": 1, "label": 2})
+    assert (found["classes"], found["splits"]) == ({"fear": 6, "joy": 6}, {"train": 6, "test": 6})
+
+
+def test_unlabelled_documents_are_no_class():
+    for folder in ("train/pos", "train/neg", "train/unsup", "test/pos"):
+        write_lines(f"set/{folder}/0_7.txt", [folder])
+    found = planned("set")
+    assert (found["classes"], "train/unsup" in warned(found)) == ({"neg": 1, "pos": 2}, True)
 
 
 @pytest.mark.slow

@@ -3,9 +3,10 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
 from tensorprep import api
 from tensorprep.cli import options as o
@@ -15,7 +16,7 @@ from tensorprep.flows.job import Job
 from tensorprep.flows.options import Options
 from tensorprep.flows.runner import run_job
 from tensorprep.flows.template import write_pipeline
-from tensorprep.flows.terminal import make_console, print_summary, say
+from tensorprep.flows.terminal import make_console, print_remarks, print_summary, say
 
 
 def run(
@@ -73,6 +74,9 @@ def init(
     as_json: o.Json = False,
 ) -> None:
     """Write a commented pipeline file for a source."""
-    path = write_pipeline(source, output, Options.among(locals()))
-    message = f"Wrote {path}. Next: tensorprep run {path}"
-    emit({"path": str(path)}, as_json, lambda console, _: say(console, message))
+    emit(write_pipeline(source, output, Options.among(locals())), as_json, _print_written)
+
+
+def _print_written(console: Console, found: dict[str, Any]) -> None:
+    print_remarks(console, found | {"ignored": 0, "rejected": []})
+    say(console, f"Wrote {found['path']}. Next: tensorprep run {found['path']}")

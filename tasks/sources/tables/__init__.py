@@ -3,27 +3,40 @@
 import re
 
 from tensorprep.storage.index import Index
-from tensorprep.tasks.sources.layout import split_in_name
+from tensorprep.tasks.sources import images
 from tensorprep.tasks.sources.remembered import remembered_scan
 from tensorprep.tasks.sources.scan import Scan
 from tensorprep.tasks.sources.spec import SourceSpec
-from tensorprep.tasks.sources.walk import File
+from tensorprep.tasks.sources.split_words import split_in_name
+from tensorprep.tasks.sources.walk import File, Listing
 
+LIKELY_SUFFIXES = (".feather", ".arrow", ".psv", ".data", ".dat", ".json", ".txt")
 # Excel keeps a lock file, ~$name.xlsx, beside an open workbook.
 _NAME = re.compile(r"(?!~\$).*\.((csv|tsv|tab|jsonl|ndjson)(\.gz)?|parquet|xlsx?)", re.I | re.S)
+_SAMPLE_SUBMISSION = re.compile("sample.?submission", re.IGNORECASE)
+_SUBMISSION = re.compile(r"submission\.|sample.?submission", re.IGNORECASE)
 
 
 def claims(file: File) -> bool:
-    return _NAME.fullmatch(file.id.rpartition("/")[2]) is not None
+    return _NAME.fullmatch(file.name) is not None
 
 
-def scan(source: SourceSpec, files: list[File], index: Index) -> Scan:
-    files = sorted(files, key=lambda file: split_in_name(file.id) or 0)
+def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
+    has_splits = any(split_in_name(file.id) is not None for file in listing.files)
+    submission = _SUBMISSION if has_splits else _SAMPLE_SUBMISSION
+    files = [file for file in listing.files if not submission.search(file.name)]
+    files = sorted(files or listing.files, key=lambda file: split_in_name(file.id) or 0)
+    if len(files) < len(listing.files):
+        listing.pass_over("sample submission", (f.id for f in listing.files if f not in files))
+    pictures = list(filter(images.claims, listing.others))
 
     def scan_files() -> Scan:
         from tensorprep.tasks.sources.tables.formats import read_table  # a rerun needs no pyarrow
         from tensorprep.tasks.sources.tables.scanning import scan_tables
 
-        return scan_tables([read_table(file, source) for file in files], files, source, index)
+        tables = [read_table(file, source) for file in files]
+        return scan_tables(tables, files, source, index, pictures)
 
-    return remembered_scan(source, files, index, scan_files)
+    scan = remembered_scan(source, files, index, scan_files, pictures)
+    listing.others = [file for file in listing.others if file.path not in scan.named_files]
+    return scan

@@ -35,7 +35,8 @@ def as_in_training(name: str, cells: Cells, known: list[str] | None, *, are_valu
         spellings.setdefault(_value(word), []).append(word)
     given, unseen = [*words, ""] if is_null(cells).any() else words, []
     for at, word in enumerate(given):
-        was_parsed = are_values and not (word and is_text(cells))
+        is_truth = word.lower() in ("true", "false") and word not in known
+        was_parsed = is_truth or (are_values and not (word and is_text(cells)))
         same = spellings.get(_value(word), []) if was_parsed else {word}.intersection(known)
         if not same:
             unseen.append(repr(word))

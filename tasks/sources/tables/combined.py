@@ -5,10 +5,20 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError, suggest
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.sources.tables.table import Cells, Table, as_text, column_name, is_list
+from tensorprep.tasks.sources.tables.table import (
+    Cells,
+    Table,
+    as_text,
+    column_name,
+    is_list,
+    is_text,
+)
+
+_TRUTHS = ("true", "false")
 
 
 class Combined:
@@ -40,7 +50,7 @@ class Combined:
             lacking = next(table for table in self.tables if name not in table.columns)
             raise UsageError(
                 f"{lacking.name} lacks the column '{name}', which other files have. "
-                f"Add it, move the file away, or set `columns: {{{name}: ignore}}`."
+                f"Add it, list the file in `ignore:`, or set `columns: {{{name}: ignore}}`."
             )
         kinds = {part.type for part in present}
         if len(kinds) > 1 and any(map(is_list, present)):
@@ -51,7 +61,7 @@ class Combined:
             part = pa.nulls(length, kind) if part is None else part
             part = part if part.type == kind else as_text(part).cast(kind)
             chunks += getattr(part, "chunks", [part])
-        return pa.chunked_array(chunks, kind)
+        return _one_spelling_of_truth(pa.chunked_array(chunks, kind))
 
     def place(self, row: int) -> str:
         """Where a row stands, for a message."""
@@ -67,3 +77,13 @@ class Combined:
     def files(self) -> Array:
         """Each row's position in `tables`."""
         return np.repeat(np.arange(len(self.tables)), self.lengths)
+
+
+def _one_spelling_of_truth(cells: Cells) -> Cells:
+    """A spreadsheet writes TRUE, Python True, and JSON true."""
+    if not is_text(cells) or not any(str(w).lower() in _TRUTHS for w in cells[:100].to_pylist()):
+        return cells
+    spellings = [word for word in pc.unique(cells).to_pylist() if str(word).lower() in _TRUTHS]
+    if len({word.lower() for word in spellings}) == len(spellings):
+        return cells
+    return pc.if_else(pc.is_in(cells, pa.array(spellings)), pc.utf8_lower(cells), cells)

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
@@ -10,30 +9,43 @@ import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.sources.tables.moments import moment
+from tensorprep.tasks.sources.tables.numbers import Numbers
 from tensorprep.tasks.sources.tables.table import Cells, encode, is_text
 
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_PART = rf"(\d{{1,4}}|(?:{'|'.join(_MONTHS)})[a-z]*)"
-_DATE = re.compile(
-    rf"{_PART}[-/., ]+{_PART}[-/., ]+(\d{{1,4}})\.?"
-    r"(?:[t, ]+(\d\d?):(\d\d)(?::(\d\d))? ?([ap]m)?)?",
+_DATE_NAME = re.compile(
+    r"(?!.*(candi|up|man|vali|to.)date$)(.*date|.*datum|(date|fecha)([\W_].*)?)"
+    r"|day|dob|when|created(.at|.on)?"
 )
+_DAY_NUMBERS = (10_000, 80_000), (1900_01_01, 2100_01_01)  # a spreadsheet's, and such as 20240131
+
+
+def has_dates(cells: Cells) -> bool:
+    return is_text(cells) and any(_is_date(word.lower()) for word in cells[:20].to_pylist())
+
+
+def has_day_numbers(name: str, numbers: Numbers) -> bool:
+    """Only its name tells such a column from one of amounts."""
+    if not _DATE_NAME.fullmatch(name) or not numbers.found or numbers.strays.any():
+        return False
+    least, most = np.nanmin(numbers.values), np.nanmax(numbers.values)
+    return any(start <= least and most < end for start, end in _DAY_NUMBERS)
 
 
 def read_dates(name: str, cells: Cells, day_first: bool | None) -> Array | None:
     """Seconds since 1970 with NaN for empty cells, or None if the cells are not all dates."""
-    if (seconds := _standard(cells)) is not None or not is_text(cells):
+    if (seconds := _standard(cells)) is not None:
         return seconds
-    if not any(_DATE.match(word.lower()) for word in cells.drop_null()[:20].to_pylist()):
-        return None
     words, positions = encode(cells)
+    if words and all(map(_is_season_or_ratio, words)):
+        return None
     readings = []
     for order in (True, False) if day_first is None else (day_first,):
         with suppress(ValueError):
-            readings.append([_moment(word.lower(), day_first=order) for word in words])
+            readings.append([moment(word.lower(), day_first=order) for word in words])
     if not readings:
         strays = [word for word in words if not _is_date(word.lower())]
-        if strays and 2 * len(strays) < len(words):
+        if strays and 2 * sum(_is_date(word.lower(), whole=True) for word in words) > len(words):
             raise UsageError(
                 f"The column '{name}' holds dates, but also {strays[0][:40]!r}. Correct that, or "
                 f"list it in the source's `missing:`, or set `columns: {{{name}: category}}`."
@@ -50,7 +62,7 @@ def read_dates(name: str, cells: Cells, day_first: bool | None) -> Array | None:
 
 def _standard(cells: Cells) -> Array | None:
     """ISO 8601 text, or a column that holds dates as such."""
-    for zone in (None, "UTC"):
+    for zone in (None, "UTC") if is_text(cells) or pa.types.is_temporal(cells.type) else ():
         with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
             kind = pa.timestamp("us", zone)
             moments = cells.cast(kind, safe=is_text(cells))
@@ -59,28 +71,15 @@ def _standard(cells: Cells) -> Array | None:
     return None
 
 
-def _is_date(word: str) -> bool:
+def _is_season_or_ratio(word: str) -> bool:
+    """Such as 2010-11 and 1:20."""
+    season = re.fullmatch(r"\d\d(\d\d)[-/](\d\d)", word)
+    return int(season[1]) + 1 == int(season[2]) if season else bool(re.fullmatch(r"\d:\d\d", word))
+
+
+def _is_date(word: str, *, whole: bool = False) -> bool:
     for day_first in (True, False):
         with suppress(ValueError):
-            _moment(word, day_first=day_first)
+            moment(word, day_first=day_first, whole=whole)
             return True
     return False
-
-
-def _moment(word: str, *, day_first: bool) -> float:
-    if not (found := _DATE.fullmatch(word)):
-        raise ValueError(word)
-    first, second, third, hour, minute, seconds, half = found.groups()
-    if first.isdigit() and len(first) == 4:
-        year, month, day = first, second, third
-    elif not second.isdigit() or (first.isdigit() and day_first):
-        day, month, year = first, second, third
-    else:
-        month, day, year = first, second, third
-    if len(year) != 4 and (len(year) != 2 or ("." in word and len(day + month) < 4)):
-        raise ValueError(word)  # more likely a version number, such as 1.2.10
-    full_year = datetime.strptime(year, "%y").year if len(year) == 2 else int(year)
-    number = int(month) if month.isdigit() else _MONTHS.index(month[:3]) + 1
-    hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour or 0)
-    clock = hours, int(minute or 0), int(seconds or 0)
-    return datetime(full_year, number, int(day), *clock, tzinfo=UTC).timestamp()

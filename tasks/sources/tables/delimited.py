@@ -2,7 +2,6 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
@@ -14,13 +13,19 @@ import pyarrow.csv
 from tensorprep.errors import UsageError
 from tensorprep.tasks.sources.encodings import guess_warning, read_text
 from tensorprep.tasks.sources.spec import SourceSpec
+from tensorprep.tasks.sources.tables.dialects import (
+    BLANKS,
+    records,
+    single_spaced,
+    sniff,
+    swallowing_quote,
+)
 from tensorprep.tasks.sources.tables.header import ROWS_SAMPLED, Header, Record, find_header
 from tensorprep.tasks.sources.tables.table import MAX_COLUMNS, Grid, Table, make_table, too_wide
 from tensorprep.tasks.sources.walk import File
 
-_DELIMITERS = ("\t", ";", ",", "|")
+_UNIT_SEPARATOR = "\x1f"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[^\w\n]*\n', re.IGNORECASE)
-_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
 def read_delimited(file: File, source: SourceSpec) -> Table:
@@ -28,17 +33,31 @@ def read_delimited(file: File, source: SourceSpec) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     if hint := _EXCEL_HINT.match(text):
         text = text[hint.end() - 1 :]
-    delimiter = source.delimiter or (hint[1] if hint else _sniff(text, file, source))
+    delimiter = source.delimiter or (hint[1] if hint else sniff(text, file.id, source))
+    if delimiter == BLANKS and not source.delimiter:
+        text = single_spaced(text)
+    elif len(delimiter) > 1:
+        text, delimiter = text.replace(delimiter, _UNIT_SEPARATOR), _UNIT_SEPARATOR
     _require_narrow(text, delimiter, file.id)
-    if source.quoted and '" ' in text:  # padding after a closing quote
+    quoted, warnings = source.quoted is not False and '"' in text, []
+    if quoted and source.quoted is None and (line := swallowing_quote(text, delimiter)):
+        quoted = delimiter != "\t"  # most programs that write tabs know nothing of quotes
+        reading = (
+            "joins several lines into a cell" if quoted else "is read as an ordinary character"
+        )
+        warnings.append(
+            f"A quotation mark in line {line} of {file.id} {reading}, "
+            f"{'though' if quoted else 'since'} each line has all its cells. "
+            "Set the source's `quoted: false` or `quoted: true`."
+        )
+    if quoted and '" ' in text and delimiter != BLANKS:  # padding after a closing quote
         end = f"(?=[{re.escape(delimiter)}\n]|$)"
         text = re.sub(f'(?<![^{re.escape(delimiter)}\n])( *"(?:[^"]|"")*+") *{end}', r"\1", text)
     try:
-        sample = list(islice(_records(text, delimiter, source.quoted), ROWS_SAMPLED))
+        sample = list(islice(records(text, delimiter, quoted), ROWS_SAMPLED))
         header = find_header(sample, file.id, source)
-        has_quotes = source.quoted and '"' in text
-        table = _read_quickly(text, delimiter, has_quotes, header, file.id)
-        table = table or _read_patiently(_records(text, delimiter, source.quoted), header, file.id)
+        table = _read_quickly(text, delimiter, quoted, header, file.id)
+        table = table or _read_patiently(records(text, delimiter, quoted), header, file.id)
     except csv.Error as error:
         raise UsageError(
             f"{file.id}, {error}: a quotation mark is not closed, or stands inside a cell without "
@@ -46,6 +65,7 @@ def read_delimited(file: File, source: SourceSpec) -> Table:
         ) from None
     table.delimiter = delimiter
     table.notes += header.notes
+    table.warnings += [*header.warnings, *warnings]
     if guessed:
         table.warnings.append(guess_warning(file.id, guessed))
     return table
@@ -60,43 +80,6 @@ def _require_narrow(text: str, delimiter: str, name: str) -> None:
             if text.count(delimiter, start, end) >= MAX_COLUMNS:
                 line = text.count("\n", 0, start) + 1
                 raise too_wide(f"{name}, line {line},")
-
-
-def _records(text: str, delimiter: str, quoted: bool, *, strict: bool = True) -> Iterator[Record]:
-    reader = csv.reader(
-        (line[0] for line in _LINE.finditer(text)),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=strict,
-    )
-    line = 1
-    try:
-        for cells in reader:
-            yield Record(line, cells)
-            line = reader.line_num + 1
-    except csv.Error:
-        raise csv.Error(f"line {line}") from None
-
-
-def _sniff(text: str, file: File, source: SourceSpec) -> str:
-    """The delimiter that cuts the most lines into one number of cells."""
-    scores = {}
-    for delimiter in _DELIMITERS:
-        records = _records(text[: 2**20], delimiter, source.quoted, strict=False)
-        widths = [len(record.cells) for record in islice(records, ROWS_SAMPLED) if record.filled]
-        width, lines = max(
-            Counter(w for w in widths if w > 1).items(), key=lambda c: c[::-1], default=(0, 0)
-        )
-        if 2 * lines >= len(widths) > 0:
-            scores[delimiter] = (lines, delimiter == "\t", width)
-    best = sorted(scores, key=scores.__getitem__, reverse=True)
-    if len(best) > 1 and scores[best[0]] == scores[best[1]]:
-        raise UsageError(
-            f"The cells of {file.id} may be parted by {best[0]!r} or by {best[1]!r}. "
-            "Set the source's `delimiter:`."
-        )
-    return best[0] if best else "\t" if ".tsv" in file.id.lower() else ","
 
 
 def _read_quickly(
@@ -126,11 +109,11 @@ def _read_quickly(
     return make_table(name, header.titles, parsed.columns, lines, drop_blank=True)
 
 
-def _read_patiently(records: Iterator[Record], header: Header, name: str) -> Table:
+def _read_patiently(found: Iterator[Record], header: Header, name: str) -> Table:
     width = len(header.titles)
     named = max(at + 1 for at, title in enumerate(header.titles) if title.strip())
     grid, rejected = Grid(width), []
-    for record in islice(records, header.records_above_data, None):
+    for record in islice(found, header.records_above_data, None):
         cells = record.cells
         if len(cells) == width:
             grid.add(record.line, cells)

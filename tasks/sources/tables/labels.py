@@ -9,11 +9,10 @@ from tensorprep.storage.keys import Array
 from tensorprep.storage.version import NO_LABEL
 from tensorprep.tasks.sources.spec import SourceSpec
 from tensorprep.tasks.sources.tables.combined import Combined
-from tensorprep.tasks.sources.tables.features import has_leading_zeros
-from tensorprep.tasks.sources.tables.numbers import NumberReader, Numbers
+from tensorprep.tasks.sources.tables.label_kinds import are_classes, doubts_about_tags
+from tensorprep.tasks.sources.tables.lists import written_lists
+from tensorprep.tasks.sources.tables.numbers import NumberReader
 from tensorprep.tasks.sources.tables.table import Cells, as_text, encode, is_list, is_null
-
-_FEW_CLASSES = 20
 
 
 def read_labels(
@@ -22,6 +21,12 @@ def read_labels(
     """The labels, the classes, and which rows have no label."""
     columns = {name: rows.cells(name, everywhere=False) for name in names}
     (name, cells), *others = columns.items()
+    if pa.types.is_struct(cells.type) or (is_list(cells) and cells.type.value_type.num_fields):
+        raise UsageError(
+            f"The label column '{name}' holds objects or nested lists. Name another, or set "
+            "`label: none`."
+        )
+    cells = written_lists(cells, unquoted=bool(source.label_separator))
     classes: list[str] = []
     if others:
         labels = np.stack([_amounts(n, c, reader) for n, c in columns.items()], axis=1)
@@ -31,8 +36,10 @@ def read_labels(
         labels, classes = np.array(cells.fill_null(NO_LABEL), np.int64), class_names
         if labels.max() >= len(classes):
             raise UsageError(f"The column '{name}' has classes that its file does not name.")
-    elif _is_class(name, cells, source, reader):
+    elif _is_class(name, cells, source, reader, rows.warnings):
         labels, classes = _classes(cells)
+        if not source.label_type and source.classes is None:
+            rows.warnings += doubts_about_tags(name, classes)
     else:
         labels = _amounts(name, cells, reader)
     how = f"{len(classes):,} classes" if classes else "numbers"
@@ -42,28 +49,12 @@ def read_labels(
     return labels, classes, np.asarray(is_absent.reshape(len(labels), -1).any(axis=1))
 
 
-def _is_class(name: str, cells: Cells, source: SourceSpec, reader: NumberReader) -> bool:
+def _is_class(
+    name: str, cells: Cells, source: SourceSpec, reader: NumberReader, warnings: list[str]
+) -> bool:
     if source.label_type or source.classes is not None:
         return source.label_type != "number"
-    if (
-        pa.types.is_boolean(cells.type)
-        or pa.types.is_temporal(cells.type)
-        or has_leading_zeros(cells)
-    ):
-        return True
-    numbers = reader.read(name, cells)
-    if numbers.found <= numbers.strays.sum():
-        return True
-    values = np.unique(numbers.values[~np.isnan(numbers.values)])
-    # Class numbers are few, or else count up from about zero and repeat.
-    is_dense = 0 <= values[0] <= 1 and values[-1] < 2 * len(values) <= numbers.found
-    return _are_whole(numbers) and bool(
-        is_dense or (len(values) <= _FEW_CLASSES and values[-1] <= 100)
-    )
-
-
-def _are_whole(numbers: Numbers) -> bool:
-    return bool(np.array_equal(numbers.values, np.rint(numbers.values), equal_nan=True))
+    return are_classes(name, cells, reader, warnings)
 
 
 def _classes(cells: Cells) -> tuple[Array, list[str]]:
@@ -92,6 +83,13 @@ def _amounts(name: str, cells: Cells, reader: NumberReader) -> Array:
     return numbers.values.astype(np.float32)
 
 
+def _is_multi_hot(cells: Cells) -> bool:
+    if not pa.types.is_integer(cells.type.value_type):
+        return False
+    lengths, values = pc.unique(pc.list_value_length(cells.drop_null())), pc.unique(cells.flatten())
+    return len(lengths) == 1 and lengths[0].as_py() > 1 and set(values.to_pylist()) <= {0, 1}
+
+
 def _several(name: str, cells: Cells, source: SourceSpec) -> tuple[Array, list[str]]:
     if not is_list(cells):  # an empty cell is then a row without tags
         cells = pc.split_pattern(as_text(cells).fill_null(""), source.label_separator)
@@ -103,7 +101,7 @@ def _several(name: str, cells: Cells, source: SourceSpec) -> tuple[Array, list[s
     )
     classes: list[str] = []
     if source.label_type == "number" or (
-        source.label_type is None and pa.types.is_floating(items.type)
+        source.label_type is None and (pa.types.is_floating(items.type) or _is_multi_hot(cells))
     ):
         lengths = np.unique(np.bincount(owners, minlength=len(cells))[~is_absent])
         if len(lengths) != 1:

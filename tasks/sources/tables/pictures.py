@@ -1,134 +1,131 @@
-"""A table's images: files that it names, or bytes that a Parquet file holds."""
+"""The rows of a table that names image files."""
 
 import os
-import threading
-import unicodedata
-from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
-from io import BytesIO
+from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
-
-from tensorprep.errors import SourceChangedError, explained
+from tensorprep.errors import explained, some
 from tensorprep.storage.index import Index
-from tensorprep.storage.keys import KEY_BYTES, Keys, Positions, as_keys, content_key
-from tensorprep.tasks.sources.array_formats import reading
-from tensorprep.tasks.sources.image_files import count_pixels
-from tensorprep.tasks.sources.images import IMAGE_SUFFIXES, FileBytes, oversized, sort_files
+from tensorprep.storage.keys import KEY_BYTES, Array, as_keys
+from tensorprep.storage.version import TRAIN
+from tensorprep.tasks.sources.images import IMAGE_SUFFIXES, FileBytes, sort_files
+from tensorprep.tasks.sources.layouts import folder_splits
+from tensorprep.tasks.sources.pictures.traits import apply_traits
+from tensorprep.tasks.sources.scan import Scan
 from tensorprep.tasks.sources.spec import SourceSpec
+from tensorprep.tasks.sources.split_words import split_in_name
 from tensorprep.tasks.sources.tables.combined import Combined
-from tensorprep.tasks.sources.tables.table import Cells, as_text, column_name, is_text
+from tensorprep.tasks.sources.tables.locating import Locator, pictures_near
+from tensorprep.tasks.sources.tables.table import Cells, as_text, is_text
 from tensorprep.tasks.sources.walk import File, text_of
 
 _NO_KEY = bytes(KEY_BYTES)  # of a rejected row
+_CELLS_TRIED = 100
 
 
 def names_images(cells: Cells) -> bool:
-    names = cells.drop_null()[:100].to_pylist() if is_text(cells) else []
-    return 2 * sum(os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES for name in names) > len(
-        names
-    )
+    names = cells.drop_null()[:_CELLS_TRIED].to_pylist() if is_text(cells) else []
+    suffixes = [os.path.splitext(name)[1].lower() for name in names]
+    return 2 * sum(suffix in IMAGE_SUFFIXES for suffix in suffixes) > len(names)
 
 
-def named_images(
-    rows: Combined, name: str, files: list[File], source: SourceSpec, index: Index
-) -> tuple[list[str], Keys, FileBytes]:
-    """Each row's path as its id, its key, and the reader."""
-    written = [(path or "").replace("\\", "/") for path in as_text(rows.cells(name)).to_pylist()]
-    ids = [text_of(path).removeprefix("./") for path in written]
-    folders = [Path(source.root or Path(file.path).parent) for file in files]
-    located: dict[int, File] = {}
-    listing = cache(_listing)
-    for row, path in enumerate(written):
-        folder = folders[rows.files[row]]
-        if path and (found := _find(os.path.join(folder, path), listing)):
-            with explained(f"read {found}"):
-                located[row] = File(f"{row}:{found}", found, os.stat(found))
-        else:
-            reason = f"there is no such file in {folder} (the source's `root:`)"
-            rows.problems.setdefault(row, reason if path else "it names no image")
-    found_files = sort_files(list(located.values()), source, index)
-    keys = {file.id: key for file, key in zip(found_files.images, found_files.keys, strict=True)}
-    reasons = dict(found_files.rejected)
-    for row, file in located.items():
-        if file.id not in keys:
-            rows.problems.setdefault(row, reasons.get(file.id, "it is not an image"))
-    in_order = [located.get(row) for row in range(len(rows))]
-    row_keys = as_keys(keys.get(file.id, _NO_KEY) if file else _NO_KEY for file in in_order)
-    return ids, row_keys, FileBytes([file.path if file else "" for file in in_order])
+class NamedImages:
+    """`files` are the tables', if they have any, and `pictures` those in the source's folder."""
+
+    def __init__(
+        self, rows: Combined, files: list[File], pictures: Sequence[File], source: SourceSpec
+    ) -> None:
+        self._rows, self._source, self._is_in_memory = rows, source, not files
+        folders = [Path(file.path).parent for file in files] or [source.path] * len(rows.tables)
+        self._folders = [source.root or folder for folder in folders]
+        self._listed = [] if source.root else [file.path for file in pictures]
+        self._locator = cache(lambda folder: Locator(folder, partial(self._pictures, folder)))
+
+    def are_in(self, cells: Cells) -> bool:
+        """Whether most of these cells of the first table name a file of their own."""
+        if not (self._listed or self._source.root or names_images(cells)):
+            return False
+        if cells.type.num_fields:  # lists or objects
+            return False
+        written = _paths(cells.drop_null()[:_CELLS_TRIED])
+        found = self._locator(self._folders[0]).locate(written, [None] * len(written))[0]
+        return 2 * len({paths[0] for paths in found if paths}) > len(written)
+
+    def scan(self, name: str, splits: Array | None, index: Index) -> Scan:
+        """`splits` are the table's own, if it has any."""
+        rows, written = self._rows, _paths(self._rows.cells(name))
+        located = self._located(written, splits)
+        found = sort_files(list(located.values()), self._source, index)
+        ids = (file.id for file in found.images)
+        facts = dict(zip(ids, zip(found.keys, found.traits, strict=True), strict=True))
+        reasons = dict(found.rejected)
+        for row, file in located.items():
+            if file.id not in facts:
+                rows.problems.setdefault(row, reasons.get(file.id, "it is not an image"))
+        in_order = [located.get(row) for row in range(len(rows))]
+        known = [facts.get(file.id if file else "", (_NO_KEY, ())) for file in in_order]
+        paths = [file.path if file else "" for file in in_order]
+        scan = Scan(
+            "images", self._ids(written, paths), as_keys(key for key, _ in known), FileBytes(paths)
+        )
+        scan.named_files, scan.is_self_contained = set(map(os.path.normpath, paths)), False
+        apply_traits(scan, [traits for _, traits in known], self._source, index)
+        places = [os.path.relpath(path, self._folders[0]) if path else "" for path in paths]
+        if splits is None:
+            scan.splits, scan.splits_from = folder_splits(places, self._source)
+        if (
+            splits is None
+            and scan.splits is None
+            and (held := next(filter(split_in_name, places), None))
+        ):
+            scan.warnings.append(
+                f"Images such as {held} are named like held-out data, but all are split anew. "
+                "Give the table a column 'split' with train, val or test."
+            )
+        return scan
+
+    def _pictures(self, folder: Path) -> list[str]:
+        if self._listed or (self._is_in_memory and not self._source.root):
+            return self._listed
+        return pictures_near(folder)
+
+    def _located(self, written: list[str], splits: Array | None) -> dict[int, File]:
+        rows, located, start = self._rows, {}, 0
+        for table, folder in zip(rows.tables, self._folders, strict=True):
+            own = written[start : start + len(table)]
+            # A competition's labels.csv is about train/, and not about test/.
+            split = split_in_name(table.name)
+            split = TRAIN if split is None and "label" in table.name.lower() else split
+            hints = [split] * len(own) if splits is None else splits[start:][: len(own)].tolist()
+            found, how = self._locator(folder).locate(own, hints)
+            if how and (example := next((paths for paths in found if paths), None)):
+                place = os.path.relpath(example[0], folder)
+                rows.notes.append(f"The images of {table.name} are found {how}, such as {place}.")
+            for row, paths in enumerate(found, start):
+                if len(paths) == 1:
+                    with explained(f"read {paths[0]}"):
+                        located[row] = File(f"{row}:{paths[0]}", paths[0], os.stat(paths[0]))
+                elif paths:
+                    choices = some((os.path.relpath(path, folder) for path in paths), 2)
+                    reason = f"it may be any of {choices}; set the source's `root:` to one folder"
+                    rows.problems.setdefault(row, reason)
+                else:
+                    reason = f"there is no such file in {folder} (the source's `root:`)"
+                    rows.problems.setdefault(row, reason if written[row] else "it names no image")
+            start += len(table)
+        return located
+
+    def _ids(self, written: list[str], paths: list[str]) -> list[str]:
+        """As written, unless one name means several files: then by where they are."""
+        ids = [text_of(path).removeprefix("./") for path in written]
+        found = {(name, path) for name, path in zip(ids, paths, strict=True) if path}
+        if len(found) == len(dict(found)):
+            return ids
+        start = os.path.commonpath(self._folders)
+        pairs = zip(ids, paths, strict=True)
+        return [text_of(os.path.relpath(path, start)) if path else name for name, path in pairs]
 
 
-def _find(path: str, listing: Callable[[str], dict[str, str]]) -> str | None:
-    if os.path.isfile(path):
-        return path
-    folder, name = os.path.split(path)
-    return listing(folder).get(unicodedata.normalize("NFC", name))
-
-
-def _listing(folder: str) -> dict[str, str]:
-    """A folder's images by composed name, and by the stem that tables often give instead."""
-    found: dict[str, list[str]] = {}
-    for name in os.listdir(folder) if os.path.isdir(folder) else ():
-        stem, suffix = os.path.splitext(text_of(name))
-        for alias in (stem, stem + suffix) if suffix.lower() in IMAGE_SUFFIXES else ():
-            found.setdefault(alias, []).append(os.path.join(folder, name))
-    return {
-        alias: paths[0]
-        for alias, paths in found.items()
-        if len(paths) == 1 and os.path.isfile(paths[0])
-    }
-
-
-class EmbeddedImages:
-    """Reads a row group at a time, since the files may be larger than memory."""
-
-    def __init__(self, files: list[File], column: str) -> None:
-        self._groups: list[tuple[str, int, str]] = []
-        lengths = []
-        for file in files:
-            with (
-                explained(f"read {file.path}"),
-                reading(file.path),
-                pq.ParquetFile(file.path) as parquet,
-            ):
-                title = next(t for t in parquet.schema_arrow.names if column_name(t) == column)
-                for group in range(parquet.num_row_groups):
-                    self._groups.append((file.path, group, title))
-                    lengths.append(parquet.metadata.row_group(group).num_rows)
-        self._starts = np.cumsum([0, *lengths])
-        self._group, self._lock = lru_cache(maxsize=2)(self._read_group), threading.Lock()
-
-    def __call__(self, rows: Positions) -> list[bytes]:
-        groups = np.searchsorted(self._starts, rows, side="right") - 1
-        with self._lock:
-            places = zip(groups.tolist(), (rows - self._starts[groups]).tolist(), strict=True)
-            return [self._group(group)[row].as_py() or b"" for group, row in places]
-
-    def keys(self, rows: Combined, source: SourceSpec) -> Keys:
-        return as_keys(self._keys(rows, source))
-
-    def _keys(self, rows: Combined, source: SourceSpec) -> Iterator[bytes]:
-        for row in range(len(rows)):
-            (content,) = self(np.array([row]))
-            if not content:
-                rows.problems.setdefault(row, "it holds no image bytes")
-            elif (
-                pixels := count_pixels(BytesIO(content), rows.place(row)) or 0
-            ) > source.max_pixels:
-                rows.problems.setdefault(row, oversized(pixels, source.max_pixels))
-            yield content_key(content)
-
-    def _read_group(self, number: int) -> Cells:
-        path, group, title = self._groups[number]
-        try:
-            with pq.ParquetFile(path) as parquet:
-                cells = parquet.read_row_group(group, [title])[title]
-        except (OSError, ValueError, LookupError) as error:
-            raise SourceChangedError(f"{path} can no longer be read: {error}") from error
-        if len(cells) != self._starts[number + 1] - self._starts[number]:
-            raise SourceChangedError(f"{path} was changed during the run.")
-        return pc.struct_field(cells, "bytes") if pa.types.is_struct(cells.type) else cells
+def _paths(cells: Cells) -> list[str]:
+    return [(path or "").replace("\\", "/") for path in as_text(cells).to_pylist()]

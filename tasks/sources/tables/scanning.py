@@ -1,6 +1,8 @@
 """Give a table's columns their roles, and make a scan of its rows."""
 
+import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,14 +12,19 @@ from tensorprep.errors import UsageError, some
 from tensorprep.storage.index import Index
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.version import NO_LABEL
-from tensorprep.tasks.sources.layout import SPLIT_OF_WORD, split_in_name
-from tensorprep.tasks.sources.scan import Scan, position_ids, sample_keys, source_splits
+from tensorprep.tasks.sources.pictures.traits import apply_traits
+from tensorprep.tasks.sources.remarks import UNRELATED
+from tensorprep.tasks.sources.scan import Scan, position_ids, sample_keys
 from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.split_words import split_in_name
 from tensorprep.tasks.sources.tables.combined import Combined
+from tensorprep.tasks.sources.tables.embedded import EmbeddedImages
 from tensorprep.tasks.sources.tables.features import read_features
 from tensorprep.tasks.sources.tables.labels import read_labels
+from tensorprep.tasks.sources.tables.lists import spread_vectors
 from tensorprep.tasks.sources.tables.numbers import NumberReader
-from tensorprep.tasks.sources.tables.pictures import EmbeddedImages, named_images, names_images
+from tensorprep.tasks.sources.tables.pictures import NamedImages, names_images
+from tensorprep.tasks.sources.tables.splits import own_splits, split_column, unused_splits
 from tensorprep.tasks.sources.tables.table import (
     Table,
     as_text,
@@ -29,40 +36,77 @@ from tensorprep.tasks.sources.texts import EMPTY_TEXT, scan_texts
 from tensorprep.tasks.sources.walk import File
 
 _ROWS_KEYED_AT_ONCE = 2**16
+_IMAGE_NAME = re.compile("image|img|photo|picture|file|path")
 
 
-def scan_tables(tables: list[Table], files: list[File], source: SourceSpec, index: Index) -> Scan:
-    """`files` are those of `tables`, if they have any."""
+def scan_tables(
+    tables: list[Table],
+    files: list[File],
+    source: SourceSpec,
+    index: Index,
+    pictures: Sequence[File] = (),
+) -> Scan:
+    """`files` are those of `tables`, if they have any; `pictures` lie in their folder."""
+    unrelated = _unrelated(tables, source)
+    tables = [table for table in tables if table.name not in unrelated]
+    if not (source.text or source.image):
+        whole = {"label", *map(column_name, [*source.named_columns(), *source.columns])}
+        for table in tables:
+            spread_vectors(table, whole)
     rows = Combined(tables)
     if not len(rows):
         problem = "".join(f" {place}: {reason}." for place, reason in tables[0].rejected[:1])
         raise UsageError(f"{tables[0].name} has a header but no rows.{problem} Check the file.")
     files = [file for file in files if file.id in {table.name for table in rows.tables}]
-    scan = _Scanner(rows, files, source, index).scan()
+    scan = _Scanner(rows, files, source, index, NamedImages(rows, files, pictures, source)).scan()
     scan.rejected += [rejection for table in tables for rejection in table.rejected]
+    scan.pass_over(UNRELATED, unrelated)
     return scan
 
 
+def _unrelated(tables: list[Table], source: SourceSpec) -> list[str]:
+    """Those with other columns than the splits have, or than the tables that the settings mean."""
+    columns = {table.name: {*table.columns, *table.embedded} for table in tables}
+    named = set(map(column_name, source.named_columns()))
+    main = [own for name, own in columns.items() if split_in_name(name) is not None]
+    main = main or [own for own in columns.values() if named and named <= own]
+    shared = set.intersection(*main) - named if main else set()
+    return [name for name, own in columns.items() if not own >= shared and "split" not in own]
+
+
 class _Scanner:
-    def __init__(self, rows: Combined, files: list[File], source: SourceSpec, index: Index) -> None:
+    def __init__(
+        self,
+        rows: Combined,
+        files: list[File],
+        source: SourceSpec,
+        index: Index,
+        named: NamedImages,
+    ) -> None:
         self._rows, self._files, self._source, self._index = rows, files, source, index
+        self._named = named
         self._numbers = NumberReader(rows, source)
         self._kinds = {
             rows.find("columns", title): str(kind) for title, kind in source.columns.items()
         }
         self._taken = {column_name(title) for title in source.named_columns()} | set(self._kinds)
         self._labels = self._label_columns()
+        self._image = self._image_column()
         self._roles = {role: self._role_column(role) for role in ("id", "split", "group")}
 
     def scan(self) -> Scan:
-        rows, scan = self._rows, self._content()
+        rows = self._rows
+        splits, splits_from = own_splits(rows, self._roles["split"])
+        scan = self._content(splits)
         if self._roles["id"]:
             scan.ids, scan.ids_are_positions = self._ids(self._roles["id"]), False
-        scan.splits = self._splits()
+        if splits is not None:
+            scan.splits, scan.splits_from = splits, splits_from
         # An id that merely happens to be there may be a row number, which sorting would change.
         if by := self._roles["group"] or (self._roles["id"] if self._source.id else None):
             words, positions = encode(rows.cells(by))
-            scan.groups = np.where(positions < 0, scan.keys, sample_keys([*words, ""])[positions])
+            alone = scan.keys if scan.contents is None else scan.contents
+            scan.groups = np.where(positions < 0, alone, sample_keys([*words, ""])[positions])
         if self._labels:
             scan.labels, scan.classes, is_absent = read_labels(
                 rows, self._labels, self._source, self._numbers
@@ -72,7 +116,9 @@ class _Scanner:
             scan.labels[is_absent] = NO_LABEL
         elif self._source.label is None:
             rows.notes.append("There is no label; --label names its column.")
-        scan.notes, scan.warnings = rows.notes, rows.warnings
+        if scan.splits is None:
+            rows.warnings += unused_splits(rows, self._taken)
+        scan.notes, scan.warnings = rows.notes + scan.notes, rows.warnings + scan.warnings
         return self._without_problems(scan)
 
     def _label_columns(self) -> list[str]:
@@ -87,14 +133,15 @@ class _Scanner:
         """As set; else a column named after the role, if its values fit."""
         if title := getattr(self._source, role):
             return self._rows.find(role, title)
+        if role == "split":
+            return split_column(self._rows, {*self._taken, *self._labels})
         is_everywhere = all(role in table.columns for table in self._rows.tables)
-        if not is_everywhere or role in self._taken:
+        if not is_everywhere or role in self._taken or self._rows.cells(role).type.num_fields:
             return None
         words, positions = encode(self._rows.cells(role))
         fits = {
             "id": len(words) == len(positions),
-            "split": any(word.lower() in SPLIT_OF_WORD for word in words),
-            "group": self._image_column() is not None,  # elsewhere it may well be a feature
+            "group": self._image is not None,  # elsewhere it may well be a feature
         }
         if fits[role]:
             self._rows.notes.append(f"The column '{role}' gives each row its {role}.")
@@ -107,35 +154,43 @@ class _Scanner:
             return (
                 column_name(given) if column_name(given) in embedded else rows.find("image", given)
             )
-        if self._source.text or not self._files:
+        if self._source.text:
             return None
-        columns = rows.tables[0].columns.items()
-        found = embedded or [name for name, cells in columns if names_images(cells)]
-        found = [name for name in found if name not in self._kinds]
+        columns = {n: cells for n, cells in rows.tables[0].columns.items() if n not in self._kinds}
+        found = [name for name in embedded if name not in self._kinds]
+        if self._files and not embedded:
+            found = [name for name, cells in columns.items() if names_images(cells)]
+        if not found:  # only the files themselves tell ids from numbers, and paths from words
+            others = [name for name in columns if name not in self._labels]
+            likely = [n for n in others if _IMAGE_NAME.search(n) or names_images(columns[n])]
+            tried = likely or (others if len(set(others) - {"split", "group"}) == 1 else [])
+            found = [name for name in tried if self._named.are_in(columns[name])]
         if len(found) > 1:
             raise UsageError(f"The columns {some(found)} all hold images. Set `image:` to one.")
         return found[0] if found else None
 
-    def _content(self) -> Scan:
+    def _content(self, splits: Array | None) -> Scan:
         rows, source = self._rows, self._source
         named = [(table.name, split_in_name(table.name)) for table in rows.tables]
         ids = position_ids(named, rows.lengths, short=False)
-        image = self._image_column()
+        image = self._image
         if source.text:
             cells = as_text(rows.cells(name := rows.find("text", source.text)))
             rows.reject(is_null(cells), EMPTY_TEXT)
             rows.notes.append(f"Text: {name}.")
             return replace(scan_texts(ids, cells.fill_null("").to_pylist()), ids_are_positions=True)
         if image is None:
-            return self._features(ids)
+            return replace(self._features(ids), is_self_contained=not source.root)
         rows.notes.append(f"Images: {image}.")
         if image in rows.names:
-            paths, keys, read = named_images(rows, image, self._files, source, self._index)
-            return Scan("images", paths, keys, read, is_self_contained=False)
+            return self._named.scan(image, splits, self._index)
         if lacking := [t.name for t in rows.tables if image not in map(column_name, t.embedded)]:
             raise UsageError(f"{some(lacking)} lacks the images '{image}'. Move it away.")
         embedded = EmbeddedImages(self._files, image)
-        return Scan("images", ids, embedded.keys(rows, source), embedded, ids_are_positions=True)
+        keys, traits = embedded.examine(rows, source)
+        scan = Scan("images", ids, keys, embedded, ids_are_positions=True)
+        apply_traits(scan, traits, source, self._index)
+        return scan
 
     def _features(self, ids: list[str]) -> Scan:
         rows = self._rows
@@ -161,17 +216,6 @@ class _Scanner:
         words, positions = encode(self._rows.cells(name))
         self._rows.reject(positions < 0, f"its '{name}' is empty")
         return [words[at].replace("\0", " ") if at >= 0 else "" for at in positions.tolist()]
-
-    def _splits(self) -> NDArray[np.uint8] | None:
-        rows, name = self._rows, self._roles["split"]
-        if name is None:
-            return source_splits(
-                [(t.name, split_in_name(t.name)) for t in rows.tables], rows.lengths
-            )
-        words, positions = encode(rows.cells(name))
-        splits = np.array([*(SPLIT_OF_WORD.get(word.lower(), -1) for word in words), -1])[positions]
-        rows.reject(splits < 0, f"its '{name}' is not train, val or test")
-        return splits.astype(np.uint8)
 
     def _reject_unlabelled(self, is_absent: Array, splits: NDArray[np.uint8] | None) -> None:
         """A whole split may go without labels, as a competition's test set does."""

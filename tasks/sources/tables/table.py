@@ -1,6 +1,7 @@
 """A table as it was read from a file, before its columns have any meaning."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Array, Positions
-from tensorprep.tasks.sources.scan import Rejection
+from tensorprep.tasks.sources.remarks import Remarks
 
 Cells: TypeAlias = Any  # a pyarrow array or chunked array
 
@@ -20,16 +21,13 @@ _ROWS_PER_CHUNK = 20_000
 
 
 @dataclass
-class Table:
+class Table(Remarks):
     name: str
     columns: dict[str, Cells]  # by `column_name`; text is trimmed, and an empty cell is null
     lines: Positions  # of each row in its file
     delimiter: str | None = None
     class_names: dict[str, list[str]] = field(default_factory=dict)  # by column
     embedded: list[str] = field(default_factory=list)  # image columns, which stay in the file
-    rejected: list[Rejection] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -55,11 +53,17 @@ def make_table(
     *,
     drop_blank: bool,
 ) -> Table:
-    table = Table(name, {}, lines)
+    table, repeats = Table(name, {}, lines), Counter[str]()
     for number, (title, cells) in enumerate(zip(map(column_name, titles), columns, strict=True), 1):
         cells = _tidy(cells)
+        repeats[first := title] += 1
         if title in table.columns:
-            raise UsageError(f"{name} has two columns named '{title}'. Rename one.")
+            while (title := f"{first}.{repeats[first] - 1}") in table.columns:  # as pandas does
+                repeats[first] += 1
+            table.warnings.append(
+                f"{name} has the column '{first}' again as column {number}, which is called "
+                f"'{title}' here. `columns: {{{title}: ignore}}` leaves it out."
+            )
         if title and not title.startswith(("unnamed: ", "__index_level_")):  # pandas' row numbers
             table.columns[title] = cells
         elif cells.null_count < len(cells):

@@ -1,11 +1,11 @@
 """Recognise and open image files by their content."""
 
-import io
 import struct
+import zlib
 from functools import cache
 from typing import IO
 
-from PIL import Image, ImageFile, features
+from PIL import Image, ImageFile, PngImagePlugin, features
 
 from tensorprep.errors import TensorprepError, missing_extra
 
@@ -19,12 +19,11 @@ _SIGNATURES = {
     **{f"P{kind}{space}".encode(): "PPM" for kind in "123456" for space in " \t\r\n"},
 }
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_WEAK_SIGNATURES = ("BMP", "PPM")  # text may begin so too
 
 # What Pillow's parsers raise on bad content.
 BAD_CONTENT = (
     OSError, SyntaxError, ValueError, EOFError, LookupError, TypeError, ArithmeticError,
-    RuntimeError, struct.error, Image.DecompressionBombError,
+    RuntimeError, struct.error, zlib.error, Image.DecompressionBombError,
 )  # fmt: skip
 
 
@@ -48,27 +47,16 @@ def open_image(file: IO[bytes], image_format: str, name: str) -> ImageFile.Image
     return factory(file, "")
 
 
-def count_pixels(file: IO[bytes], name: str) -> int | None:
-    """From the header alone: None for what is no image, and 0 for one that is broken."""
-    image_format = sniff(file.read(64))
-    if image_format is None:
-        return None
-    try:
-        width, height = open_image(file, image_format, name).size
-    except BAD_CONTENT as error:
-        if isinstance(error, OSError) and error.errno and not isinstance(file, io.BytesIO):
-            file.seek(0)
-            file.read()  # raises again if the disk is at fault, and not the header
-        return None if image_format in _WEAK_SIGNATURES else 0
-    return width * height
-
-
 @cache
 def _codec_problem(image_format: str) -> TensorprepError | None:
     Image.preinit()
     if image_format not in Image.OPEN:
         Image.init()
-    if image_format == "HEIF":
+    if image_format == "PNG":
+        # Editors leave megabytes of history in one chunk. The limit on all of them still holds.
+        limit = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+        PngImagePlugin.MAX_TEXT_CHUNK = limit
+    elif image_format == "HEIF":
         try:
             import pillow_heif
         except ImportError:

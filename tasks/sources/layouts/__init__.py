@@ -1,0 +1,121 @@
+"""Read splits and labels from the paths of files.
+
+A layout is a module with `recognise(tree)`, named in LAYOUTS. It explains the part of the tree
+that it knows, and says so.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorprep.storage.keys import Positions
+from tensorprep.storage.version import NO_LABEL
+from tensorprep.tasks.sources.layouts import (
+    class_files,
+    class_folders,
+    hub_metadata,
+    labels_in_names,
+    masks,
+    pattern,
+    split_files,
+    split_folders,
+    split_lists,
+    stray_splits,
+    tiny_imagenet,
+    unlabelled,
+    wrappers,
+)
+from tensorprep.tasks.sources.layouts.tree import Tree
+from tensorprep.tasks.sources.remarks import Remarks
+from tensorprep.tasks.sources.scan import Scan, sample_keys
+from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.walk import File
+
+# Each works on what those before it have left.
+LAYOUTS = (masks, split_folders, split_files, split_lists, pattern, stray_splits)
+LABEL_LAYOUTS = (
+    unlabelled,
+    wrappers,
+    class_folders,
+    class_files,
+    tiny_imagenet,
+    hub_metadata,
+    labels_in_names,
+)
+
+
+@dataclass
+class Layout:
+    used: list[int]  # positions of the files that have a place
+    labels: Positions
+    classes: list[str]
+    splits: NDArray[np.uint8] | None
+    groups: list[str] | None
+    remarks: Remarks
+
+    def describe(self, scan: Scan, rows: Sequence[int] | int = 1) -> Scan:
+        """`scan` has that many `rows` from each file that is used."""
+        if self.classes or scan.labels is None:
+            scan.labels, scan.classes = np.repeat(self.labels, rows), self.classes
+        if self.splits is not None:
+            scan.splits = np.repeat(self.splits, rows)
+        if self.groups is not None:
+            scan.groups = np.repeat(sample_keys(self.groups), rows)
+        scan.absorb(self.remarks)
+        return scan
+
+
+def read_layout(
+    names: Sequence[str],
+    source: SourceSpec,
+    others: Sequence[File] = (),
+    *,
+    whole_files: bool = True,
+) -> Layout:
+    """`others` are the files beside them, which may list their labels."""
+    tree = Tree.of(names, source, others, whole_files=whole_files)
+    is_labelled = source.label != NO_LABELS
+    for layout in LAYOUTS + LABEL_LAYOUTS * is_labelled:
+        layout.recognise(tree)
+    if not is_labelled:
+        tree.labels, tree.labels_from = {}, ""
+    kept = _without_gaps(tree)
+    used = [at for at, name in enumerate(names) if name in kept]
+    names = [names[at] for at in used]
+    classes = sorted({tree.labels[name] for name in names if name in tree.labels})
+    if tree.labels_from != class_folders.ORIGIN and all(map(_is_number, classes)):
+        classes.sort(key=int)  # folders keep the order of torchvision's ImageFolder
+    numbers: dict[str | None, int] = {label: number for number, label in enumerate(classes)}
+    return Layout(
+        used,
+        np.array([numbers.get(tree.labels.get(name), NO_LABEL) for name in names], np.int64),
+        classes,
+        np.array([tree.splits[name] for name in names], np.uint8) if tree.splits else None,
+        [tree.groups.get(name, name) for name in names] if tree.groups else None,
+        tree,
+    )
+
+
+def folder_splits(paths: Sequence[str], source: SourceSpec) -> tuple[NDArray[np.uint8] | None, str]:
+    """For files that a table names, if all lie in the folders of several splits. "" is no file."""
+    split_folders.recognise(tree := Tree.of(filter(None, paths), source))
+    if len(set(tree.splits.values())) < 2 or not tree.splits.keys() >= set(filter(None, paths)):
+        return None, ""
+    return np.array([tree.splits.get(path, 0) for path in paths], np.uint8), tree.splits_from
+
+
+def _without_gaps(tree: Tree) -> set[str]:
+    """A whole split may go without labels, as a competition's test set does; a part may not."""
+    labelled = {tree.splits.get(name) for name in tree.files() if name in tree.labels}
+    gaps = [n for n in tree.files() if n not in tree.labels and tree.splits.get(n) in labelled]
+    reason = f"it has no label in {tree.labels_from}"
+    if tree.labels_from == class_folders.ORIGIN:
+        reason = "it is outside the class folders; move it into one, or use `--label none`"
+    tree.rejected += [(name, reason) for name in gaps]
+    return set(tree.files()).difference(gaps)
+
+
+def _is_number(name: str) -> bool:
+    return name.isdecimal() and len(name) < 20

@@ -1,0 +1,41 @@
+"""The full values of 16-bit images. Of colour ones, Pillow keeps only the upper 8 bits."""
+
+import io
+from contextlib import suppress
+
+import numpy as np
+
+from tensorprep.errors import TensorprepError
+from tensorprep.storage.keys import Array
+from tensorprep.tasks.sources.pictures.formats import BAD_CONTENT, open_image, sniff
+from tensorprep.tasks.sources.pictures.tiffs import tiff_bands, tiff_header
+
+PNG_BIT_DEPTH_AT = 24
+_DEEP_GREY_OR_RGB = (b"\x10\0", b"\x10\2")
+
+
+def is_deep_png(start: bytes) -> bool:
+    kind = start[PNG_BIT_DEPTH_AT : PNG_BIT_DEPTH_AT + 2]
+    return sniff(start[:64]) == "PNG" and kind in _DEEP_GREY_OR_RGB
+
+
+def deep_png_values(content: bytes) -> Array:
+    high, low = (open_image(io.BytesIO(content), "PNG", "") for _ in range(2))
+    if high.mode != "RGB":
+        return np.asarray(high)
+    low.tile = [tile._replace(args="RGB;16L") for tile in low.tile]
+    return np.asarray(np.asarray(high, np.uint16) << 8 | np.asarray(low))
+
+
+def bits_in_use(content: bytes) -> int:
+    """Of a 16-bit PNG or TIFF; 0 if it cannot be read here."""
+    file = io.BytesIO(content)
+    with suppress(TensorprepError, *BAD_CONTENT):
+        if is_deep_png(content):
+            values = deep_png_values(content)
+        elif tiff_header(file).bands > 1:
+            values = tiff_bands(file, "")[0][:3]
+        else:
+            values = np.asarray(open_image(file, "TIFF", ""))
+        return int(values.max()).bit_length()
+    return 0

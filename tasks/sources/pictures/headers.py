@@ -1,0 +1,38 @@
+"""Read an image file's size and traits without decoding it."""
+
+import io
+from typing import IO
+
+from tensorprep.tasks.sources.pictures.depth import is_deep_png
+from tensorprep.tasks.sources.pictures.formats import BAD_CONTENT, open_image, sniff
+from tensorprep.tasks.sources.pictures.profiles import transform_of
+from tensorprep.tasks.sources.pictures.tiffs import tiff_header
+from tensorprep.tasks.sources.pictures.traits import (
+    DEEP,
+    MANY_BANDS,
+    PLAIN_BANDS,
+    PROFILE,
+    ImageHeader,
+)
+
+_WEAK_SIGNATURES = ("BMP", "PPM")  # text may begin so too
+
+
+def read_header(file: IO[bytes], name: str) -> ImageHeader | None:
+    """None for what is no image; one that is broken has no pixels."""
+    image_format = sniff(start := file.read(64))
+    if image_format is None:
+        return None
+    header = tiff_header(file) if image_format == "TIFF" else ImageHeader(0)
+    if {PLAIN_BANDS, MANY_BANDS} & set(header.traits):
+        return header
+    try:
+        image = open_image(file, image_format, name)
+    except BAD_CONTENT as error:
+        if isinstance(error, OSError) and error.errno and not isinstance(file, io.BytesIO):
+            file.seek(0)
+            file.read()  # raises again if the disk is at fault, and not the header
+        return None if image_format in _WEAK_SIGNATURES else header
+    found = {PROFILE: transform_of(image) is not None, DEEP: is_deep_png(start)}
+    traits = header.traits + tuple(trait for trait in found if found[trait])
+    return ImageHeader(image.width * image.height, header.bands, traits)

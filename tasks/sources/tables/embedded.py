@@ -1,0 +1,69 @@
+"""Images whose bytes a Parquet file holds."""
+
+import threading
+from functools import lru_cache
+from io import BytesIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from tensorprep.errors import SourceChangedError, explained
+from tensorprep.storage.keys import Keys, Positions, as_keys, content_key
+from tensorprep.tasks.sources.array_formats import reading
+from tensorprep.tasks.sources.pictures.headers import read_header
+from tensorprep.tasks.sources.pictures.traits import ImageHeader, problem_of
+from tensorprep.tasks.sources.spec import SourceSpec
+from tensorprep.tasks.sources.tables.combined import Combined
+from tensorprep.tasks.sources.tables.table import Cells, column_name
+from tensorprep.tasks.sources.walk import File
+
+
+class EmbeddedImages:
+    """Reads a row group at a time, since the files may be larger than memory."""
+
+    def __init__(self, files: list[File], column: str) -> None:
+        self._groups: list[tuple[str, int, str]] = []
+        lengths = []
+        for file in files:
+            with (
+                explained(f"read {file.path}"),
+                reading(file.path),
+                pq.ParquetFile(file.path) as parquet,
+            ):
+                title = next(t for t in parquet.schema_arrow.names if column_name(t) == column)
+                for group in range(parquet.num_row_groups):
+                    self._groups.append((file.path, group, title))
+                    lengths.append(parquet.metadata.row_group(group).num_rows)
+        self._starts = np.cumsum([0, *lengths])
+        self._group, self._lock = lru_cache(maxsize=2)(self._read_group), threading.Lock()
+
+    def __call__(self, rows: Positions) -> list[bytes]:
+        groups = np.searchsorted(self._starts, rows, side="right") - 1
+        with self._lock:
+            places = zip(groups.tolist(), (rows - self._starts[groups]).tolist(), strict=True)
+            return [self._group(group)[row].as_py() or b"" for group, row in places]
+
+    def examine(self, rows: Combined, source: SourceSpec) -> tuple[Keys, list[tuple[str, ...]]]:
+        """Each row's key and traits."""
+        keys, traits = [], []
+        for row in range(len(rows)):
+            (content,) = self(np.array([row]))
+            header = read_header(BytesIO(content), rows.place(row)) or ImageHeader(0)
+            if problem := problem_of(header, source) if content else "it holds no image bytes":
+                rows.problems.setdefault(row, problem)
+            keys.append(content_key(content))
+            traits.append(() if row in rows.problems else header.traits)
+        return as_keys(keys), traits
+
+    def _read_group(self, number: int) -> Cells:
+        path, group, title = self._groups[number]
+        try:
+            with pq.ParquetFile(path) as parquet:
+                cells = parquet.read_row_group(group, [title])[title]
+        except (OSError, ValueError, LookupError) as error:
+            raise SourceChangedError(f"{path} can no longer be read: {error}") from error
+        if len(cells) != self._starts[number + 1] - self._starts[number]:
+            raise SourceChangedError(f"{path} was changed during the run.")
+        return pc.struct_field(cells, "bytes") if pa.types.is_struct(cells.type) else cells

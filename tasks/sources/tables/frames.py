@@ -1,0 +1,31 @@
+"""Tables that a program holds: data frames, records and Hugging Face Datasets."""
+
+from typing import Any
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.index import Index
+from tensorprep.tasks.sources.pairing import is_pair
+from tensorprep.tasks.sources.scan import Scan
+from tensorprep.tasks.sources.spec import SourceSpec
+from tensorprep.tasks.sources.split_words import split_in_name
+from tensorprep.tasks.sources.tables.scanning import scan_tables
+from tensorprep.tasks.sources.tables.table import Table
+from tensorprep.tasks.sources.tables.values import table_of_values
+
+
+def scan_frames(frames: dict[str, Any], source: SourceSpec) -> Scan:
+    names = sorted(frames, key=lambda name: split_in_name(name) or 0)
+    return scan_tables([_table(name, frames[name]) for name in names], [], source, Index(None))
+
+
+def _table(name: str, data: Any) -> Table:
+    if not is_pair(data):
+        return table_of_values(name, data)
+    table, labels = table_of_values(name, data[0]), table_of_values(name, {"label": data[1]})
+    if len(labels) != len(table) or "label" in table.columns:
+        raise UsageError(
+            f"In {name}, a frame needs one target for each row, and no column 'label' of its own. "
+            "Or give one frame, and name its column of labels with `label`."
+        )
+    table.columns |= labels.columns
+    return table

@@ -1,0 +1,44 @@
+"""Warn of files that look like part of the data set, and were not used."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tensorprep.errors import some
+from tensorprep.tasks.sources.kinds import KINDS
+from tensorprep.tasks.sources.remarks import UNRELATED
+from tensorprep.tasks.sources.scan import Scan
+from tensorprep.tasks.sources.split_words import splits_in_name
+from tensorprep.tasks.sources.walk import File
+
+_ANNOTATIONS = re.compile(r"label|annot|class(es|_)|ground.?truth|caption|split", re.IGNORECASE)
+_FEW_PICTURES = 5
+# By the source's kind, what its rows are, and the kind of the unused file.
+_REMEDIES = {
+    ("images", "images", "table"): "If it lists the images, name its column of labels with --label",
+    (
+        "table",
+        "table",
+        "images",
+    ): "If the table names them, set the source's `image:` to the column",
+    ("table", "images", "images"): "The table does not name them. Add them to it, or point at them",
+}
+
+
+def unused_data(kind: str, scan: Scan) -> Iterator[str]:
+    """One warning for each kind of them."""
+    by_kind: dict[str, list[str]] = {}
+    status: Any = None  # a kind claims a file by its name alone
+    for name in sorted(scan.passed_over.get(UNRELATED, ())):
+        file = File(name, name, status)
+        other = next((other for other in KINDS if KINDS[other].claims(file)), "text")
+        if other != "text" or splits_in_name(name) or _ANNOTATIONS.search(name):
+            by_kind.setdefault(other, []).append(name)
+    for other, names in by_kind.items():
+        if other == "images" and len(names) <= _FEW_PICTURES and not splits_in_name(names[0]):
+            continue  # they may just show the data
+        remedy = f"To read that, point the source at it, or set `type: {other}`"
+        if other == "text":
+            remedy = "If it holds rows, labels or splits, point at a table of them (`type: table`)"
+        remedy = _REMEDIES.get((kind, scan.modality, other), remedy)
+        yield f"Not used: {some(names, 3)}. {remedy}; else list that in the source's `ignore:`."

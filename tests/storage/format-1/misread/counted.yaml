@@ -1,0 +1,3 @@
+source: counted.csv
+steps:
+  load: {}

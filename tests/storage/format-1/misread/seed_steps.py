@@ -1,0 +1,2 @@
+def drawn(batch, seeds):
+    return seeds

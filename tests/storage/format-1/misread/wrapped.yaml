@@ -1,0 +1,3 @@
+source: wrapped
+steps:
+  load: {size: 4}
