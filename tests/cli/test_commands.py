@@ -19,7 +19,9 @@ def imported(stderr):
 def test_a_user_without_a_server(photos, tmp_path):
     alone = {"PREFECT_HOME": str(tmp_path / "prefect")}
     offline = alone | {"HF_HUB_OFFLINE": "1", "PYTHONPROFILEIMPORTTIME": "1"}
-    assert cli_json("init", photos) == {"path": "photos.yaml"}
+    written = cli_json("init", photos)
+    assert written.pop("reading")[1] == "Classes: cat, dog."
+    assert written == {"path": "photos.yaml", "notes": [], "warnings": []}
     first = cli_json("run", "photos.yaml", env=alone)
     assert (
         first["steps"]["embed"]["computed"] == first["rows"] == sum(first["splits"].values()) == 24
