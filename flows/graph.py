@@ -144,7 +144,7 @@ class _Builder:
             raise UsageError("Arrays are resized with `filter: bilinear` or `filter: bicubic`.")
         extras: dict[str, Any] = {"modality": scan.modality, "dtype": dtype, "shape": shape}
         extras |= {"row_bytes": row_bytes(dtype, shape), "dialect": self._job.source.dialect()}
-        extras["profiles"] = self._job.source.profiles
+        extras["profiles"] = scan.profiles
         return {"kind": "load", "params": params, "extras": extras}
 
     def _processor_inputs(

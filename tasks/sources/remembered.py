@@ -16,7 +16,7 @@ from tensorprep.tasks.sources.spec import SourceSpec
 from tensorprep.tasks.sources.walk import File
 
 # Raise it whenever the same files and settings would give another scan.
-_SCAN_VERSION = 3
+_SCAN_VERSION = 4
 
 
 def remembered_scan(

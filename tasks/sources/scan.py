@@ -28,6 +28,7 @@ class Scan(Remarks):
     splits: NDArray[np.uint8] | None = None  # if the source has its own
     groups: Keys | None = None  # what to split by, if not the content
     contents: Keys | None = None  # the keys of the bytes, if some of `keys` are revised
+    profiles: bool = False  # whether `keys` allow for ICC profiles, which are then applied
     schema: dict[str, Any] = field(default_factory=dict)  # part of the load step's key
     words: dict[float, str] = field(default_factory=dict)  # a table's categories, by their code
     ids_are_positions: bool = False

@@ -71,7 +71,7 @@ def _loaded(
     content: bytes, image_format: str, name: str, enough: int
 ) -> tuple[Image.Image, tuple[int, int]]:
     image = open_image(io.BytesIO(content), image_format, name)
-    full_size = image.size
+    full_size, profile = image.size, image.info.get("icc_profile")
     if image_format == "JPEG":
         image.draft(None, (enough, enough))
     try:
@@ -80,6 +80,7 @@ def _loaded(
         if image_format != "JPEG" or content.endswith(_JPEG_END) or not _lacks_only_end(content):
             raise
         return _loaded(content + _JPEG_END, image_format, name, enough)
+    image.info["icc_profile"] = profile  # the row's key knows of none that follows the pixels
     return image, full_size
 
 

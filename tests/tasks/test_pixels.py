@@ -59,6 +59,26 @@ def test_a_profile_that_says_nothing_changes_nothing(read, profile):
     assert "sRGB" not in said(data.summary)
 
 
+def test_a_profile_after_the_pixels_is_not_in_the_key_and_so_not_applied(read):
+    Image.new("RGB", (16, 16), (200, 120, 40)).save(file := io.BytesIO(), "PNG")
+    file.seek(-12, io.SEEK_END)  # the closing chunk
+    PngImagePlugin.putchunk(file, b"iCCP", b"late\0\0" + zlib.compress(red_for_blue()))
+    PngImagePlugin.putchunk(file, b"IEND", b"")
+    Path("set/a.png").write_bytes(file.getvalue())
+    data, plain = read(), read(profiles=False)
+    assert data.version == plain.version
+    assert picture(data)[8, 8].tolist() == [200, 120, 40]
+
+
+def test_pictures_in_memory_are_transformed_as_they_were_stored(run):
+    images = [Image.new("RGB", (side, side), (200, 120, 40)) for side in (16, 20)]
+    for image in images:
+        image.info["icc_profile"] = red_for_blue()
+    data = run(tp.Pipeline(source={"data": images}, steps={"load": {"size": 16}}))
+    assert picture(data)[8, 8].tolist() == [200, 120, 40]
+    assert torch.equal(data.transform(images), data["load"][:])
+
+
 def deep_png(path, values):
     def chunk(kind, content):
         PngImagePlugin.putchunk(file, kind, content)

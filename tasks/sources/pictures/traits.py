@@ -84,7 +84,7 @@ def apply_traits(
                 f"The 16-bit files ({images}) seem to use only {bits} bits, so that they come out "
                 f"dark and lose detail. Set the source's `bits: {max(bits, 8)}`, or `bits: 16`."
             )
-    scan.schema = source.decoding()
+    scan.schema, scan.profiles = source.decoding(), source.profiles
     if revised := sorted({row for trait in _REVISED for row in rows.get(trait, ())}):
         scan.contents, scan.keys = scan.keys, scan.keys.copy()
         scan.keys[revised] = as_keys(content_key(b"2" + k) for k in scan.keys[revised].tolist())
