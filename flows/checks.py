@@ -9,7 +9,7 @@ from tensorprep.flows.drift import drift, too_many_removed
 from tensorprep.flows.job import Job
 from tensorprep.flows.planner import Plan
 from tensorprep.storage.keys import find, firsts
-from tensorprep.storage.version import SPLITS, TRAIN, Rows
+from tensorprep.storage.version import SPLITS, TRAIN, VAL, Rows
 from tensorprep.tasks.sources.scan import split_anew
 from tensorprep.tasks.sources.spec import SourceSpec, SplitSpec
 from tensorprep.tasks.sources.split_words import other_words, split_in_name
@@ -77,8 +77,8 @@ def _splits(job: Job, rows: Rows) -> Iterator[str]:
     if empty := [split for split in shares if split not in rows.split_counts()]:
         yield f"No row falls in {' or '.join(empty)}, so there is no loader for it."
     if own is not None and job.pipeline.split:
-        if SPLITS.index("val") in own or not wanted.val_from_train:
-            remedy = "" if SPLITS.index("val") in own else " Its `val_from_train` adds a val split."
+        if VAL in own or not wanted.val_from_train:
+            remedy = "" if VAL in own else " Its `val_from_train` adds a val split."
             yield f"The source has its own splits, so `split:` is not used.{remedy}"
     elif own is None and not job.pipeline.split and _is_held_out(job.source):
         yield split_anew(job.source.path.name)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorprep.errors import counted, some
-from tensorprep.storage.version import SPLITS, Rows
+from tensorprep.storage.version import SPLITS, VAL, Rows
 from tensorprep.tasks.sources.remarks import UNRELATED
 from tensorprep.tasks.sources.scan import Scan
 from tensorprep.tasks.sources.spec import SplitSpec
@@ -38,7 +38,7 @@ def _splits(scan: Scan, split: SplitSpec | None) -> str:
     if scan.splits is None:
         return f"Splits are drawn by each row's {'content' if scan.groups is None else 'group'}."
     own = f"Splits come from {scan.splits_from}"
-    if SPLITS.index("val") in scan.splits:
+    if VAL in scan.splits:
         return f"{own}."
     if split and split.val_from_train:
         return f"{own}; val is drawn from train."

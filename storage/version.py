@@ -11,7 +11,7 @@ from tensorprep.storage.artifact import Artifact
 from tensorprep.storage.keys import Array, Keys, Positions, digest, mix
 
 SPLITS = ("train", "val", "test")
-TRAIN = 0
+TRAIN, VAL, TEST = range(len(SPLITS))
 NO_LABEL = -1
 NO_EPOCH = -1
 ID_LENGTH = 12

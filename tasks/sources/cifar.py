@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorprep.errors import UsageError, explained, suggest
 from tensorprep.storage.index import Index
-from tensorprep.storage.version import SPLITS, TRAIN
+from tensorprep.storage.version import TEST, TRAIN
 from tensorprep.tasks.sources.arrays import Part, scan_arrays
 from tensorprep.tasks.sources.remembered import remembered_scan
 from tensorprep.tasks.sources.scan import Scan
@@ -59,7 +59,7 @@ def _scan(source: SourceSpec, files: list[File]) -> Scan:
             images, labels = batch["data"].array.reshape(-1, 3, 32, 32), np.array(batch[key], int)
         except (KeyError, AttributeError, ValueError, TypeError) as error:
             raise UsageError(f"{name} is not a CIFAR batch. Download it again.") from error
-        split = SPLITS.index("test") if "test" in name else TRAIN
+        split = TEST if "test" in name else TRAIN
         parts.append(Part(name, split if len(batches) > 1 else None, images, labels))
     scan = scan_arrays(parts, source, [_text(name) for name in meta.get(_LABELS[key], [])])
     scan.labels_from = f"the batches' {key}" if scan.classes else ""

@@ -84,8 +84,9 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
 
 
 def sort_files(files: Sequence[File], source: SourceSpec, index: Index) -> Sorted:
-    found = Sorted(others=[file for file in files if file.suffix in _SKIPPED_SUFFIXES])
-    wanted = [file for file in files if file.suffix not in _SKIPPED_SUFFIXES]
+    found, wanted = Sorted(), list[File]()
+    for file in files:
+        (found.others if file.suffix in _SKIPPED_SUFFIXES else wanted).append(file)
     for file, facts in _examined(wanted, source, index):
         if facts is None and file.suffix not in IMAGE_SUFFIXES:
             found.others.append(file)

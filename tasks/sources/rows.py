@@ -5,11 +5,9 @@ from numpy.typing import NDArray
 
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.keys import Array, Keys, prefixes, scramble
-from tensorprep.storage.version import NO_LABEL, SPLITS, TRAIN, Rows
+from tensorprep.storage.version import NO_LABEL, TRAIN, VAL, Rows
 from tensorprep.tasks.sources.scan import Scan
 from tensorprep.tasks.sources.spec import SplitSpec
-
-VAL = SPLITS.index("val")
 
 
 def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Rows:

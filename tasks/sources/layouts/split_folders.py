@@ -4,12 +4,11 @@ import re
 from collections import Counter
 
 from tensorprep.errors import counted, some
-from tensorprep.storage.version import SPLITS, TRAIN
+from tensorprep.storage.version import TEST, TRAIN
 from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, Folder, Tree
 from tensorprep.tasks.sources.split_words import SPLIT_OF_WORD, other_words, splits_in_name
 
 _HELD_OUT = re.compile(r"(?<![a-z])(eval(uation)?|hold.?out)(?![a-z])", re.IGNORECASE)
-_TEST = SPLITS.index("test")
 
 
 def recognise(tree: Tree) -> None:
@@ -19,11 +18,11 @@ def recognise(tree: Tree) -> None:
         deep = [folder for folder in tree.folders if len(folder.names) > depth]
         names = {folder.names[depth] for folder in deep}
         splits = _splits_among({name for name in names if not tree.is_pinned(name)})
+        inside = [folder for folder in deep if folder.names[depth] in splits]
         siblings: dict[tuple[str, ...], set[int]] = {}
-        for folder in (folder for folder in deep if folder.names[depth] in splits):
+        for folder in inside:
             siblings.setdefault(tuple(folder.names[:depth]), set()).add(splits[folder.names[depth]])
         are_siblings = any(len(found) > 1 for found in siblings.values())
-        inside = [folder for folder in deep if folder.names[depth] in splits]
         plain = {} if depth else _plain_splits(names)
         if plain or (are_siblings and 2 * _size(inside) >= _size(tree.folders)):
             _take(tree, depth, splits | plain)
@@ -42,7 +41,7 @@ def _splits_among(names: set[str]) -> dict[str, int]:
     by_affix: dict[str, dict[str, int]] = {}
     for name in names:
         found = splits_in_name(_HELD_OUT.sub("test", name))
-        if len(found) == 1 or (found and _TEST not in found):  # trainval is for training
+        if len(found) == 1 or (found and TEST not in found):  # trainval is for training
             by_affix.setdefault(_affix(name), {})[name] = min(found)
     shared = (splits for splits in by_affix.values() if len(set(splits.values())) > 1)
     return {name: split for splits in shared for name, split in splits.items()}

@@ -27,7 +27,8 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     files = [file for file in listing.files if not submission.search(file.name)]
     files = sorted(files or listing.files, key=lambda file: split_in_name(file.id) or 0)
     if len(files) < len(listing.files):
-        listing.pass_over("sample submission", (f.id for f in listing.files if f not in files))
+        samples = (file.id for file in listing.files if submission.search(file.name))
+        listing.pass_over("sample submission", samples)
     pictures = list(filter(images.claims, listing.others))
 
     def scan_files() -> Scan:

@@ -132,16 +132,16 @@ def _likeliest(sample: Sequence[Record], filled: list[int], source: SourceSpec) 
         and fullest is not None
         and sample[full[0]].cells[0].strip()
     ):
-        return fullest if any(map(_has_numbers, sample[fullest + 1 :])) else full[0]
+        return fullest if any(map(_numbers, sample[fullest + 1 :])) else full[0]
     return (full or filled)[0]
 
 
 def _is_all_names(record: Record) -> bool:
-    return not _has_numbers(record)
+    return not _numbers(record)
 
 
-def _has_numbers(record: Record) -> bool:
-    return any(NUMBER.fullmatch(cell.strip()) for cell in record.cells)
+def _numbers(record: Record) -> list[str]:
+    return [cell.strip() for cell in record.cells if NUMBER.fullmatch(cell.strip())]
 
 
 def _folded(cells: list[str]) -> list[str]:
@@ -150,13 +150,12 @@ def _folded(cells: list[str]) -> list[str]:
 
 def _counts_up(record: Record) -> bool:
     """As the columns of a frame that has no names for them do."""
-    numbers = [cell.strip() for cell in record.cells if NUMBER.fullmatch(cell.strip())]
+    numbers = _numbers(record)
     return len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]
 
 
 def _require_names(record: Record, name: str) -> None:
-    numbers = [cell.strip() for cell in record.cells if NUMBER.fullmatch(cell.strip())]
-    if 2 * len(numbers) >= record.filled and not _counts_up(record):
+    if 2 * len(_numbers(record)) >= record.filled and not _counts_up(record):
         raise UsageError(
             f"Line {record.line} of {name} holds numbers, not column names. If the file has no "
             "header, set the source's `header: false` (columns are then 1, 2, ...); otherwise "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
-from tensorprep.storage.version import SPLITS, TRAIN
+from tensorprep.storage.version import TRAIN, VAL
 from tensorprep.tasks.sources.images import IMAGE_SUFFIXES
 from tensorprep.tasks.sources.layouts import read_layout
 from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
@@ -60,7 +60,7 @@ class Locator:
         elif split in self._splits:
             fitting = {split}
         else:  # val is often cut from train
-            fitting = {TRAIN if split == SPLITS.index("val") else None}
+            fitting = {TRAIN if split == VAL else None}
         return self._choices({one: self._by_end[end].get(one, []) for one in fitting})
 
     def _choices(self, by_split: dict[int | None, list[str]]) -> list[str]:
