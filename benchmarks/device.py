@@ -11,9 +11,9 @@ import torch
 
 import tensorprep as tp
 from benchmarks.harness import PEERS, measure, print_table
-from tensorprep.flows.job import Job
-from tensorprep.flows.options import Options
-from tensorprep.flows.planner import make_plan
+from tensorprep.flows.plan.planner import make_plan
+from tensorprep.flows.spec.job import Job
+from tensorprep.flows.spec.options import Options
 from tensorprep.tasks.compute import compute_rows
 from tensorprep.tasks.devices import choose_device
 from tensorprep.tasks.machine import usable_cores

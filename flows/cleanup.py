@@ -6,9 +6,9 @@ from typing import Any
 from rich.filesize import decimal
 
 from tensorprep.errors import UsageError, counted, some
-from tensorprep.flows.durations import seconds_in
-from tensorprep.storage.gc import collect
+from tensorprep.flows.spec.durations import seconds_in
 from tensorprep.storage.store import Store
+from tensorprep.storage.upkeep.gc import collect
 
 
 def clean_up(root: str | None, keep: int, grace: str, dry_run: bool) -> dict[str, Any]:

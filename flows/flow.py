@@ -12,20 +12,20 @@ from pydantic import Field
 from rich.console import Console
 
 from tensorprep.errors import CancelledError, TensorprepError, UsageError
-from tensorprep.flows.connection import (
+from tensorprep.flows.execute.orchestration import Orchestration
+from tensorprep.flows.explain.terminal import make_console, say
+from tensorprep.flows.server.connection import (
     connected,
     console_logs_hidden,
     unusable,
     wait_until_recorded,
 )
-from tensorprep.flows.job import Job, default_name
-from tensorprep.flows.options import DEVICE_PATTERN, Options
-from tensorprep.flows.orchestration import Orchestration
-from tensorprep.flows.outage import ServerWatch
-from tensorprep.flows.server import Server
-from tensorprep.flows.terminal import make_console, say
-from tensorprep.storage.records import RunRecord
-from tensorprep.storage.remote import is_url
+from tensorprep.flows.server.discovery import Server
+from tensorprep.flows.server.outage import ServerWatch
+from tensorprep.flows.spec.job import Job, default_name
+from tensorprep.flows.spec.options import DEVICE_PATTERN, Options
+from tensorprep.storage.backend.remote import is_url
+from tensorprep.storage.format.records import RunRecord
 from tensorprep.tasks.prefect_tasks import state_of
 
 AbsolutePath = Annotated[str, Field(pattern=r"^([/~]|\w+://[^@?]+$)")]

@@ -6,11 +6,11 @@ from prefect import artifacts, flow, get_run_logger
 from pydantic import Field
 
 from tensorprep.errors import TensorprepError
-from tensorprep.flows import durations
 from tensorprep.flows.cleanup import clean_up, cleanup_lines
+from tensorprep.flows.explain.markdown import literal
 from tensorprep.flows.flow import AbsolutePath
-from tensorprep.flows.markdown import literal
-from tensorprep.storage.gc import DEFAULT_GRACE, DEFAULT_KEEP
+from tensorprep.flows.spec import durations
+from tensorprep.storage.upkeep.gc import DEFAULT_GRACE, DEFAULT_KEEP
 from tensorprep.tasks.prefect_tasks import state_of
 
 

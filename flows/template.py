@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from tensorprep.errors import UsageError, explained
-from tensorprep.flows.job import Job
-from tensorprep.flows.options import Options
-from tensorprep.flows.pipeline import Pipeline
-from tensorprep.flows.pipeline_file import SUFFIXES
-from tensorprep.flows.reading import reading
-from tensorprep.storage.remote import is_url
-from tensorprep.tasks.sources.rows import arrange
-from tensorprep.tasks.sources.scan import Scan
-from tensorprep.tasks.sources.spec import SplitSpec
-from tensorprep.tasks.steps.spec import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
+from tensorprep.flows.explain.reading import reading
+from tensorprep.flows.spec.job import Job
+from tensorprep.flows.spec.options import Options
+from tensorprep.flows.spec.pipeline import Pipeline
+from tensorprep.flows.spec.pipeline_file import SUFFIXES
+from tensorprep.storage.backend.remote import is_url
+from tensorprep.tasks.models.card import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.splitting import arrange
 
 _LOADERS = """\
 loaders:                # defaults for loaders(); changing them recomputes nothing

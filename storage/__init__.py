@@ -1,1 +1,1 @@
-"""Keys, the artifact format and the store. Only `writer` and `reader` import torch."""
+"""Keys, the artifact format and the store."""

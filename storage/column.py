@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError, suggest
-from tensorprep.storage.catalog import Entry
+from tensorprep.storage.format.version import TRAIN, Version
+from tensorprep.storage.index.catalog import Entry
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.leases import OpenVersion
 from tensorprep.storage.reader import StoredRows, read_params
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Batch, Values, standardise
-from tensorprep.storage.version import TRAIN, Version
 
 
 class Column:

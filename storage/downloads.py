@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from tensorprep.errors import DamageError, UsageError, explained
-from tensorprep.storage import artifact
-from tensorprep.storage.catalog import Catalog, Entry
-from tensorprep.storage.files import cache_folder, listing, locked
+from tensorprep.storage.backend.files import cache_folder, listing, locked
+from tensorprep.storage.format import artifact
+from tensorprep.storage.index.catalog import Catalog, Entry
 from tensorprep.storage.keys import Array, digest
 from tensorprep.storage.mapping import map_file
 

@@ -15,8 +15,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, Self
 
 from tensorprep.errors import explained
-from tensorprep.storage.files import Place, atomic_write, listing, remove, stamp_of
-from tensorprep.storage.remote import RemotePath
+from tensorprep.storage.backend.files import Place, atomic_write, listing, remove, stamp_of
+from tensorprep.storage.backend.remote import RemotePath
 from tensorprep.storage.store import Store
 
 _LEASE_NAME = re.compile(r"[0-9a-f]{16}\.txt")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from tensorprep.storage.artifact import Layout
+from tensorprep.storage.format.artifact import Layout
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.tensors import unpack_texts
 

@@ -10,10 +10,10 @@ import numpy as np
 from torch import Tensor
 
 from tensorprep.errors import DamageError, counted, explained, some
-from tensorprep.storage import artifact
-from tensorprep.storage.catalog import Entry, Located, locate
+from tensorprep.storage.backend.files import Stamp, stamp_of
 from tensorprep.storage.downloads import GoneError, cap, fetch
-from tensorprep.storage.files import Stamp, stamp_of
+from tensorprep.storage.format import artifact
+from tensorprep.storage.index.catalog import Entry, Located, locate
 from tensorprep.storage.keys import Array, Keys, Positions
 from tensorprep.storage.mapping import Scattered, arrays_in, map_file
 from tensorprep.storage.store import Store

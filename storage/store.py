@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorprep.errors import DamageError, UsageError, explained, suggest
-from tensorprep.storage import artifact
-from tensorprep.storage.catalog import Catalog
-from tensorprep.storage.files import (
+from tensorprep.storage.backend.files import (
     Place,
     atomic_write,
     cache_folder,
@@ -21,9 +19,9 @@ from tensorprep.storage.files import (
     stamp_of,
     subfolders,
 )
-from tensorprep.storage.index import Index
-from tensorprep.storage.keys import digest
-from tensorprep.storage.names import (
+from tensorprep.storage.backend.remote import RemotePath, checked_url, is_url
+from tensorprep.storage.format import artifact
+from tensorprep.storage.format.names import (
     LATEST,
     RUN_ID,
     VERSION_ID,
@@ -32,9 +30,11 @@ from tensorprep.storage.names import (
     new_run_id,
     require_free_tag,
 )
-from tensorprep.storage.records import Ref, RunRecord, read_json, write_json
-from tensorprep.storage.remote import RemotePath, checked_url, is_url
-from tensorprep.storage.version import ID_LENGTH, Version
+from tensorprep.storage.format.records import Ref, RunRecord, read_json, write_json
+from tensorprep.storage.format.version import ID_LENGTH, Version
+from tensorprep.storage.index.catalog import Catalog
+from tensorprep.storage.index.database import Index
+from tensorprep.storage.keys import digest
 
 DEFAULT_STORE = ".tensorprep"
 MARKER = "tensorprep-store.json"

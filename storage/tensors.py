@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorprep.storage.artifact import Layout
+from tensorprep.storage.format.artifact import Layout
 from tensorprep.storage.keys import Array, Positions
 
 Values: TypeAlias = Tensor | list[str]

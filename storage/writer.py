@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError
-from tensorprep.storage import artifact
-from tensorprep.storage.files import Place, atomic_write
+from tensorprep.storage.backend.files import Place, atomic_write
+from tensorprep.storage.format import artifact
+from tensorprep.storage.format.ptfile import leaves
+from tensorprep.storage.format.version import Version
 from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, as_bytes
-from tensorprep.storage.ptfile import leaves
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import (
     Batch,
@@ -26,7 +27,6 @@ from tensorprep.storage.tensors import (
     to_array,
     to_tensor,
 )
-from tensorprep.storage.version import Version
 
 
 @dataclass(frozen=True)

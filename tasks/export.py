@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.files import atomic_write
+from tensorprep.storage.backend.files import atomic_write
+from tensorprep.storage.backend.remote import is_url
+from tensorprep.storage.format.version import SPLITS
 from tensorprep.storage.keys import Array
-from tensorprep.storage.remote import is_url
 from tensorprep.storage.tensor_files import save
 from tensorprep.storage.tensors import pack_texts
-from tensorprep.storage.version import SPLITS
 from tensorprep.tasks.loaders.data import Data
 
 _Splits: TypeAlias = dict[str, dict[str, Any]]  # inputs, targets and ids, by split

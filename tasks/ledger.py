@@ -4,7 +4,7 @@ import threading
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from tensorprep.storage.index import Index
+from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Keys, as_keys
 
 # Raise the number whenever `load` learns to read what it used to reject.

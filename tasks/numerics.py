@@ -1,11 +1,16 @@
 """Keep the caller's torch settings, which no key covers, out of computed values."""
 
+import random
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
+
+# Held by all that draws from torch's one global generator, or counts on it.
+generator_lock = threading.RLock()
 
 _lock = threading.Lock()
 _restore = ExitStack()
@@ -65,3 +70,15 @@ def _put_back(kernel: Any, precision: str) -> None:
     kernel.fp32_precision = "none"  # it may only have followed its backend's setting
     if kernel.fp32_precision != precision:
         kernel.fp32_precision = precision
+
+
+@contextmanager
+def own_generators() -> Iterator[None]:
+    """Transforms draw from the global generators, which the caller gets back as they were."""
+    with generator_lock, torch.random.fork_rng(devices=[]):
+        states = np.random.get_state(), random.getstate()
+        try:
+            yield
+        finally:
+            np.random.set_state(states[0])
+            random.setstate(states[1])

@@ -8,15 +8,15 @@ from importlib import metadata
 import numpy as np
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.files import Place, stamp_of
-from tensorprep.storage.index import Index
+from tensorprep.storage.backend.files import Place, stamp_of
+from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.store import Store
 from tensorprep.tasks.devices import choose_device
 from tensorprep.tasks.ledger import Ledger, Receipt
 from tensorprep.tasks.machine import usable_cores
-from tensorprep.tasks.sources.images import FileBytes
-from tensorprep.tasks.sources.scan import Samples, Scan
+from tensorprep.tasks.sources.base.scan import Samples, Scan
+from tensorprep.tasks.sources.images.reader import FileBytes
 from tensorprep.tasks.work import Context, Work
 
 

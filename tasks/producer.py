@@ -6,12 +6,12 @@ from contextlib import closing
 import numpy as np
 
 from tensorprep.errors import CancelledError, SourceChangedError
+from tensorprep.storage.format.version import NO_EPOCH
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.reader import StoredRows
 from tensorprep.storage.tensors import Batch
-from tensorprep.storage.version import NO_EPOCH
 from tensorprep.tasks.devices import map_in_order, own_stream
-from tensorprep.tasks.sources.scan import sample_keys
+from tensorprep.tasks.sources.base.scan import sample_keys
 from tensorprep.tasks.steps.facts import Facts
 from tensorprep.tasks.steps.load import load
 from tensorprep.tasks.steps.node import Node

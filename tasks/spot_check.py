@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import StaleError, explained, some
-from tensorprep.storage import artifact
-from tensorprep.storage.catalog import Entry
-from tensorprep.storage.index import Index
+from tensorprep.storage.format import artifact
+from tensorprep.storage.index.catalog import Entry
+from tensorprep.storage.index.database import Index
 from tensorprep.storage.reader import StoredRows
 from tensorprep.storage.tensors import Values
 from tensorprep.tasks.devices import processor
 from tensorprep.tasks.ledger import Ledger
-from tensorprep.tasks.numerics import standard_numerics
+from tensorprep.tasks.numerics import own_generators, standard_numerics
 from tensorprep.tasks.producer import Producer
-from tensorprep.tasks.steps.augment import own_generators
 from tensorprep.tasks.steps.independence import STRAYS
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.work import Context, Work

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
+from tensorprep.storage.format.version import Rows, column_keys
 from tensorprep.storage.keys import Array, Keys, Positions
 from tensorprep.storage.store import Store
-from tensorprep.storage.version import Rows, column_keys
 from tensorprep.tasks.ledger import Ledger
-from tensorprep.tasks.sources.scan import Scan
+from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.steps.node import Node
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from tensorprep.api import plan as plan
     from tensorprep.api import run as run
     from tensorprep.errors import TensorprepError as TensorprepError
-    from tensorprep.flows.pipeline import Pipeline as Pipeline
+    from tensorprep.flows.spec.pipeline import Pipeline as Pipeline
     from tensorprep.storage.tensor_files import load as load
     from tensorprep.storage.tensor_files import save as save
     from tensorprep.tasks.code.decorator import step as step
@@ -18,7 +18,7 @@ __version__ = "0.1.0"
 
 # Imported on first use: torch and Prefect take seconds, and many commands need neither.
 _HOMES = {
-    "Pipeline": "flows.pipeline",
+    "Pipeline": "flows.spec.pipeline",
     "TensorprepError": "errors",
     "load": "storage.tensor_files",
     "open": "api",

@@ -10,7 +10,7 @@ from tensorprep.errors import DamageError
 if TYPE_CHECKING:
     from torch import nn
 
-    from tensorprep.flows.job import Target
+    from tensorprep.flows.spec.job import Target
     from tensorprep.tasks.loaders.data import Data, Run
 
 
@@ -33,10 +33,10 @@ def run(
     `target` is a data folder, a data file, a pipeline file, a `Pipeline`, or data in memory.
     Progress and the summary go to stderr unless `quiet`.
     """
-    from tensorprep.flows.job import Job
-    from tensorprep.flows.options import Options
-    from tensorprep.flows.runner import run_job
-    from tensorprep.flows.terminal import make_console, print_summary
+    from tensorprep.flows.explain.terminal import make_console, print_summary
+    from tensorprep.flows.run import run_job
+    from tensorprep.flows.spec.job import Job
+    from tensorprep.flows.spec.options import Options
 
     options = Options.among(locals())
     job, console = Job(target, options), make_console(stderr=True, quiet=quiet)
@@ -50,10 +50,10 @@ def run(
 
 def plan(target: Target, **options: Any) -> dict[str, Any]:
     """The summary of what `run` would compute with the same arguments, and why."""
-    from tensorprep.flows.job import Job
-    from tensorprep.flows.options import Options
-    from tensorprep.flows.planner import make_plan
-    from tensorprep.flows.summary import plan_summary
+    from tensorprep.flows.explain.summary import plan_summary
+    from tensorprep.flows.plan.planner import make_plan
+    from tensorprep.flows.spec.job import Job
+    from tensorprep.flows.spec.options import Options
 
     job = Job(target, Options(**options))
     return plan_summary(job, make_plan(job))

@@ -19,9 +19,9 @@ from torch import nn
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.code import roads, syntax
 from tensorprep.tasks.code.decorator import UNCHECKED
-from tensorprep.tasks.code.modules import is_library_file
 from tensorprep.tasks.code.surroundings import SURROUNDINGS, environment
 from tensorprep.tasks.code.values import UnhashableError, leaf, parts
+from tensorprep.tasks.imports import is_library_file
 
 _LOOKS_UP_BY_NAME = {"eval", "exec", "globals", "__import__"}
 _FUNCTION_BOOKKEEPING = (
@@ -36,6 +36,8 @@ _FILE_NAME = re.compile(r"[^\n]{1,400}\.(?!py$)\w{1,12}")
 _LISTS_FOLDERS = {"iterdir", "glob", "rglob", "iglob", "listdir", "scandir", "walk"}
 _ANY_NAME = re.compile(r"[^\n\0]{0,400}\w(?<!\.py)/?")
 _FRAMEWORKS = {"tensorprep", "torch", "torchvision", "timm", "transformers", "numpy", "prefect"}
+# Public names are hashed under the module that they were released in, wherever they are now.
+_RELEASED_AS = {"tensorprep.flows.spec.pipeline": "tensorprep.flows.pipeline"}
 
 Scope: TypeAlias = Mapping[str, Any]  # a module's globals
 
@@ -166,7 +168,8 @@ class Fingerprint:
     def _class(self, kind: type) -> Any:
         if not self._is_users(scope := _scope_of(kind)):
             self._libraries.append(kind)
-            return ["library", _module_of(kind), kind.__qualname__]
+            module = _module_of(kind)
+            return ["library", _RELEASED_AS.get(module, module), kind.__qualname__]
         self._note_file(scope)
         self._classes.append(kind)
         members = {

@@ -14,18 +14,18 @@ from typing import Any, Self
 import torch
 
 from tensorprep.errors import SourceChangedError, UsageError, some
-from tensorprep.storage.files import Stamp, stamp
-from tensorprep.storage.index import Index
+from tensorprep.storage.backend.files import Stamp, stamp
+from tensorprep.storage.index.database import Index
+from tensorprep.storage.index.memo import file_digest
 from tensorprep.storage.keys import digest
-from tensorprep.storage.memo import file_digest
 from tensorprep.tasks.code.decorator import MARK, UNCHECKED
 from tensorprep.tasks.code.fingerprint import Fingerprint
-from tensorprep.tasks.code.modules import modules_in, watch
 from tensorprep.tasks.code.shipping import pack, unpack
 from tensorprep.tasks.code.surroundings import environment
 from tensorprep.tasks.code.values import UnhashableError
-from tensorprep.tasks.models.loading import generator_lock
-from tensorprep.tasks.sources.walk import File, walk
+from tensorprep.tasks.imports import modules_in, watch
+from tensorprep.tasks.numerics import generator_lock
+from tensorprep.tasks.sources.base.walk import File, walk
 
 # A step may fill a cache, or load its model on first use. That makes it no other step.
 _before_running: dict[tuple[object, ...], str] = {}

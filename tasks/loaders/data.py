@@ -11,19 +11,19 @@ from torch import Tensor
 
 from tensorprep.errors import UsageError, suggest
 from tensorprep.storage.column import Column
+from tensorprep.storage.format.records import RunRecord
+from tensorprep.storage.format.version import SPLITS
 from tensorprep.storage.keys import Positions, find
 from tensorprep.storage.leases import OpenVersion
 from tensorprep.storage.reader import read_params
-from tensorprep.storage.records import RunRecord
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Values
-from tensorprep.storage.version import SPLITS
 from tensorprep.tasks.loaders.callers import rank_and_ranks
 from tensorprep.tasks.loaders.datamodule import as_datamodule
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.loader import Loader
 from tensorprep.tasks.loaders.sampler import EpochSampler, RankSampler
-from tensorprep.tasks.sources.scan import sample_keys
+from tensorprep.tasks.sources.base.scan import sample_keys
 from tensorprep.tasks.sources.texts import clean_text
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.operations import normalise_params
@@ -94,7 +94,7 @@ class Data:
 
     def transform(self, samples: Any, column: str | None = None, *, device: str = "auto") -> Values:
         """Take new raw samples through this version's steps, down to a column."""
-        from tensorprep.tasks.inference import apply_steps
+        from tensorprep.tasks.transform import apply_steps
 
         column = column or self._one_column("transform into")
         return apply_steps(self._store, self._node(column), self._code, samples, str(device))

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorprep.storage.catalog import Entry
 from tensorprep.storage.downloads import cap, fetch
+from tensorprep.storage.index.catalog import Entry
 from tensorprep.storage.keys import Positions
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.machine import usable_memory

@@ -4,10 +4,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from tensorprep.storage.index import Index
+from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.models.files import has_averaged_weights, weights_digest
 
+DEFAULT_IMAGE_MODEL = "timm/resnet18.a1_in1k"
+DEFAULT_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TEXT_LIBRARY = "sentence-transformers"
 
 

@@ -6,10 +6,10 @@ from importlib import metadata
 from pathlib import Path
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.index import Index
+from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.models import timm_models
-from tensorprep.tasks.models.card import TEXT_LIBRARY, Card
+from tensorprep.tasks.models.card import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL, TEXT_LIBRARY, Card
 from tensorprep.tasks.models.files import (
     folder_digest,
     is_timm,
@@ -17,7 +17,6 @@ from tensorprep.tasks.models.files import (
     read_config,
     read_json,
 )
-from tensorprep.tasks.steps.spec import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
 
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tensorprep.errors import UsageError, explained
-from tensorprep.storage import ptfile
-from tensorprep.storage.index import Index
+from tensorprep.storage.format import ptfile
+from tensorprep.storage.index.database import Index
+from tensorprep.storage.index.memo import FileMemo, hash_file
 from tensorprep.storage.keys import digest
-from tensorprep.storage.memo import FileMemo, hash_file
 
 SETTINGS = ("*.json", "*.txt", "*.model")
 TOKENIZERS = ("*.jinja", "*.codes", "*.spm", "*.tokenizer")

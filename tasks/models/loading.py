@@ -1,6 +1,5 @@
 """Build the model that a card names, once for each process and device."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,17 +9,14 @@ import torch
 from torch import nn
 
 from tensorprep.errors import TensorprepError, UsageError, some
-from tensorprep.storage.index import Index
+from tensorprep.storage.index.database import Index
 from tensorprep.tasks.models import checks, timm_models
 from tensorprep.tasks.models.card import TEXT_LIBRARY, Card
 from tensorprep.tasks.models.files import folder_digest, model_files, read_config
-from tensorprep.tasks.numerics import standard_numerics
+from tensorprep.tasks.numerics import generator_lock, standard_numerics
 
 _MODELS_KEPT = 4
 _loaded: dict[tuple[str, torch.device], nn.Module] = {}
-
-# Held by all that draws from torch's one global generator, or counts on it.
-generator_lock = threading.RLock()
 
 
 def load_model(card: Card, device: torch.device) -> nn.Module:

@@ -17,10 +17,11 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import TensorprepError
-from tensorprep.storage.files import atomic_write, cache_folder
+from tensorprep.storage.backend.files import atomic_write, cache_folder
 from tensorprep.storage.keys import KEY_BYTES, content_key, digest
 from tensorprep.tasks.models.card import Card
-from tensorprep.tasks.models.loading import build_model, generator_lock
+from tensorprep.tasks.models.loading import build_model
+from tensorprep.tasks.numerics import generator_lock
 
 _MAX_ERROR = 1e-3  # of an embedding's length
 _LEAST_INT8_COSINE = 0.9

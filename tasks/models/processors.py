@@ -62,15 +62,6 @@ def pack(outputs: Outputs) -> Tensor:
     return torch.cat([outputs[name].flatten().float() for name in sorted(outputs)])
 
 
-def unpack(rows: Tensor, forms: Mapping[str, Any]) -> dict[str, Tensor]:
-    names = sorted(forms)
-    pieces = rows.split([torch.Size(forms[name]["shape"]).numel() for name in names], dim=1)
-    return {
-        name: piece.reshape(-1, *forms[name]["shape"]).to(getattr(torch, forms[name]["dtype"]))
-        for name, piece in zip(names, pieces, strict=True)
-    }
-
-
 def _of_timm(settings: dict[str, Any]) -> Callable[[Image.Image], Outputs]:
     from timm.data.transforms_factory import create_transform
 

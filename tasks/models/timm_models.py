@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorprep.errors import UsageError, explained, some, suggest
-from tensorprep.storage.files import atomic_write, cache_folder
+from tensorprep.storage.backend.files import atomic_write, cache_folder
 from tensorprep.tasks.models.files import checkpoint
 from tensorprep.tasks.models.inputs import image_inputs
 

@@ -7,7 +7,7 @@ from torch import nn
 from torchvision import models
 
 from tensorprep.errors import UsageError, suggest
-from tensorprep.storage.index import Index
+from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.models.files import weights_digest
 from tensorprep.tasks.models.inputs import crop_share, image_inputs

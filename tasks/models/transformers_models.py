@@ -1,7 +1,7 @@
 """Vision models of Hugging Face's transformers."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from tensorprep.errors import UsageError, missing_extra, some
 from tensorprep.tasks.models.files import read_config, read_json
 from tensorprep.tasks.models.inputs import crop_share, image_inputs
-from tensorprep.tasks.models.processors import unpack
 
 try:
     import transformers
@@ -106,7 +105,7 @@ class Features(nn.Module):
 
     def _arguments(self, rows: Tensor) -> dict[str, Tensor]:
         if self.packed:
-            return unpack(rows, self.packed)
+            return _unpack(rows, self.packed)
         if self._kind == "vit_mae":  # rising noise keeps the patches in their order
             patches = torch.arange(self.model.embeddings.patch_embeddings.num_patches).to(rows)
             return {"pixel_values": rows, "noise": patches.expand(rows.shape[0], -1)}
@@ -143,3 +142,13 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
+
+
+def _unpack(rows: Tensor, forms: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Undoes `processors.pack`."""
+    names = sorted(forms)
+    pieces = rows.split([torch.Size(forms[name]["shape"]).numel() for name in names], dim=1)
+    return {
+        name: piece.reshape(-1, *forms[name]["shape"]).to(getattr(torch, forms[name]["dtype"]))
+        for name, piece in zip(names, pieces, strict=True)
+    }

@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 from sklearn.manifold import TSNE
 
 from tensorprep.errors import counted
-from tensorprep.storage.version import SPLITS
+from tensorprep.storage.format.version import SPLITS
 from tensorprep.tasks.report.findings import Findings
 from tensorprep.tasks.report.samples import clipped
 from tensorprep.tasks.report.vectors import spread_out

@@ -8,8 +8,8 @@ import numpy as np
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
 
+from tensorprep.storage.format.version import NO_LABEL, Rows
 from tensorprep.storage.keys import Array, Positions, prefixes, scramble
-from tensorprep.storage.version import NO_LABEL, Rows
 
 FOLDS = 5
 _MOST_TRAINING_ROWS = 20_000

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tensorprep.errors import TensorprepError
-from tensorprep.tasks.sources.scan import Scan
-from tensorprep.tasks.sources.spec import SourceSpec
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SourceSpec
 
 Reader = TypeVar("Reader", bound=Callable[..., Any])
 

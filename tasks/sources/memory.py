@@ -8,12 +8,12 @@ from PIL import Image
 
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.sources.arrays import Part, as_array, as_rows, scan_arrays
-from tensorprep.tasks.sources.pairing import is_pair, named_arrays, pair_up, role_of
-from tensorprep.tasks.sources.remarks import Remarks
-from tensorprep.tasks.sources.scan import Scan
-from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.split_words import split_in_name
+from tensorprep.tasks.sources.arrays.pairing import is_pair, named_arrays, pair_up, role_of
+from tensorprep.tasks.sources.arrays.rows import Part, as_array, as_rows, scan_arrays
+from tensorprep.tasks.sources.base.remarks import Remarks
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.spool import Spool
 
 

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from tensorprep.errors import UsageError, explained
-from tensorprep.storage.files import cache_folder, locked, stamp_of
-from tensorprep.storage.index import Index
+from tensorprep.storage.backend.files import cache_folder, locked, stamp_of
+from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath, Stamp, is_url
+from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import content_key, digest
-from tensorprep.storage.remote import TRANSFERS_AT_ONCE, RemotePath, Stamp, is_url
 from tensorprep.storage.store import MARKER
+from tensorprep.tasks.sources.base.remarks import HIDDEN
+from tensorprep.tasks.sources.base.walk import File, Listing, distinct_texts, is_hidden
 from tensorprep.tasks.sources.pictures.traits import ImageFacts
-from tensorprep.tasks.sources.remarks import HIDDEN
-from tensorprep.tasks.sources.walk import File, Listing, distinct_texts, is_hidden
 
 
 def list_objects(url: str) -> Listing:

@@ -9,11 +9,11 @@ from PIL import Image
 
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.keys import Positions, as_keys, content_key
-from tensorprep.tasks.sources.arrays import Part, as_array, part_labels, scan_arrays
-from tensorprep.tasks.sources.scan import Scan, position_ids, source_splits
-from tensorprep.tasks.sources.spec import SourceSpec
+from tensorprep.tasks.sources.arrays.rows import Part, as_array, part_labels, scan_arrays
+from tensorprep.tasks.sources.base.scan import Scan, position_ids, source_splits
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.pictures.decode import to_rgb
 from tensorprep.tasks.sources.texts import scan_texts
-from tensorprep.tasks.steps.decode import to_rgb
 
 
 class Spool:

@@ -5,21 +5,21 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from tensorprep.storage.index import Index
-from tensorprep.tasks.sources.encodings import (
+from tensorprep.storage.index.database import Index
+from tensorprep.tasks.sources.base.encodings import (
     MAX_LINE_BYTES,
     LongLineError,
     UndecodableError,
     guess_warning,
     read_text,
 )
+from tensorprep.tasks.sources.base.remarks import Rejection, Remarks
+from tensorprep.tasks.sources.base.remembered import remembered_scan
+from tensorprep.tasks.sources.base.scan import Scan, position_ids, sample_keys
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
+from tensorprep.tasks.sources.base.walk import File, Listing
 from tensorprep.tasks.sources.layouts import read_layout
-from tensorprep.tasks.sources.remarks import Rejection, Remarks
-from tensorprep.tasks.sources.remembered import remembered_scan
-from tensorprep.tasks.sources.scan import Scan, position_ids, sample_keys
-from tensorprep.tasks.sources.spec import SourceSpec
-from tensorprep.tasks.sources.split_words import other_words, split_in_name
-from tensorprep.tasks.sources.walk import File, Listing
 
 LIKELY_SUFFIXES = (".text", ".tokens")
 EMPTY_TEXT = "the text is empty"

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorprep.errors import some
-from tensorprep.tasks.sources.kinds import KINDS
-from tensorprep.tasks.sources.remarks import UNRELATED
-from tensorprep.tasks.sources.scan import Scan
-from tensorprep.tasks.sources.split_words import splits_in_name
-from tensorprep.tasks.sources.walk import File
+from tensorprep.tasks.sources.base.remarks import UNRELATED
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.split_words import splits_in_name
+from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.detection import KINDS
 
 _ANNOTATIONS = re.compile(r"label|annot|class(es|_)|ground.?truth|caption|split", re.IGNORECASE)
 _FEW_PICTURES = 5

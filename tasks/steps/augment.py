@@ -1,8 +1,7 @@
 """The augment step: transform each training row under a seed of its own."""
 
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.format.version import NO_EPOCH
 from tensorprep.storage.tensors import dtype_name
-from tensorprep.storage.version import NO_EPOCH
-from tensorprep.tasks.models.loading import generator_lock
+from tensorprep.tasks.numerics import own_generators
 from tensorprep.tasks.steps.custom import failure
 from tensorprep.tasks.steps.facts import Facts
 from tensorprep.tasks.steps.node import Node
@@ -72,15 +71,3 @@ def _apply(transforms: list[Callable[[Any], Any]], row: Any, seed: int) -> Any:
     for transform in transforms:
         row = transform(row)
     return row.as_subclass(Tensor) if isinstance(row, Tensor) else row
-
-
-@contextmanager
-def own_generators() -> Iterator[None]:
-    """Transforms draw from the global generators, which the caller gets back as they were."""
-    with generator_lock, torch.random.fork_rng(devices=[]):
-        states = np.random.get_state(), random.getstate()
-        try:
-            yield
-        finally:
-            np.random.set_state(states[0])
-            random.setstate(states[1])

@@ -12,8 +12,8 @@ from torch import Tensor
 from tensorprep.errors import TensorprepError, UsageError, suggest
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.tensors import STORABLE, Batch, Values, dtype_name, to_tensor
-from tensorprep.tasks.code.modules import is_library_file
 from tensorprep.tasks.devices import upload
+from tensorprep.tasks.imports import is_library_file
 from tensorprep.tasks.steps.facts import Facts
 from tensorprep.tasks.steps.independence import require_independent
 from tensorprep.tasks.steps.node import Node

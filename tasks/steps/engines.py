@@ -16,9 +16,9 @@ from tensorprep.tasks.devices import upload
 from tensorprep.tasks.models import onnx_models
 from tensorprep.tasks.models.card import Card
 from tensorprep.tasks.models.loading import load_model
+from tensorprep.tasks.resize import Resize
 from tensorprep.tasks.steps.node import Node
 from tensorprep.tasks.steps.normalise import given_params
-from tensorprep.tasks.steps.resize import Resize
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tensorprep.tasks.sources.scan import Scan
+from tensorprep.tasks.sources.base.scan import Scan
 
 _TYPICAL_TEXT_BYTES = 256
 

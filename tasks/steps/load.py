@@ -12,10 +12,10 @@ from torch import Tensor
 from tensorprep.errors import UsageError
 from tensorprep.storage.tensors import Values, to_tensor
 from tensorprep.tasks.models.processors import Processor, pack
-from tensorprep.tasks.sources.scan import Samples
-from tensorprep.tasks.steps.decode import BadImageError, decode
+from tensorprep.tasks.resize import Resize
+from tensorprep.tasks.sources.base.scan import Samples
+from tensorprep.tasks.sources.pictures.decode import BadImageError, decode
 from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.steps.resize import Resize
 
 _JPEG_HEADROOM = 3  # decoding at only twice the size needed moved embeddings to cosine 0.999
 _FULL_SIZE = 2**16  # no JPEG has a longer side

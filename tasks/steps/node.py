@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
+from tensorprep.storage.format.version import ColumnInfo, Mixes
 from tensorprep.storage.keys import digest
-from tensorprep.storage.version import ColumnInfo, Mixes
 
 # Raise a number whenever that kind of step would give other values for the same input.
 STEP_VERSIONS = {"load": 1, "normalise": 1, "embed": 1, "augment": 1, "custom": 1}

@@ -20,8 +20,6 @@ from pydantic import (
 from tensorprep.errors import UsageError
 from tensorprep.tasks.settings import Settings
 
-DEFAULT_IMAGE_MODEL = "timm/resnet18.a1_in1k"
-DEFAULT_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_EPOCHS = 1000
 
 _unquoted = BeforeValidator(lambda v: int(v) if isinstance(v, str) and v.isdecimal() else v)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.storage.names import new_run_id
+from tensorprep.storage.format.names import new_run_id
 from tensorprep.storage.store import Store
 from tests.helpers import (
     assert_same,

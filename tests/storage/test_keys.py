@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorprep.storage.catalog import Entry, locate
+from tensorprep.storage.index.catalog import Entry, locate
 from tensorprep.storage.keys import as_keys, find, firsts, key_order, mix, row_keys
 
 # Few halves, so that equal keys and keys that differ only in one half are both common.

@@ -93,7 +93,7 @@ def test_a_fault_at_each_read(tagged, fault, count):
 
 
 def test_a_verdict_in_the_index_is_not_believed(tagged):
-    from tensorprep.storage.index import Index  # to leave there what the release would
+    from tensorprep.storage.index.database import Index  # to leave there what the release would
 
     index, before = Index(INDEX), files()
     entries = index.all("artifacts/load")

@@ -7,8 +7,8 @@ import pytest
 import torch
 from PIL import Image, ImageFile, ImageOps
 
-from tensorprep.tasks.steps.decode import BadImageError, decode
-from tensorprep.tasks.steps.resize import Resize
+from tensorprep.tasks.resize import Resize
+from tensorprep.tasks.sources.pictures.decode import BadImageError, decode
 from tests.helpers import write_photo
 
 

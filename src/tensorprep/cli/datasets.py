@@ -12,11 +12,11 @@ from rich.filesize import decimal
 from tensorprep.cli import options as o
 from tensorprep.cli.output import emit
 from tensorprep.errors import UsageError, counted, some
-from tensorprep.flows import history
-from tensorprep.flows.diff import diff as diff_versions
-from tensorprep.flows.reporting import headlines, make_report
-from tensorprep.flows.terminal import headline, print_remarks, print_table, say
-from tensorprep.storage.files import atomic_write
+from tensorprep.flows.explain import history
+from tensorprep.flows.explain.diff import diff as diff_versions
+from tensorprep.flows.explain.reporting import headlines, make_report
+from tensorprep.flows.explain.terminal import headline, print_remarks, print_table, say
+from tensorprep.storage.backend.files import atomic_write
 from tensorprep.storage.store import Store
 
 _ROWS_SHOWN = 10

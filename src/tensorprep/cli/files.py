@@ -13,8 +13,8 @@ from tensorprep import api
 from tensorprep.cli import options as o
 from tensorprep.cli.output import emit
 from tensorprep.errors import some
-from tensorprep.flows.terminal import plain, say
-from tensorprep.storage.inspection import inspect_file
+from tensorprep.flows.explain.terminal import plain, say
+from tensorprep.storage.tensor_files.inspection import inspect_file
 
 _MAX_LINE = 110
 

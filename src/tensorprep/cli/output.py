@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from rich.console import Console
 
 from tensorprep.errors import TensorprepError
-from tensorprep.flows.terminal import make_console, say
+from tensorprep.flows.explain.terminal import make_console, say
 
 
 def emit(result: Any, as_json: bool, render: Callable[[Console, Any], None]) -> None:

@@ -12,11 +12,11 @@ from tensorprep import api
 from tensorprep.cli import options as o
 from tensorprep.cli.output import emit
 from tensorprep.errors import CancelledError
-from tensorprep.flows.job import Job
-from tensorprep.flows.options import Options
-from tensorprep.flows.runner import run_job
+from tensorprep.flows.explain.terminal import make_console, print_remarks, print_summary, say
+from tensorprep.flows.run import run_job
+from tensorprep.flows.spec.job import Job
+from tensorprep.flows.spec.options import Options
 from tensorprep.flows.template import write_pipeline
-from tensorprep.flows.terminal import make_console, print_remarks, print_summary, say
 
 
 def run(

@@ -10,10 +10,9 @@ import typer
 from tensorprep.cli import options as o
 from tensorprep.cli.output import emit
 from tensorprep.errors import TensorprepError, UsageError
-from tensorprep.flows.job import Job
-from tensorprep.flows.options import Options
-from tensorprep.flows.planner import make_plan
-from tensorprep.flows.server import (
+from tensorprep.flows.explain.terminal import make_console, say
+from tensorprep.flows.plan.planner import make_plan
+from tensorprep.flows.server.discovery import (
     DEFAULT_PORT,
     Server,
     configured_server,
@@ -21,7 +20,8 @@ from tensorprep.flows.server import (
     local_server,
     start_server,
 )
-from tensorprep.flows.terminal import make_console, say
+from tensorprep.flows.spec.job import Job
+from tensorprep.flows.spec.options import Options
 
 Port = Annotated[
     int | None, typer.Option(help=f"The local server's port. Default: {DEFAULT_PORT}, if free.")
@@ -62,7 +62,7 @@ def serve(
     as_json: o.Json = False,
 ) -> None:
     """Run a pipeline on a schedule, starting the local server if none is configured."""
-    from tensorprep.flows.schedule import make_schedule
+    from tensorprep.flows.server.schedule import make_schedule
 
     make_schedule(cron, every, timezone)
     options = Options.among(locals())
@@ -70,7 +70,7 @@ def serve(
     make_plan(job)  # a mistake should show now, and not at two in the morning
     server = find_server() or _started(port)
 
-    from tensorprep.flows.serving import serve_job
+    from tensorprep.flows.serve import serve_job
 
     schedule = make_schedule(cron, every, timezone)  # an interval starts now
     when = f"at '{cron}' ({schedule.timezone})" if cron else f"in a moment, then every {every}"

@@ -10,10 +10,10 @@ from tensorprep.cli import options as o
 from tensorprep.cli.output import emit
 from tensorprep.errors import counted, some
 from tensorprep.flows.cleanup import clean_up, cleanup_lines
-from tensorprep.flows.terminal import say
-from tensorprep.storage.gc import DEFAULT_GRACE, DEFAULT_KEEP
+from tensorprep.flows.explain.terminal import say
 from tensorprep.storage.store import Store
-from tensorprep.storage.verify import verify as verify_store
+from tensorprep.storage.upkeep.gc import DEFAULT_GRACE, DEFAULT_KEEP
+from tensorprep.storage.upkeep.verify import verify as verify_store
 
 
 def verify(store: o.Store = None, as_json: o.Json = False) -> None:

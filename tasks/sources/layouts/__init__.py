@@ -10,8 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorprep.storage.format.version import NO_LABEL
 from tensorprep.storage.keys import Positions
-from tensorprep.storage.version import NO_LABEL
+from tensorprep.tasks.sources.base.remarks import Remarks
+from tensorprep.tasks.sources.base.scan import Scan, sample_keys
+from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.layouts import (
     class_files,
     class_folders,
@@ -28,10 +32,6 @@ from tensorprep.tasks.sources.layouts import (
     wrappers,
 )
 from tensorprep.tasks.sources.layouts.tree import Tree
-from tensorprep.tasks.sources.remarks import Remarks
-from tensorprep.tasks.sources.scan import Scan, sample_keys
-from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.walk import File
 
 # Each works on what those before it have left.
 LAYOUTS = (masks, split_folders, split_files, split_lists, pattern, stray_splits)

@@ -3,9 +3,9 @@
 import posixpath
 from pathlib import Path
 
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.walk import File, text_of
 from tensorprep.tasks.sources.layouts.tree import Tree
-from tensorprep.tasks.sources.spec import SourceSpec
-from tensorprep.tasks.sources.walk import File, text_of
 
 _NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
@@ -28,7 +28,7 @@ def recognise(tree: Tree) -> None:
 
 
 def _labels(file: File) -> dict[str, str]:
-    from tensorprep.tasks.sources.tables.sidecar import classes_by_file
+    from tensorprep.tasks.sources.columns.sidecar import classes_by_file
 
     folder = posixpath.dirname(file.id)
     return {

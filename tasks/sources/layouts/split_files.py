@@ -1,9 +1,9 @@
 """A file with many rows for each split, such as train.txt, dev.txt and test.txt."""
 
 from tensorprep.errors import some
+from tensorprep.tasks.sources.base.scan import source_splits
+from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.layouts.tree import Tree, stem_of
-from tensorprep.tasks.sources.scan import source_splits
-from tensorprep.tasks.sources.split_words import split_in_name
 
 
 def recognise(tree: Tree) -> None:

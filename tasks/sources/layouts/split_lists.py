@@ -3,11 +3,11 @@
 import os
 
 from tensorprep.errors import UsageError, counted, some
-from tensorprep.storage.version import TRAIN
-from tensorprep.tasks.sources.encodings import read_text
+from tensorprep.storage.format.version import TRAIN
+from tensorprep.tasks.sources.base.encodings import read_text
+from tensorprep.tasks.sources.base.split_words import other_words, splits_in_name
+from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.layouts.tree import Tree, stem_of
-from tensorprep.tasks.sources.split_words import other_words, splits_in_name
-from tensorprep.tasks.sources.walk import File
 
 _LIST_WORDS = {"list", "images", "files", "split", "set"}
 

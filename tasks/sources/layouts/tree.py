@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from tensorprep.tasks.sources.remarks import UNRELATED, Remarks
-from tensorprep.tasks.sources.spec import SourceSpec
-from tensorprep.tasks.sources.walk import File
+from tensorprep.tasks.sources.base.remarks import UNRELATED, Remarks
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.walk import File
 
 # Words that say what a folder holds, and not of which class.
 IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "jpg", "jpeg", "png"}

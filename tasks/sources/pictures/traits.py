@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeAlias, cast
 import numpy as np
 
 from tensorprep.errors import counted
-from tensorprep.storage.index import Index
+from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import as_keys, content_key
-from tensorprep.tasks.sources.scan import Scan
-from tensorprep.tasks.sources.spec import SourceSpec
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SourceSpec
 
 PROFILE = "profile"  # a colour profile other than sRGB
 DEEP = "deep"  # 16 bits

@@ -11,13 +11,13 @@ import pyarrow.parquet as pq
 
 from tensorprep.errors import SourceChangedError, explained
 from tensorprep.storage.keys import Keys, Positions, as_keys, content_key
-from tensorprep.tasks.sources.array_formats import reading
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.unreadable import reading
+from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.pictures.headers import read_header
 from tensorprep.tasks.sources.pictures.traits import ImageHeader, problem_of
-from tensorprep.tasks.sources.spec import SourceSpec
-from tensorprep.tasks.sources.tables.combined import Combined
-from tensorprep.tasks.sources.tables.table import Cells, column_name
-from tensorprep.tasks.sources.walk import File
+from tensorprep.tasks.sources.table_formats.combined import Combined
+from tensorprep.tasks.sources.table_formats.raw_table import Cells, column_name
 
 
 class EmbeddedImages:

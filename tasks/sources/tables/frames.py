@@ -3,14 +3,14 @@
 from typing import Any
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.index import Index
-from tensorprep.tasks.sources.pairing import is_pair
-from tensorprep.tasks.sources.scan import Scan
-from tensorprep.tasks.sources.spec import SourceSpec
-from tensorprep.tasks.sources.split_words import split_in_name
+from tensorprep.storage.index.database import Index
+from tensorprep.tasks.sources.arrays.pairing import is_pair
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.split_words import split_in_name
+from tensorprep.tasks.sources.table_formats.raw_table import RawTable
+from tensorprep.tasks.sources.table_formats.values import table_of_values
 from tensorprep.tasks.sources.tables.scanning import scan_tables
-from tensorprep.tasks.sources.tables.table import Table
-from tensorprep.tasks.sources.tables.values import table_of_values
 
 
 def scan_frames(frames: dict[str, Any], source: SourceSpec) -> Scan:
@@ -18,7 +18,7 @@ def scan_frames(frames: dict[str, Any], source: SourceSpec) -> Scan:
     return scan_tables([_table(name, frames[name]) for name in names], [], source, Index(None))
 
 
-def _table(name: str, data: Any) -> Table:
+def _table(name: str, data: Any) -> RawTable:
     if not is_pair(data):
         return table_of_values(name, data)
     table, labels = table_of_values(name, data[0]), table_of_values(name, {"label": data[1]})

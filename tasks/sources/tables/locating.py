@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
-from tensorprep.storage.version import TRAIN, VAL
-from tensorprep.tasks.sources.images import IMAGE_SUFFIXES
+from tensorprep.storage.format.version import TRAIN, VAL
+from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.base.split_words import split_in_name
+from tensorprep.tasks.sources.base.walk import is_hidden, suffix_of, text_of
+from tensorprep.tasks.sources.images.reader import IMAGE_SUFFIXES
 from tensorprep.tasks.sources.layouts import read_layout
-from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.split_words import split_in_name
-from tensorprep.tasks.sources.walk import is_hidden, suffix_of, text_of
 
 _ABSOLUTE = re.compile(r"/|[a-z]:/|~/|\w+://", re.IGNORECASE)
 _PATHS_TRIED = 100

@@ -6,19 +6,19 @@ from functools import cache, partial
 from pathlib import Path
 
 from tensorprep.errors import explained, some
-from tensorprep.storage.index import Index
+from tensorprep.storage.format.version import TRAIN
+from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import KEY_BYTES, Array, as_keys
-from tensorprep.storage.version import TRAIN
-from tensorprep.tasks.sources.images import IMAGE_SUFFIXES, FileBytes, sort_files
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.split_words import split_in_name
+from tensorprep.tasks.sources.base.walk import File, text_of
+from tensorprep.tasks.sources.images.reader import IMAGE_SUFFIXES, FileBytes, sort_files
 from tensorprep.tasks.sources.layouts import folder_splits
 from tensorprep.tasks.sources.pictures.traits import apply_traits
-from tensorprep.tasks.sources.scan import Scan
-from tensorprep.tasks.sources.spec import SourceSpec
-from tensorprep.tasks.sources.split_words import split_in_name
-from tensorprep.tasks.sources.tables.combined import Combined
+from tensorprep.tasks.sources.table_formats.combined import Combined
+from tensorprep.tasks.sources.table_formats.raw_table import Cells, as_text, is_text
 from tensorprep.tasks.sources.tables.locating import Locator, pictures_near
-from tensorprep.tasks.sources.tables.table import Cells, as_text, is_text
-from tensorprep.tasks.sources.walk import File, text_of
 
 _NO_KEY = bytes(KEY_BYTES)  # of a rejected row
 _CELLS_TRIED = 100

@@ -9,38 +9,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.errors import UsageError, some
-from tensorprep.storage.index import Index
+from tensorprep.storage.format.version import NO_LABEL
+from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Array, Positions
-from tensorprep.storage.version import NO_LABEL
+from tensorprep.tasks.sources.base.remarks import UNRELATED
+from tensorprep.tasks.sources.base.scan import Scan, position_ids, sample_keys
+from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.base.split_words import split_in_name
+from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.columns.features import read_features
+from tensorprep.tasks.sources.columns.labels import read_labels
+from tensorprep.tasks.sources.columns.lists import spread_vectors
+from tensorprep.tasks.sources.columns.numbers import NumberReader
+from tensorprep.tasks.sources.columns.splits import own_splits, split_column, unused_splits
 from tensorprep.tasks.sources.pictures.traits import apply_traits
-from tensorprep.tasks.sources.remarks import UNRELATED
-from tensorprep.tasks.sources.scan import Scan, position_ids, sample_keys
-from tensorprep.tasks.sources.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.split_words import split_in_name
-from tensorprep.tasks.sources.tables.combined import Combined
-from tensorprep.tasks.sources.tables.embedded import EmbeddedImages
-from tensorprep.tasks.sources.tables.features import read_features
-from tensorprep.tasks.sources.tables.labels import read_labels
-from tensorprep.tasks.sources.tables.lists import spread_vectors
-from tensorprep.tasks.sources.tables.numbers import NumberReader
-from tensorprep.tasks.sources.tables.pictures import NamedImages, names_images
-from tensorprep.tasks.sources.tables.splits import own_splits, split_column, unused_splits
-from tensorprep.tasks.sources.tables.table import (
-    Table,
+from tensorprep.tasks.sources.table_formats.combined import Combined
+from tensorprep.tasks.sources.table_formats.raw_table import (
+    RawTable,
     as_text,
     column_name,
     encode,
     is_null,
 )
+from tensorprep.tasks.sources.tables.embedded import EmbeddedImages
+from tensorprep.tasks.sources.tables.pictures import NamedImages, names_images
 from tensorprep.tasks.sources.texts import EMPTY_TEXT, scan_texts
-from tensorprep.tasks.sources.walk import File
 
 _ROWS_KEYED_AT_ONCE = 2**16
 _IMAGE_NAME = re.compile("image|img|photo|picture|file|path")
 
 
 def scan_tables(
-    tables: list[Table],
+    tables: list[RawTable],
     files: list[File],
     source: SourceSpec,
     index: Index,
@@ -64,7 +64,7 @@ def scan_tables(
     return scan
 
 
-def _unrelated(tables: list[Table], source: SourceSpec) -> list[str]:
+def _unrelated(tables: list[RawTable], source: SourceSpec) -> list[str]:
     """Those with other columns than the splits have, or than the tables that the settings mean."""
     columns = {table.name: {*table.columns, *table.embedded} for table in tables}
     named = set(map(column_name, source.named_columns()))

@@ -1,0 +1,1 @@
+"""Carry a plan out as Prefect tasks."""

@@ -1,0 +1,179 @@
+"""Compute the shards on a Dask cluster, through prefect-dask."""
+
+import logging
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+from prefect import Task
+from prefect.futures import PrefectFuture
+from prefect.settings import get_current_settings
+
+from tensorprep import __version__
+from tensorprep.errors import TensorprepError, UsageError, missing_extra
+from tensorprep.flows.execute.executor import DistantCrew, edges
+from tensorprep.flows.server.discovery import HOST, bypass_proxy
+from tensorprep.flows.spec.job import Job
+from tensorprep.flows.spec.runner import DaskSpec
+from tensorprep.storage.backend.files import Place
+from tensorprep.tasks.devices import cuda_count
+from tensorprep.tasks.machine import usable_cores
+from tensorprep.tasks.parcel import require_same_release, require_same_store
+from tensorprep.tasks.steps.node import Node
+
+try:
+    import distributed
+    from prefect_dask.task_runners import DaskTaskRunner, PrefectDaskFuture
+except ImportError:
+    raise missing_extra("`runner: dask`", "prefect-dask", "dask") from None
+
+
+class DaskCrew(DistantCrew):
+    def __init__(self, runner: Any, job: Job) -> None:
+        super().__init__(runner, job)
+        self._client, self._wait = runner.client, _spec_of(job).wait
+        self._needs: set[str] = set()  # the resources that tasks have asked for
+        self._next_look, self._deadline = 0.0, math.inf
+
+    def new_trouble(self) -> str | None:
+        """Dask would hold the tasks for ever."""
+        if (now := time.monotonic()) < self._next_look:
+            return None
+        self._next_look = now + 1
+        if any(self._needs <= worker["resources"].keys() for worker in self._workers()):
+            self._deadline = math.inf
+            return None
+        none_left = f"No Dask worker{' with a GPU' * bool(self._needs)} is left"
+        if now > self._deadline:
+            raise TensorprepError(
+                f"{none_left}, and none came within {self._wait} s. Start some, or raise the "
+                "runner's `wait`, and run again; finished work is kept."
+            )
+        if self._deadline < math.inf:
+            return None
+        self._deadline = now + self._wait
+        return f"{none_left}. The run waits {self._wait} s for one."
+
+    @property
+    def slots(self) -> int:
+        """Asked anew each time, since workers come and go."""
+        return max(sum(worker["nthreads"] for worker in self._workers()), 1) + 1
+
+    @property
+    def sharing(self) -> int:
+        threads: Counter[str] = Counter()
+        for worker in self._workers():
+            threads[worker["host"]] += worker["nthreads"]
+        return max(threads.values(), default=1)
+
+    def submit(
+        self, node: Node, task: Task[..., Any], parameters: dict[str, Any], above: list[Any]
+    ) -> PrefectFuture[Any]:
+        """Through the runner's client, since the runner itself cannot pass resources on."""
+        # Dask lowers the case of a resource that comes from an environment variable.
+        gpus = {name for w in self._workers() for name in w["resources"] if name.upper() == "GPU"}
+        wants_gpu = gpus and node.wants_accelerator and self._job.options.device != "cpu"
+        self._needs |= {min(gpus)} if wants_gpu else set()
+        future = self._client.submit(
+            task,
+            parameters=parameters,
+            dependencies=edges(above),
+            return_type="state",
+            resources={min(gpus): 1} if wants_gpu else None,
+        )
+        return PrefectDaskFuture(future.task_run_id, future)
+
+    def _workers(self) -> list[dict[str, Any]]:
+        return list(self._client.scheduler_info(n_workers=-1)["workers"].values())
+
+
+@contextmanager
+def dask_crew(job: Job) -> Iterator[DaskCrew]:
+    spec = job.runner if isinstance(job.runner, DaskSpec) else None
+    with ExitStack() as stack:
+        # Dask logs each step of a cluster's start and end, and a heartbeat that comes too late.
+        log = logging.getLogger("distributed")
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.CRITICAL)
+        try:
+            if spec is None:
+                runner = job.runner.duplicate()
+            else:
+                address = spec.address or stack.enter_context(_cluster(spec)).scheduler_address
+                runner = DaskTaskRunner(address=address)
+            client = stack.enter_context(runner).client
+            client.wait_for_workers(1, timeout=_spec_of(job).wait)
+        except (OSError, ImportError, AttributeError, TypeError, ValueError) as error:
+            raise TensorprepError(
+                f"Cannot get a Dask worker: {str(error).rstrip('.')}. Check `runner:`."
+            ) from error
+        _require_reach(client, job)
+        yield DaskCrew(runner, job)
+
+
+def _spec_of(job: Job) -> DaskSpec:
+    return job.runner if isinstance(job.runner, DaskSpec) else DaskSpec()
+
+
+def _cluster(spec: DaskSpec) -> Any:
+    if spec.cluster:
+        cluster = resolve_name(spec.cluster)(**spec.options)
+        if spec.workers or not cluster.plan:
+            cluster.scale(spec.workers or 1)
+        return cluster
+    quiet = {"silence_logs": logging.CRITICAL}
+    gpus = _visible_gpus()
+    # A GPU's worker has a second thread, to decode one shard while it embeds another.
+    options = [
+        {"env": {"CUDA_VISIBLE_DEVICES": gpu}, "resources": {"GPU": 1}, "nthreads": 2}
+        for gpu in gpus
+    ] or [{"nthreads": 1}] * (spec.workers or usable_cores())
+    local = {"host": HOST, "dashboard_address": f"{HOST}:0"}
+    # Dask would count the pages of mapped artifacts, and restart a healthy worker.
+    own = local | quiet | {"memory_limit": 0} | spec.options
+    workers = {
+        n: {"cls": distributed.Nanny, "options": o | own}
+        for n, o in enumerate(options[: spec.workers])
+    }
+    scheduler = {"cls": distributed.Scheduler, "options": local | {"port": 0, "dashboard": False}}
+    return distributed.SpecCluster(workers, scheduler, **quiet)
+
+
+def _visible_gpus() -> list[str]:
+    count, named = cuda_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else [str(number) for number in range(count)]
+
+
+def _require_reach(client: Any, job: Job) -> None:
+    assert job.lease
+    look = partial(_problem, __version__, job.lease.path, str(get_current_settings().api.url))
+    for worker, problem in client.run(look, on_error="return").items():
+        if isinstance(problem, Exception):
+            problem = f"It cannot run tensorprep ({problem!r}). Install tensorprep[dask] there."
+        if problem:
+            raise UsageError(f"The Dask worker {worker} is not ready. {problem}")
+
+
+def _problem(version: str, lease: Place, api_url: str) -> str | None:
+    """Runs on each worker."""
+    import httpx
+
+    try:
+        require_same_release(version)
+        require_same_store(lease)
+        bypass_proxy(api_url)
+        httpx.get(f"{api_url}/health", timeout=10)
+    except TensorprepError as error:
+        return str(error)
+    except httpx.HTTPError as error:
+        return (
+            f"It cannot reach the Prefect server at {api_url} ({error}). Set PREFECT_API_URL to "
+            "one that all machines can reach."
+        )
+    return None

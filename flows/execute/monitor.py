@@ -1,0 +1,90 @@
+"""What a run shows in the Prefect UI, and what it hears from there."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from uuid import UUID
+
+import httpx
+from prefect import artifacts, get_client, get_run_logger
+from prefect.runtime import flow_run
+from slugify import slugify
+
+from tensorprep.flows.explain.markdown import summary_markdown
+from tensorprep.flows.explain.progress import Progress
+from tensorprep.flows.explain.terminal import headline
+from tensorprep.flows.server.connection import without_retries
+from tensorprep.flows.server.events import announce_versions
+from tensorprep.flows.server.outage import ServerWatch
+from tensorprep.flows.spec.job import Job
+from tensorprep.tasks.loaders.data import Run
+
+_SECONDS_BETWEEN_BEATS = 1.5
+_SECONDS_WHILE_DOWN = 30
+
+
+class Monitor:
+    def __init__(self, job: Job, progress: Progress, server: ServerWatch) -> None:
+        self._job, self._progress, self._server = job, progress, server
+        self._bar: Any = None
+        self._next_percent = 0.0
+        self._last_beat = time.monotonic()
+
+    def beat(self) -> None:
+        pause = _SECONDS_WHILE_DOWN if self._server.is_down else _SECONDS_BETWEEN_BEATS
+        if time.monotonic() - self._last_beat >= pause:
+            if self._server.answers():
+                self._exchange_news()
+            self._last_beat = time.monotonic()
+
+    def _exchange_news(self) -> None:
+        with _harmless(), without_retries():
+            percent = 100 * self._progress.share_done
+            if percent >= self._next_percent:  # each update is also a dot in the run's graph
+                self._next_percent = percent + 2
+                self._show_progress(percent, self._progress.lines())
+            # Only a worker passes Cancel on to its process, and a plain run has no worker.
+            with get_client(sync_client=True) as client:
+                state = client.read_flow_run(UUID(flow_run.id)).state
+            if state and (state.is_cancelling() or state.is_cancelled()):
+                self._job.ledger.stop.set()
+
+    def publish(self, data: Run) -> None:
+        logger, name, summary = get_run_logger(), data.name, data.summary
+        logger.info("%s", headline(summary))
+        for step, done in summary["steps"].items():
+            logger.info(
+                "%s: %d computed, %d reused (%s)",
+                step,
+                done["computed"],
+                done["reused"],
+                done["reason"],
+            )
+        for warning in summary["warnings"]:
+            logger.warning("%s", warning)
+        if not self._server.answers(patiently=True):
+            return
+        with _harmless():
+            announce_versions(self._job.store, name)
+        with _harmless():
+            if self._progress.lines():
+                self._show_progress(100, self._progress.lines())
+            key = slugify(f"{name} summary")
+            artifacts.create_markdown_artifact(summary_markdown(summary, data), key=key)
+
+    def _show_progress(self, percent: float, lines: list[str]) -> None:
+        description = "; ".join(lines)
+        if self._bar is None:
+            self._bar = artifacts.create_progress_artifact(percent, description=description)
+        else:
+            artifacts.update_progress_artifact(self._bar, percent, description=description)
+
+
+@contextmanager
+def _harmless() -> Iterator[None]:
+    """A server that stumbles must not fail hours of work over a progress bar."""
+    try:
+        yield
+    except httpx.HTTPError as error:
+        get_run_logger().warning("Cannot update the Prefect UI: %s", error)

@@ -1,0 +1,1 @@
+"""Put plans, runs and versions into words."""

@@ -1,0 +1,145 @@
+"""What a user should hear of how a version differs from the dataset's previous one."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tensorprep.errors import counted, some
+from tensorprep.flows.spec.job import IN_CODE, Job
+from tensorprep.storage.backend.remote import is_url
+from tensorprep.storage.format.records import RunRecord
+from tensorprep.storage.format.version import SPLITS, Rows, Version
+from tensorprep.storage.keys import Positions, find, firsts
+
+_USUAL_LOSS = 0.1
+
+
+def drift(job: Job, version: Version) -> Iterator[str]:
+    if not job.previous or job.previous.version == version.id:
+        return
+    if maker := _other_maker(job, job.previous):
+        yield (
+            f"The name '{job.name}' changes hands: {maker} made its latest version so far, and "
+            "those settings no longer apply. To keep both, run that again, and this with --name."
+        )
+    if loss := _loss(job, version, _USUAL_LOSS):
+        remedy = "If the source is not whole, mend it and run again."
+        limit = " `max_removed` makes such a run fail." * (job.pipeline.max_removed is None)
+        yield f"{loss} {remedy}{limit}"
+    if job.previous_version:
+        yield from _read_otherwise(job, job.previous.summary, job.previous_version, version)
+        yield from _changed_rows(job, job.previous_version.rows, version.rows)
+
+
+def too_many_removed(job: Job, version: Version) -> str | None:
+    limit = job.pipeline.max_removed
+    if limit is None or not (loss := _loss(job, version, limit)):
+        return None
+    return (
+        f'{loss} That is over `max_removed: {limit:g}`, so "latest" stays. Mend the source, or '
+        "raise that setting."
+    )
+
+
+def _loss(job: Job, version: Version, allowed: float) -> str | None:
+    if not job.previous or job.previous.version == version.id:
+        return None
+    before, example = job.previous.summary["rows"], ""
+    # Where a row has no name, an edit cannot be told from a removal.
+    gone = before - len(version.rows)
+    are_named = not (job.scan().ids_are_positions or job.previous.ids_are_positions)
+    if job.previous_version and are_named:
+        old = job.previous_version.rows
+        changed = np.flatnonzero(find(old.keys, version.rows.keys) < 0).tolist()
+        ids = set(version.rows.ids if changed else ())
+        if names := [old.ids[row] for row in changed if old.ids[row] not in ids]:
+            gone, example = max(gone, len(names)), f", such as {names[0]}"
+    if gone <= 0 or gone / before <= allowed:
+        return None
+    share = f"{gone / before:.0%}"
+    return f"{gone:,} of the previous version's {before:,} rows have gone ({share}){example}."
+
+
+def _other_maker(job: Job, previous: RunRecord) -> str | None:
+    """The pipeline or source that had the name, unless it has only moved."""
+    # A record without that entry may come from the file that `init` would write.
+    usual = os.path.abspath(f"{job.name}.yaml")
+    is_usual = job.maker is None and os.path.exists(usual)
+    file = previous.summary.get("pipeline", usual if is_usual else None)
+    if file == IN_CODE != job.maker:
+        return "a tp.Pipeline"
+    if file not in (None, job.maker) and (os.path.exists(file) or job.maker in (None, IN_CODE)):
+        return str(file)
+    source = previous.source
+    is_other = job.maker in (None, IN_CODE) and source != job.origin
+    return source if is_other and (is_url(source) or os.path.exists(source)) else None
+
+
+def _read_otherwise(job: Job, summary: dict[str, Any], old: Version, new: Version) -> Iterator[str]:
+    """After an upgrade. What this release does differently, it says in a note or a warning."""
+    if "reading" in summary:
+        return
+    said, scan = {*summary["notes"], *summary["warnings"]}, job.scan()
+    news = [line for line in [*scan.notes, *scan.warnings] if line not in said]
+    if mended := sorted({row["id"] for row in summary["rejected"]}.intersection(new.rows.ids)):
+        news.append(f"Rows that were rejected can be read: {some(mended)}.")
+    elif _holds_all(new.rows, old.rows) and scan.modality != "arrays":
+        return
+    if not news and scan.splits is not None:
+        news = [f"Splits come from {scan.splits_from}."]
+    if news:
+        yield (
+            "An older tensorprep made the previous version, and this one reads the source "
+            f"otherwise, which changes its rows. What is new: {' '.join(news[:3])}"
+        )
+
+
+def _holds_all(new: Rows, old: Rows) -> bool:
+    """Each with its content, its split and its kind of label."""
+    at = find(old.keys, new.keys)
+    is_alike = old.labels.shape[1:] == new.labels.shape[1:] and set(old.classes) <= set(new.classes)
+    moved = at.min() < 0 or (new.splits[at] != old.splits)[firsts(old.keys)].any()
+    return is_alike and bool(old.classes) == bool(new.classes) and not moved
+
+
+def _changed_rows(job: Job, old: Rows, new: Rows) -> Iterator[str]:
+    numbers = {name: number for number, name in enumerate(new.classes)}
+    shifts = [
+        f"{name} {number} -> {numbers[name]}"
+        for number, name in enumerate(old.classes)
+        if numbers.get(name, number) != number
+    ]
+    if shifts:
+        yield (
+            f"Class numbers have shifted since the previous version: {some(shifts)}. "
+            "Pin them with the source's `classes:`."
+        )
+    scan, by_content = job.scan(), find(new.keys, old.keys)
+    before = _earlier_positions(old, new, by_content, by_id=not scan.ids_are_positions)
+    is_split_by_content = scan.splits is None and scan.groups is None
+    is_rewritten = 2 * (by_content >= 0).sum() < min(len(old), len(new))
+    if scan.ids_are_positions and is_split_by_content and is_rewritten:
+        yield (
+            "Most rows have other values or columns than in the previous version. Splits follow "
+            "the content, so old test rows may now be in train. To keep them apart, name an `id:` "
+            "or `group:` column, or give the source its own splits."
+        )
+    if len(moved := np.flatnonzero((before >= 0) & (old.splits[before] != new.splits))):
+        row = moved[0]
+        yield (
+            f"{counted(len(moved), 'row')} moved to another split since the previous version, "
+            f"such as {new.ids[row]} ({SPLITS[old.splits[before[row]]]} -> "
+            f"{SPLITS[new.splits[row]]})."
+        )
+
+
+def _earlier_positions(old: Rows, new: Rows, by_content: Positions, *, by_id: bool) -> Positions:
+    """Where each row stood before, or -1: by its id, else by its content if that is unique."""
+    before = np.full(len(new), -1)
+    if by_id:
+        positions = {name: position for position, name in enumerate(old.ids)}
+        before = np.array([positions.get(name, -1) for name in new.ids], np.int64)
+    repeated = find(np.concatenate([r.keys[~firsts(r.keys)] for r in (old, new)]), old.keys)
+    return np.where((before >= 0) | np.isin(by_content, repeated), before, by_content)

@@ -1,0 +1,70 @@
+"""Say in a few lines how a source was understood, so that a wrong guess is seen."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorprep.errors import counted, some
+from tensorprep.storage.format.version import SPLITS, VAL, Rows
+from tensorprep.tasks.sources.base.remarks import UNRELATED
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.walk import suffix_of
+from tensorprep.tasks.steps.forms import loaded_form
+
+_KINDS = {"table": "a table of features", "text": "texts"}
+_KINDS_SHOWN = 6
+
+
+def reading(
+    scan: Scan, rows: Rows, split: SplitSpec | None, form: tuple[str, list[int]] | None = None
+) -> list[str]:
+    """`form` is the dtype and shape of a loaded row, where the steps are known."""
+    labels = f"Labels come from {scan.labels_from}." if scan.labels_from else ""
+    if not rows.classes and (rows.labels == -1).all():
+        labels = "There are no labels."
+    kind = _KINDS.get(scan.modality, scan.modality)
+    lines = [" ".join(filter(None, [f"Read as {kind}.", labels, _splits(scan, split)]))]
+    if rows.classes:
+        lines.append(f"Classes: {some(rows.classes, 8)}.")
+    if len(rows):
+        lines.append(_first_row(rows, *(form or loaded_form(scan))))
+    if passed := list(_passed_over(scan)):
+        lines.append(f"Passed over: {some(passed, _KINDS_SHOWN)}.")
+    return lines
+
+
+def _splits(scan: Scan, split: SplitSpec | None) -> str:
+    if scan.splits is None:
+        return f"Splits are drawn by each row's {'content' if scan.groups is None else 'group'}."
+    own = f"Splits come from {scan.splits_from}"
+    if VAL in scan.splits:
+        return f"{own}."
+    if split and split.val_from_train:
+        return f"{own}; val is drawn from train."
+    return f"{own}; `split: {{val_from_train: 0.1}}` would add val."
+
+
+def _first_row(rows: Rows, dtype: str, shape: list[int]) -> str:
+    sides = ", ".join(map(str, shape)).replace(", 0, 0", ", H, W")
+    form = "a text" if dtype == "text" else f"{dtype}[{sides}]"
+    label = rows.labels[0]
+    if not rows.classes:
+        told = f"{label:g}" if label.ndim == 0 else f"{label.dtype}{list(label.shape)}"
+        told = "" if label.ndim == 0 and label == -1 else told
+    else:
+        numbers = np.flatnonzero(label > 0) if label.ndim else [label] * bool(label >= 0)
+        told = some(rows.classes[number] for number in numbers)
+    parts = rows.ids[0][:80], form, told and f"label {told}", f"in {SPLITS[rows.splits[0]]}"
+    return f"First row: {'; '.join(filter(None, parts))}."
+
+
+def _passed_over(scan: Scan) -> Iterator[str]:
+    kinds: dict[str, list[str]] = {}
+    for kind, names in scan.passed_over.items():
+        for name in names:
+            suffix = suffix_of(name)[:12] or "no suffix"
+            kinds.setdefault(suffix if kind == UNRELATED else kind, []).append(name)
+    for kind, names in sorted(kinds.items(), key=lambda item: (-len(item[1]), item[0])):
+        example = f", such as {min(names)}" if len(names) > 1 else f": {names[0]}"
+        yield f"{counted(len(names), 'file')} ({kind}{example})"

@@ -1,0 +1,95 @@
+"""Print a summary for people. Users' text is never read as markup or as terminal codes."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from tensorprep.errors import counted, some
+from tensorprep.flows.explain.summary import Summary
+
+_MAX_REJECTIONS_SHOWN = 10
+_CONTROL_CODES = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def make_console(*, stderr: bool = False, quiet: bool = False) -> Console:
+    console = Console(stderr=stderr, quiet=quiet, highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200  # a log is better read with whole lines
+    return console
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(_CONTROL_CODES.sub(lambda code: ascii(code[0])[1:-1], str(text)), style)
+
+
+def say(console: Console, text: object, style: str = "") -> None:
+    console.print(plain(text, style), soft_wrap=True)
+
+
+def print_table(
+    console: Console, headings: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
+    """A heading that starts with > is of a right-aligned column."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in headings:
+        if heading.startswith(">"):
+            table.add_column(heading[1:], justify="right", no_wrap=True)
+        else:
+            table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(plain(f"{cell:,}" if isinstance(cell, int) else cell) for cell in row))
+    console.print(table)
+
+
+def headline(summary: Summary) -> str:
+    splits = ", ".join(f"{split} {rows:,}" for split, rows in summary["splits"].items())
+    classes = len(summary["classes"])
+    in_classes = f", {classes:,} {'class' if classes == 1 else 'classes'}" if classes else ""
+    name = "@".join(filter(None, [summary["name"], summary["version"]]))
+    return f"{name}: {counted(summary['rows'], 'row')} ({splits}){in_classes}"
+
+
+def print_summary(console: Console, summary: Summary) -> None:
+    steps = summary["steps"].items()
+    say(console, headline(summary), "bold")
+    if all("seconds" in step for _, step in steps):
+        headings = ["step", ">computed", ">reused", ">time", "why"]
+        rows = [(n, s["computed"], s["reused"], _time(s["seconds"]), s["reason"]) for n, s in steps]
+        print_table(console, headings, rows)
+    else:
+        headings = ["step", ">to compute", ">reused", "why"]
+        print_table(
+            console, headings, [(n, s["computed"], s["reused"], s["reason"]) for n, s in steps]
+        )
+    if checked := [name for name, step in steps if step.get("spot_checked")]:
+        say(console, f"A few reused rows of {some(checked)} were computed again, and agree.")
+    if (disk := summary.get("disk")) and disk["needed"]:
+        free = "" if disk["free"] is None else f"; {decimal(disk['free'])} is free"
+        say(console, f"It needs about {decimal(disk['needed'])} in the store{free}.")
+    print_remarks(console, summary)
+    if report := summary.get("report"):
+        say(console, "\n".join([*report["headlines"], f"The report is {report['path']}"]))
+
+
+def print_remarks(console: Console, summary: Summary) -> None:
+    for line in [*summary.get("reading", ()), *summary["notes"]]:
+        say(console, line)
+    if summary["ignored"] and "reading" not in summary:  # an older run has only the count
+        say(console, f"Ignored {counted(summary['ignored'], 'hidden or unrelated file')}.")
+    if rejected := summary["rejected"]:
+        say(console, f"Rejected {counted(len(rejected), 'row')}:", "yellow")
+        for row in rejected[:_MAX_REJECTIONS_SHOWN]:
+            say(console, f"  {row['id']}: {row['reason']}")
+        if len(rejected) > _MAX_REJECTIONS_SHOWN:
+            say(console, "  ... --json lists them all.")
+    for warning in summary["warnings"]:
+        say(console, f"Warning: {warning}", "yellow")
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 600 else f"{seconds / 60:.0f} min"

@@ -1,0 +1,124 @@
+"""Things about a plan that a user should hear of."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorprep.errors import counted, nearly_the_same, some
+from tensorprep.flows.explain.drift import drift, too_many_removed
+from tensorprep.flows.plan.planner import Plan
+from tensorprep.flows.spec.job import Job
+from tensorprep.storage.format.version import SPLITS, TRAIN, VAL, Rows
+from tensorprep.storage.keys import find, firsts
+from tensorprep.tasks.sources.base.scan import split_anew
+from tensorprep.tasks.sources.base.spec import SourceSpec, SplitSpec
+from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
+from tensorprep.tasks.steps.node import Node
+
+
+def reason_to_fail(job: Job, plan: Plan) -> str | None:
+    return _too_many_rejected(job, plan) or too_many_removed(job, plan.version)
+
+
+def _too_many_rejected(job: Job, plan: Plan) -> str | None:
+    rejected, limit = len(plan.rejected), job.pipeline.max_rejected
+    total = rejected + len(plan.accepted)
+    if limit is None:
+        limit = 0.1 if rejected > 10 else 0.5
+    if rejected <= limit * total and rejected < total:
+        return None
+    examples = "".join(f"\n  {name}: {reason}" for name, reason in plan.rejected[:5])
+    remedy = "Repair or remove them" + (", or raise `max_rejected`" if rejected < total else "")
+    return f"{rejected:,} of {counted(total, 'row')} are rejected. {remedy}:{examples}"
+
+
+def warnings_of(job: Job, plan: Plan) -> list[str]:
+    rows = plan.version.rows
+    warnings = [*job.warnings, *job.scan().warnings, *_splits(job, rows), *_classes(job, rows)]
+    warnings += [warning for step in plan.steps.values() for warning in _step(job, step.node)]
+    return [*warnings, *_non_finite(plan), *drift(job, plan.version)]
+
+
+def _non_finite(plan: Plan) -> Iterator[str]:
+    """For the steps that bring some in. A source tells of its own; a table has empty cells."""
+    shares: dict[str, float] = {}
+    for name, step in plan.steps.items():
+        node, bad = step.node, np.flatnonzero(step.non_finite)
+        above = shares[node.parent.name] if node.parent else 0
+        is_cells = not node.parent and node.extras["modality"] == "table"
+        own = 0 if is_cells else len(bad) / max(len(step.keys), 1)
+        shares[name] = own if node.stores_rows else above
+        if node.parent and own > above:
+            yield (
+                f"The step '{name}' gives NaN or infinity in {len(bad):,} of "
+                f"{counted(len(step.keys), 'row')}, such as {step.everything[bad[:1]].ids()[0]}."
+            )
+
+
+def _step(job: Job, node: Node) -> Iterator[str]:
+    if node.code and (files := node.code.undeclared_files()):
+        yield (
+            f"The step '{node.name}' names {some(files)}, where a change would go unnoticed. "
+            "List what it reads in `files:`; if it reads none of them, give it a `version:`."
+        )
+    old = job.previous.steps.get(node.name) if job.previous and not job.options.refit else None
+    is_frozen = node.kind == "normalise" and node.fit and node.extras["freeze"]
+    if is_frozen and old and old["extras"].get("freeze") and old["key"] != node.key:
+        yield (
+            f"The step '{node.name}' has another fit than before, since its input or settings "
+            "have changed. Undo that to get the frozen one back."
+        )
+
+
+def _splits(job: Job, rows: Rows) -> Iterator[str]:
+    own, wanted = job.scan().splits, job.pipeline.split or SplitSpec()
+    shares = [split for split in SPLITS if own is None and getattr(wanted, split)]
+    shares += ["val"] * bool(wanted.val_from_train)
+    if empty := [split for split in shares if split not in rows.split_counts()]:
+        yield f"No row falls in {' or '.join(empty)}, so there is no loader for it."
+    if own is not None and job.pipeline.split:
+        if VAL in own or not wanted.val_from_train:
+            remedy = "" if VAL in own else " Its `val_from_train` adds a val split."
+            yield f"The source has its own splits, so `split:` is not used.{remedy}"
+    elif own is None and not job.pipeline.split and _is_held_out(job.source):
+        yield split_anew(job.source.path.name)
+    if not firsts(rows.keys).all():
+        first = find(rows.keys, rows.keys)
+        if len(straddling := np.flatnonzero(rows.splits != rows.splits[first])):
+            row = straddling[0]
+            yield (
+                f"Exact duplicates straddle the splits ({counted(len(straddling), 'row')}), "
+                f"such as {rows.ids[row]} and {rows.ids[first[row]]}."
+            )
+
+
+def _is_held_out(source: SourceSpec) -> bool:
+    """A folder such as test/. The readers of files tell of theirs."""
+    name = source.path.name
+    is_folder = source.data is None and not source.url and source.path.is_dir()
+    return is_folder and bool(split_in_name(name)) and len(other_words(name)) < 2
+
+
+def _classes(job: Job, rows: Rows) -> Iterator[str]:
+    classes = rows.classes
+    are_numbers = all(name.isdecimal() and len(name) < 20 for name in classes)
+    if job.source.classes is None and are_numbers and classes != sorted(classes, key=int):
+        yield (
+            f"The classes are numbered in text order ({some(classes)}), not by value. "
+            "Pin their order with the source's `classes:`."
+        )
+    if job.source.classes is None and "0" in classes and _is_negative(classes[0]):
+        yield (
+            f"The label {classes[0]} counts as a class, so the label 0 has the number "
+            f"{classes.index('0')}. Pin the order with the source's `classes:`, or leave those "
+            "rows out if they have no label."
+        )
+    if alike := nearly_the_same(classes):
+        yield f"{alike} are separate classes. If they are one, spell them alike."
+    in_train = rows.class_counts(rows.splits == TRAIN)
+    if absent := [name for name, count in in_train.items() if not count]:
+        yield f"These classes have no training rows: {some(absent)}."
+
+
+def _is_negative(name: str) -> bool:
+    return name.startswith("-") and name[1:].isdecimal()

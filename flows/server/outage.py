@@ -1,0 +1,80 @@
+"""Let a run finish, and its process end, when the Prefect server has gone.
+
+Prefect would retry each request for a minute, and its workers would hold the process open until
+they had tried each queued event and log. It has no public way to stop either.
+"""
+
+import logging
+import time
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, NoReturn, Self
+
+import httpx
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+
+from tensorprep.flows.server.connection import impatient_client, without_retries
+
+_SECONDS_TO_COME_BACK = 2
+_WORKERS = (EventsWorker, APILogWorker)
+
+
+class ServerWatch:
+    def __init__(self) -> None:
+        self.is_down = False  # when it was last asked
+        self._undo = ExitStack()
+
+    def answers(self, *, patiently: bool = False) -> bool:
+        was_down = self.is_down
+        with without_retries():
+            self.is_down = self._client.api_healthcheck() is not None
+        if self.is_down and patiently and not was_down:
+            time.sleep(_SECONDS_TO_COME_BACK)
+            return self.answers()
+        if self.is_down:
+            logging.raiseExceptions = False  # else each lost batch of logs is printed
+        return not self.is_down
+
+    def give_up(self) -> None:
+        """Inside the flow: what Prefect asks of the server from now on fails at once."""
+        hooks = get_client(sync_client=True)._client.event_hooks["request"]
+        hooks.append(_refuse)
+        self._undo.callback(hooks.remove, _refuse)
+
+    def __enter__(self) -> Self:
+        self._undo.callback(setattr, logging, "raiseExceptions", logging.raiseExceptions)
+        for logger in ("", "prefect._internal"):
+            for handler in logging.getLogger(logger).handlers:
+                handler.addFilter(self._is_news)
+                self._undo.callback(handler.removeFilter, self._is_news)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._undo:
+            if self.is_down:
+                _drop_what_is_queued()
+
+    @cached_property
+    def _client(self) -> SyncPrefectClient:
+        return self._undo.enter_context(impatient_client())
+
+    def _is_news(self, record: logging.LogRecord) -> bool:
+        is_prefects = record.name.startswith(("prefect", *(kind.__name__ for kind in _WORKERS)))
+        return not (self.is_down and is_prefects)
+
+
+def _refuse(request: httpx.Request) -> NoReturn:
+    raise httpx.RequestError("the server is down", request=request)
+
+
+def _drop_what_is_queued() -> None:
+    services: Any = EventsWorker  # it shares its instances with all of Prefect's services
+    tasks = [w._task for w in list(services._instances.values()) if isinstance(w, _WORKERS)]
+    deadline = time.monotonic() + _SECONDS_TO_COME_BACK
+    for task in filter(None, tasks):
+        while not task.done() and time.monotonic() < deadline:  # closing waits for the server too
+            task.get_loop().call_soon_threadsafe(task.cancel)
+            time.sleep(0.02)

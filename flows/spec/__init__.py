@@ -1,0 +1,1 @@
+"""What the user asks for: a pipeline, its file, and the options of a run."""

@@ -1,0 +1,110 @@
+"""A pipeline: a source, its splits, its steps and its loaders."""
+
+import re
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, PrivateAttr, ValidationError, field_validator
+from pydantic_core import ErrorDetails
+
+from tensorprep.errors import UsageError, suggest
+from tensorprep.flows.spec.runner import checked_runner
+from tensorprep.tasks.loaders.spec import LoaderSpec
+from tensorprep.tasks.settings import Settings
+from tensorprep.tasks.sources.base.spec import SourceSpec, SplitSpec
+from tensorprep.tasks.steps.spec import BUILT_IN, AnyStep, is_own_code
+
+MAX_STEPS = 64
+_STEP_NAME = re.compile(r"\w[\w-]{0,63}")
+_RESERVED_NAMES = ("id", "label", "split")  # `data.row()` has these beside the columns
+
+
+class Pipeline(Settings):
+    """Takes the keys of a pipeline file. Relative paths start at the current folder."""
+
+    source: SourceSpec
+    name: str | None = Field(None, description="By default the stem of the file or the source.")
+    store: str | Path | None = Field(None, description="The folder or URL of the cached work.")
+    runner: Any = Field(None, description="`dask`, its settings, or a Prefect task runner.")
+    split: SplitSpec | None = Field(None, description="Used if the source has no splits.")
+    steps: dict[str, AnyStep] | None = Field(None, min_length=1, max_length=MAX_STEPS)
+    loaders: LoaderSpec = Field(default_factory=lambda: LoaderSpec())
+    exclude: list[str] | Path = Field(
+        [], description="Ids to leave out, or a file with one a line."
+    )
+    report: bool = Field(False, description="Make a report of each version.")
+    max_rejected: float | None = Field(
+        None, ge=0, le=1, description="The share of rows that may be rejected."
+    )
+    max_removed: float | None = Field(
+        None, ge=0, le=1, description="The share of the latest version's rows that may go."
+    )
+
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            problems = dict.fromkeys(map(_describe, error.errors()[:5]))
+            raise UsageError("\n".join(problems)) from None
+
+    @property
+    def folder(self) -> Path:
+        """Where relative paths start."""
+        return self._folder
+
+    def located_in(self, folder: Path) -> Self:
+        pipeline = self.model_copy()
+        pipeline._folder = folder
+        return pipeline
+
+    def path_to(self, path: Path) -> Path:
+        return (self.folder / path.expanduser()).resolve()
+
+    @field_validator("runner")
+    @classmethod
+    def _known_runner(cls, runner: Any) -> Any:
+        return checked_runner(runner)
+
+    @field_validator("steps", mode="before")
+    @classmethod
+    def _name_each_use(cls, steps: Any) -> Any:
+        if not isinstance(steps, dict):
+            return steps
+        return {name: _with_use(name, step) for name, step in steps.items()}
+
+
+def _with_use(name: Any, step: Any) -> Any:
+    if not isinstance(name, str) or not _STEP_NAME.fullmatch(name) or name in _RESERVED_NAMES:
+        raise ValueError(
+            f"{name!r} cannot name a step. Use up to 64 letters, digits, _ and -, and none of "
+            f"{', '.join(_RESERVED_NAMES)}."
+        )
+    if isinstance(step, Settings):
+        return step
+    if callable(step):
+        step = {"use": step}
+    if not isinstance(step, dict | None):
+        raise ValueError(f"the step '{name}' needs a mapping of settings, such as {{}}.")
+    step = {"use": name} | (step or {})
+    if not is_own_code(step["use"]) and step["use"] not in BUILT_IN:
+        raise ValueError(
+            f"unknown step '{step['use']}'. {suggest(str(step['use']), BUILT_IN)} "
+            'For your own, write `use: "module:function"`.'
+        )
+    return step
+
+
+def _describe(error: ErrorDetails) -> str:
+    path = [str(part) for part in error["loc"]]
+    if path[:1] == ["steps"]:
+        del path[2:3]  # pydantic names the kind of step here
+    where = ".".join(part for part in path if part.isidentifier() or _STEP_NAME.fullmatch(part))
+    where = where.replace(".constrained-int", "")
+    problem = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "missing":
+        problem = "this setting is required"
+    elif error["type"] != "value_error":
+        problem = f"{problem.removeprefix('Input ')}, but is {repr(error['input'])[:60]}"
+    return f"{where}: {problem}" if where else problem

@@ -1,0 +1,1 @@
+"""Files on this machine, and objects behind a URL."""

@@ -1,0 +1,1 @@
+"""What is written to disk: artifacts, manifests and records. See docs/format.md."""

@@ -1,0 +1,103 @@
+"""The artifact format: naming, checksums and checked reading. See docs/format.md."""
+
+import io
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO, Any, TypeAlias
+
+from tensorprep.errors import DamageError, TensorprepError
+from tensorprep.storage.backend.files import Place, require_whole
+from tensorprep.storage.format import ptfile
+from tensorprep.storage.keys import KEY, Array, Keys, digest
+
+FORMAT = 1
+MAX_BYTES = 64 * 2**20
+
+# Each tensor's dtype, shape and first byte in the file, by its dotted path.
+Layout: TypeAlias = dict[str, tuple[str, tuple[int, ...], int]]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    metadata: dict[str, Any]
+    arrays: dict[str, Array]  # by dotted path: "keys", "data" or "data.mean", ...
+    layout: Layout
+
+    @property
+    def keys(self) -> Keys:
+        return self.arrays["keys"].reshape(-1).view(KEY)
+
+
+def rows_name(step_key: str, keys: Keys) -> str:
+    return digest(["rows", step_key], keys)
+
+
+def form(layout: Layout) -> str:
+    """What all the rows of one step have in common."""
+    forms = {name: f"{dtype}{list(shape[1:])}" for name, (dtype, shape, _) in layout.items()}
+    targets = f" with targets of {forms['targets']}" if "targets" in forms else ""
+    return forms.get("data", "text") + targets
+
+
+def checksum(metadata: Mapping[str, Any], tensors: Mapping[str, tuple[str, Array]]) -> str:
+    """Covers the rest of the metadata, and each tensor's path, dtype, shape and values."""
+    paths = sorted(tensors)
+    facts = {name: value for name, value in metadata.items() if name != "checksum"}
+    dtypes = [[path, tensors[path][0]] for path in paths]
+    return digest([facts, dtypes], *(tensors[path][1] for path in paths))
+
+
+def require_known_format(found: object, path: Place) -> None:
+    if isinstance(found, int) and found > FORMAT:
+        raise TensorprepError(
+            f"{path} has format {found}, and this tensorprep reads formats up to {FORMAT}. "
+            "Upgrade tensorprep."
+        )
+
+
+def read(path: Place, *, keys_only: bool = False) -> Artifact:
+    """Read a file of the store and check it; `torch.load` would miss a flipped byte.
+
+    With `keys_only`, the file's name vouches for the keys, and nothing for the values.
+    """
+    # A fault amid these small reads looks like damage, so only a whole read may say that it is.
+    with suppress(DamageError), path.open("rb") as file:
+        return parse(path, file, keys_only=keys_only)
+    return parse_whole(path, path.read_bytes())
+
+
+def parse_whole(path: Place, content: bytes) -> Artifact:
+    try:
+        return parse(path, io.BytesIO(content))
+    except DamageError:
+        require_whole(path, content)
+        raise
+
+
+def parse(path: Place, file: IO[bytes], *, keys_only: bool = False) -> Artifact:
+    """`file` is `path`, or a copy of it."""
+    try:
+        outline = ptfile.outline(file)
+        if outline.foreign:
+            raise DamageError(f"it would run code ({min(outline.foreign)})")
+        metadata = outline.tree.pop("metadata")
+        infos = dict(ptfile.leaves(outline.tree))
+        wanted = ["keys"] if keys_only else infos
+        require_known_format(metadata["format"], path)
+        tensors = {name: (infos[name].dtype, infos[name].read(file)) for name in wanted}
+        layout = {name: (info.dtype, info.shape, info.start) for name, info in infos.items()}
+        found = Artifact(metadata, {name: array for name, (_, array) in tensors.items()}, layout)
+        if not keys_only and checksum(metadata, tensors) != metadata["checksum"]:
+            raise DamageError("its checksum does not match")
+        is_rows = metadata["kind"] == "rows"
+        name = rows_name(metadata["step"]["key"], found.keys) if is_rows else metadata["key"]
+        if name != path.stem:
+            raise DamageError("it holds another file's content")
+        if not all(info.is_plain for info in infos.values()):  # readers map the bytes as they lie
+            raise DamageError("it was saved again by another program")
+    except ptfile.NotATorchFileError as error:
+        raise DamageError(str(error)) from error
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise DamageError("it is not a whole tensorprep artifact") from error
+    return found

@@ -1,0 +1,1 @@
+"""What is remembered to save time. All of it can be rebuilt."""

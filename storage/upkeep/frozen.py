@@ -1,0 +1,60 @@
+"""A dataset's frozen fits. They cannot be rebuilt, and so outlive the versions that used them."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensorprep.errors import DamageError, explained
+from tensorprep.storage.backend.files import Place, atomic_write, listing
+from tensorprep.storage.format.names import RUN_ID
+from tensorprep.storage.format.records import RunRecord, read_json
+from tensorprep.storage.keys import digest
+from tensorprep.storage.store import Store
+
+_SET_ASIDE = re.compile(rf"{RUN_ID.pattern}\.frozen\.json")
+
+
+class FrozenFit(NamedTuple):
+    step: dict[str, Any]
+    run_id: str  # the last one that used it
+
+    @property
+    def lasts(self) -> bool:
+        """An int8 calibration holds a whole model, and goes with its versions."""
+        return bool(self.step["kind"] == "normalise")
+
+
+def frozen_fits(store: Store, name: str, runs: list[RunRecord]) -> list[FrozenFit]:
+    """The last one of each step, in `runs` and in the records that gc has set aside."""
+    records, fits = list(runs), dict[str, FrozenFit]()
+    in_history = {run.id for run in runs}
+    for path in set_aside_records(store, name).values():
+        with suppress(DamageError):
+            if content := read_json(path):
+                records.append(RunRecord(**content))
+    for run in sorted(records, key=lambda run: run.id, reverse=True):
+        for step in run.steps.values():
+            fit = FrozenFit(step, run.id)
+            if step["fit"] and step["extras"].get("freeze") and (fit.lasts or run.id in in_history):
+                unfitted = digest([step["kind"], step["params"], run.steps[step["input"]]["key"]])
+                fits.setdefault(unfitted, fit)
+    return list(fits.values())
+
+
+def set_aside_records(store: Store, name: str) -> dict[str, Place]:
+    """By run id."""
+    folder = store.run_path(name, "any").parent
+    return {f.removesuffix(".frozen.json"): folder / f for f in listing(folder, _SET_ASIDE)}
+
+
+def set_aside(store: Store, name: str, run_id: str) -> None:
+    """Take a record out of the dataset's history. Renaming it needs no room on a full disk."""
+    old, new = store.run_path(name, run_id), store.run_path(name, f"{run_id}.frozen")
+    with explained(f"write {new}"):
+        if isinstance(old, Path) and isinstance(new, Path):
+            old.replace(new)
+            return
+        with atomic_write(new) as file:
+            file.write(old.read_bytes())
+        old.unlink()

@@ -1,0 +1,40 @@
+"""Copy the live rows of some artifacts into as few files as will hold them."""
+
+from dataclasses import fields
+
+import numpy as np
+
+from tensorprep.errors import DamageError, explained
+from tensorprep.storage.format import artifact
+from tensorprep.storage.store import Store
+from tensorprep.storage.tensors import as_batch, unpack_texts
+from tensorprep.storage.upkeep.parts import Part
+from tensorprep.storage.writer import Origin, RowWriter
+
+
+def merge(store: Store, parts: list[Part]) -> list[str]:
+    """The names of the new artifacts. The old ones stay."""
+    writer = None
+    for entry, rows in parts:
+        path = store.catalog.folder / entry.name
+        with explained(f"read {path}"):
+            try:  # checked again, or a new checksum would vouch for bytes that have rotted
+                found = artifact.read(path)
+            except (DamageError, FileNotFoundError):
+                continue
+        arrays = found.arrays
+        if "data" not in arrays:
+            texts = unpack_texts(arrays["data.utf8"], arrays["data.offsets"])
+            arrays["data"] = np.array(texts, object)
+        parts_known = found.metadata.keys() & {part.name for part in fields(Origin)}
+        origin = Origin(**{name: found.metadata[name] for name in sorted(parts_known)})
+        writer = writer or RowWriter(store, origin)
+        # In pieces, so that each new file is nearly full.
+        for piece in np.array_split(
+            rows, min(len(rows), 1 + 16 * entry.size // artifact.MAX_BYTES)
+        ):
+            chosen = {name: a[piece] for name, a in arrays.items() if name in ("data", "targets")}
+            writer.add(found.keys[piece], as_batch(chosen, found.layout))
+    if writer:
+        writer.flush()
+    return writer.written if writer else []

@@ -1,0 +1,78 @@
+"""Which versions and run records gc keeps, and which rows those need."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensorprep.errors import DamageError
+from tensorprep.storage.format.records import RunRecord
+from tensorprep.storage.index.catalog import Entry
+from tensorprep.storage.keys import Keys, firsts
+from tensorprep.storage.store import Store
+from tensorprep.storage.upkeep.frozen import FrozenFit, frozen_fits
+from tensorprep.storage.upkeep.needs import Need, needs_of
+
+
+@dataclass
+class Retention:
+    records: dict[str, list[RunRecord]] = field(default_factory=dict)  # by dataset, newest first
+    versions: dict[str, set[str]] = field(default_factory=dict)  # those that each one keeps
+    pointed_at: set[str] = field(default_factory=set)  # run ids
+    frozen: list[FrozenFit] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, store: Store, keep: int) -> "Retention":
+        """A damaged ref is an error: without it, there is no telling what must stay."""
+        found = cls()
+        for name in store.names():
+            refs, records = store.refs(name).values(), store.runs(name)
+            newest = list(dict.fromkeys(record.version for record in records))[:keep]
+            found.records[name] = records
+            found.versions[name] = {*newest, *(ref.version for ref in refs)}
+            found.pointed_at |= {ref.run for ref in refs}
+            found.frozen += [fit for fit in frozen_fits(store, name, records) if fit.lasts]
+        return found
+
+    def spare_runs(self, store: Store, name: str, in_use: set[str]) -> list[str]:
+        """A kept version keeps the records of its first run and of its last."""
+        kept = [run for run in self.records[name] if run.version in self.versions[name] | in_use]
+        ends = ({run.version: run.id for run in order}.values() for order in (kept, kept[::-1]))
+        return sorted(set(store.run_ids(name)).difference(self.pointed_at, *ends))
+
+
+@dataclass
+class Live:
+    rows: dict[str, Keys] = field(default_factory=dict)  # by step key
+    params: set[str] = field(default_factory=set)
+    frozen: set[str] = field(default_factory=set)  # parameters that stay, needed or not
+    whole: set[str] = field(default_factory=set)  # steps of which every file stays
+    is_known: bool = True  # false if even those steps cannot be told
+
+    @classmethod
+    def of(cls, store: Store, versions: set[str], retention: Retention) -> "Live":
+        live = cls(frozen={fit.step["key"] for fit in retention.frozen})
+        rows: dict[str, list[Keys]] = defaultdict(list)
+        records = [run for runs in retention.records.values() for run in runs]
+        for version_id in versions:
+            try:
+                needs = list(needs_of(store.version(version_id)))
+            except DamageError:
+                own = [run for run in records if run.version == version_id]
+                live.whole |= {step["key"] for run in own for step in run.steps.values()}
+                live.is_known &= bool(own)
+                continue
+            for need in needs:
+                if need.keys is None:
+                    live.params.add(need.step_key)
+                else:  # joined at once, since versions mostly share their rows
+                    keys = np.concatenate([*rows[need.step_key], need.keys])
+                    rows[need.step_key] = [keys[firsts(keys)]]
+        live.rows = {step_key: parts[0] for step_key, parts in rows.items()}
+        return live
+
+    def is_met(self, step_key: str, entries: list[Entry]) -> bool:
+        """Whether these artifacts have all that is needed of a step."""
+        wanted: list[Keys | None] = [None] if step_key in self.params else []
+        wanted += [self.rows[step_key]] if step_key in self.rows else []
+        return all(Need("", "", step_key, keys).is_met(entries) for keys in wanted)

@@ -1,0 +1,116 @@
+"""Reread a whole store, and say what is damaged or missing and which versions that affects."""
+
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from tensorprep.errors import DamageError, counted
+from tensorprep.storage.format.names import LATEST
+from tensorprep.storage.index.catalog import MISSING, Entry, locate
+from tensorprep.storage.keys import find, firsts
+from tensorprep.storage.store import Store
+from tensorprep.storage.upkeep.needs import Need, needs_of
+
+
+def verify(store: Store) -> dict[str, Any]:
+    return _Check(store).result()
+
+
+class _Check:
+    def __init__(self, store: Store) -> None:
+        self._store, self._files = store, 0
+        self._problems: dict[str, dict[str, Any]] = {}
+        # Versions first: a run that ends meanwhile has then written all that they need.
+        self._names: dict[str, set[str]] = defaultdict(set)  # of each version, as name@id
+        for name in store.names():
+            self._check_records(name)
+        self._entries = {k: store.catalog.entries(k, recheck=True) for k in store.catalog.kinds()}
+
+    def result(self) -> dict[str, Any]:
+        present = [e for entries in self._entries.values() for e in entries if e.stamp]
+        for entry in present:
+            if entry.problem:
+                self._note(self._store.catalog.folder / entry.name, entry.problem)
+        versions = sorted({*self._names, *self._store.version_ids()})
+        for version_id in versions:
+            self._check_version(version_id)
+        return {
+            "store": str(self._store.root),
+            "ok": not self._problems,
+            "files": self._files + len(present) + len(versions),
+            "bytes": sum(entry.size for entry in present),
+            "problems": list(self._problems.values()),
+        }
+
+    def _check_records(self, name: str) -> None:
+        store, runs = self._store, {}
+        for tag in sorted({LATEST, *store.tags(name)}):
+            try:
+                if ref := store.ref(name, tag):
+                    runs[ref.run] = f"{name}@{ref.version}"
+                    self._names[ref.version].add(runs[ref.run])
+                else:
+                    self._note(store.ref_path(name, tag), MISSING, f"{name}@{tag}")
+            except DamageError:
+                self._note(store.ref_path(name, tag), "it is garbled", f"{name}@{tag}")
+            self._files += 1
+        for run_id in sorted({*runs, *store.run_ids(name)}):
+            path = store.run_path(name, run_id)
+            try:
+                version = store.run(name, run_id).version
+                self._names[version].add(f"{name}@{version}")
+            except DamageError:
+                affected = [runs[run_id]] if run_id in runs else []
+                if path.exists() or affected:
+                    self._note(path, "it is garbled" if path.exists() else MISSING, *affected)
+            self._files += 1
+
+    def _check_version(self, version_id: str) -> None:
+        store, names = self._store, self._names[version_id]
+        try:
+            version = store.version(version_id)
+        except DamageError as error:
+            path = store.version_path(version_id)
+            if path.exists() or self._is_still_recorded(version_id):
+                self._note(path, str(error.__cause__ or MISSING), *names)
+            return
+        for need in needs_of(version) if names else ():
+            if not need.is_met(self._entries.get(need.kind, [])):
+                self._blame(need, version_id)
+
+    def _blame(self, need: Need, version_id: str) -> None:
+        catalog, names = self._store.catalog, self._names[version_id]
+        entries = catalog.entries(need.kind)  # afresh, since gc may have merged files
+        if need.is_met(entries) or not self._is_still_recorded(version_id):
+            return
+        if need.keys is None:
+            self._note(catalog.path(need.kind, need.step_key), MISSING, *names)
+            return
+        lost = need.keys[locate(need.sound(entries), need.keys).files < 0]
+        suspects: list[Entry] = [entry for entry in need.own(entries) if entry.problem]
+        for entry in suspects:
+            if (is_here := find(lost, entry.keys) >= 0).any():
+                self._note(catalog.folder / entry.name, entry.problem, *names)
+                lost = lost[~is_here]
+        # Without the index, nothing tells which rows a damaged file held.
+        unknown = [entry for entry in entries if entry.problem and not entry.step_key]
+        for entry in unknown if len(lost) else ():
+            self._note(catalog.folder / entry.name, entry.problem, *names)
+        if len(lost) and not unknown:
+            rows = counted(int(firsts(lost).sum()), "row")
+            self._note(catalog.folder / need.kind, f"no file has {rows} of '{need.column}'", *names)
+
+    def _is_still_recorded(self, version_id: str) -> bool:
+        """gc may have dropped it since."""
+        for name in (name.rpartition("@")[0] for name in self._names[version_id]):
+            with suppress(DamageError):
+                if any(run.version == version_id for run in self._store.runs(name)):
+                    return True
+                if any(ref.version == version_id for ref in self._store.refs(name).values()):
+                    return True
+        return False
+
+    def _note(self, path: object, problem: str, *versions: str) -> None:
+        new = {"path": str(path), "problem": problem, "versions": []}
+        noted = self._problems.setdefault(str(path), new)
+        noted["versions"] = sorted({*noted["versions"], *versions})

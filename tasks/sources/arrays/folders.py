@@ -1,0 +1,113 @@
+"""A folder with an array file for each sample, or for each class."""
+
+import re
+from collections import Counter
+from typing import Any, cast
+
+import numpy as np
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.format.version import SPLITS
+from tensorprep.storage.keys import Array, Positions
+from tensorprep.tasks.sources.arrays.formats import open_arrays
+from tensorprep.tasks.sources.arrays.pairing import named_arrays, role_of
+from tensorprep.tasks.sources.arrays.rows import LazyRows, Part, as_rows, dtype_of, scan_arrays
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.layouts import read_layout
+from tensorprep.tasks.sources.layouts.tree import stem_of
+
+TIFF_SUFFIXES = (".tif", ".tiff")
+_SHARD = re.compile(r"(?<![a-z])(part|shard|chunk|batch)(?![a-z])", re.IGNORECASE)
+_FILES_SAMPLED = 20
+_TOO_MANY_FOR_SHARDS = 5
+
+
+def scan_folder(source: SourceSpec, files: list[File]) -> Scan | None:
+    """None unless each file is one array, and the paths say more than its split."""
+    is_asked = source.whole_files or source.pattern or files[0].suffix in TIFF_SUFFIXES
+    roles = set(map(_role, files))
+    if not is_asked and (len(files) < 2 or {"inputs", "targets"} <= roles):
+        return None
+    sample = [_arrays(file, source) for file in files[:: len(files) // _FILES_SAMPLED + 1]]
+    if not is_asked and any(len(arrays) != 1 for arrays in sample):
+        return None
+    shapes = {np.shape(array) for arrays in sample for array in arrays}
+    if not is_asked and "targets" in roles and (len(shapes) > 1 or len(files) <= 2 * len(SPLITS)):
+        return None
+    if source.whole_files or (source.whole_files is None and _are_samples(source, files, shapes)):
+        return _scan_samples(source, files)
+    layout = read_layout([file.id for file in files], source, whole_files=False)
+    if not (layout.classes or source.pattern):
+        return None
+    used = [files[at] for at in layout.used]
+    parts = [Part(file.id.removesuffix(file.suffix), None, _array(file, source)) for file in used]
+    scan = scan_arrays(parts, source)
+    if source.whole_files is None:
+        remark = "Each file holds many rows. If each is one, set the source's `whole_files: true`."
+        (scan.warnings if len(used) > len(layout.classes) else scan.notes).append(remark)
+    return layout.describe(scan, [len(part.inputs) for part in parts])
+
+
+def _are_samples(source: SourceSpec, files: list[File], shapes: set[tuple[int, ...]]) -> bool:
+    if files[0].suffix in TIFF_SUFFIXES or len(shapes) > 1:
+        return files[0].suffix in TIFF_SUFFIXES
+    if _SHARD.search(files[0].name):
+        return False
+    layout = read_layout([file.id for file in files], source)
+    if len(layout.classes) > 1:
+        splits = [0] * len(layout.used) if layout.splits is None else layout.splits.tolist()
+        return max(Counter(zip(layout.labels.tolist(), splits, strict=True)).values()) > 1
+    (shape,) = shapes
+    is_row = len(shape) == 1 or (len(shape) == 3 and 3 in (shape[0], shape[2]) and shape[1] > 8)
+    return is_row and len(files) >= _TOO_MANY_FOR_SHARDS
+
+
+def _scan_samples(source: SourceSpec, files: list[File]) -> Scan:
+    layout = read_layout([file.id for file in files], source)
+    used = [files[at] for at in layout.used] or files[:1]
+    first = np.array(_array(used[0], source)[:])
+
+    def fetch(rows: Positions) -> Array:
+        samples = np.empty((len(rows), *first.shape), first.dtype)
+        for at, row in enumerate(rows.tolist()):  # one at a time, since each keeps its file open
+            if _form(array := _array(used[row], source)) != _form(first):
+                raise UsageError(
+                    f"{used[row].id} is {_form(array)}, but {used[0].id} is {_form(first)}. Give "
+                    "the files one dtype and shape, or list some in the source's `ignore:`."
+                )
+            samples[at] = array[:]
+        return samples
+
+    inputs = cast(Array, LazyRows((len(layout.used), *first.shape), first.dtype, fetch))
+    axes = "chw" if used[0].suffix in TIFF_SUFFIXES else None
+    scan = scan_arrays([Part(source.place, None, inputs)], source, layout=axes)
+    scan.ids, scan.ids_are_positions = [files[at].id for at in layout.used], False
+    if source.whole_files is None and not axes:
+        (scan.warnings if first.ndim == 2 else scan.notes).append(  # a matrix may be a shard
+            "Each file is taken for one row. Set the source's `whole_files: true` to confirm "
+            "that, or `whole_files: false` if each holds many."
+        )
+    return layout.describe(scan)
+
+
+def _role(file: File) -> str | None:
+    return role_of(file.id.removesuffix(file.name) + stem_of(file.id))
+
+
+def _arrays(file: File, source: SourceSpec) -> list[Any]:
+    return [array for _, array in named_arrays(open_arrays(file.path, trust=source.trust))]
+
+
+def _array(file: File, source: SourceSpec) -> Array:
+    if len(arrays := _arrays(file, source)) != 1:
+        raise UsageError(
+            f"{file.id} holds {len(arrays)} arrays, but the files of this folder need one each. "
+            "Save it so, or list it in the source's `ignore:`."
+        )
+    return as_rows(arrays[0])
+
+
+def _form(array: Array) -> str:
+    return f"{dtype_of(array)}{list(array.shape)}"

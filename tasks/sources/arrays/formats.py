@@ -1,0 +1,119 @@
+"""Open an array file of any format by its content, mapping it instead of reading it."""
+
+import math
+import shutil
+import struct
+import tempfile
+import zipfile
+from typing import IO, Any
+
+import numpy as np
+
+from tensorprep.errors import UsageError, explained
+from tensorprep.storage.backend.files import uncompressed
+from tensorprep.storage.format.ptfile import data_start
+from tensorprep.storage.keys import Array
+from tensorprep.tasks.sources.base.unreadable import reading
+
+_IDX_DTYPES = {8: ">u1", 9: ">i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+def open_arrays(path: str, *, trust: bool) -> Any:
+    """An array, or whatever nesting of arrays the file holds."""
+    with explained(f"read {path}"), reading(path), open(path, "rb") as file:
+        content = uncompressed(file)
+        start = content.read(6)
+        content.seek(0)
+        if start == b"\x93NUMPY":
+            return _npy(file if content is file else _spooled(content), path, trust)
+        if len(start) == 6 and start[:2] == b"\0\0" and start[2] in _IDX_DTYPES:
+            return _idx(file if content is file else _spooled(content))
+        if start[:2] == b"PK" and content is file:
+            with zipfile.ZipFile(file) as archive:
+                if all(name.endswith(".npy") for name in archive.namelist()):
+                    return _sparse(path, _npz(archive, file, path, trust))
+        if start == b"MATLAB" and content is file:
+            return _matlab(file, path)
+        if start[:4] in _TIFF_STARTS:
+            from tensorprep.tasks.sources.pictures.tiffs import tiff_bands
+
+            return tiff_bands(content, path)[0]
+        if start[:2] != b"PK" and start[:1] != b"\x80":
+            raise ValueError("it is not a .pt, .npy, .npz, .mat, TIFF or IDX file")
+    from tensorprep.storage.tensor_files import load
+
+    return load(path, trust=trust, mmap=True)
+
+
+def _sparse(path: str, arrays: dict[str, Any]) -> Any:
+    """The matrix, if these arrays are its parts."""
+    if not {"format", "shape", "data"} <= arrays.keys():
+        return arrays
+    import scipy.sparse
+
+    return scipy.sparse.load_npz(path)
+
+
+def _matlab(file: IO[bytes], path: str) -> dict[str, Any]:
+    import scipy.io
+
+    try:
+        variables = scipy.io.loadmat(file, simplify_cells=True)
+    except NotImplementedError:
+        raise UsageError(
+            f"{path} is in MATLAB's format 7.3, which is HDF5. Save it with `-v7`, or as .npz."
+        ) from None
+    except (OSError, TypeError, IndexError, scipy.io.matlab.MatReadError) as error:
+        raise ValueError(f"it is not a whole MATLAB file ({error})") from error
+    return {name: value for name, value in variables.items() if not name.startswith("__")}
+
+
+def _spooled(content: IO[bytes]) -> IO[bytes]:
+    spool = tempfile.TemporaryFile()  # noqa: SIM115  (a mapping outlives it)
+    shutil.copyfileobj(content, spool)
+    spool.seek(0)
+    return spool
+
+
+def _mapped(file: IO[bytes], dtype: Any, shape: tuple[int, ...], fortran: bool = False) -> Array:
+    start, size = file.tell(), math.prod(shape) * np.dtype(dtype).itemsize
+    if start + size > file.seek(0, 2):
+        raise ValueError(f"it is cut short of the {list(shape)} values that it announces")
+    if not size:
+        return np.empty(shape, dtype)
+    return np.asarray(np.memmap(file, dtype, "r", start, shape, "F" if fortran else "C"))
+
+
+def _idx(file: IO[bytes]) -> Array:
+    _, code, axes = struct.unpack(">HBB", file.read(4))
+    return _mapped(file, _IDX_DTYPES[code], struct.unpack(f">{axes}I", file.read(4 * axes)))
+
+
+def _npy(file: IO[bytes], path: str, trust: bool) -> Any:
+    formats, start = np.lib.format, file.tell()
+    is_old = formats.read_magic(file) == (1, 0)
+    read_header = formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0
+    shape, fortran, dtype = read_header(file)
+    if not dtype.hasobject:
+        return _mapped(file, dtype, shape, fortran)
+    if not trust:
+        raise UsageError(
+            f"{path} holds Python objects, and loading them could run code. Save plain arrays "
+            "or, if you trust the file, set `trust: true` on the source."
+        )
+    file.seek(start)
+    objects = formats.read_array(file, allow_pickle=True)
+    return objects if objects.ndim else objects.item()
+
+
+def _npz(archive: zipfile.ZipFile, file: IO[bytes], path: str, trust: bool) -> dict[str, Any]:
+    arrays = {}
+    for member in archive.infolist():
+        if member.compress_type == zipfile.ZIP_STORED:
+            file.seek(data_start(file, member))
+            content = file
+        else:
+            content = _spooled(archive.open(member))
+        arrays[member.filename.removesuffix(".npy")] = _npy(content, path, trust)
+    return arrays

@@ -1,0 +1,221 @@
+"""Rows of arrays, wherever they came from."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from tensorprep.errors import UsageError, counted, some
+from tensorprep.storage.format.version import NO_LABEL
+from tensorprep.storage.keys import Array, Positions
+from tensorprep.tasks.sources.base.scan import (
+    Scan,
+    position_ids,
+    sample_keys,
+    source_splits,
+    split_anew,
+)
+from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
+
+# NumPy has no bfloat16, so its bits travel as integers that say what they are.
+BFLOAT16 = np.dtype("int16", metadata={"torch": "bfloat16"})
+_CHUNK_BYTES = 2**24
+_MAX_CLASS_NUMBER = 100_000
+_CHANNELS = (1, 3, 4)
+_MOST_BANDS = 16  # where a picture is not square, a longer axis is taken for a side
+
+
+@dataclass
+class Part:
+    """The rows of one split, or of one file."""
+
+    name: str
+    split: int | None
+    inputs: Array
+    targets: Array | None = None
+    targets_name: str = ""
+
+
+@dataclass
+class LazyRows:
+    """In place of an array that would not fit in memory: rows are made when they are asked for."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fetch: Callable[[Positions], Array]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice | Positions) -> Array:
+        return self.fetch(np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows)
+
+
+def as_rows(value: Any) -> Array:
+    """Like `as_array`, but also for a sparse matrix, and for numbers that are Python objects."""
+    if hasattr(value, "tocsr"):
+        matrix = value.tocsr()
+        return cast(Array, LazyRows(matrix.shape, matrix.dtype, lambda at: matrix[at].toarray()))
+    array = as_array(value.to_dense() if hasattr(value, "is_sparse") else value)
+    if array.dtype == object and array.size:
+        with suppress(ValueError, TypeError):
+            numbers = np.array(array.tolist())
+            if numbers.dtype.kind not in "US":
+                return numbers if numbers.dtype.kind in "biuf" else numbers.astype(float)
+    return array
+
+
+def as_array(value: Any) -> Array:
+    """A tensor, an array or a list as an array, without a copy where possible."""
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    from tensorprep.storage.tensors import dtype_name, to_array
+
+    array = to_array(value.detach().cpu())
+    return array.view(BFLOAT16) if dtype_name(value) == "bfloat16" else array
+
+
+def scan_arrays(
+    parts: Sequence[Part],
+    source: SourceSpec,
+    class_names: list[str] | None = None,
+    require_unchanged: Callable[[], None] = lambda: None,
+    layout: str | None = None,
+) -> Scan:
+    _check(parts)
+    first, lengths = parts[0].inputs, [len(part.inputs) for part in parts]
+    starts, dtype = np.cumsum([0, *lengths]), first.dtype.newbyteorder("=")
+
+    def read(rows: Positions) -> Array:
+        require_unchanged()  # reading a mapped file that has shrunk would kill the process
+        samples = np.empty((len(rows), *first.shape[1:]), dtype)
+        owners = np.searchsorted(starts, rows, side="right") - 1
+        for owner in np.unique(owners):
+            samples[owners == owner] = parts[owner].inputs[rows[owners == owner] - starts[owner]]
+        return samples
+
+    named = [(part.name, part.split) for part in parts]
+    keys, not_finite = [], 0
+    for chunk in _chunks(parts, dtype):
+        keys.append(sample_keys(chunk))
+        if dtype.kind == "f":
+            not_finite += int((~np.isfinite(chunk).reshape(len(chunk), -1).all(axis=1)).sum())
+    shape, layout = list(first.shape[1:]), source.layout or layout or _layout(first.shape[1:])
+    if layout != "plain" and len(layout) != len(shape):
+        raise UsageError(f"`layout: {layout}` does not fit rows of shape {shape}.")
+    scan = Scan(
+        "arrays",
+        position_ids(named, lengths),
+        np.concatenate(keys) if keys else sample_keys([]),
+        read,
+        splits=source_splits(named, lengths),
+        schema={"dtype": dtype_of(first), "shape": shape, "layout": layout},
+        ids_are_positions=True,
+    )
+    as_images = "" if layout == "plain" else f", read as {layout.upper()} images"
+    scan.notes.append(f"Rows are {dtype_of(first)}{shape}{as_images}.")
+    if as_images and not source.layout and dtype != np.uint8:
+        scan.notes.append("If they are no images, such as time series, set `layout: plain`.")
+    if not_finite:
+        scan.warnings.append(
+            f"NaN or infinity is in {counted(not_finite, 'row')}; normalise leaves those values "
+            "out of its statistics, and puts the mean in their place."
+        )
+    scan.labels, scan.classes = part_labels(parts, source, class_names)
+    if scan.labels is not None:
+        scan.labels_from = some(dict.fromkeys(filter(None, (p.targets_name for p in parts))))
+    if scan.splits is not None:
+        scan.splits_from = f"the names {some(part.name for part in parts)}"
+    elif parts[0].split:
+        scan.warnings.append(split_anew(parts[0].name))
+    return scan
+
+
+def dtype_of(array: Array) -> str:
+    return "bfloat16" if array.dtype.metadata == BFLOAT16.metadata else str(array.dtype.name)
+
+
+def _check(parts: Sequence[Part]) -> None:
+    forms = {f"{dtype_of(p.inputs)}{list(p.inputs.shape[1:])}": p.name for p in parts}
+    for part in parts:
+        inputs, targets = part.inputs, part.targets
+        if inputs.dtype.kind not in "biuf" or not inputs.shape or 0 in inputs.shape[1:]:
+            raise UsageError(
+                f"The inputs of {part.name} are {inputs.dtype}{list(inputs.shape)}. They must be "
+                "real numbers with one row for each sample; name others with `inputs:`."
+            )
+        if targets is not None and targets.shape[:1] != inputs.shape[:1]:
+            raise UsageError(
+                f"{part.name} has {len(inputs):,} inputs, but targets of shape "
+                f"{list(targets.shape)}. Check `inputs:` and `targets:`."
+            )
+    if len(forms) > 1:
+        found = " but ".join(f"{form} in {name}" for form, name in list(forms.items())[:2])
+        raise UsageError(f"Rows are {found}. Give them one dtype and shape, or use two sources.")
+
+
+def _chunks(parts: Sequence[Part], dtype: np.dtype[Any]) -> Iterator[Array]:
+    for part in parts:
+        rows = max(_CHUNK_BYTES // max(part.inputs[:1].nbytes, 1), 1)
+        for start in range(0, len(part.inputs), rows):
+            yield np.ascontiguousarray(part.inputs[start : start + rows], dtype)
+
+
+def _layout(shape: tuple[int, ...]) -> str:
+    if len(shape) == 3:
+        first, second, last = shape
+        is_usual = last in _CHANNELS and first not in (1, 3)
+        is_square = first == second != last and first > max(_CHANNELS)
+        is_narrow = last <= _MOST_BANDS < min(first, second) and second != last
+        return "hwc" if is_usual or is_square or is_narrow else "chw"
+    return "hw" if len(shape) == 2 else "plain"
+
+
+def part_labels(
+    parts: Sequence[Part], source: SourceSpec, class_names: list[str] | None
+) -> tuple[Array | None, list[str]]:
+    given = [
+        _widened(part.targets) for part in parts if part.targets is not None and len(part.targets)
+    ]
+    if not given or source.label == NO_LABELS:
+        return None, []
+    if len({targets.shape[1:] for targets in given}) > 1:
+        raise UsageError("The targets have several shapes. Give them one, or set `label: none`.")
+    values, classes = np.concatenate(given), list[str]()
+    is_class = (
+        values.dtype.kind != "f" if source.label_type is None else source.label_type == "class"
+    )
+    if is_class and values[:1].size == 1:
+        values, classes = _as_classes(values.reshape(-1), class_names)
+    elif values.dtype.kind not in "biuf":
+        raise UsageError(f"The targets are {values.dtype}, not numbers. Give one for each row.")
+    else:
+        # Masks stay whole numbers; multi-hot vectors become floats, as torch's losses want.
+        is_mask = is_class and values.ndim > 2
+        values = values.astype(np.int64 if is_mask else np.float32)
+    has_label = np.repeat([p.targets is not None for p in parts], [len(p.inputs) for p in parts])
+    labels = np.full((len(has_label), *values.shape[1:]), NO_LABEL, values.dtype)
+    labels[has_label] = values
+    return labels, classes
+
+
+def _widened(targets: Array) -> Array:
+    if dtype_of(targets) == "bfloat16":
+        return (targets.astype(np.int32) << 16).view(np.float32)
+    return targets.astype(str) if targets.dtype.kind in "OS" else targets
+
+
+def _as_classes(values: Array, names: list[str] | None) -> tuple[Array, list[str]]:
+    if values.dtype.kind == "f" and (values != np.rint(values)).any():
+        raise UsageError("`label_type: class` needs whole numbers. Use `label_type: number`.")
+    if values.dtype.kind != "U":
+        values = values.astype(np.int64)
+        # Class numbers keep their meaning, even if some of them do not occur.
+        if values.min() >= 0 and values.max() < _MAX_CLASS_NUMBER:
+            if names and len(set(names)) == len(names) > values.max():
+                return values, names
+            return values, [str(number) for number in range(values.max() + 1)]
+    distinct, numbers = np.unique(values, return_inverse=True)
+    return numbers.astype(np.int64), [str(value) for value in distinct]

@@ -1,0 +1,90 @@
+"""What a look at a source gives, whatever its kind."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorprep.errors import UsageError, some
+from tensorprep.storage.format.version import SPLITS
+from tensorprep.storage.keys import Array, Keys, Positions, as_keys, content_key, row_keys
+from tensorprep.tasks.sources.base.remarks import Remarks
+
+Modality: TypeAlias = Literal["images", "arrays", "table", "text"]
+Samples: TypeAlias = list[bytes] | list[str] | Array
+NamedSplit: TypeAlias = tuple[str, int | None]  # a part of a source, and the split that it is
+
+
+@dataclass
+class Scan(Remarks):
+    modality: Modality
+    ids: list[str]
+    keys: Keys
+    read: Callable[[Positions], Samples]
+    labels: Array | None = None
+    classes: list[str] = field(default_factory=list)
+    splits: NDArray[np.uint8] | None = None  # if the source has its own
+    groups: Keys | None = None  # what to split by, if not the content
+    contents: Keys | None = None  # the keys of the bytes, if some of `keys` are revised
+    profiles: bool = False  # whether `keys` allow for ICC profiles, which are then applied
+    schema: dict[str, Any] = field(default_factory=dict)  # part of the load step's key
+    words: dict[float, str] = field(default_factory=dict)  # a table's categories, by their code
+    ids_are_positions: bool = False
+    named_files: set[str] = field(default_factory=set)  # that a table points at, and depends on
+    is_self_contained: bool = True  # false if it has looked for any such files
+
+    def take(self, kept: Positions) -> "Scan":
+        names = "keys", "labels", "splits", "groups", "contents"
+        arrays = {name: getattr(self, name) for name in names}
+        read = self.read
+        return replace(
+            self,
+            ids=[self.ids[row] for row in kept.tolist()],
+            # Files stay known by their names, so that a worker can read them itself.
+            read=read.of(kept) if hasattr(read, "of") else lambda rows: read(kept[rows]),
+            **{name: array[kept] for name, array in arrays.items() if array is not None},
+        )
+
+
+def sample_keys(samples: Samples) -> Keys:
+    if isinstance(samples, np.ndarray):
+        return row_keys(samples, [samples.dtype.name, samples.shape[1:]])
+    return as_keys(content_key(s.encode() if isinstance(s, str) else s) for s in samples)
+
+
+def position_ids(
+    parts: Sequence[NamedSplit], lengths: Sequence[int], *, short: bool = True
+) -> list[str]:
+    """`7` in a single part; else `test:7` if that is `short` and unique; else `name:7`."""
+    splits = [split for _, split in parts]
+    if len(parts) == 1:
+        prefixes = [""]
+    elif short and len(set(splits) - {None}) == len(parts):
+        prefixes = [f"{SPLITS[split or 0]}:" for split in splits]
+    else:
+        prefixes = [f"{name}:" for name, _ in parts]
+    return [
+        f"{p}{row}" for p, length in zip(prefixes, lengths, strict=True) for row in range(length)
+    ]
+
+
+def split_anew(name: str) -> str:
+    return (
+        f"{name} is named like held-out data, but stands alone and is split anew, mostly into "
+        "train. Point at the folder that has all splits, if there is one."
+    )
+
+
+def source_splits(parts: Sequence[NamedSplit], lengths: Sequence[int]) -> NDArray[np.uint8] | None:
+    """Each row's split, if the parts are named after several. A lone train.csv is split anew."""
+    splits = [split for _, split in parts]
+    if len(set(splits)) == 1:
+        return None
+    if unnamed := [name for name, split in parts if split is None]:
+        raise UsageError(
+            f"Other parts of the source are named after a split, but {some(unnamed)} is not. "
+            "Put train, val or test in its name, or list it in the source's `ignore:`."
+        )
+    return np.repeat(np.array(splits, np.uint8), lengths)

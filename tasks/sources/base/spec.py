@@ -1,0 +1,203 @@
+"""The `source:` and `split:` settings of a pipeline."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveInt, StrictBool, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.backend.remote import checked_url, is_url
+from tensorprep.tasks.settings import Settings
+from tensorprep.tasks.sources.base.wildcards import path_pattern
+
+NO_LABELS = "none"
+
+
+_DIALECT = {"encoding", "delimiter", "decimal", "day_first", "quoted", "header", "sheet", "missing"}
+_COLUMN_ROLES = ("text", "image", "id", "split", "group")
+_PIXELS = {"max_pixels", "bands", "bits", "profiles"}
+_ALWAYS = {"path", "url", "type", "classes", "ignore"}
+_SETTINGS_BY_KIND = {
+    "images": {*_PIXELS, "pattern"},
+    "text": {"encoding", "pattern", "whole_files"},
+    "cifar": {"layout"},
+    "arrays": {"inputs", "targets", "layout", "trust", "label_type", "pattern", "whole_files"},
+    "table": {
+        *_DIALECT,
+        *_COLUMN_ROLES,
+        *_PIXELS,
+        "columns",
+        "root",
+        "label_type",
+        "label_separator",
+    },
+}
+
+
+class SourceSpec(Settings):
+    path: Path = Field(Path(), description="A data folder or file.")
+    url: str | None = Field(None, description="Where a `path` that is a URL is kept.")
+    data: SkipJsonSchema[Any] = Field(None, exclude=True, repr=False)  # in place of a path
+    type: str | None = Field(None, description="images, arrays, cifar, table, text or your own.")
+    options: dict[str, Any] = Field({}, description="Arguments for a reader of your own.")
+    ignore: list[str] = Field([], description="Files and folders to pass over, with wildcards.")
+    pattern: str | None = Field(None, description="Where a path has {label}, {split} or {group}.")
+    whole_files: bool | None = Field(None, description="Whether a text or array file is one row.")
+
+    label: str | list[str] | None = Field(None, min_length=1, description="Columns, or `none`.")
+    label_type: Literal["class", "number"] | None = None
+    label_separator: str | None = Field(None, min_length=1, description="Between a row's labels.")
+    classes: list[str] | None = Field(None, description="Pins the class numbers, in this order.")
+    max_pixels: int = Field(150_000_000, gt=0, description="Larger images are rejected.")
+    bands: list[PositiveInt] | None = Field(None, description="A TIFF's red, green and blue.")
+    bits: int | None = Field(None, ge=8, le=16, description="How many a 16-bit image uses.")
+    profiles: bool = Field(True, description="Convert images with an ICC profile to sRGB.")
+
+    inputs: str | None = Field(None, description="The key or the file of the input array.")
+    targets: str | None = Field(None, description="The key or the file of the target array.")
+    layout: Literal["chw", "hwc", "hw", "plain"] | None = Field(None, description="A row's axes.")
+    trust: bool = Field(False, description="Unpickle the file freely, which can run its code.")
+
+    text: str | None = Field(None, description="The column of texts to embed.")
+    image: str | None = Field(None, description="The column of image paths or bytes.")
+    root: Path | None = Field(None, description="Where image paths start; else at the table.")
+    id: str | None = Field(None, description="The column that names each row.")
+    split: str | None = Field(None, description="The column that says train, val or test.")
+    group: str | None = Field(None, description="Rows with one value here share a split.")
+    columns: dict[str, Literal["number", "category", "date", "ignore"]] = Field({})
+
+    encoding: str | None = None
+    delimiter: str | None = Field(None, min_length=1, max_length=4)
+    decimal: Literal[".", ","] | None = None
+    day_first: bool | None = Field(None, description="Whether 01/02/2024 is in February.")
+    quoted: bool | None = Field(
+        None, description="If false, quotation marks are ordinary characters."
+    )
+    header: StrictBool | PositiveInt | None = Field(None, description="Its line, or false.")
+    sheet: str | None = None
+    missing: list[str] = Field([], description="What else stands for a missing number.")
+
+    @property
+    def place(self) -> str:
+        return self.url or str(self.path)
+
+    def named_columns(self) -> list[str]:
+        labels = [self.label] if isinstance(self.label, str) else self.label or []
+        titles = [*labels, *(getattr(self, role) for role in _COLUMN_ROLES)]
+        return [title for title in titles if title and title != NO_LABELS]
+
+    def describes_a_table(self) -> bool:
+        return bool(self.named_columns() or self.dialect().keys() - {"encoding"})
+
+    def dialect(self) -> dict[str, Any]:
+        """The settings that say how a table is written."""
+        return self.model_dump(include=_DIALECT, exclude_defaults=True)
+
+    def decoding(self) -> dict[str, Any]:
+        """The settings that decide the pixels of all images. `profiles` is in the rows' keys."""
+        return self.model_dump(include={"bands", "bits"}, exclude_defaults=True)
+
+    def require_only_settings_for(self, kind: str) -> None:
+        """A setting that is silently of no effect would hide a misread source."""
+        given = set(self.model_dump(exclude_defaults=True)) - _ALWAYS
+        if self.label == NO_LABELS or kind in ("table", "cifar"):
+            given.discard("label")
+        if unused := sorted(given - _SETTINGS_BY_KIND[kind]):
+            raise UsageError(
+                f"{self.place} is read as {kind}, for which `{unused[0]}` has no meaning. "
+                "Remove that setting, point at another file, or set the source's `type:`."
+            )
+
+    @classmethod
+    def from_shorthand(cls, given: Any) -> Any:
+        if isinstance(given, str | os.PathLike):
+            given = {"path": given}
+        if given is None or isinstance(given, cls):
+            return given
+        # A dict of arrays or of datasets is data; settings name a path, or have a word in them.
+        is_settings = isinstance(given, dict) and (
+            set(given) <= {"data", "classes", "options"}
+            or any(isinstance(value, str | os.PathLike) for value in given.values())
+        )
+        if not is_settings:
+            return {"data": given}
+        if isinstance(url := given.get("url") or given.get("path"), str) and "://" in url:
+            local = {"path": url.removeprefix("file://"), "url": None}
+            return given | ({"path": ".", "url": checked_url(url)} if is_url(url) else local)
+        return given
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.data is None and not {"path", "inputs"} & self.model_fields_set:
+            raise ValueError("needs a `path`")
+        return self
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"unknown encoding '{encoding}'. Try utf-8 or cp1252.") from None
+        return encoding
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _not_blank(cls, path: Any) -> Any:
+        if isinstance(path, str) and not path.strip():
+            raise ValueError("must be a folder, a file or a URL, but is empty")
+        return path
+
+    @field_validator("ignore", mode="before")
+    @classmethod
+    def _one_or_several(cls, ignore: Any) -> Any:
+        return [ignore] if isinstance(ignore, str) else ignore
+
+    @field_validator("pattern")
+    @classmethod
+    def _valid_pattern(cls, pattern: str | None) -> str | None:
+        if pattern is not None:
+            path_pattern(pattern)
+        return pattern
+
+    @field_validator("bands")
+    @classmethod
+    def _grey_or_colour(cls, bands: list[int] | None) -> list[int] | None:
+        if bands is not None and len(bands) not in (1, 3):
+            raise ValueError("takes one band or three. To keep all bands, set `type: arrays`.")
+        return bands
+
+    @field_validator("classes")
+    @classmethod
+    def _distinct(cls, classes: list[str] | None) -> list[str] | None:
+        if classes and len(set(classes)) < len(classes):
+            raise ValueError("names a class twice")
+        return classes
+
+
+class SplitSpec(Settings):
+    train: float = Field(0.8, gt=0, le=1)
+    val: float = Field(0.1, ge=0, lt=1)
+    test: float = Field(0.1, ge=0, lt=1)
+    val_from_train: float | None = Field(None, gt=0, lt=1, description="If there is no val.")
+    seed: int = 0
+
+    @model_validator(mode="after")
+    def _add_up(self) -> Self:
+        given = self.model_fields_set & {"train", "val", "test"}
+        if self.val_from_train and "val" in given and self.val:
+            raise ValueError("takes `val` or `val_from_train`, not both")
+        if given or self.val_from_train:
+            self.val, self.test = (getattr(self, s) if s in given else 0 for s in ("val", "test"))
+            if "train" not in given:
+                self.train = 1 - self.val - self.test
+        total = self.train + self.val + self.test
+        if self.train <= 0 or not math.isclose(total, 1, abs_tol=1e-6):
+            raise ValueError(
+                f"train, val and test must add up to 1, with some rows in train; they are "
+                f"{self.train:g}, {self.val:g} and {self.test:g}"
+            )
+        return self

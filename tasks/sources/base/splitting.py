@@ -1,0 +1,51 @@
+"""Give a scan's rows their class numbers and splits."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorprep.errors import UsageError, some
+from tensorprep.storage.format.version import NO_LABEL, TRAIN, VAL, Rows
+from tensorprep.storage.keys import Array, Keys, prefixes, scramble
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SplitSpec
+
+
+def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Rows:
+    labels = np.full(len(scan.ids), NO_LABEL) if scan.labels is None else scan.labels
+    if classes is not None:
+        labels = _renumber(labels, scan.classes, classes)
+    keys = next(keys for keys in (scan.groups, scan.contents, scan.keys) if keys is not None)
+    splits = hashed_splits(keys, split) if scan.splits is None else scan.splits
+    if split.val_from_train and VAL not in splits:
+        is_drawn = _draws(keys, "val from train", split.seed) < split.val_from_train
+        splits = np.where(is_drawn & (splits == TRAIN), np.uint8(VAL), splits)
+    classes = scan.classes if classes is None else classes
+    return Rows(scan.ids, scan.keys, labels, splits, classes, scan.contents)
+
+
+def hashed_splits(keys: Keys, split: SplitSpec) -> NDArray[np.uint8]:
+    """Each row's split depends on that row alone, so that growth never moves one."""
+    draws = _draws(keys, "split", split.seed)
+    bounds = [split.train, 1 - split.test] if split.val else [1 - split.test] * 2
+    return np.searchsorted(bounds, draws, side="right").astype(np.uint8)
+
+
+def _draws(keys: Keys, *seeds: object) -> Array:
+    return (scramble(prefixes(keys), *seeds) >> np.uint64(11)) / 2**53
+
+
+def _renumber(labels: Array, found: list[str], pinned: list[str]) -> Array:
+    numbers = {name: number for number, name in enumerate(pinned)}
+    if not found:
+        raise UsageError("`classes:` is set, but the source has no class labels. Remove it.")
+    if unlisted := [name for name in found if name not in numbers]:
+        raise UsageError(
+            f"The source has classes that `classes:` does not list: {some(unlisted)}. "
+            "Add them at the end of that list."
+        )
+    renumbered = [numbers[name] for name in found]
+    if labels.ndim == 1:
+        return np.array([*renumbered, NO_LABEL])[labels]
+    multi_hot = np.zeros((len(labels), len(pinned)), labels.dtype)
+    multi_hot[:, renumbered] = labels
+    return multi_hot

@@ -1,0 +1,1 @@
+"""Read what a table's cells mean: numbers, dates, categories, labels and splits."""

@@ -1,0 +1,141 @@
+"""Decide what each feature column holds, and turn them all into one float64 matrix."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensorprep.errors import UsageError, nearly_the_same, some
+from tensorprep.storage.keys import Array, content_key
+from tensorprep.tasks.sources.columns.dates import has_dates, has_day_numbers, read_dates
+from tensorprep.tasks.sources.columns.identifiers import doubt_about, identifies_rows
+from tensorprep.tasks.sources.columns.numbers import NumberReader
+from tensorprep.tasks.sources.table_formats.combined import Combined
+from tensorprep.tasks.sources.table_formats.raw_table import Cells, as_mask, encode, is_text
+
+MAX_CATEGORIES = 1000
+_FEW = 50
+_MANY_STRAYS = 10
+_ID_WARNING = (
+    "The column '{}' looks like a row's number or id, and is not used. Set it to number, category "
+    "or ignore in `columns:`, or name it in `id:`, or in `image:` if it names image files."
+)
+
+
+@dataclass
+class Features:
+    matrix: Array  # a category is a hash of its word, and so needs no other row; NaN is missing
+    kinds: dict[str, str] = field(default_factory=dict)  # of the matrix's columns
+    words: dict[float, str] = field(default_factory=dict)  # what each hash stands for
+
+
+def read_features(
+    rows: Combined, names: list[str], given: dict[str, str], reader: NumberReader
+) -> Features:
+    found = Features(np.empty((len(rows), len(names))))
+    for name in names:
+        cells = rows.cells(name)
+        if pa.types.is_nested(cells.type):
+            raise UsageError(
+                f"The column '{name}' holds objects, or lists that are not equally long vectors. "
+                f"Give each value a column of its own, or set `columns: {{{name}: ignore}}`."
+            )
+        kind, values = _read(rows, name, cells, given.get(name), reader)
+        if name not in given and kind == "number" and values is not None:
+            if identifies_rows(name, values):
+                rows.warnings.append(_ID_WARNING.format(name))
+                continue
+            rows.warnings += filter(None, [doubt_about(name, values)])
+        if kind == "category":
+            words, positions = encode(cells)
+            if name not in given and _is_like_an_id(len(words), cells):
+                rows.warnings.append(
+                    f"The column '{name}' has {len(words):,} different values, and is not used. "
+                    "Set it to category or ignore in `columns:`, or embed it with --text."
+                )
+                continue
+            if name not in given and len(words) == len(cells) and identifies_rows(name, positions):
+                rows.warnings.append(_ID_WARNING.format(name))
+                continue
+            if alike := nearly_the_same(words):
+                rows.warnings.append(f"The column '{name}' has {alike} as separate categories.")
+            codes = [_code(word) for word in words]
+            found.words.update(zip(codes, words, strict=True))
+            values = np.array([*codes, np.nan])[positions]
+        found.matrix[:, len(found.kinds)] = values
+        found.kinds[name] = kind
+    if not found.kinds:
+        raise UsageError(
+            f"{rows.tables[0].name} has no column of numbers or categories to use. "
+            f"To embed a column of text, name it with --text: {some(names) or 'there is none'}. "
+            "For a column that names images, set the source's `image:`."
+        )
+    found.matrix = found.matrix[:, : len(found.kinds)]
+    for kind, plural in (("number", "Numbers"), ("date", "Dates"), ("category", "Categories")):
+        names = [name for name in found.kinds if found.kinds[name] == kind]
+        if counts := Counter(re.sub(r"\[\d+\]$", "", name) for name in names):
+            shown = (f"{name} ({n:,} values)" if n > 1 else name for name, n in counts.items())
+            rows.notes.append(f"{plural}: {some(shown, 40)}.")
+    return found
+
+
+def has_leading_zeros(cells: Cells) -> bool:
+    """Such as 007 or a postcode, which are names and not amounts."""
+    if not is_text(cells):
+        return False
+    padded = cells.filter(pc.starts_with(cells, "0"))
+    return bool(as_mask(pc.match_substring_regex(padded, r"^0\d+$")).any())
+
+
+def _read(
+    rows: Combined, name: str, cells: Cells, kind: str | None, reader: NumberReader
+) -> tuple[str, Array | None]:
+    if kind == "category" or (kind is None and pa.types.is_boolean(cells.type)):
+        return "category", None
+    if pa.types.is_temporal(cells.type) and kind != "number":
+        return "date", _dates(name, cells, reader)
+    numbers = reader.read(name, cells)
+    strays = cells.filter(numbers.strays)
+    if kind != "number" and (kind or has_dates(strays) or has_day_numbers(name, numbers)):
+        present = pc.if_else(numbers.strays | ~np.isnan(numbers.values), cells, None)
+        if kind:
+            return "date", _dates(name, present, reader)
+        if (seconds := read_dates(name, present, reader.day_first)) is not None:
+            return "date", seconds
+    if kind == "number" or numbers.found >= len(strays):
+        if kind is None and (has_leading_zeros(cells) or _are_codes(cells, strays)):
+            return "category", None
+        reader.require_no_strays(name, cells, numbers, f"columns: {{{name}: category}}")
+        return "number", numbers.values
+    if numbers.found:
+        rows.warnings.append(
+            f"The column '{name}' mixes numbers with more words, and is read as categories. "
+            "Confirm that in `columns:`, or list the words in `missing:`."
+        )
+    return "category", None
+
+
+def _dates(name: str, cells: Cells, reader: NumberReader) -> Array:
+    if (seconds := read_dates(name, cells, reader.day_first)) is None:
+        raise UsageError(
+            f"The column '{name}' must hold dates such as 2024-01-31 or 2024-01-31 09:30. "
+            f"Rewrite them, or set `columns: {{{name}: category}}`."
+        )
+    return seconds
+
+
+def _is_like_an_id(words: int, cells: Cells) -> bool:
+    return words > min(MAX_CATEGORIES, max(_FEW, len(cells) / 2))
+
+
+def _are_codes(cells: Cells, strays: Cells) -> bool:
+    """Such as tickets, most of which are digits alone."""
+    has_many_words = len(pc.unique(strays)) >= _MANY_STRAYS
+    return has_many_words and _is_like_an_id(len(pc.unique(cells)), cells)
+
+
+def _code(word: str) -> float:
+    return float(int.from_bytes(content_key(word.encode())[:8], "little") >> 11)  # exact in float64

@@ -1,0 +1,64 @@
+"""Tell classes from amounts and from lists of tags, and warn where that is a guess."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+
+from tensorprep.storage.keys import Array
+from tensorprep.tasks.sources.columns.features import has_leading_zeros
+from tensorprep.tasks.sources.columns.numbers import NumberReader
+from tensorprep.tasks.sources.table_formats.raw_table import Cells
+
+_FEW_CLASSES = 20
+_CLASS_NAME = re.compile("label|class|categor|intent|(?<![a-z])id(?![a-z])")
+
+
+def are_classes(name: str, cells: Cells, reader: NumberReader, warnings: list[str]) -> bool:
+    if (
+        pa.types.is_boolean(cells.type)
+        or pa.types.is_temporal(cells.type)
+        or has_leading_zeros(cells)
+    ):
+        return True
+    numbers = reader.read(name, cells)
+    if numbers.found <= numbers.strays.sum():
+        return True
+    values = np.unique(numbers.values[~np.isnan(numbers.values)])
+    if (values != np.rint(values)).any():
+        return False
+    # Class numbers are few, or else count up from about zero and repeat.
+    is_dense = bool(0 <= values[0] <= 1 and values[-1] < 2 * len(values) <= numbers.found)
+    if len(values) <= _FEW_CLASSES or not is_dense:
+        return is_dense or bool(len(values) <= _FEW_CLASSES and values[-1] <= 100)
+    is_named = _CLASS_NAME.search(name)
+    is_class = bool(is_named) or not _thin_out(values)
+    if not is_named or values[-1] - values[0] >= len(values):
+        warnings.append(
+            f"The label '{name}' has whole numbers from {values[0]:.0f} to {values[-1]:.0f}, which "
+            f"are taken for {'classes' if is_class else 'amounts'}. Set the source's "
+            "`label_type: class` or `label_type: number`."
+        )
+    return is_class
+
+
+def _thin_out(values: Array) -> bool:
+    """All small amounts occur, and few of the large ones."""
+    quarter = values[-1] / 4
+    return bool((values < quarter).sum() > 0.9 * quarter > 1.5 * (values > 3 * quarter).sum())
+
+
+def doubts_about_tags(name: str, classes: list[str]) -> list[str]:
+    known = set(classes)
+    for separator in "|;,/+ ":
+        tags = {word: {tag.strip() for tag in word.split(separator)} for word in classes}
+        several = [word for word in classes if len(tags[word]) > 1]
+        are_few = 2 * len(set().union(*tags.values())) < len(classes)
+        mixes = several if are_few or separator == "|" else [w for w in several if tags[w] <= known]
+        if mixes:
+            return [
+                f"The label '{name}' has cells such as {mixes[0][:60]!r}, each read as one class. "
+                f'If they list several, set the source\'s `label_separator: "{separator}"`; else '
+                "`label_type: class`."
+            ]
+    return []

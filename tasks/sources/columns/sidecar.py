@@ -1,0 +1,30 @@
+"""Read the classes that a table beside some images gives them."""
+
+import pyarrow as pa
+
+from tensorprep.errors import UsageError
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.columns.labels import read_labels
+from tensorprep.tasks.sources.columns.numbers import NumberReader
+from tensorprep.tasks.sources.columns.splits import split_column
+from tensorprep.tasks.sources.table_formats.combined import Combined
+from tensorprep.tasks.sources.table_formats.formats import read_table
+from tensorprep.tasks.sources.table_formats.raw_table import as_text
+
+
+def classes_by_file(file: File, source: SourceSpec) -> dict[str, str]:
+    """Empty unless `label` plainly gives one class for each row, and no column a split."""
+    try:
+        rows = Combined([read_table(file, source)])
+        if not {"file_name", "label"} <= set(rows.names) or not len(rows) or split_column(rows, ()):
+            return {}
+        warnings = len(rows.warnings)
+        labels, classes, _ = read_labels(rows, ["label"], source, NumberReader(rows, source))
+        names = as_text(rows.cells("file_name")).to_pylist()
+    except (UsageError, pa.ArrowException):  # the run then warns that the file is not used
+        return {}
+    if not classes or labels.ndim > 1 or len(rows.warnings) > warnings:
+        return {}
+    pairs = zip(names, labels.tolist(), strict=True)
+    return {name: classes[label] for name, label in pairs if name and label >= 0}

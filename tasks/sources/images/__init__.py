@@ -1,0 +1,1 @@
+"""Rows that are image files."""

@@ -1,0 +1,85 @@
+"""Look at a source, whatever its kind."""
+
+from pathlib import Path
+
+from tensorprep.errors import UsageError, counted, some, suggest
+from tensorprep.storage.index.database import Index
+from tensorprep.tasks.imports import import_reference
+from tensorprep.tasks.sources import custom
+from tensorprep.tasks.sources.base.remarks import UNRELATED
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.walk import File, Listing, walk
+from tensorprep.tasks.sources.base.wildcards import ignore_pattern
+from tensorprep.tasks.sources.detection import KINDS, files_of, kind_of
+from tensorprep.tasks.sources.pictures.traits import NOT_COLOURS
+from tensorprep.tasks.sources.remote import list_objects, mirror
+from tensorprep.tasks.sources.unused import unused_data
+
+
+def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
+    if source.data is not None:
+        from tensorprep.tasks.sources.memory import scan_memory
+
+        return scan_memory(source.data, source)
+    listing = _without_ignored(list_objects(source.url), source) if source.url else None
+    if source.url and listing:
+        if listing.files and (source.type or kind_of(source, listing.files)) != "images":
+            copy = {"path": mirror(source.url, listing.files, index), "url": None}
+            mirrored = scan_source(source.model_copy(update=copy), index, code_folder)
+            mirrored.absorb(listing)
+            return mirrored
+    elif not source.path.exists():
+        raise UsageError(f"The source {source.path} does not exist. Check the path.")
+    if source.type and ":" in source.type:
+        return custom.scan_with(import_reference(source.type, code_folder), source)
+    listing = listing or _without_ignored(walk(source.path), source)
+    kind = source.type or kind_of(source, listing.files)
+    if kind in custom.registered:
+        return custom.scan_with(custom.registered[kind][0], source)
+    if kind not in KINDS:
+        raise UsageError(
+            f"Unknown source type '{kind}'. {suggest(kind, [*KINDS, *custom.registered])}"
+        )
+    source.require_only_settings_for(kind)
+    scan = _scan_as(kind, source, listing, index)
+    if not (source.type or scan.ids) and all(NOT_COLOURS in why for _, why in scan.rejected):
+        return scan_source(source.model_copy(update={"type": "arrays"}), index, code_folder)
+    return scan
+
+
+def _without_ignored(listing: Listing, source: SourceSpec) -> Listing:
+    if source.ignore:
+        ignored = ignore_pattern(source.ignore).fullmatch
+        listing.pass_over(
+            "set to be ignored", (file.id for file in listing.files if ignored(file.id))
+        )
+        listing.files = [file for file in listing.files if not ignored(file.id)]
+    return listing
+
+
+def _scan_as(kind: str, source: SourceSpec, listing: Listing, index: Index) -> Scan:
+    everything, module = listing.files, KINDS[kind]
+    if source.path.is_dir() and not source.url:
+        listing.files = files_of(module, everything)
+        own = {file.id for file in listing.files}
+        listing.others = [file for file in everything if file.id not in own]
+    can_scan = listing.files or source.inputs or kind == "images"
+    scan: Scan | None = module.scan(source, listing, index) if can_scan else None
+    if scan is None or not (scan.ids or scan.rejected):
+        raise _no_data(source, kind, everything)
+    scan.absorb(listing)
+    scan.pass_over(UNRELATED, (file.id for file in listing.others))
+    scan.warnings += unused_data(kind, scan)
+    return scan
+
+
+def _no_data(source: SourceSpec, kind: str, files: list[File]) -> UsageError:
+    found = f", only {counted(len(files), 'other file')} ({some((f.id for f in files), 3)})"
+    if source.path.is_file() and kind == "text":
+        found = "; it is empty"
+    return UsageError(
+        f"The source {source.place} holds no data that tensorprep reads{found if files else ''}. "
+        "Point it at images, arrays, tables or text files, or set the source's `type: table`, "
+        "`arrays` or `text`."
+    )

@@ -1,0 +1,100 @@
+"""Tell what parts the cells of a text, and whether its quotation marks mean anything."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+from tensorprep.errors import UsageError
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.table_formats.header import NUMBER, ROWS_SAMPLED, Record
+
+BLANKS = " "
+_DELIMITERS = ("\t", ";", ",", "|")
+_RARE_DELIMITERS = ("::", "^", "~", "\x01")
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+
+
+def records(text: str, delimiter: str, quoted: bool, *, strict: bool = True) -> Iterator[Record]:
+    reader = csv.reader(
+        (line[0] for line in _LINE.finditer(text)),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=strict,
+    )
+    line = 1
+    try:
+        for cells in reader:
+            yield Record(line, cells)
+            line = reader.line_num + 1
+    except csv.Error:
+        raise csv.Error(f"line {line}") from None
+
+
+def sniff(text: str, name: str, source: SourceSpec) -> str:
+    """The delimiter that cuts the most lines into one number of cells."""
+    start, quoted, scores = text[: 2**20], source.quoted is not False, {}
+    whole_lines = start[: start.rfind("\n") + 1]
+    for delimiter in _DELIMITERS:
+        is_quoted = quoted and not (delimiter == "\t" and swallowing_quote(whole_lines, delimiter))
+        widths = [len(cells) for cells in _sample(start, delimiter, is_quoted)]
+        width, lines = max(
+            Counter(w for w in widths if w > 1).items(), key=lambda c: c[::-1], default=(0, 0)
+        )
+        if 2 * lines >= len(widths) > 0:
+            scores[delimiter] = (lines, delimiter == "\t", width)
+    best = sorted(scores, key=scores.__getitem__, reverse=True)
+    if not source.text and _is_blank_parted(start, best):
+        return BLANKS
+    lines_of_start = [line for line in start.split("\n", ROWS_SAMPLED)[:ROWS_SAMPLED] if line]
+    for delimiter in _RARE_DELIMITERS:
+        counts = {line.count(delimiter) for line in lines_of_start}
+        if (
+            len(counts) == 1
+            and 0 not in counts
+            and (not best or (delimiter == "::" and best[0] == "|"))
+        ):
+            return delimiter
+    if len(best) > 1 and scores[best[0]] == scores[best[1]]:
+        raise UsageError(
+            f"The cells of {name} may be parted by {best[0]!r} or by {best[1]!r}. "
+            "Set the source's `delimiter:`."
+        )
+    return best[0] if best else "\t" if ".tsv" in name.lower() else ","
+
+
+def single_spaced(text: str) -> str:
+    return "\n".join(" ".join(line.split()) for line in text.split("\n"))
+
+
+def swallowing_quote(text: str, delimiter: str) -> int | None:
+    """The line of a quotation mark that does not close there, if all lines are whole rows."""
+    mark = re.escape(delimiter)
+    # It opens a cell, and is not followed by its closing mark and the cell's end.
+    opening = re.compile(f'(?<![^{mark}\n])"(?!(?:[^"\n]|"")*+" *(?![^{mark}\n]))')
+    if not (stray := opening.search(text)):
+        return None
+    counts = Counter(line[0].count(delimiter) for line in _LINE.finditer(text) if line[0].strip())
+    is_even = len(counts) == 1 and 0 not in counts
+    return text.count("\n", 0, stray.start()) + 1 if is_even else None
+
+
+def _sample(start: str, delimiter: str, quoted: bool) -> list[list[str]]:
+    found = islice(records(start, delimiter, quoted, strict=False), ROWS_SAMPLED)
+    return [record.cells for record in found if record.filled]
+
+
+def _is_blank_parted(start: str, others: list[str]) -> bool:
+    """A table of aligned numbers. Texts have blanks too, but not as many in each line."""
+    lines = start.split("\n", 20)[:20]
+    if others:  # a tab may still set off a last column of names
+        before_tab = lines[0].partition("\t")[0].split()
+        if others[0] != "\t" or len(before_tab) < 3 or not all(map(NUMBER.fullmatch, before_tab)):
+            return False
+    rows = _sample(single_spaced("\n".join(lines)), BLANKS, quoted=True)
+    if len(rows) < 2 or len({len(row) for row in rows}) > 1 or len(rows[0]) < 2:
+        return False
+    enough = any if len(rows[0]) > 2 else all
+    return all(enough(map(NUMBER.fullmatch, row)) for row in rows[1:])

@@ -1,0 +1,55 @@
+"""Read a table from a file of any format."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tensorprep.errors import UsageError, explained
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.unreadable import reading
+from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.table_formats.delimited import read_delimited
+from tensorprep.tasks.sources.table_formats.json_tables import read_json
+from tensorprep.tasks.sources.table_formats.raw_table import RawTable, make_table
+from tensorprep.tasks.sources.table_formats.spreadsheets import read_spreadsheet
+from tensorprep.tasks.sources.table_formats.values import hub_class_names, table_of_arrow
+
+
+def read_table(file: File, source: SourceSpec) -> RawTable:
+    name = file.id.lower().removesuffix(".gz")
+    with explained(f"read {file.path}"):
+        with open(file.path, "rb") as content:
+            start = content.read(6)
+        if start[:4] == b"PAR1" or name.endswith(".parquet"):
+            return _parquet(file)
+        if name.endswith((".feather", ".arrow")):
+            opened = pa.ipc.open_file if start == b"ARROW1" else pa.ipc.open_stream
+            with reading(file.path), open(file.path, "rb") as content:
+                return table_of_arrow(file.id, opened(content).read_all())
+        if start[:4] == b"PK\x03\x04" or name.endswith(".xlsx"):
+            return read_spreadsheet(file, source)
+    if start[:4] == b"\xd0\xcf\x11\xe0":
+        raise UsageError(f"{file.id} is an old or encrypted Excel file. Save it as .xlsx or CSV.")
+    if name.endswith((".json", ".jsonl", ".ndjson")):
+        return read_json(file, source)
+    return read_delimited(file, source)
+
+
+def _parquet(file: File) -> RawTable:
+    with reading(file.path), pq.ParquetFile(file.path) as parquet:
+        schema, rows = parquet.schema_arrow, parquet.metadata.num_rows
+        embedded = [field.name for field in schema if _holds_files(field.type)]
+        titles = [title for title in schema.names if title not in embedded]
+        columns = parquet.read(titles).columns
+    table = make_table(file.id, titles, columns, np.arange(rows) + 1, drop_blank=False)
+    table.embedded = embedded
+    table.class_names = hub_class_names(schema)
+    return table
+
+
+def _holds_files(kind: Any) -> bool:
+    if pa.types.is_struct(kind):
+        return bool(kind.get_field_index("bytes") >= 0)
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))

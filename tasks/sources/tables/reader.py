@@ -1,0 +1,45 @@
+"""Tables of features, of texts, or of images with their labels."""
+
+import re
+
+from tensorprep.storage.index.database import Index
+from tensorprep.tasks.sources.base.remembered import remembered_scan
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.split_words import split_in_name
+from tensorprep.tasks.sources.base.walk import File, Listing
+from tensorprep.tasks.sources.images import reader as images
+
+LIKELY_SUFFIXES = (".feather", ".arrow", ".psv", ".data", ".dat", ".json", ".txt")
+# Excel keeps a lock file, ~$name.xlsx, beside an open workbook.
+_NAME = re.compile(r"(?!~\$).*\.((csv|tsv|tab|jsonl|ndjson)(\.gz)?|parquet|xlsx?)", re.I | re.S)
+_SAMPLE_SUBMISSION = re.compile("sample.?submission", re.IGNORECASE)
+_SUBMISSION = re.compile(r"submission\.|sample.?submission", re.IGNORECASE)
+
+
+def claims(file: File) -> bool:
+    return _NAME.fullmatch(file.name) is not None
+
+
+def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
+    has_splits = any(split_in_name(file.id) is not None for file in listing.files)
+    submission = _SUBMISSION if has_splits else _SAMPLE_SUBMISSION
+    files = [file for file in listing.files if not submission.search(file.name)]
+    files = sorted(files or listing.files, key=lambda file: split_in_name(file.id) or 0)
+    if len(files) < len(listing.files):
+        samples = (file.id for file in listing.files if submission.search(file.name))
+        listing.pass_over("sample submission", samples)
+    pictures = list(filter(images.claims, listing.others))
+
+    def scan_files() -> Scan:
+        from tensorprep.tasks.sources.table_formats.formats import (
+            read_table,  # a rerun needs no pyarrow
+        )
+        from tensorprep.tasks.sources.tables.scanning import scan_tables
+
+        tables = [read_table(file, source) for file in files]
+        return scan_tables(tables, files, source, index, pictures)
+
+    scan = remembered_scan(source, files, index, scan_files, pictures)
+    listing.others = [file for file in listing.others if file.path not in scan.named_files]
+    return scan
