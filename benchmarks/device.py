@@ -7,17 +7,13 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-import torch
-
 import tensorprep as tp
 from benchmarks.harness import PEERS, measure, print_table
-from tensorprep.flows.plan.planner import make_plan
+from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.spec.job import Job
 from tensorprep.flows.spec.options import Options
-from tensorprep.tasks.compute import compute_rows
 from tensorprep.tasks.devices import choose_device
-from tensorprep.tasks.machine import usable_cores
-from tensorprep.tasks.work import Context
+from tensorprep.tasks.worker.perform import perform
 
 
 def main(options: Namespace) -> None:
@@ -28,20 +24,19 @@ def main(options: Namespace) -> None:
     for _ in range(options.rounds + 1):  # the first round loads the model
         rates["script"].append(float(measure(*script).output))
         for precision in precisions:
-            rates[precision].append(_rate(options.photos, precision, device))
+            rates[precision].append(_rate(options.photos, precision))
     found = {name: statistics.median(measured[1:]) for name, measured in rates.items()}
     rows = [(name, rate, rate / found["script"]) for name, rate in found.items()]
     print_table(f"On {device}", ["tool", "images/s", "times the script"], rows)
 
 
-def _rate(photos: Path, precision: str, device: torch.device) -> float:
+def _rate(photos: Path, precision: str) -> float:
     shutil.rmtree(".tensorprep", ignore_errors=True)
     steps = {"load": {"keep": False}, "normalise": {}, "embed": {"precision": precision}}
-    job = Job(tp.Pipeline(source=photos, steps=steps), Options())
-    with job.writing():
-        plan = make_plan(job)
-        context = Context(job.store, job.scan(), job.ledger, plan.loads, device, usable_cores())
+    run = RunState(Job.of(tp.Pipeline(source=photos, steps=steps), Options()))
+    with run.writing():
+        plan = run.plan()
         start = time.perf_counter()
         for name in ("normalise", "embed"):
-            compute_rows(context, plan.steps[name].missing)
+            perform(run.task("compute", plan.steps[name].missing), run.result)
         return len(plan.accepted) / (time.perf_counter() - start)

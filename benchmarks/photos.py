@@ -103,7 +103,7 @@ def _print_rates(script: float, found: dict[tuple[str, str], Cost], photos: int)
                 f"{_accuracy(exact, data['embed'][same]):.1%}",
             )
         )
-    bare = _bare_rate(Card(**exact._run.steps["embed"]["extras"]["card"]), exact["normalise"][:4])
+    bare = _bare_rate(Card(**exact._run.steps["embed"].model), exact["normalise"][:4])
     rows.append(("the model alone", bare, bare / script, "", ""))
     headings = ["tool", "images/s", "times the script", "mean cosine", "linear classifier"]
     print_table("Steady rate", headings, rows)

@@ -13,6 +13,7 @@ from rich.console import Console
 
 from tensorprep.errors import CancelledError, TensorprepError, UsageError
 from tensorprep.flows.execute.orchestration import Orchestration
+from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain.terminal import make_console, say
 from tensorprep.flows.server.connection import (
     connected,
@@ -73,7 +74,7 @@ def preprocess(
     """
     try:
         options = Options.among(locals())
-        job = Job(target, options)
+        job = Job.of(target, options)
         usual = os.getenv("TENSORPREP_STORE", "")
         if not (store or job.pipeline.store or os.path.isabs(usual) or is_url(usual)):
             raise UsageError(
@@ -81,7 +82,7 @@ def preprocess(
                 "may be temporary. Set the `store` parameter."
             )
         with ServerWatch() as watch:
-            return Orchestration(job, make_console(quiet=True), watch).run().summary
+            return Orchestration(RunState(job), make_console(quiet=True), watch).run().summary
     except TensorprepError as error:
         return state_of(error)
 
@@ -93,9 +94,9 @@ class _StaysHere(partial[Any]):
         return object, ()
 
 
-def run_here(job: Job, server: Server, console: Console) -> RunRecord:
-    watch = ServerWatch()
-    orchestration = Orchestration(job, console, watch)
+def run_here(state: RunState, server: Server, console: Console) -> RunRecord:
+    job, watch = state.job, ServerWatch()
+    orchestration = Orchestration(state, console, watch)
     outcomes: list[RunRecord | BaseException] = []
 
     def perform() -> Any:
@@ -123,16 +124,16 @@ def run_here(job: Job, server: Server, console: Console) -> RunRecord:
     here = flow(description=preprocess.description, **_SETTINGS)(run)
     with connected(server), console_logs_hidden(), watch:
         try:
-            state = here(job.origin, str(job.store.root), job.name, return_state=True)
+            ending = here(job.source.place, str(job.store.root), job.name, return_state=True)
             if server.process:
                 tasks = orchestration.dispatcher.started
-                wait_until_recorded(state.state_details.flow_run_id, tasks)
+                wait_until_recorded(ending.state_details.flow_run_id, tasks)
         except httpx.HTTPError as error:
             watch.is_down = True
             if not outcomes:
                 raise unusable(server, error) from error
     if not outcomes:
-        state.result()  # raises what was not foreseen
+        ending.result()  # raises what was not foreseen
     if isinstance(outcomes[0], BaseException):
         raise outcomes[0]
     if watch.is_down:

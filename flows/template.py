@@ -12,10 +12,13 @@ from tensorprep.flows.spec.options import Options
 from tensorprep.flows.spec.pipeline import Pipeline
 from tensorprep.flows.spec.pipeline_file import SUFFIXES
 from tensorprep.storage.backend.remote import is_url
-from tensorprep.tasks.models.card import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
+from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
+from tensorprep.tasks.sources.registry import codec_of
+from tensorprep.tasks.sources.scanning import scan_source
+from tensorprep.tasks.steps.embed.plan import default_model
 
 _LOADERS = """\
 loaders:                # defaults for loaders(); changing them recomputes nothing
@@ -26,13 +29,14 @@ loaders:                # defaults for loaders(); changing them recomputes nothi
 
 def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str, Any]:
     """The file's path, and how the source was read."""
-    job = Job(Pipeline(source=source), options)
+    job = Job.of(Pipeline(source=source), options)
     path = path or Path(f"{job.name}.yaml")
     if path.suffix.lower() not in SUFFIXES:
         raise UsageError(f"A pipeline file's name ends in .yaml, and {path} does not.")
     if path.exists():
         raise UsageError(f"{path} exists already. Name another file with --output.")
-    scan = job.scan()
+    scan = scan_source(job.source, job.store.index, job.pipeline.folder)
+    codec = codec_of(scan, job.source)
 
     def relative(target: str) -> str:
         if is_url(target):
@@ -45,10 +49,10 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str
         f"store: {relative(str(job.store.root))}" if options.store else "# store: .tensorprep",
         "",
         "source:",
-        f"  path: {relative(job.origin)}",
+        f"  path: {relative(job.source.place)}",
         *([f"  label: {_quoted(options.label)}"] if options.label else []),
         *([f"  text: {_quoted(options.text)}"] if options.text else []),
-        *_columns(scan),
+        *_columns(codec),
         *_classes(scan),
         "",
         "# split: {val_from_train: 0.1}   # the source has its own splits; this can add val"
@@ -56,13 +60,13 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str
         else "split: {train: 0.8, val: 0.1, test: 0.1, seed: 0}   # growth never moves a row",
         "",
         "steps:                  # each step gives one column, and reads the step above",
-        *_steps(scan, options.model),
+        *_steps(codec, options.model),
         "",
         _LOADERS,
     ]
     with explained(f"write {path}"), path.open("x", encoding="utf-8") as file:
         file.write("\n".join(lines))
-    lines = reading(scan, arrange(scan, None, SplitSpec()), None)
+    lines = reading(scan, codec, arrange(scan, None, SplitSpec()), None, codec.form)
     return {"path": str(path), "reading": lines, "notes": scan.notes, "warnings": scan.warnings}
 
 
@@ -72,22 +76,23 @@ def _classes(scan: Scan) -> list[str]:
     return [f"  # classes: {_quoted(scan.classes)}   # pins the class numbers"]
 
 
-def _columns(scan: Scan) -> list[str]:
-    kinds = scan.schema.get("columns", ())
+def _columns(codec: Codec) -> list[str]:
+    kinds = codec.form.columns or ()
     columns = [f"    {_quoted(name)}: {kind}" for name, kind in kinds if not name.endswith("]")]
     return (
         ["  columns:              # number, category, date or ignore", *columns] if columns else []
     )
 
 
-def _steps(scan: Scan, model: str | None) -> list[str]:
-    model = model or {"images": DEFAULT_IMAGE_MODEL, "text": DEFAULT_TEXT_MODEL}.get(scan.modality)
+def _steps(codec: Codec, model: str | None) -> list[str]:
+    usual, is_resized = codec.default_steps, codec.form.has_any_size
+    model = model or (default_model(codec.form) if "embed" in usual else None)
     lines = ["  load: {}"]
-    if scan.modality == "images":
+    if is_resized:
         lines[0] += "              # size, crop and filter are the model's unless set here"
-    if model and scan.modality != "text":
+    if model and "normalise" in usual:
         lines += ["  normalise:", "    stats: model        # or fit, or {mean: [...], std: [...]}"]
-    elif not model:
+    elif "normalise" in usual:
         lines += ["  normalise:", "    stats: fit          # on the training rows"]
         lines += ["    # freeze: true      # keep the fit as rows are added, until --refit"]
     if model:
@@ -96,7 +101,7 @@ def _steps(scan: Scan, model: str | None) -> list[str]:
             f"    model: {_quoted(model)}",
             "    # precision: bf16   # faster on a GPU",
         ]
-    if scan.modality == "images":
+    if is_resized:
         lines += [
             "  # big: {use: embed, input: normalise, model: timm/resnet50.a1_in1k}   # a branch"
         ]

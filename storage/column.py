@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError, suggest
-from tensorprep.storage.format.version import TRAIN, Version
+from tensorprep.storage.format.table import TRAIN
+from tensorprep.storage.format.version import Version
 from tensorprep.storage.index.catalog import Entry
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.leases import OpenVersion
-from tensorprep.storage.reader import StoredRows, read_params
+from tensorprep.storage.reader import StoredRows, read_state
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Batch, Values, standardise
 
@@ -35,11 +36,11 @@ class Column:
         self._length, self._epoch = len(version.rows), 0
         self._scale: dict[str, Tensor] | None = None
         if info.view and info.input:
-            self._scale, _ = read_params(store, info.kind, info.key)
+            self._scale = read_state(store, info.kind, info.key).tensors
             stored = version.columns[info.input]
         self._rows = StoredRows(store, stored.kind, stored.key, version.keys(stored))
         if self.epochs:
-            # `Rows.copies` lists the other rows, then the training rows epoch by epoch.
+            # `Table.copies` lists the other rows, then the training rows epoch by epoch.
             is_train = version.rows.splits == TRAIN
             self._first_copy = np.argsort(np.argsort(is_train, kind="stable"))
             self._epoch_stride = is_train * is_train.sum()

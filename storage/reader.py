@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from tensorprep.errors import DamageError, counted, explained, some
 from tensorprep.storage.backend.files import Stamp, stamp_of
@@ -17,7 +16,7 @@ from tensorprep.storage.index.catalog import Entry, Located, locate
 from tensorprep.storage.keys import Array, Keys, Positions
 from tensorprep.storage.mapping import Scattered, arrays_in, map_file
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import Batch, as_batch, to_tensor
+from tensorprep.storage.tensors import Batch, State, as_batch, to_tensor
 
 _REMEDY = "Run the dataset's pipeline again to rebuild what is lost."
 _SECONDS_TRUSTED = 1
@@ -141,8 +140,7 @@ class StoredRows:
         )
 
 
-def read_params(store: Store, kind: str, step_key: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors and the metadata of a step's parameters."""
+def read_state(store: Store, kind: str, step_key: str) -> State:
     path = store.catalog.path(kind, step_key)
     with explained(f"read {path}"):
         try:
@@ -154,4 +152,4 @@ def read_params(store: Store, kind: str, step_key: str) -> tuple[dict[str, Tenso
                 store.catalog.condemn(entry, str(error))
             raise DamageError(f"{path} is damaged: {error}. {_REMEDY}") from error
     data = {name[5:]: to_tensor(a) for name, a in found.arrays.items() if name.startswith("data.")}
-    return data, found.metadata
+    return State(data, found.metadata)

@@ -119,7 +119,7 @@ class Store:
     def run(self, name: str, run_id: str) -> RunRecord:
         path = self.run_path(name, run_id)
         if content := read_json(path):
-            return RunRecord(**content)
+            return RunRecord.from_json(content)
         raise DamageError(f"{path} is missing. Run the dataset's pipeline again.")
 
     def runs(self, name: str) -> list[RunRecord]:
@@ -174,7 +174,7 @@ class Store:
     def commit(self, name: str, run: RunRecord) -> None:
         """Record a complete run, and move "latest" to its version."""
         with self.lock():
-            write_json(self.run_path(name, run.id), asdict(run))
+            write_json(self.run_path(name, run.id), run.to_json())
             try:
                 old = self.ref(name)
             except DamageError:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -56,6 +56,13 @@ class Batch:
         return values.nbytes if isinstance(values, Tensor) else sum(map(len, values))
 
 
+class State(NamedTuple):
+    """What a step has besides its settings, such as fitted statistics."""
+
+    tensors: dict[str, Tensor]
+    metadata: dict[str, Any]
+
+
 def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
@@ -100,6 +107,12 @@ def as_batch(arrays: Mapping[str, Array], layout: Layout) -> Batch:
 
     values = tensor("data") if "data" in layout else arrays["data"].tolist()
     return Batch(values, tensor("targets") if "targets" in layout else None)
+
+
+def given_statistics(mean: list[float], std: list[float], *, images: bool) -> dict[str, Tensor]:
+    shape = (-1, 1, 1) if images else (-1,)
+    values = {"mean": mean, "std": std}
+    return {name: torch.tensor(v, dtype=torch.float64).view(shape) for name, v in values.items()}
 
 
 def standardise(values: Tensor, mean: Tensor, std: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, as_bytes
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import (
     Batch,
+    State,
     Values,
     compact,
     dtype_name,
@@ -34,7 +35,7 @@ class Origin:
     """What an artifact's metadata says of the step that made it."""
 
     step: dict[str, Any]  # at least its "kind" and "key"
-    params: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, Any] = field(default_factory=dict)  # its settings
     inputs: dict[str, Any] = field(default_factory=dict)
     description: str = ""
     device: str = "cpu"
@@ -79,8 +80,8 @@ class RowWriter:
         keys, batch = np.concatenate(self._keys), Batch.join(self._batches)
         self._keys, self._batches, self._bytes = [], [], 0
         name = artifact.rows_name(self._origin.step["key"], keys)
-        facts = _non_finite(batch.values)
-        _write_step(self._store, self._origin, "rows", name, _content(batch), keys, **facts)
+        metadata = _non_finite(batch.values)
+        _write_step(self._store, self._origin, "rows", name, _content(batch), keys, **metadata)
         self.written.append(name)
 
 
@@ -98,17 +99,18 @@ def _non_finite(values: Values) -> dict[str, str]:
     return {"non_finite": np.packbits(is_bad).tobytes().hex()} if is_bad.any() else {}
 
 
-def write_params(store: Store, origin: Origin, params: dict[str, Tensor], **facts: Any) -> None:
-    content = {"data": {name: compact(tensor) for name, tensor in params.items()}}
-    _write_step(store, origin, "params", origin.step["key"], content, np.empty(0, KEY), **facts)
+def write_state(store: Store, origin: Origin, state: State) -> None:
+    content = {"data": {name: compact(tensor) for name, tensor in state.tensors.items()}}
+    key, no_rows = origin.step["key"], np.empty(0, KEY)
+    _write_step(store, origin, "params", key, content, no_rows, **state.metadata)
 
 
 def write_version(store: Store, version: Version, flow_run_id: str | None = None) -> None:
     data = {name: to_tensor(array) for name, array in version.arrays().items()}
     description = f"The {len(version.rows):,} rows of a dataset, and the steps of its columns"
-    facts: dict[str, Any] = {"kind": "version", "key": version.id, "description": description}
-    facts |= version.facts() | {"flow_run_id": flow_run_id}
-    _write(store.version_path(version.id), {"data": data}, version.rows.keys, facts)
+    metadata: dict[str, Any] = {"kind": "version", "key": version.id, "description": description}
+    metadata |= version.metadata() | {"flow_run_id": flow_run_id}
+    _write(store.version_path(version.id), {"data": data}, version.rows.keys, metadata)
 
 
 def torch_save(content: object, file: IO[bytes]) -> None:
@@ -121,7 +123,7 @@ def torch_save(content: object, file: IO[bytes]) -> None:
         raise
 
 
-def common_facts(data: object) -> dict[str, Any]:
+def common_metadata(data: object) -> dict[str, Any]:
     """The metadata that every file has."""
     single = data if isinstance(data, Tensor) else None
     tensors = {path: leaf for path, leaf in leaves(data) if isinstance(leaf, Tensor)}
@@ -144,16 +146,16 @@ def _write_step(
     name: str,
     content: dict[str, Any],
     keys: Keys,
-    **facts: Any,
+    **metadata: Any,
 ) -> None:
     path = store.catalog.path(origin.step["kind"], name)
-    _write(path, content, keys, {"kind": holds, "key": name, **vars(origin), **facts})
+    _write(path, content, keys, {"kind": holds, "key": name, **vars(origin), **metadata})
     store.catalog.add(path)
 
 
-def _write(path: Place, content: dict[str, Any], keys: Keys, facts: dict[str, Any]) -> None:
+def _write(path: Place, content: dict[str, Any], keys: Keys, metadata: dict[str, Any]) -> None:
     content = content | {"keys": to_tensor(as_bytes(keys).reshape(-1, KEY_BYTES))}
-    metadata = common_facts(content["data"]) | facts
+    metadata = common_metadata(content["data"]) | metadata
     tensors = {name: (dtype_name(tensor), to_array(tensor)) for name, tensor in leaves(content)}
     metadata["checksum"] = artifact.checksum(metadata, tensors)
     with atomic_write(path) as file:

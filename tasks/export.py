@@ -15,7 +15,7 @@ from torch import Tensor
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.files import atomic_write
 from tensorprep.storage.backend.remote import is_url
-from tensorprep.storage.format.version import SPLITS
+from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.keys import Array
 from tensorprep.storage.tensor_files import save
 from tensorprep.storage.tensors import pack_texts

@@ -23,16 +23,16 @@ class Resize:
     floor: bool = False  # where an odd margin's extra pixel goes: transformers rounds down
 
     @classmethod
-    def of(cls, params: dict[str, Any]) -> Self:
-        size = params["size"]
+    def of(cls, settings: dict[str, Any]) -> Self:
+        size = settings["size"]
         height, width = (size, size) if isinstance(size, int) else size
         return cls(
             height,
             width,
-            params["crop"],
-            params["squash"],
-            params["filter"],
-            params.get("floor", False),
+            settings["crop"],
+            settings["squash"],
+            settings["filter"],
+            settings.get("floor", False),
         )
 
     @property

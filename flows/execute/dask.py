@@ -1,4 +1,4 @@
-"""Compute the shards on a Dask cluster, through prefect-dask."""
+"""Run tasks on a Dask cluster, through prefect-dask."""
 
 import logging
 import math
@@ -11,21 +11,21 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
-from prefect import Task
+import prefect
 from prefect.futures import PrefectFuture
 from prefect.settings import get_current_settings
 
 from tensorprep import __version__
 from tensorprep.errors import TensorprepError, UsageError, missing_extra
-from tensorprep.flows.execute.executor import DistantCrew, edges
+from tensorprep.flows.execute.executor import Executor
 from tensorprep.flows.server.discovery import HOST, bypass_proxy
-from tensorprep.flows.spec.job import Job
 from tensorprep.flows.spec.runner import DaskSpec
 from tensorprep.storage.backend.files import Place
+from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.task import Task
 from tensorprep.tasks.devices import cuda_count
 from tensorprep.tasks.machine import usable_cores
-from tensorprep.tasks.parcel import require_same_release, require_same_store
-from tensorprep.tasks.steps.node import Node
+from tensorprep.tasks.worker.perform import require_same_release, require_same_store
 
 try:
     import distributed
@@ -34,10 +34,10 @@ except ImportError:
     raise missing_extra("`runner: dask`", "prefect-dask", "dask") from None
 
 
-class DaskCrew(DistantCrew):
-    def __init__(self, runner: Any, job: Job) -> None:
-        super().__init__(runner, job)
-        self._client, self._wait = runner.client, _spec_of(job).wait
+class DaskExecutor(Executor):
+    def __init__(self, runner: Any, lease: Place, wait: int) -> None:
+        super().__init__(runner, 1, lease)
+        self._client, self._wait = runner.client, wait
         self._needs: set[str] = set()  # the resources that tasks have asked for
         self._next_look, self._deadline = 0.0, math.inf
 
@@ -72,18 +72,18 @@ class DaskCrew(DistantCrew):
             threads[worker["host"]] += worker["nthreads"]
         return max(threads.values(), default=1)
 
-    def submit(
-        self, node: Node, task: Task[..., Any], parameters: dict[str, Any], above: list[Any]
-    ) -> PrefectFuture[Any]:
+    def _start(
+        self, task: Task, wrapper: prefect.Task[..., Any], parameters: dict[str, Any], edges: Any
+    ) -> PrefectFuture[Result]:
         """Through the runner's client, since the runner itself cannot pass resources on."""
         # Dask lowers the case of a resource that comes from an environment variable.
         gpus = {name for w in self._workers() for name in w["resources"] if name.upper() == "GPU"}
-        wants_gpu = gpus and node.wants_accelerator and self._job.options.device != "cpu"
+        wants_gpu = gpus and task.device != "cpu"
         self._needs |= {min(gpus)} if wants_gpu else set()
         future = self._client.submit(
-            task,
+            wrapper,
             parameters=parameters,
-            dependencies=edges(above),
+            dependencies=edges,
             return_type="state",
             resources={min(gpus): 1} if wants_gpu else None,
         )
@@ -94,31 +94,28 @@ class DaskCrew(DistantCrew):
 
 
 @contextmanager
-def dask_crew(job: Job) -> Iterator[DaskCrew]:
-    spec = job.runner if isinstance(job.runner, DaskSpec) else None
+def start_dask(given: Any, lease: Place) -> Iterator[DaskExecutor]:
+    """`given` is a DaskSpec, or the user's own DaskTaskRunner."""
+    spec = given if isinstance(given, DaskSpec) else DaskSpec()
     with ExitStack() as stack:
         # Dask logs each step of a cluster's start and end, and a heartbeat that comes too late.
         log = logging.getLogger("distributed")
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.CRITICAL)
         try:
-            if spec is None:
-                runner = job.runner.duplicate()
+            if spec is not given:
+                runner = given.duplicate()
             else:
                 address = spec.address or stack.enter_context(_cluster(spec)).scheduler_address
                 runner = DaskTaskRunner(address=address)
             client = stack.enter_context(runner).client
-            client.wait_for_workers(1, timeout=_spec_of(job).wait)
+            client.wait_for_workers(1, timeout=spec.wait)
         except (OSError, ImportError, AttributeError, TypeError, ValueError) as error:
             raise TensorprepError(
                 f"Cannot get a Dask worker: {str(error).rstrip('.')}. Check `runner:`."
             ) from error
-        _require_reach(client, job)
-        yield DaskCrew(runner, job)
-
-
-def _spec_of(job: Job) -> DaskSpec:
-    return job.runner if isinstance(job.runner, DaskSpec) else DaskSpec()
+        _require_reach(client, lease)
+        yield DaskExecutor(runner, lease, spec.wait)
 
 
 def _cluster(spec: DaskSpec) -> Any:
@@ -129,7 +126,7 @@ def _cluster(spec: DaskSpec) -> Any:
         return cluster
     quiet = {"silence_logs": logging.CRITICAL}
     gpus = _visible_gpus()
-    # A GPU's worker has a second thread, to decode one shard while it embeds another.
+    # A GPU's worker has a second thread, to decode some rows while it embeds others.
     options = [
         {"env": {"CUDA_VISIBLE_DEVICES": gpu}, "resources": {"GPU": 1}, "nthreads": 2}
         for gpu in gpus
@@ -150,9 +147,8 @@ def _visible_gpus() -> list[str]:
     return named.split(",")[:count] if named else [str(number) for number in range(count)]
 
 
-def _require_reach(client: Any, job: Job) -> None:
-    assert job.lease
-    look = partial(_problem, __version__, job.lease.path, str(get_current_settings().api.url))
+def _require_reach(client: Any, lease: Place) -> None:
+    look = partial(_problem, __version__, lease, str(get_current_settings().api.url))
     for worker, problem in client.run(look, on_error="return").items():
         if isinstance(problem, Exception):
             problem = f"It cannot run tensorprep ({problem!r}). Install tensorprep[dask] there."

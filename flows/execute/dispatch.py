@@ -5,38 +5,40 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prefect import State
 from prefect.futures import PrefectFuture
 
 from tensorprep.errors import CancelledError, TensorprepError, counted
-from tensorprep.flows.execute.executor import Crew, Function
-from tensorprep.flows.plan.fits import training_work
-from tensorprep.flows.plan.partitions import shards
+from tensorprep.flows.execute.executor import Executor
+from tensorprep.flows.execute.state import RunState
+from tensorprep.flows.plan.fits import training_rows
+from tensorprep.flows.plan.partitions import partitions
 from tensorprep.flows.plan.planner import Plan, StepPlan
+from tensorprep.flows.plan.rejections import remember_rejections
+from tensorprep.storage.keys import as_keys, find
 from tensorprep.tasks import prefect_tasks
-from tensorprep.tasks.compute import compute_rows, fit_params
-from tensorprep.tasks.ledger import Ledger, Receipt
-from tensorprep.tasks.spot_check import check_rows
-from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.work import Context, Work
+from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.task import Task
 
 
 @dataclass
 class _Chain:
-    """Tasks that follow one another: a shard's way through the steps, or a single fit."""
+    """Tasks that follow one another: a partition's way through the steps, or a single task."""
 
-    function: Function
     title: str
-    works: deque[Work]
+    tasks: deque[Task]
+    result: Result = field(default_factory=Result)  # of the task in flight
     done: dict[str, State[Any]] = field(default_factory=dict)  # by step
 
 
 class Dispatcher:
-    def __init__(self, ledger: Ledger, heartbeat: Callable[[], None]) -> None:
-        self._ledger, self._heartbeat = ledger, heartbeat
+    def __init__(self, run: RunState, heartbeat: Callable[[], None]) -> None:
+        self._run, self._heartbeat = run, heartbeat
+        self._running: dict[PrefectFuture[Result], _Chain] = {}
         self._scan: list[State[Any]] = []
         self._last: list[State[Any]] = []
         self._tasks: dict[str, list[State[Any]]] = {}  # by step
@@ -44,12 +46,16 @@ class Dispatcher:
         self._fits: dict[str, State[Any]] = {}
         self.started = 0
 
+    def rows_done(self, step: str) -> int:
+        results = self._run.result, *(chain.result for chain in self._running.values())
+        return sum(result.counts[step] for result in results)
+
     def scan(self, title: str, body: Callable[[], object]) -> None:
         self._scan = [self._call("scan", title, body, [])]
 
     def finish(self, title: str, body: Callable[[], object], plan: Plan) -> None:
         """Run the task that builds the loaders, below each step that no other step reads."""
-        read = {step.node.parent.name for step in plan.steps.values() if step.node.parent}
+        read = {step.node.input.name for step in plan.steps.values() if step.node.input}
         leaves = [task for name in plan.steps.keys() - read for task in self._tasks.get(name, [])]
         self._last = [self._call("loaders", title, body, leaves or self._scan)]
 
@@ -61,76 +67,74 @@ class Dispatcher:
         for step in steps:
             node, reused = step.node, step.distinct - len(step.missing)
             # A step with `keep: false` has no task of its own to show that it has just run.
-            if reused and node.name not in self._tasks and not self._ledger.progress[node.name]:
-                title = f"{node.name}: {counted(reused, 'row')} cached"
-                state = self._call(
-                    node.kind, title, lambda: None, self._cached_above(node), "Cached"
+            if reused and node.name not in self._tasks and not self.rows_done(node.name):
+                title, above = (
+                    f"{node.name}: {counted(reused, 'row')} cached",
+                    self._cached_above(node),
                 )
+                state = self._call(node.step.kind, title, lambda: None, above, "Cached")
                 self._cached[node.name], self._tasks[node.name] = state, [state]
 
-    def spot_check(self, crew: Crew, context: Context, work: Work) -> None:
-        self._run(crew, context, [_Chain(check_rows, ": spot check of", deque([work]))])
+    def spot_check(self, executor: Executor, task: Task) -> None:
+        self._work_off(executor, [_Chain(": spot check of", deque([task]))])
 
-    def compute(self, crew: Crew, context: Context, plan: Plan, steps: list[StepPlan]) -> None:
-        """Fit what needs it, then take each shard through the steps."""
-        for step in steps:
-            if step.lacks_params and (node := step.node).fit:
-                work = training_work(node, plan.source, plan.accepted)
-                self._run(crew, context, [fit := _Chain(fit_params, ": fit on", deque([work]))])
-                self._fits |= fit.done
-                if not context.store.catalog.sound(node.kind, node.key, "params"):
-                    return  # the fit met rejected rows; the next plan has its new key
-        works = [step.missing for step in steps if step.node.keep or step.node.view]
-        divided = shards(works, decodes=context.scan.modality == "images", slots=crew.slots)
-        titles = (f" {number}/{len(divided)}:" for number in range(1, len(divided) + 1))
-        self._run(
-            crew,
-            context,
-            (_Chain(compute_rows, t, deque(s)) for t, s in zip(titles, divided, strict=True)),
+    def compute(self, executor: Executor, plan: Plan, steps: list[StepPlan]) -> None:
+        """Fit what needs it, then take each partition through the steps."""
+        for node in (step.node for step in steps if step.lacks_fit):
+            task = self._run.task("fit", training_rows(node, plan.graph.table, plan.accepted))
+            self._work_off(executor, [fit := _Chain(": fit on", deque([task]))])
+            self._fits |= fit.done
+            if not task.store.catalog.has_state(*node.address):
+                return  # the fit met rejected rows; the next plan has its new key
+        missing = [step.missing for step in steps if step.node.keep or step.node.needs.view]
+        divided = partitions(missing, executor.slots)
+        tasks = (deque(self._run.task("compute", rows) for rows in part) for part in divided)
+        self._work_off(
+            executor, (_Chain(f" {n}/{len(divided)}:", t) for n, t in enumerate(tasks, 1))
         )
 
-    def _run(self, crew: Crew, context: Context, chains: Iterable[_Chain]) -> None:
-        """A chain's next task is made only then: it has to know which rows were rejected."""
-        waiting = deque(chains)
-        running: dict[PrefectFuture[Any], _Chain] = {}
+    def _work_off(self, executor: Executor, chains: Iterable[_Chain]) -> None:
+        waiting, running, stop = deque(chains), self._running, self._run.stop
         ended: queue.SimpleQueue[PrefectFuture[Any]] = queue.SimpleQueue()
         try:
             while waiting or running:
-                while waiting and len(running) < crew.slots:
-                    future = self._submit(crew, context, chain := waiting.popleft())
+                while waiting and len(running) < executor.slots:
+                    future = self._submit(executor, chain := waiting.popleft())
                     running[future] = chain
                     threading.Thread(target=_await, args=(future, ended), daemon=True).start()
                 with suppress(queue.Empty):
-                    chain = running.pop(future := ended.get(timeout=0.1))
-                    self._note(chain, future)
-                    if chain.works:
+                    if (chain := self._note(ended.get(timeout=0.1))).tasks:
                         waiting.appendleft(chain)
                 self._heartbeat()
-                if self._ledger.stop.is_set():
+                if stop.is_set():
                     raise CancelledError("The run was cancelled; finished work is kept.")
         except BaseException:
-            self._ledger.stop.set()
-            for future in running if crew.is_here else ():  # let them store what they have
-                future.wait()
+            stop.set()
+            for future in list(running):
+                if executor.is_in_process:  # let it store what it has
+                    future.wait()
+                self._absorb(running.pop(future).result)
             raise
 
-    def _submit(self, crew: Crew, context: Context, chain: _Chain) -> PrefectFuture[Any]:
-        work = chain.works[0]
-        node, names = work.node, [node.name for node in work.node.lineage()]
-        if chain.function is fit_params:
-            above = next((self._tasks[name] for name in names if name in self._tasks), [])
+    def _submit(self, executor: Executor, chain: _Chain) -> PrefectFuture[Result]:
+        task, chain.result = chain.tasks[0], Result()
+        rows, node = task.rows, task.rows.node
+        names = [above.name for above in node.lineage()]
+        if task.action == "fit":
+            after = next((self._tasks[name] for name in names if name in self._tasks), [])
         else:
-            above = [chain.done[name] for name in names if name in chain.done][:1]
-            above += [self._fits[node.name]] if node.name in self._fits else []
-        task = prefect_tasks.task(
-            node.kind, f"{node.name}{chain.title} {counted(len(work), 'row')}"
-        )
+            after = [chain.done[name] for name in names if name in chain.done][:1]
+            after += [self._fits[node.name]] if node.name in self._fits else []
+        title = f"{node.name}{chain.title} {counted(len(rows), 'row')}"
+        if task.action == "compute":  # the tasks before it may have rejected some
+            by_step, nodes = self._run.result.rejected, self._run.graph.nodes
+            rejected = as_keys(key for other in nodes for key in by_step.get(other.key, ()))
+            task = replace(task, rows=rows[find(rows.source_keys, rejected) < 0])
         self.started += 1
-        body = crew.body(chain.function, context, work)
-        return crew.submit(node, task, {"body": body}, list(above or self._cached_above(node)))
+        return executor.submit(task, chain.result, title, list(after or self._cached_above(node)))
 
-    def _note(self, chain: _Chain, future: PrefectFuture[Any]) -> None:
-        name = chain.works.popleft().node.name
+    def _note(self, future: PrefectFuture[Result]) -> _Chain:
+        name = (chain := self._running[future]).tasks.popleft().rows.node.name
         try:
             result = future.result(raise_on_failure=False)
         except Exception as error:  # the task's own failures come as its state
@@ -138,10 +142,15 @@ class Dispatcher:
                 f"A task of '{name}' was lost: {error!r}. Finished work is kept; run again."
             ) from error
         _require_success(state := future.state)
-        if isinstance(result, Receipt):
-            self._ledger.absorb(result)
+        del self._running[future]
+        self._absorb(result)
         chain.done[name] = state
-        self._tasks.setdefault(name, []).append(chain.done[name])
+        self._tasks.setdefault(name, []).append(state)
+        return chain
+
+    def _absorb(self, result: Result) -> None:
+        self._run.result.merge(result)
+        remember_rejections(self._run.job.store.index, result.rejected)
 
     def _cached_above(self, node: Node) -> list[State[Any]]:
         above = [n.name for n in node.lineage() if n is not node and n.name in self._cached]

@@ -1,99 +1,53 @@
-"""Who computes the shards: threads of this process, or any Prefect task runner."""
+"""Run tasks on a Prefect task runner."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
-from prefect import State, Task
+import prefect
 from prefect.client.schemas.objects import RunInput, TaskRunResult
 from prefect.futures import PrefectFuture
-from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
+from prefect.task_runners import TaskRunner
 
-from tensorprep.flows.server.connection import shared_with_process
-from tensorprep.flows.spec.job import Job
-from tensorprep.flows.spec.runner import DaskSpec
-from tensorprep.tasks.compute import without_rejected
-from tensorprep.tasks.parcel import Parcel, own_part
-from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.work import Context, Work
-
-Function: TypeAlias = Callable[[Context, Work], None]
-
-_USUAL_SLOTS = 8
+from tensorprep.storage.backend.files import Place
+from tensorprep.tasks import prefect_tasks
+from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.task import Task
+from tensorprep.tasks.worker.perform import perform
 
 
-class Crew:
-    """Threads of this process, which share the run's ledger and so can be stopped."""
+class Executor:
+    """With the run's `lease`, it takes the runner's workers to be other processes."""
 
-    is_here = True
-
-    def __init__(self, runner: TaskRunner[Any], slots: int) -> None:
-        self.runner, self._slots = runner, slots
+    def __init__(self, runner: TaskRunner[Any], slots: int, lease: Place | None = None) -> None:
+        self._runner, self._slots, self._lease = runner, slots, lease
+        self.is_in_process = lease is None
 
     @property
     def slots(self) -> int:
         """How many tasks to have in flight."""
         return self._slots
 
+    @property
+    def sharing(self) -> int:
+        """How many tasks may run on one machine at once."""
+        return self.slots
+
+    def submit(
+        self, task: Task, result: Result, title: str, after: list[prefect.State[Any]]
+    ) -> PrefectFuture[Result]:
+        """The future gives `result`, filled in; or a copy of it, from another process."""
+        task = task.detached(self.sharing, self._lease) if self._lease else task
+        # For the UI's graph. These tasks have ended, and not every runner can wait for a state.
+        edges: set[RunInput] = {TaskRunResult(id=s.state_details.task_run_id) for s in after}
+        wrapper = prefect_tasks.task(task.rows.node.step.kind, title)
+        return self._start(task, wrapper, {"body": partial(perform, task, result)}, {"body": edges})
+
     def new_trouble(self) -> str | None:
         """Asked often while tasks are in flight. It raises once there is no hope for them."""
         return None
 
-    def body(self, function: Function, context: Context, work: Work) -> Callable[[], object]:
-        return partial(function, context, work)
-
-    def submit(
-        self, node: Node, task: Task[..., Any], parameters: dict[str, Any], above: list[Any]
-    ) -> PrefectFuture[Any]:
-        future: PrefectFuture[Any] = self.runner.submit(task, parameters, None, edges(above))
+    def _start(
+        self, task: Task, wrapper: prefect.Task[..., Any], parameters: dict[str, Any], edges: Any
+    ) -> PrefectFuture[Result]:
+        future: PrefectFuture[Result] = self._runner.submit(wrapper, parameters, None, edges)
         return future
-
-
-class DistantCrew(Crew):
-    is_here = False
-
-    def __init__(self, runner: TaskRunner[Any], job: Job) -> None:
-        slots = getattr(runner, "_max_workers", None) or _USUAL_SLOTS
-        super().__init__(runner, min(slots, _USUAL_SLOTS))
-        self._job = job
-
-    @property
-    def sharing(self) -> int:
-        return self.slots
-
-    def body(self, function: Function, context: Context, work: Work) -> Callable[[], object]:
-        job = self._job
-        assert job.lease
-        for node in work.node.lineage():
-            if node.code:
-                node.code.__getstate__()  # fails here, with its own message
-        scan, work = own_part(context.scan, without_rejected(context, work))
-        device, threads = job.options.device, job.options.workers
-        places = str(job.store.root), job.lease.path
-        return Parcel(
-            function, work, scan, *places, device, threads, self.sharing, context.flow_run_id
-        )
-
-
-def edges(above: list[State[Any]]) -> dict[str, set[RunInput]]:
-    """For the UI's graph. These tasks have ended, and not every runner can wait for a state."""
-    return {"body": {TaskRunResult(id=state.state_details.task_run_id) for state in above}}
-
-
-@contextmanager
-def hired(job: Job, context: Context) -> Iterator[Crew]:
-    if job.runner is None:
-        # On a CPU one task has all cores. An accelerator works while the next shard is decoded.
-        slots = 1 if context.device.type == "cpu" else 2
-        threads: TaskRunner[Any] = ThreadPoolTaskRunner(max_workers=slots)
-        with threads:
-            yield Crew(threads, slots)
-    elif isinstance(job.runner, DaskSpec) or type(job.runner).__name__ == "DaskTaskRunner":
-        from tensorprep.flows.execute.dask import dask_crew
-
-        with dask_crew(job) as crew:
-            yield crew
-    else:
-        with shared_with_process(), job.runner.duplicate() as runner:
-            yield DistantCrew(runner, job)

@@ -11,13 +11,13 @@ from prefect import artifacts, get_client, get_run_logger
 from prefect.runtime import flow_run
 from slugify import slugify
 
+from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain.markdown import summary_markdown
 from tensorprep.flows.explain.progress import Progress
 from tensorprep.flows.explain.terminal import headline
 from tensorprep.flows.server.connection import without_retries
 from tensorprep.flows.server.events import announce_versions
 from tensorprep.flows.server.outage import ServerWatch
-from tensorprep.flows.spec.job import Job
 from tensorprep.tasks.loaders.data import Run
 
 _SECONDS_BETWEEN_BEATS = 1.5
@@ -25,8 +25,8 @@ _SECONDS_WHILE_DOWN = 30
 
 
 class Monitor:
-    def __init__(self, job: Job, progress: Progress, server: ServerWatch) -> None:
-        self._job, self._progress, self._server = job, progress, server
+    def __init__(self, run: RunState, progress: Progress, server: ServerWatch) -> None:
+        self._run, self._progress, self._server = run, progress, server
         self._bar: Any = None
         self._next_percent = 0.0
         self._last_beat = time.monotonic()
@@ -48,7 +48,7 @@ class Monitor:
             with get_client(sync_client=True) as client:
                 state = client.read_flow_run(UUID(flow_run.id)).state
             if state and (state.is_cancelling() or state.is_cancelled()):
-                self._job.ledger.stop.set()
+                self._run.stop.set()
 
     def publish(self, data: Run) -> None:
         logger, name, summary = get_run_logger(), data.name, data.summary
@@ -66,7 +66,7 @@ class Monitor:
         if not self._server.answers(patiently=True):
             return
         with _harmless():
-            announce_versions(self._job.store, name)
+            announce_versions(self._run.job.store, name)
         with _harmless():
             if self._progress.lines():
                 self._show_progress(100, self._progress.lines())

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from tensorprep.errors import counted
-from tensorprep.flows.plan.planner import StepPlan
-from tensorprep.flows.spec.job import Job
+from tensorprep.flows.plan.planner import Plan, StepPlan
+from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.keys import Keys, find, firsts
-from tensorprep.tasks.steps.node import Node
 
 _MEANING_OF_DIGESTS = {
     "weights": "the model's weights changed",
@@ -19,26 +18,27 @@ _MEANING_OF_DIGESTS = {
 _ARGUMENT = "arguments."
 
 
-def cause(job: Job, step: StepPlan, computed: Keys) -> str:
-    node = step.node
+def cause(plan: Plan, step: StepPlan, computed: Keys) -> str:
+    job, node = plan.job, step.node
     if not len(computed):
         return "cached" if node.keep else "not needed"
     if job.previous is None:
         return "first run" if len(computed) == step.distinct else counted(len(computed), "new row")
     steps = job.previous.steps
-    name = next((name for name, old in steps.items() if old["key"] == node.key), None)
+    name = next((name for name, old in steps.items() if old.key == node.key), None)
     if name is None:
-        return step_change(node, steps)
-    return _row_changes(job, step, name, computed)
+        return step_change(node.name, {n.name: n.record() for n in node.lineage()}, steps)
+    return _row_changes(plan, step, name, computed)
 
 
-def step_change(node: Node, previous: dict[str, Any]) -> str:
+def step_change(name: str, steps: dict[str, StepRecord], previous: dict[str, StepRecord]) -> str:
     """Why a step's key is none of the previous run's."""
-    if node.name not in previous or previous[node.name]["kind"] != node.kind:
+    new, old = steps[name], previous.get(name)
+    if old is None or old.kind != new.kind:
         return "new step"
-    old = Node.from_record(node.name, previous)
-    before, after = _shown_params(old), _shown_params(node)
-    if before.get("model") == after.get("model") and _corrections(old) != _corrections(node):
+    before, after = _shown_settings(old), _shown_settings(new)
+    is_corrected = old.model.get("corrections", {}) != new.model.get("corrections", {})
+    if before.get("model") == after.get("model") and is_corrected:
         return "the model is now run as its own library runs it"
     changed = [name for name in before | after if before.get(name) != after.get(name)]
     if "model" in changed:
@@ -52,38 +52,38 @@ def step_change(node: Node, previous: dict[str, Any]) -> str:
     changes = [change.removeprefix(_ARGUMENT) for change in changes]
     if changes:
         return ", ".join(changes)
-    if node.parent and old.parent and node.parent.key != previous[old.parent.name]["key"]:
-        if node.parent.name != old.parent.name:
-            return f"input: {old.parent.name} -> {node.parent.name}"
-        above = step_change(node.parent, previous)
-        return above if above.endswith(")") else f"{node.parent.name} changed ({above})"
-    if node.fit != old.fit:
+    if new.input and old.input and steps[new.input].key != previous[old.input].key:
+        if new.input != old.input:
+            return f"input: {old.input} -> {new.input}"
+        above = step_change(new.input, steps, previous)
+        return above if above.endswith(")") else f"{new.input} changed ({above})"
+    if new.fit != old.fit:
         return "refitted on other training rows"
     return "this tensorprep computes the step differently"
 
 
-def _row_changes(job: Job, step: StepPlan, old_name: str, computed: Keys) -> str:
-    old = job.previous_version
+def _row_changes(plan: Plan, step: StepPlan, old_name: str, computed: Keys) -> str:
+    old = plan.job.previous_version
     if old is None:
         return f"{counted(len(computed), 'row')} not in the store"
     column, node = old.columns[old_name], step.node
     chosen = np.flatnonzero((find(step.keys, computed) >= 0) & firsts(step.keys))
-    work = step.everything[chosen]
+    rows = step.everything[chosen]
     was_held = find(step.keys[chosen], old.keys(column)) >= 0
-    is_known = find(work.source.keys[work.rows], old.rows.keys) >= 0
+    is_known = find(rows.source_keys, old.rows.keys) >= 0
     # A line number is no identity: after an insertion, every later one names another row.
-    old_ids = set() if job.scan().ids_are_positions else set(old.rows.ids)
-    was_stored = column.kept and column.view == node.view
+    old_ids = set() if plan.graph.scan.ids_are_positions else set(old.rows.ids)
+    was_stored = column.kept and column.view == node.needs.view
     lost = "{} lost or damaged in the store" if was_stored else "{} not stored before"
     kinds = {
         lost if node.keep else "{} needed below": was_held,
         f"{{}} for epochs: {column.epochs} -> {node.epochs}": is_known
-        & (work.epochs >= max(column.epochs, 1)),
+        & (rows.epochs >= max(column.epochs, 1)),
         "{} with another label or split": is_known,
-        "edited": np.array([name in old_ids for name in work.ids()], bool),
-        "new": np.ones(len(work), bool),
+        "edited": np.array([name in old_ids for name in rows.ids()], bool),
+        "new": np.ones(len(rows), bool),
     }
-    causes, unexplained = [], np.ones(len(work), bool)
+    causes, unexplained = [], np.ones(len(rows), bool)
     for phrase, applies in kinds.items():
         if count := int((unexplained & applies).sum()):
             is_adjective = "{}" not in phrase
@@ -96,15 +96,10 @@ def _row_changes(job: Job, step: StepPlan, old_name: str, computed: Keys) -> str
     return ", ".join(reversed(causes))
 
 
-def _corrections(node: Node) -> dict[str, Any]:
-    return dict(node.extras.get("card", {}).get("corrections", {}))
-
-
-def _shown_params(node: Node) -> dict[str, Any]:
-    card = node.extras.get("card")
-    params = dict(node.params)
-    params |= {_ARGUMENT + name: value for name, value in params.pop("arguments", {}).items()}
-    return params | ({"model": card["name"]} if card else {})
+def _shown_settings(step: StepRecord) -> dict[str, Any]:
+    shown = dict(step.settings)
+    shown |= {_ARGUMENT + name: value for name, value in shown.pop("arguments", {}).items()}
+    return shown | ({"model": step.model["name"]} if step.model else {})
 
 
 def _change(name: str, old: Any, new: Any) -> str:

@@ -9,9 +9,8 @@ import numpy as np
 from tensorprep.errors import UsageError
 from tensorprep.flows.explain.causes import step_change
 from tensorprep.storage.format.records import RunRecord
-from tensorprep.storage.format.version import SPLITS, Rows
+from tensorprep.storage.format.table import SPLITS, Table
 from tensorprep.storage.store import Store
-from tensorprep.tasks.steps.node import Node
 
 
 def diff(store: Store, name: str, old: str | None, new: str | None) -> dict[str, Any]:
@@ -75,7 +74,7 @@ class _Pairs:
         return pairs
 
 
-def _label_names(rows: Rows) -> list[Any]:
+def _label_names(rows: Table) -> list[Any]:
     """By name, so that a shift of the class numbers relabels nothing."""
     if not rows.classes:
         return list(np.where(np.isnan(rows.labels), None, rows.labels).tolist())  # type: ignore[call-overload]
@@ -90,7 +89,7 @@ def _step_changes(before: RunRecord, after: RunRecord, store: Store) -> dict[str
     changes = dict.fromkeys((name for name in old if name not in new), "removed")
     for name, column in new.items():
         if name not in old or old[name].key != column.key:
-            changes[name] = step_change(Node.from_record(name, after.steps), before.steps)
+            changes[name] = step_change(name, after.steps, before.steps)
         elif settings := [
             s for s in ("epochs", "kept") if getattr(old[name], s) != getattr(column, s)
         ]:

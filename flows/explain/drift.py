@@ -7,16 +7,20 @@ from typing import Any
 import numpy as np
 
 from tensorprep.errors import counted, some
+from tensorprep.flows.plan.planner import Plan
 from tensorprep.flows.spec.job import IN_CODE, Job
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.format.records import RunRecord
-from tensorprep.storage.format.version import SPLITS, Rows, Version
+from tensorprep.storage.format.table import SPLITS, Table
+from tensorprep.storage.format.version import Version
 from tensorprep.storage.keys import Positions, find, firsts
+from tensorprep.tasks.sources.base.scan import Scan
 
 _USUAL_LOSS = 0.1
 
 
-def drift(job: Job, version: Version) -> Iterator[str]:
+def drift(plan: Plan) -> Iterator[str]:
+    job, version, scan = plan.job, plan.version, plan.graph.scan
     if not job.previous or job.previous.version == version.id:
         return
     if maker := _other_maker(job, job.previous):
@@ -24,18 +28,18 @@ def drift(job: Job, version: Version) -> Iterator[str]:
             f"The name '{job.name}' changes hands: {maker} made its latest version so far, and "
             "those settings no longer apply. To keep both, run that again, and this with --name."
         )
-    if loss := _loss(job, version, _USUAL_LOSS):
+    if loss := _loss(plan, _USUAL_LOSS):
         remedy = "If the source is not whole, mend it and run again."
         limit = " `max_removed` makes such a run fail." * (job.pipeline.max_removed is None)
         yield f"{loss} {remedy}{limit}"
     if job.previous_version:
-        yield from _read_otherwise(job, job.previous.summary, job.previous_version, version)
-        yield from _changed_rows(job, job.previous_version.rows, version.rows)
+        yield from _read_otherwise(scan, job.previous.summary, job.previous_version, version)
+        yield from _changed_rows(scan, job.previous_version.rows, version.rows)
 
 
-def too_many_removed(job: Job, version: Version) -> str | None:
-    limit = job.pipeline.max_removed
-    if limit is None or not (loss := _loss(job, version, limit)):
+def too_many_removed(plan: Plan) -> str | None:
+    limit = plan.job.pipeline.max_removed
+    if limit is None or not (loss := _loss(plan, limit)):
         return None
     return (
         f'{loss} That is over `max_removed: {limit:g}`, so "latest" stays. Mend the source, or '
@@ -43,13 +47,14 @@ def too_many_removed(job: Job, version: Version) -> str | None:
     )
 
 
-def _loss(job: Job, version: Version, allowed: float) -> str | None:
+def _loss(plan: Plan, allowed: float) -> str | None:
+    job, version = plan.job, plan.version
     if not job.previous or job.previous.version == version.id:
         return None
     before, example = job.previous.summary["rows"], ""
     # Where a row has no name, an edit cannot be told from a removal.
     gone = before - len(version.rows)
-    are_named = not (job.scan().ids_are_positions or job.previous.ids_are_positions)
+    are_named = not (plan.graph.scan.ids_are_positions or job.previous.ids_are_positions)
     if job.previous_version and are_named:
         old = job.previous_version.rows
         changed = np.flatnonzero(find(old.keys, version.rows.keys) < 0).tolist()
@@ -73,20 +78,22 @@ def _other_maker(job: Job, previous: RunRecord) -> str | None:
     if file not in (None, job.maker) and (os.path.exists(file) or job.maker in (None, IN_CODE)):
         return str(file)
     source = previous.source
-    is_other = job.maker in (None, IN_CODE) and source != job.origin
+    is_other = job.maker in (None, IN_CODE) and source != job.source.place
     return source if is_other and (is_url(source) or os.path.exists(source)) else None
 
 
-def _read_otherwise(job: Job, summary: dict[str, Any], old: Version, new: Version) -> Iterator[str]:
+def _read_otherwise(
+    scan: Scan, summary: dict[str, Any], old: Version, new: Version
+) -> Iterator[str]:
     """After an upgrade. What this release does differently, it says in a note or a warning."""
     if "reading" in summary:
         return
-    said, scan = {*summary["notes"], *summary["warnings"]}, job.scan()
+    said = {*summary["notes"], *summary["warnings"]}
     news = [line for line in [*scan.notes, *scan.warnings] if line not in said]
     if mended := sorted({row["id"] for row in summary["rejected"]}.intersection(new.rows.ids)):
         news.append(f"Rows that were rejected can be read: {some(mended)}.")
-    elif _holds_all(new.rows, old.rows) and scan.modality != "arrays":
-        return
+    elif _holds_all(new.rows, old.rows) and "layout" not in scan.schema:
+        return  # an array's layout may have changed without any row's key
     if not news and scan.splits is not None:
         news = [f"Splits come from {scan.splits_from}."]
     if news:
@@ -96,7 +103,7 @@ def _read_otherwise(job: Job, summary: dict[str, Any], old: Version, new: Versio
         )
 
 
-def _holds_all(new: Rows, old: Rows) -> bool:
+def _holds_all(new: Table, old: Table) -> bool:
     """Each with its content, its split and its kind of label."""
     at = find(old.keys, new.keys)
     is_alike = old.labels.shape[1:] == new.labels.shape[1:] and set(old.classes) <= set(new.classes)
@@ -104,7 +111,7 @@ def _holds_all(new: Rows, old: Rows) -> bool:
     return is_alike and bool(old.classes) == bool(new.classes) and not moved
 
 
-def _changed_rows(job: Job, old: Rows, new: Rows) -> Iterator[str]:
+def _changed_rows(scan: Scan, old: Table, new: Table) -> Iterator[str]:
     numbers = {name: number for number, name in enumerate(new.classes)}
     shifts = [
         f"{name} {number} -> {numbers[name]}"
@@ -116,7 +123,7 @@ def _changed_rows(job: Job, old: Rows, new: Rows) -> Iterator[str]:
             f"Class numbers have shifted since the previous version: {some(shifts)}. "
             "Pin them with the source's `classes:`."
         )
-    scan, by_content = job.scan(), find(new.keys, old.keys)
+    by_content = find(new.keys, old.keys)
     before = _earlier_positions(old, new, by_content, by_id=not scan.ids_are_positions)
     is_split_by_content = scan.splits is None and scan.groups is None
     is_rewritten = 2 * (by_content >= 0).sum() < min(len(old), len(new))
@@ -135,7 +142,7 @@ def _changed_rows(job: Job, old: Rows, new: Rows) -> Iterator[str]:
         )
 
 
-def _earlier_positions(old: Rows, new: Rows, by_content: Positions, *, by_id: bool) -> Positions:
+def _earlier_positions(old: Table, new: Table, by_content: Positions, *, by_id: bool) -> Positions:
     """Where each row stood before, or -1: by its id, else by its content if that is unique."""
     before = np.full(len(new), -1)
     if by_id:

@@ -40,11 +40,15 @@ def describe(store: Store, name: str, wanted: str | None) -> dict[str, Any]:
     run = store.find_run(name, wanted)
     version = store.version(run.version)
     columns = _columns(store, version)
-    steps = {}
+    steps: dict[str, dict[str, Any]] = {}
     for step, record in run.steps.items():
-        info, card = version.columns[step], record["extras"].get("card", {})
-        steps[step] = {part: record[part] for part in ("kind", "input", "key", "params")}
-        steps[step] |= {"model": card.get("name"), "revision": card.get("commit")}
+        info, card = version.columns[step], record.model
+        steps[step] = {"kind": record.kind, "input": record.input, "key": record.key}
+        steps[step] |= {
+            "params": record.settings,
+            "model": card.get("name"),
+            "revision": card.get("commit"),
+        }
         steps[step] |= {"kept": info.kept, "epochs": info.epochs} | columns[step]
     return (
         {"name": name, "version": run.version, "source": run.source}
@@ -82,10 +86,10 @@ def _columns(store: Store, version: Version) -> dict[str, dict[str, Any]]:
             entries = [located.entries[at] for at in np.unique(located.files).tolist() if at >= 0]
             column["form"] = artifact.form(entries[0].layout or {}) if entries else None
         elif entries and version.columns[need.column].fitted:
-            params = artifact.read(store.catalog.folder / entries[0].name)
-            facts, arrays = params.metadata, params.arrays
-            column["fitted"] = {n: facts[n] for n in ("rows", "features") if n in facts}
-            for name in ("mean", "std") if need.kind == "normalise" else ():
+            state = artifact.read(store.catalog.folder / entries[0].name)
+            known, arrays = state.metadata, state.arrays
+            column["fitted"] = {n: known[n] for n in ("rows", "features") if n in known}
+            for name in ("mean", "std") if "data.mean" in arrays else ():
                 column["fitted"][name] = arrays[f"data.{name}"].ravel().tolist()
         column["files"] += len(entries)
         column["bytes"] += sum(entry.size for entry in entries)

@@ -1,18 +1,17 @@
 """Progress on stderr: bars on a terminal, and plain lines elsewhere."""
 
 import time
+from collections.abc import Callable
 
 import rich.progress
 from rich.console import Console
-
-from tensorprep.tasks.ledger import Ledger
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    def __init__(self, ledger: Ledger, console: Console) -> None:
-        self._ledger, self._console = ledger, console
+    def __init__(self, rows_done: Callable[[str], int], console: Console) -> None:
+        self._rows_done, self._console = rows_done, console
         self._totals: dict[str, int] = {}
         self._bars: rich.progress.Progress | None = None
         self._started = self._last_line = time.monotonic()
@@ -22,7 +21,7 @@ class Progress:
             self._started = self._last_line = time.monotonic()
         for step, rows in remaining.items():
             if rows:
-                self._totals[step] = self._ledger.progress[step] + rows
+                self._totals[step] = self._rows_done(step) + rows
         if self._console.is_terminal and self._bars is None:
             self._bars = rich.progress.Progress(
                 rich.progress.TextColumn("{task.description}", markup=False),
@@ -67,7 +66,7 @@ class Progress:
         self._console.print("; ".join(self.lines()), markup=False, soft_wrap=True)
 
     def _done(self, step: str) -> int:
-        return min(self._ledger.progress[step], self._totals[step])
+        return min(self._rows_done(step), self._totals[step])
 
     def _status(self, step: str) -> str:
         done, total = self._done(step), self._totals[step]

@@ -5,30 +5,31 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorprep.errors import counted, some
-from tensorprep.storage.format.version import SPLITS, VAL, Rows
+from tensorprep.storage.format.table import SPLITS, VAL, Table
+from tensorprep.tasks.form import TEXT, Form
+from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.remarks import UNRELATED
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.base.walk import suffix_of
-from tensorprep.tasks.steps.forms import loaded_form
 
-_KINDS = {"table": "a table of features", "text": "texts"}
 _KINDS_SHOWN = 6
 
 
 def reading(
-    scan: Scan, rows: Rows, split: SplitSpec | None, form: tuple[str, list[int]] | None = None
+    scan: Scan, codec: Codec, rows: Table, split: SplitSpec | None, form: Form
 ) -> list[str]:
-    """`form` is the dtype and shape of a loaded row, where the steps are known."""
+    """`form` is that of a loaded row."""
     labels = f"Labels come from {scan.labels_from}." if scan.labels_from else ""
     if not rows.classes and (rows.labels == -1).all():
         labels = "There are no labels."
-    kind = _KINDS.get(scan.modality, scan.modality)
-    lines = [" ".join(filter(None, [f"Read as {kind}.", labels, _splits(scan, split)]))]
+    lines = [
+        " ".join(filter(None, [f"Read as {codec.description}.", labels, _splits(scan, split)]))
+    ]
     if rows.classes:
         lines.append(f"Classes: {some(rows.classes, 8)}.")
     if len(rows):
-        lines.append(_first_row(rows, *(form or loaded_form(scan))))
+        lines.append(_first_row(rows, form))
     if passed := list(_passed_over(scan)):
         lines.append(f"Passed over: {some(passed, _KINDS_SHOWN)}.")
     return lines
@@ -45,9 +46,9 @@ def _splits(scan: Scan, split: SplitSpec | None) -> str:
     return f"{own}; `split: {{val_from_train: 0.1}}` would add val."
 
 
-def _first_row(rows: Rows, dtype: str, shape: list[int]) -> str:
-    sides = ", ".join(map(str, shape)).replace(", 0, 0", ", H, W")
-    form = "a text" if dtype == "text" else f"{dtype}[{sides}]"
+def _first_row(rows: Table, loaded: Form) -> str:
+    sides = ", ".join(map(str, loaded.shape or ())).replace(", 0, 0", ", H, W")
+    form = "a text" if loaded.dtype == TEXT else f"{loaded.dtype}[{sides}]"
     label = rows.labels[0]
     if not rows.classes:
         told = f"{label:g}" if label.ndim == 0 else f"{label.dtype}{list(label.shape)}"

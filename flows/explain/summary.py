@@ -8,45 +8,44 @@ from tensorprep.flows.explain.reading import reading
 from tensorprep.flows.explain.warnings import reason_to_fail, warnings_of
 from tensorprep.flows.plan.planner import Plan
 from tensorprep.flows.plan.space import bytes_free, bytes_needed, lack_of_room
-from tensorprep.flows.spec.job import Job
-from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.keys import Keys, find, firsts
+from tensorprep.tasks.core.result import Result
 
 Summary: TypeAlias = dict[str, Any]
 
 
-def plan_summary(job: Job, plan: Plan) -> Summary:
+def plan_summary(plan: Plan) -> Summary:
     computed = {name: step.missing.keys() for name, step in plan.steps.items()}
-    summary = _summary(job, plan, computed)
-    if plan.may_reject:
+    summary = _summary(plan, computed)
+    if not all(step.is_done for step in plan.selections):
         summary["version"] = None
-    summary["disk"] = {"needed": bytes_needed(job, plan), "free": bytes_free(job)}
-    if problem := reason_to_fail(job, plan) or lack_of_room(job, plan):
+    summary["disk"] = {"needed": bytes_needed(plan), "free": bytes_free(plan.job)}
+    if problem := reason_to_fail(plan) or lack_of_room(plan):
         summary["warnings"].append(f"The run would fail: {problem}")
     return summary
 
 
-def run_record(job: Job, plan: Plan, flow_run_id: str | None = None) -> RunRecord:
+def run_summary(
+    plan: Plan, result: Result, spot_checked: dict[str, int], flow_run_id: str | None
+) -> Summary:
     """Of a run that has done all that `plan` needs."""
     computed = {}
     for name, step in plan.steps.items():
-        keys = job.ledger.computed(name)
+        keys = result.computed(name)
         is_all = keys.tobytes() == step.keys.tobytes()  # a first run, which needs no join
         computed[name] = keys[firsts(keys) & (is_all or find(keys, step.keys) >= 0)]
-    summary = _summary(job, plan, computed)
+    summary = _summary(plan, computed)
     summary["flow_run_id"] = flow_run_id
     for name, step_summary in summary["steps"].items():
-        step_summary["seconds"] = round(job.ledger.seconds[name], 2)
-        step_summary["spot_checked"] = job.spot_checked.get(name, 0)
-    notices = job.ledger.notices.items()
-    summary["warnings"] += [remark.format(counted(rows, "row")) for remark, rows in notices if rows]
-    steps = {name: step.node.to_record() for name, step in plan.steps.items()}
-    parts = steps, plan.loaders, summary, job.scan().ids_are_positions
-    return RunRecord(job.run_id, plan.version.id, job.origin, *parts)
+        step_summary["seconds"] = round(result.seconds[name], 2)
+        step_summary["spot_checked"] = spot_checked.get(name, 0)
+    notices = result.notices.items()
+    summary["warnings"] += [text.format(counted(rows, "row")) for text, rows in notices if rows]
+    return summary
 
 
-def _summary(job: Job, plan: Plan, computed: dict[str, Keys]) -> Summary:
-    rows, scan, load = plan.version.rows, job.scan(), plan.loads[0].extras
+def _summary(plan: Plan, computed: dict[str, Keys]) -> Summary:
+    job, graph, rows, scan = plan.job, plan.graph, plan.version.rows, plan.graph.scan
     return {
         "name": job.name,
         "version": plan.version.id,
@@ -59,13 +58,13 @@ def _summary(job: Job, plan: Plan, computed: dict[str, Keys]) -> Summary:
             name: {
                 "computed": len(computed[name]),
                 "reused": step.distinct - len(computed[name]),
-                "reason": cause(job, step, computed[name]),
+                "reason": cause(plan, step, computed[name]),
             }
             for name, step in plan.steps.items()
         },
         "rejected": [{"id": name, "reason": reason} for name, reason in plan.rejected],
         "ignored": sum(map(len, scan.passed_over.values())),
-        "reading": reading(scan, rows, job.pipeline.split, (load["dtype"], load["shape"])),
-        "warnings": warnings_of(job, plan),
+        "reading": reading(scan, graph.codec, rows, job.pipeline.split, graph.nodes[0].step.form),
+        "warnings": warnings_of(plan),
         "notes": list(scan.notes),
     }

@@ -8,20 +8,19 @@ from tensorprep.errors import counted, nearly_the_same, some
 from tensorprep.flows.explain.drift import drift, too_many_removed
 from tensorprep.flows.plan.planner import Plan
 from tensorprep.flows.spec.job import Job
-from tensorprep.storage.format.version import SPLITS, TRAIN, VAL, Rows
+from tensorprep.storage.format.table import SPLITS, TRAIN, VAL, Table
 from tensorprep.storage.keys import find, firsts
-from tensorprep.tasks.sources.base.scan import split_anew
-from tensorprep.tasks.sources.base.spec import SourceSpec, SplitSpec
-from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
-from tensorprep.tasks.steps.node import Node
+from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.sources.base.scan import Scan, split_anew
+from tensorprep.tasks.sources.base.spec import SplitSpec
 
 
-def reason_to_fail(job: Job, plan: Plan) -> str | None:
-    return _too_many_rejected(job, plan) or too_many_removed(job, plan.version)
+def reason_to_fail(plan: Plan) -> str | None:
+    return _too_many_rejected(plan) or too_many_removed(plan)
 
 
-def _too_many_rejected(job: Job, plan: Plan) -> str | None:
-    rejected, limit = len(plan.rejected), job.pipeline.max_rejected
+def _too_many_rejected(plan: Plan) -> str | None:
+    rejected, limit = len(plan.rejected), plan.job.pipeline.max_rejected
     total = rejected + len(plan.accepted)
     if limit is None:
         limit = 0.1 if rejected > 10 else 0.5
@@ -32,11 +31,11 @@ def _too_many_rejected(job: Job, plan: Plan) -> str | None:
     return f"{rejected:,} of {counted(total, 'row')} are rejected. {remedy}:{examples}"
 
 
-def warnings_of(job: Job, plan: Plan) -> list[str]:
-    rows = plan.version.rows
-    warnings = [*job.warnings, *job.scan().warnings, *_splits(job, rows), *_classes(job, rows)]
+def warnings_of(plan: Plan) -> list[str]:
+    job, scan, rows = plan.job, plan.graph.scan, plan.version.rows
+    warnings = [*scan.warnings, *_splits(job, scan, rows), *_classes(job, rows)]
     warnings += [warning for step in plan.steps.values() for warning in _step(job, step.node)]
-    return [*warnings, *_non_finite(plan), *drift(job, plan.version)]
+    return [*warnings, *_non_finite(plan), *drift(plan)]
 
 
 def _non_finite(plan: Plan) -> Iterator[str]:
@@ -44,11 +43,11 @@ def _non_finite(plan: Plan) -> Iterator[str]:
     shares: dict[str, float] = {}
     for name, step in plan.steps.items():
         node, bad = step.node, np.flatnonzero(step.non_finite)
-        above = shares[node.parent.name] if node.parent else 0
-        is_cells = not node.parent and node.extras["modality"] == "table"
+        above = shares[node.input.name] if node.input else 0
+        is_cells = node.step.form.columns is not None
         own = 0 if is_cells else len(bad) / max(len(step.keys), 1)
         shares[name] = own if node.stores_rows else above
-        if node.parent and own > above:
+        if node.input and own > above:
             yield (
                 f"The step '{name}' gives NaN or infinity in {len(bad):,} of "
                 f"{counted(len(step.keys), 'row')}, such as {step.everything[bad[:1]].ids()[0]}."
@@ -56,22 +55,22 @@ def _non_finite(plan: Plan) -> Iterator[str]:
 
 
 def _step(job: Job, node: Node) -> Iterator[str]:
-    if node.code and (files := node.code.undeclared_files()):
+    if node.step.own_code and (files := node.step.own_code.undeclared_files()):
         yield (
             f"The step '{node.name}' names {some(files)}, where a change would go unnoticed. "
             "List what it reads in `files:`; if it reads none of them, give it a `version:`."
         )
     old = job.previous.steps.get(node.name) if job.previous and not job.options.refit else None
-    is_frozen = node.kind == "normalise" and node.fit and node.extras["freeze"]
-    if is_frozen and old and old["extras"].get("freeze") and old["key"] != node.key:
+    is_frozen = node.fit and node.needs.frozen and not node.needs.model
+    if is_frozen and old and old.is_frozen and old.key != node.key:
         yield (
             f"The step '{node.name}' has another fit than before, since its input or settings "
             "have changed. Undo that to get the frozen one back."
         )
 
 
-def _splits(job: Job, rows: Rows) -> Iterator[str]:
-    own, wanted = job.scan().splits, job.pipeline.split or SplitSpec()
+def _splits(job: Job, scan: Scan, rows: Table) -> Iterator[str]:
+    own, wanted = scan.splits, job.pipeline.split or SplitSpec()
     shares = [split for split in SPLITS if own is None and getattr(wanted, split)]
     shares += ["val"] * bool(wanted.val_from_train)
     if empty := [split for split in shares if split not in rows.split_counts()]:
@@ -80,7 +79,7 @@ def _splits(job: Job, rows: Rows) -> Iterator[str]:
         if VAL in own or not wanted.val_from_train:
             remedy = "" if VAL in own else " Its `val_from_train` adds a val split."
             yield f"The source has its own splits, so `split:` is not used.{remedy}"
-    elif own is None and not job.pipeline.split and _is_held_out(job.source):
+    elif own is None and not job.pipeline.split and job.source.is_held_out_folder:
         yield split_anew(job.source.path.name)
     if not firsts(rows.keys).all():
         first = find(rows.keys, rows.keys)
@@ -92,14 +91,7 @@ def _splits(job: Job, rows: Rows) -> Iterator[str]:
             )
 
 
-def _is_held_out(source: SourceSpec) -> bool:
-    """A folder such as test/. The readers of files tell of theirs."""
-    name = source.path.name
-    is_folder = source.data is None and not source.url and source.path.is_dir()
-    return is_folder and bool(split_in_name(name)) and len(other_words(name)) < 2
-
-
-def _classes(job: Job, rows: Rows) -> Iterator[str]:
+def _classes(job: Job, rows: Table) -> Iterator[str]:
     classes = rows.classes
     are_numbers = all(name.isdecimal() and len(name) < 20 for name in classes)
     if job.source.classes is None and are_numbers and classes != sorted(classes, key=int):

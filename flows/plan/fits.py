@@ -2,47 +2,45 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from tensorprep.errors import DamageError, UsageError
-from tensorprep.flows.plan.graph import FITTED
+from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.spec.job import Job
-from tensorprep.storage.format.version import NO_EPOCH, TRAIN, Rows
+from tensorprep.storage.format.records import StepRecord
+from tensorprep.storage.format.table import NO_EPOCH, TRAIN, Table
 from tensorprep.storage.keys import Positions, digest, key_order
 from tensorprep.storage.upkeep.frozen import frozen_fits
-from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.work import Work
-
-_CALIBRATION_ROWS = 64
+from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.task import Rows
 
 
-def with_fits(job: Job, nodes: list[Node], source: Rows, accepted: Positions) -> list[Node]:
+def with_fits(graph: Graph, accepted: Positions) -> list[Node]:
     fitted: dict[str, Node] = {}
-    for node in nodes:
-        node = replace(node, parent=fitted[node.parent.name] if node.parent else None)
-        if node.params.get("stats") == FITTED or node.params.get("precision") == "int8":
-            node = _fitted(job, node, training_work(node, source, accepted))
+    for node in graph.nodes:
+        node = replace(node, input=fitted[node.input.name] if node.input else None)
+        if node.needs.fit:
+            node = _fitted(graph.job, node, training_rows(node, graph.table, accepted))
         fitted[node.name] = node
     return list(fitted.values())
 
 
-def training_work(node: Node, source: Rows, accepted: Positions) -> Work:
+def training_rows(node: Node, table: Table, accepted: Positions) -> Rows:
     """In the order of their keys, so that the order of files or lines changes nothing."""
-    rows = accepted[source.splits[accepted] == TRAIN]
-    work = Work(node, source, rows, np.full(len(rows), 0 if node.epochs else NO_EPOCH))
-    return work[key_order(work.keys())[: _CALIBRATION_ROWS if node.kind == "embed" else None]]
+    positions = accepted[table.splits[accepted] == TRAIN]
+    rows = Rows(node, table, positions, np.full(len(positions), 0 if node.epochs else NO_EPOCH))
+    return rows[key_order(rows.keys())[: node.needs.fit_rows]]
 
 
-def _fitted(job: Job, node: Node, training: Work) -> Node:
+def _fitted(job: Job, node: Node, training: Rows) -> Node:
     fresh = replace(node, fit=digest("training rows", training.keys()))
     frozen = _frozen(job, node)
     if frozen and frozen.key != fresh.key:
-        if not job.store.catalog.sound(node.kind, frozen.key, "params"):
+        if not job.store.catalog.has_state(*frozen.address):
             raise DamageError(
                 f"The frozen statistics of '{node.name}' are damaged or missing: "
-                f"{job.store.catalog.path(node.kind, frozen.key)}. "
+                f"{job.store.catalog.path(*frozen.address)}. "
                 "Restore that file, or use --refit."
             )
         return frozen
@@ -56,7 +54,7 @@ def _fitted(job: Job, node: Node, training: Work) -> Node:
 
 def _frozen(job: Job, node: Node) -> Node | None:
     """The previous run's fit of this very step, or else the last one that was frozen."""
-    if not node.extras["freeze"] or job.options.refit or not job.previous:
+    if not node.needs.frozen or job.options.refit or not job.previous:
         return None
     if found := _fit_among(node, job.previous.steps.values()):
         return found
@@ -65,7 +63,7 @@ def _frozen(job: Job, node: Node) -> Node | None:
     return _fit_among(node, (fit.step for fit in earlier))
 
 
-def _fit_among(node: Node, steps: Iterable[dict[str, Any]]) -> Node | None:
+def _fit_among(node: Node, steps: Iterable[StepRecord]) -> Node | None:
     """By key, since the step may have had another name."""
-    candidates = ((replace(node, fit=step["fit"]), step["key"]) for step in steps if step["fit"])
+    candidates = ((replace(node, fit=step.fit), step.key) for step in steps if step.fit)
     return next((candidate for candidate, key in candidates if candidate.key == key), None)

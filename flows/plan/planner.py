@@ -1,35 +1,32 @@
-"""Work out what a run has to compute. Imports neither torch nor Prefect."""
+"""Rows out what a run has to compute."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.errors import UsageError, suggest
 from tensorprep.flows.plan.fits import with_fits
-from tensorprep.flows.plan.graph import build_graph
+from tensorprep.flows.plan.graph import Graph
+from tensorprep.flows.plan.rejections import Rejected, rejections
 from tensorprep.flows.spec.job import Job
-from tensorprep.storage.format.version import TRAIN, Rows, Version
+from tensorprep.storage.format.table import TRAIN
+from tensorprep.storage.format.version import Version
 from tensorprep.storage.keys import Keys, Positions, as_keys, find, firsts
-from tensorprep.tasks.machine import usable_cores
+from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.task import Rows
 from tensorprep.tasks.sources.base.remarks import Rejection
-from tensorprep.tasks.sources.base.spec import SplitSpec
-from tensorprep.tasks.sources.base.splitting import arrange
-from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.work import Context, Work
-
-if TYPE_CHECKING:
-    import torch
 
 
-@dataclass
+@dataclass(frozen=True)
 class StepPlan:
-    everything: Work  # each row that the column holds
+    everything: Rows  # each row that the column holds
     keys: Keys
     distinct: int
     needed: NDArray[np.bool_]
-    lacks_params: bool
+    lacks_state: bool
     non_finite: NDArray[np.bool_]  # of the stored rows
 
     @property
@@ -37,103 +34,110 @@ class StepPlan:
         return self.everything.node
 
     @property
-    def missing(self) -> Work:
+    def missing(self) -> Rows:
         """One of each distinct row that has to be computed."""
         return self.everything[self.needed][firsts(self.keys[self.needed])]
 
     @property
+    def lacks_fit(self) -> bool:
+        return self.lacks_state and self.node.fit is not None
+
+    @property
     def is_done(self) -> bool:
-        return not self.lacks_params and not self.needed.any()
+        return not self.lacks_state and not self.needed.any()
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    source: Rows  # all that the scan found
-    accepted: Positions
+    graph: Graph
+    accepted: Positions  # in the graph's table
     rejected: list[Rejection]
     version: Version
     steps: dict[str, StepPlan]
     loaders: dict[str, Any]
 
     @property
+    def job(self) -> Job:
+        return self.graph.job
+
+    @property
     def is_done(self) -> bool:
         return all(step.is_done for step in self.steps.values())
 
     @property
-    def loads(self) -> list[Node]:
-        return [step.node for step in self.steps.values() if not step.node.parent]
+    def selections(self) -> list[StepPlan]:
+        """The steps that may reject rows, which changes the version and the fits."""
+        return [step for step in self.steps.values() if step.node.step.rows == "select"]
 
-    @property
-    def may_reject(self) -> bool:
-        """Whether rows are still to be loaded, which may change the version and the fits."""
-        return not all(self.steps[node.name].is_done for node in self.loads)
+    def stage(self) -> list[StepPlan]:
+        """The steps that can run now: all but those that wait for a fit whose rows may change."""
+
+        def must_wait(step: StepPlan) -> bool:
+            above = [self.steps[node.name] for node in step.node.lineage()][1:]
+            return any(map(must_wait, above[:1])) or (
+                step.lacks_fit
+                and any(
+                    other.lacks_state or (other.node.stores_rows and not other.is_done)
+                    for other in above + self.selections
+                )
+            )
+
+        return [step for step in self.steps.values() if not must_wait(step)]
 
 
-def make_plan(job: Job) -> Plan:
-    scan = job.scan()
-    nodes = job.graph = job.graph or build_graph(job)
-    source = arrange(scan, job.source.classes, job.pipeline.split or SplitSpec())
-    reasons = {
-        key: reason
-        for node in nodes
-        if not node.parent
-        for key, reason in job.ledger.rejected(node.key).items()
-    }
-    is_rejected = find(source.keys, as_keys(reasons)) >= 0
+def make_plan(
+    graph: Graph, recent: Rejected | None = None, claim: Callable[[list[str]], None] | None = None
+) -> Plan:
+    """Changes nothing. A run may `claim` the keys from gc before the store is searched for them."""
+    job, table, nodes = graph.job, graph.table, graph.nodes
+    reasons: dict[bytes, str] = {}
+    for node in (node for node in nodes if node.step.rows == "select"):
+        reasons |= rejections(job.store.index, node.key, recent or {})
+    is_rejected = find(table.keys, as_keys(reasons)) >= 0
     rejected = [
-        (source.ids[row], reasons[source.keys[row].tobytes()])
-        for row in np.flatnonzero(is_rejected)
+        (table.ids[at], reasons[table.keys[at].tobytes()]) for at in np.flatnonzero(is_rejected)
     ]
-    accepted = np.flatnonzero(~is_rejected)
-    rows = source.take(accepted) if rejected else source
-    if len(rows):
-        nodes = with_fits(job, nodes, source, accepted)
-    version = Version(rows, {node.name: node.column() for node in nodes})
-    if job.lease:
-        job.lease.hold([version.id, *(node.key for node in nodes)])
-    steps = {node.name: _plan_step(job, node, source, accepted, version) for node in nodes}
-    _pass_needs_on(steps)
+    if len(accepted := np.flatnonzero(~is_rejected)):
+        nodes = with_fits(graph, accepted)
+    version = Version(
+        table.take(accepted) if rejected else table, {n.name: n.column() for n in nodes}
+    )
+    if claim:
+        claim([version.id, *(node.key for node in nodes)])
+    steps = _passed_on({node.name: _plan_step(graph, node, accepted, version) for node in nodes})
     loaders = _loader_settings(job, version)
-    return Plan(source, accepted, sorted(scan.rejected + rejected), version, steps, loaders)
+    return Plan(graph, accepted, sorted(graph.scan.rejected + rejected), version, steps, loaders)
 
 
-def context_of(
-    job: Job, plan: Plan, device: "torch.device", flow_run_id: str | None = None
-) -> Context:
-    workers = job.options.workers or usable_cores()
-    return Context(job.store, job.scan(), job.ledger, plan.loads, device, workers, flow_run_id)
-
-
-def _plan_step(
-    job: Job, node: Node, source: Rows, accepted: Positions, version: Version
-) -> StepPlan:
-    catalog = job.store.catalog
-    rows, epochs = version.rows.copies(node.epochs)
+def _plan_step(graph: Graph, node: Node, accepted: Positions, version: Version) -> StepPlan:
+    catalog = graph.job.store.catalog
+    positions, epochs = version.rows.copies(node.epochs)
     keys = version.keys(node.column())
     needed, non_finite = np.zeros((2, len(keys)), bool)
     if node.stores_rows:
-        located = catalog.locate(node.kind, node.key, keys)
+        located = catalog.locate(*node.address, keys)
         needed, non_finite = located.files < 0, catalog.non_finite(located)
-    lacks_params = node.has_params and not catalog.sound(node.kind, node.key, "params")
-    everything = Work(node, source, accepted[rows], epochs)
-    return StepPlan(everything, keys, int(firsts(keys).sum()), needed, lacks_params, non_finite)
+    lacks_state = node.has_state and not catalog.has_state(*node.address)
+    everything = Rows(node, graph.table, accepted[positions], epochs)
+    return StepPlan(everything, keys, int(firsts(keys).sum()), needed, lacks_state, non_finite)
 
 
-def _pass_needs_on(steps: dict[str, StepPlan]) -> None:
+def _passed_on(steps: dict[str, StepPlan]) -> dict[str, StepPlan]:
     """A step that stores no rows computes just those that another step asks of it."""
-    for step in reversed(steps.values()):
-        parent = steps[step.node.parent.name] if step.node.parent else None
-        if parent is None or parent.node.stores_rows:
+    needed = {name: step.needed for name, step in steps.items()}
+    for name, step in reversed(steps.items()):
+        if (above := step.node.input) is None or above.stores_rows:
             continue
-        work, asked = step.everything, step.needed
-        if step.lacks_params and step.node.fit:
-            asked = asked | ((work.source.splits[work.rows] == TRAIN) & (work.epochs <= 0))
-        if parent.node.epochs != step.node.epochs:
-            asked = np.isin(parent.everything.rows, work.rows[asked])
-        parent.needed |= asked
-    for step in steps.values():
-        if step.node.view and step.node.parent:  # it counts the rows that are new to it
-            step.needed = steps[step.node.parent.name].needed | step.lacks_params
+        rows, asked = step.everything, needed[name]
+        if step.lacks_fit:
+            asked = asked | ((rows.table.splits[rows.positions] == TRAIN) & (rows.epochs <= 0))
+        if above.epochs != step.node.epochs:
+            asked = np.isin(steps[above.name].everything.positions, rows.positions[asked])
+        needed[above.name] = needed[above.name] | asked
+    for name, step in steps.items():
+        if step.node.needs.view and step.node.input:  # it counts the rows that are new to it
+            needed[name] = needed[step.node.input.name] | step.lacks_state
+    return {name: replace(step, needed=needed[name]) for name, step in steps.items()}
 
 
 def _loader_settings(job: Job, version: Version) -> dict[str, Any]:

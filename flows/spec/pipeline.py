@@ -2,21 +2,36 @@
 
 import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PrivateAttr, ValidationError, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    SerializeAsAny,
+    ValidationError,
+    field_validator,
+)
 from pydantic_core import ErrorDetails
 
-from tensorprep.errors import UsageError, suggest
+from tensorprep.errors import UsageError
 from tensorprep.flows.spec.runner import checked_runner
+from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.loaders.spec import LoaderSpec
 from tensorprep.tasks.settings import Settings
 from tensorprep.tasks.sources.base.spec import SourceSpec, SplitSpec
-from tensorprep.tasks.steps.spec import BUILT_IN, AnyStep, is_own_code
+from tensorprep.tasks.steps.registry import step_class
 
 MAX_STEPS = 64
 _STEP_NAME = re.compile(r"\w[\w-]{0,63}")
 _RESERVED_NAMES = ("id", "label", "split")  # `data.row()` has these beside the columns
+
+
+def _as_spec(step: Any) -> Any:
+    return step_class(step["use"]).spec.model_validate(step) if isinstance(step, dict) else step
+
+
+AnyStep = Annotated[SerializeAsAny[StepSpec], BeforeValidator(_as_spec)]
 
 
 class Pipeline(Settings):
@@ -88,18 +103,12 @@ def _with_use(name: Any, step: Any) -> Any:
     if not isinstance(step, dict | None):
         raise ValueError(f"the step '{name}' needs a mapping of settings, such as {{}}.")
     step = {"use": name} | (step or {})
-    if not is_own_code(step["use"]) and step["use"] not in BUILT_IN:
-        raise ValueError(
-            f"unknown step '{step['use']}'. {suggest(str(step['use']), BUILT_IN)} "
-            'For your own, write `use: "module:function"`.'
-        )
+    step_class(step["use"])  # an unknown one is reported for `steps` as a whole
     return step
 
 
 def _describe(error: ErrorDetails) -> str:
     path = [str(part) for part in error["loc"]]
-    if path[:1] == ["steps"]:
-        del path[2:3]  # pydantic names the kind of step here
     where = ".".join(part for part in path if part.isidentifier() or _STEP_NAME.fullmatch(part))
     where = where.replace(".constrained-int", "")
     problem = error["msg"].removeprefix("Value error, ")

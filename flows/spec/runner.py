@@ -1,4 +1,4 @@
-"""The `runner:` setting: where a pipeline's shards are computed."""
+"""The `runner:` setting: where a pipeline's tasks run."""
 
 from typing import Any, Self
 

@@ -33,30 +33,31 @@ def run(
     `target` is a data folder, a data file, a pipeline file, a `Pipeline`, or data in memory.
     Progress and the summary go to stderr unless `quiet`.
     """
+    from tensorprep.flows.execute.state import RunState
     from tensorprep.flows.explain.terminal import make_console, print_summary
     from tensorprep.flows.run import run_job
     from tensorprep.flows.spec.job import Job
     from tensorprep.flows.spec.options import Options
 
     options = Options.among(locals())
-    job, console = Job(target, options), make_console(stderr=True, quiet=quiet)
-    record = run_job(job, console)
+    job, console = Job.of(target, options), make_console(stderr=True, quiet=quiet)
+    record = run_job(state := RunState(job), console)
     print_summary(console, record.summary)
 
     from tensorprep.tasks.loaders.data import Run
 
-    return Run(job.store, job.name, record, job.graph or ())
+    return Run(job.store, job.name, record, state.graph.nodes)
 
 
 def plan(target: Target, **options: Any) -> dict[str, Any]:
     """The summary of what `run` would compute with the same arguments, and why."""
     from tensorprep.flows.explain.summary import plan_summary
+    from tensorprep.flows.plan.graph import build_graph
     from tensorprep.flows.plan.planner import make_plan
     from tensorprep.flows.spec.job import Job
     from tensorprep.flows.spec.options import Options
 
-    job = Job(target, Options(**options))
-    return plan_summary(job, make_plan(job))
+    return plan_summary(make_plan(build_graph(Job.of(target, Options(**options)))))
 
 
 def open(

@@ -2,12 +2,35 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from tensorprep.errors import DamageError, explained
 from tensorprep.storage.backend.files import Place, atomic_write, require_whole
 from tensorprep.storage.keys import digest
+
+_STORED_AS = {"settings": "params", "details": "extras", "keyed_by": "mixes"}
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    kind: str
+    input: str | None
+    key: str
+    settings: dict[str, Any]  # all that decides its values
+    details: dict[str, Any]  # the rest, such as the batch size
+    view: bool
+    fit: str | None  # the hash of the training rows that it is fitted on
+    keyed_by: list[str]
+
+    @property
+    def model(self) -> dict[str, Any]:
+        """The card of the model that it runs, if any."""
+        return dict(self.details.get("card", {}))
+
+    @property
+    def is_frozen(self) -> bool:
+        return bool(self.details.get("freeze"))
 
 
 @dataclass(frozen=True)
@@ -15,10 +38,20 @@ class RunRecord:
     id: str  # sorts by the time of the scan
     version: str
     source: str
-    steps: dict[str, Any]
+    steps: dict[str, StepRecord]
     loaders: dict[str, Any]
     summary: dict[str, Any]
     ids_are_positions: bool
+
+    def to_json(self) -> dict[str, Any]:
+        steps = {name: _renamed(vars(step), _STORED_AS) for name, step in self.steps.items()}
+        return vars(self) | {"steps": steps}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        names = {old: new for new, old in _STORED_AS.items()}
+        steps = {n: StepRecord(**_renamed(step, names)) for n, step in stored["steps"].items()}
+        return replace(cls(**stored), steps=steps)
 
 
 @dataclass(frozen=True)
@@ -47,3 +80,7 @@ def read_json(path: Place) -> dict[str, Any] | None:
                 return content
         require_whole(path, text)
     raise DamageError(f"{path} is damaged. Run the pipeline, or set the tag, again.")
+
+
+def _renamed(content: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    return {names.get(name, name): value for name, value in content.items()}

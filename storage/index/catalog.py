@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import starmap
 from typing import Literal, NamedTuple
@@ -9,14 +10,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorprep.errors import DamageError, explained
+from tensorprep.errors import DamageError, TensorprepError, explained
 from tensorprep.storage.backend.files import Place, Stamp, listing, remove, stamp_of, subfolders
 from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath
 from tensorprep.storage.format import artifact
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, Positions, as_keys, find, prefixes
 
-KINDS = ("load", "normalise", "augment", "embed", "custom")
+# Format 1 has these folders. Any other is ours only if its artifacts say so.
+_FOLDERS = ("load", "normalise", "augment", "embed", "custom")
 MISSING = "it is missing"
 _NON_FINITE = "non-finite rows"
 ARTIFACT_NAME = re.compile(r"[0-9a-f]{32}\.pt")
@@ -61,7 +63,7 @@ class Catalog:
         return self.folder / kind / f"{key}.pt"
 
     def kinds(self) -> list[str]:
-        return [name for name in subfolders(self.folder) if name in KINDS]
+        return [name for name in subfolders(self.folder) if self._is_ours(name)]
 
     def entries(self, kind: str, *, recheck: bool = False) -> list[Entry]:
         """Every artifact of a kind of step.
@@ -98,6 +100,9 @@ class Catalog:
         wanted = (step_key, holds, "")
         return [e for e in self.entries(kind) if (e.step_key, e.holds, e.problem) == wanted]
 
+    def has_state(self, kind: str, step_key: str) -> bool:
+        return bool(self.sound(kind, step_key, "params"))
+
     def locate(self, kind: str, step_key: str, wanted: Keys) -> Located:
         return locate(self.sound(kind, step_key, "rows"), wanted)
 
@@ -133,6 +138,16 @@ class Catalog:
                 remove(path)
             for space in (_space(path.parent.name), _NON_FINITE):
                 self._index.forget(space, [entry.name])
+
+    def _is_ours(self, folder: str) -> bool:
+        if folder in _FOLDERS:
+            return True
+        with suppress(TensorprepError):
+            for name in listing(self.folder / folder, ARTIFACT_NAME):
+                with suppress(DamageError, OSError):
+                    found = artifact.read(self.folder / folder / name, keys_only=True)
+                    return bool(found.metadata["step"]["kind"] == folder)
+        return False
 
     def _remember(self, entry: Entry) -> None:
         self._index.put(_space(entry.name.partition("/")[0]), {entry.name: tuple(entry)})

@@ -22,7 +22,7 @@ from tensorprep.storage.format import artifact, ptfile
 from tensorprep.storage.keys import digest
 from tensorprep.storage.tensor_files.plain_values import as_json, decode, encode
 from tensorprep.storage.tensors import dtype_name, to_array
-from tensorprep.storage.writer import common_facts, torch_save
+from tensorprep.storage.writer import common_metadata, torch_save
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
@@ -50,7 +50,7 @@ def save(
     own = as_json(metadata or {})
     if taken := sorted(own.keys() & {"format", "kind", "checksum"}):
         raise UsageError(f"tensorprep sets the metadata '{taken[0]}' itself. Choose another name.")
-    facts = common_facts(stored) | own | {"kind": "tensors"}
+    facts = common_metadata(stored) | own | {"kind": "tensors"}
     facts["checksum"] = _checksum(stored, facts)
     with ExitStack() as stack:
         if isinstance(file, str | os.PathLike):

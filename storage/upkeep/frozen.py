@@ -3,12 +3,12 @@
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorprep.errors import DamageError, explained
 from tensorprep.storage.backend.files import Place, atomic_write, listing
 from tensorprep.storage.format.names import RUN_ID
-from tensorprep.storage.format.records import RunRecord, read_json
+from tensorprep.storage.format.records import RunRecord, StepRecord, read_json
 from tensorprep.storage.keys import digest
 from tensorprep.storage.store import Store
 
@@ -16,13 +16,13 @@ _SET_ASIDE = re.compile(rf"{RUN_ID.pattern}\.frozen\.json")
 
 
 class FrozenFit(NamedTuple):
-    step: dict[str, Any]
+    step: StepRecord
     run_id: str  # the last one that used it
 
     @property
     def lasts(self) -> bool:
         """An int8 calibration holds a whole model, and goes with its versions."""
-        return bool(self.step["kind"] == "normalise")
+        return not self.step.model
 
 
 def frozen_fits(store: Store, name: str, runs: list[RunRecord]) -> list[FrozenFit]:
@@ -32,12 +32,12 @@ def frozen_fits(store: Store, name: str, runs: list[RunRecord]) -> list[FrozenFi
     for path in set_aside_records(store, name).values():
         with suppress(DamageError):
             if content := read_json(path):
-                records.append(RunRecord(**content))
+                records.append(RunRecord.from_json(content))
     for run in sorted(records, key=lambda run: run.id, reverse=True):
         for step in run.steps.values():
             fit = FrozenFit(step, run.id)
-            if step["fit"] and step["extras"].get("freeze") and (fit.lasts or run.id in in_history):
-                unfitted = digest([step["kind"], step["params"], run.steps[step["input"]]["key"]])
+            if step.fit and step.input and step.is_frozen and (fit.lasts or run.id in in_history):
+                unfitted = digest([step.kind, step.settings, run.steps[step.input].key])
                 fits.setdefault(unfitted, fit)
     return list(fits.values())
 

@@ -12,7 +12,7 @@ class Need(NamedTuple):
     column: str
     kind: str
     step_key: str
-    keys: Keys | None  # None for the step's parameters
+    keys: Keys | None  # None for the step's state
 
     def own(self, entries: list[Entry]) -> list[Entry]:
         wanted = self.step_key, "params" if self.keys is None else "rows"

@@ -51,7 +51,7 @@ class Live:
 
     @classmethod
     def of(cls, store: Store, versions: set[str], retention: Retention) -> "Live":
-        live = cls(frozen={fit.step["key"] for fit in retention.frozen})
+        live = cls(frozen={fit.step.key for fit in retention.frozen})
         rows: dict[str, list[Keys]] = defaultdict(list)
         records = [run for runs in retention.records.values() for run in runs]
         for version_id in versions:
@@ -59,7 +59,7 @@ class Live:
                 needs = list(needs_of(store.version(version_id)))
             except DamageError:
                 own = [run for run in records if run.version == version_id]
-                live.whole |= {step["key"] for run in own for step in run.steps.values()}
+                live.whole |= {step.key for run in own for step in run.steps.values()}
                 live.is_known &= bool(own)
                 continue
             for need in needs:

@@ -90,14 +90,14 @@ class OwnCode:
         other._look()
         return other
 
-    def params(self, index: Index) -> dict[str, Any]:
+    def settings(self, index: Index) -> dict[str, Any]:
         """Its part of the step's key."""
-        params: dict[str, Any] = {"code": self.digest}
+        settings: dict[str, Any] = {"code": self.digest}
         if self._version is not None:
-            params["version"] = str(self._version)
+            settings["version"] = str(self._version)
         if self._paths:
-            params["files"] = self._files_digest(index)
-        return params
+            settings["files"] = self._files_digest(index)
+        return settings
 
     def undeclared_files(self) -> list[str]:
         """A few that it names, and so may read. With a version, the user answers for those."""

@@ -12,12 +12,13 @@ from torch import Tensor
 from tensorprep.errors import UsageError, suggest
 from tensorprep.storage.column import Column
 from tensorprep.storage.format.records import RunRecord
-from tensorprep.storage.format.version import SPLITS
+from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.keys import Positions, find
 from tensorprep.storage.leases import OpenVersion
-from tensorprep.storage.reader import read_params
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Values
+from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.loaders.callers import rank_and_ranks
 from tensorprep.tasks.loaders.datamodule import as_datamodule
 from tensorprep.tasks.loaders.dataset import RowDataset
@@ -25,8 +26,8 @@ from tensorprep.tasks.loaders.loader import Loader
 from tensorprep.tasks.loaders.sampler import EpochSampler, RankSampler
 from tensorprep.tasks.sources.base.scan import sample_keys
 from tensorprep.tasks.sources.texts import clean_text
-from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.steps.operations import normalise_params
+from tensorprep.tasks.steps.registry import restored
+from tensorprep.tasks.transform import fitted_state, transform
 
 _TRAINING_ONLY = ("shuffle", "drop_last", "balanced", "transform")
 
@@ -39,7 +40,7 @@ class Data:
         self._store, self._run = store, run
         self._claim = OpenVersion(store.version_path(run.version))
         self._version = store.version(run.version)
-        self._code = {node.name: node.code for node in nodes if node.code}
+        self._code = {node.name: node.step.own_code for node in nodes if node.step.own_code}
         self._opened: dict[str, Column] = {}
         self.classes = list(self._version.rows.classes)
         self.columns = [name for name in run.steps if self._version.columns[name].kept]
@@ -83,21 +84,16 @@ class Data:
 
     def stats(self, column: str = "normalise") -> dict[str, Any]:
         """A normalise step's `mean` and `std`, and for a table the names of its `features`."""
-        node = self._node(column)
-        if node.kind != "normalise":
+        found = self._step(column).statistics(fitted_state(self._store, self._run.steps[column]))
+        if not found:
             raise UsageError(f"'{column}' is not a normalise step, and has no statistics.")
-        params = normalise_params(node, self._store)
-        stats: dict[str, Any] = {name: params[name].flatten() for name in ("mean", "std")}
-        if node.reads_table:
-            stats["features"] = read_params(self._store, node.kind, node.key)[1]["features"]
-        return stats
+        stats = {name: found[name].flatten() for name in ("mean", "std")}
+        return stats | ({"features": found["features"]} if "features" in found else {})
 
     def transform(self, samples: Any, column: str | None = None, *, device: str = "auto") -> Values:
         """Take new raw samples through this version's steps, down to a column."""
-        from tensorprep.tasks.transform import apply_steps
-
-        column = column or self._one_column("transform into")
-        return apply_steps(self._store, self._node(column), self._code, samples, str(device))
+        step = self._step(column or self._one_column("transform into"))
+        return transform(self._store, step, self._run.steps, self._code, samples, str(device))
 
     def dataset(
         self,
@@ -179,10 +175,10 @@ class Data:
             raise UsageError(f"Name one column to {purpose}: {', '.join(column)}.")
         return column
 
-    def _node(self, column: str) -> Node:
+    def _step(self, column: str) -> Step:
         if column not in self._run.steps:
             raise UsageError(f"There is no column '{column}'. {suggest(column, self._run.steps)}")
-        return Node.from_record(column, self._run.steps)
+        return restored(column, self._run.steps)
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -220,8 +216,8 @@ class _Row(Mapping[str, Any]):
         if name not in list(self):
             raise KeyError(f"A row has no '{name}'. {suggest(name, self)}")
         data = self._data
-        facts: dict[str, Any] = {"id": data.ids, "label": data.labels, "split": data.splits}
-        return (facts[name] if name in facts else data[name])[self._position]
+        own: dict[str, Any] = {"id": data.ids, "label": data.labels, "split": data.splits}
+        return (own[name] if name in own else data[name])[self._position]
 
     def __iter__(self) -> Iterator[str]:
         return iter(["id", "label", "split", *self._data.columns])

@@ -102,16 +102,16 @@ class Findings:
     def _vector_columns(self) -> list[str]:
         """The embeddings; without any, the last column of numbers that is not a raw table."""
         data, steps = self.data, self.data._run.steps
-        embeddings = [name for name in data.columns if steps[name]["kind"] == "embed"]
+        embeddings = [name for name in data.columns if steps[name].model]
         usable = [
             name
             for name in data.columns
-            if data[name].dtype is not str and steps[name]["extras"].get("modality") != "table"
+            if data[name].dtype is not str and data._step(name).form.columns is None
         ]
         return embeddings or usable[-1:]
 
     def _vectors(self, name: str) -> Array:
-        column, is_embedding = self.data[name], self.data._run.steps[name]["kind"] == "embed"
+        column, is_embedding = self.data[name], bool(self.data._run.steps[name].model)
 
         def read(rows: Positions) -> Array:
             values = column[rows]

@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 from sklearn.manifold import TSNE
 
 from tensorprep.errors import counted
-from tensorprep.storage.format.version import SPLITS
+from tensorprep.storage.format.table import SPLITS
 from tensorprep.tasks.report.findings import Findings
 from tensorprep.tasks.report.samples import clipped
 from tensorprep.tasks.report.vectors import spread_out
@@ -98,10 +98,10 @@ def _steps(findings: Findings, above: str | None) -> list[dict[str, Any]]:
     run = findings.data._run
     return [
         run.summary["steps"][name]
-        | {"name": name, "model": step["extras"].get("card", {}).get("name", "")}
+        | {"name": name, "model": step.model.get("name", "")}
         | {"below": _steps(findings, name)}
         for name, step in run.steps.items()
-        if step["input"] == above
+        if step.input == above
     ]
 
 

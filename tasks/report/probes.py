@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
 
-from tensorprep.storage.format.version import NO_LABEL, Rows
+from tensorprep.storage.format.table import NO_LABEL, Table
 from tensorprep.storage.keys import Array, Positions, prefixes, scramble
 
 FOLDS = 5
@@ -27,7 +27,7 @@ class Probe:
     guesses: Array  # for every row
 
 
-def probe(vectors: Array, rows: Rows) -> Probe | None:
+def probe(vectors: Array, rows: Table) -> Probe | None:
     """Each row is judged by a model that was fitted without it and its exact copies."""
     labels, is_numeric = rows.labels, rows.labels.dtype.kind == "f"
     if labels.ndim > 1 or not (rows.classes or is_numeric):

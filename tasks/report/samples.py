@@ -21,10 +21,10 @@ class Samples:
 
     def __init__(self, data: Data) -> None:
         self._data, self._column = data, data[data.columns[0]]
-        shape, step = self._column.shape, data._run.steps[self._column.name]
+        shape = self._column.shape
         self.are_texts = self._column.dtype is str
         self.are_pictures = len(shape) == 4 and shape[1] in (1, 3) and min(shape[2:]) >= 4
-        self._columns = step["params"].get("schema", {}).get("columns", [])
+        self._columns = data._step(self._column.name).form.columns
 
     def texts(self, rows: Positions) -> list[str]:
         return list(self._column[rows])

@@ -1,30 +1,13 @@
-"""Tell the kind of a source, and which of its files are of that kind.
+"""Tell the kind of a source, and which of its files are of that kind."""
 
-A kind of source is a module named in KINDS. It has `claims(file)`, the `LIKELY_SUFFIXES` that it
-takes where no kind claims a file, and `scan(source, listing, index)`, which leaves in
-`listing.others` what it has no use for.
-"""
-
-from types import ModuleType
-
-from tensorprep.storage.format.version import SPLITS
-from tensorprep.tasks.sources import custom, texts
-from tensorprep.tasks.sources.arrays import cifar
-from tensorprep.tasks.sources.arrays import reader as array_files
+from tensorprep.storage.format.table import SPLITS
+from tensorprep.tasks.sources import custom
+from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import File, suffix_of
-from tensorprep.tasks.sources.images import reader as images
+from tensorprep.tasks.sources.registry import READERS
 from tensorprep.tasks.sources.remote import starts_like_an_image
-from tensorprep.tasks.sources.tables import reader as tables
 
-# In a mixed folder the kind with the most files wins, and of equals the first.
-KINDS: dict[str, ModuleType] = {
-    "cifar": cifar,
-    "arrays": array_files,
-    "table": tables,
-    "images": images,
-    "text": texts,
-}
 _FILES_SNIFFED = 20
 
 
@@ -39,8 +22,8 @@ def kind_of(source: SourceSpec, files: list[File]) -> str:
     }
     sample = files[:: len(files) // 1000 + 1]
     counts |= {
-        name: sum(map(kind.claims, sample)) * len(files) // max(len(sample), 1)
-        for name, kind in KINDS.items()
+        name: sum(map(reader.claims, sample)) * len(files) // max(len(sample), 1)
+        for name, reader in READERS.items()
         if name not in counts
     }
     kind = max(counts, key=counts.__getitem__)
@@ -49,31 +32,33 @@ def kind_of(source: SourceSpec, files: list[File]) -> str:
     if kind in ("images", "text") and source.describes_a_table():
         # A label column is in a table, such as the labels.csv beside the images.
         is_one_for_each_split = kind == "text" and counts[kind] <= len(SPLITS)
-        return "table" if is_one_for_each_split or any(map(tables.claims, files)) else kind
+        return (
+            "table" if is_one_for_each_split or any(map(READERS["table"].claims, files)) else kind
+        )
     return kind
 
 
-def files_of(kind: ModuleType, files: list[File]) -> list[File]:
+def files_of(reader: Reader, files: list[File]) -> list[File]:
     """Where the settings ask for a kind that knows none of them, those of the commonest suffix."""
-    own = list(filter(kind.claims, files)) or _likely(kind, files)
-    if own or not kind.LIKELY_SUFFIXES:
+    own = list(filter(reader.claims, files)) or _likely(reader, files)
+    if own or not reader.likely_suffixes:
         return own
     return max(_by_suffix(files).values(), key=len, default=[])
 
 
 def _kind_by_content(source: SourceSpec, files: list[File]) -> str:
     """Where no file has a suffix that tells."""
-    likely = [name for name, kind in KINDS.items() if _likely(kind, files)]
+    likely = [name for name, reader in READERS.items() if _likely(reader, files)]
     likely += ["table"] * source.describes_a_table()
     sample = files[:: len(files) // _FILES_SNIFFED + 1] if likely else []
     has_images = any(starts_like_an_image(file.path) for file in sample)
     return likely[0] if likely and not has_images else "images"
 
 
-def _likely(kind: ModuleType, files: list[File]) -> list[File]:
+def _likely(reader: Reader, files: list[File]) -> list[File]:
     """Those with the first of its likely suffixes that any file has."""
     by_suffix = _by_suffix(files)
-    return next((by_suffix[suffix] for suffix in kind.LIKELY_SUFFIXES if suffix in by_suffix), [])
+    return next((by_suffix[suffix] for suffix in reader.likely_suffixes if suffix in by_suffix), [])
 
 
 def _by_suffix(files: list[File]) -> dict[str, list[File]]:

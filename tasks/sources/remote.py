@@ -14,7 +14,7 @@ from tensorprep.storage.keys import content_key, digest
 from tensorprep.storage.store import MARKER
 from tensorprep.tasks.sources.base.remarks import HIDDEN
 from tensorprep.tasks.sources.base.walk import File, Listing, distinct_texts, is_hidden
-from tensorprep.tasks.sources.pictures.traits import ImageFacts
+from tensorprep.tasks.sources.pictures.traits import Examined
 
 
 def list_objects(url: str) -> Listing:
@@ -41,7 +41,7 @@ def list_objects(url: str) -> Listing:
     return listing
 
 
-def examine_images(url: str, files: list[File], index: Index) -> dict[str, ImageFacts]:
+def examine_images(url: str, files: list[File], index: Index) -> dict[str, Examined]:
     """The key and the header of each object that is still there, or None if it is no image."""
     old = index.get("remote image headers", url) or {}
     known = {f.path: old[f.path] for f in files if old.get(f.path, [None])[0] == _identity(f)}

@@ -11,8 +11,9 @@ from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import File, Listing, walk
 from tensorprep.tasks.sources.base.wildcards import ignore_pattern
-from tensorprep.tasks.sources.detection import KINDS, files_of, kind_of
+from tensorprep.tasks.sources.detection import files_of, kind_of
 from tensorprep.tasks.sources.pictures.traits import NOT_COLOURS
+from tensorprep.tasks.sources.registry import READERS
 from tensorprep.tasks.sources.remote import list_objects, mirror
 from tensorprep.tasks.sources.unused import unused_data
 
@@ -37,11 +38,11 @@ def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
     kind = source.type or kind_of(source, listing.files)
     if kind in custom.registered:
         return custom.scan_with(custom.registered[kind][0], source)
-    if kind not in KINDS:
+    if kind not in READERS:
         raise UsageError(
-            f"Unknown source type '{kind}'. {suggest(kind, [*KINDS, *custom.registered])}"
+            f"Unknown source type '{kind}'. {suggest(kind, [*READERS, *custom.registered])}"
         )
-    source.require_only_settings_for(kind)
+    source.require_only_settings_for(kind, READERS[kind].settings)
     scan = _scan_as(kind, source, listing, index)
     if not (source.type or scan.ids) and all(NOT_COLOURS in why for _, why in scan.rejected):
         return scan_source(source.model_copy(update={"type": "arrays"}), index, code_folder)
@@ -59,13 +60,13 @@ def _without_ignored(listing: Listing, source: SourceSpec) -> Listing:
 
 
 def _scan_as(kind: str, source: SourceSpec, listing: Listing, index: Index) -> Scan:
-    everything, module = listing.files, KINDS[kind]
+    everything, reader = listing.files, READERS[kind]
     if source.path.is_dir() and not source.url:
-        listing.files = files_of(module, everything)
+        listing.files = files_of(reader, everything)
         own = {file.id for file in listing.files}
         listing.others = [file for file in everything if file.id not in own]
     can_scan = listing.files or source.inputs or kind == "images"
-    scan: Scan | None = module.scan(source, listing, index) if can_scan else None
+    scan: Scan | None = reader.scan(source, listing, index) if can_scan else None
     if scan is None or not (scan.ids or scan.rejected):
         raise _no_data(source, kind, everything)
     scan.absorb(listing)

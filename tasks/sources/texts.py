@@ -4,8 +4,11 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any, cast
 
 from tensorprep.storage.index.database import Index
+from tensorprep.tasks.form import TEXT, Form
+from tensorprep.tasks.sources.base.codec import Codec, require_batch
 from tensorprep.tasks.sources.base.encodings import (
     MAX_LINE_BYTES,
     LongLineError,
@@ -13,17 +16,34 @@ from tensorprep.tasks.sources.base.encodings import (
     guess_warning,
     read_text,
 )
+from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remarks import Rejection, Remarks
 from tensorprep.tasks.sources.base.remembered import remembered_scan
-from tensorprep.tasks.sources.base.scan import Scan, position_ids, sample_keys
+from tensorprep.tasks.sources.base.scan import Samples, Scan, position_ids, sample_keys
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
 from tensorprep.tasks.sources.base.walk import File, Listing
 from tensorprep.tasks.sources.layouts import read_layout
 
-LIKELY_SUFFIXES = (".text", ".tokens")
 EMPTY_TEXT = "the text is empty"
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e|copying)\.txt", re.IGNORECASE)
+
+
+class TextCodec(Codec):
+    name = "text"
+    description = "texts"
+    default_steps = ("load", "embed")
+
+    @property
+    def form(self) -> Form:
+        return Form(TEXT, [])
+
+    def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
+        require_batch(given)
+        return [clean_text(text) for text in given]
+
+    def decode(self, samples: Samples) -> list[str]:
+        return cast(list[str], samples)
 
 
 def claims(file: File) -> bool:
@@ -132,3 +152,8 @@ def _scan_documents(source: SourceSpec, files: list[File]) -> Scan:
     if source.whole_files is None and sum(texts[name].count("\n") for name in ids) > len(ids) ** 2:
         found.notes.append("Each file is one row; `whole_files: false` makes each line one.")
     return layout.describe(found)
+
+
+READER = Reader(
+    claims, scan, TextCodec, {"encoding", "pattern", "whole_files"}, (".text", ".tokens")
+)

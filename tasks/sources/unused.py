@@ -9,7 +9,7 @@ from tensorprep.tasks.sources.base.remarks import UNRELATED
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.split_words import splits_in_name
 from tensorprep.tasks.sources.base.walk import File
-from tensorprep.tasks.sources.detection import KINDS
+from tensorprep.tasks.sources.registry import READERS
 
 _ANNOTATIONS = re.compile(r"label|annot|class(es|_)|ground.?truth|caption|split", re.IGNORECASE)
 _FEW_PICTURES = 5
@@ -31,7 +31,7 @@ def unused_data(kind: str, scan: Scan) -> Iterator[str]:
     status: Any = None  # a kind claims a file by its name alone
     for name in sorted(scan.passed_over.get(UNRELATED, ())):
         file = File(name, name, status)
-        other = next((other for other in KINDS if KINDS[other].claims(file)), "text")
+        other = next((other for other in READERS if READERS[other].claims(file)), "text")
         if other != "text" or splits_in_name(name) or _ANNOTATIONS.search(name):
             by_kind.setdefault(other, []).append(name)
     for other, names in by_kind.items():

@@ -1,1 +1,1 @@
-"""The steps. `spec` and `node` describe them without torch; the other modules compute."""
+"""One folder or file for each kind of step. `plan` needs no torch, and `run` computes."""

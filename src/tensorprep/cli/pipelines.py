@@ -12,6 +12,7 @@ from tensorprep import api
 from tensorprep.cli import options as o
 from tensorprep.cli.output import emit
 from tensorprep.errors import CancelledError
+from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain.terminal import make_console, print_remarks, print_summary, say
 from tensorprep.flows.run import run_job
 from tensorprep.flows.spec.job import Job
@@ -36,7 +37,7 @@ def run(
     options = Options.among(locals())
     try:
         with redirect_stdout(sys.stderr):  # users' steps and libraries may print
-            record = run_job(Job(target, options), make_console(stderr=True))
+            record = run_job(RunState(Job.of(target, options)), make_console(stderr=True))
     except KeyboardInterrupt:
         raise CancelledError("Stopped with Ctrl-C; finished work is kept.") from None
     emit(record.summary, as_json, print_summary)

@@ -11,6 +11,7 @@ from tensorprep.cli import options as o
 from tensorprep.cli.output import emit
 from tensorprep.errors import TensorprepError, UsageError
 from tensorprep.flows.explain.terminal import make_console, say
+from tensorprep.flows.plan.graph import build_graph
 from tensorprep.flows.plan.planner import make_plan
 from tensorprep.flows.server.discovery import (
     DEFAULT_PORT,
@@ -66,8 +67,8 @@ def serve(
 
     make_schedule(cron, every, timezone)
     options = Options.among(locals())
-    job = Job(target, options)
-    make_plan(job)  # a mistake should show now, and not at two in the morning
+    job = Job.of(target, options)
+    make_plan(build_graph(job))  # a mistake should show now, and not at two in the morning
     server = find_server() or _started(port)
 
     from tensorprep.flows.serve import serve_job

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from tensorprep.errors import UsageError, explained, suggest
-from tensorprep.storage.format.version import TEST, TRAIN
+from tensorprep.storage.format.table import TEST, TRAIN
 from tensorprep.storage.index.database import Index
+from tensorprep.tasks.sources.arrays.codec import ArrayCodec
 from tensorprep.tasks.sources.arrays.rows import Part, scan_arrays
+from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
 from tensorprep.tasks.sources.base.walk import File, Listing
 
-LIKELY_SUFFIXES = ()
 _BATCH = re.compile(r"data_batch_\d|test_batch|batches\.meta|train|test|meta")
 _ARCHIVE = re.compile(r"cifar-100?-python\.tar(\.gz)?")
 _LABELS = {
@@ -128,3 +129,6 @@ def _unpickle(content: bytes, name: str) -> dict[str, Any]:
 
 def _text(value: Any) -> str:
     return value.decode("latin1") if isinstance(value, bytes) else str(value)
+
+
+READER = Reader(claims, scan, ArrayCodec, {"label", "layout"})

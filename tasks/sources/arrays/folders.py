@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.format.version import SPLITS
+from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.tasks.sources.arrays.formats import open_arrays
 from tensorprep.tasks.sources.arrays.pairing import named_arrays, role_of

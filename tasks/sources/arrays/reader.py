@@ -7,12 +7,14 @@ from pathlib import Path
 
 from tensorprep.errors import SourceChangedError, UsageError, some
 from tensorprep.storage.backend.files import stamp
-from tensorprep.storage.format.version import SPLITS
+from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.index.database import Index
+from tensorprep.tasks.sources.arrays.codec import ArrayCodec
 from tensorprep.tasks.sources.arrays.folders import TIFF_SUFFIXES, scan_folder
 from tensorprep.tasks.sources.arrays.formats import open_arrays
 from tensorprep.tasks.sources.arrays.pairing import named_arrays, pair_up
 from tensorprep.tasks.sources.arrays.rows import Part, as_array, scan_arrays
+from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remarks import Remarks
 from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Scan
@@ -20,7 +22,6 @@ from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.base.walk import File, Listing, walk
 
-LIKELY_SUFFIXES = (".mat", *TIFF_SUFFIXES)
 _NAME = re.compile(
     r"(?P<stem>.*?)(\.(pt|pth|npy|npz)|(?P<idx>[-.]idx\d-ubyte))(\.gz)?", re.I | re.S
 )
@@ -123,3 +124,7 @@ def _with_targets(parts: list[Part], file: File, source: SourceSpec) -> list[Par
             f"With `targets: {source.targets}`, each of two files must hold one array."
         )
     return [replace(parts[0], targets=as_array(*arrays.values()), targets_name=file.id)]
+
+
+_SETTINGS = {"inputs", "targets", "layout", "trust", "label_type", "pattern", "whole_files"}
+READER = Reader(claims, scan, ArrayCodec, _SETTINGS, (".mat", *TIFF_SUFFIXES))

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from tensorprep.errors import UsageError, counted, some
-from tensorprep.storage.format.version import NO_LABEL
+from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.tasks.sources.base.scan import (
     Scan,

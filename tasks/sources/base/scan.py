@@ -2,27 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.errors import UsageError, some
-from tensorprep.storage.format.version import SPLITS
+from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.keys import Array, Keys, Positions, as_keys, content_key, row_keys
 from tensorprep.tasks.sources.base.remarks import Remarks
 
-Modality: TypeAlias = Literal["images", "arrays", "table", "text"]
 Samples: TypeAlias = list[bytes] | list[str] | Array
+Read: TypeAlias = Callable[[Positions], Samples]
 NamedSplit: TypeAlias = tuple[str, int | None]  # a part of a source, and the split that it is
 
 
 @dataclass
 class Scan(Remarks):
-    modality: Modality
+    modality: str  # the name of its codec
     ids: list[str]
     keys: Keys
-    read: Callable[[Positions], Samples]
+    read: Read
     labels: Array | None = None
     classes: list[str] = field(default_factory=list)
     splits: NDArray[np.uint8] | None = None  # if the source has its own
@@ -46,6 +47,15 @@ class Scan(Remarks):
             read=read.of(kept) if hasattr(read, "of") else lambda rows: read(kept[rows]),
             **{name: array[kept] for name, array in arrays.items() if array is not None},
         )
+
+
+def detached(read: Read, rows: Positions) -> Read:
+    """Reads these rows in another process. Files go by name, and other samples go along."""
+    return read.of(rows) if hasattr(read, "of") else partial(_pick, read(rows))
+
+
+def _pick(samples: Samples, rows: Positions) -> Samples:
+    return samples[rows] if isinstance(samples, np.ndarray) else [samples[row] for row in rows]
 
 
 def sample_keys(samples: Samples) -> Keys:

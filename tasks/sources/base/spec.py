@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Set
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -11,30 +12,16 @@ from pydantic.json_schema import SkipJsonSchema
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.remote import checked_url, is_url
 from tensorprep.tasks.settings import Settings
+from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
 from tensorprep.tasks.sources.base.wildcards import path_pattern
 
 NO_LABELS = "none"
 
 
-_DIALECT = {"encoding", "delimiter", "decimal", "day_first", "quoted", "header", "sheet", "missing"}
-_COLUMN_ROLES = ("text", "image", "id", "split", "group")
-_PIXELS = {"max_pixels", "bands", "bits", "profiles"}
+DIALECT = {"encoding", "delimiter", "decimal", "day_first", "quoted", "header", "sheet", "missing"}
+COLUMN_ROLES = ("text", "image", "id", "split", "group")
+PIXELS = {"max_pixels", "bands", "bits", "profiles"}
 _ALWAYS = {"path", "url", "type", "classes", "ignore"}
-_SETTINGS_BY_KIND = {
-    "images": {*_PIXELS, "pattern"},
-    "text": {"encoding", "pattern", "whole_files"},
-    "cifar": {"layout"},
-    "arrays": {"inputs", "targets", "layout", "trust", "label_type", "pattern", "whole_files"},
-    "table": {
-        *_DIALECT,
-        *_COLUMN_ROLES,
-        *_PIXELS,
-        "columns",
-        "root",
-        "label_type",
-        "label_separator",
-    },
-}
 
 
 class SourceSpec(Settings):
@@ -82,11 +69,26 @@ class SourceSpec(Settings):
 
     @property
     def place(self) -> str:
+        """Where the data is, in words."""
+        if self.data is not None:
+            return f"a {type(self.data).__name__} in memory"
         return self.url or str(self.path)
+
+    @property
+    def is_held_out_folder(self) -> bool:
+        """Such as test/. The readers of files tell of theirs."""
+        is_folder, name = self.data is None and not self.url and self.path.is_dir(), self.path.name
+        return is_folder and bool(split_in_name(name)) and len(other_words(name)) < 2
+
+    def named_after(self, folder: Path) -> Path:
+        """The path whose stem is the dataset's usual name."""
+        if self.url:
+            return Path(self.url)
+        return folder / (self.path.expanduser() if self.data is None else "data")
 
     def named_columns(self) -> list[str]:
         labels = [self.label] if isinstance(self.label, str) else self.label or []
-        titles = [*labels, *(getattr(self, role) for role in _COLUMN_ROLES)]
+        titles = [*labels, *(getattr(self, role) for role in COLUMN_ROLES)]
         return [title for title in titles if title and title != NO_LABELS]
 
     def describes_a_table(self) -> bool:
@@ -94,18 +96,18 @@ class SourceSpec(Settings):
 
     def dialect(self) -> dict[str, Any]:
         """The settings that say how a table is written."""
-        return self.model_dump(include=_DIALECT, exclude_defaults=True)
+        return self.model_dump(include=DIALECT, exclude_defaults=True)
 
     def decoding(self) -> dict[str, Any]:
         """The settings that decide the pixels of all images. `profiles` is in the rows' keys."""
         return self.model_dump(include={"bands", "bits"}, exclude_defaults=True)
 
-    def require_only_settings_for(self, kind: str) -> None:
+    def require_only_settings_for(self, kind: str, known: Set[str]) -> None:
         """A setting that is silently of no effect would hide a misread source."""
         given = set(self.model_dump(exclude_defaults=True)) - _ALWAYS
-        if self.label == NO_LABELS or kind in ("table", "cifar"):
+        if self.label == NO_LABELS:
             given.discard("label")
-        if unused := sorted(given - _SETTINGS_BY_KIND[kind]):
+        if unused := sorted(given - known):
             raise UsageError(
                 f"{self.place} is read as {kind}, for which `{unused[0]}` has no meaning. "
                 "Remove that setting, point at another file, or set the source's `type:`."

@@ -2,7 +2,7 @@
 
 import re
 
-from tensorprep.storage.format.version import SPLITS
+from tensorprep.storage.format.table import SPLITS
 
 SPLIT_OF_WORD = {
     word: SPLITS.index(split)

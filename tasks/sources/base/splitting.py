@@ -4,13 +4,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.errors import UsageError, some
-from tensorprep.storage.format.version import NO_LABEL, TRAIN, VAL, Rows
+from tensorprep.storage.format.table import NO_LABEL, TRAIN, VAL, Table
 from tensorprep.storage.keys import Array, Keys, prefixes, scramble
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
 
 
-def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Rows:
+def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Table:
     labels = np.full(len(scan.ids), NO_LABEL) if scan.labels is None else scan.labels
     if classes is not None:
         labels = _renumber(labels, scan.classes, classes)
@@ -20,7 +20,7 @@ def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Rows:
         is_drawn = _draws(keys, "val from train", split.seed) < split.val_from_train
         splits = np.where(is_drawn & (splits == TRAIN), np.uint8(VAL), splits)
     classes = scan.classes if classes is None else classes
-    return Rows(scan.ids, scan.keys, labels, splits, classes, scan.contents)
+    return Table(scan.ids, scan.keys, labels, splits, classes, scan.contents)
 
 
 def hashed_splits(keys: Keys, split: SplitSpec) -> NDArray[np.uint8]:

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.format.version import NO_LABEL
+from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.columns.label_kinds import are_classes, doubts_about_tags

@@ -10,20 +10,20 @@ from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath, is_
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo, hash_file
 from tensorprep.storage.keys import Positions, as_keys
+from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remarks import Rejection
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
 from tensorprep.tasks.sources.base.walk import File, Listing
+from tensorprep.tasks.sources.images.codec import ImageCodec
 from tensorprep.tasks.sources.layouts import read_layout
 from tensorprep.tasks.sources.pictures.traits import (
-    ImageFacts,
+    Examined,
     ImageHeader,
     apply_traits,
     problem_of,
 )
 from tensorprep.tasks.sources.remote import examine_images
-
-LIKELY_SUFFIXES = ()
 
 IMAGE_SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif",
@@ -104,7 +104,7 @@ def sort_files(files: Sequence[File], source: SourceSpec, index: Index) -> Sorte
 
 def _examined(
     files: list[File], source: SourceSpec, index: Index
-) -> Iterator[tuple[File, ImageFacts]]:
+) -> Iterator[tuple[File, Examined]]:
     """Less those that were removed since the listing."""
     if source.url:
         facts = examine_images(source.url, files, index)
@@ -118,7 +118,7 @@ def _examined(
                 continue
 
 
-def _examine(path: str) -> ImageFacts:
+def _examine(path: str) -> Examined:
     from tensorprep.tasks.sources.pictures.headers import read_header  # a rerun needs no Pillow
 
     try:
@@ -138,3 +138,6 @@ def _read(path: str) -> bytes:
             return (RemotePath(path) if is_url(path) else Path(path)).read_bytes()
         except FileNotFoundError:
             raise SourceChangedError(f"{path} was removed during the run.") from None
+
+
+READER = Reader(claims, scan, ImageCodec, {*PIXELS, "pattern"})

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorprep.storage.format.version import NO_LABEL
+from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.keys import Positions
 from tensorprep.tasks.sources.base.remarks import Remarks
 from tensorprep.tasks.sources.base.scan import Scan, sample_keys

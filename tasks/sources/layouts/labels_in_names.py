@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from tensorprep.errors import some
-from tensorprep.storage.format.version import TRAIN
+from tensorprep.storage.format.table import TRAIN
 from tensorprep.tasks.sources.base.split_words import other_words
 from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, Tree, stem_of
 

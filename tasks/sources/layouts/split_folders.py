@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from tensorprep.errors import counted, some
-from tensorprep.storage.format.version import TEST, TRAIN
+from tensorprep.storage.format.table import TEST, TRAIN
 from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD, other_words, splits_in_name
 from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, Folder, Tree
 

@@ -3,7 +3,7 @@
 import os
 
 from tensorprep.errors import UsageError, counted, some
-from tensorprep.storage.format.version import TRAIN
+from tensorprep.storage.format.table import TRAIN
 from tensorprep.tasks.sources.base.encodings import read_text
 from tensorprep.tasks.sources.base.split_words import other_words, splits_in_name
 from tensorprep.tasks.sources.base.walk import File

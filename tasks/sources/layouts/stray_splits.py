@@ -1,7 +1,7 @@
 """Warn of train, val or test in a name that has given no split."""
 
 from tensorprep.errors import counted
-from tensorprep.storage.format.version import TRAIN
+from tensorprep.storage.format.table import TRAIN
 from tensorprep.tasks.sources.base.split_words import splits_in_name
 from tensorprep.tasks.sources.layouts.tree import Tree, stem_of
 

@@ -3,7 +3,7 @@
 import re
 
 from tensorprep.errors import counted, some
-from tensorprep.storage.format.version import TRAIN
+from tensorprep.storage.format.table import TRAIN
 from tensorprep.tasks.sources.layouts.tree import Folder, Tree
 
 _UNLABELLED = re.compile(

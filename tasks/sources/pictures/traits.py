@@ -39,7 +39,7 @@ class ImageHeader(NamedTuple):
 
 
 # A file's key and then its header, as plain values for the index; None if it is no image.
-ImageFacts: TypeAlias = tuple[bytes, int, int, tuple[str, ...]] | None
+Examined: TypeAlias = tuple[bytes, int, int, tuple[str, ...]] | None
 
 
 def problem_of(header: ImageHeader, source: SourceSpec) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
-from tensorprep.storage.format.version import TRAIN, VAL
+from tensorprep.storage.format.table import TRAIN, VAL
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.base.walk import is_hidden, suffix_of, text_of

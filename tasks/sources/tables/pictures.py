@@ -6,7 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from tensorprep.errors import explained, some
-from tensorprep.storage.format.version import TRAIN
+from tensorprep.storage.format.table import TRAIN
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import KEY_BYTES, Array, as_keys
 from tensorprep.tasks.sources.base.scan import Scan

@@ -3,14 +3,15 @@
 import re
 
 from tensorprep.storage.index.database import Index
+from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.spec import COLUMN_ROLES, DIALECT, PIXELS, SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.base.walk import File, Listing
 from tensorprep.tasks.sources.images import reader as images
+from tensorprep.tasks.sources.tables.codec import TableCodec
 
-LIKELY_SUFFIXES = (".feather", ".arrow", ".psv", ".data", ".dat", ".json", ".txt")
 # Excel keeps a lock file, ~$name.xlsx, beside an open workbook.
 _NAME = re.compile(r"(?!~\$).*\.((csv|tsv|tab|jsonl|ndjson)(\.gz)?|parquet|xlsx?)", re.I | re.S)
 _SAMPLE_SUBMISSION = re.compile("sample.?submission", re.IGNORECASE)
@@ -43,3 +44,9 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     scan = remembered_scan(source, files, index, scan_files, pictures)
     listing.others = [file for file in listing.others if file.path not in scan.named_files]
     return scan
+
+
+_LABELS = {"label", "label_type", "label_separator"}
+_SETTINGS = {*DIALECT, *COLUMN_ROLES, *PIXELS, *_LABELS, "columns", "root"}
+_LIKELY = (".feather", ".arrow", ".psv", ".data", ".dat", ".json", ".txt")
+READER = Reader(claims, scan, TableCodec, _SETTINGS, _LIKELY)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.errors import UsageError, some
-from tensorprep.storage.format.version import NO_LABEL
+from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.tasks.sources.base.remarks import UNRELATED

@@ -1,42 +1,43 @@
-"""The normalise step, and the fitting of its statistics."""
+"""Apply statistics to tensors, and fit them."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.tensors import standardise
+from tensorprep.storage.tensors import State, standardise
+from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.devices import upload
-from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.steps.spec import width_error
+from tensorprep.tasks.steps.normalise.widths import width_error
 
 _FAR_ABOVE_ONE = 8
-
-
-def given_params(mean: list[float], std: list[float], *, images: bool) -> dict[str, Tensor]:
-    shape = (-1, 1, 1) if images else (-1,)
-    values = {"mean": mean, "std": std}
-    return {name: torch.tensor(v, dtype=torch.float64).view(shape) for name, v in values.items()}
+_FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
 class Normaliser:
-    def __init__(self, node: Node, params: dict[str, Tensor], device: torch.device) -> None:
-        self._node, self._params, self._device = node, params, device
+    def __init__(
+        self,
+        name: str,
+        stats: dict[str, Tensor],
+        device: torch.device,
+        *,
+        fitted: bool,
+        from_model: bool,
+    ) -> None:
+        self._name, self._stats, self._device = name, stats, device
+        self._fitted, self._from_model = fitted, from_model
 
-    def __call__(self, values: Tensor) -> Tensor:
-        mean, std = self._params["mean"], self._params["std"]
-        if not self._node.fit and values.ndim < 4:  # given statistics are then per feature
+    def __call__(self, values: Tensor, rows: RowInfo) -> Tensor:
+        mean, std = self._stats["mean"], self._stats["std"]
+        if not self._fitted and values.ndim < 4:  # given statistics are then per feature
             mean, std = mean.flatten(), std.flatten()
         self._require_fitting_width(values, mean)
         if values.dtype == torch.uint8:
             return standardise(upload(values, self._device), mean, std)
-        if (
-            self._node.extras["from_model"]
-            and values.float().nan_to_num(0, 0).amax() > _FAR_ABOVE_ONE
-        ):
+        if self._from_model and values.float().nan_to_num(0, 0).amax() > _FAR_ABOVE_ONE:
             raise UsageError(
-                f"The step '{self._node.name}' has the model's statistics, which are for values "
+                f"The step '{self._name}' has the model's statistics, which are for values "
                 "from 0 to 1, but its input goes far above that. Give it uint8, divide by 255 "
                 "first, or use `stats: fit`."
             )
@@ -45,7 +46,11 @@ class Normaliser:
     def _require_fitting_width(self, values: Tensor, mean: Tensor) -> None:
         width = values.shape[-mean.ndim] if values.ndim > 1 else 1
         if len(mean) not in (1, width) and not (width == 1 and mean.ndim == 3):  # grey to RGB
-            raise width_error(self._node.name, len(mean), width)
+            raise width_error(self._name, len(mean), width)
+
+
+def halved(normalise: Callable[[Tensor, RowInfo], Tensor]) -> Callable[[Tensor, RowInfo], Tensor]:
+    return lambda values, rows: normalise(values, rows).clamp(-_FLOAT16_MAX, _FLOAT16_MAX).half()
 
 
 class Moments:
@@ -68,12 +73,9 @@ class Moments:
         self._squares = self._squares + squares + step.square() * self.count * share
         self.mean, self.count = self.mean + step * share, self.count + count
 
-    def params(self) -> dict[str, Tensor]:
+    def state(self) -> State:
         std = (self._squares / self.count.clamp(min=1)).sqrt()
         # Rounding leaves a constant a tiny spread, which would blow up any other value.
         std = torch.where(std > 1e-13 * self.mean.abs(), std, 1)
         shape = std.shape[1:] if std.ndim > 3 else (-1,)
-        return {"mean": self.mean.reshape(shape), "std": std.reshape(shape)}
-
-    def facts(self) -> dict[str, Any]:
-        return {}
+        return State({"mean": self.mean.reshape(shape), "std": std.reshape(shape)}, {})

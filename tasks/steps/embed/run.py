@@ -1,6 +1,5 @@
-"""The embed step: run a model on a batch, in smaller pieces if memory runs out."""
+"""Run a model on a batch, in smaller pieces if memory runs out."""
 
-import math
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
@@ -11,49 +10,50 @@ from torch import Tensor
 
 from tensorprep.errors import TensorprepError, UsageError
 from tensorprep.storage.keys import Positions
-from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import Batch, Values
-from tensorprep.tasks.steps.engines import Engine
-from tensorprep.tasks.steps.facts import Facts
+from tensorprep.tasks.core.operation import RowInfo
+from tensorprep.tasks.steps.embed.engines import Engine
 from tensorprep.tasks.steps.independence import require_independent
-from tensorprep.tasks.steps.node import Node
+from tensorprep.tasks.steps.own import CodeStep
 
 _BATCHES_SORTED = 8
 
 
 class Embedder:
-    def __init__(self, node: Node, store: Store, device: torch.device) -> None:
-        self._node, self._name, self._is_checked = node, node.name, not node.code
-        self._engine = Engine(node, store, device)
-        self._card, self._device = self._engine.card, self._engine.device
-        self._precision = node.params["precision"]
+    def __init__(self, step: CodeStep, engine: Engine, batch_size: int | None, pixels: int) -> None:
+        self._step, self._name, self._is_checked = step, step.name, not step.own_code
+        self._engine, self._card, self._device = engine, engine.card, engine.device
+        self._precision = engine.precision
         self._is_text = self._card.library == "sentence-transformers"
         # Small batches stay in a CPU's cache; an accelerator wants large ones, one at a time.
         on_cpu = self._device.type == "cpu"
-        self.batch_size: int = node.extras["batch_size"] or (
-            128 if not on_cpu else 32 if self._is_text else _cpu_batch(node)
+        self.batch_size: int = batch_size or (
+            128 if not on_cpu else 32 if self._is_text else _cpu_batch(pixels)
         )
         self._turn: AbstractContextManager[Any] = nullcontext() if on_cpu else threading.Lock()
         self.rows_wanted = self.batch_size * (_BATCHES_SORTED if self._is_text else 1)
-        self.is_threadsafe = not self._is_text and not node.code  # tokenizers are not
+        self.is_threadsafe = not self._is_text and not step.own_code  # tokenizers are not
 
-    def __call__(self, values: Values, facts: Facts) -> Tensor:
-        self._is_checked |= facts.is_spot_check
+    def __call__(self, batch: Batch, rows: RowInfo) -> Batch:
+        return Batch(self._embeddings(batch.values, rows), batch.targets)
+
+    def _embeddings(self, values: Values, rows: RowInfo) -> Tensor:
+        self._is_checked |= rows.is_spot_check
         if isinstance(values, Tensor) == self._is_text:
             wanted = "text" if self._is_text else "tensors"
             raise UsageError(f"The model of '{self._name}' takes {wanted}. Check its `input:`.")
         if isinstance(values, Tensor):
-            embeddings = self._checked(values) if self._node.code else self._in_pieces(values)
+            embeddings = self._checked(values) if self._step.own_code else self._in_pieces(values)
             if reason := self._engine.fallback:
                 reason = reason.replace("{", "{{").replace("}", "}}")
-                facts.notice(
+                rows.notice(
                     f"torch, not ONNX Runtime, embedded {{}} in '{self._name}': {reason}.",
                     len(values),
                 )
             return embeddings
         model = self._engine.model
         remark = f"'{self._name}' cut {{}} of this run to the model's {model.max_tokens} tokens."
-        facts.notice(remark, model.count_cut(values))
+        rows.notice(remark, model.count_cut(values))
         # Texts of like length share a batch, which then needs little padding.
         order = sorted(range(len(values)), key=lambda row: -len(values[row]))
         return self._in_pieces([values[row] for row in order])[torch.tensor(order).argsort()]
@@ -62,7 +62,7 @@ class Embedder:
         def apply(rows: Positions) -> Batch:
             return Batch(self._in_pieces(values[rows]))
 
-        with self._node.running():
+        with self._step.running():
             result = apply(np.arange(len(values)))
             if not self._is_checked:
                 exact = self._device.type == "cpu" and self._precision == "fp32"
@@ -113,9 +113,8 @@ class Embedder:
         )
 
 
-def _cpu_batch(node: Node) -> int:
+def _cpu_batch(pixels: int) -> int:
     """As many rows as have the pixels of four usual images."""
-    pixels = 224**2 if node.params.get("resize") else math.prod(node.root.extras["shape"][-2:])
     return min(max(4 * 224**2 // max(pixels, 1), 1), 64)
 
 

@@ -1,7 +1,5 @@
 """Compute a few stored rows again, to catch what an own step reads that its key does not cover."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,46 +7,43 @@ from torch import Tensor
 from tensorprep.errors import StaleError, explained, some
 from tensorprep.storage.format import artifact
 from tensorprep.storage.index.catalog import Entry
-from tensorprep.storage.index.database import Index
 from tensorprep.storage.reader import StoredRows
 from tensorprep.storage.tensors import Values
+from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.task import Task
 from tensorprep.tasks.devices import processor
-from tensorprep.tasks.ledger import Ledger
-from tensorprep.tasks.numerics import own_generators, standard_numerics
-from tensorprep.tasks.producer import Producer
+from tensorprep.tasks.numerics import own_generators
 from tensorprep.tasks.steps.independence import STRAYS
-from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.work import Context, Work
+from tensorprep.tasks.worker.producer import Producer
 
 
-@standard_numerics()
-def check_rows(context: Context, work: Work) -> None:
+def check_rows(task: Task) -> None:
     """Stores nothing, and counts nothing."""
-    node, context = work.node, replace(context, ledger=Ledger(Index(None)))
-    producer = Producer(context, work, compute=True, is_spot_check=True)
+    node, producer = task.rows.node, Producer(task, Result())
     with own_generators():
         made = list(producer.batches())
     if not made:  # their files are rejected now
         return
     ids = [name for done, _ in made for name in done.ids()]
     keys = np.concatenate([done.keys() for done, _ in made])
-    rows = StoredRows(context.store, node.kind, node.key, keys)
+    rows = StoredRows(task.store, *node.address, keys)
     stored = rows.take(np.arange(len(keys)))
     fresh = (batch[at : at + 1] for _, batch in made for at in range(len(batch)))
     for at, (name, new) in enumerate(zip(ids, fresh, strict=True)):
-        exact = _rounds_alike(context, node, rows.located.entries[rows.located.files[at]])
+        exact = _rounds_alike(task, rows.located.entries[rows.located.files[at]])
         pairs = (stored.values, new.values), (stored.targets, new.targets)
         if not all(_agree(sample, at, row, exact) for sample, row in pairs):
             raise _stale(node, name)
 
 
-def _rounds_alike(context: Context, node: Node, entry: Entry) -> bool:
+def _rounds_alike(task: Task, entry: Entry) -> bool:
     """Whether the artifact was made in full precision, on a CPU like the one that checks it."""
-    path = context.store.catalog.folder / entry.name
+    node, path = task.rows.node, task.store.catalog.folder / entry.name
     with explained(f"read {path}"):
         made = artifact.read(path, keys_only=True).metadata
-    on_cpus = not node.wants_accelerator or made["device"] == context.device.type == "cpu"
-    is_full = all(step.params.get("precision", "fp32") == "fp32" for step in node.task_steps())
+    on_cpus = not node.wants_accelerator or made["device"] == task.device == "cpu"
+    is_full = not any(inside.needs.low_precision for inside in node.task_nodes())
     return on_cpus and is_full and made.get("processor") in (None, processor())
 
 
@@ -77,8 +72,8 @@ def _agree(sample: Values | None, at: int, new: Values | None, exact: bool) -> b
 
 
 def _stale(node: Node, row: str) -> StaleError:
-    own = [step for step in node.lineage() if step.code and step.code.is_spot_checked]
-    inside = [step.name for step in own[1:] if step in node.task_steps()]
+    own = [n for n in node.lineage() if n.step.own_code and n.step.own_code.is_spot_checked]
+    inside = [step.name for step in own[1:] if step in node.task_nodes()]
     others = f", or {some(map(repr, inside))} above it," if inside else ""
     return StaleError(
         f"The step '{own[0].name}'{others} now gives other values for the row {row} than "

@@ -1,4 +1,4 @@
-"""The augment step: transform each training row under a seed of its own."""
+"""Apply transforms to each row, under its own seed."""
 
 import random
 from collections.abc import Callable
@@ -9,45 +9,43 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.format.version import NO_EPOCH
+from tensorprep.storage.format.table import NO_EPOCH
 from tensorprep.storage.tensors import dtype_name
+from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.numerics import own_generators
-from tensorprep.tasks.steps.custom import failure
-from tensorprep.tasks.steps.facts import Facts
-from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.steps.transforms import build_transforms, largest_side
+from tensorprep.tasks.steps.augment.transforms import build_transforms, largest_side
+from tensorprep.tasks.steps.own import CodeStep, failure
 
 _BATCH_PIXELS = 2**22
 
 
 class Augmenter:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        given = node.code.target if node.code else node.params
-        self._train = build_transforms(node.name, given["transforms"])
-        self._eval = build_transforms(node.name, given.get("eval", []))
+    def __init__(self, step: CodeStep, stream: tuple[int, int]) -> None:
+        self._step, self._stream = step, stream
+        given = step.own_code.target if step.own_code else step.settings()
+        self._train = build_transforms(step.name, given["transforms"])
+        self._eval = build_transforms(step.name, given.get("eval", []))
         side = largest_side([*self._train, *self._eval])
         # Batches are sized for the loaded rows, which transforms may enlarge many times over.
-        self.batch_size = max(_BATCH_PIXELS // side**2, 1) if side**2 > node.row_bytes else None
-        # Two augment steps in a row must not make the same draws.
-        self._stream = node.params["seed"], sum(n.kind == "augment" for n in node.lineage())
+        enlarges = side**2 > step.above[-1].form.nbytes
+        self.batch_size = max(_BATCH_PIXELS // side**2, 1) if enlarges else None
 
-    def __call__(self, values: Tensor, facts: Facts) -> Tensor:
-        seeds, rows = facts.seeds("augment", *self._stream).tolist(), []
-        with own_generators(), self._node.running(), torch.no_grad():
+    def __call__(self, values: Tensor, info: RowInfo) -> Tensor:
+        seeds, rows = info.seeds("augment", *self._stream).tolist(), []
+        with own_generators(), self._step.running(), torch.no_grad():
             for at, (row, seed) in enumerate(zip(values, seeds, strict=True)):
                 try:
                     if not at:
                         plain = _apply(self._eval, row.clone(), seed)
-                    is_training = facts.epochs[at] != NO_EPOCH
+                    is_training = info.epochs[at] != NO_EPOCH
                     rows.append(_apply(self._train if is_training else self._eval, row, seed))
                 except Exception as error:
-                    raise failure(self._node.name, f"the row {facts.ids()[at]}", error) from error
+                    raise failure(self._step.name, f"the row {info.ids()[at]}", error) from error
                 self._require_one_form(row, plain, rows[-1])
         return torch.stack(rows)
 
     def _require_one_form(self, given: Tensor, plain: Any, made: Any) -> None:
-        name = self._node.name
+        name = self._step.name
         if not isinstance(made, Tensor) or not isinstance(plain, Tensor):
             raise UsageError(f"The transforms of '{name}' must take a tensor and return one.")
         if {made.dtype, plain.dtype} != {given.dtype}:

@@ -9,32 +9,40 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.reader import read_params
-from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import Values, standardise
+from tensorprep.storage.tensors import State, Values, given_statistics, standardise
 from tensorprep.tasks.devices import upload
 from tensorprep.tasks.models import onnx_models
 from tensorprep.tasks.models.card import Card
 from tensorprep.tasks.models.loading import load_model
 from tensorprep.tasks.resize import Resize
-from tensorprep.tasks.steps.node import Node
-from tensorprep.tasks.steps.normalise import given_params
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Engine:
-    def __init__(self, node: Node, store: Store, device: torch.device) -> None:
-        self._node, self._store, self._precision = node, store, node.params["precision"]
-        self.card = Card(**node.extras["card"])
-        needs_cpu = self._precision == "int8" or (device.type == "mps" and _has_float64(node))
+    """`network` is the user's own. A `state` holds the int8 model."""
+
+    def __init__(
+        self,
+        card: Card,
+        network: Any,
+        precision: str,
+        runtime: str,
+        resize: bool,
+        device: torch.device,
+        state: State | None,
+    ) -> None:
+        self.card, self.precision, self._network = card, precision, network
+        needs_cpu = precision == "int8" or (device.type == "mps" and _has_float64(network))
         self.device = torch.device("cpu") if needs_cpu else device
         self.fallback: str | None = None  # why torch runs a model that ONNX Runtime was to run
-        self._resize = Resize.of(self.card.inputs) if node.params.get("resize") else None
+        self._resize = Resize.of(card.inputs) if resize else None
         self._graph: Callable[[Tensor], Tensor] | None = None
+        if state:
+            self._graph = onnx_models.Graph(state.tensors["onnx"].numpy().tobytes())
         self._wants_onnx = (
-            (device.type, self._precision, node.extras["runtime"]) == ("cpu", "fp32", "auto")
-            and self.card.library in ("timm", "torchvision", "transformers")
+            (device.type, precision, runtime) == ("cpu", "fp32", "auto")
+            and card.library in ("timm", "torchvision", "transformers")
             and onnx_models.is_installed()
         )
 
@@ -45,14 +53,14 @@ class Engine:
             values = self.prepare(values)
             if graph := self._graph_for(values):
                 return graph(values)
-            if values.ndim == 4 and not self._node.code:  # the user's may view the usual layout
+            if values.ndim == 4 and self._network is None:  # the user's may view the usual layout
                 return self.model(values.contiguous(memory_format=torch.channels_last))
             return self.model(values.contiguous())
 
     @cached_property
     def model(self) -> Any:
-        if self._node.code:  # a copy, since it has to stay on its device and in its mode
-            return copy.deepcopy(self._node.code.target).eval().to(self.device)
+        if self._network is not None:  # a copy, since it has to stay on its device and in its mode
+            return copy.deepcopy(self._network).eval().to(self.device)
         return load_model(self.card, self.device)
 
     def prepare(self, values: Tensor) -> Tensor:
@@ -61,22 +69,18 @@ class Engine:
             values = values.expand(-1, 3, -1, -1)
         if values.dtype == torch.uint8:  # no normalise step stands above
             stats = self.card.inputs.get("stats", {"mean": [0], "std": [1]})
-            values = standardise(values, **given_params(**stats, images=values.ndim == 4))
+            values = standardise(values, **given_statistics(**stats, images=values.ndim == 4))
         if self._resize and values.ndim == 4:
             values = self._resize.batch(values)
         if values.ndim == 4 and (channels := self.card.inputs.get("channels")):
             values = values.flip(1) if channels == "bgr" else _grey(values)
-        if not self._node.code:
+        if self._network is None:
             return values.float()
         dtype = next((weights.dtype for weights in self.model.parameters()), torch.float32)
         return values.to(dtype) if values.is_floating_point() else values
 
     def _graph_for(self, images: Tensor) -> Callable[[Tensor], Tensor] | None:
-        node = self._node
-        if self._graph is None and self._precision == "int8":
-            stored = read_params(self._store, node.kind, node.key)[0]["onnx"]
-            self._graph = onnx_models.Graph(stored.numpy().tobytes())
-        elif self._graph is None and self._wants_onnx and images.ndim == 4:
+        if self._graph is None and self._wants_onnx and images.ndim == 4:
             try:
                 self._graph = onnx_models.exported(self.card, images)
             except onnx_models.ExportError as error:
@@ -84,18 +88,18 @@ class Engine:
         return self._graph
 
     def _autocast(self) -> torch.autocast:
-        dtype = _AUTOCAST.get(self._precision)
+        dtype = _AUTOCAST.get(self.precision)
         # Entered even for fp32, to shut out an autocast block of the caller's.
         context = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
         if dtype and not context._enabled:
             raise UsageError(
-                f"{self.device} cannot compute in {self._precision}. Use `precision: fp32`."
+                f"{self.device} cannot compute in {self.precision}. Use `precision: fp32`."
             )
         return context
 
 
-def _has_float64(node: Node) -> bool:
-    tensors = node.code.target.state_dict().values() if node.code else ()
+def _has_float64(network: Any) -> bool:
+    tensors = () if network is None else network.state_dict().values()
     return any(getattr(tensor, "dtype", None) == torch.float64 for tensor in tensors)
 
 
@@ -107,21 +111,18 @@ def _grey(images: Tensor) -> Tensor:
 class Calibration:
     """Fits an int8 model. It is stored whole, so that every later row meets the same one."""
 
-    def __init__(self, node: Node, store: Store) -> None:
-        self._name, self._engine = node.name, Engine(node, store, torch.device("cpu"))
+    def __init__(self, name: str, engine: Engine) -> None:
+        self._name, self._engine = name, engine
         self._batches: list[Tensor] = []
 
     def add(self, values: Tensor) -> None:
         self._batches += self._engine.prepare(values).split(8)
 
-    def params(self) -> dict[str, Tensor]:
+    def state(self) -> State:
         try:
             content = onnx_models.quantised(self._engine.card, self._batches)
         except onnx_models.ExportError as error:
             raise UsageError(
                 f"The model of '{self._name}' cannot run in int8: {error}. Use `precision: fp32`."
             ) from error
-        return {"onnx": torch.frombuffer(bytearray(content), dtype=torch.uint8)}
-
-    def facts(self) -> dict[str, Any]:
-        return {}
+        return State({"onnx": torch.frombuffer(bytearray(content), dtype=torch.uint8)}, {})

@@ -1,0 +1,35 @@
+"""Start the executor that a job's `runner` asks for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
+
+from tensorprep.flows.execute.executor import Executor
+from tensorprep.flows.execute.state import RunState
+from tensorprep.flows.server.connection import shared_with_process
+from tensorprep.flows.spec.runner import DaskSpec
+
+_MOST_SLOTS = 8
+
+
+@contextmanager
+def start_executor(run: RunState) -> Iterator[Executor]:
+    given = run.job.runner
+    assert run.lease
+    if given is None:
+        # On a CPU one task has all cores. An accelerator works while the next rows are decoded.
+        slots = 1 if run.device == "cpu" else 2
+        threads: TaskRunner[Any] = ThreadPoolTaskRunner(max_workers=slots)
+        with threads:
+            yield Executor(threads, slots)
+    elif isinstance(given, DaskSpec) or type(given).__name__ == "DaskTaskRunner":
+        from tensorprep.flows.execute.dask import start_dask
+
+        with start_dask(given, run.lease.path) as executor:
+            yield executor
+    else:
+        with shared_with_process(), given.duplicate() as runner:
+            slots = min(getattr(runner, "_max_workers", None) or _MOST_SLOTS, _MOST_SLOTS)
+            yield Executor(runner, slots, run.lease.path)

@@ -1,0 +1,87 @@
+"""All that changes while a job runs. Needs neither torch nor Prefect."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from tensorprep.flows.explain.summary import run_summary
+from tensorprep.flows.plan.graph import Graph, build_graph
+from tensorprep.flows.plan.planner import Plan, make_plan
+from tensorprep.flows.plan.spot_checks import sample, suspected_on_failure
+from tensorprep.flows.spec.job import Job
+from tensorprep.storage.format.names import new_run_id
+from tensorprep.storage.format.records import RunRecord
+from tensorprep.storage.leases import Lease
+from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.task import Action, Rows, Stop, Task
+
+
+class RunState:
+    def __init__(self, job: Job) -> None:
+        self.job, self.result, self.stop = job, Result(), Stop()
+        self.device = job.options.device
+        self.flow_run_id: str | None = None
+        self.lease: Lease | None = None
+        self._warnings: list[str] = []
+        self._spot_checked: dict[str, int] = {}  # rows, by step
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Around a run, whose plans then claim what they count on."""
+        if not self.job.source.path.exists():  # a mistyped path should leave no store behind
+            yield
+            return
+        self.job.store.create()
+        with Lease(self.job.store) as self.lease:
+            yield
+
+    @cached_property
+    def graph(self) -> Graph:
+        self._id = new_run_id()  # "latest" goes by the time of the scan
+        return build_graph(self.job)
+
+    def plan(self) -> Plan:
+        return make_plan(self.graph, self.result.rejected, self.lease.hold if self.lease else None)
+
+    def rescan_because(self, reason: str) -> None:
+        del self.graph
+        self._spot_checked.clear()
+        self._warnings.append(reason)
+        self.stop.clear()
+
+    def task(self, action: Action, rows: Rows) -> Task:
+        where = self.graph.scan.read, self.job.store, self.device, self.job.options.workers
+        return Task(action, rows, *where, self.stop, self.flow_run_id)
+
+    def spot_checks(self, plan: Plan) -> Iterator[Rows]:
+        """Those that are still due."""
+        due = (step for name, step in plan.steps.items() if name not in self._spot_checked)
+        return filter(len, (sample(plan, step, self.result) for step in due))
+
+    def spot_check(self, plan: Plan, run: Callable[[Task], object]) -> None:
+        """Before a run computes, so that one key never holds old and new values side by side."""
+        for rows in self.spot_checks(plan):
+            with suspected_on_failure(self.job.store.index, rows):
+                run(self.task("check", rows))
+            self._spot_checked[rows.node.name] = len(rows)
+
+    def record(self, plan: Plan) -> RunRecord:
+        """Once all that `plan` needs is done."""
+        if self._spot_checked or self.result.counts:  # code may have filled a cache of its own
+            for code in filter(None, (node.step.own_code for node in self.graph.nodes)):
+                code.note_own_changes()
+        summary = run_summary(plan, self.result, self._spot_checked, self.flow_run_id)
+        summary["warnings"][:0] = self._warnings
+        steps = {name: step.node.record() for name, step in plan.steps.items()}
+        parts = steps, plan.loaders, summary, self.graph.scan.ids_are_positions
+        return RunRecord(self._id, plan.version.id, self.job.source.place, *parts)
+
+    def commit(self, record: RunRecord) -> None:
+        """Record a complete run, and clear away the damaged files that it has made up for."""
+        store, steps = self.job.store, record.steps.values()
+        store.commit(self.job.name, record)
+        own = {"", *(step.key for step in steps)}
+        for kind in {step.kind for step in steps}:
+            for entry in store.catalog.entries(kind):
+                if entry.problem and entry.stamp and entry.step_key in own:
+                    store.catalog.remove(entry)

@@ -1,0 +1,1 @@
+"""The types that all else is built on. See docs/architecture.md."""

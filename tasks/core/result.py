@@ -1,0 +1,45 @@
+"""What a task has done so far. A run's own result is the sum of its tasks'."""
+
+import threading
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from tensorprep.storage.keys import Keys, as_keys
+
+_lock = threading.Lock()  # a task's threads share its result, and a lock cannot travel with it
+
+
+@dataclass
+class Result:
+    """The values themselves are in the store. All is by step name, but for `rejected`."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    keys: dict[str, list[bytes]] = field(default_factory=lambda: defaultdict(list))
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    rejected: dict[str, dict[bytes, str]] = field(default_factory=dict)  # by step key and row key
+    notices: Counter[str] = field(default_factory=Counter)  # how many rows each warning is about
+
+    def add(self, step: str, keys: Keys) -> None:
+        self.keys[step].append(keys.tobytes())
+        self.counts[step] += len(keys)
+
+    def computed(self, step: str) -> Keys:
+        return as_keys(self.keys[step])
+
+    def notice(self, warning: str, rows: int) -> None:
+        with _lock:
+            self.notices[warning] += rows
+
+    def reject(self, step_key: str, reasons: dict[bytes, str]) -> None:
+        with _lock:
+            self.rejected.setdefault(step_key, {}).update(reasons)
+
+    def merge(self, other: "Result") -> None:
+        for step, parts in other.keys.items():
+            self.keys[step] += parts
+        for step, seconds in other.seconds.items():
+            self.seconds[step] += seconds
+        for step_key, reasons in other.rejected.items():
+            self.reject(step_key, reasons)
+        self.counts.update(other.counts)
+        self.notices.update(other.notices)

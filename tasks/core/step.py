@@ -1,0 +1,144 @@
+"""A kind of step: all that the planner, the worker and `transform` may ask of one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transform
+
+from tensorprep.storage.format.records import StepRecord
+from tensorprep.storage.index.database import Index
+from tensorprep.tasks.core.operation import Fitter, Operation
+from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.wishes import Wishes
+from tensorprep.tasks.form import Form
+from tensorprep.tasks.models.card import Card
+from tensorprep.tasks.sources.base.codec import Codec
+
+if TYPE_CHECKING:
+    import torch
+
+    from tensorprep.storage.tensors import State
+    from tensorprep.tasks.code.own_code import OwnCode
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a step may consult besides its spec."""
+
+    codec: Codec  # of the source's field
+    folder: Path  # where relative paths start
+    index: Index
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a step asks of the planner and the worker."""
+
+    slow: bool = True  # its tasks get few rows, so that a crash loses little
+    accelerator: bool = False
+    low_precision: bool = False  # a spot check allows for its rounding
+    model: Card | None = None  # whose wishes go to the steps above
+    labels: bool = False  # it reads them, so they go into its rows' keys
+    epochs: int = 0  # copies of each training row
+    training_only: bool = False  # val and test rows pass through unchanged
+    fit: bool = False
+    fit_rows: int | None = None  # at most
+    frozen: bool = False  # its fit stays until a run asks to refit
+    view: bool = False  # it stores its `statistics`, which readers apply to its input's rows
+    keep: bool = True
+
+
+def detail(default: Any = None, *, stored_as: str | None = None) -> Any:
+    """A field that changes no value, but that `open` or `form` needs. It is recorded, unhashed."""
+    return field(default_factory=lambda: default, metadata={"role": "detail", "name": stored_as})
+
+
+def transient(default: Any = None) -> Any:
+    """A field that is neither hashed nor recorded."""
+    return field(default_factory=lambda: default, metadata={"role": "transient"})
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Step(ABC):
+    """One subclass for each kind, which is a frozen dataclass. Importing it imports no torch.
+
+    Each plain field is a setting: it holds JSON, and goes into the step's key unless it is None.
+    """
+
+    kind: ClassVar[str]
+    spec: ClassVar[type[StepSpec]]
+    kind_version: ClassVar[int] = 1  # raise it whenever the same input would give other values
+    rows: ClassVar[Literal["map", "select"]] = "map"  # a selection may reject some
+    reads_source: ClassVar[bool] = False
+
+    name: str = transient()
+    above: tuple[Step, ...] = transient(())  # from its input up to the one that reads the source
+    own_code: OwnCode | None = transient()  # noqa: RUF009  (it gives a field)
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True, eq=False)(cls)  # so that no setting goes unhashed
+
+    @classmethod
+    @abstractmethod
+    def from_spec(cls, name: str, spec: Any, scope: Scope) -> Self:
+        """As far as it can be made without its neighbours."""
+
+    def settle(self, wishes: Wishes) -> Self:
+        """Fill in and check what depends on the steps `above`, and on the models below."""
+        return self
+
+    @property
+    def form(self) -> Form:
+        """Of its rows, as far as that is certain before it has run."""
+        return Form()
+
+    @property
+    def needs(self) -> Needs:
+        return Needs()
+
+    @abstractmethod
+    def open(self, device: torch.device, state: State | None) -> Operation:
+        """`state` is what its fitter gave, if it needs a fit."""
+
+    def fitter(self) -> Fitter:
+        raise NotImplementedError
+
+    def statistics(self, state: State | None) -> dict[str, Any]:
+        """Its `mean` and `std` if it has any, and a table's `features` and `categories`."""
+        return {}
+
+    def with_own_code(self, code: OwnCode | None, index: Index) -> Self:
+        """After `from_record`: with the user's code that made its rows."""
+        return self
+
+    @property
+    def made_from(self) -> str:
+        return f"the output of '{self.above[0].name}'"
+
+    def settings(self) -> dict[str, Any]:
+        """What is hashed."""
+        return self._stored(None)
+
+    def details(self) -> dict[str, Any]:
+        return self._stored("detail")
+
+    @classmethod
+    def from_record(cls, record: StepRecord, **transients: Any) -> Self:
+        """As an earlier run had it."""
+        settings: dict[str, Any] = {name: record.settings.get(name) for name in cls._fields(None)}
+        known = cls._fields("detail").items()
+        details = {name: record.details[old] for name, old in known if old in record.details}
+        return cls(**settings, **details, **transients)
+
+    def _stored(self, role: str | None) -> dict[str, Any]:
+        values = {stored: getattr(self, name) for name, stored in self._fields(role).items()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @classmethod
+    def _fields(cls, role: str | None) -> dict[str, str]:
+        """Each with the name that it is stored under."""
+        own = (f for f in fields(cls) if f.metadata.get("role") == role)
+        return {f.name: f.metadata.get("name") or f.name for f in own}

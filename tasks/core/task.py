@@ -1,0 +1,87 @@
+"""One piece of work: a node, some rows, and where their inputs lie."""
+
+import threading
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+from tensorprep.storage.backend.files import Place
+from tensorprep.storage.format.table import Table
+from tensorprep.storage.format.version import column_keys
+from tensorprep.storage.keys import Array, Keys, Positions
+from tensorprep.storage.store import Store
+from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.sources.base.scan import Read, detached
+
+Action: TypeAlias = Literal["compute", "fit", "check"]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of the rows in a node's column."""
+
+    node: Node
+    table: Table
+    positions: Positions
+    epochs: Positions
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, chosen: Array | slice) -> Self:
+        return replace(self, positions=self.positions[chosen], epochs=self.epochs[chosen])
+
+    @property
+    def labels(self) -> Array:
+        return self.table.labels[self.positions]
+
+    @property
+    def source_keys(self) -> Keys:
+        return self.table.keys[self.positions]
+
+    def ids(self) -> list[str]:
+        return [self.table.ids[row] for row in self.positions.tolist()]
+
+    def keys(self, node: Node | None = None) -> Keys:
+        """The keys under which this node, or one above it, holds these rows."""
+        return column_keys(self.source_keys, (node or self.node).keyed_by, self.labels, self.epochs)
+
+
+class Stop(threading.Event):
+    """Reaches the tasks in this process. One elsewhere runs to its end."""
+
+    def __reduce__(self) -> Any:
+        return Stop, ()
+
+
+@dataclass(frozen=True)
+class Task:
+    """Running it twice does no harm, since it writes only under content keys."""
+
+    action: Action
+    rows: Rows
+    read: Read  # the source's samples, by position in the table
+    store: Store
+    device: str
+    threads: int | None  # by default its share of the machine's cores
+    stop: Stop
+    flow_run_id: str | None = None
+    sharing: int = 1  # how many tasks may run on its machine at once
+    lease: Place | None = None  # shows another machine that it sees the same store
+
+    def detached(self, sharing: int, lease: Place) -> Self:
+        """With its own rows alone, to be sent to another process."""
+        rows, (node, *above) = self.rows, self.rows.node.lineage()
+        for code in filter(None, (n.step.own_code for n in (node, *above))):
+            code.__getstate__()  # fails here, with its own message
+        own, positions = np.unique(rows.positions, return_inverse=True)
+        reads = (node.fit or not node.needs.view) and not any(n.stores_rows for n in above)
+        return replace(
+            self,
+            rows=replace(rows, table=rows.table.take(own), positions=positions),
+            read=detached(self.read, own) if reads else list,
+            device=self.device if node.wants_accelerator else "cpu",
+            sharing=sharing,
+            lease=lease,
+        )

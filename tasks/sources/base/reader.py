@@ -1,0 +1,19 @@
+"""A kind of source."""
+
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+
+from tensorprep.storage.index.database import Index
+from tensorprep.tasks.sources.base.codec import Codec
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.walk import File, Listing
+
+
+@dataclass(frozen=True)
+class Reader:
+    claims: Callable[[File], bool]  # by the name alone
+    scan: Callable[[SourceSpec, Listing, Index], Scan]  # leaves in `others` what it does not use
+    codec: type[Codec]  # of the field that it usually gives
+    settings: Set[str] = frozenset()  # those of `source:` that mean something to it
+    likely_suffixes: tuple[str, ...] = ()  # taken where no reader claims a file

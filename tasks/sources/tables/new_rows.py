@@ -1,0 +1,43 @@
+"""Read rows that are given to `transform`, as the source's own were read."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.keys import Array
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.walk import walk
+from tensorprep.tasks.sources.columns.categories import as_in_training
+from tensorprep.tasks.sources.columns.features import read_features
+from tensorprep.tasks.sources.columns.lists import spread_vectors
+from tensorprep.tasks.sources.columns.numbers import NumberReader
+from tensorprep.tasks.sources.table_formats.combined import Combined
+from tensorprep.tasks.sources.table_formats.formats import read_table
+from tensorprep.tasks.sources.table_formats.values import table_of_values
+
+
+def read_new_rows(
+    given: Any, kinds: dict[str, Any], dialect: dict[str, Any], categories: dict[str, list[str]]
+) -> Array:
+    source = SourceSpec(path=Path(), **dialect)
+    if isinstance(given, str | os.PathLike):
+        table = read_table(walk(Path(given)).files[0], source)
+    elif isinstance(given, Mapping) and any(np.ndim(value) == 0 for value in given.values()):
+        raise UsageError("transform() takes a batch. Put a single row in a list.")
+    else:
+        table = table_of_values("the samples", given)
+    for place, reason in table.rejected:
+        raise UsageError(f"Cannot transform {place}: {reason}.")
+    are_values = not isinstance(given, str | os.PathLike)
+    spread_vectors(table, whole=kinds)
+    for name, cells in table.columns.items():
+        if kinds.get(name) == "category":
+            known = categories.get(name)
+            table.columns[name] = as_in_training(name, cells, known, are_values=are_values)
+    rows = Combined([table])
+    names = [rows.find("transform", name) for name in kinds]
+    return read_features(rows, names, kinds, NumberReader(rows, source)).matrix

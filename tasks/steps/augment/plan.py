@@ -1,0 +1,85 @@
+"""Key an augment step by its transforms."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import (
+    Field,
+)
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.keys import digest
+from tensorprep.tasks.core.operation import Operation, on_tensors
+from tensorprep.tasks.core.spec import listed
+from tensorprep.tasks.core.step import Needs, Scope, detail, transient
+from tensorprep.tasks.core.wishes import Wishes
+from tensorprep.tasks.form import Form
+from tensorprep.tasks.steps.augment.transforms import build_transforms, in_full
+from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json
+
+if TYPE_CHECKING:
+    import torch
+
+    from tensorprep.storage.tensors import State
+
+MAX_EPOCHS = 1000
+
+
+class AugmentSpec(CodeSpec):
+    transforms: Annotated[list[Any], listed, Field(min_length=1)]
+    eval: Annotated[list[Any], listed] = Field([], description="For val and test rows.")
+    epochs: int = Field(1, gt=0, le=MAX_EPOCHS, description="Copies of the training rows.")
+    seed: int = 0
+
+
+class Augment(CodeStep):
+    kind = "augment"
+    spec = AugmentSpec
+
+    eval: list[Any] | None = None  # these two, unless `own_code` holds them
+    transforms: list[Any] | None = None
+    seed: int
+    has_eval: bool = detail(stored_as="eval")
+    epochs: int = transient(1)
+
+    @classmethod
+    def from_spec(cls, name: str, spec: AugmentSpec, scope: Scope) -> Self:
+        step = cls(name=name, seed=spec.seed, has_eval=bool(spec.eval), epochs=spec.epochs)
+        given = {"transforms": spec.transforms} | ({"eval": spec.eval} if spec.eval else {})
+        given = {part: in_full(name, items, scope.folder) for part, items in given.items()}
+        plain = as_json(given)
+        # Trying the transforms out takes torch, which a plan does without once it has seen them.
+        if not (plain and scope.index.get("transforms", digest(plain))):
+            for transforms in given.values():
+                build_transforms(name, transforms)
+            scope.index.put("transforms", {digest(plain): True})
+        if plain:
+            return replace(step, **plain[0])
+        return step.holding(spec.own_code(name, given, {}, scope), scope.index)
+
+    def settle(self, wishes: Wishes) -> Self:
+        if (epochs := max(step.needs.epochs for step in self.above)) not in (0, self.epochs):
+            raise UsageError(
+                f"The step '{self.name}' reads {epochs} epochs. Give it `epochs: {epochs}`."
+            )
+        return self
+
+    @property
+    def form(self) -> Form:
+        given = self.above[0].form
+        return Form(given.dtype, None if self.has_eval else given.shape)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(epochs=self.epochs, training_only=not self.has_eval)
+
+    def open(self, device: torch.device, state: State | None) -> Operation:
+        from tensorprep.tasks.steps.augment.run import Augmenter
+
+        # Two augment steps in a row must not make the same draws.
+        stream = self.seed, 1 + sum(isinstance(step, Augment) for step in self.above)
+        augment = Augmenter(self, stream)
+        # Threads would share the global generators.
+        return Operation(on_tensors(self.name, augment), augment.batch_size, threadsafe=False)

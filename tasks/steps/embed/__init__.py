@@ -1,0 +1,1 @@
+"""The embed step: a model turns each row into a vector."""

@@ -1,0 +1,197 @@
+"""Find the model of an embed step, and key the step by its weights."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    PositiveInt,
+    field_validator,
+)
+
+from tensorprep.errors import UsageError, missing_extra
+from tensorprep.storage.format.records import StepRecord
+from tensorprep.storage.index.database import Index
+from tensorprep.storage.keys import digest
+from tensorprep.tasks.core.operation import Fitter, Operation
+from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.step import Needs, Scope, detail, transient
+from tensorprep.tasks.core.wishes import Wishes
+from tensorprep.tasks.form import TEXT, Form
+from tensorprep.tasks.models import timm_models
+from tensorprep.tasks.models.card import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL, Card
+from tensorprep.tasks.models.describe import describe
+from tensorprep.tasks.steps.own import CodeSpec, CodeStep, is_own_code, resolved
+
+if TYPE_CHECKING:
+    import torch
+
+    from tensorprep.storage.tensors import State
+    from tensorprep.tasks.code.own_code import OwnCode
+    from tensorprep.tasks.steps.embed.engines import Engine
+
+_CALIBRATION_ROWS = 64
+
+
+class EmbedSpec(CodeSpec):
+    model: Any = Field(None, description="A model's name or folder, or an nn.Module.")
+    weights: Path | None = Field(None, description="A file of weights to use with that model.")
+    revision: str | None = Field(None, description="A commit, tag or branch on the Hub.")
+    precision: Literal["fp32", "bf16", "fp16", "int8"] = "fp32"
+    runtime: Literal["auto", "torch"] = Field("auto", description="auto may use ONNX Runtime.")
+    batch_size: PositiveInt | None = Field(None, description="By default chosen for the device.")
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _path_as_text(cls, given: Any) -> Any:
+        if given == "":
+            raise ValueError("is empty")
+        return os.fspath(given) if isinstance(given, os.PathLike) else given
+
+
+class Embed(CodeStep):
+    kind = "embed"
+    spec = EmbedSpec
+
+    weights: str  # the card's digest
+    precision: str
+    resize: bool | None = None
+    batch_size: int | None = detail()
+    runtime: str = detail()
+    card: Card = transient()
+
+    @classmethod
+    def from_spec(cls, name: str, spec: EmbedSpec, scope: Scope) -> Self:
+        given = spec.model_dump(include={"precision", "batch_size", "runtime"})
+        if is_own_code(spec.model):
+            card, given["own_code"] = _own_network(name, spec, scope)
+            given["location"] = spec.location(spec.model, scope)
+        else:
+            card = _named_model(name, spec, scope)
+        return cls(name=name, weights=card.digest, card=card, **given)
+
+    @classmethod
+    def from_record(cls, record: StepRecord, **transients: Any) -> Self:
+        return super().from_record(record, card=Card(**record.model), **transients)
+
+    def settle(self, wishes: Wishes) -> Self:
+        if "packed" in self.card.inputs:
+            self._require_untouched()
+        if self.precision == "int8":
+            self._require_onnx()
+        # Small arrays are stored as they are, and enlarged on their way into the model.
+        resizes = "size" in self.card.inputs and not self.above[-1].form.resized
+        return replace(self, resize=resizes or None)
+
+    @property
+    def form(self) -> Form:
+        return Form("float32", [self.card.width])
+
+    @property
+    def needs(self) -> Needs:
+        needs = Needs(model=self.card, accelerator=True, low_precision=self.precision != "fp32")
+        if self.precision != "int8":
+            return needs
+        return replace(needs, accelerator=False, fit=True, fit_rows=_CALIBRATION_ROWS, frozen=True)
+
+    def is_same_code(self, code: OwnCode, index: Index) -> bool:
+        return digest(code.settings(index)) == self.weights
+
+    def open(self, device: torch.device, state: State | None) -> Operation:
+        from tensorprep.tasks.steps.embed.run import Embedder
+
+        pixels = 224**2 if self.resize else math.prod((self.above[-1].form.shape or [])[-2:])
+        embedder = Embedder(self, self._engine(device, state), self.batch_size, pixels)
+        return Operation(embedder, embedder.rows_wanted, embedder.is_threadsafe)
+
+    def fitter(self) -> Fitter:
+        import torch
+
+        from tensorprep.tasks.steps.embed.engines import Calibration
+
+        return Calibration(self.name, self._engine(torch.device("cpu"), None))
+
+    def _engine(self, device: torch.device, state: State | None) -> Engine:
+        from tensorprep.tasks.steps.embed.engines import Engine
+
+        network = self.own_code.target if self.own_code else None
+        return Engine(
+            self.card, network, self.precision, self.runtime, bool(self.resize), device, state
+        )
+
+    def _require_onnx(self) -> None:
+        if self.card.library in ("module", "sentence-transformers") or self.runtime == "torch":
+            raise UsageError(
+                f"int8 is for named image models in ONNX Runtime. Give '{self.name}' another "
+                "`precision`."
+            )
+        if not all(map(find_spec, ("onnx", "onnxruntime"))):
+            raise missing_extra("`precision: int8`", "onnx onnxruntime", "onnx")
+
+    def _require_untouched(self) -> None:
+        *between, first = self.above
+        for step in between:
+            if step.settings() != {"stats": self.card.inputs["stats"]}:
+                raise UsageError(
+                    f"{self.card.name} takes the output of its library's processor, which is no "
+                    f"picture for '{step.name}' to change. Give '{self.name}' "
+                    f"`input: {first.name}`."
+                )
+
+
+def default_model(form: Form) -> str:
+    return DEFAULT_TEXT_MODEL if form.dtype == TEXT else DEFAULT_IMAGE_MODEL
+
+
+def with_model(specs: dict[str, StepSpec], model: Any) -> dict[str, StepSpec]:
+    """A pipeline's steps under the --model option."""
+    if isinstance(model, str | os.PathLike) and Path(model).exists():
+        model = str(Path(model).resolve())  # relative to the caller, not to the pipeline file
+    embeds = [name for name, spec in specs.items() if isinstance(spec, EmbedSpec)]
+    if not embeds and "embed" not in specs:
+        return specs | {"embed": EmbedSpec(use="embed", model=model)}
+    if len(embeds) != 1 and "embed" not in embeds:
+        raise UsageError("It is not clear which step --model is for. Set `model:` in the file.")
+    name = embeds[0] if len(embeds) == 1 else "embed"
+    changes = {"model": model, "weights": None, "revision": None}
+    return specs | {name: specs[name].model_copy(update=changes)}
+
+
+def _named_model(name: str, spec: EmbedSpec, scope: Scope) -> Card:
+    if spec.version or spec.files:
+        raise UsageError(f"`version` and `files` of '{name}' are for a module of your own.")
+    if spec.weights and not spec.model:
+        raise UsageError(f"The step '{name}' has `weights:`; name their architecture in `model:`.")
+    if (form := scope.codec.form).columns is not None:
+        raise UsageError("A model cannot embed a table's numbers. Name a column with --text.")
+    model, text = spec.model or default_model(form), form.dtype == TEXT
+    return describe(
+        model, spec.weights, spec.revision, text=text, base=scope.folder, index=scope.index
+    )
+
+
+def _own_network(name: str, spec: EmbedSpec, scope: Scope) -> tuple[Card, OwnCode]:
+    from torch import nn
+
+    from tensorprep.tasks.models.checks import fitting_inputs
+
+    network = resolved(spec.model, scope)
+    if not isinstance(network, nn.Module) or spec.weights or spec.revision:
+        raise UsageError(
+            f"The model of '{name}' must be a name, or an nn.Module that has its weights already. "
+            "For a function, use it as a step of its own."
+        )
+    code = spec.own_code(name, network, {}, scope)
+    config = getattr(network, "pretrained_cfg", None)  # timm's models say what they expect
+    kind, inputs = type(network).__name__, {}
+    if isinstance(config, dict):
+        inputs = timm_models.inputs(config)
+        if not timm_models.is_usual(config) or timm_models.takes_grey(network):
+            inputs = fitting_inputs(kind, inputs, timm_models.recipe(network))
+    return Card(kind, "module", digest(code.settings(scope.index)), inputs), code

@@ -1,0 +1,1 @@
+"""The load step: raw samples become tensors."""

@@ -1,0 +1,139 @@
+"""Settle the size and the crop of loaded rows, from the user or from the models below."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+)
+
+from tensorprep.errors import UsageError
+from tensorprep.tasks.core.operation import Operation
+from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.step import Needs, Scope, Step, detail
+from tensorprep.tasks.core.wishes import Wishes
+from tensorprep.tasks.form import Form
+from tensorprep.tasks.models.inputs import side_or_pair
+from tensorprep.tasks.sources.base.codec import Codec
+from tensorprep.tasks.sources.registry import codec_named
+
+if TYPE_CHECKING:
+    import torch
+
+    from tensorprep.storage.tensors import State
+
+_GEOMETRY = {"size": 224, "crop": 1.0, "squash": False, "filter": "bicubic"}
+
+_unquoted = BeforeValidator(lambda v: int(v) if isinstance(v, str) and v.isdecimal() else v)
+Side: TypeAlias = Annotated[int, Field(gt=0, le=8192, strict=True), _unquoted]
+Filter: TypeAlias = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+
+
+class LoadSpec(StepSpec):
+    size: Side | tuple[Side, Side] | None = Field(None, description="A side, or [height, width].")
+    crop: float | None = Field(None, ge=0.1, le=1, description="The central share that is kept.")
+    squash: bool | None = Field(None, description="Give up the aspect ratio instead of the edges.")
+    filter: Filter | None = None
+
+
+class Load(Step):
+    kind = "load"
+    spec = LoadSpec
+    rows = "select"
+    reads_source = True
+
+    schema: dict[str, Any] | None
+    processor: dict[str, Any] | None = None  # the recipe of the model's own
+    size: int | list[int] | None = None
+    crop: float | None = None
+    squash: bool | None = None
+    filter: str | None = None
+    floor: bool | None = None
+    modality: str = detail()
+    dtype: str = detail()
+    shape: list[int] = detail()
+    dialect: dict[str, Any] = detail({})
+    profiles: bool = detail(False)  # the first release applied none
+
+    @classmethod
+    def from_spec(cls, name: str, spec: LoadSpec, scope: Scope) -> Self:
+        codec, geometry = scope.codec, spec.model_dump(include=set(_GEOMETRY))
+        geometry["size"] = spec.size and side_or_pair(spec.size)
+        form: dict[str, Any] = {"dtype": codec.form.dtype, "shape": codec.form.shape}
+        read: dict[str, Any] = {"dialect": codec.dialect, "profiles": codec.profiles}
+        return cls(
+            name=name, schema=codec.settings, modality=codec.name, **geometry, **form, **read
+        )
+
+    def settle(self, wishes: Wishes) -> Self:
+        given = {name: value for name, value in self.settings().items() if name in _GEOMETRY}
+        if wanted := self._processor_inputs(given, wishes):
+            unset: dict[str, Any] = dict.fromkeys(_GEOMETRY)
+            bare = replace(self, processor=wanted["processor"], **unset)
+            if "packed" not in wanted:
+                return bare._sized(3, wanted["size"])
+            width = sum(math.prod(form["shape"]) for form in wanted["packed"].values())
+            return replace(bare, dtype="float32", shape=[width])
+        has_any_size = self.form.has_any_size
+        if not (has_any_size or (self.size and len(self.shape) == 3)):
+            for setting in given:
+                raise UsageError(
+                    f"`{setting}` of the step '{self.name}' is for images, and needs `size` for "
+                    f"arrays of them; these rows are {self.dtype}{self.shape}. Remove it."
+                )
+            return self
+        given |= {n: wishes.agreed(n, usual) for n, usual in _GEOMETRY.items() if n not in given}
+        if not has_any_size and given["filter"] not in ("bilinear", "bicubic"):
+            raise UsageError("Arrays are resized with `filter: bilinear` or `filter: bicubic`.")
+        floor = set(wishes.of("floor").values()) == {True} or None
+        return replace(self, **given, floor=floor)._sized(self.shape[0], given["size"])
+
+    @property
+    def form(self) -> Form:
+        return Form(self.dtype, self.shape, self.codec.form.columns, self.size is not None)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(slow=self.codec.is_slow)
+
+    @property
+    def made_from(self) -> str:
+        return f"raw {self.modality}"
+
+    @property
+    def codec(self) -> Codec:
+        return codec_named(self.modality)(self.schema or {}, self.dialect, self.profiles)
+
+    def open(self, device: torch.device, state: State | None) -> Operation:
+        from tensorprep.tasks.steps.load.run import Decoder
+
+        return Operation(Decoder(self, self.codec))
+
+    def _sized(self, channels: int, size: int | list[int]) -> Self:
+        sides = [size, size] if isinstance(size, int) else size
+        return replace(self, size=side_or_pair(size), shape=[channels, *sides])
+
+    def _processor_inputs(self, given: dict[str, Any], wishes: Wishes) -> dict[str, Any]:
+        """The inputs of the model below, if its library's own processor is to load the images."""
+        if not (processors := wishes.of("processor")):
+            return {}
+        name, card = self.name, wishes.models[first := next(iter(processors))]
+        takes_rows = self.dtype == "uint8" and self.shape[:-2] in ([1], [3])
+        is_as_wanted = given.items() <= card.inputs.items() and "any_size" not in card.inputs
+        is_shared = any(processors.get(embed) != processors[first] for embed in wishes.of("stats"))
+        if takes_rows and not is_shared and (is_as_wanted or not given):
+            return card.inputs
+        is_packed = bool(wishes.of("packed"))
+        if given and not is_packed:  # the user's own geometry
+            return {}
+        if is_shared:
+            remedy = f"Give it a step of its own, as `{first}_load: {{use: load}}`"
+        elif not takes_rows:
+            remedy = "Give it uint8 images" + ("" if is_packed else f", or set `size:` on '{name}'")
+        else:
+            remedy = f"Remove `{next(iter(given))}` from '{name}'"
+        raise UsageError(f"{card.name} needs its library's own processor in '{name}'. {remedy}.")

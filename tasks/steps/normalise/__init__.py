@@ -1,0 +1,1 @@
+"""The normalise step: given or fitted statistics are taken out."""

@@ -1,0 +1,161 @@
+"""Settle where the statistics come from, and whether the rows are written out."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    PositiveFloat,
+    field_validator,
+    model_validator,
+)
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.format.records import StepRecord
+from tensorprep.tasks.core.operation import Fitter, Operation, on_tensors
+from tensorprep.tasks.core.spec import StepSpec, listed
+from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
+from tensorprep.tasks.core.wishes import Wishes
+from tensorprep.tasks.form import Form
+from tensorprep.tasks.settings import Settings
+from tensorprep.tasks.steps.normalise.widths import width_error
+
+if TYPE_CHECKING:
+    import torch
+
+    from tensorprep.storage.tensors import State
+
+_FIT = "fit"
+
+
+class Stats(Settings):
+    mean: Annotated[list[float], listed, Field(min_length=1)]
+    std: Annotated[list[PositiveFloat], listed, Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _same_length(self) -> Self:
+        if len(self.mean) != len(self.std):
+            raise ValueError(f"mean has {len(self.mean)} values but std has {len(self.std)}")
+        return self
+
+
+class NormaliseSpec(StepSpec):
+    stats: Literal["model", "fit"] | Stats | None = Field(
+        None, description="By default the downstream model's, else fitted on the training rows."
+    )
+    freeze: bool = Field(False, description="Keep fitted statistics until a run asks to refit.")
+    save_as: Literal["float32", "float16"] | None = Field(
+        None, description="Write the tensors out, instead of applying the statistics on reading."
+    )
+
+    @field_validator("stats", mode="before")
+    @classmethod
+    def _one_clear_error(cls, given: Any) -> Any:
+        if isinstance(given, str) and given not in ("model", "fit"):
+            raise ValueError(f"must be model, fit or {{mean: [...], std: [...]}}, not {given!r}")
+        return Stats.model_validate(given) if isinstance(given, dict) else given
+
+
+class Normalise(Step):
+    kind = "normalise"
+    spec = NormaliseSpec
+
+    # float32 on disk and statistics applied on reading give the same values, so the same key.
+    stats: Any  # "fit", or a mean and a std
+    float16: bool | None
+    from_model: bool = detail(False)
+    is_view: bool = transient(False)
+    is_idle: bool = transient(False)  # the model's processor has done it all
+    freeze: bool = transient(False)
+    words: dict[float, str] = transient({})
+
+    @classmethod
+    def from_spec(cls, name: str, spec: NormaliseSpec, scope: Scope) -> Self:
+        return cls(
+            name=name,
+            stats=spec.stats.model_dump() if isinstance(spec.stats, Stats) else spec.stats,
+            float16=spec.save_as == "float16" or None,
+            is_view=spec.save_as is None,
+            freeze=spec.freeze,
+            words=scope.codec.words,
+        )
+
+    @classmethod
+    def from_record(cls, record: StepRecord, **transients: Any) -> Self:
+        return super().from_record(record, is_view=record.view, **transients)
+
+    def settle(self, wishes: Wishes) -> Self:
+        name, given, is_open = self.name, self.above[0].form, self.stats in (None, "model")
+        stats = wishes.agreed("stats", _FIT) if is_open else self.stats
+        if stats == _FIT and self.stats == "model":
+            raise UsageError(
+                f"The step '{name}' has `stats: model`, but no model below it states any. "
+                "Use `stats: fit` or `stats: {mean: [...], std: [...]}`."
+            )
+        if stats != _FIT and given.dtype == "uint8":
+            self._require_width(len(stats["mean"]))
+        if stats != _FIT and given.columns is not None:
+            raise UsageError(f"The step '{name}' reads a table, which needs `stats: fit`.")
+        from_model = is_open and stats != _FIT
+        is_idle = from_model and bool(wishes.of("packed"))
+        step = replace(self, stats=stats, from_model=from_model and not is_idle, is_idle=is_idle)
+        return replace(step, is_view=self.is_view and given.dtype == "uint8")
+
+    @property
+    def form(self) -> Form:
+        return Form("float16" if self.float16 else "float32", self.above[0].form.shape)
+
+    @property
+    def needs(self) -> Needs:
+        fit, keep = self.stats == _FIT, not self.is_idle
+        return Needs(slow=False, fit=fit, frozen=self.freeze, view=self.is_view, keep=keep)
+
+    def open(self, device: torch.device, state: State | None) -> Operation:
+        from tensorprep.tasks.steps.normalise.run import Normaliser, halved
+        from tensorprep.tasks.steps.normalise.tabular import TableNormaliser
+
+        tensors, columns = self._tensors(state), self.above[0].form.columns
+        normalise = (
+            Normaliser(self.name, tensors, device, fitted=bool(state), from_model=self.from_model)
+            if columns is None
+            else TableNormaliser(columns, tensors)
+        )
+        return Operation(on_tensors(self.name, halved(normalise) if self.float16 else normalise))
+
+    def fitter(self) -> Fitter:
+        from tensorprep.tasks.steps.normalise.run import Moments
+        from tensorprep.tasks.steps.normalise.tabular import TableFit
+
+        columns = self.above[0].form.columns
+        return Moments() if columns is None else TableFit(columns, self.words)
+
+    def statistics(self, state: State | None) -> dict[str, Any]:
+        from tensorprep.tasks.steps.normalise.tabular import categories
+
+        tensors, columns = self._tensors(state), self.above[0].form.columns
+        found: dict[str, Any] = {"mean": tensors["mean"], "std": tensors["std"]}
+        if state and columns is not None:
+            found |= {
+                "features": state.metadata["features"],
+                "categories": categories(columns, state),
+            }
+        return found
+
+    def _tensors(self, state: State | None) -> dict[str, torch.Tensor]:
+        from tensorprep.storage.tensors import given_statistics
+
+        # A view's are applied as they are stored, so they must have the right axes already.
+        images = not self.is_view or len(self._loaded_shape) >= 3
+        return state.tensors if state else given_statistics(**self.stats, images=images)
+
+    @property
+    def _loaded_shape(self) -> list[int]:
+        return self.above[-1].form.shape or []
+
+    def _require_width(self, given: int) -> None:
+        shape = self._loaded_shape
+        width = shape[0] if len(shape) >= 3 else shape[-1]
+        if given not in (1, width) and not (width == 1 and len(shape) == 3):  # grey becomes RGB
+            raise width_error(self.name, given, width)

@@ -1,0 +1,117 @@
+"""What the steps that may hold the user's own code share."""
+
+from __future__ import annotations
+
+import json
+import re
+import traceback
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import Field
+
+from tensorprep.errors import TensorprepError, UsageError
+from tensorprep.storage.index.database import Index
+from tensorprep.storage.keys import canonical
+from tensorprep.tasks.core.spec import StepSpec, listed
+from tensorprep.tasks.core.step import Scope, Step, detail
+from tensorprep.tasks.imports import import_reference, is_library_file
+
+if TYPE_CHECKING:
+    from tensorprep.tasks.code.own_code import OwnCode
+
+
+class CodeSpec(StepSpec):
+    """For a step that may hold the user's own code."""
+
+    version: str | None = Field(None, description="Stands in for code that cannot be hashed.")
+    files: Annotated[list[Path], listed] = Field([], description="Those that the code reads.")
+
+    def own_code(self, name: str, target: Any, arguments: dict[str, Any], scope: Scope) -> OwnCode:
+        from tensorprep.tasks.code.own_code import OwnCode
+
+        return OwnCode(name, target, arguments, scope.folder, self.version, self.files)
+
+    def location(self, given: Any, scope: Scope) -> dict[str, Any]:
+        """How a later process may find the code again, to transform new samples."""
+        names = [getattr(given, part, "?") for part in ("__module__", "__qualname__")]
+        reference = given if isinstance(given, str) else ":".join(map(str, names))
+        settings = {"version": self.version, "files": [str(path) for path in self.files]}
+        return {"reference": reference, "folder": str(scope.folder), **settings}
+
+
+class CodeStep(Step):
+    code: str | None = None  # these three are `OwnCode.settings`
+    version: str | None = None
+    files: str | None = None
+    default_dtype: str | None = None
+    arguments: dict[str, Any] | None = None
+    location: dict[str, Any] | None = detail(stored_as="code")
+
+    def holding(self, code: OwnCode, index: Index) -> Self:
+        import torch
+
+        # Built-in steps ignore the caller's default dtype, but the user's code may count on it.
+        name = str(torch.get_default_dtype()).removeprefix("torch.")
+        dtype = None if name == "float32" else name
+        return replace(self, own_code=code, default_dtype=dtype, **code.settings(index))
+
+    def is_same_code(self, code: OwnCode, index: Index) -> bool:
+        return code.settings(index).items() <= self.settings().items()
+
+    def running(self) -> AbstractContextManager[None]:
+        return self.own_code.running(self.default_dtype) if self.own_code else nullcontext()
+
+    def with_own_code(self, code: OwnCode | None, index: Index) -> Self:
+        """The very code that made the column, since any other would give other values."""
+        if not (self.location or self.code):
+            return self
+        with suppress(UsageError):
+            code = code.as_it_is_now() if code else self._imported()
+            if code and self.is_same_code(code, index):
+                return replace(self, own_code=code)
+        raise UsageError(
+            f"The code of the step '{self.name}' has changed since this version, or cannot be "
+            "imported here. Run the pipeline again and use that run, or name a column above the "
+            "step."
+        )
+
+    def _imported(self) -> OwnCode | None:
+        from tensorprep.tasks.code.own_code import OwnCode
+
+        if not (place := self.location):
+            return None
+        folder, arguments = Path(place["folder"]), self.arguments or {}
+        target = import_reference(place["reference"], folder)
+        return OwnCode(self.name, target, arguments, folder, place["version"], place["files"])
+
+
+def is_own_code(given: Any) -> bool:
+    """An object, or its place as `module:name`."""
+    if isinstance(given, str):
+        return bool(re.fullmatch(r"\w[\w.]*:\w[\w.]*", given))
+    return given is not None
+
+
+def resolved(given: Any, scope: Scope) -> Any:
+    return import_reference(given, scope.folder) if isinstance(given, str) else given
+
+
+def as_json(value: Any) -> list[Any]:
+    """[value] if JSON gives it back as it is, else []."""
+    with suppress(TypeError, ValueError):
+        if (copy := json.loads(canonical(value))) == value:
+            return [copy]
+    return []
+
+
+def failure(step: str, where: str, error: Exception) -> TensorprepError:
+    frames = traceback.extract_tb(error.__traceback__)[2:]  # below our own call
+    own = [frame for frame in frames if not is_library_file(frame.filename)]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return TensorprepError(
+        f"The step '{step}' failed on {where}: {type(error).__name__}: {error}{place}. "
+        "Finished work is kept."
+    )

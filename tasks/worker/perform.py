@@ -1,0 +1,47 @@
+"""The one way into a task, in this process or in any other."""
+
+import time
+from dataclasses import replace
+from importlib import metadata
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.backend.files import Place, stamp_of
+from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.task import Task
+from tensorprep.tasks.devices import choose_device
+from tensorprep.tasks.machine import usable_cores
+from tensorprep.tasks.numerics import standard_numerics
+from tensorprep.tasks.worker.compute import compute_rows, fit_state
+from tensorprep.tasks.worker.spot_check import check_rows
+
+
+@standard_numerics()
+def perform(task: Task, result: Result) -> Result:
+    """Fills `result` as it goes, so that a caller in this process sees progress, and part of it."""
+    if task.lease:
+        require_same_store(task.lease)
+    threads = task.threads or max(usable_cores() // task.sharing, 1)
+    task = replace(task, device=str(choose_device(task.device)), threads=threads)
+    if task.action == "check":
+        check_rows(task)
+        return result
+    started = time.monotonic()
+    try:
+        (fit_state if task.action == "fit" else compute_rows)(task, result)
+    finally:
+        result.seconds[task.rows.node.name] += time.monotonic() - started
+    return result
+
+
+def require_same_store(lease: Place) -> None:
+    """The run's lease shows that it is the same store, and not just the same path."""
+    if not stamp_of(lease):
+        raise UsageError(
+            f"A worker cannot see the store {lease.parent.parent}. Use a URL, or a folder that "
+            "every machine has under the same path."
+        )
+
+
+def require_same_release(version: str) -> None:
+    if version != (own := metadata.version("tensorprep")):
+        raise UsageError(f"A worker has tensorprep {own}. Install {version} there.")
