@@ -18,7 +18,7 @@ test-cluster: .venv/installed-dev $(if $(shell command -v weed),,.venv/moto/bin/
 # With an empty model cache, so that the download is tried too.
 test-lowest: .venv/lowest/installed
 	rm -rf .venv/lowest/models
-	HF_HUB_CACHE="$(CURDIR)/.venv/lowest/models" .venv/lowest/bin/pytest tests/flows/test_incremental.py
+	HF_HUB_CACHE="$(CURDIR)/.venv/lowest/models" .venv/lowest/bin/pytest tests/flows/plan/test_incremental.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

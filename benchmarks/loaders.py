@@ -27,7 +27,7 @@ def main(options: Namespace) -> None:
     for name, inputs in sets.items():
         targets = np.arange(len(inputs)) % 10
         np.savez(f"{name}.npz", inputs=inputs, targets=targets)
-        # A step of one's own leaves a file for each shard, as `embed` does.
+        # A step of one's own leaves a file for each partition, as `embed` does.
         Path("steps.py").write_text("def same(batch):\n    return batch\n")
         steps = (
             "{load: {keep: false}, same: {use: 'steps:same'}}"

@@ -15,7 +15,6 @@ import prefect
 from prefect.futures import PrefectFuture
 from prefect.settings import get_current_settings
 
-from tensorprep import __version__
 from tensorprep.errors import TensorprepError, UsageError, missing_extra
 from tensorprep.flows.execute.executor import Executor
 from tensorprep.flows.server.discovery import HOST, bypass_proxy
@@ -26,6 +25,7 @@ from tensorprep.tasks.core.task import Task
 from tensorprep.tasks.devices import cuda_count
 from tensorprep.tasks.machine import usable_cores
 from tensorprep.tasks.worker.perform import require_same_release, require_same_store
+from tensorprep.version import __version__
 
 try:
     import distributed

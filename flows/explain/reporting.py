@@ -3,13 +3,13 @@
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from tensorprep import __version__
 from tensorprep.errors import DamageError, counted
 from tensorprep.flows.explain.diff import compare, previous_run
 from tensorprep.storage.backend.files import atomic_write, stamp_of
 from tensorprep.storage.format.records import RunRecord, read_json, write_json
 from tensorprep.storage.keys import digest
 from tensorprep.storage.store import Store
+from tensorprep.version import __version__
 
 Report: TypeAlias = dict[str, Any]
 

@@ -71,18 +71,14 @@ class Plan:
 
     def stage(self) -> list[StepPlan]:
         """The steps that can run now: all but those that wait for a fit whose rows may change."""
+        return [step for step in self.steps.values() if not self._must_wait(step)]
 
-        def must_wait(step: StepPlan) -> bool:
-            above = [self.steps[node.name] for node in step.node.lineage()][1:]
-            return any(map(must_wait, above[:1])) or (
-                step.lacks_fit
-                and any(
-                    other.lacks_state or (other.node.stores_rows and not other.is_done)
-                    for other in above + self.selections
-                )
-            )
-
-        return [step for step in self.steps.values() if not must_wait(step)]
+    def _must_wait(self, step: StepPlan) -> bool:
+        above = [self.steps[node.name] for node in step.node.lineage()][1:]
+        if above and self._must_wait(above[0]):
+            return True
+        inputs = above + self.selections if step.lacks_fit else []
+        return any(s.lacks_state or (s.node.stores_rows and not s.is_done) for s in inputs)
 
 
 def make_plan(
@@ -99,9 +95,8 @@ def make_plan(
     ]
     if len(accepted := np.flatnonzero(~is_rejected)):
         nodes = with_fits(graph, accepted)
-    version = Version(
-        table.take(accepted) if rejected else table, {n.name: n.column() for n in nodes}
-    )
+    columns = {node.name: node.column() for node in nodes}
+    version = Version(table.take(accepted) if rejected else table, columns)
     if claim:
         claim([version.id, *(node.key for node in nodes)])
     steps = _passed_on({node.name: _plan_step(graph, node, accepted, version) for node in nodes})

@@ -13,11 +13,7 @@ from tensorprep.flows.spec.pipeline import Pipeline
 from tensorprep.flows.spec.pipeline_file import SUFFIXES, read_pipeline
 from tensorprep.flows.spec.runner import checked_runner
 from tensorprep.storage.backend.remote import is_url
-from tensorprep.storage.format.names import (
-    MAX_NAME_BYTES,
-    UNSAFE_IN_NAMES,
-    checked_name,
-)
+from tensorprep.storage.format.names import MAX_NAME_BYTES, UNSAFE_IN_NAMES, checked_name
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.store import Store

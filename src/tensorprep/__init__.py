@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tensorprep.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from tensorprep.api import open as open
     from tensorprep.api import plan as plan
@@ -13,8 +15,6 @@ if TYPE_CHECKING:
     from tensorprep.storage.tensor_files import save as save
     from tensorprep.tasks.code.decorator import step as step
     from tensorprep.tasks.sources.custom import source as source
-
-__version__ = "0.1.0"
 
 # Imported on first use: torch and Prefect take seconds, and many commands need neither.
 _HOMES = {

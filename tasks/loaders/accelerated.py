@@ -6,45 +6,55 @@ collate function, deals the batches out to the ranks, and counts epochs from 0 i
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, cast
 from weakref import WeakSet, ref
 
 import torch
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, DataLoader
 
 from tensorprep.errors import UsageError
 from tensorprep.tasks.loaders.callers import is_being_prepared, running_accelerator
 from tensorprep.tasks.loaders.own_order import catch_up, tell_epoch, would_start_over
 from tensorprep.tasks.loaders.sampler import EpochSampler
 
-if TYPE_CHECKING:
-    from tensorprep.tasks.loaders.loader import Loader
-
 _EPOCHS_FILE = "tensorprep_epochs.pt"
 
 _hooked: WeakSet[Any] = WeakSet()
 
 
+class Loader(Protocol):
+    """As much of ours as is needed here."""
+
+    sampler: Any
+    dtype: Any
+
+    @property
+    def epoch(self) -> int: ...
+    @property
+    def _row_sampler(self) -> Any: ...
+    def set_epoch(self, epoch: int) -> None: ...
+
+
 class AdaptedInPrepare:
     """A plain attribute of a loader to everyone but `prepare`, which gets `adapt(loader, it)`."""
 
-    def __init__(self, adapt: Callable[["Loader", Any], Any]) -> None:
+    def __init__(self, adapt: Callable[[Loader, Any], Any]) -> None:
         self._adapt = adapt
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __set__(self, loader: "Loader", value: Any) -> None:
+    def __set__(self, loader: Loader, value: Any) -> None:
         vars(loader)[self._name] = value
 
-    def __get__(self, loader: "Loader | None", owner: type) -> Any:
+    def __get__(self, loader: Loader | None, owner: type) -> Any:
         if loader is None:
             return self
         value = vars(loader)[self._name]
         return self._adapt(loader, value) if is_being_prepared() else value
 
 
-def batches_to_deal(loader: "Loader", batches: Any) -> "_AllBatches | None":
+def batches_to_deal(loader: Loader, batches: Any) -> "_AllBatches | None":
     if batches is None:
         if isinstance(loader.sampler, EpochSampler) and not loader.sampler.shuffle:
             return None
@@ -60,7 +70,7 @@ def batches_to_deal(loader: "Loader", batches: Any) -> "_AllBatches | None":
 class _AllBatches:
     """The batches of all ranks, in the epoch that the prepared loader has reached."""
 
-    def __init__(self, loader: "Loader", batches: Any) -> None:
+    def __init__(self, loader: Loader, batches: Any) -> None:
         self._loader, self._batches = loader, batches
         self._is_behind = would_start_over(loader._row_sampler)
         self.start_at(0)
@@ -117,7 +127,7 @@ class _AllBatches:
         tell_epoch(getattr(self._batches, "sampler", self._batches), epoch)
         if self._is_behind:
             self._is_behind = False
-            catch_up(self._loader, self._batches, epoch)
+            catch_up(cast(DataLoader[Any], self._loader), self._batches, epoch)
 
     def _of_all_ranks(self) -> Any:
         if isinstance(sampler := self._loader.sampler, EpochSampler):

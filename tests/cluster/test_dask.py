@@ -78,7 +78,7 @@ def test_arrays_a_network_and_failures_on_workers(run, cluster):
             tp.run(pipeline(mine=step), runner=cluster.address, quiet=True)
 
 
-def test_a_killed_worker_costs_only_its_shards(run, s3, tmp_path):
+def test_a_killed_worker_costs_only_its_partitions(run, s3, tmp_path):
     photos = write_photos(tmp_path / "photos", 2000)
     log = str(tmp_path / "log")
 

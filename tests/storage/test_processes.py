@@ -43,7 +43,7 @@ def stored_rows(kind):
     return sum(len(torch.load(path, weights_only=True)["keys"]) for path in artifacts(kind))
 
 
-def test_a_killed_run_keeps_the_last_version_and_its_finished_shards(run, tmp_path):
+def test_a_killed_run_keeps_the_last_version_and_its_finished_partitions(run, tmp_path):
     photos, draws, left = write_photos(tmp_path / "photos", 30), random.Random(0), []
     before = run(jobs.pipeline(photos), store="start")
     write_photos(photos, 900, start=30)

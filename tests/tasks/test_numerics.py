@@ -10,7 +10,7 @@ import torch
 
 import tensorprep as tp
 from tests.helpers import assert_same
-from tests.tasks.tiny_models import saved_timm, timm_network
+from tests.tasks.models.tiny_models import saved_timm, timm_network
 
 backends = torch.backends
 KERNELS = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from tensorprep import __version__
 from tensorprep.cli import datasets, files, pipelines, servers, upkeep
 from tensorprep.cli.output import fail
 from tensorprep.errors import TensorprepError
+from tensorprep.version import __version__
 
 app = typer.Typer(
     no_args_is_help=True,

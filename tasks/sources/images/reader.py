@@ -17,12 +17,8 @@ from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
 from tensorprep.tasks.sources.base.walk import File, Listing
 from tensorprep.tasks.sources.images.codec import ImageCodec
 from tensorprep.tasks.sources.layouts import read_layout
-from tensorprep.tasks.sources.pictures.traits import (
-    Examined,
-    ImageHeader,
-    apply_traits,
-    problem_of,
-)
+from tensorprep.tasks.sources.pictures.consequences import apply_traits, problem_of
+from tensorprep.tasks.sources.pictures.traits import Examined, ImageHeader
 from tensorprep.tasks.sources.remote import examine_images
 
 IMAGE_SUFFIXES = {

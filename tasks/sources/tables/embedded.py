@@ -14,8 +14,9 @@ from tensorprep.storage.keys import Keys, Positions, as_keys, content_key
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.unreadable import reading
 from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.pictures.consequences import problem_of
 from tensorprep.tasks.sources.pictures.headers import read_header
-from tensorprep.tasks.sources.pictures.traits import ImageHeader, problem_of
+from tensorprep.tasks.sources.pictures.traits import ImageHeader
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.raw_table import Cells, column_name
 

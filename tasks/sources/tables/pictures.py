@@ -15,7 +15,7 @@ from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.base.walk import File, text_of
 from tensorprep.tasks.sources.images.reader import IMAGE_SUFFIXES, FileBytes, sort_files
 from tensorprep.tasks.sources.layouts import folder_splits
-from tensorprep.tasks.sources.pictures.traits import apply_traits
+from tensorprep.tasks.sources.pictures.consequences import apply_traits
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.raw_table import Cells, as_text, is_text
 from tensorprep.tasks.sources.tables.locating import Locator, pictures_near

@@ -22,7 +22,7 @@ from tensorprep.tasks.sources.columns.labels import read_labels
 from tensorprep.tasks.sources.columns.lists import spread_vectors
 from tensorprep.tasks.sources.columns.numbers import NumberReader
 from tensorprep.tasks.sources.columns.splits import own_splits, split_column, unused_splits
-from tensorprep.tasks.sources.pictures.traits import apply_traits
+from tensorprep.tasks.sources.pictures.consequences import apply_traits
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.raw_table import (
     RawTable,

@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.keys import digest

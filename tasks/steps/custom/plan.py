@@ -5,10 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import (
-    ConfigDict,
-    PositiveInt,
-)
+from pydantic import ConfigDict, PositiveInt
 
 from tensorprep.errors import UsageError, suggest
 from tensorprep.tasks.core.operation import Operation

@@ -9,11 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    PositiveInt,
-    field_validator,
-)
+from pydantic import Field, PositiveInt, field_validator
 
 from tensorprep.errors import UsageError, missing_extra
 from tensorprep.storage.format.records import StepRecord

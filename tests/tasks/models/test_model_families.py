@@ -16,7 +16,7 @@ from sentence_transformers.sentence_transformer import modules
 
 import tensorprep as tp
 from tests.helpers import refused, write_photo
-from tests.tasks.tiny_models import (
+from tests.tasks.models.tiny_models import (
     LAYERS,
     SQUARE,
     TEXTS,

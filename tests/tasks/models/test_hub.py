@@ -17,7 +17,7 @@ from sentence_transformers.sentence_transformer import modules
 
 import tensorprep as tp
 from tests.helpers import RESNET18, cli_json, refused, small
-from tests.tasks.tiny_models import (
+from tests.tasks.models.tiny_models import (
     SQUARE,
     TEXTS,
     assert_near,
