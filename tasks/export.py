@@ -55,31 +55,38 @@ def export(
         dataset.set_epoch(epoch)
         inputs, targets = dataset._read(np.arange(len(dataset)))
         splits[split] = {"inputs": dataset._finish(inputs), "targets": targets, "ids": dataset.ids}
-    facts = {"name": data.name, "version": data.version, "column": column, "classes": data.classes}
+    metadata = {
+        "name": data.name,
+        "version": data.version,
+        "column": column,
+        "classes": data.classes,
+    }
     with atomic_write(path) as file:
-        _WRITERS[file_format](splits, facts | {"epoch": epoch}, file)
-    return facts | {"path": str(path), "shape": shape, "bytes": path.stat().st_size}
+        _WRITERS[file_format](splits, metadata | {"epoch": epoch}, file)
+    return metadata | {"path": str(path), "shape": shape, "bytes": path.stat().st_size}
 
 
-def _torch(splits: _Splits, facts: dict[str, Any], file: IO[bytes], compress: bool = False) -> None:
-    save(splits, file, metadata=facts, compress=compress)
+def _torch(
+    splits: _Splits, metadata: dict[str, Any], file: IO[bytes], compress: bool = False
+) -> None:
+    save(splits, file, metadata=metadata, compress=compress)
 
 
-def _npz(splits: _Splits, facts: dict[str, Any], file: IO[bytes]) -> None:
+def _npz(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None:
     arrays: dict[str, Any] = {
         f"{split}_{name}": _array(values)
         for split, parts in splits.items()
         for name, values in parts.items()
     }
-    np.savez(file, metadata=json.dumps(facts), **arrays)
+    np.savez(file, metadata=json.dumps(metadata), **arrays)
 
 
-def _safetensors(splits: _Splits, facts: dict[str, Any], file: IO[bytes]) -> None:
+def _safetensors(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None:
     import safetensors.torch
 
     named = {f"{split}.{n}": v for split, parts in splits.items() for n, v in parts.items()}
     tensors = {name: v.contiguous() for name, v in named.items() if isinstance(v, Tensor)}
-    others = facts | {name: values for name, values in named.items() if name not in tensors}
+    others = metadata | {name: values for name, values in named.items() if name not in tensors}
     texts = {name: v if isinstance(v, str) else json.dumps(v) for name, v in others.items()}
     if len(json.dumps(texts)) > _SAFETENSORS_HEADER_BYTES:
         for name in named.keys() - tensors.keys():
@@ -88,7 +95,7 @@ def _safetensors(splits: _Splits, facts: dict[str, Any], file: IO[bytes]) -> Non
     file.write(safetensors.torch.save(tensors, texts))
 
 
-def _parquet(splits: _Splits, facts: dict[str, Any], file: IO[bytes]) -> None:
+def _parquet(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -106,7 +113,7 @@ def _parquet(splits: _Splits, facts: dict[str, Any], file: IO[bytes]) -> None:
         pa.table(
             {"id": cells(parts["ids"]), "split": [split] * len(parts["ids"])}
             | {name: cells(parts[name]) for name in ("inputs", "targets")},
-            metadata={"tensorprep": json.dumps(facts)},
+            metadata={"tensorprep": json.dumps(metadata)},
         )
         for split, parts in splits.items()
     ]

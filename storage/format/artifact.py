@@ -43,9 +43,9 @@ def form(layout: Layout) -> str:
 def checksum(metadata: Mapping[str, Any], tensors: Mapping[str, tuple[str, Array]]) -> str:
     """Covers the rest of the metadata, and each tensor's path, dtype, shape and values."""
     paths = sorted(tensors)
-    facts = {name: value for name, value in metadata.items() if name != "checksum"}
+    covered = {name: value for name, value in metadata.items() if name != "checksum"}
     dtypes = [[path, tensors[path][0]] for path in paths]
-    return digest([facts, dtypes], *(tensors[path][1] for path in paths))
+    return digest([covered, dtypes], *(tensors[path][1] for path in paths))
 
 
 def require_known_format(found: object, path: Place) -> None:

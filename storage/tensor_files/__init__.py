@@ -50,15 +50,15 @@ def save(
     own = as_json(metadata or {})
     if taken := sorted(own.keys() & {"format", "kind", "checksum"}):
         raise UsageError(f"tensorprep sets the metadata '{taken[0]}' itself. Choose another name.")
-    facts = common_metadata(stored) | own | {"kind": "tensors"}
-    facts["checksum"] = _checksum(stored, facts)
+    header = common_metadata(stored) | own | {"kind": "tensors"}
+    header["checksum"] = _checksum(stored, header)
     with ExitStack() as stack:
         if isinstance(file, str | os.PathLike):
             compress = Path(file).suffix == ".gz" if compress is None else compress
             file = stack.enter_context(atomic_write(Path(file)))
         if compress:
             file = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0)))
-        torch_save({"data": stored, "metadata": facts}, file)
+        torch_save({"data": stored, "metadata": header}, file)
 
 
 def load(
@@ -90,12 +90,12 @@ def load(
         if _has_our_metadata(content):  # torch's zip reader overlooks some damage
             raise DamageError(f"{name} is damaged: its structure is garbled. Restore a copy.")
         return (content, {}) if with_metadata else content
-    facts = content["metadata"]
-    artifact.require_known_format(facts["format"], Path(name))
-    if _checksum(content["data"], facts) != facts["checksum"]:
+    header = content["metadata"]
+    artifact.require_known_format(header["format"], Path(name))
+    if _checksum(content["data"], header) != header["checksum"]:
         raise DamageError(f"{name} is damaged: its checksum does not match. Restore a copy.")
     data = decode(content["data"], map_location)
-    return (data, facts) if with_metadata else data
+    return (data, header) if with_metadata else data
 
 
 @contextmanager
@@ -135,8 +135,8 @@ def _is_ours(source: IO[bytes]) -> bool:
 
 
 def _has_our_metadata(content: Any) -> bool:
-    facts = content.get("metadata") if isinstance(content, dict) else None
-    return isinstance(facts, dict) and facts.get("kind") == "tensors" and "checksum" in facts
+    header = content.get("metadata") if isinstance(content, dict) else None
+    return isinstance(header, dict) and header.get("kind") == "tensors" and "checksum" in header
 
 
 def _torch_load(source: Any, name: str, options: dict[str, Any]) -> Any:
@@ -169,7 +169,7 @@ def _foreign_names(source: Any) -> str:
     return f" ({some(sorted(names), 3)})" if names else ""
 
 
-def _checksum(data: Any, facts: Mapping[str, Any]) -> str:
+def _checksum(data: Any, header: Mapping[str, Any]) -> str:
     def outline(value: Any) -> Any:
         if isinstance(value, Tensor):
             return {"tensor": digest(dtype_name(value), to_array(value))}
@@ -179,4 +179,4 @@ def _checksum(data: Any, facts: Mapping[str, Any]) -> str:
             return {type(value).__name__: [outline(item) for item in value]}
         return {"float": value.hex()} if isinstance(value, float) else value
 
-    return digest([outline(data), {key: facts[key] for key in facts if key != "checksum"}])
+    return digest([outline(data), {key: header[key] for key in header if key != "checksum"}])

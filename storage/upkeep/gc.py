@@ -158,7 +158,7 @@ class _Collector:
     def _sweep(self) -> None:
         live = self._live(drop=True)
         steps, done = self._by_step() if live.is_known else {}, self._done
-        wanted = {*live.rows, *live.params} - live.whole if steps else set()
+        wanted = {*live.rows, *live.states} - live.whole if steps else set()
         incomplete = {key for key in wanted if not live.is_met(key, steps.get(key, []))}
         done.recent_files, done.steps_in_use = 0, len(steps.keys() & live.whole)
         done.steps_incomplete = len(incomplete)
@@ -176,7 +176,7 @@ class _Collector:
         live_rows = live.rows.get(step_key, np.empty(0, KEY))
         holders = [part.entry for part in cover(entries, live_rows, self._written)]
         needed = {entry.name for entry in holders} - self._retired
-        if step_key in live.params or step_key in live.frozen:
+        if step_key in live.states or step_key in live.frozen:
             needed |= {e.name for e in entries if e.holds == "params" and not e.problem}
         spare = [entry for entry in entries if entry.name not in needed]
         # A second copy of live rows goes only once the first has been read in full.

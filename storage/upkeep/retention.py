@@ -44,7 +44,7 @@ class Retention:
 @dataclass
 class Live:
     rows: dict[str, Keys] = field(default_factory=dict)  # by step key
-    params: set[str] = field(default_factory=set)
+    states: set[str] = field(default_factory=set)
     frozen: set[str] = field(default_factory=set)  # parameters that stay, needed or not
     whole: set[str] = field(default_factory=set)  # steps of which every file stays
     is_known: bool = True  # false if even those steps cannot be told
@@ -64,7 +64,7 @@ class Live:
                 continue
             for need in needs:
                 if need.keys is None:
-                    live.params.add(need.step_key)
+                    live.states.add(need.step_key)
                 else:  # joined at once, since versions mostly share their rows
                     keys = np.concatenate([*rows[need.step_key], need.keys])
                     rows[need.step_key] = [keys[firsts(keys)]]
@@ -73,6 +73,6 @@ class Live:
 
     def is_met(self, step_key: str, entries: list[Entry]) -> bool:
         """Whether these artifacts have all that is needed of a step."""
-        wanted: list[Keys | None] = [None] if step_key in self.params else []
+        wanted: list[Keys | None] = [None] if step_key in self.states else []
         wanted += [self.rows[step_key]] if step_key in self.rows else []
         return all(Need("", "", step_key, keys).is_met(entries) for keys in wanted)

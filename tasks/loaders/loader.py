@@ -158,13 +158,13 @@ class Loader(DataLoader[Any]):
         settings = {"version": self._rows.version, "batch_size": self.batch_size}
         if not isinstance(sampler, EpochSampler):
             return settings | {"seed": None, "rows": len(self._rows), "ranks": rank_and_ranks()[1]}
-        # A shard-aware order also depends on the cache's size, and on what gc has merged.
-        shards = sampler.shards(0, sampler.ranks)
+        # An order by artifact also depends on the cache's size, and on what gc has merged.
+        window = sampler.window(0, sampler.ranks)
         return (
             settings
             | {name: getattr(sampler, name) for name in ("seed", "rows", "ranks", "shuffle")}
             | {"balanced": sampler.classes is not None}
-            | {"shards": digest(shards[1], shards[0]) if shards else None}
+            | {"shards": digest(window[1], window[0]) if window else None}
         )
 
     def _engine(self) -> tuple[DataLoader[Any], _Draws]:

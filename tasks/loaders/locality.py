@@ -23,7 +23,7 @@ class Locality:
         limits = [cap()] * dataset._store.catalog.is_remote + [usable_memory()] * (ranks == 1)
         self.room = min(limits, default=None)
 
-    def shards(self, epoch: int) -> tuple[Positions, int] | None:
+    def window(self, epoch: int) -> tuple[Positions, int] | None:
         """Each row's artifact, and how many to mix at a time; None if all fit at once."""
         if self.room is None:
             return None

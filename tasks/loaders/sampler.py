@@ -64,13 +64,13 @@ class EpochSampler(Sampler[int]):
         )
         return order
 
-    def shards(self, epoch: int, ranks: int) -> tuple[Positions, int] | None:
+    def window(self, epoch: int, ranks: int) -> tuple[Positions, int] | None:
         """What `Locality` tells, if the order depends on it."""
         if not self.shuffle:
             return None
         if ranks not in self._localities:
             self._localities[ranks] = Locality(self.dataset, ranks)
-        return self._localities[ranks].shards(epoch)
+        return self._localities[ranks].window(epoch)
 
     @property
     def _total(self) -> int:
@@ -79,12 +79,12 @@ class EpochSampler(Sampler[int]):
     def _shares(self, owners: Positions, ranks: int, wanted: list[int]) -> list[Positions]:
         """The rows of the wanted ranks, given the rank that takes each draw of the epoch."""
         draws = np.arange(self.rows) if self.classes is None else self._balanced(self.classes)
-        if shards := self.shards(self.epoch, ranks):
+        if window := self.window(self.epoch, ranks):
             if ranks > 1:  # a stretch of rows each, whatever layout each rank has seen
                 shift = int(self._permutation(self.rows, "stretch")[0])
                 draws = np.resize(np.roll(np.sort(draws), shift), len(owners))
                 owners = np.sort(owners)
-            return [self._by_shard(draws[owners == rank], *shards) for rank in wanted]
+            return [self._by_artifact(draws[owners == rank], *window) for rank in wanted]
         if self.shuffle:
             draws = draws[self._permutation(self.rows, "order")]
         draws = np.resize(draws, len(owners))
@@ -94,7 +94,7 @@ class EpochSampler(Sampler[int]):
         numbers = np.arange(length, dtype=np.uint64)
         return np.argsort(scramble(numbers, purpose, self.seed, self.epoch))
 
-    def _by_shard(self, draws: Positions, files: Positions, at_once: int) -> Positions:
+    def _by_artifact(self, draws: Positions, files: Positions, at_once: int) -> Positions:
         """Shuffle the artifacts, and then the rows of a few at a time."""
         draws = draws[self._permutation(len(draws), "order")]
         used, own = np.unique(files[draws], return_inverse=True)

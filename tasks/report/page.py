@@ -24,18 +24,17 @@ _CLASSES, _CLASS_ROWS, _COLOURS = 20, 8, 10
 _LISTED = 200
 
 
-def render(findings: Findings, facts: dict[str, Any]) -> str:
-    """`facts` are the report's JSON."""
+def render(findings: Findings, report: dict[str, Any]) -> str:
     data, points = findings.data, _map(findings)
     jinja = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     jinja.filters |= {"counted": counted, "clipped": clipped, "grouped": "{:,}".format}
     template = jinja.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    guesses = facts["likelier_labels"]
-    spare = [json.dumps(name, ensure_ascii=False) for name in facts["spare_copies"][:_LISTED]]
+    guesses = report["likelier_labels"]
+    spare = [json.dumps(name, ensure_ascii=False) for name in report["spare_copies"][:_LISTED]]
     return template.render(
-        facts=facts,
+        report=report,
         listed=_LISTED,
         steps=_steps(findings, None),
         groups=[_group(findings, group) for group in findings.groups[:_GROUPS]],
@@ -55,9 +54,9 @@ def render(findings: Findings, facts: dict[str, Any]) -> str:
 
 def _card(findings: Findings, row: Any, side: int = _CARD_SIDE) -> dict[str, str]:
     rows, row = findings.rows, int(row)
-    facts = {"id": clipped(rows.ids[row]), "split": SPLITS[rows.splits[row]]}
-    facts["label"] = clipped(findings.label(rows.labels[row]))
-    return {"picture": "", "text": ""} | facts | findings.samples.shown(row, side)
+    card = {"id": clipped(rows.ids[row]), "split": SPLITS[rows.splits[row]]}
+    card["label"] = clipped(findings.label(rows.labels[row]))
+    return {"picture": "", "text": ""} | card | findings.samples.shown(row, side)
 
 
 def _group(findings: Findings, group: Any) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def examine_images(url: str, files: list[File], index: Index) -> dict[str, Exami
         pool.shutdown(cancel_futures=True)
         if known != old:
             index.put("remote image headers", {url: known})
-    return {path: facts for path, (_, facts) in known.items()}
+    return {path: examined for path, (_, examined) in known.items()}
 
 
 def mirror(url: str, files: list[File], index: Index) -> Path:

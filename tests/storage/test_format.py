@@ -125,3 +125,10 @@ def test_a_corrected_reading_says_why_once(run, name, why, monkeypatch):
     first, second = (said(run(f"{name}.yaml", store="store", name=name).summary) for _ in range(2))
     assert re.search(f"older tensorprep.*{why}", first)
     assert "older tensorprep" not in second
+
+
+def test_a_step_that_holds_our_names_keeps_its_key(run):
+    held = [getattr(tp, name) for name in ("Pipeline", "load", "open", "run", "save", "source")]
+    step = {"use": lambda batch, held: batch, "held": held}
+    run(tp.Pipeline(source=np.ones((9, 2), np.float32), steps={"load": {}, "own": step}))
+    assert command("show", "data")["steps"]["own"]["key"] == "274638a6ecfa17980e8d2b04dfb82dd8"

@@ -150,9 +150,9 @@ def _stored_as(step: dict[str, Any]) -> str:
 
 
 def _settings(step: dict[str, Any]) -> str:
-    params = {"model": step["model"]} | step["params"]
-    params |= params.pop("arguments", {})
-    shown = {name: v for name, v in params.items() if name not in _HASHES and v is not None}
+    settings = {"model": step["model"]} | step["params"]
+    settings |= settings.pop("arguments", {})
+    shown = {name: v for name, v in settings.items() if name not in _HASHES and v is not None}
     return json.dumps(shown, ensure_ascii=False)[1:-1].replace('"', "")
 
 

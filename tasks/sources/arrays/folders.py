@@ -19,9 +19,9 @@ from tensorprep.tasks.sources.layouts import read_layout
 from tensorprep.tasks.sources.layouts.tree import stem_of
 
 TIFF_SUFFIXES = (".tif", ".tiff")
-_SHARD = re.compile(r"(?<![a-z])(part|shard|chunk|batch)(?![a-z])", re.IGNORECASE)
+_PART = re.compile(r"(?<![a-z])(part|shard|chunk|batch)(?![a-z])", re.IGNORECASE)
 _FILES_SAMPLED = 20
-_TOO_MANY_FOR_SHARDS = 5
+_TOO_MANY_FOR_PARTS = 5
 
 
 def scan_folder(source: SourceSpec, files: list[File]) -> Scan | None:
@@ -53,7 +53,7 @@ def scan_folder(source: SourceSpec, files: list[File]) -> Scan | None:
 def _are_samples(source: SourceSpec, files: list[File], shapes: set[tuple[int, ...]]) -> bool:
     if files[0].suffix in TIFF_SUFFIXES or len(shapes) > 1:
         return files[0].suffix in TIFF_SUFFIXES
-    if _SHARD.search(files[0].name):
+    if _PART.search(files[0].name):
         return False
     layout = read_layout([file.id for file in files], source)
     if len(layout.classes) > 1:
@@ -61,7 +61,7 @@ def _are_samples(source: SourceSpec, files: list[File], shapes: set[tuple[int, .
         return max(Counter(zip(layout.labels.tolist(), splits, strict=True)).values()) > 1
     (shape,) = shapes
     is_row = len(shape) == 1 or (len(shape) == 3 and 3 in (shape[0], shape[2]) and shape[1] > 8)
-    return is_row and len(files) >= _TOO_MANY_FOR_SHARDS
+    return is_row and len(files) >= _TOO_MANY_FOR_PARTS
 
 
 def _scan_samples(source: SourceSpec, files: list[File]) -> Scan:
@@ -85,7 +85,7 @@ def _scan_samples(source: SourceSpec, files: list[File]) -> Scan:
     scan = scan_arrays([Part(source.place, None, inputs)], source, layout=axes)
     scan.ids, scan.ids_are_positions = [files[at].id for at in layout.used], False
     if source.whole_files is None and not axes:
-        (scan.warnings if first.ndim == 2 else scan.notes).append(  # a matrix may be a shard
+        (scan.warnings if first.ndim == 2 else scan.notes).append(  # a matrix may be a part
             "Each file is taken for one row. Set the source's `whole_files: true` to confirm "
             "that, or `whole_files: false` if each holds many."
         )

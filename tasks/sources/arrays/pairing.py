@@ -134,7 +134,7 @@ def role_of(name: str) -> str | None:
 
 
 def _rest(name: str) -> tuple[str, ...]:
-    """What tells one pair from another of the same split, such as a shard's number."""
+    """What tells one pair from another of the same split, such as a part's number."""
     words = (word for word in words_of(name) if word not in _ROLES and word not in SPLIT_OF_WORD)
     return tuple(word for word in words if not _FORMAT_WORDS.fullmatch(word))
 

@@ -83,17 +83,17 @@ def sort_files(files: Sequence[File], source: SourceSpec, index: Index) -> Sorte
     found, wanted = Sorted(), list[File]()
     for file in files:
         (found.others if file.suffix in _SKIPPED_SUFFIXES else wanted).append(file)
-    for file, facts in _examined(wanted, source, index):
-        if facts is None and file.suffix not in IMAGE_SUFFIXES:
+    for file, examined in _examined(wanted, source, index):
+        if examined is None and file.suffix not in IMAGE_SUFFIXES:
             found.others.append(file)
-        elif facts is None:
+        elif examined is None:
             reason = _NOT_AN_IMAGE if file.status.st_size else "the file is empty"
             found.rejected.append((file.id, reason))
-        elif problem := problem_of(header := ImageHeader(*facts[1:]), source):
+        elif problem := problem_of(header := ImageHeader(*examined[1:]), source):
             found.rejected.append((file.id, problem))
         else:
             found.images.append(file)
-            found.keys.append(facts[0])
+            found.keys.append(examined[0])
             found.traits.append(header.traits)
     return found
 
@@ -103,8 +103,8 @@ def _examined(
 ) -> Iterator[tuple[File, Examined]]:
     """Less those that were removed since the listing."""
     if source.url:
-        facts = examine_images(source.url, files, index)
-        yield from ((file, facts[file.path]) for file in files if file.path in facts)
+        examined = examine_images(source.url, files, index)
+        yield from ((file, examined[file.path]) for file in files if file.path in examined)
         return
     with FileMemo(index, "image headers", source.path, _examine) as examine:
         for file in files:

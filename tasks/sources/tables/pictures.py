@@ -58,13 +58,13 @@ class NamedImages:
         located = self._located(written, splits)
         found = sort_files(list(located.values()), self._source, index)
         ids = (file.id for file in found.images)
-        facts = dict(zip(ids, zip(found.keys, found.traits, strict=True), strict=True))
+        examined = dict(zip(ids, zip(found.keys, found.traits, strict=True), strict=True))
         reasons = dict(found.rejected)
         for row, file in located.items():
-            if file.id not in facts:
+            if file.id not in examined:
                 rows.problems.setdefault(row, reasons.get(file.id, "it is not an image"))
         in_order = [located.get(row) for row in range(len(rows))]
-        known = [facts.get(file.id if file else "", (_NO_KEY, ())) for file in in_order]
+        known = [examined.get(file.id if file else "", (_NO_KEY, ())) for file in in_order]
         paths = [file.path if file else "" for file in in_order]
         scan = Scan(
             "images", self._ids(written, paths), as_keys(key for key, _ in known), FileBytes(paths)

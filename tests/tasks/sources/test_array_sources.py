@@ -98,7 +98,7 @@ def test_a_file_for_each_class(name):
     assert np.array_equal(data["load"].numpy(), X)
 
 
-def test_shards_stay_shards_until_the_source_says_otherwise():
+def test_parts_stay_parts_until_the_source_says_otherwise():
     for number in range(4):
         save(f"set/part{number}.npy", X[3 * number : 3 * number + 3])
     found = planned("set")
