@@ -1,6 +1,5 @@
 """Write a commented pipeline file that does what running its source directly would do."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,14 @@ from tensorprep.flows.spec.options import Options
 from tensorprep.flows.spec.pipeline import Pipeline
 from tensorprep.flows.spec.pipeline_file import SUFFIXES
 from tensorprep.storage.backend.remote import is_url
+from tensorprep.tasks.settings import quoted
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
 from tensorprep.tasks.sources.registry import codec_of
 from tensorprep.tasks.sources.scanning import scan_source
-from tensorprep.tasks.steps.embed.plan import default_model
+from tensorprep.tasks.steps.registry import step_class, step_specs
 
 _LOADERS = """\
 loaders:                # defaults for loaders(); changing them recomputes nothing
@@ -40,18 +40,18 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str
 
     def relative(target: str) -> str:
         if is_url(target):
-            return _quoted(target)
-        return _quoted(os.path.relpath(target, path.resolve().parent))
+            return quoted(target)
+        return quoted(os.path.relpath(target, path.resolve().parent))
 
     lines = [
         "# A tensorprep pipeline. Paths are relative to this file.",
-        f"name: {_quoted(job.name)}",
+        f"name: {quoted(job.name)}",
         f"store: {relative(str(job.store.root))}" if options.store else "# store: .tensorprep",
         "",
         "source:",
         f"  path: {relative(job.source.place)}",
-        *([f"  label: {_quoted(options.label)}"] if options.label else []),
-        *([f"  text: {_quoted(options.text)}"] if options.text else []),
+        *([f"  label: {quoted(options.label)}"] if options.label else []),
+        *([f"  text: {quoted(options.text)}"] if options.text else []),
         *_columns(codec),
         *_classes(scan),
         "",
@@ -73,42 +73,17 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str
 def _classes(scan: Scan) -> list[str]:
     if not 0 < len(scan.classes) <= 30:
         return []
-    return [f"  # classes: {_quoted(scan.classes)}   # pins the class numbers"]
+    return [f"  # classes: {quoted(scan.classes)}   # pins the class numbers"]
 
 
 def _columns(codec: Codec) -> list[str]:
     kinds = codec.form.columns or ()
-    columns = [f"    {_quoted(name)}: {kind}" for name, kind in kinds if not name.endswith("]")]
+    columns = [f"    {quoted(name)}: {kind}" for name, kind in kinds if not name.endswith("]")]
     return (
         ["  columns:              # number, category, date or ignore", *columns] if columns else []
     )
 
 
 def _steps(codec: Codec, model: str | None) -> list[str]:
-    usual, is_resized = codec.default_steps, codec.form.has_any_size
-    model = model or (default_model(codec.form) if "embed" in usual else None)
-    lines = ["  load: {}"]
-    if is_resized:
-        lines[0] += "              # size, crop and filter are the model's unless set here"
-    if model and "normalise" in usual:
-        lines += ["  normalise:", "    stats: model        # or fit, or {mean: [...], std: [...]}"]
-    elif "normalise" in usual:
-        lines += ["  normalise:", "    stats: fit          # on the training rows"]
-        lines += ["    # freeze: true      # keep the fit as rows are added, until --refit"]
-    if model:
-        lines += [
-            "  embed:",
-            f"    model: {_quoted(model)}",
-            "    # precision: bf16   # faster on a GPU",
-        ]
-    if is_resized:
-        lines += [
-            "  # big: {use: embed, input: normalise, model: timm/resnet50.a1_in1k}   # a branch"
-        ]
-    return lines
-
-
-def _quoted(value: object) -> str:
-    # JSON is YAML too, but YAML takes some characters for line breaks or refuses them.
-    text = json.dumps(value, ensure_ascii=False)
-    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)
+    kinds = [step_class(spec.use) for spec in step_specs(None, codec, model).values()]
+    return [f"  {line}" for kind in kinds for line in kind.template(codec.form, model)]

@@ -1,5 +1,6 @@
 """What all of a pipeline's settings share."""
 
+import json
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -30,3 +31,9 @@ class Settings(BaseModel):
     @classmethod
     def from_shorthand(cls, given: Any) -> Any:
         return given
+
+
+def quoted(value: object) -> str:
+    """For a pipeline file. JSON is YAML too, but YAML breaks lines at some characters."""
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)

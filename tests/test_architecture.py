@@ -128,6 +128,15 @@ def test_a_new_field(run, example, monkeypatch):
     assert tp.open("games").transform(["o........"]).tolist() == [[2] + [0] * 8]
 
 
+def test_init_writes_a_new_default_step(run, example, register, monkeypatch):
+    register(example("class Clamp").Clamp)
+    boards = example("class BoardCodec")
+    boards.BoardCodec.default_steps = ("load", "clamp")
+    monkeypatch.setitem(READERS, "boards", boards.READER)
+    write_lines("games/1.board", ["xxxoo...."])
+    assert run(command("init", "games")["path"])["clamp"][0].tolist() == [1] * 5 + [0] * 4
+
+
 def test_no_folder_has_over_15_modules():
     folders = {path.parent for path in SOURCES}
     assert [folder for folder in folders if len([*folder.glob("*.py")]) > 15] == []

@@ -17,8 +17,7 @@ from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
 from tensorprep.tasks.sources.registry import codec_of
 from tensorprep.tasks.sources.scanning import scan_source
-from tensorprep.tasks.steps.embed.plan import with_model
-from tensorprep.tasks.steps.registry import step_class
+from tensorprep.tasks.steps.registry import step_class, step_specs
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,7 @@ def build_graph(job: Job) -> Graph:
     pipeline, index = job.pipeline, job.store.index
     scan = without_excluded(scan_source(job.source, index, pipeline.folder), pipeline)
     codec = codec_of(scan, job.source)
-    specs = pipeline.steps or {use: step_class(use).spec(use=use) for use in codec.default_steps}
-    if job.options.model not in (None, ""):
-        specs = with_model(specs, job.options.model)
+    specs = step_specs(pipeline.steps, codec, job.options.model)
     nodes = _nodes(specs, Scope(codec, pipeline.folder, index))
     table = arrange(scan, job.source.classes, pipeline.split or SplitSpec())
     return Graph(job, scan, codec, table, nodes)

@@ -1,4 +1,4 @@
-"""Rows out what a run has to compute."""
+"""Work out what a run has to compute."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

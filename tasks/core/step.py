@@ -86,6 +86,11 @@ class Step(ABC):
     def from_spec(cls, name: str, spec: Any, scope: Scope) -> Self:
         """As far as it can be made without its neighbours."""
 
+    @classmethod
+    def template(cls, field: Form, model: str | None) -> list[str]:
+        """Its lines in the file that `init` writes, if it is a default step of that field."""
+        return [f"{cls.kind}: {{}}"]
+
     def settle(self, wishes: Wishes) -> Self:
         """Fill in and check what depends on the steps `above`, and on the models below."""
         return self

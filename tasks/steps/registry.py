@@ -5,10 +5,12 @@ from typing import Any
 
 from tensorprep.errors import TensorprepError, suggest
 from tensorprep.storage.format.records import StepRecord
+from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.core.step import Step
+from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.steps.augment.plan import Augment
 from tensorprep.tasks.steps.custom.plan import Custom
-from tensorprep.tasks.steps.embed.plan import Embed
+from tensorprep.tasks.steps.embed.plan import Embed, with_model
 from tensorprep.tasks.steps.load.plan import Load
 from tensorprep.tasks.steps.normalise.plan import Normalise
 from tensorprep.tasks.steps.own import is_own_code
@@ -31,6 +33,12 @@ def step_class(use: Any) -> type[Step]:
         f"unknown step '{use}'. {suggest(str(use), (step.kind for step in BUILT_IN))} "
         'For your own, write `use: "module:function"`.'
     )
+
+
+def step_specs(given: dict[str, StepSpec] | None, codec: Codec, model: Any) -> dict[str, StepSpec]:
+    """A pipeline's steps, or else its field's, under the --model option."""
+    specs = given or {use: step_class(use).spec(use=use) for use in codec.default_steps}
+    return specs if model in (None, "") else with_model(specs, model)
 
 
 def restored(name: str, records: Mapping[str, StepRecord]) -> Step:

@@ -23,6 +23,7 @@ from tensorprep.tasks.form import TEXT, Form
 from tensorprep.tasks.models import timm_models
 from tensorprep.tasks.models.card import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL, Card
 from tensorprep.tasks.models.describe import describe
+from tensorprep.tasks.settings import quoted
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, is_own_code, resolved
 
 if TYPE_CHECKING:
@@ -75,6 +76,16 @@ class Embed(CodeStep):
     @classmethod
     def from_record(cls, record: StepRecord, **transients: Any) -> Self:
         return super().from_record(record, card=Card(**record.model), **transients)
+
+    @classmethod
+    def template(cls, field: Form, model: str | None) -> list[str]:
+        branch = "# big: {use: embed, input: normalise, model: timm/resnet50.a1_in1k}   # a branch"
+        return [
+            "embed:",
+            f"  model: {quoted(model or _default_model(field))}",
+            "  # precision: bf16   # faster on a GPU",
+            *[branch] * field.has_any_size,
+        ]
 
     def settle(self, wishes: Wishes) -> Self:
         if "packed" in self.card.inputs:
@@ -141,12 +152,11 @@ class Embed(CodeStep):
                 )
 
 
-def default_model(form: Form) -> str:
+def _default_model(form: Form) -> str:
     return DEFAULT_TEXT_MODEL if form.dtype == TEXT else DEFAULT_IMAGE_MODEL
 
 
 def with_model(specs: dict[str, StepSpec], model: Any) -> dict[str, StepSpec]:
-    """A pipeline's steps under the --model option."""
     if isinstance(model, str | os.PathLike) and Path(model).exists():
         model = str(Path(model).resolve())  # relative to the caller, not to the pipeline file
     embeds = [name for name, spec in specs.items() if isinstance(spec, EmbedSpec)]
@@ -166,7 +176,7 @@ def _named_model(name: str, spec: EmbedSpec, scope: Scope) -> Card:
         raise UsageError(f"The step '{name}' has `weights:`; name their architecture in `model:`.")
     if (form := scope.codec.form).columns is not None:
         raise UsageError("A model cannot embed a table's numbers. Name a column with --text.")
-    model, text = spec.model or default_model(form), form.dtype == TEXT
+    model, text = spec.model or _default_model(form), form.dtype == TEXT
     return describe(
         model, spec.weights, spec.revision, text=text, base=scope.folder, index=scope.index
     )

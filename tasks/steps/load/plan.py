@@ -66,6 +66,11 @@ class Load(Step):
             name=name, schema=codec.settings, modality=codec.name, **geometry, **form, **read
         )
 
+    @classmethod
+    def template(cls, field: Form, model: str | None) -> list[str]:
+        hint = "              # size, crop and filter are the model's unless set here"
+        return ["load: {}" + hint * field.has_any_size]
+
     def settle(self, wishes: Wishes) -> Self:
         given = {name: value for name, value in self.settings().items() if name in _GEOMETRY}
         if wanted := self._processor_inputs(given, wishes):

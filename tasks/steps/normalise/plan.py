@@ -81,6 +81,16 @@ class Normalise(Step):
     def from_record(cls, record: StepRecord, **transients: Any) -> Self:
         return super().from_record(record, is_view=record.view, **transients)
 
+    @classmethod
+    def template(cls, field: Form, model: str | None) -> list[str]:
+        if model or field.has_any_size:
+            return ["normalise:", "  stats: model        # or fit, or {mean: [...], std: [...]}"]
+        return [
+            "normalise:",
+            "  stats: fit          # on the training rows",
+            "  # freeze: true      # keep the fit as rows are added, until --refit",
+        ]
+
     def settle(self, wishes: Wishes) -> Self:
         name, given, is_open = self.name, self.above[0].form, self.stats in (None, "model")
         stats = wishes.agreed("stats", _FIT) if is_open else self.stats
