@@ -8,8 +8,7 @@ from tensorprep.errors import UsageError, explained
 from tensorprep.flows.explain.reading import reading
 from tensorprep.flows.spec.job import Job
 from tensorprep.flows.spec.options import Options
-from tensorprep.flows.spec.pipeline import Pipeline
-from tensorprep.flows.spec.pipeline_file import SUFFIXES
+from tensorprep.flows.spec.pipeline import FILE_SUFFIXES, Pipeline
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.tasks.settings import quoted
 from tensorprep.tasks.sources.base.codec import Codec
@@ -31,7 +30,7 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str
     """The file's path, and how the source was read."""
     job = Job.of(Pipeline(source=source), options)
     path = path or Path(f"{job.name}.yaml")
-    if path.suffix.lower() not in SUFFIXES:
+    if path.suffix.lower() not in FILE_SUFFIXES:
         raise UsageError(f"A pipeline file's name ends in .yaml, and {path} does not.")
     if path.exists():
         raise UsageError(f"{path} exists already. Name another file with --output.")

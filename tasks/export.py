@@ -17,7 +17,7 @@ from tensorprep.storage.backend.files import atomic_write
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.keys import Array
-from tensorprep.storage.tensor_files import save
+from tensorprep.storage.tensor_files.saving import save
 from tensorprep.storage.tensors import pack_texts
 from tensorprep.tasks.loaders.data import Data
 

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 from types import ModuleType
@@ -135,6 +136,13 @@ def test_init_writes_a_new_default_step(run, example, register, monkeypatch):
     monkeypatch.setitem(READERS, "boards", boards.READER)
     write_lines("games/1.board", ["xxxoo...."])
     assert run(command("init", "games")["path"])["clamp"][0].tolist() == [1] * 5 + [0] * 4
+
+
+def test_the_command_and_the_planner_import_neither_torch_nor_prefect():
+    script = "import sys, tensorprep.cli as cli; cli.make_app([]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "tensorprep.tasks.steps.registry" in modules
+    assert not {"torch", "prefect"} & set(modules)
 
 
 def test_no_folder_has_over_15_modules():

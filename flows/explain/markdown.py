@@ -11,8 +11,8 @@ from PIL import Image
 from torch.nn.functional import interpolate
 
 from tensorprep.errors import counted
-from tensorprep.flows.explain.summary import Summary
 from tensorprep.flows.explain.terminal import plain
+from tensorprep.storage.format.records import Summary
 from tensorprep.tasks.loaders.data import Data
 
 _MAX_TABLE_ROWS = 50

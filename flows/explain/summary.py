@@ -1,17 +1,14 @@
 """The account of a run or a plan, as plain JSON values."""
 
-from typing import Any, TypeAlias
-
 from tensorprep.errors import counted
 from tensorprep.flows.explain.causes import cause
 from tensorprep.flows.explain.reading import reading
 from tensorprep.flows.explain.warnings import reason_to_fail, warnings_of
 from tensorprep.flows.plan.planner import Plan
 from tensorprep.flows.plan.space import bytes_free, bytes_needed, lack_of_room
+from tensorprep.storage.format.records import Summary
 from tensorprep.storage.keys import Keys, find, firsts
 from tensorprep.tasks.core.result import Result
-
-Summary: TypeAlias = dict[str, Any]
 
 
 def plan_summary(plan: Plan) -> Summary:

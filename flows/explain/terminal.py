@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tensorprep.errors import counted, some
-from tensorprep.flows.explain.summary import Summary
+from tensorprep.storage.format.records import Summary
 
 _MAX_REJECTIONS_SHOWN = 10
 _CONTROL_CODES = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

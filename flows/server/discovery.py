@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, urlsplit
-from urllib.request import getproxies
 
 from tensorprep.errors import TensorprepError, UsageError, explained
 
@@ -79,6 +78,8 @@ def address_file() -> Path:
 
 def bypass_proxy(url: str) -> None:
     """No proxy can reach our loopback. Prefect's clients hear of that only from the environment."""
+    from urllib.request import getproxies  # slow, and a run with nothing to do has no server
+
     host, proxies = urlsplit(url).hostname, getproxies()
     exempt = [name.strip() for name in proxies.pop("no", "").split(",") if name.strip()]
     if proxies and host in (HOST, "localhost") and not {host, "*"} & {*exempt}:

@@ -9,8 +9,7 @@ from typing import Any, Self, TypeAlias
 
 from tensorprep.errors import DamageError, UsageError
 from tensorprep.flows.spec.options import Options
-from tensorprep.flows.spec.pipeline import Pipeline
-from tensorprep.flows.spec.pipeline_file import SUFFIXES, read_pipeline
+from tensorprep.flows.spec.pipeline import FILE_SUFFIXES, Pipeline
 from tensorprep.flows.spec.runner import checked_runner
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.format.names import MAX_NAME_BYTES, UNSAFE_IN_NAMES, checked_name
@@ -90,9 +89,11 @@ def _pipeline_of(target: Target) -> tuple[Pipeline, Path, str | None]:
         maker = IN_CODE if pipeline is target else None
         return pipeline, pipeline.source.named_after(pipeline.folder), maker
     path = Path(target).expanduser()
-    if path.suffix.lower() in SUFFIXES and not path.is_dir():
+    if path.suffix.lower() in FILE_SUFFIXES and not path.is_dir():
         if is_url(target):
             raise UsageError("A pipeline file must be on this machine. Its `source:` may be a URL.")
+        from tensorprep.flows.spec.pipeline_file import read_pipeline
+
         return read_pipeline(path), path, text_of(str(path.resolve()))
     return Pipeline(source=os.fspath(target)), path, None
 

@@ -22,6 +22,7 @@ from tensorprep.tasks.settings import Settings
 from tensorprep.tasks.sources.base.spec import SourceSpec, SplitSpec
 from tensorprep.tasks.steps.registry import step_class
 
+FILE_SUFFIXES = (".yaml", ".yml")
 MAX_STEPS = 64
 _STEP_NAME = re.compile(r"\w[\w-]{0,63}")
 _RESERVED_NAMES = ("id", "label", "split")  # `data.row()` has these beside the columns

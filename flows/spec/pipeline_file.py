@@ -9,7 +9,6 @@ import yaml
 from tensorprep.errors import UsageError, explained
 from tensorprep.flows.spec.pipeline import Pipeline
 
-SUFFIXES = (".yaml", ".yml")
 MAX_BYTES = 256 * 2**10
 MAX_DEPTH = 20
 MAX_VALUES = 50_000  # with aliases written out

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from tensorprep.api import run as run
     from tensorprep.errors import TensorprepError as TensorprepError
     from tensorprep.flows.spec.pipeline import Pipeline as Pipeline
-    from tensorprep.storage.tensor_files import load as load
-    from tensorprep.storage.tensor_files import save as save
+    from tensorprep.storage.tensor_files.saving import load as load
+    from tensorprep.storage.tensor_files.saving import save as save
     from tensorprep.tasks.code.decorator import step as step
     from tensorprep.tasks.sources.custom import source as source
 
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 _HOMES = {
     "Pipeline": "flows.spec.pipeline",
     "TensorprepError": "errors",
-    "load": "storage.tensor_files",
+    "load": "storage.tensor_files.saving",
     "open": "api",
     "plan": "api",
     "run": "api",
-    "save": "storage.tensor_files",
+    "save": "storage.tensor_files.saving",
     "source": "tasks.sources.custom",
     "step": "tasks.code.decorator",
 }

@@ -3,11 +3,13 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from tensorprep.errors import DamageError, explained
 from tensorprep.storage.backend.files import Place, atomic_write, require_whole
 from tensorprep.storage.keys import digest
+
+Summary: TypeAlias = dict[str, Any]  # the account of a run, as `--json` prints it
 
 _STORED_AS = {"settings": "params", "details": "extras", "keyed_by": "mixes"}
 
@@ -40,7 +42,7 @@ class RunRecord:
     source: str
     steps: dict[str, StepRecord]
     loaders: dict[str, Any]
-    summary: dict[str, Any]
+    summary: Summary
     ids_are_positions: bool
 
     def to_json(self) -> dict[str, Any]:

@@ -37,7 +37,10 @@ _LISTS_FOLDERS = {"iterdir", "glob", "rglob", "iglob", "listdir", "scandir", "wa
 _ANY_NAME = re.compile(r"[^\n\0]{0,400}\w(?<!\.py)/?")
 _FRAMEWORKS = {"tensorprep", "torch", "torchvision", "timm", "transformers", "numpy", "prefect"}
 # Public names are hashed under the module that they were released in, wherever they are now.
-_RELEASED_AS = {"tensorprep.flows.spec.pipeline": "tensorprep.flows.pipeline"}
+_RELEASED_AS = {
+    "tensorprep.flows.spec.pipeline": "tensorprep.flows.pipeline",
+    "tensorprep.storage.tensor_files.saving": "tensorprep.storage.tensor_files",
+}
 
 Scope: TypeAlias = Mapping[str, Any]  # a module's globals
 
@@ -141,7 +144,8 @@ class Fingerprint:
                 return self._hash(dict(vars(function)["registry"]))
             # A library's wrapper, such as torch.no_grad(), may hold a function of the user's.
             self._words.add(function.__name__)  # it may be getenv under another name
-            names = [scope["__name__"], code.co_qualname, function.__qualname__]
+            module = _RELEASED_AS.get(scope["__name__"], scope["__name__"])
+            names = [module, code.co_qualname, function.__qualname__]
             return ["library", names, self._hash(held) if self._is_made(function) else None]
         self._note_file(scope)
         for part in syntax.nested(code):

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Positions, digest
-from tensorprep.storage.tensor_files import File, load, save
+from tensorprep.storage.tensor_files.saving import File, load, save
 from tensorprep.tasks.loaders.accelerated import AdaptedInPrepare, batches_to_deal
 from tensorprep.tasks.loaders.callers import rank_and_ranks, running_trainer
 from tensorprep.tasks.loaders.casting import cast, casting

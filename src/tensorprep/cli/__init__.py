@@ -1,43 +1,41 @@
 """The `tensorprep` command."""
 
-import atexit
-import gc
 import io
 import sys
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from tensorprep.cli import datasets, files, pipelines, servers, upkeep
 from tensorprep.cli.output import fail
 from tensorprep.errors import TensorprepError
 from tensorprep.version import __version__
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+_COMMANDS = {
+    "pipelines": ("run", "plan", "init"),
+    "servers": ("serve", "ui"),
+    "datasets": ("ls", "show", "diff", "tag", "report"),
+    "upkeep": ("verify", "gc"),
+    "files": ("inspect", "export"),
+}
 
-for command in (
-    pipelines.run,
-    pipelines.plan,
-    pipelines.init,
-    servers.serve,
-    servers.ui,
-    datasets.ls,
-    datasets.show,
-    datasets.diff,
-    datasets.tag,
-    datasets.report,
-    upkeep.verify,
-    upkeep.gc,
-    files.inspect,
-    files.export,
-):
-    app.command(short_help=command.__doc__)(command)
+
+def make_app(arguments: Sequence[str]) -> typer.Typer:
+    """With just the command that they start with, if any: building all takes a while."""
+    app = typer.Typer(
+        callback=_tensorprep,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    homes = {name: module for module, names in _COMMANDS.items() for name in names}
+    for name in homes.keys() & arguments[:1] or homes:
+        command = getattr(import_module(f"{__name__}.{homes[name]}"), name)
+        app.command(short_help=command.__doc__)(command)
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,7 +44,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _tensorprep(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -58,10 +55,7 @@ def _tensorprep(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Importing torch and Prefect makes a million lasting objects, which need no collecting.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     try:
-        app(prog_name="tensorprep")
+        make_app(sys.argv[1:])(prog_name="tensorprep")
     except TensorprepError as error:
         fail(error, as_json="--json" in sys.argv)

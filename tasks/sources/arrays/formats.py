@@ -41,7 +41,7 @@ def open_arrays(path: str, *, trust: bool) -> Any:
             return tiff_bands(content, path)[0]
         if start[:2] != b"PK" and start[:1] != b"\x80":
             raise ValueError("it is not a .pt, .npy, .npz, .mat, TIFF or IDX file")
-    from tensorprep.storage.tensor_files import load
+    from tensorprep.storage.tensor_files.saving import load
 
     return load(path, trust=trust, mmap=True)
 
