@@ -12,11 +12,12 @@ from tensorprep.errors import DamageError, counted, explained, some
 from tensorprep.storage.backend.files import Stamp, stamp_of
 from tensorprep.storage.downloads import GoneError, cap, fetch
 from tensorprep.storage.format import artifact
+from tensorprep.storage.format.state import State
 from tensorprep.storage.index.catalog import Entry, Located, locate
 from tensorprep.storage.keys import Array, Keys, Positions
 from tensorprep.storage.mapping import Scattered, arrays_in, map_file
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import Batch, State, as_batch, to_tensor
+from tensorprep.storage.tensors import Batch, as_batch, to_tensor
 
 _REMEDY = "Run the dataset's pipeline again to rebuild what is lost."
 _SECONDS_TRUSTED = 1
@@ -148,7 +149,7 @@ def read_state(store: Store, kind: str, step_key: str) -> State:
         except FileNotFoundError:
             raise DamageError(f"{path} is missing. {_REMEDY}") from None
         except DamageError as error:
-            for entry in store.catalog.sound(kind, step_key, "params"):
+            for entry in store.catalog.sound(kind, step_key, artifact.STATE):
                 store.catalog.condemn(entry, str(error))
             raise DamageError(f"{path} is damaged: {error}. {_REMEDY}") from error
     data = {name[5:]: to_tensor(a) for name, a in found.arrays.items() if name.startswith("data.")}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 import torch
@@ -54,13 +54,6 @@ class Batch:
     def nbytes(self) -> int:
         values = self.values
         return values.nbytes if isinstance(values, Tensor) else sum(map(len, values))
-
-
-class State(NamedTuple):
-    """What a step has besides its settings, such as fitted statistics."""
-
-    tensors: dict[str, Tensor]
-    metadata: dict[str, Any]
 
 
 def dtype_name(tensor: Tensor) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata as distributions
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -15,12 +15,12 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.backend.files import Place, atomic_write
 from tensorprep.storage.format import artifact
 from tensorprep.storage.format.ptfile import leaves
+from tensorprep.storage.format.state import State
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, as_bytes
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import (
     Batch,
-    State,
     Values,
     compact,
     dtype_name,
@@ -102,7 +102,7 @@ def _non_finite(values: Values) -> dict[str, str]:
 def write_state(store: Store, origin: Origin, state: State) -> None:
     content = {"data": {name: compact(tensor) for name, tensor in state.tensors.items()}}
     key, no_rows = origin.step["key"], np.empty(0, KEY)
-    _write_step(store, origin, "params", key, content, no_rows, **state.metadata)
+    _write_step(store, origin, artifact.STATE, key, content, no_rows, **state.metadata)
 
 
 def write_version(store: Store, version: Version, flow_run_id: str | None = None) -> None:
@@ -142,7 +142,7 @@ def common_metadata(data: object) -> dict[str, Any]:
 def _write_step(
     store: Store,
     origin: Origin,
-    holds: Literal["rows", "params"],
+    holds: str,
     name: str,
     content: dict[str, Any],
     keys: Keys,

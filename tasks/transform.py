@@ -7,10 +7,11 @@ import numpy as np
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.records import StepRecord
+from tensorprep.storage.format.state import State
 from tensorprep.storage.format.table import NO_EPOCH, NO_LABEL
 from tensorprep.storage.reader import read_state
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import Batch, State, Values
+from tensorprep.storage.tensors import Batch, Values
 from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.devices import choose_device, own_stream

@@ -12,10 +12,9 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.storage.tensors import State
-from tensorprep.tasks.core.operation import Operation, on_tensors
+from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.spec import StepSpec
-from tensorprep.tasks.core.step import Needs, Step
+from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.sources.registry import READERS
 from tensorprep.tasks.steps import registry
 from tests.helpers import ROOT, artifacts, command, computed, gc, reasons, verify, write_lines
@@ -78,20 +77,6 @@ class Bare(Step):
         return cls(name=name)
 
 
-class Largest(list):
-    add = list.append
-
-    def state(self):
-        return State({"top": torch.cat(self).max()}, {})
-
-
-class Scale(Bare):
-    kind, needs, fitter = "scale", Needs(fit=True), Largest
-
-    def open(self, device, state):
-        return Operation(on_tensors(self.name, lambda values, _: values / state.tensors["top"]))
-
-
 class Small(Bare):
     kind, rows = "small", "select"
 
@@ -104,18 +89,20 @@ class Small(Bare):
         return Operation(apply)
 
 
-def test_a_new_selection_above_a_new_fit(run, register):
+def test_a_new_selection_above_a_new_fit(run, example, register):
     register(Small)
-    register(Scale)
-    data = run(numbers(small={}, scale={}), foreseen=False)
+    register(example("class Centre").Centre)
+    data = run(numbers(small={}, centre={}), foreseen=False)
     assert [row["id"] for row in data.summary["rejected"]] == ["18", "19"]
-    top = NUMBERS[:18][np.equal(data.splits, "train")].max()
-    torch.testing.assert_close(data["scale"][:], torch.tensor(NUMBERS[:18] / top))
-    assert computed(run(numbers(small={}, scale={}))) == [0, 0, 0]
+    mean = NUMBERS[:18][np.equal(data.splits, "train")].mean(0)
+    torch.testing.assert_close(data["centre"][:], torch.tensor(NUMBERS[:18] - mean))
+    assert computed(run(numbers(small={}, centre={}))) == [0, 0, 0]
+    assert command("show", "data")["steps"]["centre"]["fitted"]["mean"] == pytest.approx(mean)
 
 
 def test_a_new_field(run, example, monkeypatch):
-    monkeypatch.setitem(READERS, "boards", example("class BoardCodec").READER)
+    monkeypatch.setitem(READERS, "boards", (boards := example("class BoardCodec")).READER)
+    write_lines("games/won/0.board", ["xxx"])
     write_lines("games/won/1.board", ["xxxoo...."])
     write_lines("games/lost/2.board", ["oooxx.x.."])
     data = run("games")
@@ -124,9 +111,12 @@ def test_a_new_field(run, example, monkeypatch):
         [1, 1, 1, 2, 2, 0, 0, 0, 0],
     )
     assert data.summary["reading"][0].startswith("Read as game boards.")
+    assert data.summary["rejected"] == [{"id": "won/0.board", "reason": "it is not nine squares"}]
     write_lines("games/won/3.board", ["x..xo.xo."])
     assert computed(run(command("init", "games")["path"])) == [1]
     assert tp.open("games").transform(["o........"]).tolist() == [[2] + [0] * 8]
+    boards.BoardCodec.version = 2
+    assert reasons(run("games.yaml")) == ["this tensorprep decodes the rows differently"]
 
 
 def test_init_writes_a_new_default_step(run, example, register, monkeypatch):

@@ -110,10 +110,11 @@ class Dispatcher:
                     raise CancelledError("The run was cancelled; finished work is kept.")
         except BaseException:
             stop.set()
-            for future in list(running):
-                if executor.is_in_process:  # let it store what it has
+            if executor.is_in_process:  # let them store what they have
+                for future, chain in running.items():
                     future.wait()
-                self._absorb(running.pop(future).result)
+                    self._absorb(chain.result)
+            running.clear()
             raise
 
     def _submit(self, executor: Executor, chain: _Chain) -> PrefectFuture[Result]:

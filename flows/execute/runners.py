@@ -17,14 +17,15 @@ _MOST_SLOTS = 8
 @contextmanager
 def start_executor(run: RunState) -> Iterator[Executor]:
     given = run.job.runner
-    assert run.lease
     if given is None:
         # On a CPU one task has all cores. An accelerator works while the next rows are decoded.
         slots = 1 if run.device == "cpu" else 2
         threads: TaskRunner[Any] = ThreadPoolTaskRunner(max_workers=slots)
         with threads:
             yield Executor(threads, slots)
-    elif isinstance(given, DaskSpec) or type(given).__name__ == "DaskTaskRunner":
+        return
+    assert run.lease
+    if isinstance(given, DaskSpec) or type(given).__name__ == "DaskTaskRunner":
         from tensorprep.flows.execute.dask import start_dask
 
         with start_dask(given, run.lease.path) as executor:

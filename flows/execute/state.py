@@ -51,7 +51,8 @@ class RunState:
 
     def task(self, action: Action, rows: Rows) -> Task:
         where = self.graph.scan.read, self.job.store, self.device, self.job.options.workers
-        return Task(action, rows, *where, self.stop, self.flow_run_id)
+        codec = self.graph.codec if action == "fit" else None
+        return Task(action, rows, *where, self.stop, self.flow_run_id, codec)
 
     def spot_checks(self, plan: Plan) -> Iterator[Rows]:
         """Those that are still due."""

@@ -12,6 +12,7 @@ from tensorprep.storage.keys import Keys, find, firsts
 
 _MEANING_OF_DIGESTS = {
     "weights": "the model's weights changed",
+    "codec_version": "this tensorprep decodes the rows differently",
     "code": "its code changed",
     "files": "a file that it reads changed",
 }
@@ -104,7 +105,7 @@ def _shown_settings(step: StepRecord) -> dict[str, Any]:
 
 def _change(name: str, old: Any, new: Any) -> str:
     """Of long values only what differs, which the cut might hide."""
-    if any(_shown(value).endswith("...") for value in (old, new)):
+    if name == "schema" or any(_shown(value).endswith("...") for value in (old, new)):
         if isinstance(old, dict) and isinstance(new, dict):
             parts = (part for part in old | new if old.get(part) != new.get(part))
             return ", ".join(_change(part, old.get(part), new.get(part)) for part in parts)

@@ -89,8 +89,9 @@ def _columns(store: Store, version: Version) -> dict[str, dict[str, Any]]:
             state = artifact.read(store.catalog.folder / entries[0].name)
             known, arrays = state.metadata, state.arrays
             column["fitted"] = {n: known[n] for n in ("rows", "features") if n in known}
-            for name in ("mean", "std") if "data.mean" in arrays else ():
-                column["fitted"][name] = arrays[f"data.{name}"].ravel().tolist()
+            for name in ("mean", "std"):
+                if (values := arrays.get(f"data.{name}")) is not None:
+                    column["fitted"][name] = values.ravel().tolist()
         column["files"] += len(entries)
         column["bytes"] += sum(entry.size for entry in entries)
     return found

@@ -51,7 +51,7 @@ def headline(summary: Summary) -> str:
     classes = len(summary["classes"])
     in_classes = f", {classes:,} {'class' if classes == 1 else 'classes'}" if classes else ""
     name = "@".join(filter(None, [summary["name"], summary["version"]]))
-    return f"{name}: {counted(summary['rows'], 'row')} ({splits}){in_classes}"
+    return f"{name}: {counted(summary['rows'], 'row')}{splits and f' ({splits})'}{in_classes}"
 
 
 def print_summary(console: Console, summary: Summary) -> None:

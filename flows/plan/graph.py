@@ -41,7 +41,9 @@ def build_graph(job: Job) -> Graph:
 
 def _nodes(specs: dict[str, StepSpec], scope: Scope) -> list[Node]:
     inputs = _inputs_of(specs)
-    steps = {name: step_class(s.use).from_spec(name, s, scope) for name, s in specs.items()}
+    kinds = {name: step_class(spec.use) for name, spec in specs.items()}
+    order = sorted(specs, key=lambda name: not kinds[name].is_made_first)
+    steps = {name: kinds[name].from_spec(name, specs[name], scope) for name in order}
     models = _models_below(steps, inputs)
     nodes: dict[str, Node] = {}
     for name, spec in specs.items():

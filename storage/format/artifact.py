@@ -13,6 +13,7 @@ from tensorprep.storage.keys import KEY, Array, Keys, digest
 
 FORMAT = 1
 MAX_BYTES = 64 * 2**20
+STATE = "params"  # the kind of an artifact that holds a step's state, and no "rows"
 
 # Each tensor's dtype, shape and first byte in the file, by its dotted path.
 Layout: TypeAlias = dict[str, tuple[str, tuple[int, ...], int]]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import starmap
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     name: str  # relative to the catalog's folder
     stamp: Stamp | None
     step_key: str = ""
-    holds: Literal["rows", "params", ""] = ""
+    holds: str = ""  # "rows" or STATE
     key_bytes: bytes = b""
     layout: artifact.Layout | None = None
     problem: str = ""
@@ -101,7 +101,7 @@ class Catalog:
         return [e for e in self.entries(kind) if (e.step_key, e.holds, e.problem) == wanted]
 
     def has_state(self, kind: str, step_key: str) -> bool:
-        return bool(self.sound(kind, step_key, "params"))
+        return bool(self.sound(kind, step_key, artifact.STATE))
 
     def locate(self, kind: str, step_key: str, wanted: Keys) -> Located:
         return locate(self.sound(kind, step_key, "rows"), wanted)
@@ -144,7 +144,7 @@ class Catalog:
             return True
         with suppress(TensorprepError):
             for name in listing(self.folder / folder, ARTIFACT_NAME):
-                with suppress(DamageError, OSError):
+                with suppress(DamageError, OSError, KeyError):
                     found = artifact.read(self.folder / folder / name, keys_only=True)
                     return bool(found.metadata["step"]["kind"] == folder)
         return False

@@ -17,7 +17,7 @@ import numpy as np
 
 from tensorprep.errors import NoSpaceError
 from tensorprep.storage.backend.files import TEMPORARY_NAME, Place, Stamp, listing, remove, stamp_of
-from tensorprep.storage.format.artifact import MAX_BYTES
+from tensorprep.storage.format.artifact import MAX_BYTES, STATE
 from tensorprep.storage.index.catalog import Entry, locate
 from tensorprep.storage.keys import KEY, as_keys, find
 from tensorprep.storage.leases import if_unclaimed, leased_keys
@@ -177,7 +177,7 @@ class _Collector:
         holders = [part.entry for part in cover(entries, live_rows, self._written)]
         needed = {entry.name for entry in holders} - self._retired
         if step_key in live.states or step_key in live.frozen:
-            needed |= {e.name for e in entries if e.holds == "params" and not e.problem}
+            needed |= {e.name for e in entries if e.holds == STATE and not e.problem}
         spare = [entry for entry in entries if entry.name not in needed]
         # A second copy of live rows goes only once the first has been read in full.
         doubles = as_keys(entry.key_bytes for entry in spare if self._is_old(entry.stamp))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tensorprep.storage.format.artifact import STATE
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.index.catalog import Entry, locate
 from tensorprep.storage.keys import Keys
@@ -15,7 +16,7 @@ class Need(NamedTuple):
     keys: Keys | None  # None for the step's state
 
     def own(self, entries: list[Entry]) -> list[Entry]:
-        wanted = self.step_key, "params" if self.keys is None else "rows"
+        wanted = self.step_key, STATE if self.keys is None else "rows"
         return [entry for entry in entries if (entry.step_key, entry.holds) == wanted]
 
     def sound(self, entries: list[Entry]) -> list[Entry]:

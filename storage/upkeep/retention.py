@@ -45,7 +45,7 @@ class Retention:
 class Live:
     rows: dict[str, Keys] = field(default_factory=dict)  # by step key
     states: set[str] = field(default_factory=set)
-    frozen: set[str] = field(default_factory=set)  # parameters that stay, needed or not
+    frozen: set[str] = field(default_factory=set)  # states that stay, needed or not
     whole: set[str] = field(default_factory=set)  # steps of which every file stays
     is_known: bool = True  # false if even those steps cannot be told
 

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import Array, Keys, Positions, mix, prefixes, scramble
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tensorprep.storage.tensors import Batch, State, Values
+    from tensorprep.storage.tensors import Batch, Values
 
 
 @dataclass(frozen=True)

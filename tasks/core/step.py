@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transform
 
 from tensorprep.storage.format.records import StepRecord
+from tensorprep.storage.format.state import State
 from tensorprep.storage.index.database import Index
 from tensorprep.tasks.core.operation import Fitter, Operation
 from tensorprep.tasks.core.spec import StepSpec
@@ -19,7 +20,6 @@ from tensorprep.tasks.sources.base.codec import Codec
 if TYPE_CHECKING:
     import torch
 
-    from tensorprep.storage.tensors import State
     from tensorprep.tasks.code.own_code import OwnCode
 
 
@@ -73,6 +73,7 @@ class Step(ABC):
     kind_version: ClassVar[int] = 1  # raise it whenever the same input would give other values
     rows: ClassVar[Literal["map", "select"]] = "map"  # a selection may reject some
     reads_source: ClassVar[bool] = False
+    is_made_first: ClassVar[bool] = False  # what it imports may change the others' keys
 
     name: str = transient()
     above: tuple[Step, ...] = transient(())  # from its input up to the one that reads the source
@@ -108,7 +109,7 @@ class Step(ABC):
     def open(self, device: torch.device, state: State | None) -> Operation:
         """`state` is what its fitter gave, if it needs a fit."""
 
-    def fitter(self) -> Fitter:
+    def fitter(self, codec: Codec) -> Fitter:
         raise NotImplementedError
 
     def statistics(self, state: State | None) -> dict[str, Any]:
@@ -125,7 +126,7 @@ class Step(ABC):
 
     def settings(self) -> dict[str, Any]:
         """What is hashed."""
-        return self._stored(None)
+        return {name: value for name, value in self._stored(None).items() if value is not None}
 
     def details(self) -> dict[str, Any]:
         return self._stored("detail")
@@ -139,8 +140,7 @@ class Step(ABC):
         return cls(**settings, **details, **transients)
 
     def _stored(self, role: str | None) -> dict[str, Any]:
-        values = {stored: getattr(self, name) for name, stored in self._fields(role).items()}
-        return {name: value for name, value in values.items() if value is not None}
+        return {stored: getattr(self, name) for name, stored in self._fields(role).items()}
 
     @classmethod
     def _fields(cls, role: str | None) -> dict[str, str]:

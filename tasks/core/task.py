@@ -12,6 +12,7 @@ from tensorprep.storage.format.version import column_keys
 from tensorprep.storage.keys import Array, Keys, Positions
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Read, detached
 
 Action: TypeAlias = Literal["compute", "fit", "check"]
@@ -67,6 +68,7 @@ class Task:
     threads: int | None  # by default its share of the machine's cores
     stop: Stop
     flow_run_id: str | None = None
+    codec: Codec | None = None  # for a fit alone, since it may hold a table's words
     sharing: int = 1  # how many tasks may run on its machine at once
     lease: Place | None = None  # shows another machine that it sees the same store
 

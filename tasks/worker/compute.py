@@ -3,7 +3,7 @@
 from contextlib import closing
 from dataclasses import replace
 
-from tensorprep.storage.tensors import State
+from tensorprep.storage.format.state import State
 from tensorprep.storage.writer import Origin, RowWriter, write_state
 from tensorprep.tasks.core.operation import as_tensor
 from tensorprep.tasks.core.result import Result
@@ -36,9 +36,9 @@ def compute_rows(task: Task, result: Result) -> None:
 
 def fit_state(task: Task, result: Result) -> None:
     node, seen = task.rows.node, 0
-    assert node.input
+    assert node.input and task.codec
     producer = Producer(replace(task, rows=replace(task.rows, node=node.input)), result)
-    fitter = node.step.fitter()
+    fitter = node.step.fitter(task.codec)
     with closing(producer.batches()) as batches:
         for done, batch in batches:
             fitter.add(as_tensor(node.name, batch.values))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tests.helpers import assert_same
+from tests.helpers import assert_same, write_lines
 from tests.tasks.models.tiny_models import saved_timm, timm_network
 
 backends = torch.backends
@@ -76,6 +76,17 @@ def test_the_default_dtype_does_not_reach_a_transform(run, photos):
     finally:
         torch.set_default_dtype(torch.float32)
     assert_same(data, run(pipeline, store="other"))
+
+
+def test_a_network_that_sets_the_default_dtype_does_so_for_the_steps_above_it(run):
+    lines = ["import torch", "torch.set_default_dtype(torch.float64)", "net = torch.nn.Tanh()"]
+    write_lines("wide_net.py", lines)
+    steps = {"load": {}, "ones": lambda x: torch.ones(x.shape), "embed": {"model": "wide_net:net"}}
+    try:
+        data = run(tp.Pipeline(source=ROWS, steps=steps), foreseen=False)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert data["ones"].dtype == torch.float64
 
 
 @pytest.fixture

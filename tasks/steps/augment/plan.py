@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import Field
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.core.operation import Operation, on_tensors
 from tensorprep.tasks.core.spec import listed
@@ -19,8 +20,6 @@ from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json
 
 if TYPE_CHECKING:
     import torch
-
-    from tensorprep.storage.tensors import State
 
 MAX_EPOCHS = 1000
 

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import ConfigDict, PositiveInt
 
 from tensorprep.errors import UsageError, suggest
+from tensorprep.storage.format.state import State
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.step import Needs, Scope, detail
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json, resolved
 
 if TYPE_CHECKING:
     import torch
-
-    from tensorprep.storage.tensors import State
 
 _FILLED_IN = ("labels", "seeds", "device")
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.tensors import State, Values, given_statistics, standardise
+from tensorprep.storage.format.state import State
+from tensorprep.storage.tensors import Values, given_statistics, standardise
 from tensorprep.tasks.devices import upload
 from tensorprep.tasks.models import onnx_models
 from tensorprep.tasks.models.card import Card

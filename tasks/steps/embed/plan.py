@@ -13,6 +13,7 @@ from pydantic import Field, PositiveInt, field_validator
 
 from tensorprep.errors import UsageError, missing_extra
 from tensorprep.storage.format.records import StepRecord
+from tensorprep.storage.format.state import State
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.core.operation import Fitter, Operation
@@ -24,12 +25,12 @@ from tensorprep.tasks.models import timm_models
 from tensorprep.tasks.models.card import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL, Card
 from tensorprep.tasks.models.describe import describe
 from tensorprep.tasks.settings import quoted
+from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, is_own_code, resolved
 
 if TYPE_CHECKING:
     import torch
 
-    from tensorprep.storage.tensors import State
     from tensorprep.tasks.code.own_code import OwnCode
     from tensorprep.tasks.steps.embed.engines import Engine
 
@@ -55,6 +56,7 @@ class EmbedSpec(CodeSpec):
 class Embed(CodeStep):
     kind = "embed"
     spec = EmbedSpec
+    is_made_first = True  # a network's module may set torch's default dtype
 
     weights: str  # the card's digest
     precision: str
@@ -117,7 +119,7 @@ class Embed(CodeStep):
         embedder = Embedder(self, self._engine(device, state), self.batch_size, pixels)
         return Operation(embedder, embedder.rows_wanted, embedder.is_threadsafe)
 
-    def fitter(self) -> Fitter:
+    def fitter(self, codec: Codec) -> Fitter:
         import torch
 
         from tensorprep.tasks.steps.embed.engines import Calibration

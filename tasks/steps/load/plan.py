@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 from pydantic import BeforeValidator, Field
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.format.state import State
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail
@@ -20,8 +21,6 @@ from tensorprep.tasks.sources.registry import codec_named
 
 if TYPE_CHECKING:
     import torch
-
-    from tensorprep.storage.tensors import State
 
 _GEOMETRY = {"size": 224, "crop": 1.0, "squash": False, "filter": "bicubic"}
 
@@ -44,6 +43,7 @@ class Load(Step):
     reads_source = True
 
     schema: dict[str, Any] | None
+    codec_version: int | None = None  # from 2 on
     processor: dict[str, Any] | None = None  # the recipe of the model's own
     size: int | list[int] | None = None
     crop: float | None = None
@@ -62,6 +62,7 @@ class Load(Step):
         geometry["size"] = spec.size and side_or_pair(spec.size)
         form: dict[str, Any] = {"dtype": codec.form.dtype, "shape": codec.form.shape}
         read: dict[str, Any] = {"dialect": codec.dialect, "profiles": codec.profiles}
+        read["codec_version"] = codec.version if codec.version > 1 else None
         return cls(
             name=name, schema=codec.settings, modality=codec.name, **geometry, **form, **read
         )
@@ -83,9 +84,10 @@ class Load(Step):
         has_any_size = self.form.has_any_size
         if not (has_any_size or (self.size and len(self.shape) == 3)):
             for setting in given:
+                arrays = "" if self.size else ", and needs `size` for arrays of them"
                 raise UsageError(
-                    f"`{setting}` of the step '{self.name}' is for images, and needs `size` for "
-                    f"arrays of them; these rows are {self.dtype}{self.shape}. Remove it."
+                    f"`{setting}` of the step '{self.name}' is for images{arrays}; these rows are "
+                    f"{self.dtype}{self.shape}. Remove it."
                 )
             return self
         given |= {n: wishes.agreed(n, usual) for n, usual in _GEOMETRY.items() if n not in given}
@@ -109,6 +111,9 @@ class Load(Step):
     @property
     def codec(self) -> Codec:
         return codec_named(self.modality)(self.schema or {}, self.dialect, self.profiles)
+
+    def details(self) -> dict[str, Any]:
+        return super().details() | {"row_bytes": self.form.nbytes}  # the first release reads it
 
     def open(self, device: torch.device, state: State | None) -> Operation:
         from tensorprep.tasks.steps.load.run import Decoder

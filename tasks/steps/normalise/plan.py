@@ -9,18 +9,18 @@ from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.records import StepRecord
+from tensorprep.storage.format.state import State
 from tensorprep.tasks.core.operation import Fitter, Operation, on_tensors
 from tensorprep.tasks.core.spec import StepSpec, listed
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
 from tensorprep.tasks.core.wishes import Wishes
 from tensorprep.tasks.form import Form
 from tensorprep.tasks.settings import Settings
+from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.steps.normalise.widths import width_error
 
 if TYPE_CHECKING:
     import torch
-
-    from tensorprep.storage.tensors import State
 
 _FIT = "fit"
 
@@ -64,7 +64,6 @@ class Normalise(Step):
     is_view: bool = transient(False)
     is_idle: bool = transient(False)  # the model's processor has done it all
     freeze: bool = transient(False)
-    words: dict[float, str] = transient({})
 
     @classmethod
     def from_spec(cls, name: str, spec: NormaliseSpec, scope: Scope) -> Self:
@@ -74,7 +73,6 @@ class Normalise(Step):
             float16=spec.save_as == "float16" or None,
             is_view=spec.save_as is None,
             freeze=spec.freeze,
-            words=scope.codec.words,
         )
 
     @classmethod
@@ -129,12 +127,12 @@ class Normalise(Step):
         )
         return Operation(on_tensors(self.name, halved(normalise) if self.float16 else normalise))
 
-    def fitter(self) -> Fitter:
+    def fitter(self, codec: Codec) -> Fitter:
         from tensorprep.tasks.steps.normalise.run import Moments
         from tensorprep.tasks.steps.normalise.tabular import TableFit
 
         columns = self.above[0].form.columns
-        return Moments() if columns is None else TableFit(columns, self.words)
+        return Moments() if columns is None else TableFit(columns, codec.words)
 
     def statistics(self, state: State | None) -> dict[str, Any]:
         from tensorprep.tasks.steps.normalise.tabular import categories

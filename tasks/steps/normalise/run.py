@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.tensors import State, standardise
+from tensorprep.storage.format.state import State
+from tensorprep.storage.tensors import standardise
 from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.devices import upload
 from tensorprep.tasks.steps.normalise.widths import width_error

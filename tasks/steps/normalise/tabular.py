@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tensorprep.storage.tensors import State
+from tensorprep.storage.format.state import State
 from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.steps.normalise.run import Moments
 
