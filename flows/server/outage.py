@@ -34,8 +34,6 @@ class ServerWatch:
         if self.is_down and patiently and not was_down:
             time.sleep(_SECONDS_TO_COME_BACK)
             return self.answers()
-        if self.is_down:
-            logging.raiseExceptions = False  # else each lost batch of logs is printed
         return not self.is_down
 
     def give_up(self) -> None:
@@ -46,6 +44,8 @@ class ServerWatch:
 
     def __enter__(self) -> Self:
         self._undo.callback(setattr, logging, "raiseExceptions", logging.raiseExceptions)
+        # Else each lost batch of logs is printed, and one may be lost before we hear of the outage.
+        logging.raiseExceptions = False
         for logger in ("", "prefect._internal"):
             for handler in logging.getLogger(logger).handlers:
                 handler.addFilter(self._is_news)
