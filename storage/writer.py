@@ -142,7 +142,7 @@ def common_metadata(data: object) -> dict[str, Any]:
 def _write_step(
     store: Store,
     origin: Origin,
-    holds: str,
+    holds: artifact.Holds,
     name: str,
     content: dict[str, Any],
     keys: Keys,

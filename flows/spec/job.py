@@ -92,7 +92,7 @@ def _pipeline_of(target: Target) -> tuple[Pipeline, Path, str | None]:
     if path.suffix.lower() in FILE_SUFFIXES and not path.is_dir():
         if is_url(target):
             raise UsageError("A pipeline file must be on this machine. Its `source:` may be a URL.")
-        from tensorprep.flows.spec.pipeline_file import read_pipeline
+        from tensorprep.flows.spec.pipeline_file import read_pipeline  # a folder needs no YAML
 
         return read_pipeline(path), path, text_of(str(path.resolve()))
     return Pipeline(source=os.fspath(target)), path, None

@@ -4,7 +4,7 @@ import io
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, Literal, TypeAlias
 
 from tensorprep.errors import DamageError, TensorprepError
 from tensorprep.storage.backend.files import Place, require_whole
@@ -13,7 +13,9 @@ from tensorprep.storage.keys import KEY, Array, Keys, digest
 
 FORMAT = 1
 MAX_BYTES = 64 * 2**20
-STATE = "params"  # the kind of an artifact that holds a step's state, and no "rows"
+
+Holds: TypeAlias = Literal["rows", "params"]
+STATE: Holds = "params"  # format 1's word for a step's state
 
 # Each tensor's dtype, shape and first byte in the file, by its dotted path.
 Layout: TypeAlias = dict[str, tuple[str, tuple[int, ...], int]]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import starmap
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     name: str  # relative to the catalog's folder
     stamp: Stamp | None
     step_key: str = ""
-    holds: str = ""  # "rows" or STATE
+    holds: artifact.Holds | Literal[""] = ""
     key_bytes: bytes = b""
     layout: artifact.Layout | None = None
     problem: str = ""

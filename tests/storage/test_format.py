@@ -92,7 +92,7 @@ def test_each_kind_of_source_and_step(run, name, monkeypatch):
     again = run(f"{name}.yaml", store="store", name=name, foreseen=False)
     assert (set(computed(again)), again.summary["rejected"]) == ({0}, pinned["rejected"])
     assert_equal(snapshot(again), pinned["snapshot"])
-    for step, record in data._run.steps.items():  # so that the first release can serve this run
+    for step, record in data._run.steps.items():  # the first release looks each one up
         assert record.details.keys() - {"freeze"} <= again._run.steps[step].details.keys()
     if name != "frozen":  # its fit is that of fewer rows
         assert_same(data, run(f"{name}.yaml", store="new", foreseen=False), rough=["int8"])
