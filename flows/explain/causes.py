@@ -16,7 +16,7 @@ _MEANING_OF_DIGESTS = {
     "code": "its code changed",
     "files": "a file that it reads changed",
 }
-_ARGUMENT = "arguments."
+_PART = "part."
 
 
 def cause(plan: Plan, step: StepPlan, computed: Keys) -> str:
@@ -44,13 +44,13 @@ def step_change(name: str, steps: dict[str, StepRecord], previous: dict[str, Ste
     changed = [name for name in before | after if before.get(name) != after.get(name)]
     if "model" in changed:
         changed = [name for name in changed if name != "weights"] if "weights" in changed else []
-    if any(name.startswith(_ARGUMENT) for name in changed):  # those are in the code's hash too
+    if any(name.startswith(_PART) for name in changed):  # the code's hash covers arguments
         changed = [name for name in changed if name != "code"]
     changes = [
         _MEANING_OF_DIGESTS.get(name) or _change(name, before.get(name), after.get(name))
         for name in changed
     ]
-    changes = [change.removeprefix(_ARGUMENT) for change in changes]
+    changes = [change.removeprefix(_PART) for change in changes]
     if changes:
         return ", ".join(changes)
     if new.input and old.input and steps[new.input].key != previous[old.input].key:
@@ -99,13 +99,14 @@ def _row_changes(plan: Plan, step: StepPlan, old_name: str, computed: Keys) -> s
 
 def _shown_settings(step: StepRecord) -> dict[str, Any]:
     shown = dict(step.settings)
-    shown |= {_ARGUMENT + name: value for name, value in shown.pop("arguments", {}).items()}
+    for group in ("arguments", "schema"):  # users know their parts, and not these words
+        shown |= {_PART + name: value for name, value in shown.pop(group, {}).items()}
     return shown | ({"model": step.model["name"]} if step.model else {})
 
 
 def _change(name: str, old: Any, new: Any) -> str:
     """Of long values only what differs, which the cut might hide."""
-    if name == "schema" or any(_shown(value).endswith("...") for value in (old, new)):
+    if any(_shown(value).endswith("...") for value in (old, new)):
         if isinstance(old, dict) and isinstance(new, dict):
             parts = (part for part in old | new if old.get(part) != new.get(part))
             return ", ".join(_change(part, old.get(part), new.get(part)) for part in parts)
