@@ -38,13 +38,13 @@ def _if_up_to_date(run: RunState) -> RunRecord | None:
         choose_device(run.device)
     with run.writing(), suppress(TransientError, SourceChangedError):  # the flow tries again
         plan, previous = run.plan(), job.previous_version
-        is_same = previous is not None and previous.id == plan.version.id
+        is_same = plan.is_done and previous is not None and previous.is_stored_as(plan.version)
         require_room(plan)
         is_quiet = is_same and not job.store.unannounced(job.name)
-        if plan.is_done and is_quiet and not reason_to_fail(plan):
+        if is_quiet and not reason_to_fail(plan):
             if job.runner and any(run.spot_checks(plan)):  # the code may run only there
                 return None
-            run.spot_check(plan, _perform_here)
+            run.spot_check(plan, lambda rows: _perform_here(run.task("check", rows)))
             record = run.record(plan)
             report = stored_report(job.store, job.name, record) if job.pipeline.report else None
             if report or not job.pipeline.report:

@@ -10,6 +10,7 @@ from tensorprep.flows.spec.job import Job
 from tensorprep.flows.spec.options import Options
 from tensorprep.flows.spec.pipeline import FILE_SUFFIXES, Pipeline
 from tensorprep.storage.backend.remote import is_url
+from tensorprep.storage.format.table import ROOT
 from tensorprep.tasks.settings import quoted
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Scan
@@ -65,7 +66,7 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str
     ]
     with explained(f"write {path}"), path.open("x", encoding="utf-8") as file:
         file.write("\n".join(lines))
-    lines = reading(scan, codec, arrange(scan, None, SplitSpec()), None, codec.form)
+    lines = reading(scan, {ROOT: codec}, arrange(scan, None, SplitSpec()), None, {ROOT: codec.form})
     return {"path": str(path), "reading": lines, "notes": scan.notes, "warnings": scan.warnings}
 
 
@@ -84,5 +85,5 @@ def _columns(codec: Codec) -> list[str]:
 
 
 def _steps(codec: Codec, model: str | None) -> list[str]:
-    kinds = [step_class(spec.use) for spec in step_specs(None, codec, model).values()]
+    kinds = [step_class(spec.use) for spec in step_specs(None, {ROOT: codec}, model).values()]
     return [f"  {line}" for kind in kinds for line in kind.template(codec.form, model)]

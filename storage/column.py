@@ -2,48 +2,56 @@
 
 import copy
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tensorprep.errors import UsageError, suggest
+from tensorprep.storage.batch import Batch
+from tensorprep.storage.format.outputs import Output, outputs_of, path_of
 from tensorprep.storage.format.table import TRAIN
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.index.catalog import Entry
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.leases import OpenVersion
+from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.reader import StoredRows, read_state
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import Batch, Values, standardise
+from tensorprep.storage.tensors import standardise
+
+_BYTES_AT_ONCE = 2**26
 
 
 class Column:
-    """One step's output for every row. Indexing gives a fresh copy of those rows."""
+    """One step's output for every row. Indexing gives a fresh copy of those rows.
 
-    def __init__(self, store: Store, version: Version, name: str, claim: OpenVersion) -> None:
-        if name not in version.columns:
-            raise UsageError(f"There is no column '{name}'. {suggest(name, version.columns)}")
-        info = stored = version.columns[name]
-        if not info.kept:
-            raise UsageError(
-                f"The column '{name}' is not stored, because of `keep: false`. "
-                "Read another column, or remove that setting and run again."
-            )
-        self.name, self.epochs = name, info.epochs
-        self._claim = claim
-        self._length, self._epoch = len(version.rows), 0
+    `name` is `step` or `step.output`. Read from a `table` of children, each has its ancestor's.
+    """
+
+    def __init__(
+        self, store: Store, version: Version, name: str, claim: OpenVersion, table: str
+    ) -> None:
+        step, _, output = name.partition(".")
+        info = stored = version.columns[step]
+        self.name, self.epochs, self._claim, self._epoch = name, info.epochs, claim, 0
         self._scale: dict[str, Tensor] | None = None
         if info.view and info.input:
             self._scale = read_state(store, info.kind, info.key).tensors
             stored = version.columns[info.input]
-        self._rows = StoredRows(store, stored.kind, stored.key, version.keys(stored))
+        self._table, self._is_listed = table, info.listed
+        own, keys = version.table(info.table), version.keys(stored)
+        self._length, self._output = len(version.table(self._table)), output or None
+        self._rows = StoredRows(store, stored.kind, stored.key, keys, self._output)
         if self.epochs:
-            # `Table.copies` lists the other rows, then the training rows epoch by epoch.
-            is_train = version.rows.splits == TRAIN
+            # `copies_of` lists the other rows, then the training rows epoch by epoch.
+            is_train = own.splits == TRAIN
             self._first_copy = np.argsort(np.argsort(is_train, kind="stable"))
             self._epoch_stride = is_train * is_train.sum()
+        is_inherited = self._table != info.table
+        self._ancestors = version.ancestors(self._table, info.table) if is_inherited else None
 
     def __len__(self) -> int:
         return self._length
@@ -55,35 +63,52 @@ class Column:
         if isinstance(index, tuple):
             rows, *rest = index
             values = self[rows]
-            is_one = not isinstance(rows, slice) and np.ndim(rows) == 0
-            return values[tuple(rest) if is_one else (slice(None), *rest)]
+            if not isinstance(rows, slice) and np.ndim(rows) == 0:
+                return values[tuple(rest)]
+            if isinstance(values, list):
+                return [row[tuple(rest)] for row in values]
+            return values[(slice(None), *rest)]
         positions = self._positions(index)
         values = self._finish(self._take(positions.reshape(-1), self._epoch).values)
+        values = self._shown(values)
         return values if positions.ndim else values[0]
 
     def __iter__(self) -> Iterator[Any]:
-        for start in range(0, len(self), 256):
-            yield from self[start : start + 256]
+        size = min(max(_BYTES_AT_ONCE // self._rows.row_bytes, 1), 256)
+        for start in range(0, len(self), size):
+            yield from self[start : start + size]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
 
     @property
     def shape(self) -> torch.Size:
-        empty = self[:0]
-        return torch.Size([len(self), *(empty.shape[1:] if isinstance(empty, Tensor) else ())])
+        """A side that differs from row to row is -1."""
+        if not self._is_ragged:
+            empty = self[:0]
+            return torch.Size([len(self), *(empty.shape[1:] if isinstance(empty, Tensor) else ())])
+        first = self[0].shape
+        return torch.Size([len(self), *np.where(self._varies, -1, first).tolist()])
 
     @property
-    def dtype(self) -> torch.dtype | type[str]:
-        empty = self[:0]
-        return empty.dtype if isinstance(empty, Tensor) else str
+    def dtype(self) -> torch.dtype | type[str] | type[bytes]:
+        if self._form.kind in ("utf8", "bytes"):
+            return str if self._form.kind == "utf8" else bytes
+        return torch.float32 if self._scale else getattr(torch, self._form.dtype)
 
     def numpy(self) -> Array:
-        """All rows as an array. bfloat16, which NumPy lacks, becomes float32."""
+        """All rows as an array, or one of objects. bfloat16, which NumPy lacks, becomes float32."""
+
+        def array(values: Any) -> Any:
+            if not isinstance(values, Tensor):
+                return values
+            return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+
         values = self[:]
-        if not isinstance(values, Tensor):
-            return np.array(values, object)
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+        rows: Array = (
+            np.fromiter(map(array, values), object) if type(values) is list else array(values)
+        )
+        return rows
 
     def at_epoch(self, epoch: int) -> "Column":
         """This column with the training rows of an epoch. Stored epochs wrap around."""
@@ -91,9 +116,32 @@ class Column:
         other._epoch = epoch
         return other
 
-    def _take(self, rows: Positions, epoch: int) -> Batch:
+    @property
+    def _form(self) -> Output:
+        return outputs_of(self._rows.layout)[path_of(self._output)]
+
+    @cached_property
+    def _is_ragged(self) -> bool:
+        """As it is stored."""
+        return self._form.kind == "values"
+
+    @cached_property
+    def _stored_shapes(self) -> Positions:
+        return self._rows.about("shapes")
+
+    @cached_property
+    def _varies(self) -> NDArray[np.bool_]:
+        """For each axis of ragged rows."""
+        return np.asarray((self._stored_shapes != self._stored_shapes[0]).any(0))
+
+    @cached_property
+    def _reads_as_list(self) -> bool:
+        """Whether its rows are tensors that users get one by one."""
+        return self._is_ragged and (self._is_listed or bool(self._varies.any()))
+
+    def _take(self, rows: Positions, epoch: int, spans: Positions | None = None) -> Batch:
         """Rows as they are stored. Loaders call `_finish` later, on the device."""
-        return self._rows.take(self._copies(rows, epoch))
+        return self._rows.take(self._copies(rows, epoch), spans)
 
     def _files(self, rows: Positions, epoch: int) -> tuple[Positions, list[Entry]]:
         """Which of these artifacts holds each row."""
@@ -101,14 +149,25 @@ class Column:
         return located.files[self._copies(rows, epoch)], located.entries
 
     def _copies(self, rows: Positions, epoch: int) -> Positions:
+        rows = rows if self._ancestors is None else self._ancestors[rows]
         if not self.epochs:
             return rows
         return np.asarray(self._first_copy[rows] + self._epoch_stride[rows] * (epoch % self.epochs))
 
-    def _finish(self, values: Values) -> Values:
-        if self._scale is None or not isinstance(values, Tensor):
+    def _finish(self, values: Any) -> Any:
+        if not (scale := self._scale):
             return values
-        return standardise(values, self._scale["mean"], self._scale["std"])
+        if isinstance(values, Ragged):
+            return values.map(lambda rows, _: standardise(rows, scale["mean"], scale["std"]))
+        return standardise(values, scale["mean"], scale["std"])
+
+    def _shown(self, values: Any) -> Any:
+        if not isinstance(values, Ragged):
+            return values
+        if self._reads_as_list:
+            return values.rows()
+        shape = values.shapes[0] if len(values) else self._stored_shapes[0]
+        return values.values.view(len(values), *shape.tolist())
 
     def _positions(self, index: Any) -> Positions:
         if isinstance(index, slice):
@@ -125,3 +184,23 @@ class Column:
         if ((positions < -len(self)) | (positions >= len(self))).any():
             raise IndexError(f"The column '{self.name}' has only {len(self)} rows.")
         return np.asarray(positions % len(self))
+
+
+class Outputs:
+    """The columns of a step that returns a dict. Indexing gives a dict."""
+
+    def __init__(self, name: str, columns: dict[str, Column]) -> None:
+        self.name, self._columns = name, columns
+        self.epochs = next(iter(columns.values())).epochs
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values())))
+
+    def __repr__(self) -> str:
+        return f"Outputs({self.name!r}, {len(self)} rows of {', '.join(self._columns)})"
+
+    def __getitem__(self, index: Any) -> dict[str, Any]:
+        return {name: column[index] for name, column in self._columns.items()}
+
+    def at_epoch(self, epoch: int) -> "Outputs":
+        return Outputs(self.name, {n: c.at_epoch(epoch) for n, c in self._columns.items()})

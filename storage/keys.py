@@ -1,7 +1,9 @@
 """Content hashes, and joins on arrays of them. Stored data depends on every value made here."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -117,3 +119,46 @@ def _first_matches(wanted: Array, held: Array) -> Positions:
     found = np.empty(len(wanted), np.int64)
     found[wanted_order] = first[at]
     return found
+
+
+def offsets_of(counts: Array | Sequence[int]) -> Positions:
+    """Where each of these runs starts when they lie end to end, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+def runs_at(offsets: Positions, chosen: Positions) -> Positions:
+    """The positions of all that is in the chosen runs."""
+    counts = offsets[chosen + 1] - offsets[chosen]
+    shifts = offsets[chosen] - offsets_of(counts)[:-1]
+    return np.asarray(np.repeat(shifts, counts) + np.arange(counts.sum()))
+
+
+def groups_of(numbers: Array) -> list[Positions]:
+    """The positions of each distinct number, from the least up."""
+    order = np.argsort(numbers, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else []
+
+
+def combined(parts: Sequence[Keys], names: Sequence[str] = ()) -> Keys:
+    """One key for each row, from several in their order."""
+    columns = [as_bytes(keys).reshape(-1, KEY_BYTES) for keys in parts]
+    return row_keys(np.hstack(columns), ["several", *names])
+
+
+@dataclass(frozen=True)
+class KeyLists:
+    """Any number of keys for each row, such as those of its children."""
+
+    keys: Keys
+    offsets: Positions
+
+    @property
+    def counts(self) -> Positions:
+        return np.diff(self.offsets)
+
+    def take(self, rows: Positions) -> "KeyLists":
+        return KeyLists(self.keys[runs_at(self.offsets, rows)], offsets_of(self.counts[rows]))
+
+    def digests(self) -> Keys:
+        spans = pairwise(self.offsets.tolist())
+        return as_keys(content_key(b"list" + self.keys[a:b].tobytes()) for a, b in spans)

@@ -1,15 +1,22 @@
 """Map artifacts into memory, and copy rows out of many of them at once."""
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
+from typing import cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from tensorprep.storage.batch import Batch, Values
 from tensorprep.storage.format.artifact import Layout
+from tensorprep.storage.format.outputs import TARGETS, Output, outputs_of, path_of
 from tensorprep.storage.keys import Array, Positions
-from tensorprep.storage.tensors import unpack_texts
+from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.tensors import to_tensor
 
 
 def map_file(path: Path, size: int) -> Array:
@@ -18,14 +25,68 @@ def map_file(path: Path, size: int) -> Array:
 
 
 def arrays_in(content: Array, layout: Layout) -> dict[str, Array]:
-    """The "data" and any "targets" in an artifact's bytes."""
-    arrays = {
+    """The tensors in an artifact's bytes, by their paths."""
+    return {
         name: np.ndarray(shape, "int16" if dtype == "bfloat16" else dtype, content, start)
         for name, (dtype, shape, start) in layout.items()
     }
-    if "data" not in arrays:
-        arrays["data"] = np.array(unpack_texts(arrays["data.utf8"], arrays["data.offsets"]), object)
-    return {name: arrays[name] for name in ("data", "targets") if name in arrays}
+
+
+class Gatherer:
+    """The rows in some artifacts of one step: all of their values, or one named `output`."""
+
+    def __init__(self, layout: Layout, files: int, output: str | None = None) -> None:
+        outputs = outputs_of(layout)
+        if output is not None:
+            outputs = {p: o for p, o in outputs.items() if p in (path_of(output), TARGETS)}
+        self._outputs, self._chosen = outputs, path_of(output)
+        self._fixed: dict[str, Scattered] = defaultdict(lambda: Scattered(files))
+        self._flat: dict[str, dict[int, Array]] = defaultdict(dict)
+
+    def add(self, file: int, arrays: Mapping[str, Array]) -> None:
+        for path, output in self._outputs.items():
+            if output.kind == "tensor":
+                self._fixed[path].add(file, arrays[path])
+                continue
+            offsets = arrays[f"{path}.offsets"]
+            self._flat[path][file] = arrays[f"{path}.{output.kind}"]
+            self._fixed[f"{path}.starts"].add(file, offsets[:-1])
+            self._fixed[f"{path}.ends"].add(file, offsets[1:])
+            if output.kind == "values":
+                self._fixed[f"{path}.shapes"].add(file, arrays[f"{path}.shapes"])
+
+    def take(self, files: Positions, rows: Positions, spans: Positions | None = None) -> Batch:
+        """A copy. `spans` has a start and an end within each ragged row, to read no more of it."""
+        found = {path: self._values(path, files, rows, spans) for path in self._outputs}
+        targets = cast(Tensor | None, found.pop(TARGETS, None))
+        if self._chosen in found:
+            return Batch(found[self._chosen], targets)
+        return Batch({path.partition(".")[2]: values for path, values in found.items()}, targets)
+
+    def _values(
+        self, path: str, files: Positions, rows: Positions, spans: Positions | None
+    ) -> Values:
+        def part(name: str) -> Array:
+            return self._fixed[f"{path}{name}"].take(files, rows)
+
+        output = self._outputs[path]
+        if output.kind == "tensor":
+            return _tensor(part(""), output)
+        flat, starts = self._flat[path], part(".starts")
+        bounds = (starts, part(".ends")) if spans is None else starts + spans.T
+        places = zip(files.tolist(), bounds[0].tolist(), bounds[1].tolist(), strict=True)
+        pieces = [flat[file][start:end] for file, start, end in places]
+        if output.kind == "utf8":
+            return [str(piece.data, "utf-8") for piece in pieces]
+        if output.kind == "bytes":
+            return [piece.tobytes() for piece in pieces]
+        values = np.concatenate(pieces or [next(iter(flat.values()))[:0]])
+        return Ragged(_tensor(values, output), part(".shapes") if spans is None else np.diff(spans))
+
+
+def _tensor(array: Array, output: Output) -> Tensor:
+    plain = to_tensor(array)
+    return plain.view(torch.bfloat16) if output.dtype == "bfloat16" else plain
 
 
 class Scattered:
@@ -64,7 +125,7 @@ class Scattered:
         width = math.prod(first.shape[1:]) * first.itemsize
         start = min(part.ctypes.data for part in self._parts.values())
         span = max(part.ctypes.data + part.nbytes for part in self._parts.values()) - start
-        if not first.dtype.hasobject and 0 < span * width < 2**62:
+        if 0 < span * width < 2**62:
             form = {"shape": (span - width + 1,), "strides": (1,), "typestr": f"|V{width}"}
             interface = {"version": 3, "data": (start, True), **form}
             self._window = np.asarray(SimpleNamespace(__array_interface__=interface)), start

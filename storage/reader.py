@@ -3,32 +3,38 @@
 import math
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tensorprep.errors import DamageError, counted, explained, some
 from tensorprep.storage.backend.files import Stamp, stamp_of
+from tensorprep.storage.batch import Batch
 from tensorprep.storage.downloads import GoneError, cap, fetch
 from tensorprep.storage.format import artifact
+from tensorprep.storage.format.artifact import Layout
+from tensorprep.storage.format.outputs import describe_form, path_of
+from tensorprep.storage.format.ptfile import NotATorchFileError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.index.catalog import Entry, Located, locate
-from tensorprep.storage.keys import Array, Keys, Positions
-from tensorprep.storage.mapping import Scattered, arrays_in, map_file
+from tensorprep.storage.keys import Array, Keys, Positions, groups_of
+from tensorprep.storage.mapping import Gatherer, arrays_in, map_file
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import Batch, as_batch, to_tensor
+from tensorprep.storage.tensors import to_tensor
 
 _REMEDY = "Run the dataset's pipeline again to rebuild what is lost."
 _SECONDS_TRUSTED = 1
 _TRIES = 20
+Found = TypeVar("Found")
 
 
 class _Mapped:
     """The artifacts that hold some rows, each mapped when it is first needed."""
 
-    def __init__(self, store: Store, located: Located) -> None:
-        self._catalog, self.located = store.catalog, located
+    def __init__(self, store: Store, located: Located, output: str | None) -> None:
+        self._catalog, self.located, self._output = store.catalog, located, output
         self._layout = located.entries[located.files[0]].layout or {}
         self._sizes = np.array([entry.size for entry in located.entries])
         # A mapping keeps its copy on disk. The other half of the cache is for fetching ahead.
@@ -36,13 +42,13 @@ class _Mapped:
         self._trusted_until = 0.0
         self._unmap()
 
-    def take(self, positions: Positions) -> Batch:
+    def take(self, positions: Positions, spans: Positions | None) -> Batch:
         files, offsets = self.located.files[positions], self.located.offsets[positions]
         needed = files if len(files) else self.located.files[:1]
         if not self._is_mapped[needed].all():
             wanted = np.unique(needed)
             if len(wanted) > 1 and self._sizes[wanted].sum() > self._budget:
-                return self._take_in_halves(positions, files >= wanted[len(wanted) // 2])
+                return self._take_in_halves(positions, spans, files >= wanted[len(wanted) // 2])
             if (
                 self._sizes[np.union1d(wanted, np.flatnonzero(self._is_mapped))].sum()
                 > self._budget
@@ -55,30 +61,29 @@ class _Mapped:
             if any(stamp_of(path) not in (seen, None) for path, seen in self._stamps.items()):
                 raise GoneError
             self._trusted_until = time.monotonic() + _SECONDS_TRUSTED
-        arrays = {name: parts.take(files, offsets) for name, parts in self._parts.items()}
-        return as_batch(arrays, self._layout)
+        return self._gatherer.take(files, offsets, spans)
 
-    def _take_in_halves(self, positions: Positions, is_late: Array) -> Batch:
+    def _take_in_halves(
+        self, positions: Positions, spans: Positions | None, is_late: Array
+    ) -> Batch:
         halves = np.flatnonzero(~is_late), np.flatnonzero(is_late)
-        joined = Batch.join([self.take(positions[half]) for half in halves])
-        return joined.take(np.argsort(np.concatenate(halves)))
+        parts = [self.take(positions[h], None if spans is None else spans[h]) for h in halves]
+        return Batch.join(parts).take(np.argsort(np.concatenate(halves)))
 
     def _unmap(self) -> None:
-        names = ["data", "targets"] if "targets" in self._layout else ["data"]
-        self._parts = {name: Scattered(len(self._sizes)) for name in names}
+        self._gatherer = Gatherer(self._layout, len(self._sizes), self._output)
         self._is_mapped = np.zeros(len(self._sizes), bool)
         self._stamps: dict[Path, Stamp | None] = {}
 
     def _map(self, file: int) -> None:
         entry = self.located.entries[file]
         path, layout = self._catalog.folder / entry.name, entry.layout or {}
-        if artifact.form(layout) != artifact.form(self._layout):
+        if describe_form(layout) != describe_form(self._layout):
             raise DamageError(f"The rows in {path} have another shape than their step's others.")
         content = (
             self._local(path, entry) if isinstance(path, Path) else fetch(self._catalog, entry)
         )
-        for name, array in arrays_in(content, layout).items():
-            self._parts[name].add(file, array)
+        self._gatherer.add(file, arrays_in(content, layout))
         self._is_mapped[file] = True
 
     def _local(self, path: Path, entry: Entry) -> Array:
@@ -96,30 +101,66 @@ class _Mapped:
 
 
 class StoredRows:
-    """The rows of one step that have the given keys, in that order."""
+    """The rows of one step that have the given keys, in that order; or one `output` of them."""
 
-    def __init__(self, store: Store, kind: str, step_key: str, keys: Keys) -> None:
+    def __init__(
+        self, store: Store, kind: str, step_key: str, keys: Keys, output: str | None = None
+    ) -> None:
         self._store, self._kind, self._step_key, self._keys = store, kind, step_key, keys
+        self._output = output
         self._located: Located | None = None
         self._own = threading.local()  # each thread maps for itself, and so needs no lock
 
     def __reduce__(self) -> Any:
         # A pickled mapping would become a copy of the data in each worker.
-        return StoredRows, (self._store, self._kind, self._step_key, self._keys)
+        return StoredRows, (self._store, self._kind, self._step_key, self._keys, self._output)
 
     @property
     def located(self) -> Located:
         located = self._located = self._located or self._locate()
         return located
 
-    def take(self, positions: Positions) -> Batch:
+    @property
+    def layout(self) -> Layout:
+        return self.located.entries[self.located.files[0]].layout or {}
+
+    @property
+    def row_bytes(self) -> int:
+        """About."""
+        entry: Entry = self.located.entries[self.located.files[0]]
+        return entry.size // len(entry.keys)
+
+    def take(self, positions: Positions, spans: Positions | None = None) -> Batch:
         """A fresh copy of the rows, which the caller may change."""
+        return self._patiently(lambda: self._mapped().take(positions, spans))
+
+    def about(self, name: str) -> Array:
+        """Each ragged row's entry in "shapes" or "last", which needs none of the values."""
+        return self._patiently(lambda: self._about(f"{path_of(self._output)}.{name}"))
+
+    def _mapped(self) -> _Mapped:
+        mapped: _Mapped | None = getattr(self._own, "mapped", None)
+        if mapped is None or mapped.located is not self._located:
+            mapped = self._own.mapped = _Mapped(self._store, self.located, self._output)
+        return mapped
+
+    def _about(self, name: str) -> Array:
+        located, catalog = self.located, self._store.catalog
+        found = np.empty((len(self._keys), *self.layout[name][1][1:]), np.int64)
+        for rows in groups_of(located.files):
+            entry = located.entries[located.files[rows[0]]]
+            with explained(f"read {catalog.folder / entry.name}"):
+                try:
+                    part = artifact.read_parts(catalog.folder / entry.name, [name])[name]
+                except (FileNotFoundError, NotATorchFileError):
+                    raise GoneError from None
+            found[rows] = part[located.offsets[rows]]
+        return found
+
+    def _patiently(self, read: Callable[[], Found]) -> Found:
         for _ in range(_TRIES):
-            mapped: _Mapped | None = getattr(self._own, "mapped", None)
-            if mapped is None or mapped.located is not self._located:
-                mapped = self._own.mapped = _Mapped(self._store, self.located)
             try:
-                return mapped.take(positions)
+                return read()
             except GoneError:  # gc merged it, or it was damaged
                 self._located = None
         raise DamageError(

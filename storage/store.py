@@ -44,9 +44,10 @@ _REBUILD = "Run the dataset's pipeline again to rebuild it."
 class Store:
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
         self.root = _place(os.fspath(root or os.environ.get("TENSORPREP_STORE") or DEFAULT_STORE))
+        self._format = 1
         with explained(f"read {self.root}"), suppress(FileNotFoundError, ValueError, LookupError):
-            marker = json.loads((self.root / MARKER).read_bytes())
-            artifact.require_known_format(marker["format"], self.root)
+            self._format = json.loads((self.root / MARKER).read_bytes())["format"]
+            artifact.require_known_format(self._format, self.root)
         self.index = Index(self._index_path())
         self.catalog = Catalog(self.root / "artifacts", self.index)
 
@@ -60,9 +61,14 @@ class Store:
                 # Never hide a folder that has other files.
                 if isinstance(self.root, Path) and os.listdir(self.root) == [".lock"]:
                     (self.root / ".gitignore").write_text("*\n")
-                with atomic_write(self.root / MARKER) as file:
-                    file.write(json.dumps({"format": artifact.FORMAT}).encode())
+                self._mark(1)
         self.index.path = self._index_path()
+
+    def raise_format(self, needed: int) -> int:
+        """Call before writing a file of that format, so that an older release stays away."""
+        if needed > 1 and needed != self._format:
+            self._mark(needed)
+        return needed
 
     def lock(self) -> AbstractContextManager[None]:
         """Held while refs change, and while gc removes files. Object storage has no locks."""
@@ -171,6 +177,12 @@ class Store:
             return False
         return True
 
+    def holds(self, version: Version) -> bool:
+        try:
+            return self.version(version.id).is_stored_as(version)
+        except DamageError:
+            return False
+
     def commit(self, name: str, run: RunRecord) -> None:
         """Record a complete run, and move "latest" to its version."""
         with self.lock():
@@ -220,6 +232,11 @@ class Store:
 
     def run_path(self, name: str, run_id: str) -> Place:
         return self._runs(name) / f"{run_id}.json"
+
+    def _mark(self, number: int) -> None:
+        with atomic_write(self.root / MARKER) as file:
+            file.write(json.dumps({"format": number}).encode())
+        self._format = number
 
     def _yield_to_newer_runs(self, name: str, run_id: str) -> None:
         """Without a lock, this run's ref may have landed on that of a later one."""

@@ -1,59 +1,17 @@
 """Small tensor operations that writing and reading share."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Self, TypeAlias
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tensorprep.storage.format.artifact import Layout
-from tensorprep.storage.keys import Array, Positions
-
-Values: TypeAlias = Tensor | list[str]
+from tensorprep.storage.keys import Array, offsets_of
 
 STORABLE = (
     "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "bfloat16",
     "float16", "float32", "float64", "complex64", "complex128",
 )  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Batch:
-    values: Values
-    targets: Tensor | None = None  # set once a step has replaced the labels
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(self.values[rows], None if self.targets is None else self.targets[rows])
-
-    def take(self, rows: Positions) -> "Batch":
-        """A copy of some rows."""
-        values = self.values
-        values = values[rows] if isinstance(values, Tensor) else [values[row] for row in rows]
-        return Batch(values, None if self.targets is None else self.targets[rows])
-
-    def on_cpu(self) -> "Batch":
-        values = self.values.cpu() if isinstance(self.values, Tensor) else self.values
-        return Batch(values, None if self.targets is None else self.targets.cpu())
-
-    @classmethod
-    def join(cls, batches: Sequence[Self]) -> Self:
-        tensors = [b.values for b in batches if isinstance(b.values, Tensor)]
-        texts = [text for b in batches if isinstance(b.values, list) for text in b.values]
-        targets = [b.targets for b in batches if b.targets is not None]
-        return cls(
-            torch.cat(tensors) if tensors else texts, torch.cat(targets) if targets else None
-        )
-
-    @property
-    def nbytes(self) -> int:
-        values = self.values
-        return values.nbytes if isinstance(values, Tensor) else sum(map(len, values))
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -79,27 +37,11 @@ def compact(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def pack_texts(texts: list[str]) -> dict[str, Tensor]:
-    encoded = [text.encode() for text in texts]
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-    utf8 = np.frombuffer(b"".join(encoded), np.uint8)
-    return {"utf8": to_tensor(utf8), "offsets": to_tensor(offsets)}
-
-
-def unpack_texts(utf8: Array, offsets: Array) -> list[str]:
-    content = utf8.tobytes()
-    return [content[start:end].decode() for start, end in pairwise(offsets.tolist())]
-
-
-def as_batch(arrays: Mapping[str, Array], layout: Layout) -> Batch:
-    """From an artifact's "data" and "targets", whose dtypes its layout has."""
-
-    def tensor(name: str) -> Tensor:
-        plain = to_tensor(arrays[name])
-        return plain.view(torch.bfloat16) if layout[name][0] == "bfloat16" else plain
-
-    values = tensor("data") if "data" in layout else arrays["data"].tolist()
-    return Batch(values, tensor("targets") if "targets" in layout else None)
+def pack_texts(texts: Sequence[str | bytes]) -> dict[str, Tensor]:
+    name = "bytes" if texts and isinstance(texts[0], bytes) else "utf8"
+    encoded = [text.encode() if isinstance(text, str) else text for text in texts]
+    content, offsets = np.frombuffer(b"".join(encoded), np.uint8), offsets_of([*map(len, encoded)])
+    return {name: to_tensor(content), "offsets": to_tensor(offsets)}
 
 
 def given_statistics(mean: list[float], std: list[float], *, images: bool) -> dict[str, Tensor]:

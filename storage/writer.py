@@ -13,21 +13,22 @@ from torch import Tensor
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.files import Place, atomic_write
+from tensorprep.storage.batch import Batch, Values, partwise
 from tensorprep.storage.format import artifact
+from tensorprep.storage.format.artifact import Layout
+from tensorprep.storage.format.outputs import DATA, NAMED, TARGETS, describe_form, is_format_1
 from tensorprep.storage.format.ptfile import leaves
 from tensorprep.storage.format.state import State
 from tensorprep.storage.format.version import Version
-from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, as_bytes
-from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import (
-    Batch,
-    Values,
-    compact,
-    dtype_name,
-    pack_texts,
-    to_array,
-    to_tensor,
+from tensorprep.storage.keys import (
+    KEY,
+    KEY_BYTES,
+    Keys,
+    as_bytes,
 )
+from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.store import Store
+from tensorprep.storage.tensors import compact, dtype_name, pack_texts, to_array, to_tensor
 
 
 @dataclass(frozen=True)
@@ -55,18 +56,15 @@ class RowWriter:
         self._bytes = 0
         self.written: list[str] = []  # the artifacts' names
         stored = store.catalog.sound(origin.step["kind"], origin.step["key"], "rows")
-        self._form = artifact.form(stored[0].layout or {}) if stored else None
+        self._form = describe_form(stored[0].layout or {}) if stored else None
 
     def add(self, keys: Keys, batch: Batch) -> None:
-        parts = leaves(_content(batch[:1]))
-        form = artifact.form(
-            {name: (dtype_name(part), tuple(part.shape), 0) for name, part in parts}
-        )
-        if self._form not in (None, form):
-            raise UsageError(
-                f"The step '{self._origin.step['name']}' gave rows of {self._form}, and now of "
-                f"{form}. All its rows need the same shape and dtype: pad or resize them."
-            )
+        if batch.nbytes > artifact.MAX_BYTES and (half := len(keys) // 2):
+            for rows in (slice(half), slice(half, None)):
+                self.add(keys[rows], batch[rows])
+            return
+        form = form_of(batch)
+        require_one_form(self._origin.step["name"], self._form or form, form)
         self._form = form
         if self._bytes + batch.nbytes > artifact.MAX_BYTES:
             self.flush()
@@ -80,22 +78,54 @@ class RowWriter:
         keys, batch = np.concatenate(self._keys), Batch.join(self._batches)
         self._keys, self._batches, self._bytes = [], [], 0
         name = artifact.rows_name(self._origin.step["key"], keys)
-        metadata = _non_finite(batch.values)
+        metadata = _non_finite(batch)
         _write_step(self._store, self._origin, "rows", name, _content(batch), keys, **metadata)
         self.written.append(name)
 
 
+def form_of(batch: Batch) -> str:
+    return describe_form(_layout(_content(batch[:1])))
+
+
+def require_one_form(step: str, old: str, new: str) -> None:
+    if old != new:
+        raise UsageError(
+            f"The step '{step}' gave rows of {old}, and now of {new}. All its rows need the same "
+            "outputs, dtype and rank, and the same shape unless it always returns them as a list."
+        )
+
+
 def _content(batch: Batch) -> dict[str, Any]:
-    values, targets = batch.values, batch.targets
-    data = compact(values) if isinstance(values, Tensor) else pack_texts(values)
-    return {"data": data} | ({} if targets is None else {"targets": compact(targets)})
+    stored = {NAMED if isinstance(batch.values, dict) else DATA: partwise(_tensors, batch.values)}
+    return stored | ({} if batch.targets is None else {TARGETS: compact(batch.targets)})
 
 
-def _non_finite(values: Values) -> dict[str, str]:
+def _tensors(values: Values) -> Tensor | dict[str, Tensor]:
+    if not isinstance(values, Ragged):
+        return compact(values) if isinstance(values, Tensor) else pack_texts(values)
+    flat, offsets = compact(values.values), values.offsets
+    parts = {"offsets": offsets, "shapes": values.shapes}
+    if values.shapes.shape[1] == 1 and "int" in dtype_name(flat):  # `pack` asks how tokens end
+        parts["last"] = np.full(len(values), -1)
+        parts["last"][values.sizes > 0] = to_array(flat)[offsets[1:][values.sizes > 0] - 1]
+    return {"values": flat} | {name: compact(to_tensor(part)) for name, part in parts.items()}
+
+
+def _layout(content: dict[str, Any]) -> Layout:
+    return {name: (dtype_name(part), tuple(part.shape), 0) for name, part in leaves(content)}
+
+
+def _non_finite(batch: Batch) -> dict[str, str]:
     """A bit for each row, if any holds a NaN or an infinity."""
-    if not isinstance(values, Tensor) or not (values.is_floating_point() or values.is_complex()):
-        return {}
-    is_bad = ~values.isfinite().unsqueeze(-1).flatten(1).all(1).numpy()
+    is_bad = np.zeros(len(batch), bool)
+    for part in Batch(batch.values).parts():
+        values = part.values if isinstance(part, Ragged) else part
+        if isinstance(values, Tensor) and (values.is_floating_point() or values.is_complex()):
+            flags = ~values.isfinite()
+            if isinstance(part, Ragged):
+                is_bad[np.searchsorted(part.offsets, np.flatnonzero(flags), "right") - 1] = True
+            else:
+                is_bad |= flags.unsqueeze(-1).flatten(1).any(1).numpy()
     return {"non_finite": np.packbits(is_bad).tobytes().hex()} if is_bad.any() else {}
 
 
@@ -110,6 +140,7 @@ def write_version(store: Store, version: Version, flow_run_id: str | None = None
     description = f"The {len(version.rows):,} rows of a dataset, and the steps of its columns"
     metadata: dict[str, Any] = {"kind": "version", "key": version.id, "description": description}
     metadata |= version.metadata() | {"flow_run_id": flow_run_id}
+    metadata["format"] = store.raise_format(version.format)
     _write(store.version_path(version.id), {"data": data}, version.rows.keys, metadata)
 
 
@@ -130,7 +161,7 @@ def common_metadata(data: object) -> dict[str, Any]:
     shapes = {path: list(tensor.shape) for path, tensor in tensors.items()}
     dtypes = {path: dtype_name(tensor) for path, tensor in tensors.items()}
     return {
-        "format": artifact.FORMAT,
+        "format": 1,  # that of `tp.save`, and of all that the first release can read
         "shape": shapes if single is None else shapes[""],
         "dtype": dtypes if single is None else dtypes[""],
         **_statistics(single),
@@ -148,14 +179,16 @@ def _write_step(
     keys: Keys,
     **metadata: Any,
 ) -> None:
-    path = store.catalog.path(origin.step["kind"], name)
+    path = store.catalog.path(kind := origin.step["kind"], name)
+    is_old = kind in artifact.FORMAT_1_KINDS and (holds != "rows" or is_format_1(_layout(content)))
+    metadata["format"] = store.raise_format(1 if is_old else 2)
     _write(path, content, keys, {"kind": holds, "key": name, **vars(origin), **metadata})
     store.catalog.add(path)
 
 
 def _write(path: Place, content: dict[str, Any], keys: Keys, metadata: dict[str, Any]) -> None:
     content = content | {"keys": to_tensor(as_bytes(keys).reshape(-1, KEY_BYTES))}
-    metadata = common_metadata(content["data"]) | metadata
+    metadata = common_metadata(content.get(DATA, content.get(NAMED))) | metadata
     tensors = {name: (dtype_name(tensor), to_array(tensor)) for name, tensor in leaves(content)}
     metadata["checksum"] = artifact.checksum(metadata, tensors)
     with atomic_write(path) as file:

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorprep.errors import UsageError
+from tensorprep.errors import UsageError, some
 from tensorprep.storage.backend.files import atomic_write
 from tensorprep.storage.backend.remote import is_url
-from tensorprep.storage.format.table import SPLITS
+from tensorprep.storage.column import Outputs
 from tensorprep.storage.keys import Array
+from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensor_files.saving import save
-from tensorprep.storage.tensors import pack_texts
+from tensorprep.storage.tensors import pack_texts, to_tensor
 from tensorprep.tasks.loaders.data import Data
 
 _Splits: TypeAlias = dict[str, dict[str, Any]]  # inputs, targets and ids, by split
@@ -33,6 +34,9 @@ def export(
     if is_url(out):
         raise UsageError("Export to a file on this machine, and upload that.")
     column = column or data._one_column("export")
+    if isinstance(data[column], Outputs):
+        names = some(data._columns_of(column))
+        raise UsageError(f"The step '{column}' has several outputs. Export one of {names}.")
     if epoch and not data[column].epochs:
         raise UsageError(
             f"The column '{column}' is not augmented, and has no epochs. Drop --epoch."
@@ -40,7 +44,7 @@ def export(
     shape, path = list(data[column].shape), Path(out).expanduser()
     named = next((name for name in _WRITERS if path.name.lower().endswith(f".{name}")), None)
     if path.is_dir() or out.endswith(os.sep) or not (path.suffix or file_format):
-        file_format, size = file_format or "pt", "x".join(map(str, shape))
+        file_format, size = file_format or "pt", "x".join(map(str, shape)).replace("-1", "N")
         path /= f"{data.name}_{column}_{size}_{datetime.now():%Y%m%d-%H%M%S}.{file_format}"
     if (file_format := file_format or named or path.suffix) not in _WRITERS:
         raise UsageError(f"Cannot export as '{file_format}'. Choose from: {', '.join(_WRITERS)}.")
@@ -50,7 +54,7 @@ def export(
     ):
         raise UsageError(f"{path} is in the store, or is the source. Export to another place.")
     splits: _Splits = {}
-    for split in (split for split in SPLITS if split in data.splits):
+    for split in data._version.table(data[column]._table).split_counts():
         dataset = data.dataset(split, column)
         dataset.set_epoch(epoch)
         inputs, targets = dataset._read(np.arange(len(dataset)))
@@ -74,9 +78,9 @@ def _torch(
 
 def _npz(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None:
     arrays: dict[str, Any] = {
-        f"{split}_{name}": _array(values)
+        f"{split}_{name.replace('.', '_')}": _array(values)
         for split, parts in splits.items()
-        for name, values in parts.items()
+        for name, values in _flattened(parts).items()
     }
     np.savez(file, metadata=json.dumps(metadata), **arrays)
 
@@ -84,7 +88,9 @@ def _npz(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None:
 def _safetensors(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None:
     import safetensors.torch
 
-    named = {f"{split}.{n}": v for split, parts in splits.items() for n, v in parts.items()}
+    named = {
+        f"{split}.{n}": v for split, parts in splits.items() for n, v in _flattened(parts).items()
+    }
     tensors = {name: v.contiguous() for name, v in named.items() if isinstance(v, Tensor)}
     others = metadata | {name: values for name, values in named.items() if name not in tensors}
     texts = {name: v if isinstance(v, str) else json.dumps(v) for name, v in others.items()}
@@ -100,8 +106,11 @@ def _parquet(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None
     import pyarrow.parquet as pq
 
     def cells(values: Any) -> Any:
+        if _is_ragged(values):
+            rows = Ragged.of(values)
+            return pa.LargeListArray.from_arrays(rows.offsets, cells(rows.values))
         if not isinstance(values, Tensor):
-            return pa.array(values, pa.string())
+            return pa.array(values, pa.binary() if isinstance(values[0], bytes) else pa.string())
         if values.is_complex():
             raise UsageError("Parquet has no complex numbers. Export as .pt or .npz.")
         nested = pa.array(_array(values).reshape(-1))
@@ -112,7 +121,12 @@ def _parquet(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None
     tables = [
         pa.table(
             {"id": cells(parts["ids"]), "split": [split] * len(parts["ids"])}
-            | {name: cells(parts[name]) for name in ("inputs", "targets")},
+            | {name: cells(parts[name]) for name in ("inputs", "targets")}
+            | (
+                {"shape": [[*row.shape] for row in parts["inputs"]]}
+                if _is_ragged(parts["inputs"])
+                else {}
+            ),
             metadata={"tensorprep": json.dumps(metadata)},
         )
         for split, parts in splits.items()
@@ -120,6 +134,27 @@ def _parquet(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None
     row = next(iter(splits.values()))["inputs"][0]
     rows = max(_VALUES_PER_GROUP // max(row.numel() if isinstance(row, Tensor) else 256, 1), 1)
     pq.write_table(pa.concat_tables(tables), file, row_group_size=rows)
+
+
+def _is_ragged(values: Any) -> bool:
+    return isinstance(values, list) and isinstance(values[0], Tensor)
+
+
+def _flattened(parts: dict[str, Any]) -> dict[str, Any]:
+    """Rows that differ in size lie end to end, as they do in an artifact."""
+    inputs, others = parts["inputs"], {name: parts[name] for name in ("targets", "ids")}
+    if _is_ragged(inputs):
+        rows = Ragged.of(inputs)
+        flat = {
+            "values": rows.values,
+            "offsets": to_tensor(rows.offsets),
+            "shapes": to_tensor(rows.shapes),
+        }
+    elif isinstance(inputs[0], bytes):
+        flat = pack_texts(inputs)
+    else:
+        return parts
+    return {f"inputs.{name}": part for name, part in flat.items()} | others
 
 
 def _array(values: Tensor | list[str]) -> Array:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 _MAX_ASPECT = 8
+_MAX_BUCKET_ASPECT = 4
 
 
 @dataclass(frozen=True)
@@ -75,3 +76,12 @@ class Resize:
         margins = (scaled[0] - self.height, scaled[1] - self.width)
         top, left = (margin // 2 if self.floor else round(margin / 2) for margin in margins)
         return images[..., top : top + self.height, left : left + self.width]
+
+
+def buckets(size: int, step: int) -> list[tuple[int, int]]:
+    """Heights and widths in multiples of `step`, each of about `size` squared pixels."""
+    shorts = range(step, max(round(size / step), 1) * step + 1, step)
+    sides = [(short, max(round(size**2 / short / step) * step, short)) for short in shorts]
+    sides = [(short, long) for short, long in sides if long <= _MAX_BUCKET_ASPECT * short]
+    square = shorts[-1], shorts[-1]
+    return sorted({square, *sides, *(pair[::-1] for pair in sides)})

@@ -1,23 +1,28 @@
 """Apply a version's steps, with their fitted values, to new samples."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from tensorprep.errors import UsageError
+from tensorprep.errors import UsageError, some
+from tensorprep.storage.batch import Batch, Nested, Values
+from tensorprep.storage.children import child_keys
 from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.state import State
-from tensorprep.storage.format.table import NO_EPOCH, NO_LABEL
+from tensorprep.storage.format.table import NO_EPOCH, NO_LABEL, ROOT
+from tensorprep.storage.keys import KeyLists, Keys, Positions, combined, offsets_of
 from tensorprep.storage.reader import read_state
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import Batch, Values
-from tensorprep.tasks.core.operation import RowInfo
-from tensorprep.tasks.core.step import Step
+from tensorprep.tasks.core.node import Input, Node
+from tensorprep.tasks.core.operation import Operation, RowInfo
 from tensorprep.tasks.devices import choose_device, own_stream
 from tensorprep.tasks.numerics import standard_numerics
 from tensorprep.tasks.sources.base.scan import Samples, sample_keys
 from tensorprep.tasks.steps.load.plan import Load
+from tensorprep.tasks.steps.registry import restored
 
 _BATCH_ROWS = 256
 
@@ -25,34 +30,37 @@ _BATCH_ROWS = 256
 @standard_numerics()
 def transform(
     store: Store,
-    last: Step,
+    column: str,
     records: Mapping[str, StepRecord],
     code: Mapping[str, Any],
     given: Any,
     device: str,
-) -> Values:
-    """As for a test row. `code` has the user's own, by step, if this process ran them."""
-    first, *below = reversed([last, *last.above])
-    if any(step.needs.labels for step in below):
+) -> Nested:
+    """As for a test row, past all filters. `code` has the user's own, if this process ran it."""
+    goal = _input(column, records, {})
+    nodes = goal.node.lineage[::-1]
+    if any(node.needs.labels for node in nodes):
         raise UsageError(
-            f"'{last.name}' depends on labels, which new samples lack. Name a step above it."
+            f"'{column}' depends on labels, which new samples lack. Name a step above it."
         )
-    states = {step.name: fitted_state(store, records[step.name]) for step in below}
-    statistics = below[0].statistics(states[below[0].name]) if below else {}
-    samples = cast(Load, first).codec.as_samples(given, statistics.get("categories", {}))
-    if not len(samples):
-        raise UsageError("There are no samples to transform.")
-    steps = [first, *(step for step in below if not step.needs.training_only)]
-    steps = [step.with_own_code(code.get(step.name), store.index) for step in steps]
-    chosen, batches = choose_device(device), []
-    operations = [step.open(chosen, states.get(step.name)) for step in steps]
-    for start in range(0, len(samples), _BATCH_ROWS):
-        chunk = samples[start : start + _BATCH_ROWS]
-        batch, rows = Batch(cast(Values, chunk)), _new_rows(chunk, start)
+    if not goal.node.step.has_column:
+        raise UsageError(f"The step '{column}' only drops rows, and has no column.")
+    _require_whole_pools(nodes, records)
+    states = {node: fitted_state(store, records[node.name]) for node in nodes}
+    samples = _samples(nodes, states, given)
+    chosen, operations = choose_device(device), {}
+    for node in nodes:
+        step = node.step
+        if not node.needs.training_only:
+            operations[node] = step.with_own_code(code.get(step.name), store.index).open(
+                chosen, states[node]
+            )
+    batches = []
+    for start in range(0, len(samples[nodes[0]]), _BATCH_ROWS):
+        chunk = {node: own[start : start + _BATCH_ROWS] for node, own in samples.items()}
         with own_stream(chosen):
-            for operation in operations:
-                batch = operation.apply(batch, rows)
-            batches.append(batch.on_cpu())
+            made = _Pass(chunk, start).through(nodes, operations)
+            batches.append(made.output(goal.output, goal.node.name).on_cpu())
     return Batch.join(batches).values
 
 
@@ -60,11 +68,108 @@ def fitted_state(store: Store, record: StepRecord) -> State | None:
     return read_state(store, record.kind, record.key) if record.fit else None
 
 
-def _new_rows(samples: Samples, start: int) -> RowInfo:
-    ids = [f"sample {start + row}" for row in range(len(samples))]
+def _input(reference: str, records: Mapping[str, StepRecord], nodes: dict[str, Node]) -> Input:
+    name, dot, output = reference.partition(".")
+    if name not in nodes:
+        inputs = tuple(_input(above, records, nodes) for above in records[name].references)
+        nodes[name] = Node(restored(name, records), inputs, True, None)
+    return Input(nodes[name], output if dot else None)
 
+
+def _samples(
+    nodes: list[Node], states: dict[Node, State | None], given: Any
+) -> dict[Node, Samples]:
+    """For each step that reads the source."""
+    loads, found = [node for node in nodes if not node.inputs], {}
+    is_alone = len({node.needs.field for node in loads}) == 1
+    for load in loads:
+        below = next((node for node in nodes if node.input is load), None)
+        categories = below.step.statistics(states[below]).get("categories", {}) if below else {}
+        step = cast(Load, load.step)
+        found[load] = step.codec.as_samples(_field(given, step, is_alone=is_alone), categories)
+    if len(counts := {len(own) for own in found.values()}) > 1:
+        raise UsageError(f"The fields have {some(map(str, counts))} samples. Give each as many.")
+    if 0 in counts:
+        raise UsageError("There are no samples to transform.")
+    return found
+
+
+def _field(given: Any, load: Load, *, is_alone: bool) -> Any:
+    """From a dict of batches, a list of dicts or a data frame."""
+    are_rows = isinstance(given, list | tuple) and all(isinstance(row, Mapping) for row in given)
+    is_keyed = are_rows or isinstance(given, Mapping) or hasattr(given, "columns")
+    # Features find their columns themselves.
+    if not load.titles or load.form.columns is not None or (is_alone and not is_keyed):
+        return given
+    for title in load.titles if is_keyed else ():
+        if are_rows and all(title in row for row in given):
+            return [row[title] for row in given]
+        if not are_rows and title in given:
+            return given[title] if isinstance(given, Mapping) else list(given[title])
+    raise UsageError(
+        f"The samples lack the field '{load.titles[0]}'. Give a dict for each, with that key."
+    )
+
+
+def _require_whole_pools(nodes: list[Node], records: Mapping[str, StepRecord]) -> None:
+    """New samples pass all filters, so their mean would not be the one that a run gives."""
+    for pool in (node for node in nodes if node.needs.rows == "pool"):
+        tables = set(pool.inputs[0].node.result.tables) - {ROOT}
+        for name in takewhile(pool.name.__ne__, records):
+            node = _input(name, records, {}).node
+            if node.needs.rows == "filter" and node.work.table in tables:
+                raise UsageError(
+                    f"'{pool.name}' averages the rows that '{name}' keeps, and transform() applies "
+                    "no filter. Name the step above it, or run the pipeline on the new samples."
+                )
+
+
+class _Pass:
+    """Some samples on their way through the steps. Their keys are as a run's, for the seeds."""
+
+    def __init__(self, samples: dict[Node, Samples], start: int) -> None:
+        self._samples, self._made = samples, dict[Node, tuple[Batch, Keys]]()
+        count = len(next(iter(samples.values())))
+        self._ids = {ROOT: [f"sample {start + row}" for row in range(count)]}
+        self._parents: dict[str, Positions] = {}
+
+    def through(self, nodes: list[Node], operations: dict[Node, Operation]) -> Batch:
+        for node in nodes:
+            batch, keys = self._given(node)
+            ids = self._ids[node.work.table]
+            if node in operations:
+                batch = operations[node].apply(batch, _new_rows(ids, keys))
+            if batch.counts is not None:
+                if not batch.counts.all():
+                    raise UsageError(
+                        f"'{node.name}' gives no rows for {ids[batch.counts.argmin()]}."
+                    )
+                parents = self._parents[node.name] = np.repeat(np.arange(len(ids)), batch.counts)
+                self._ids[node.name] = [ids[row] for row in parents]
+                keys = child_keys(batch := batch.children)
+            self._made[node] = batch, keys
+        return batch
+
+    def _given(self, node: Node) -> tuple[Batch, Keys]:
+        if not node.inputs:
+            return Batch(cast(Values, self._samples[node])), sample_keys(self._samples[node])
+        batches, keys = [], []
+        for given in node.inputs:
+            batch, own = self._made[given.node]
+            batch = batch.output(given.output, given.node.name)
+            if node.needs.rows == "pool":
+                counts = np.bincount(self._parents[given.node.result.table])
+                return replace(batch, counts=counts), KeyLists(own, offsets_of(counts)).digests()
+            for table in node.work.tables[len(given.node.result.tables) :]:
+                batch, own = batch.take(self._parents[table]), own[self._parents[table]]
+            batches.append(batch)
+            keys.append(own)
+        return Batch.beside(batches), combined(keys) if len(keys) > 1 else keys[0]
+
+
+def _new_rows(ids: list[str], keys: Keys) -> RowInfo:
     def refuse(row: int, reason: str) -> NoReturn:
         raise UsageError(f"Cannot transform {ids[row]}: {reason}.") from None
 
     labels, epochs = np.full(len(ids), NO_LABEL), np.full(len(ids), NO_EPOCH)
-    return RowInfo(ids.copy, sample_keys(samples), labels, epochs, lambda *_: None, refuse)
+    return RowInfo(ids.copy, keys, labels, epochs, lambda *_: None, refuse)

@@ -50,8 +50,9 @@ def run(server):
         plan = tp.plan(target, **options) if foreseen else None
         result = tp.run(target, quiet=True, **options)
         if plan:
-            steps = result.summary["steps"].items()
-            assert plan["steps"] == {n: {k: s[k] for k in plan["steps"][n]} for n, s in steps}
+            for name, step in result.summary["steps"].items():
+                if (planned := plan["steps"][name])["computed"] is not None:  # else it is hidden
+                    assert planned == {key: step[key] for key in planned}, name
             assert plan["version"] in (None, result.version)
         return result
 

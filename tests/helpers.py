@@ -1,4 +1,5 @@
 import gc as python_gc
+import importlib.util
 import io
 import itertools
 import json
@@ -30,6 +31,8 @@ ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "tensorprep"]
 RESNET18 = "timm/resnet18.a1_in1k"
 RESNET50 = "timm/resnet50.a1_in1k"
+GPT2 = "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PIXELS_ONLY = {"load": {"size": 16}}
 
 
@@ -117,11 +120,18 @@ def computed(run):
     return [step["computed"] for step in run.summary["steps"].values()]
 
 
+def counts(run):
+    """The steps that computed any rows, and how many."""
+    return {
+        name: step["computed"] for name, step in run.summary["steps"].items() if step["computed"]
+    }
+
+
 def reasons(run):
     return [step["reason"] for step in run.summary["steps"].values()]
 
 
-def assert_same(data, other, rough=()):
+def assert_same(data, other, rough=(), tables=()):
     """`rough` columns depend on the processor."""
     assert (data.version, data.ids, data.classes) == (other.version, other.ids, other.classes)
     assert data.splits == other.splits
@@ -129,11 +139,20 @@ def assert_same(data, other, rough=()):
     for column in data.columns:
         for epoch in range(data[column].epochs or 1):
             ours, theirs = (d[column].at_epoch(epoch)[:] for d in (data, other))
-            if isinstance(ours, list):
+            if data[column].dtype in (str, bytes):
                 assert ours == theirs
             else:
                 margin = 0.05 if column in rough else 1e-4
                 torch.testing.assert_close(ours, theirs, atol=margin, rtol=margin, equal_nan=True)
+    for table in tables:
+        assert_same(data.table(table), other.table(table), rough)
+
+
+def example(name):
+    """A module in examples/."""
+    spec = importlib.util.spec_from_file_location(name, ROOT / f"examples/{name}.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def cli(*arguments, code=0, env=None, **options):
@@ -236,6 +255,13 @@ class Api:
 
         return eventually(recorded)
 
+    def edges(self, flow_run_id):
+        """Of the graph that the UI draws, by the tasks' names."""
+        self.tasks(flow_run_id)
+        names = {task["id"]: task["name"] for task in self.of_run("task_runs", flow_run_id)}
+        nodes = self.get(f"/flow_runs/{flow_run_id}/graph-v2")["nodes"]
+        return {(names[up["id"]], names[own]) for own, node in nodes for up in node["parents"]}
+
     def flow_runs(self, name):
         runs = self.post("/flow_runs/filter", flow_runs={"name": {"like_": name}})
         return sorted(runs, key=lambda run: run["expected_start_time"])
@@ -313,3 +339,10 @@ def browser_page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
         yield browser.new_page(viewport={"width": 1400, "height": 1000})
+
+
+@contextmanager
+def as_rank(rank, ranks):
+    group = {"is_initialized": lambda: True, "get_rank": lambda: rank}
+    with patch.multiple("torch.distributed", **group, get_world_size=lambda: ranks):
+        yield

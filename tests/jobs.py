@@ -6,7 +6,7 @@ import os
 import torch
 
 import tensorprep as tp
-from tests import helpers
+from tests import every_step, helpers
 
 processes = multiprocessing.get_context("forkserver")
 # Not this module itself: before Python 3.13, the fork server ignores our sys.path.
@@ -51,3 +51,7 @@ def own_step(folder, settings):
     source = torch.arange(1.0, 9)[:, None]
     data = tp.run(tp.Pipeline(source=source, steps=steps), quiet=True)
     return data["mine"][0].item(), data.summary["steps"]["mine"]["computed"]
+
+
+def run_every_step(store):
+    tp.run(every_step.pipeline("set"), store=store, quiet=True)

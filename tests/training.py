@@ -63,6 +63,13 @@ OPTIONS = {
     "generator and workers": lambda: {"generator": seeded(), "shard": False} | persistent(),
 }
 
+RAGGED = {
+    "padded": {"pad": -1, "batch_size": BATCH},
+    "bucketed": {"bucket": True, "batch_size": 3},
+    "budget": {"pad": -1, "bucket": True, "budget": 20},
+    "packed": {"pack": 8, "batch_size": 3},
+}
+
 _meetings = itertools.count()
 
 
@@ -82,6 +89,8 @@ def wait():
 
 
 def make_loaders(data, case):
+    if case in RAGGED:
+        return data.loaders("tokens", **RAGGED[case])
     is_early = case == "made before the group" and dist.is_initialized()
     if is_early:
         wait()
@@ -111,7 +120,7 @@ class Model(lightning.LightningModule):
 
     def validation_step(self, batch):
         self.seen["val"].append(batch[0])
-        self.log("mean", batch[0].mean(), sync_dist=True)  # would hang if ranks fell out of step
+        self.log("one", 1.0, sync_dist=True, batch_size=1)  # would hang if ranks fell out of step
 
     def test_step(self, batch):
         self.seen["test"].append(batch[0])
@@ -130,6 +139,8 @@ def trainer(**options):
 def lightning_fit(data, case, folder, *, by_steps=False, **options):
     """What a whole run saw; and for some checkpoints, the steps before and what came after."""
     steps = math.ceil(ROWS["train"] / ranks() / BATCH)
+    if case in RAGGED:
+        steps = len(make_loaders(data, case)["train"])
     if by_steps:
         options |= {"max_epochs": -1, "max_steps": EPOCHS * steps}
 
@@ -184,6 +195,9 @@ def accelerate_fit(data, case, folder, **configuration):
             accelerator.save_state(f"{prefix}epoch-{epoch}")
         assert done + len(seen["train"]) == EPOCHS * len(train)
         for split, loader in {"val": val, "test": test}.items():
+            if case in RAGGED:  # Accelerate gathers only tensors of one shape
+                seen[split] = [inputs for inputs, _ in loader]
+                continue
             gathered = [accelerator.gather_for_metrics(inputs) for inputs, _ in loader]
             seen[split] = gathered if accelerator.is_main_process else []
         wait()
@@ -274,6 +288,11 @@ FITS = {
 }
 # The copy that skips batches draws a number of its own from the generator.
 del FITS["accelerate, generator and workers"]
+RAGGED_FITS = {
+    f"{fit.__name__}, {case}": partial(fit, case=case)
+    for fit in (lightning_fit, accelerate_fit)
+    for case in RAGGED
+}
 FITS_ON_RANKS = [
     name
     for name in FITS
@@ -286,6 +305,7 @@ def main(store):
     start_group()
     data, results = tp.open("data", store=store), {}
     jobs = {name: partial(FITS[name], folder=name) for name in FITS_ON_RANKS}
+    jobs |= {name: partial(fit, folder=name) for name, fit in RAGGED_FITS.items()}
     jobs |= {"module": datamodule_fit, "one": tested_on_one_rank, "fabric": fabric_epochs}
     for name, job in jobs.items():
         try:

@@ -2,10 +2,9 @@
 
 import queue
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from prefect import State
@@ -14,31 +13,38 @@ from prefect.futures import PrefectFuture
 from tensorprep.errors import CancelledError, TensorprepError, counted
 from tensorprep.flows.execute.executor import Executor
 from tensorprep.flows.execute.state import RunState
-from tensorprep.flows.plan.fits import training_rows
-from tensorprep.flows.plan.partitions import partitions
-from tensorprep.flows.plan.planner import Plan, StepPlan
-from tensorprep.flows.plan.rejections import remember_rejections
+from tensorprep.flows.plan.partitions import Piece, pieces
+from tensorprep.flows.plan.plan import Plan, StepPlan
 from tensorprep.storage.keys import as_keys, find
 from tensorprep.tasks import prefect_tasks
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
-from tensorprep.tasks.core.task import Task
+from tensorprep.tasks.core.task import Action, Rows
 
 
-@dataclass
-class _Chain:
-    """Tasks that follow one another: a partition's way through the steps, or a single task."""
+@dataclass(eq=False)
+class _Work:
+    action: Action
+    piece: Piece
+    result: Result = field(default_factory=Result)
 
-    title: str
-    tasks: deque[Task]
-    result: Result = field(default_factory=Result)  # of the task in flight
-    done: dict[str, State[Any]] = field(default_factory=dict)  # by step
+    @property
+    def node(self) -> Node:
+        return self.piece.rows.node
+
+    @property
+    def title(self) -> str:
+        piece = self.piece
+        what = {"compute": f" {piece.number}/{piece.of}:", "check": ": spot check of"}
+        how = what.get(self.action, ": compare" if self.node.judges_all else ": fit on")
+        return f"{self.node.name}{how} {counted(len(piece.rows), 'row')}"
 
 
 class Dispatcher:
     def __init__(self, run: RunState, heartbeat: Callable[[], None]) -> None:
         self._run, self._heartbeat = run, heartbeat
-        self._running: dict[PrefectFuture[Result], _Chain] = {}
+        self._running: dict[PrefectFuture[Result], _Work] = {}
+        self._done: dict[Piece, State[Any]] = {}
         self._scan: list[State[Any]] = []
         self._last: list[State[Any]] = []
         self._tasks: dict[str, list[State[Any]]] = {}  # by step
@@ -47,7 +53,7 @@ class Dispatcher:
         self.started = 0
 
     def rows_done(self, step: str) -> int:
-        results = self._run.result, *(chain.result for chain in self._running.values())
+        results = self._run.result, *(work.result for work in self._running.values())
         return sum(result.counts[step] for result in results)
 
     def scan(self, title: str, body: Callable[[], object]) -> None:
@@ -55,7 +61,7 @@ class Dispatcher:
 
     def finish(self, title: str, body: Callable[[], object], plan: Plan) -> None:
         """Run the task that builds the loaders, below each step that no other step reads."""
-        read = {step.node.input.name for step in plan.steps.values() if step.node.input}
+        read = {given.node.name for step in plan.steps.values() for given in step.node.inputs}
         leaves = [task for name in plan.steps.keys() - read for task in self._tasks.get(name, [])]
         self._last = [self._call("loaders", title, body, leaves or self._scan)]
 
@@ -65,77 +71,74 @@ class Dispatcher:
     def show_cached(self, steps: list[StepPlan]) -> None:
         """One task for all of a step's reused rows."""
         for step in steps:
-            node, reused = step.node, step.distinct - len(step.missing)
+            node, reused = step.node, step.distinct - len(step.missing_keys)
             # A step with `keep: false` has no task of its own to show that it has just run.
             if reused and node.name not in self._tasks and not self.rows_done(node.name):
                 title, above = (
                     f"{node.name}: {counted(reused, 'row')} cached",
-                    self._cached_above(node),
+                    self._edges(node, []),
                 )
                 state = self._call(node.step.kind, title, lambda: None, above, "Cached")
                 self._cached[node.name], self._tasks[node.name] = state, [state]
 
-    def spot_check(self, executor: Executor, task: Task) -> None:
-        self._work_off(executor, [_Chain(": spot check of", deque([task]))])
+    def spot_check(self, executor: Executor, rows: Rows) -> None:
+        self._work_off(executor, [_Work("check", Piece(rows))])
 
-    def compute(self, executor: Executor, plan: Plan, steps: list[StepPlan]) -> None:
+    def compute(self, executor: Executor, steps: list[StepPlan]) -> None:
         """Fit what needs it, then take each partition through the steps."""
-        for node in (step.node for step in steps if step.lacks_fit):
-            task = self._run.task("fit", training_rows(node, plan.graph.table, plan.accepted))
-            self._work_off(executor, [fit := _Chain(": fit on", deque([task]))])
-            self._fits |= fit.done
-            if not task.store.catalog.has_state(*node.address):
+        for rows in (step.fitted_on for step in steps if step.lacks_fit and step.fitted_on):
+            self._work_off(executor, [fit := _Work("fit", Piece(rows))])
+            self._fits[rows.node.name] = self._done.pop(fit.piece)
+            if not self._run.job.store.catalog.has_state(*rows.node.address):
                 return  # the fit met rejected rows; the next plan has its new key
-        missing = [step.missing for step in steps if step.node.keep or step.node.needs.view]
-        divided = partitions(missing, executor.slots)
-        tasks = (deque(self._run.task("compute", rows) for rows in part) for part in divided)
-        self._work_off(
-            executor, (_Chain(f" {n}/{len(divided)}:", t) for n, t in enumerate(tasks, 1))
-        )
+        missing = [step.missing for step in steps if step.node.stores_rows or step.node.needs.view]
+        self._work_off(executor, [_Work("compute", p) for p in pieces(missing, executor.slots)])
+        self._done.clear()
 
-    def _work_off(self, executor: Executor, chains: Iterable[_Chain]) -> None:
-        waiting, running, stop = deque(chains), self._running, self._run.stop
+    def _work_off(self, executor: Executor, waiting: list[_Work]) -> None:
+        running, stop = self._running, self._run.stop
         ended: queue.SimpleQueue[PrefectFuture[Any]] = queue.SimpleQueue()
         try:
             while waiting or running:
-                while waiting and len(running) < executor.slots:
-                    future = self._submit(executor, chain := waiting.popleft())
-                    running[future] = chain
+                while work := self._next(executor, waiting):
+                    waiting.remove(work)
+                    running[future := self._submit(executor, work)] = work
                     threading.Thread(target=_await, args=(future, ended), daemon=True).start()
                 with suppress(queue.Empty):
-                    if (chain := self._note(ended.get(timeout=0.1))).tasks:
-                        waiting.appendleft(chain)
+                    self._note(ended.get(timeout=0.1))
                 self._heartbeat()
                 if stop.is_set():
                     raise CancelledError("The run was cancelled; finished work is kept.")
         except BaseException:
             stop.set()
             if executor.is_in_process:  # let them store what they have
-                for future, chain in running.items():
+                for future, work in running.items():
                     future.wait()
-                    self._absorb(chain.result)
+                    self._run.result.merge(work.result)
             running.clear()
             raise
 
-    def _submit(self, executor: Executor, chain: _Chain) -> PrefectFuture[Result]:
-        task, chain.result = chain.tasks[0], Result()
-        rows, node = task.rows, task.rows.node
-        names = [above.name for above in node.lineage()]
-        if task.action == "fit":
-            after = next((self._tasks[name] for name in names if name in self._tasks), [])
-        else:
-            after = [chain.done[name] for name in names if name in chain.done][:1]
-            after += [self._fits[node.name]] if node.name in self._fits else []
-        title = f"{node.name}{chain.title} {counted(len(rows), 'row')}"
-        if task.action == "compute":  # the tasks before it may have rejected some
-            by_step, nodes = self._run.result.rejected, self._run.graph.nodes
-            rejected = as_keys(key for other in nodes for key in by_step.get(other.key, ()))
-            task = replace(task, rows=rows[find(rows.source_keys, rejected) < 0])
-        self.started += 1
-        return executor.submit(task, chain.result, title, list(after or self._cached_above(node)))
+    def _next(self, executor: Executor, waiting: list[_Work]) -> _Work | None:
+        if not waiting or len(self._running) >= executor.slots:
+            return None
+        busy = [work.node for work in self._running.values()]
+        ready = (work for work in waiting if all(map(self._done.__contains__, work.piece.after)))
+        return next((work for work in ready if executor.allows(work.node, busy)), None)
 
-    def _note(self, future: PrefectFuture[Result]) -> _Chain:
-        name = (chain := self._running[future]).tasks.popleft().rows.node.name
+    def _submit(self, executor: Executor, work: _Work) -> PrefectFuture[Result]:
+        rows, node = work.piece.rows, work.node
+        after = self._edges(node, work.piece.after, from_all=work.action == "fit")
+        if work.action == "compute":
+            if node.name in self._fits:
+                after = [*map(self._done.__getitem__, work.piece.after), self._fits[node.name]]
+            for above in node.aligned[1:]:  # the tasks before it may have rejected some
+                if above.needs.rows == "map" and (keys := self._run.result.rejected.get(above.key)):
+                    rows = rows[find(rows.keys(above), as_keys(keys)) < 0]
+        self.started += 1
+        return executor.submit(self._run.task(work.action, rows), work.result, work.title, after)
+
+    def _note(self, future: PrefectFuture[Result]) -> None:
+        name = (work := self._running[future]).node.name
         try:
             result = future.result(raise_on_failure=False)
         except Exception as error:  # the task's own failures come as its state
@@ -144,18 +147,24 @@ class Dispatcher:
             ) from error
         _require_success(state := future.state)
         del self._running[future]
-        self._absorb(result)
-        chain.done[name] = state
-        self._tasks.setdefault(name, []).append(state)
-        return chain
-
-    def _absorb(self, result: Result) -> None:
         self._run.result.merge(result)
-        remember_rejections(self._run.job.store.index, result.rejected)
+        self._done[work.piece] = state
+        self._tasks.setdefault(name, []).append(state)
 
-    def _cached_above(self, node: Node) -> list[State[Any]]:
-        above = [n.name for n in node.lineage() if n is not node and n.name in self._cached]
-        return [self._cached[above[0]]] if above else self._scan
+    def _edges(self, node: Node, after: list[Piece], *, from_all: bool = False) -> list[State[Any]]:
+        """For each input, the tasks that computed these rows of it, or else any that it has."""
+        found: list[State[Any]] = []
+        for above in (given.node for given in node.inputs):
+            own = [self._done[piece] for piece in after if piece.rows.node is above]
+            cached = (
+                [] if from_all or above.name not in self._cached else [self._cached[above.name]]
+            )
+            is_passed = any(piece.rows.node in above.lineage[1:] for piece in after)
+            shown = (
+                [] if is_passed and not above.stores_rows else cached or self._tasks.get(above.name)
+            )
+            found += own or shown or self._edges(above, after, from_all=from_all)
+        return list({id(state): state for state in found}.values()) or self._scan
 
     def _call(
         self,

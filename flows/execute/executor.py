@@ -1,5 +1,6 @@
 """Run tasks on a Prefect task runner."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from prefect.task_runners import TaskRunner
 
 from tensorprep.storage.backend.files import Place
 from tensorprep.tasks import prefect_tasks
+from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Task
 from tensorprep.tasks.worker.perform import perform
@@ -18,9 +20,16 @@ from tensorprep.tasks.worker.perform import perform
 class Executor:
     """With the run's `lease`, it takes the runner's workers to be other processes."""
 
-    def __init__(self, runner: TaskRunner[Any], slots: int, lease: Place | None = None) -> None:
+    def __init__(
+        self,
+        runner: TaskRunner[Any],
+        slots: int,
+        lease: Place | None = None,
+        *,
+        branches_only: bool = False,
+    ) -> None:
         self._runner, self._slots, self._lease = runner, slots, lease
-        self.is_in_process = lease is None
+        self.is_in_process, self._branches_only = lease is None, branches_only
 
     @property
     def slots(self) -> int:
@@ -31,6 +40,11 @@ class Executor:
     def sharing(self) -> int:
         """How many tasks may run on one machine at once."""
         return self.slots
+
+    def allows(self, node: Node, running: Iterable[Node]) -> bool:
+        """Whether a task of the node may start beside those, if a slot is free."""
+        are_related = (node in other.lineage or other in node.lineage for other in running)
+        return not (self._branches_only and any(are_related))
 
     def submit(
         self, task: Task, result: Result, title: str, after: list[prefect.State[Any]]

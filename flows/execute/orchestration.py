@@ -19,7 +19,7 @@ from tensorprep.flows.explain.progress import Progress
 from tensorprep.flows.explain.reporting import store_report, stored_report, with_report
 from tensorprep.flows.explain.terminal import say
 from tensorprep.flows.explain.warnings import reason_to_fail
-from tensorprep.flows.plan.planner import Plan
+from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.plan.space import require_room
 from tensorprep.flows.server.outage import ServerWatch
 from tensorprep.storage.format.records import RunRecord
@@ -89,19 +89,21 @@ class Orchestration:
         self._plan = self._run.plan()
 
     def _compute(self) -> None:
-        """Loading may reject rows, and fits depend on which, so plan again after each stage."""
+        """What one stage rejects, drops or adds decides the rows of the next, so plan again."""
         dispatcher = self.dispatcher
         for _ in range(_MAX_PLANS):
             plan = self._plan
             if problem := reason_to_fail(plan):
                 raise TensorprepError(problem)
             dispatcher.show_cached(steps := plan.stage())
-            self._run.spot_check(plan, lambda task: dispatcher.spot_check(self._started(), task))
+            self._run.spot_check(plan, lambda rows: dispatcher.spot_check(self._started(), rows))
             if plan.is_done:
                 return
             require_room(plan)
-            self._progress.expect({name: len(step.missing) for name, step in plan.steps.items()})
-            dispatcher.compute(self._started(), plan, steps)
+            self._progress.expect(
+                {name: len(step.missing_keys) for name, step in plan.steps.items()}
+            )
+            dispatcher.compute(self._started(), steps)
             self._replan()
         root = self._job.store.root
         raise TensorprepError(f"Artifacts keep vanishing from {root}. Check its disk.")
@@ -114,7 +116,7 @@ class Orchestration:
     def _build_loaders(self) -> None:
         """Move "latest" only once each split's loader has given a batch."""
         job, plan = self._job, self._plan
-        if not job.store.has_version(plan.version.id):
+        if not job.store.holds(plan.version):
             write_version(job.store, plan.version, flow_run.id)
         self._record = self._run.record(plan)
         self._data = Run(job.store, job.name, self._record)

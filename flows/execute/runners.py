@@ -11,18 +11,18 @@ from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.server.connection import shared_with_process
 from tensorprep.flows.spec.runner import DaskSpec
 
-_MOST_SLOTS = 8
+_LOCAL_SLOTS, _MOST_SLOTS = 2, 8
 
 
 @contextmanager
 def start_executor(run: RunState) -> Iterator[Executor]:
     given = run.job.runner
     if given is None:
-        # On a CPU one task has all cores. An accelerator works while the next rows are decoded.
-        slots = 1 if run.device == "cpu" else 2
-        threads: TaskRunner[Any] = ThreadPoolTaskRunner(max_workers=slots)
+        # An accelerator works while the next rows are decoded. On a CPU one task can use all
+        # cores, so only another branch runs beside it.
+        threads: TaskRunner[Any] = ThreadPoolTaskRunner(max_workers=_LOCAL_SLOTS)
         with threads:
-            yield Executor(threads, slots)
+            yield Executor(threads, _LOCAL_SLOTS, branches_only=run.device == "cpu")
         return
     assert run.lease
     if isinstance(given, DaskSpec) or type(given).__name__ == "DaskTaskRunner":

@@ -6,9 +6,11 @@ from functools import cached_property
 
 from tensorprep.flows.explain.summary import run_summary
 from tensorprep.flows.plan.graph import Graph, build_graph
-from tensorprep.flows.plan.planner import Plan, make_plan
+from tensorprep.flows.plan.plan import Plan
+from tensorprep.flows.plan.planner import make_plan
 from tensorprep.flows.plan.spot_checks import sample, suspected_on_failure
 from tensorprep.flows.spec.job import Job
+from tensorprep.storage.format.artifact import REJECTED, held_keys
 from tensorprep.storage.format.names import new_run_id
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.leases import Lease
@@ -41,7 +43,7 @@ class RunState:
         return build_graph(self.job)
 
     def plan(self) -> Plan:
-        return make_plan(self.graph, self.result.rejected, self.lease.hold if self.lease else None)
+        return make_plan(self.graph, self.lease.hold if self.lease else None)
 
     def rescan_because(self, reason: str) -> None:
         del self.graph
@@ -50,8 +52,9 @@ class RunState:
         self.stop.clear()
 
     def task(self, action: Action, rows: Rows) -> Task:
-        where = self.graph.scan.read, self.job.store, self.device, self.job.options.workers
-        codec = self.graph.codec if action == "fit" else None
+        reads = {basis: own.read for basis, own in self.graph.scan.by_basis.items()}
+        where = reads, self.job.store, self.device, self.job.options.workers
+        codec = self.graph.codecs[rows.node.root.needs.field] if action == "fit" else None
         return Task(action, rows, *where, self.stop, self.flow_run_id, codec)
 
     def spot_checks(self, plan: Plan) -> Iterator[Rows]:
@@ -59,11 +62,11 @@ class RunState:
         due = (step for name, step in plan.steps.items() if name not in self._spot_checked)
         return filter(len, (sample(plan, step, self.result) for step in due))
 
-    def spot_check(self, plan: Plan, run: Callable[[Task], object]) -> None:
+    def spot_check(self, plan: Plan, run: Callable[[Rows], object]) -> None:
         """Before a run computes, so that one key never holds old and new values side by side."""
         for rows in self.spot_checks(plan):
             with suspected_on_failure(self.job.store.index, rows):
-                run(self.task("check", rows))
+                run(rows)
             self._spot_checked[rows.node.name] = len(rows)
 
     def record(self, plan: Plan) -> RunRecord:
@@ -73,7 +76,7 @@ class RunState:
                 code.note_own_changes()
         summary = run_summary(plan, self.result, self._spot_checked, self.flow_run_id)
         summary["warnings"][:0] = self._warnings
-        steps = {name: step.node.record() for name, step in plan.steps.items()}
+        steps = {name: step.node.record(step.outputs or ()) for name, step in plan.steps.items()}
         parts = steps, plan.loaders, summary, self.graph.scan.ids_are_positions
         return RunRecord(self._id, plan.version.id, self.job.source.place, *parts)
 
@@ -81,8 +84,8 @@ class RunState:
         """Record a complete run, and clear away the damaged files that it has made up for."""
         store, steps = self.job.store, record.steps.values()
         store.commit(self.job.name, record)
-        own = {"", *(step.key for step in steps)}
-        for kind in {step.kind for step in steps}:
+        own = {"", *(key for step in steps for key in held_keys(step.key))}
+        for kind in {REJECTED, *(step.kind for step in steps)}:
             for entry in store.catalog.entries(kind):
                 if entry.problem and entry.stamp and entry.step_key in own:
                     store.catalog.remove(entry)

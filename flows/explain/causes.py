@@ -1,18 +1,22 @@
 """Say why a step has rows to compute, by comparing with the dataset's previous run."""
 
 import json
+from itertools import takewhile, zip_longest
 from typing import Any
 
 import numpy as np
 
-from tensorprep.errors import counted
-from tensorprep.flows.plan.planner import Plan, StepPlan
+from tensorprep.errors import counted, some
+from tensorprep.flows.plan.plan import Plan, StepPlan
 from tensorprep.storage.format.records import StepRecord
-from tensorprep.storage.keys import Keys, find, firsts
+from tensorprep.storage.format.table import ROOT
+from tensorprep.storage.keys import Keys, as_keys, find, firsts
+from tensorprep.storage.upkeep.needs import needs_of
 
 _MEANING_OF_DIGESTS = {
     "weights": "the model's weights changed",
     "codec_version": "this tensorprep decodes the rows differently",
+    "tokenizer": "its tokenizer changed",
     "code": "its code changed",
     "files": "a file that it reads changed",
 }
@@ -26,10 +30,19 @@ def cause(plan: Plan, step: StepPlan, computed: Keys) -> str:
     if job.previous is None:
         return "first run" if len(computed) == step.distinct else counted(len(computed), "new row")
     steps = job.previous.steps
-    name = next((name for name, old in steps.items() if old.key == node.key), None)
+    alike = (name for name in (node.name, *steps) if name in steps and steps[name].key == node.key)
+    name = next(alike, None)
     if name is None:
-        return step_change(node.name, {n.name: n.record() for n in node.lineage()}, steps)
+        return step_change(node.name, {n.name: n.record() for n in node.lineage}, steps)
     return _row_changes(plan, step, name, computed)
+
+
+def hidden_by(plan: Plan, step: StepPlan) -> str:
+    before = takewhile(lambda other: other is not step, plan.steps.values())
+    due = [s.node for s in before if s.node.needs.rows in ("filter", "expand") and not s.is_done]
+    tables = {table for node in step.node.lineage for table in node.work.tables}
+    names = [node.name for node in due if node.result.table in tables]
+    return f"its rows are known after {some(names or ['the steps above'])}"
 
 
 def step_change(name: str, steps: dict[str, StepRecord], previous: dict[str, StepRecord]) -> str:
@@ -53,13 +66,16 @@ def step_change(name: str, steps: dict[str, StepRecord], previous: dict[str, Ste
     changes = [change.removeprefix(_PART) for change in changes]
     if changes:
         return ", ".join(changes)
-    if new.input and old.input and steps[new.input].key != previous[old.input].key:
-        if new.input != old.input:
-            return f"input: {old.input} -> {new.input}"
-        above = step_change(new.input, steps, previous)
-        return above if above.endswith(")") else f"{new.input} changed ({above})"
+    for now, was in zip_longest(new.references, old.references, fillvalue=""):
+        (step, _, output), (old_step, _, old_output) = now.partition("."), was.partition(".")
+        if not (now and was) or (steps[step].key, output) != (previous[old_step].key, old_output):
+            if now != was:
+                return f"input: {', '.join(old.references)} -> {', '.join(new.references)}"
+            above = step_change(step, steps, previous)
+            return above if above.endswith(")") else f"{step} changed ({above})"
     if new.fit != old.fit:
-        return "refitted on other training rows"
+        is_filter = "rule" in new.details
+        return "the rows to compare changed" if is_filter else "refitted on other training rows"
     return "this tensorprep computes the step differently"
 
 
@@ -70,18 +86,30 @@ def _row_changes(plan: Plan, step: StepPlan, old_name: str, computed: Keys) -> s
     column, node = old.columns[old_name], step.node
     chosen = np.flatnonzero((find(step.keys, computed) >= 0) & firsts(step.keys))
     rows = step.everything[chosen]
-    was_held = find(step.keys[chosen], old.keys(column)) >= 0
-    is_known = find(rows.source_keys, old.rows.keys) >= 0
+    held = [
+        need.keys for need in needs_of(old) if need.column == old_name and need.keys is not None
+    ]
+    held = held or ([old.keys(column)] if column.rule is None else [])
+    was_held = find(step.keys[chosen], as_keys(keys.tobytes() for keys in held)) >= 0
+    table = old.children.get(node.work.table, old.rows)
+    basis = column.basis if node.needs.rows != "expand" else node.work.basis
+    contents = rows.table.bases[node.work.basis][rows.positions]
+    is_known = find(contents, table.bases.get(basis, table.keys)) >= 0
     # A line number is no identity: after an insertion, every later one names another row.
-    old_ids = set() if plan.graph.scan.ids_are_positions else set(old.rows.ids)
-    was_stored = column.kept and column.view == node.needs.view
+    are_named = node.work.table == ROOT and not plan.graph.scan.ids_are_positions
+    dropped = {name for own in old.dropped.values() for name, _ in own}
+    old_ids, ids = {*old.rows.ids, *dropped} if are_named else set(), rows.ids()
+    is_late = any(c.rule for c in takewhile(lambda c: c is not column, old.columns.values()))
+    let_in = [is_late and not dropped.isdisjoint((name, name.partition("#")[0])) for name in ids]
+    was_stored = (column.kept or column.rule) and column.view == node.needs.view
     lost = "{} lost or damaged in the store" if was_stored else "{} not stored before"
     kinds = {
         lost if node.keep else "{} needed below": was_held,
         f"{{}} for epochs: {column.epochs} -> {node.epochs}": is_known
         & (rows.epochs >= max(column.epochs, 1)),
         "{} with another label or split": is_known,
-        "edited": np.array([name in old_ids for name in rows.ids()], bool),
+        "{} let in by a filter": np.array(let_in, bool),
+        "edited": np.array([name in old_ids for name in ids], bool),
         "new": np.ones(len(rows), bool),
     }
     causes, unexplained = [], np.ones(len(rows), bool)

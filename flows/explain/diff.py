@@ -10,6 +10,8 @@ from tensorprep.errors import UsageError
 from tensorprep.flows.explain.causes import step_change
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.table import SPLITS, Table
+from tensorprep.storage.format.version import ColumnInfo, Version
+from tensorprep.storage.keys import find
 from tensorprep.storage.store import Store
 
 
@@ -28,7 +30,8 @@ def previous_run(store: Store, name: str, run: RunRecord) -> RunRecord | None:
 
 
 def compare(store: Store, before: RunRecord, after: RunRecord) -> dict[str, Any]:
-    old, new = (store.version(run.version).rows for run in (before, after))
+    versions = store.version(before.version), store.version(after.version)
+    old, new = (version.rows for version in versions)
     pairs = _Pairs(len(old), len(new))
     contents = [rows.keys.tolist() for rows in (old, new)]
     pairs.match(
@@ -52,8 +55,33 @@ def compare(store: Store, before: RunRecord, after: RunRecord) -> dict[str, Any]
         "renamed": [{"from": old.ids[a], "to": new.ids[b]} for a, b in renamed],
         "relabelled": changes(*labels),
         "resplit": changes(*splits),
-        "steps": _step_changes(before, after, store),
+        "fields": _edited_fields(*versions, edited),
+        "tables": _changed_children(*versions),
+        "steps": _step_changes(before, after, *(version.columns for version in versions)),
     }
+
+
+def _edited_fields(old: Version, new: Version, edited: list[tuple[int, int]]) -> dict[str, Any]:
+    """For each of several fields, the edited rows in which it has changed."""
+    fields = [c.basis for c in new.columns.values() if c.basis and not c.input]
+    was, now = old.rows.bases, new.rows.bases
+    found = {
+        name: [new.rows.ids[b] for a, b in edited if was[name][a] != now[name][b]]
+        for name in fields
+        if name in was
+    }
+    return {name: ids for name, ids in found.items() if ids}
+
+
+def _changed_children(old: Version, new: Version) -> dict[str, dict[str, int]]:
+    """By their content, since their ids are positions."""
+    changes = {}
+    for name in (name for name in new.children if name in old.children):
+        was, now = old.children[name].keys, new.children[name].keys
+        added, removed = (int((find(a, b) < 0).sum()) for a, b in ((now, was), (was, now)))
+        if added or removed:
+            changes[name] = {"added": added, "removed": removed}
+    return changes
 
 
 class _Pairs:
@@ -84,16 +112,19 @@ def _label_names(rows: Table) -> list[Any]:
     return [names[label] for label in rows.labels.tolist()]
 
 
-def _step_changes(before: RunRecord, after: RunRecord, store: Store) -> dict[str, str]:
-    old, new = (store.version(run.version).columns for run in (before, after))
+def _step_changes(
+    before: RunRecord, after: RunRecord, old: dict[str, ColumnInfo], new: dict[str, ColumnInfo]
+) -> dict[str, str]:
     changes = dict.fromkeys((name for name in old if name not in new), "removed")
     for name, column in new.items():
         if name not in old or old[name].key != column.key:
             changes[name] = step_change(name, after.steps, before.steps)
-        elif settings := [
-            s for s in ("epochs", "kept") if getattr(old[name], s) != getattr(column, s)
-        ]:
-            changes[name] = ", ".join(
-                f"{s}: {getattr(old[name], s)} -> {getattr(column, s)}" for s in settings
-            )
+            continue
+        was, now = (
+            {"epochs": c.epochs, "kept": c.kept, "field": "" if c.input else c.basis}
+            | (c.rule or {})
+            for c in (old[name], column)
+        )
+        if changed := [f"{s}: {was[s]} -> {now[s]}" for s in now if was[s] != now[s]]:
+            changes[name] = ", ".join(changed)
     return changes

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tensorprep.errors import counted, some
-from tensorprep.flows.plan.planner import Plan
+from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import IN_CODE, Job
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.format.records import RunRecord
-from tensorprep.storage.format.table import SPLITS, Table
+from tensorprep.storage.format.table import ROOT, SPLITS, Table
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.keys import Positions, find, firsts
 from tensorprep.tasks.sources.base.scan import Scan
@@ -53,18 +53,26 @@ def _loss(plan: Plan, allowed: float) -> str | None:
         return None
     before, example = job.previous.summary["rows"], ""
     # Where a row has no name, an edit cannot be told from a removal.
-    gone = before - len(version.rows)
+    filtered = _filtered(version)
+    before += len(_filtered(job.previous_version)) if job.previous_version else 0
+    gone = before - len(version.rows) - len(filtered)
     are_named = not (plan.graph.scan.ids_are_positions or job.previous.ids_are_positions)
     if job.previous_version and are_named:
         old = job.previous_version.rows
         changed = np.flatnonzero(find(old.keys, version.rows.keys) < 0).tolist()
-        ids = set(version.rows.ids if changed else ())
+        ids = {*version.rows.ids, *filtered} if changed else set()
         if names := [old.ids[row] for row in changed if old.ids[row] not in ids]:
             gone, example = max(gone, len(names)), f", such as {names[0]}"
     if gone <= 0 or gone / before <= allowed:
         return None
     share = f"{gone / before:.0%}"
     return f"{gone:,} of the previous version's {before:,} rows have gone ({share}){example}."
+
+
+def _filtered(version: Version) -> list[str]:
+    """The ids of the source's rows that filters have dropped, and that so have not gone."""
+    own = (rows for name, rows in version.dropped.items() if version.columns[name].table == ROOT)
+    return [name for rows in own for name, _ in rows]
 
 
 def _other_maker(job: Job, previous: RunRecord) -> str | None:

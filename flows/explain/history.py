@@ -1,13 +1,16 @@
 """Describe a store's datasets and versions, from the store alone."""
 
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from tensorprep.errors import DamageError
+from tensorprep.flows.explain.summary import dropped_rows
 from tensorprep.storage.format import artifact
 from tensorprep.storage.format.names import LATEST, run_time
+from tensorprep.storage.format.outputs import describe_form
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.store import Store
@@ -45,7 +48,9 @@ def describe(store: Store, name: str, wanted: str | None) -> dict[str, Any]:
         info, card = version.columns[step], record.model
         steps[step] = {"kind": record.kind, "input": record.input, "key": record.key}
         steps[step] |= {
-            "params": record.settings,
+            "inputs": record.references,
+            "table": info.table or None,
+            "params": record.settings | (info.rule or {}),
             "model": card.get("name"),
             "revision": card.get("commit"),
         }
@@ -54,6 +59,7 @@ def describe(store: Store, name: str, wanted: str | None) -> dict[str, Any]:
         {"name": name, "version": run.version, "source": run.source}
         | {part: value for part, value in run.summary.items() if part not in _LEFT_OUT}
         | {"store": str(store.root), "steps": steps, "loaders": run.loaders}
+        | {"dropped": dropped_rows(version.dropped)}
         | {"history": versions_of(store, name)}
     )
 
@@ -79,21 +85,23 @@ def _columns(store: Store, version: Version) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {
         name: {"form": None, "files": 0, "bytes": 0, "fitted": None} for name in version.columns
     }
+    files: dict[str, dict[str, int]] = defaultdict(dict)
     for need in needs_of(version):
         column, entries = found[need.column], need.sound(store.catalog.entries(need.kind))
         if need.keys is not None:
             located = store.catalog.locate(need.kind, need.step_key, need.keys)
             entries = [located.entries[at] for at in np.unique(located.files).tolist() if at >= 0]
-            column["form"] = artifact.form(entries[0].layout or {}) if entries else None
-        elif entries and version.columns[need.column].fitted:
+            if entries and not column["form"] and version.columns[need.column].kept:
+                column["form"] = describe_form(entries[0].layout or {})
+        elif entries and (info := version.columns[need.column]).fitted and not info.rule:
             state = artifact.read(store.catalog.folder / entries[0].name)
             known, arrays = state.metadata, state.arrays
             column["fitted"] = {n: known[n] for n in ("rows", "features") if n in known}
             for name in ("mean", "std"):
                 if (values := arrays.get(f"data.{name}")) is not None:
                     column["fitted"][name] = values.ravel().tolist()
-        column["files"] += len(entries)
-        column["bytes"] += sum(entry.size for entry in entries)
+        own = files[need.column] = files[need.column] | {e.name: e.size for e in entries}
+        column |= {"files": len(own), "bytes": sum(own.values())}
     return found
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 from torch.nn.functional import interpolate
 
 from tensorprep.errors import counted
@@ -41,6 +42,13 @@ def summary_markdown(summary: Summary, data: Data) -> str:
     if rejected := summary["rejected"]:
         rows = [(row["id"], row["reason"]) for row in rejected]
         parts += [f"### Rejected: {counted(len(rows), 'row')}", _table(["Row", "Reason"], rows)]
+    for step, dropped in summary["dropped"].items():
+        if count := dropped["count"]:
+            rows = [(row["id"], row["reason"]) for row in dropped["rows"]]
+            parts.append(f"### Dropped by {literal(step)}: {counted(count, 'row')}")
+            parts.append(_table(["Row", "Reason"], rows, count))
+    if summary["tables"]:
+        parts += ["### Tables", _table(["Table", "Rows"], summary["tables"].items())]
     if summary["classes"]:
         parts += ["### Classes", _table(["Class", "Rows"], summary["classes"].items())]
     call = f"tp.open({data.name!r}, store={summary['store']!r}, version={data.version!r})"
@@ -56,12 +64,12 @@ def literal(value: object) -> str:
     return f"{fence} {text} {fence}"
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]], total: int = 0) -> str:
     rows = list(rows)
     cells = [[_cell(value) for value in row] for row in rows[:_MAX_TABLE_ROWS]]
     lines = ["| " + " | ".join(line) + " |" for line in (headings, ["---"] * len(headings), *cells)]
-    if len(rows) > len(cells):
-        lines += ["", f"And {len(rows) - len(cells):,} more; `tensorprep show --json` has all."]
+    if more := max(total, len(rows)) - len(cells):
+        lines += ["", f"And {more:,} more; `tensorprep show --json` has all."]
     return "\n".join(lines)
 
 
@@ -72,13 +80,18 @@ def _cell(value: object) -> str:
 
 def _thumbnails(data: Data) -> str:
     """Rows from all over the first column, if it holds pictures."""
-    if data._store.catalog.is_remote:  # they would cost a download of ten artifacts
+    if data._store.catalog.is_remote or not data.columns:  # they would cost ten downloads
         return ""
     column = data[data.columns[0]]
     if column.dtype != torch.uint8 or len(column.shape) != 4 or column.shape[1] not in (1, 3):
         return ""
     rows = np.unique(np.linspace(0, len(column) - 1, _THUMBNAILS).astype(int))
-    small = interpolate(column[rows], (_THUMBNAIL_SIDE,) * 2, mode="bilinear", antialias=True)
-    strip = torch.cat(list(small.expand(-1, 3, -1, -1)), dim=2).permute(1, 2, 0)
+    strip = torch.cat([_thumbnail(column[row]) for row in rows], dim=2).permute(1, 2, 0)
     Image.fromarray(strip.numpy()).save(jpeg := io.BytesIO(), "JPEG", quality=80)
     return f"![Samples](data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()})"
+
+
+def _thumbnail(image: Tensor) -> Tensor:
+    width = min(round(_THUMBNAIL_SIDE * image.shape[2] / image.shape[1]), 2 * _THUMBNAIL_SIDE)
+    size = _THUMBNAIL_SIDE, max(width, 1)
+    return interpolate(image[None], size, mode="bilinear", antialias=True)[0].expand(3, -1, -1)

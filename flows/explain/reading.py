@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorprep.errors import counted, some
 from tensorprep.storage.format.table import SPLITS, VAL, Table
-from tensorprep.tasks.form import TEXT, Form
+from tensorprep.tasks.form import Form
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.remarks import UNRELATED
 from tensorprep.tasks.sources.base.scan import Scan
@@ -17,19 +17,22 @@ _KINDS_SHOWN = 6
 
 
 def reading(
-    scan: Scan, codec: Codec, rows: Table, split: SplitSpec | None, form: Form
+    scan: Scan,
+    codecs: dict[str, Codec],
+    rows: Table,
+    split: SplitSpec | None,
+    forms: dict[str, Form],
 ) -> list[str]:
-    """`form` is that of a loaded row."""
+    """`forms` are those of a loaded row, by basis."""
+    kinds = ", ".join(c.description + f" ({name})" * bool(name) for name, c in codecs.items())
     labels = f"Labels come from {scan.labels_from}." if scan.labels_from else ""
     if not rows.classes and (rows.labels == -1).all():
         labels = "There are no labels."
-    lines = [
-        " ".join(filter(None, [f"Read as {codec.description}.", labels, _splits(scan, split)]))
-    ]
+    lines = [" ".join(filter(None, [f"Read as {kinds}.", labels, _splits(scan, split)]))]
     if rows.classes:
         lines.append(f"Classes: {some(rows.classes, 8)}.")
     if len(rows):
-        lines.append(_first_row(rows, form))
+        lines.append(_first_row(rows, forms))
     if passed := list(_passed_over(scan)):
         lines.append(f"Passed over: {some(passed, _KINDS_SHOWN)}.")
     return lines
@@ -37,7 +40,8 @@ def reading(
 
 def _splits(scan: Scan, split: SplitSpec | None) -> str:
     if scan.splits is None:
-        return f"Splits are drawn by each row's {'content' if scan.groups is None else 'group'}."
+        by = (next(iter(scan.by_basis)) or "content") if scan.groups is None else "group"
+        return f"Splits are drawn by each row's {by}."
     own = f"Splits come from {scan.splits_from}"
     if VAL in scan.splits:
         return f"{own}."
@@ -46,9 +50,8 @@ def _splits(scan: Scan, split: SplitSpec | None) -> str:
     return f"{own}; `split: {{val_from_train: 0.1}}` would add val."
 
 
-def _first_row(rows: Table, loaded: Form) -> str:
-    sides = ", ".join(map(str, loaded.shape or ())).replace(", 0, 0", ", H, W")
-    form = "a text" if loaded.dtype == TEXT else f"{loaded.dtype}[{sides}]"
+def _first_row(rows: Table, forms: dict[str, Form]) -> str:
+    form = ", ".join(f"{name} {loaded}".lstrip() for name, loaded in forms.items())
     label = rows.labels[0]
     if not rows.classes:
         told = f"{label:g}" if label.ndim == 0 else f"{label.dtype}{list(label.shape)}"

@@ -1,21 +1,32 @@
 """The account of a run or a plan, as plain JSON values."""
 
+from typing import Any
+
 from tensorprep.errors import counted
-from tensorprep.flows.explain.causes import cause
+from tensorprep.flows.explain.causes import cause, hidden_by
 from tensorprep.flows.explain.reading import reading
 from tensorprep.flows.explain.warnings import reason_to_fail, warnings_of
-from tensorprep.flows.plan.planner import Plan
+from tensorprep.flows.plan.plan import Plan, StepPlan
 from tensorprep.flows.plan.space import bytes_free, bytes_needed, lack_of_room
 from tensorprep.storage.format.records import Summary
+from tensorprep.storage.format.table import ROOT
+from tensorprep.storage.format.version import Dropped
 from tensorprep.storage.keys import Keys, find, firsts
 from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.sources.base.remarks import Rejection
+
+_MOST_DROPPED_LISTED = 50  # the manifest has them all
 
 
 def plan_summary(plan: Plan) -> Summary:
-    computed = {name: step.missing.keys() for name, step in plan.steps.items()}
+    computed = {name: step.missing_keys for name, step in plan.steps.items()}
     summary = _summary(plan, computed)
-    if not all(step.is_done for step in plan.selections):
+    if not plan.knows_its_version:
         summary["version"] = None
+    if ROOT not in plan.sizes:
+        summary |= {"rows": None, "splits": {}, "classes": dict.fromkeys(summary["classes"])}
+    if any(s.node.needs.rows == "filter" and not s.is_done for s in plan.steps.values()):
+        summary["filtered"] = None
     summary["disk"] = {"needed": bytes_needed(plan), "free": bytes_free(plan.job)}
     if problem := reason_to_fail(plan) or lack_of_room(plan):
         summary["warnings"].append(f"The run would fail: {problem}")
@@ -41,8 +52,20 @@ def run_summary(
     return summary
 
 
+def dropped_rows(dropped: Dropped, most: int | None = None) -> dict[str, Any]:
+    """By filter."""
+    return {
+        name: {"count": len(rows), "rows": _listed(rows[:most])} for name, rows in dropped.items()
+    }
+
+
 def _summary(plan: Plan, computed: dict[str, Keys]) -> Summary:
     job, graph, rows, scan = plan.job, plan.graph, plan.version.rows, plan.graph.scan
+    loads = (node for node in reversed(graph.nodes) if not node.inputs)
+    forms = dict(reversed({node.needs.field: node.step.form for node in loads}.items()))
+    dropped, children = plan.version.dropped, plan.version.children
+    tables = [name for name, step in plan.steps.items() if step.node.needs.rows == "expand"]
+    rejected = [row for own in plan.rejected.values() for row in own]
     return {
         "name": job.name,
         "version": plan.version.id,
@@ -51,17 +74,24 @@ def _summary(plan: Plan, computed: dict[str, Keys]) -> Summary:
         "rows": len(rows),
         "splits": rows.split_counts(),
         "classes": rows.class_counts(),
-        "steps": {
-            name: {
-                "computed": len(computed[name]),
-                "reused": step.distinct - len(computed[name]),
-                "reason": cause(plan, step, computed[name]),
-            }
-            for name, step in plan.steps.items()
-        },
-        "rejected": [{"id": name, "reason": reason} for name, reason in plan.rejected],
+        "tables": {name: len(children[name]) if name in plan.sizes else None for name in tables},
+        "steps": {name: _step(plan, step, computed[name]) for name, step in plan.steps.items()},
+        "rejected": _listed(rejected),
+        "filtered": sum(map(len, dropped.values())),
+        "dropped": dropped_rows(dropped, _MOST_DROPPED_LISTED),
         "ignored": sum(map(len, scan.passed_over.values())),
-        "reading": reading(scan, graph.codec, rows, job.pipeline.split, graph.nodes[0].step.form),
+        "reading": reading(scan, graph.codecs, rows, job.pipeline.split, forms),
         "warnings": warnings_of(plan),
         "notes": list(scan.notes),
     }
+
+
+def _step(plan: Plan, step: StepPlan, computed: Keys) -> dict[str, Any]:
+    if step.is_hidden:
+        return {"computed": None, "reused": None, "reason": hidden_by(plan, step)}
+    reused, reason = step.distinct - len(computed), cause(plan, step, computed)
+    return {"computed": len(computed), "reused": reused, "reason": reason}
+
+
+def _listed(rows: list[Rejection]) -> list[dict[str, str]]:
+    return [{"id": name, "reason": reason} for name, reason in rows]

@@ -42,7 +42,8 @@ def print_table(
         else:
             table.add_column(heading, overflow="fold")
     for row in rows:
-        table.add_row(*(plain(f"{cell:,}" if isinstance(cell, int) else cell) for cell in row))
+        cells = ("?" if cell is None else cell for cell in row)
+        table.add_row(*(plain(f"{cell:,}" if isinstance(cell, int) else cell) for cell in cells))
     console.print(table)
 
 
@@ -51,7 +52,11 @@ def headline(summary: Summary) -> str:
     classes = len(summary["classes"])
     in_classes = f", {classes:,} {'class' if classes == 1 else 'classes'}" if classes else ""
     name = "@".join(filter(None, [summary["name"], summary["version"]]))
-    return f"{name}: {counted(summary['rows'], 'row')}{splits and f' ({splits})'}{in_classes}"
+    rows = (
+        "a filter decides the rows" if summary["rows"] is None else counted(summary["rows"], "row")
+    )
+    tables = "".join(f"; {n:,} in {table}" for table, n in summary.get("tables", {}).items() if n)
+    return f"{name}: {rows}{splits and f' ({splits})'}{in_classes}{tables}"
 
 
 def print_summary(console: Console, summary: Summary) -> None:
@@ -82,13 +87,21 @@ def print_remarks(console: Console, summary: Summary) -> None:
     if summary["ignored"] and "reading" not in summary:  # an older run has only the count
         say(console, f"Ignored {counted(summary['ignored'], 'hidden or unrelated file')}.")
     if rejected := summary["rejected"]:
-        say(console, f"Rejected {counted(len(rejected), 'row')}:", "yellow")
-        for row in rejected[:_MAX_REJECTIONS_SHOWN]:
-            say(console, f"  {row['id']}: {row['reason']}")
-        if len(rejected) > _MAX_REJECTIONS_SHOWN:
-            say(console, "  ... --json lists them all.")
+        _print_rows(console, f"Rejected {counted(len(rejected), 'row')}:", rejected, "--json")
+    for step, dropped in summary.get("dropped", {}).items():
+        if count := dropped["count"]:
+            title = f"{step} dropped {counted(count, 'row')}:"
+            _print_rows(console, title, dropped["rows"], "show --json")
     for warning in summary["warnings"]:
         say(console, f"Warning: {warning}", "yellow")
+
+
+def _print_rows(console: Console, title: str, rows: list[dict[str, str]], how: str) -> None:
+    say(console, title, "yellow")
+    for row in rows[:_MAX_REJECTIONS_SHOWN]:
+        say(console, f"  {row['id']}: {row['reason']}")
+    if len(rows) > _MAX_REJECTIONS_SHOWN:
+        say(console, f"  ... {how} lists them all.")
 
 
 def _time(seconds: float) -> str:

@@ -6,9 +6,9 @@ import numpy as np
 
 from tensorprep.errors import counted, nearly_the_same, some
 from tensorprep.flows.explain.drift import drift, too_many_removed
-from tensorprep.flows.plan.planner import Plan
+from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import Job
-from tensorprep.storage.format.table import SPLITS, TRAIN, VAL, Table
+from tensorprep.storage.format.table import ROOT, SPLITS, TRAIN, VAL, Table
 from tensorprep.storage.keys import find, firsts
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.sources.base.scan import Scan, split_anew
@@ -16,26 +16,50 @@ from tensorprep.tasks.sources.base.spec import SplitSpec
 
 
 def reason_to_fail(plan: Plan) -> str | None:
-    return _too_many_rejected(plan) or too_many_removed(plan)
+    by_table = (_too_many_rejected(plan, table) for table in plan.rejected)
+    return next(filter(None, by_table), None) or _nothing_left(plan) or too_many_removed(plan)
 
 
-def _too_many_rejected(plan: Plan) -> str | None:
-    rejected, limit = len(plan.rejected), plan.job.pipeline.max_rejected
-    total = rejected + len(plan.accepted)
+def _nothing_left(plan: Plan) -> str | None:
+    version = plan.version
+    for table in (name for name in plan.sizes if not len(version.table(name))):
+        for name, dropped in reversed(version.dropped.items()):
+            if dropped and version.columns[name].table == table:
+                row, reason = dropped[0]
+                return f"No row is left after '{name}'. For {row}, {reason}. Loosen that filter."
+        return f"The step '{table}' gives no rows at all. Check it, and its input."
+    return None
+
+
+def _too_many_rejected(plan: Plan, table: str) -> str | None:
+    if not (rows := plan.rejected[table]):
+        return None
+    rejected, limit = len(rows), plan.job.pipeline.max_rejected
+    total = len(plan.graph.table) + len(plan.graph.scan.rejected)
+    if table != ROOT:
+        if table not in plan.sizes:
+            return None
+        total = plan.sizes[table]
     if limit is None:
         limit = 0.1 if rejected > 10 else 0.5
     if rejected <= limit * total and rejected < total:
         return None
-    examples = "".join(f"\n  {name}: {reason}" for name, reason in plan.rejected[:5])
+    examples = "".join(f"\n  {name}: {reason}" for name, reason in rows[:5])
     remedy = "Repair or remove them" + (", or raise `max_rejected`" if rejected < total else "")
     return f"{rejected:,} of {counted(total, 'row')} are rejected. {remedy}:{examples}"
 
 
 def warnings_of(plan: Plan) -> list[str]:
     job, scan, rows = plan.job, plan.graph.scan, plan.version.rows
-    warnings = [*scan.warnings, *_splits(job, scan, rows), *_classes(job, rows)]
+    warnings = [*scan.warnings, *_splits(job, scan, rows), *_classes(job, rows), *_fields(plan)]
     warnings += [warning for step in plan.steps.values() for warning in _step(job, step.node)]
     return [*warnings, *_non_finite(plan), *drift(plan)]
+
+
+def _fields(plan: Plan) -> Iterator[str]:
+    read = {node.needs.field for node in plan.graph.nodes if not node.inputs}
+    for name in (name for name in plan.graph.codecs if name not in read):
+        yield f"No step reads the field '{name}'. Add `{name}: {{use: load}}`, or remove it."
 
 
 def _non_finite(plan: Plan) -> Iterator[str]:
@@ -43,7 +67,7 @@ def _non_finite(plan: Plan) -> Iterator[str]:
     shares: dict[str, float] = {}
     for name, step in plan.steps.items():
         node, bad = step.node, np.flatnonzero(step.non_finite)
-        above = shares[node.input.name] if node.input else 0
+        above = max((shares[given.node.name] for given in node.inputs), default=0)
         is_cells = node.step.form.columns is not None
         own = 0 if is_cells else len(bad) / max(len(step.keys), 1)
         shares[name] = own if node.stores_rows else above

@@ -6,31 +6,37 @@ from dataclasses import replace
 import numpy as np
 
 from tensorprep.errors import DamageError, UsageError
-from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.spec.job import Job
-from tensorprep.storage.format.records import StepRecord
-from tensorprep.storage.format.table import NO_EPOCH, TRAIN, Table
-from tensorprep.storage.keys import Positions, digest, key_order
-from tensorprep.storage.upkeep.frozen import frozen_fits
+from tensorprep.storage.format.table import TEST, TRAIN
+from tensorprep.storage.keys import KEY_BYTES, digest, key_order
+from tensorprep.storage.upkeep.frozen import FrozenFit, frozen_fits
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.task import Rows
 
-
-def with_fits(graph: Graph, accepted: Positions) -> list[Node]:
-    fitted: dict[str, Node] = {}
-    for node in graph.nodes:
-        node = replace(node, input=fitted[node.input.name] if node.input else None)
-        if node.needs.fit:
-            node = _fitted(graph.job, node, training_rows(node, graph.table, accepted))
-        fitted[node.name] = node
-    return list(fitted.values())
+MAX_COMPARED = 500_000  # the time grows with the square
 
 
-def training_rows(node: Node, table: Table, accepted: Positions) -> Rows:
-    """In the order of their keys, so that the order of files or lines changes nothing."""
-    positions = accepted[table.splits[accepted] == TRAIN]
-    rows = Rows(node, table, positions, np.full(len(positions), 0 if node.epochs else NO_EPOCH))
-    return rows[key_order(rows.keys())[: node.needs.fit_rows]]
+def with_fit(job: Job, rows: Rows) -> Rows:
+    """The rows that the node is fitted on, with the node under the key that this gives it."""
+    if rows.node.judges_all:
+        return _all_by_preference(rows)
+    training = rows[(rows.table.splits[rows.positions] == TRAIN) & (rows.epochs <= 0)]
+    # In the order of their keys, so that the order of files or lines changes nothing.
+    training = training[key_order(training.keys())[: rows.node.needs.fit_rows]]
+    return replace(training, node=_fitted(job, rows.node, training))
+
+
+def _all_by_preference(rows: Rows) -> Rows:
+    """Test rows, then val, then train; and each by their keys, then by their ids."""
+    if len(rows) > MAX_COMPARED:
+        raise UsageError(
+            f"The step '{rows.node.name}' compares all pairs, and takes {MAX_COMPARED:,} rows "
+            f"at most, not {len(rows):,}. Put a filter above it, or take a part of the source."
+        )
+    splits = rows.table.splits[rows.positions]
+    order = np.lexsort((np.array(rows.ids()), rows.keys().view(f"S{KEY_BYTES}"), TEST - splits))
+    fit = digest("all rows", rows.keys()[order], splits[order])
+    return replace(rows[order], node=replace(rows.node, fit=fit))
 
 
 def _fitted(job: Job, node: Node, training: Rows) -> Node:
@@ -56,14 +62,17 @@ def _frozen(job: Job, node: Node) -> Node | None:
     """The previous run's fit of this very step, or else the last one that was frozen."""
     if not node.needs.frozen or job.options.refit or not job.previous:
         return None
-    if found := _fit_among(node, job.previous.steps.values()):
-        return found
+    last = job.previous
+    used = [FrozenFit(step, last.fields_of(name), last.id) for name, step in last.steps.items()]
     # So that trying other settings, and going back, loses no frozen fit.
-    earlier = frozen_fits(job.store, job.name, job.store.runs(job.name))
-    return _fit_among(node, (fit.step for fit in earlier))
+    return _fit_among(node, used) or _fit_among(
+        node, frozen_fits(job.store, job.name, job.store.runs(job.name))
+    )
 
 
-def _fit_among(node: Node, steps: Iterable[StepRecord]) -> Node | None:
-    """By key, since the step may have had another name."""
-    candidates = ((replace(node, fit=step.fit), step.key) for step in steps if step.fit)
+def _fit_among(node: Node, fits: Iterable[FrozenFit]) -> Node | None:
+    """By key and fields, since the step may have had another name."""
+    fields = {above.needs.field for above in node.lineage if not above.inputs}
+    steps = (fit.step for fit in fits if fit.step.fit and fit.fields == fields)
+    candidates = ((replace(node, fit=step.fit), step.key) for step in steps)
     return next((candidate for candidate, key in candidates if candidate.key == key), None)

@@ -1,12 +1,13 @@
 """Scan a job's source, and settle every default of its steps, which gives each step its key."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tensorprep.errors import UsageError, suggest
 from tensorprep.flows.plan.exclusion import without_excluded
+from tensorprep.flows.plan.wiring import Inputs, field_of, inputs_of, require_fitting_inputs
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.format.table import Table
-from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.node import Input, Node
 from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.core.step import Scope, Step
 from tensorprep.tasks.core.wishes import Wishes
@@ -17,6 +18,7 @@ from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
 from tensorprep.tasks.sources.registry import codec_of
 from tensorprep.tasks.sources.scanning import scan_source
+from tensorprep.tasks.steps.own import is_own_code
 from tensorprep.tasks.steps.registry import step_class, step_specs
 
 
@@ -24,64 +26,62 @@ from tensorprep.tasks.steps.registry import step_class, step_specs
 class Graph:
     job: Job
     scan: Scan
-    codec: Codec
+    codecs: dict[str, Codec]  # by basis
     table: Table  # all that the scan found
-    nodes: list[Node]  # each after its input; those to be fitted do not know their rows yet
+    nodes: list[Node]  # each after its inputs; those to be fitted do not know their rows yet
 
 
 def build_graph(job: Job) -> Graph:
     pipeline, index = job.pipeline, job.store.index
     scan = without_excluded(scan_source(job.source, index, pipeline.folder), pipeline)
-    codec = codec_of(scan, job.source)
-    specs = step_specs(pipeline.steps, codec, job.options.model)
-    nodes = _nodes(specs, Scope(codec, pipeline.folder, index))
+    codecs = {basis: codec_of(own, job.source) for basis, own in scan.by_basis.items()}
+    specs = step_specs(pipeline.steps, codecs, job.options.model)
+    inputs, scopes = inputs_of(specs), dict[str, Scope]()
+    for name, spec in specs.items():
+        if inputs[name]:
+            above = scopes[first := inputs[name][0].step]
+            is_own = above.is_below_own_code or is_own_code(specs[first].use)
+            scopes[name] = replace(above, is_below_own_code=is_own)
+        else:
+            field = field_of(name, spec, list(scan.fields))
+            titles = job.source.titles(field)
+            scopes[name] = Scope(codecs[field], pipeline.folder, index, field, titles)
+    nodes = _nodes(specs, inputs, scopes)
     table = arrange(scan, job.source.classes, pipeline.split or SplitSpec())
-    return Graph(job, scan, codec, table, nodes)
+    return Graph(job, scan, codecs, table, nodes)
 
 
-def _nodes(specs: dict[str, StepSpec], scope: Scope) -> list[Node]:
-    inputs = _inputs_of(specs)
+def _nodes(specs: dict[str, StepSpec], inputs: Inputs, scopes: dict[str, Scope]) -> list[Node]:
     kinds = {name: step_class(spec.use) for name, spec in specs.items()}
     order = sorted(specs, key=lambda name: not kinds[name].is_made_first)
-    steps = {name: kinds[name].from_spec(name, specs[name], scope) for name in order}
-    models = _models_below(steps, inputs)
+    steps = {name: kinds[name].from_spec(name, specs[name], scopes[name]) for name in order}
+    wishes = _wishes(steps, inputs)
     nodes: dict[str, Node] = {}
     for name, spec in specs.items():
-        given = nodes.get(inputs[name] or "")
-        above = (given.step, *given.step.above) if given else ()
-        step = replace(steps[name], above=above).settle(Wishes(name, models[name]))
+        given = tuple(Input(nodes[step], output) for step, output in inputs[name])
+        above = (given[0].node.step, *given[0].node.step.above) if given else ()
+        references = tuple(each.reference for each in given)
+        step = replace(steps[name], above=above, references=references).settle(wishes[name])
         nodes[name] = Node(step, given, spec.keep and step.needs.keep, spec.salt)
+        require_fitting_inputs(nodes[name])
     return list(nodes.values())
 
 
-def _models_below(
-    steps: dict[str, Step], inputs: dict[str, str | None]
-) -> dict[str, dict[str, Card]]:
-    """For each step, those that it feeds with no other model in between."""
-    below: dict[str, dict[str, Card]] = {name: {} for name in steps}
+def _wishes(steps: dict[str, Step], inputs: Inputs) -> dict[str, Wishes]:
+    """A model's go up its first inputs, as far as another model or the maker of its table."""
+    models: dict[str, dict[str, Card]] = {name: {} for name in steps}
+    expanded: set[str] = set()
+
+    def above(name: str) -> Iterator[str]:
+        while inputs[name] and not steps[name := inputs[name][0].step].needs.model:
+            yield name
+            if steps[name].needs.rows == "expand":
+                return
+
     for name, step in steps.items():
-        above, model = inputs[name], step.needs.model
-        while model and above and not steps[above].needs.model:
-            below[above][name] = model
-            above = inputs[above]
-    return below
-
-
-def _inputs_of(specs: dict[str, StepSpec]) -> dict[str, str | None]:
-    inputs: dict[str, str | None] = {}
-    for name, spec in specs.items():
-        if reads_source := step_class(spec.use).reads_source:
-            if spec.input:
-                raise UsageError(f"The step '{name}' reads the source. Remove its `input:`.")
-        elif not inputs:
-            raise UsageError(f"The first step, '{name}', has no input. Put `load: {{}}` above it.")
-        elif spec.input and spec.input not in inputs:
-            raise UsageError(
-                f"The input of '{name}' must be a step above it, and '{spec.input}' is not. "
-                + suggest(spec.input, inputs)
-            )
-        inputs[name] = None if reads_source else spec.input or list(inputs)[-1]
-    for name, spec in specs.items():
-        if not spec.keep and name not in inputs.values():
-            raise UsageError(f"No step reads '{name}', so it needs `keep: true` to be of any use.")
-    return inputs
+        for other in above(name):
+            if model := step.needs.model:
+                models[other][name] = model
+            if step.needs.rows == "expand":
+                expanded.add(other)
+    return {name: Wishes(name, models[name], name in expanded) for name in steps}

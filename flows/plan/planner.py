@@ -1,146 +1,195 @@
-"""Work out what a run has to compute."""
+"""Work out what a run has to compute, stage by stage."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tensorprep.errors import UsageError, suggest
-from tensorprep.flows.plan.fits import with_fits
+from tensorprep.flows.plan.demand import passed_on, with_waits
+from tensorprep.flows.plan.fits import with_fit
 from tensorprep.flows.plan.graph import Graph
-from tensorprep.flows.plan.rejections import Rejected, rejections
-from tensorprep.flows.spec.job import Job
-from tensorprep.storage.format.table import TRAIN
-from tensorprep.storage.format.version import Version
-from tensorprep.storage.keys import Keys, Positions, as_keys, find, firsts
+from tensorprep.flows.plan.loaders import loader_settings
+from tensorprep.flows.plan.plan import Plan, StepPlan
+from tensorprep.flows.plan.stages import stages
+from tensorprep.flows.plan.tables import Tables
+from tensorprep.storage.format.artifact import children_key, held_keys
+from tensorprep.storage.format.outputs import DATA, output_names, require_output
+from tensorprep.storage.format.table import ROOT
+from tensorprep.storage.format.version import Dropped, Spare, Version
+from tensorprep.storage.index.catalog import Entry
+from tensorprep.storage.index.lookup import (
+    Rejections,
+    stored_children,
+    stored_numbers,
+    stored_state,
+)
+from tensorprep.storage.keys import Array, Keys, Positions, as_keys, digest, find, firsts
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.task import Rows
 from tensorprep.tasks.sources.base.remarks import Rejection
 
-
-@dataclass(frozen=True)
-class StepPlan:
-    everything: Rows  # each row that the column holds
-    keys: Keys
-    distinct: int
-    needed: NDArray[np.bool_]
-    lacks_state: bool
-    non_finite: NDArray[np.bool_]  # of the stored rows
-
-    @property
-    def node(self) -> Node:
-        return self.everything.node
-
-    @property
-    def missing(self) -> Rows:
-        """One of each distinct row that has to be computed."""
-        return self.everything[self.needed][firsts(self.keys[self.needed])]
-
-    @property
-    def lacks_fit(self) -> bool:
-        return self.lacks_state and self.node.fit is not None
-
-    @property
-    def is_done(self) -> bool:
-        return not self.lacks_state and not self.needed.any()
+Claim: TypeAlias = Callable[[list[str]], None]
 
 
-@dataclass(frozen=True)
-class Plan:
-    graph: Graph
-    accepted: Positions  # in the graph's table
-    rejected: list[Rejection]
-    version: Version
-    steps: dict[str, StepPlan]
-    loaders: dict[str, Any]
-
-    @property
-    def job(self) -> Job:
-        return self.graph.job
-
-    @property
-    def is_done(self) -> bool:
-        return all(step.is_done for step in self.steps.values())
-
-    @property
-    def selections(self) -> list[StepPlan]:
-        """The steps that may reject rows, which changes the version and the fits."""
-        return [step for step in self.steps.values() if step.node.step.rows == "select"]
-
-    def stage(self) -> list[StepPlan]:
-        """The steps that can run now: all but those that wait for a fit whose rows may change."""
-        return [step for step in self.steps.values() if not self._must_wait(step)]
-
-    def _must_wait(self, step: StepPlan) -> bool:
-        above = [self.steps[node.name] for node in step.node.lineage()][1:]
-        if above and self._must_wait(above[0]):
-            return True
-        inputs = above + self.selections if step.lacks_fit else []
-        return any(s.lacks_state or (s.node.stores_rows and not s.is_done) for s in inputs)
-
-
-def make_plan(
-    graph: Graph, recent: Rejected | None = None, claim: Callable[[list[str]], None] | None = None
-) -> Plan:
+def make_plan(graph: Graph, claim: Claim | None = None) -> Plan:
     """Changes nothing. A run may `claim` the keys from gc before the store is searched for them."""
-    job, table, nodes = graph.job, graph.table, graph.nodes
-    reasons: dict[bytes, str] = {}
-    for node in (node for node in nodes if node.step.rows == "select"):
-        reasons |= rejections(job.store.index, node.key, recent or {})
-    is_rejected = find(table.keys, as_keys(reasons)) >= 0
-    rejected = [
-        (table.ids[at], reasons[table.keys[at].tobytes()]) for at in np.flatnonzero(is_rejected)
-    ]
-    if len(accepted := np.flatnonzero(~is_rejected)):
-        nodes = with_fits(graph, accepted)
-    columns = {node.name: node.column() for node in nodes}
-    version = Version(table.take(accepted) if rejected else table, columns)
-    if claim:
-        claim([version.id, *(node.key for node in nodes)])
-    steps = _passed_on({node.name: _plan_step(graph, node, accepted, version) for node in nodes})
-    loaders = _loader_settings(job, version)
-    return Plan(graph, accepted, sorted(graph.scan.rejected + rejected), version, steps, loaders)
+    return _Planner(graph, claim or (lambda _: None)).plan()
 
 
-def _plan_step(graph: Graph, node: Node, accepted: Positions, version: Version) -> StepPlan:
-    catalog = graph.job.store.catalog
-    positions, epochs = version.rows.copies(node.epochs)
-    keys = version.keys(node.column())
-    needed, non_finite = np.zeros((2, len(keys)), bool)
-    if node.stores_rows:
-        located = catalog.locate(*node.address, keys)
-        needed, non_finite = located.files < 0, catalog.non_finite(located)
-    lacks_state = node.has_state and not catalog.has_state(*node.address)
-    everything = Rows(node, graph.table, accepted[positions], epochs)
-    return StepPlan(everything, keys, int(firsts(keys).sum()), needed, lacks_state, non_finite)
+class _Planner:
+    def __init__(self, graph: Graph, claim: Claim) -> None:
+        self._graph, self._claim, self._catalog = graph, claim, graph.job.store.catalog
+        self._tables, self._rejections = Tables(graph.table), Rejections(self._catalog)
+        self._nodes: dict[str, Node] = {}
+        self._steps: dict[str, StepPlan] = {}
+        self._hidden: set[str] = set()
+        self._fitted_on: dict[str, Rows] = {}
+        self._unlisted: dict[str, Positions] = {}  # by expansion: parents without known children
+        self._held: dict[str, Keys] = {}  # by step: all that its column has to hold
+        self._rejected: dict[str, list[Rejection]] = {ROOT: list(graph.scan.rejected)}
+        self._dropped: Dropped = {}
 
+    def plan(self) -> Plan:
+        for stage in stages(self._graph.nodes):
+            nodes = [self._keyed(node) for node in stage]
+            self._claim([key for node in nodes for key in held_keys(node.key)])
+            for node in nodes:
+                if not self._is_hidden(node):
+                    self._find_rows(node)
+                elif node.needs.rows == "expand":
+                    self._tables.hide(node.name)
+            for node in nodes:
+                self._steps[node.name] = step = self._plan_step(node)
+                self._settle_rows(step)
+        steps = with_waits(passed_on(self._steps))
+        steps = {node.name: steps[node.name] for node in self._graph.nodes}
+        version = self._version(steps)
+        self._claim([version.id])
+        keyings = {node.result.table: node.result for node in self._nodes.values()}
+        sizes = {n: len(self._tables[n]) for n in keyings if self._tables.are_known(keyings[n])}
+        rejected = {name: sorted(own) for name, own in self._rejected.items()}
+        return Plan(
+            self._graph, rejected, version, steps, loader_settings(self._graph, steps), sizes
+        )
 
-def _passed_on(steps: dict[str, StepPlan]) -> dict[str, StepPlan]:
-    """A step that stores no rows computes just those that another step asks of it."""
-    needed = {name: step.needed for name, step in steps.items()}
-    for name, step in reversed(steps.items()):
-        if (above := step.node.input) is None or above.stores_rows:
-            continue
-        rows, asked = step.everything, needed[name]
-        if step.lacks_fit:
-            asked = asked | ((rows.table.splits[rows.positions] == TRAIN) & (rows.epochs <= 0))
-        if above.epochs != step.node.epochs:
-            asked = np.isin(steps[above.name].everything.positions, rows.positions[asked])
-        needed[above.name] = needed[above.name] | asked
-    for name, step in steps.items():
-        if step.node.needs.view and step.node.input:  # it counts the rows that are new to it
-            needed[name] = needed[step.node.input.name] | step.lacks_state
-    return {name: replace(step, needed=needed[name]) for name, step in steps.items()}
+    def _keyed(self, node: Node) -> Node:
+        """Below its inputs as they are fitted. A fit is the first of its stage."""
+        inputs = tuple(given._replace(node=self._nodes[given.node.name]) for given in node.inputs)
+        node = replace(node, inputs=inputs)
+        if node.needs.fit and not self._is_hidden(node):
+            self._tables.add_keys(node)
+            if len(rows := self._tables.rows(node)):
+                self._fitted_on[node.name] = rows = with_fit(self._graph.job, rows)
+                node = rows.node
+        self._nodes[node.name] = node
+        return node
 
+    def _is_hidden(self, node: Node) -> bool:
+        above = [given.node for given in node.inputs]
+        are_known = all(map(self._tables.are_known, [node.work, *(n.result for n in above)]))
+        if not are_known or any(other.name in self._hidden for other in above):
+            self._hidden.add(node.name)
+        return node.name in self._hidden
 
-def _loader_settings(job: Job, version: Version) -> dict[str, Any]:
-    settings = job.pipeline.loaders.model_dump()
-    column = settings["column"] = settings["column"] or list(version.columns)[-1]
-    for name in [column] if isinstance(column, str) else column:
-        if name not in version.columns:
-            raise UsageError(f"loaders.column: no step '{name}'. {suggest(name, version.columns)}")
-        if not version.columns[name].kept:
-            raise UsageError(f"The loaders read '{name}', which `keep: false` leaves unstored.")
-    return settings
+    def _find_rows(self, node: Node) -> None:
+        """Drop those that it has rejected, and add its children as far as they are known."""
+        tables = self._tables
+        tables.add_keys(node)
+        if reasons := self._rejections.of(node.key):
+            keys = (rows := tables.rows(node)).keys()
+            found = np.flatnonzero(find(keys, as_keys(reasons)) >= 0)
+            self._reject(rows[found], [reasons[key] for key in keys[found].tolist()])
+        if node.needs.rows == "pool":
+            rows = tables.rows(node)
+            childless = rows[rows.table.members[node.work.basis].counts[rows.positions] == 0]
+            reason = f"it has no row in '{node.inputs[0].node.result.table}' to pool"
+            self._reject(childless, [reason] * len(childless))
+        if node.needs.rows == "expand":
+            rows = tables.rows(node)
+            lists, is_known = stored_children(self._catalog, *node.address, rows.keys())
+            tables.add_children(rows, lists)
+            self._unlisted[node.name] = rows.positions[~is_known]
+
+    def _reject(self, rows: Rows, reasons: list[str]) -> None:
+        table = rows.node.work.table
+        once = dict(zip(rows.ids(), reasons, strict=True))  # whatever the epoch
+        self._rejected.setdefault(table, []).extend(once.items())
+        self._tables.drop(table, rows.positions)
+
+    def _plan_step(self, node: Node) -> StepPlan:
+        if self._is_hidden(node):
+            return StepPlan.hidden(node, self._graph.table)
+        rows, catalog = self._tables.rows(node), self._catalog
+        self._held[node.name] = keys = rows.keys()
+        needed, non_finite = np.zeros((2, len(keys)), bool)
+        lacks_state = node.has_state and not catalog.has_state(*node.address)
+        entries: list[Entry] = []
+        if node.needs.rows == "expand":
+            children, left = self._tables[node.name], self._tables.left(node.name)
+            assert children.parentage
+            self._held[node.name] = children.keys[left]
+            located = catalog.locate(*node.address, children.keys[left])
+            lost, entries = children.parentage.rows[left[located.files < 0]], located.entries
+            needed = np.isin(rows.positions, np.concatenate([self._unlisted[node.name], lost]))
+        elif node.stores_rows:
+            located = catalog.locate(*node.address, keys)
+            needed, non_finite = located.files < 0, catalog.non_finite(located)
+            entries = located.entries
+        elif node.judges_all:
+            needed |= lacks_state
+        outputs = output_names(entries[0].layout or {}) if entries else None
+        for given in node.inputs:
+            if (known := self._steps[given.node.name].outputs) is not None:
+                require_output(given.node.name, given.output, known)
+        fit = lacks_state, self._fitted_on.get(node.name)
+        return StepPlan(rows, keys, int(firsts(keys).sum()), needed, non_finite, *fit, outputs)
+
+    def _settle_rows(self, step: StepPlan) -> None:
+        """Apply a filter, or note that the rows below it, or below an expansion, are unknown."""
+        node = step.node
+        if node.needs.rows == "expand" and (
+            step.is_hidden or np.isin(self._unlisted[node.name], step.everything.positions).any()
+        ):
+            self._tables.hide(node.name)
+        if node.needs.rows != "filter" or (step.is_done and not len(step.keys)):
+            return
+        rows, stored = step.fitted_on or step.everything, self._verdicts(step)
+        if stored is None:
+            self._tables.hide(node.work.table)
+            if step.is_done:  # its files have gone just now
+                self._steps[node.name] = replace(step, needed=~step.needed)
+            return
+        reasons = node.step.judge(stored, ids := rows.ids())
+        order = sorted(reasons, key=rows.positions.__getitem__)
+        self._dropped[node.name] = [(ids[at], reasons[at]) for at in order]
+        self._tables.drop(node.work.table, rows.positions[order])
+
+    def _verdicts(self, step: StepPlan) -> dict[str, Array] | None:
+        if not step.is_done:
+            return None
+        if step.node.judges_all:
+            return stored_state(self._catalog, *step.node.address)
+        numbers = stored_numbers(self._catalog, *step.node.address, step.keys)
+        return None if numbers is None else {DATA: numbers}
+
+    def _version(self, steps: dict[str, StepPlan]) -> Version:
+        columns = {name: step.node.column() for name, step in steps.items()}
+        tables, source, spare = self._tables.kept(), self._graph.table, list[Spare]()
+        for name, step in steps.items():
+            node, column = step.node, columns[name]
+            if step.is_hidden or not node.stores_rows:
+                continue
+            if node.needs.rows == "expand":
+                spare.append(Spare(name, children_key(node.key), step.keys))
+            shown = self._tables.left(column.table) if column.kept else np.arange(0)
+            if node.needs.rows == "expand":
+                shown_keys = self._tables[name].keys[shown]
+            else:
+                shown_keys = step.keys[np.isin(step.everything.positions, shown, kind="table")]
+            if len(shown_keys) < len(held := self._held[name]):
+                spare.append(Spare(name, node.key, held[find(held, shown_keys) < 0]))
+        has_filter = any(column.rule is not None for column in columns.values())
+        scanned = digest(source.ids, source.keys) if has_filter else None
+        spare = [each for each in spare if len(each.keys)]
+        return Version(tables.pop(ROOT), columns, tables, spare, self._dropped, scanned)

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from tensorprep.errors import TensorprepError
-from tensorprep.flows.plan.planner import Plan
+from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.keys import KEY_BYTES
 from tensorprep.tasks.core.node import Node

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from tensorprep.errors import StaleError
-from tensorprep.flows.plan.planner import Plan, StepPlan
+from tensorprep.flows.plan.plan import Plan, StepPlan
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import as_keys, find
 from tensorprep.tasks.core.result import Result
@@ -20,22 +20,28 @@ _SUSPECTS = "rows that failed a spot check"
 def sample(plan: Plan, step: StepPlan, result: Result) -> Rows:
     """One row from each part of the dataset, and others in each run."""
     rows, node = step.everything, step.node
-    inside = list(node.task_nodes())
-    own = next((above for above in node.lineage() if above.step.own_code), None)
+    inside = list(node.task_nodes)
+    own = next((above for above in node.aligned if above.step.own_code), None)
     is_ready = node.stores_rows and not any(plan.steps[n.name].lacks_state for n in inside)
+    is_ready &= not step.is_hidden
     if not (is_ready and own and own.step.own_code and own.step.own_code.is_spot_checked):
         return rows[:0]
     is_reused = ~step.needed & (find(step.keys, result.computed(node.name)) < 0)
-    if above := inside[-1].input:  # its rows may be lost, or new to the store
-        inputs = plan.steps[above.name]
-        is_reused &= ~np.isin(rows.positions, inputs.everything.positions[inputs.needed])
+    for above in (given.node for given in node.stored_inputs):  # they may be lost, or new
+        if (inputs := plan.steps[above.name]).needed.any():
+            is_lacking = (
+                above.needs.rows == "expand" or find(rows.keys(above), inputs.missing_keys) >= 0
+            )
+            is_reused &= np.logical_not(is_lacking)
     suspects = find(as_keys([plan.job.store.index.get(_SUSPECTS, node.key) or b""]), step.keys)
     chosen = {row for row in suspects.tolist() if row >= 0 and is_reused[row]}
     # An own step shows in the first stored step at or below it. Further down, rows are in doubt
     # only where they have outlived the input that they were made from.
     if own not in inside:
-        remade = result.computed(own.name)
-        is_reused &= len(remade) > 0 and find(rows.keys(own), remade) >= 0
+        remade = result.computed(own.name)  # an expansion's children have new keys if they differ
+        is_reused &= (
+            len(remade) > 0 and own.needs.rows != "expand" and find(rows.keys(own), remade) >= 0
+        )
     if len(chosen) < _ROWS:
         parts = filter(len, np.array_split(np.flatnonzero(is_reused), _ROWS))
         chosen |= {int(random.SystemRandom().choice(part)) for part in parts}

@@ -1,6 +1,5 @@
 """A pipeline: a source, its splits, its steps and its loaders."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -18,14 +17,12 @@ from tensorprep.errors import UsageError
 from tensorprep.flows.spec.runner import checked_runner
 from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.loaders.spec import LoaderSpec
-from tensorprep.tasks.settings import Settings
+from tensorprep.tasks.settings import NAME, Settings, require_name
 from tensorprep.tasks.sources.base.spec import SourceSpec, SplitSpec
 from tensorprep.tasks.steps.registry import step_class
 
 FILE_SUFFIXES = (".yaml", ".yml")
 MAX_STEPS = 64
-_STEP_NAME = re.compile(r"\w[\w-]{0,63}")
-_RESERVED_NAMES = ("id", "label", "split")  # `data.row()` has these beside the columns
 
 
 def _as_spec(step: Any) -> Any:
@@ -92,11 +89,7 @@ class Pipeline(Settings):
 
 
 def _with_use(name: Any, step: Any) -> Any:
-    if not isinstance(name, str) or not _STEP_NAME.fullmatch(name) or name in _RESERVED_NAMES:
-        raise ValueError(
-            f"{name!r} cannot name a step. Use up to 64 letters, digits, _ and -, and none of "
-            f"{', '.join(_RESERVED_NAMES)}."
-        )
+    require_name(name, "step")
     if isinstance(step, Settings):
         return step
     if callable(step):
@@ -110,7 +103,7 @@ def _with_use(name: Any, step: Any) -> Any:
 
 def _describe(error: ErrorDetails) -> str:
     path = [str(part) for part in error["loc"]]
-    where = ".".join(part for part in path if part.isidentifier() or _STEP_NAME.fullmatch(part))
+    where = ".".join(part for part in path if part.isidentifier() or NAME.fullmatch(part))
     where = where.replace(".constrained-int", "")
     problem = error["msg"].removeprefix("Value error, ")
     if error["type"] == "missing":

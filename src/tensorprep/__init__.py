@@ -9,16 +9,22 @@ if TYPE_CHECKING:
     from tensorprep.api import open as open
     from tensorprep.api import plan as plan
     from tensorprep.api import run as run
+    from tensorprep.errors import Reject as Reject
     from tensorprep.errors import TensorprepError as TensorprepError
     from tensorprep.flows.spec.pipeline import Pipeline as Pipeline
     from tensorprep.storage.tensor_files.saving import load as load
     from tensorprep.storage.tensor_files.saving import save as save
     from tensorprep.tasks.code.decorator import step as step
+    from tensorprep.tasks.loaders.ragged.shaping import Packed as Packed
+    from tensorprep.tasks.loaders.ragged.shaping import Padded as Padded
     from tensorprep.tasks.sources.custom import source as source
 
 # Imported on first use: torch and Prefect take seconds, and many commands need neither.
 _HOMES = {
+    "Packed": "tasks.loaders.ragged.shaping",
+    "Padded": "tasks.loaders.ragged.shaping",
     "Pipeline": "flows.spec.pipeline",
+    "Reject": "errors",
     "TensorprepError": "errors",
     "load": "storage.tensor_files.saving",
     "open": "api",

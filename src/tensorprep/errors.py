@@ -43,6 +43,10 @@ class CancelledError(TensorprepError):
     """The run was asked to stop."""
 
 
+class Reject(Exception):
+    """Raise it in a step, with the reason, to set a row aside and go on with the others."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The sentence that follows "unknown X": the nearest known word, else the first few."""
     known = list(known)

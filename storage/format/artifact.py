@@ -1,7 +1,7 @@
 """The artifact format: naming, checksums and checked reading. See docs/format.md."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any, Literal, TypeAlias
@@ -11,8 +11,11 @@ from tensorprep.storage.backend.files import Place, require_whole
 from tensorprep.storage.format import ptfile
 from tensorprep.storage.keys import KEY, Array, Keys, digest
 
-FORMAT = 1
+FORMAT = 2  # the newest. A file says 1 if that format can hold it.
 MAX_BYTES = 64 * 2**20
+FORMAT_1_KINDS = ("load", "normalise", "augment", "embed", "custom")
+REJECTED = "rejected"  # the folder of all steps' rejections
+_REJECTIONS_VERSION = 1  # raise it whenever `load` learns to read what it used to reject
 
 Holds: TypeAlias = Literal["rows", "params"]
 STATE: Holds = "params"  # format 1's word for a step's state
@@ -36,11 +39,19 @@ def rows_name(step_key: str, keys: Keys) -> str:
     return digest(["rows", step_key], keys)
 
 
-def form(layout: Layout) -> str:
-    """What all the rows of one step have in common."""
-    forms = {name: f"{dtype}{list(shape[1:])}" for name, (dtype, shape, _) in layout.items()}
-    targets = f" with targets of {forms['targets']}" if "targets" in forms else ""
-    return forms.get("data", "text") + targets
+def children_key(step_key: str) -> str:
+    """Where an expansion lists the keys of each parent's children."""
+    return digest(["children", step_key])
+
+
+def rejections_key(step_key: str) -> str:
+    """Where a step has the reason for each row that it rejected."""
+    return digest(["rejections", _REJECTIONS_VERSION, step_key])
+
+
+def held_keys(step_key: str) -> list[str]:
+    """All under which a step may have artifacts."""
+    return [step_key, children_key(step_key), rejections_key(step_key)]
 
 
 def checksum(metadata: Mapping[str, Any], tensors: Mapping[str, tuple[str, Array]]) -> str:
@@ -68,6 +79,13 @@ def read(path: Place, *, keys_only: bool = False) -> Artifact:
     with suppress(DamageError), path.open("rb") as file:
         return parse(path, file, keys_only=keys_only)
     return parse_whole(path, path.read_bytes())
+
+
+def read_parts(path: Place, names: Iterable[str]) -> dict[str, Array]:
+    """A few tensors of an artifact, unchecked, and without reading the rest."""
+    with path.open("rb") as file:
+        infos = dict(ptfile.leaves(ptfile.outline(file).tree))
+        return {name: infos[name].read(file) for name in names}
 
 
 def parse_whole(path: Place, content: bytes) -> Artifact:

@@ -2,11 +2,12 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
 from tensorprep.errors import DamageError, explained
 from tensorprep.storage.backend.files import Place, atomic_write, require_whole
+from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.keys import digest
 
 Summary: TypeAlias = dict[str, Any]  # the account of a run, as `--json` prints it
@@ -24,6 +25,18 @@ class StepRecord:
     view: bool
     fit: str | None  # the hash of the training rows that it is fitted on
     keyed_by: list[str]
+    # These came with format 2, and are stored only if they have any content.
+    inputs: list[str] = field(default_factory=list)  # unless `input` says it all
+    outputs: list[str] = field(default_factory=list)
+
+    @property
+    def references(self) -> list[str]:
+        """Each input, as `step` or `step.output`."""
+        return self.inputs or ([self.input] if self.input else [])
+
+    def to_json(self) -> dict[str, Any]:
+        unused = [name for name in ("inputs", "outputs") if not getattr(self, name)]
+        return _renamed({n: v for n, v in vars(self).items() if n not in unused}, _STORED_AS)
 
     @property
     def model(self) -> dict[str, Any]:
@@ -45,8 +58,18 @@ class RunRecord:
     summary: Summary
     ids_are_positions: bool
 
+    def fields_of(self, step: str) -> frozenset[str]:
+        """Those that a step reaches, which its key does not tell."""
+        reached, waiting = set(), [step]
+        for name in waiting:
+            above = {text.partition(".")[0] for text in self.steps[name].references}
+            waiting += above.difference(waiting)
+            if not above:
+                reached.add(self.steps[name].details.get("field", ROOT))
+        return frozenset(reached)
+
     def to_json(self) -> dict[str, Any]:
-        steps = {name: _renamed(vars(step), _STORED_AS) for name, step in self.steps.items()}
+        steps = {name: step.to_json() for name, step in self.steps.items()}
         return vars(self) | {"steps": steps}
 
     @classmethod

@@ -1,37 +1,55 @@
 """The rows of a dataset."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorprep.storage.keys import Array, Keys, Positions
+from tensorprep.storage.keys import Array, KeyLists, Keys, Positions
 
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST = range(len(SPLITS))
 NO_LABEL = -1
 NO_EPOCH = -1
+ROOT = ""  # the name of the source's table, and of its field if it has just one
+
+
+class Parentage(NamedTuple):
+    """Where each child comes from."""
+
+    table: str
+    rows: Positions  # in that table, in order
+    numbers: Positions  # among all that its parent gave
+
+    def take(self, positions: Positions) -> "Parentage":
+        return Parentage(self.table, self.rows[positions], self.numbers[positions])
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows without their values: who they are, and the keys under which the values lie."""
+    """Rows without their values: who they are, and the keys under which the values lie.
+
+    A basis names one key for each row: a field's, or one that a step has made of others.
+    """
 
     ids: list[str]
-    keys: Keys
+    keys: Keys  # of all that a row holds
     labels: Array  # int64 class numbers, or float32 numbers or multi-hot vectors
     splits: NDArray[np.uint8]  # positions in SPLITS
     classes: list[str]
-    unrevised: Keys | None = None  # known to a run alone, and only if some keys are revised
+    bases: dict[str, Keys]
+    parentage: Parentage | None = None
+    # Known to a run alone, and by basis:
+    unrevised: dict[str, Keys] = field(default_factory=dict)  # where some keys are revised
+    members: dict[str, KeyLists] = field(default_factory=dict)  # the children that are pooled
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    @property
-    def contents(self) -> Keys:
+    def contents(self, basis: str) -> Keys:
         """The keys of the rows' bytes. A file that is decoded better than before has another."""
-        return self.keys if self.unrevised is None else self.unrevised
+        return self.unrevised.get(basis, self.bases[basis])
 
     def take(self, positions: Positions) -> Self:
         return replace(
@@ -40,7 +58,19 @@ class Table:
             keys=self.keys[positions],
             labels=self.labels[positions],
             splits=self.splits[positions],
-            unrevised=None if self.unrevised is None else self.unrevised[positions],
+            bases={name: keys[positions] for name, keys in self.bases.items()},
+            parentage=self.parentage and self.parentage.take(positions),
+            unrevised={name: keys[positions] for name, keys in self.unrevised.items()},
+            members={name: lists.take(positions) for name, lists in self.members.items()},
+        )
+
+    def children(self, parentage: Parentage, keys: Keys, bases: dict[str, Keys]) -> "Table":
+        """They have their parent's label and split."""
+        rows = parentage.rows
+        places = zip(rows.tolist(), parentage.numbers.tolist(), strict=True)
+        ids = [f"{self.ids[row]}#{number}" for row, number in places]
+        return Table(
+            ids, keys, self.labels[rows], self.splits[rows], self.classes, bases, parentage
         )
 
     def split_counts(self) -> dict[str, int]:
@@ -57,11 +87,12 @@ class Table:
             counts = np.bincount(labels[labels >= 0], minlength=len(self.classes))
         return dict(zip(self.classes, counts.tolist(), strict=True))
 
-    def copies(self, epochs: int) -> tuple[Positions, Positions]:
-        """The row and the epoch of all that a column holds: training rows once for each epoch."""
-        if not epochs:
-            return np.arange(len(self)), np.full(len(self), NO_EPOCH)
-        train, others = np.flatnonzero(self.splits == TRAIN), np.flatnonzero(self.splits != TRAIN)
-        rows = np.concatenate([others, np.tile(train, epochs)])
-        repeats = [len(others), *[len(train)] * epochs]
-        return rows, np.repeat(np.arange(NO_EPOCH, epochs), repeats)
+
+def copies_of(splits: NDArray[np.uint8], epochs: int) -> tuple[Positions, Positions]:
+    """The row and the epoch of all that a column holds: training rows once for each epoch."""
+    if not epochs:
+        return np.arange(len(splits)), np.full(len(splits), NO_EPOCH)
+    train, others = np.flatnonzero(splits == TRAIN), np.flatnonzero(splits != TRAIN)
+    rows = np.concatenate([others, np.tile(train, epochs)])
+    repeats = [len(others), *[len(train)] * epochs]
+    return rows, np.repeat(np.arange(NO_EPOCH, epochs), repeats)

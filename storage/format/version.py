@@ -1,14 +1,15 @@
 """A version: which rows a dataset has, and which step made each of its columns."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from tensorprep.storage.format.artifact import Artifact
-from tensorprep.storage.format.table import NO_EPOCH, SPLITS, Table
-from tensorprep.storage.keys import Array, Keys, Positions, digest, mix
+from tensorprep.storage.format.table import NO_EPOCH, ROOT, SPLITS, Parentage, Table, copies_of
+from tensorprep.storage.keys import KEY, KEY_BYTES, Array, Keys, Positions, as_bytes, digest, mix
 
 ID_LENGTH = 12
 
@@ -38,10 +39,23 @@ class ColumnInfo:
     keyed_by: KeyedBy
     epochs: int  # 0 unless it has a copy of the training rows for each epoch
 
+    # These came with format 2.
+    inputs: list[str] = field(default_factory=list)  # unless `input` says it all
+    table: str = ROOT
+    basis: str = ROOT
+    listed: bool = False  # it reads as lists, even if all its rows have one shape
+    rule: dict[str, Any] | None = None  # by which a filter drops rows
+
     def to_json(self) -> dict[str, Any]:
-        """Version ids hash this, so it must never gain or lose a name."""
+        """Version ids hash this, so a later name is left out while it has its default."""
         same = ("name", "kind", "key", "input", "kept", "view", "fitted", "epochs")
-        return {name: getattr(self, name) for name in same} | {"mixes": list(self.keyed_by)}
+        first = {name: getattr(self, name) for name in same} | {"mixes": list(self.keyed_by)}
+        return first | self.later
+
+    @property
+    def later(self) -> dict[str, Any]:
+        names = ("inputs", "table", "basis", "listed", "rule")
+        return {name: value for name in names if (value := getattr(self, name))}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -49,37 +63,124 @@ class ColumnInfo:
         return cls(**same, keyed_by=tuple(stored["mixes"]))
 
 
+class Spare(NamedTuple):
+    """Stored rows that no column shows, but that a rerun would otherwise compute again."""
+
+    column: str
+    step_key: str
+    keys: Keys
+
+
+Dropped: TypeAlias = dict[str, list[tuple[str, str]]]  # by filter, each row's id and the reason
+
+
 @dataclass(frozen=True)
 class Version:
     rows: Table
     columns: dict[str, ColumnInfo]
+    children: dict[str, Table] = field(default_factory=dict)  # each after its parent
+    spare: list[Spare] = field(default_factory=list)
+    dropped: Dropped = field(default_factory=dict)
+    scanned: str | None = None  # a hash of all the source's rows, if there is a filter
 
     @cached_property
     def id(self) -> str:
+        """It covers no key of a child, since those hash values that may differ by rounding."""
         columns = [self.columns[name].to_json() for name in sorted(self.columns)]
         description = ["version", self.rows.classes, self.rows.labels.dtype.name, columns]
-        return digest(description, self.rows.keys, *self.arrays().values())[:ID_LENGTH]
+        description += [self.scanned] if self.scanned else []
+        arrays = [self.rows.keys, *self._own_arrays().values()]
+        for parentage in (self.children[name].parentage for name in sorted(self.children)):
+            arrays += parentage[1:] if parentage else ()
+        return digest(description, *arrays)[:ID_LENGTH]
+
+    @property
+    def format(self) -> int:
+        return 2 if self.spare or any(column.later for column in self.columns.values()) else 1
+
+    def table(self, name: str) -> Table:
+        return self.children[name] if name else self.rows
+
+    def keys(self, column: ColumnInfo) -> Keys:
+        """The key of all that the column holds, in the order of `copies_of`."""
+        table = self.table(column.table)
+        if not column.keyed_by:
+            return table.bases[column.basis]
+        rows, epochs = copies_of(table.splits, column.epochs)
+        keys = table.bases[column.basis][rows]
+        return column_keys(keys, column.keyed_by, table.labels[rows], epochs)
+
+    def ancestors(self, table: str, above: str) -> Positions:
+        """Each row's place in that table above it."""
+        rows = np.arange(len(self.table(table)))
+        while table != above and (parentage := self.table(table).parentage):
+            table, rows = parentage.table, parentage.rows[rows]
+        return rows
+
+    def is_stored_as(self, other: "Version") -> bool:
+        """With its id, and with the very keys that an id leaves out."""
+        ours, theirs = (
+            digest([*arrays], *arrays.values()) for arrays in (self._later(), other._later())
+        )
+        return self.id == other.id and ours == theirs
 
     def arrays(self) -> dict[str, Array]:
-        ids = np.frombuffer("\0".join(self.rows.ids).encode(), np.uint8)
-        return {"ids": ids, "labels": self.rows.labels, "splits": self.rows.splits}
+        return self._own_arrays() | self._later()
 
     def metadata(self) -> dict[str, Any]:
         columns = [column.to_json() for column in self.columns.values()]
-        return {"classes": self.rows.classes, "splits": list(SPLITS), "columns": columns}
+        metadata = {"classes": self.rows.classes, "splits": list(SPLITS), "columns": columns}
+        if self.format == 1:
+            return metadata
+        tables = {name: t.parentage.table for name, t in self.children.items() if t.parentage}
+        spare = [[each.column, each.step_key] for each in self.spare]
+        return metadata | {"tables": tables, "spare": spare, "scanned": self.scanned}
 
     @classmethod
     def from_artifact(cls, manifest: Artifact) -> Self:
-        arrays, metadata = manifest.arrays, manifest.metadata
-        ids = arrays["data.ids"].tobytes().decode().split("\0")
-        labels, splits = arrays["data.labels"], arrays["data.splits"]
-        columns = [ColumnInfo.from_json(column) for column in metadata["columns"]]
-        rows = Table(ids, manifest.keys, labels, splits, metadata["classes"])
-        return cls(rows, {column.name: column for column in columns})
+        arrays = {name.removeprefix("data."): array for name, array in manifest.arrays.items()}
+        metadata = manifest.metadata
+        columns = {c["name"]: ColumnInfo.from_json(c) for c in metadata["columns"]}
 
-    def keys(self, column: ColumnInfo) -> Keys:
-        """The key of each of `rows.copies(column.epochs)`."""
-        if not column.keyed_by:
-            return self.rows.keys
-        rows, epochs = self.rows.copies(column.epochs)
-        return column_keys(self.rows.keys[rows], column.keyed_by, self.rows.labels[rows], epochs)
+        def keys(name: str) -> Keys:
+            return arrays[name].reshape(-1).view(KEY)
+
+        def bases(table: str) -> dict[str, Keys]:
+            return {b: keys(f"bases.{b}") if b else manifest.keys for b in _bases(columns, table)}
+
+        ids, own = (
+            arrays["ids"].tobytes().decode().split("\0"),
+            (arrays["labels"], arrays["splits"]),
+        )
+        tables = {ROOT: Table(ids, manifest.keys, *own, metadata["classes"], bases(ROOT))}
+        for name, parent in metadata.get("tables", {}).items():
+            parentage = Parentage(parent, arrays[f"parents.{name}"], arrays[f"numbers.{name}"])
+            own_keys = keys(f"bases.{columns[name].basis}")
+            tables[name] = tables[parent].children(parentage, own_keys, bases(name))
+        spare = [
+            Spare(column, step_key, keys(f"spare.{number}"))
+            for number, (column, step_key) in enumerate(metadata.get("spare", ()))
+        ]
+        dropped = json.loads(arrays["dropped"].tobytes()) if "dropped" in arrays else {}
+        return cls(tables.pop(ROOT), columns, tables, spare, dropped, metadata.get("scanned"))
+
+    def _own_arrays(self) -> dict[str, Array]:
+        ids = np.frombuffer("\0".join(self.rows.ids).encode(), np.uint8)
+        return {"ids": ids, "labels": self.rows.labels, "splits": self.rows.splits}
+
+    def _later(self) -> dict[str, Array]:
+        """The arrays that came with format 2."""
+        keys = {f"spare.{number}": each.keys for number, each in enumerate(self.spare)}
+        arrays: dict[str, Array] = {}
+        for name in (ROOT, *self.children):
+            table = self.table(name)
+            keys |= {f"bases.{b}": table.bases[b] for b in _bases(self.columns, name) if b}
+            if parentage := table.parentage:
+                arrays |= {f"parents.{name}": parentage.rows, f"numbers.{name}": parentage.numbers}
+        if self.dropped:
+            arrays["dropped"] = np.frombuffer(json.dumps(self.dropped).encode(), np.uint8)
+        return arrays | {name: as_bytes(own).reshape(-1, KEY_BYTES) for name, own in keys.items()}
+
+
+def _bases(columns: dict[str, ColumnInfo], table: str) -> list[str]:
+    return sorted({column.basis for column in columns.values() if column.table == table})

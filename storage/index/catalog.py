@@ -17,8 +17,6 @@ from tensorprep.storage.format import artifact
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, Positions, as_keys, find, prefixes
 
-# Format 1 has these folders. Any other is ours only if its artifacts say so.
-_FOLDERS = ("load", "normalise", "augment", "embed", "custom")
 MISSING = "it is missing"
 _NON_FINITE = "non-finite rows"
 ARTIFACT_NAME = re.compile(r"[0-9a-f]{32}\.pt")
@@ -140,7 +138,8 @@ class Catalog:
                 self._index.forget(space, [entry.name])
 
     def _is_ours(self, folder: str) -> bool:
-        if folder in _FOLDERS:
+        """Beyond the first format's folders, only if its artifacts say so."""
+        if folder in artifact.FORMAT_1_KINDS:
             return True
         with suppress(TensorprepError):
             for name in listing(self.folder / folder, ARTIFACT_NAME):

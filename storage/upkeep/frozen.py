@@ -17,6 +17,7 @@ _SET_ASIDE = re.compile(rf"{RUN_ID.pattern}\.frozen\.json")
 
 class FrozenFit(NamedTuple):
     step: StepRecord
+    fields: frozenset[str]
     run_id: str  # the last one that used it
 
     @property
@@ -34,11 +35,13 @@ def frozen_fits(store: Store, name: str, runs: list[RunRecord]) -> list[FrozenFi
             if content := read_json(path):
                 records.append(RunRecord.from_json(content))
     for run in sorted(records, key=lambda run: run.id, reverse=True):
-        for step in run.steps.values():
-            fit = FrozenFit(step, run.id)
-            if step.fit and step.input and step.is_frozen and (fit.lasts or run.id in in_history):
-                unfitted = digest([step.kind, step.settings, run.steps[step.input].key])
-                fits.setdefault(unfitted, fit)
+        for own, step in run.steps.items():
+            if not (step.fit and step.input and step.is_frozen):
+                continue
+            fit = FrozenFit(step, run.fields_of(own), run.id)
+            if fit.lasts or run.id in in_history:
+                above = [run.steps[step.input].key, step.inputs and step.inputs[0].split(".")[1:]]
+                fits.setdefault(digest([step.kind, step.settings, above, sorted(fit.fields)]), fit)
     return list(fits.values())
 
 

@@ -164,7 +164,7 @@ class _Collector:
         done.steps_incomplete = len(incomplete)
         if incomplete:  # a file too damaged to name its step may be what they lack
             steps.pop("", None)
-        for step_key in steps.keys() - live.whole - incomplete:
+        for step_key in steps.keys() - live.whole - live.rejections - incomplete:
             self._sweep_step(step_key, steps[step_key], live)
         for folder in self._store.folders():
             for name, seen in listing(folder, TEMPORARY_NAME).items():

@@ -6,8 +6,8 @@ import numpy as np
 
 from tensorprep.errors import DamageError, explained
 from tensorprep.storage.format import artifact
+from tensorprep.storage.mapping import Gatherer
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import as_batch, unpack_texts
 from tensorprep.storage.upkeep.parts import Part
 from tensorprep.storage.writer import Origin, RowWriter
 
@@ -22,10 +22,7 @@ def merge(store: Store, parts: list[Part]) -> list[str]:
                 found = artifact.read(path)
             except (DamageError, FileNotFoundError):
                 continue
-        arrays = found.arrays
-        if "data" not in arrays:
-            texts = unpack_texts(arrays["data.utf8"], arrays["data.offsets"])
-            arrays["data"] = np.array(texts, object)
+        (gatherer := Gatherer(found.layout, 1)).add(0, found.arrays)
         parts_known = found.metadata.keys() & {part.name for part in fields(Origin)}
         origin = Origin(**{name: found.metadata[name] for name in sorted(parts_known)})
         writer = writer or RowWriter(store, origin)
@@ -33,8 +30,7 @@ def merge(store: Store, parts: list[Part]) -> list[str]:
         for piece in np.array_split(
             rows, min(len(rows), 1 + 16 * entry.size // artifact.MAX_BYTES)
         ):
-            chosen = {name: a[piece] for name, a in arrays.items() if name in ("data", "targets")}
-            writer.add(found.keys[piece], as_batch(chosen, found.layout))
+            writer.add(found.keys[piece], gatherer.take(np.zeros_like(piece), piece))
     if writer:
         writer.flush()
     return writer.written if writer else []

@@ -35,3 +35,5 @@ def needs_of(version: Version) -> Iterator[Need]:
             yield Need(column.name, column.kind, column.key, None)
         if column.kept and not column.view:
             yield Need(column.name, column.kind, column.key, version.keys(column))
+    for spare in version.spare:
+        yield Need(spare.column, version.columns[spare.column].kind, spare.step_key, spare.keys)

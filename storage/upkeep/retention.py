@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensorprep.errors import DamageError
+from tensorprep.storage.format.artifact import held_keys, rejections_key
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.index.catalog import Entry
 from tensorprep.storage.keys import Keys, firsts
@@ -47,6 +48,7 @@ class Live:
     states: set[str] = field(default_factory=set)
     frozen: set[str] = field(default_factory=set)  # states that stay, needed or not
     whole: set[str] = field(default_factory=set)  # steps of which every file stays
+    rejections: set[str] = field(default_factory=set)  # those of all these steps stay too
     is_known: bool = True  # false if even those steps cannot be told
 
     @classmethod
@@ -56,13 +58,15 @@ class Live:
         records = [run for runs in retention.records.values() for run in runs]
         for version_id in versions:
             try:
-                needs = list(needs_of(store.version(version_id)))
+                version = store.version(version_id)
             except DamageError:
                 own = [run for run in records if run.version == version_id]
-                live.whole |= {step.key for run in own for step in run.steps.values()}
+                steps = {step.key for run in own for step in run.steps.values()}
+                live.whole |= {held for key in steps for held in held_keys(key)}
                 live.is_known &= bool(own)
                 continue
-            for need in needs:
+            live.rejections |= {rejections_key(c.key) for c in version.columns.values()}
+            for need in needs_of(version):
                 if need.keys is None:
                     live.states.add(need.step_key)
                 else:  # joined at once, since versions mostly share their rows

@@ -15,7 +15,12 @@ UNCHECKED = "__tensorprep_unchecked__"  # apart from the mark, which is hashed
 def step(function: Function, /) -> Function: ...
 @overload
 def step(
-    *, version: str | int | None = None, files: Files = (), spot_check: bool = True
+    *,
+    version: str | int | None = None,
+    files: Files = (),
+    spot_check: bool = True,
+    per_row: bool = False,
+    expand: bool = False,
 ) -> Callable[[Function], Function]: ...
 def step(
     function: Any = None,
@@ -24,19 +29,30 @@ def step(
     version: str | int | None = None,
     files: Files = (),
     spot_check: bool = True,
+    per_row: bool = False,
+    expand: bool = False,
 ) -> Any:
     """Mark `function(batch, ...)` as a step. It stays an ordinary function.
 
     Arguments named `labels`, `seeds` and `device` are filled in; the others are its parameters.
+    With `per_row` it takes one row. With `expand` it takes one, and returns or yields any number.
     `files` are those that it reads. `version` stands in for what cannot be hashed.
     Unless it has one, or `spot_check` is off, each run computes a few stored rows again to compare.
     """
     paths = [files] if isinstance(files, str | os.PathLike) else files
 
     def mark(function: Function) -> Function:
-        setattr(function, MARK, {"version": version, "files": [os.fspath(p) for p in paths]})
+        marks: dict[str, Any] = {"version": version, "files": [os.fspath(p) for p in paths]}
+        if per_row or expand:  # only then, since the marks are hashed
+            marks["calls"] = "expand" if expand else "per_row"
+        setattr(function, MARK, marks)
         if not spot_check:
             setattr(function, UNCHECKED, True)
         return function
 
     return mark if function is None else mark(function)
+
+
+def marks_of(target: Any) -> dict[str, Any]:
+    """Those of a function, or of the one in a partial."""
+    return dict(getattr(getattr(target, "func", target), MARK, {}))

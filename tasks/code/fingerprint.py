@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
+from tensorprep.errors import Reject
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.code import roads, syntax
 from tensorprep.tasks.code.decorator import UNCHECKED
@@ -210,6 +211,11 @@ class Fingerprint:
     def hints(self) -> list[str]:
         """The words by which the code may read its surroundings, if it does."""
         return sorted(self._words) if self._words & SURROUNDINGS else []
+
+    @property
+    def rejects(self) -> bool:
+        """Whether it names `tp.Reject`."""
+        return Reject.__name__ in self._words or any(held is Reject for held in self._libraries)
 
     @property
     def lists_folders(self) -> bool:

@@ -18,7 +18,7 @@ from tensorprep.storage.backend.files import Stamp, stamp
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import file_digest
 from tensorprep.storage.keys import digest
-from tensorprep.tasks.code.decorator import MARK, UNCHECKED
+from tensorprep.tasks.code.decorator import UNCHECKED, marks_of
 from tensorprep.tasks.code.fingerprint import Fingerprint
 from tensorprep.tasks.code.shipping import pack, unpack
 from tensorprep.tasks.code.surroundings import environment
@@ -29,7 +29,7 @@ from tensorprep.tasks.sources.base.walk import File, walk
 
 # A step may fill a cache, or load its model on first use. That makes it no other step.
 _before_running: dict[tuple[object, ...], str] = {}
-_SHIPPED = ("_packed", "_hashes", "_step", "_paths", "is_spot_checked")
+_SHIPPED = ("_packed", "_hashes", "_step", "_paths", "is_spot_checked", "rejects")
 # What Git, editors and systems leave in a folder. Other hidden files may well be read.
 _CLUTTER = re.compile(
     r"\.(git\w*|hg|svn|idea|vscode|venv|\w*cache|ipynb_checkpoints|DS_Store|Trash.*|nfs\w+|[_#~].*)"
@@ -51,7 +51,7 @@ class OwnCode:
     ) -> None:
         self.target, self.arguments, self._step, self._folder = target, arguments, step, folder
         function = _innermost(target)
-        marked = getattr(getattr(target, "func", target), MARK, {})
+        marked = marks_of(target)
         self._version = marked.get("version") if version is None else version
         self._homes = {getattr(_innermost(f), "__module__", None) or "" for f in _each(target)}
         self._homes.discard("")
@@ -145,7 +145,7 @@ class OwnCode:
     def _look(self) -> None:
         self._stamps: list[Stamp] | None = self._file_stamps()
         self._found = found = self._fingerprint()
-        self._networks = found.networks
+        self._networks, self.rejects = found.networks, found.rejects
         self._packed = None
         self.digest = _before_running.get((found.digest, *self._stamps), found.digest)
         watch(Path(file.path) for path in self._paths for file in _files_in(path))
@@ -210,7 +210,7 @@ def _each(target: Any) -> list[Any]:
 
 def _is_exempt(function: Any) -> bool:
     function = getattr(function, "func", function)
-    return hasattr(function, UNCHECKED) or getattr(function, MARK, {}).get("version") is not None
+    return hasattr(function, UNCHECKED) or marks_of(function).get("version") is not None
 
 
 def _files_in(path: Path) -> list[File]:

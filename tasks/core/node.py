@@ -1,20 +1,44 @@
 """A step in its place in the graph, and so with a key."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorprep.storage.format.records import StepRecord
+from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.format.version import ColumnInfo, KeyedBy
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.core.step import Needs, Step
+
+_BYTES_IF_UNKNOWN = 2**19
+
+
+class Input(NamedTuple):
+    node: "Node"
+    output: str | None = None
+
+    @property
+    def reference(self) -> str:
+        return self.node.name if self.output is None else f"{self.node.name}.{self.output}"
+
+
+class Keying(NamedTuple):
+    """Which rows, under which keys."""
+
+    tables: tuple[str, ...]  # from the source's down to their own
+    basis: str
+    keyed_by: KeyedBy
+
+    @property
+    def table(self) -> str:
+        return self.tables[-1]
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
     step: Step
-    input: "Node | None"
+    inputs: tuple[Input, ...]
     keep: bool
     salt: str | None
     fit: str | None = None  # the hash of the training rows that it is fitted on
@@ -22,6 +46,11 @@ class Node:
     @property
     def name(self) -> str:
         return self.step.name
+
+    @property
+    def input(self) -> "Node | None":
+        """The first."""
+        return self.inputs[0].node if self.inputs else None
 
     @property
     def address(self) -> tuple[str, str]:
@@ -38,26 +67,53 @@ class Node:
 
     @cached_property
     def key(self) -> str:
-        upstream = self.input.key if self.input else None
+        upstream: Any = self.input.key if self.input else None
+        if self._references:
+            upstream = [[given.node.key, given.output] for given in self.inputs]
         unfitted = digest([self.step.kind, self.step.kind_version, self.settings, upstream])
         return digest([unfitted, self.fit]) if self.fit else unfitted
 
     @cached_property
-    def keyed_by(self) -> KeyedBy:
-        found = list(self.input.keyed_by if self.input else ())
+    def work(self) -> Keying:
+        """Of the rows that it computes."""
+        given = [each.node.result for each in self.inputs]
+        tables = max((each.tables for each in given), key=len, default=(ROOT,))
+        if self.needs.rows == "pool":
+            return Keying(tables[:-1], f"#{self.name}", ())
+        keyed_by = [what for each in given for what in each.keyed_by]
         if self.needs.labels:
-            found.append("label")
+            keyed_by.append("label")
         if self.needs.epochs:
-            found.append("epoch")
-        return tuple(dict.fromkeys(found))
+            keyed_by.append("epoch")
+        basis = given[0].basis if given else self.needs.field
+        basis = f"+{self.name}" if len(given) > 1 else basis
+        return Keying(tables, basis, tuple(dict.fromkeys(keyed_by)))
+
+    @cached_property
+    def result(self) -> Keying:
+        """Of the rows in its column."""
+        if self.needs.rows != "expand":
+            return self.work
+        return Keying((*self.work.tables, self.name), f"#{self.name}", ())
 
     @cached_property
     def epochs(self) -> int:
-        return max(node.needs.epochs for node in self.lineage())
+        return max(node.needs.epochs for node in self.lineage)
 
     @property
     def stores_rows(self) -> bool:
-        return self.keep and not self.needs.view
+        return self.keep and not self.needs.view and not self.judges_all
+
+    @property
+    def judges_all(self) -> bool:
+        """Whether it is a filter whose verdicts depend on all rows, and so are its fit."""
+        return self.needs.rows == "filter" and self.needs.fit
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether a version has its values."""
+        kept = self.keep and self.step.has_column
+        return kept and (not self.needs.view or (self.input is not None and self.input.keep))
 
     @property
     def has_state(self) -> bool:
@@ -70,33 +126,67 @@ class Node:
     @property
     def row_bytes(self) -> int:
         """About how large a loaded row is, which sets the size of batches and partitions."""
-        return self.root.step.form.nbytes
+        return self.root.step.form.nbytes or _BYTES_IF_UNKNOWN
 
     @property
     def wants_accelerator(self) -> bool:
-        return any(node.needs.accelerator for node in self.task_nodes())
+        return any(node.needs.accelerator for node in self.task_nodes)
 
-    def lineage(self) -> Iterator["Node"]:
-        """This node, then each one above it."""
-        yield self
-        if self.input:
-            yield from self.input.lineage()
+    @cached_property
+    def lineage(self) -> list["Node"]:
+        """This node, and all above it. Each comes before its inputs."""
+        return self._with(each.node.lineage for each in self.inputs)
 
-    def task_nodes(self) -> Iterator["Node"]:
+    @cached_property
+    def task_nodes(self) -> list["Node"]:
         """This node, then those above it that store no rows, and so run inside its tasks."""
-        yield self
-        if self.input and not self.input.stores_rows:
-            yield from self.input.task_nodes()
+        return self._with(i.node.task_nodes for i in self.inputs if not i.node.stores_rows)
+
+    @cached_property
+    def aligned(self) -> list["Node"]:
+        """This node, and those above it that hold one value for each of its rows."""
+        above = [] if self.needs.rows == "pool" else [each.node for each in self.inputs]
+        return self._with([n] if n.needs.rows == "expand" else n.aligned for n in above)
+
+    @property
+    def stored_inputs(self) -> list[Input]:
+        """What its tasks read from the store."""
+        inputs = (each for node in self.task_nodes for each in node.inputs)
+        return list(dict.fromkeys(each for each in inputs if each.node.stores_rows))
 
     def column(self) -> ColumnInfo:
-        above, view = self.input, self.needs.view
-        kept = self.keep and (not view or (above is not None and above.keep))
-        names = self.name, *self.address, above.name if above else None
-        return ColumnInfo(*names, kept, view, self.fit is not None, self.keyed_by, self.epochs)
+        result, step = self.result, self.step
+        return ColumnInfo(
+            self.name,
+            *self.address,
+            self.input.name if self.input else None,
+            self.is_readable,
+            self.needs.view,
+            self.fit is not None,
+            result.keyed_by,
+            self.epochs,
+            self._references,
+            result.table,
+            result.basis,
+            step.form.listed,
+            step.rule,
+        )
 
-    def record(self) -> StepRecord:
+    def record(self, outputs: Sequence[str] = ()) -> StepRecord:
         needs, details = self.needs, self.step.details()
         details |= {"card": asdict(needs.model)} if needs.model else {}
+        details |= {"rule": self.step.rule} if self.step.rule else {}
         details |= {"freeze": True} if needs.frozen else {}
         names = self.step.kind, self.input.name if self.input else None, self.key
-        return StepRecord(*names, self.settings, details, needs.view, self.fit, [*self.keyed_by])
+        lists = list[str](self.work.keyed_by), self._references, [*outputs]
+        return StepRecord(*names, self.settings, details, needs.view, self.fit, *lists)
+
+    @property
+    def _references(self) -> list[str]:
+        """None for one whole input, which is all that format 1 knew."""
+        is_plain = len(self.inputs) < 2 and not any(each.output for each in self.inputs)
+        return [] if is_plain else [each.reference for each in self.inputs]
+
+    def _with(self, above: Iterable[list["Node"]]) -> list["Node"]:
+        inputs_first = dict.fromkeys(node for nodes in above for node in reversed(nodes))
+        return [self, *reversed(inputs_first)]

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 import numpy as np
 
-from tensorprep.errors import UsageError
+from tensorprep.errors import UsageError, some
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import Array, Keys, Positions, mix, prefixes, scramble
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tensorprep.storage.tensors import Batch, Values
+    from tensorprep.storage.batch import Batch, Nested, Values
+    from tensorprep.storage.ragged import Ragged
+
+MAX_CHILDREN, MAX_CHILDREN_BYTES = 100_000, 2**31
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,16 @@ class RowInfo:
     notice: Callable[[str, int], None]  # a warning with {} for "3 rows", and how many there are
     reject: Callable[[int, str], None]  # a position in the batch, and the reason
     is_spot_check: bool = False  # then these rows have been tried alone before
+
+    def take(self, rows: Positions) -> RowInfo:
+        return replace(
+            self,
+            ids=lambda: [*map(self.ids().__getitem__, rows)],
+            contents=self.contents[rows],
+            labels=self.labels[rows],
+            epochs=self.epochs[rows],
+            reject=lambda row, reason: self.reject(int(rows[row]), reason),
+        )
 
     def seeds(self, *stream: object) -> Positions:
         """32 bits for each row, from its content, its epoch and the name of the stream."""
@@ -56,10 +69,43 @@ class Fitter(Protocol):
 def on_tensors(
     step: str, function: Callable[[Tensor, RowInfo], Tensor]
 ) -> Callable[[Batch, RowInfo], Batch]:
-    return lambda batch, rows: replace(batch, values=function(as_tensor(step, batch.values), rows))
+    """Ragged rows come to the function one shape at a time."""
+    from tensorprep.storage.ragged import Ragged
+
+    def apply(batch: Batch, rows: RowInfo) -> Batch:
+        if isinstance(values := as_tensors(step, batch.values), Ragged):
+            return replace(batch, values=values.map(lambda own, at: function(own, rows.take(at))))
+        return replace(batch, values=function(values, rows))
+
+    return apply
 
 
-def as_tensor(step: str, values: Values) -> Tensor:
-    if isinstance(values, list):
+def as_tensors(step: str, values: Nested) -> Tensor | Ragged:
+    if isinstance(values := one_output(step, values), list):
         raise UsageError(f"The step '{step}' takes tensors, but its input is text. Embed it first.")
     return values
+
+
+def one_output(step: str, values: Nested) -> Values:
+    if isinstance(values, dict | tuple):
+        raise UsageError(
+            f"The input of '{step}' has several outputs: {some(map(str, values))}. Name one, as in "
+            f"`input: STEP.{next(iter(values))}`."
+        )
+    return values
+
+
+def as_texts(step: str, values: Nested) -> list[str]:
+    texts = one_output(step, values)
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise UsageError(f"The step '{step}' takes text. Check its `input:`.")
+    return cast(list[str], texts)
+
+
+def require_few_children(step: str, count: int, size: int = 0) -> None:
+    """Of one row."""
+    if count > MAX_CHILDREN or size > MAX_CHILDREN_BYTES:
+        raise UsageError(
+            f"The step '{step}' gives one row over {MAX_CHILDREN:,} children, or over "
+            f"{MAX_CHILDREN_BYTES >> 30} GiB of them. Make fewer, or cut that row up in the source."
+        )

@@ -1,6 +1,6 @@
 """What a user writes for any step."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
@@ -14,7 +14,9 @@ listed = BeforeValidator(
 
 
 class StepSpec(Settings):
-    input: str | None = Field(None, description="The step to read; by default the one above.")
+    input: Annotated[list[str], listed, Field(min_length=1)] | None = Field(
+        None, description="The steps or outputs to read; by default the step above."
+    )
     salt: str | None = Field(None, description="Change it to recompute this step and those below.")
     keep: bool = Field(True, description="If false, rows pass through without being stored.")
     use: Any = Field(description="Its kind, or a function of your own.")

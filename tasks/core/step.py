@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transf
 
 from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.state import State
+from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.index.database import Index
+from tensorprep.storage.keys import Array
 from tensorprep.tasks.core.operation import Fitter, Operation
 from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.core.wishes import Wishes
@@ -27,15 +29,23 @@ if TYPE_CHECKING:
 class Scope:
     """What a step may consult besides its spec."""
 
-    codec: Codec  # of the source's field
+    codec: Codec  # of the field that it reads, or that its first input comes from
     folder: Path  # where relative paths start
     index: Index
+    field: str = ROOT
+    titles: tuple[str, ...] = ()  # the field's name and column, if the source has `fields:`
+    is_below_own_code: bool = False  # which may have made anything of that field
 
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
     """What a step asks of the planner and the worker."""
 
+    # A map gives a value for each row, a filter drops rows, an expansion gives each any number of
+    # children, and a pool gives each parent one value for its children's.
+    rows: Literal["map", "filter", "expand", "pool"] = "map"
+    rejects: bool = False  # it is known to, so fits wait for it and a plan cannot tell the version
+    field: str = ROOT  # of the source, if it reads that
     slow: bool = True  # its tasks get few rows, so that a crash loses little
     accelerator: bool = False
     low_precision: bool = False  # a spot check allows for its rounding
@@ -71,12 +81,15 @@ class Step(ABC):
     kind: ClassVar[str]
     spec: ClassVar[type[StepSpec]]
     kind_version: ClassVar[int] = 1  # raise it whenever the same input would give other values
-    rows: ClassVar[Literal["map", "select"]] = "map"  # a selection may reject some
+    takes_several: ClassVar[bool] = False  # inputs
+    has_column: ClassVar[bool] = True
     reads_source: ClassVar[bool] = False
     is_made_first: ClassVar[bool] = False  # what it imports may change the others' keys
 
     name: str = transient()
-    above: tuple[Step, ...] = transient(())  # from its input up to the one that reads the source
+    references: tuple[str, ...] = transient(())  # its inputs, as `step` or `step.output`
+    # From its first input up to the one that reads the source.
+    above: tuple[Step, ...] = transient(())
     own_code: OwnCode | None = transient()  # noqa: RUF009  (it gives a field)
 
     def __init_subclass__(cls) -> None:
@@ -115,6 +128,20 @@ class Step(ABC):
     def statistics(self, state: State | None) -> dict[str, Any]:
         """Its `mean` and `std` if it has any, and a table's `features` and `categories`."""
         return {}
+
+    @property
+    def end_token(self) -> int | None:
+        """What `pack` ends each of its rows with."""
+        return self.above[0].end_token if self.above else None
+
+    @property
+    def rule(self) -> dict[str, Any] | None:
+        """A filter's: all that `judge` goes by. Unlike a setting, it changes nothing stored."""
+        return None
+
+    def judge(self, stored: dict[str, Array], ids: list[str]) -> dict[int, str]:
+        """A filter's reason for each row that it drops, from its state or its rows' "data"."""
+        raise NotImplementedError
 
     def with_own_code(self, code: OwnCode | None, index: Index) -> Self:
         """After `from_record`: with the user's code that made its rows."""

@@ -20,7 +20,7 @@ Action: TypeAlias = Literal["compute", "fit", "check"]
 
 @dataclass(frozen=True)
 class Rows:
-    """Some of the rows in a node's column."""
+    """Some of the rows that a node computes. Their table has the bases of `node.aligned`."""
 
     node: Node
     table: Table
@@ -37,16 +37,14 @@ class Rows:
     def labels(self) -> Array:
         return self.table.labels[self.positions]
 
-    @property
-    def source_keys(self) -> Keys:
-        return self.table.keys[self.positions]
-
     def ids(self) -> list[str]:
         return [self.table.ids[row] for row in self.positions.tolist()]
 
     def keys(self, node: Node | None = None) -> Keys:
         """The keys under which this node, or one above it, holds these rows."""
-        return column_keys(self.source_keys, (node or self.node).keyed_by, self.labels, self.epochs)
+        keying = self.node.work if node is None or node is self.node else node.result
+        keys = self.table.bases[keying.basis][self.positions]
+        return column_keys(keys, keying.keyed_by, self.labels, self.epochs)
 
 
 class Stop(threading.Event):
@@ -62,7 +60,7 @@ class Task:
 
     action: Action
     rows: Rows
-    read: Read  # the source's samples, by position in the table
+    reads: dict[str, Read]  # each field's samples, by position in the source's table
     store: Store
     device: str
     threads: int | None  # by default its share of the machine's cores
@@ -74,15 +72,16 @@ class Task:
 
     def detached(self, sharing: int, lease: Place) -> Self:
         """With its own rows alone, to be sent to another process."""
-        rows, (node, *above) = self.rows, self.rows.node.lineage()
-        for code in filter(None, (n.step.own_code for n in (node, *above))):
+        rows, node = self.rows, self.rows.node
+        for code in filter(None, (n.step.own_code for n in node.lineage)):
             code.__getstate__()  # fails here, with its own message
         own, positions = np.unique(rows.positions, return_inverse=True)
-        reads = (node.fit or not node.needs.view) and not any(n.stores_rows for n in above)
+        running = node.task_nodes if node.fit or not node.needs.view else []
+        fields = {inside.needs.field for inside in running if not inside.inputs}
         return replace(
             self,
             rows=replace(rows, table=rows.table.take(own), positions=positions),
-            read=detached(self.read, own) if reads else list,
+            reads={field: detached(self.reads[field], own) for field in fields},
             device=self.device if node.wants_accelerator else "cpu",
             sharing=sharing,
             lease=lease,

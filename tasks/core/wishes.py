@@ -11,6 +11,7 @@ from tensorprep.tasks.models.card import Card
 class Wishes:
     step: str
     models: dict[str, Card]  # by the step that runs each
+    is_expanded: bool = False  # a step below cuts its rows into children
 
     def of(self, setting: str) -> dict[str, Any]:
         return {

@@ -131,7 +131,7 @@ class _AllBatches:
 
     def _of_all_ranks(self) -> Any:
         if isinstance(sampler := self._loader.sampler, EpochSampler):
-            order = sampler.order_of_all(self.batch_size).tolist()
+            order = sampler.drawn(sampler.order_of_all(self.batch_size))
             return BatchSampler(order, self.batch_size, self.drop_last)
         return self._batches
 

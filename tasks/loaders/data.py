@@ -9,23 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorprep.errors import UsageError, suggest
-from tensorprep.storage.column import Column
+from tensorprep.errors import UsageError, some, suggest
+from tensorprep.storage.batch import as_lists
+from tensorprep.storage.column import Column, Outputs
+from tensorprep.storage.format.outputs import require_output
 from tensorprep.storage.format.records import RunRecord
-from tensorprep.storage.format.table import SPLITS
-from tensorprep.storage.keys import Positions, find
+from tensorprep.storage.format.table import ROOT, SPLITS
+from tensorprep.storage.format.version import ColumnInfo
+from tensorprep.storage.keys import find
 from tensorprep.storage.leases import OpenVersion
+from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import Values
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.step import Step
-from tensorprep.tasks.loaders.callers import rank_and_ranks
+from tensorprep.tasks.loaders.batching import Batching, make_loader
 from tensorprep.tasks.loaders.datamodule import as_datamodule
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.loader import Loader
-from tensorprep.tasks.loaders.sampler import EpochSampler, RankSampler
+from tensorprep.tasks.loaders.packing import PackedDataset
+from tensorprep.tasks.loaders.spec import BATCHING
+from tensorprep.tasks.sources.base.encodings import clean_text
 from tensorprep.tasks.sources.base.scan import sample_keys
-from tensorprep.tasks.sources.texts import clean_text
 from tensorprep.tasks.steps.registry import restored
 from tensorprep.tasks.transform import fitted_state, transform
 
@@ -41,43 +45,51 @@ class Data:
         self._claim = OpenVersion(store.version_path(run.version))
         self._version = store.version(run.version)
         self._code = {node.name: node.step.own_code for node in nodes if node.step.own_code}
-        self._opened: dict[str, Column] = {}
         self.classes = list(self._version.rows.classes)
-        self.columns = [name for name in run.steps if self._version.columns[name].kept]
+        self._look_at(ROOT)
 
     @cached_property
     def ids(self) -> list[str]:
-        return list(self._version.rows.ids)
+        return list(self._rows.ids)
 
     @cached_property
     def labels(self) -> Tensor:
-        return torch.tensor(self._version.rows.labels)
+        return torch.tensor(self._rows.labels)
 
     @cached_property
     def splits(self) -> list[str]:
-        return [SPLITS[split] for split in self._version.rows.splits.tolist()]
+        return [SPLITS[split] for split in self._rows.splits.tolist()]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_code": {}}  # a lambda cannot be pickled
 
     def __len__(self) -> int:
-        return len(self._version.rows)
+        return len(self._rows)
 
     def __repr__(self) -> str:
         return f"<{self.name}@{self.version}: {len(self):,} rows of {', '.join(self.columns)}>"
 
-    def __getitem__(self, column: str) -> Column:
+    def __getitem__(self, column: str) -> Any:
+        """A column; for a step with named outputs, all of those."""
         if not isinstance(column, str):
             raise TypeError("Name a column first, as in data['embed'][0], or use data.dataset().")
-        if column not in self._opened:
-            self._opened[column] = Column(self._store, self._version, column, self._claim)
-        return self._opened[column]
+        own = self._info(column).table
+        return self._open(column, self._table if self._is_above(own, self._table) else own)
+
+    def table(self, name: str) -> "Children":
+        """The rows that a step has made of each of its input's."""
+        if name not in self._version.children:
+            raise UsageError(f"There is no table '{name}'. {suggest(name, self._version.children)}")
+        table = object.__new__(Children)
+        vars(table).update({n: v for n, v in vars(self).items() if not hasattr(Children, n)})
+        table._look_at(name)
+        return table
 
     def row(self, id: str | int) -> Mapping[str, Any]:
         """One row's `id`, `label`, `split` and columns. A text is also found by its words."""
         position = self._positions.get(unicodedata.normalize("NFC", str(id)), -1)
         if position < 0:
-            position = int(find(sample_keys([clean_text(str(id))]), self._version.rows.keys)[0])
+            position = int(find(sample_keys([clean_text(str(id))]), self._rows.keys)[0])
         if position < 0:
             raise KeyError(f"{self.name} has no row {id!r}; `ids` lists those that it has.")
         return _Row(self, position)
@@ -90,10 +102,22 @@ class Data:
         stats = {name: found[name].flatten() for name in ("mean", "std")}
         return stats | ({"features": found["features"]} if "features" in found else {})
 
-    def transform(self, samples: Any, column: str | None = None, *, device: str = "auto") -> Values:
+    def transform(self, samples: Any, column: str | None = None, *, device: str = "auto") -> Any:
         """Take new raw samples through this version's steps, down to a column."""
-        step = self._step(column or self._one_column("transform into"))
-        return transform(self._store, step, self._run.steps, self._code, samples, str(device))
+        column = column or self._one_column("transform into")
+        self._step(step := column.partition(".")[0])
+        made = transform(self._store, column, self._run.steps, self._code, samples, str(device))
+
+        def as_read(name: str, values: Any) -> Any:
+            is_even = isinstance(values, Ragged) and (values.shapes == values.shapes[0]).all()
+            is_stacked = (
+                is_even and self._version.columns[step].kept and not self[name]._reads_as_list
+            )
+            return values.stacked() if is_stacked else as_lists(values)
+
+        if isinstance(made, dict):
+            return {name: as_read(f"{step}.{name}", values) for name, values in made.items()}
+        return as_read(column, made)
 
     def dataset(
         self,
@@ -103,14 +127,7 @@ class Data:
         transform: Callable[[Any], Any] | None = None,
     ) -> RowDataset:
         """(input, target) for the rows of a split, or for all. Several columns give a dict."""
-        column = column or self._run.loaders["column"]
-        if not isinstance(column, Iterable):
-            raise UsageError(
-                f"{column!r} is not a column's name. Give options by name, as in batch_size=32."
-            )
-        columns = self[column] if isinstance(column, str) else [self[name] for name in column]
-        rows, labels = self._split_rows(split), self._version.rows.labels
-        return RowDataset(columns, rows, labels, self._store, self.version, transform)
+        return self._dataset(RowDataset, split, column, transform)
 
     def loader(
         self,
@@ -123,29 +140,32 @@ class Data:
         shard: bool = True,
         **options: Any,
     ) -> Loader:
-        """A DataLoader that takes all of torch's arguments, and also `device` and `dtype`."""
-        dataset = self.dataset(split, column, transform=transform)
-        settings, is_training = self._run.loaders, split == "train"
-        options = {name: settings[name] for name in ("num_workers", "pin_memory")} | options
-        if options.get("batch_sampler") is None:
-            is_batched = options.setdefault("batch_size", settings["batch_size"]) is not None
-            options.setdefault("drop_last", is_training and is_batched and settings["drop_last"])
-        if options.get("sampler") is not None or options.get("batch_sampler") is not None:
-            if balanced:
-                raise UsageError("`balanced` chooses the rows itself. Drop it, or your sampler.")
-            return Loader(dataset, **options)
+        """A DataLoader that takes all of torch's arguments, and also `device` and `dtype`.
 
-        shuffle = options.pop("shuffle", None)
-        shuffle = is_training and settings["shuffle"] if shuffle is None else bool(shuffle)
-        if shuffle and options.get("generator") is not None:
-            if balanced or (shard and rank_and_ranks()[1] > 1):
-                raise UsageError("Balanced and sharded orders need `seed=`, not `generator=`.")
-            return Loader(dataset, shuffle=True, **options)
-        seed = settings["seed"] if seed is None else seed
-        classes = self._classes_of(split) if balanced else None
-        sampler = RankSampler if shard else EpochSampler
-        options["sampler"] = sampler(dataset, shuffle, seed, classes, pad=is_training)
-        return Loader(dataset, **options)
+        Ragged rows come as a list, unless `pad`, `bucket`, `budget` or `pack` says otherwise.
+        """
+        settings, names = self._run.loaders, self._names(column)
+        asked = {name: options.pop(name) for name in BATCHING if name in options}
+        is_packed = bool(asked.get("pack")) if asked else "pack" in settings
+        if names == self._names(settings["column"]) and is_packed == ("pack" in settings):
+            asked = {name: settings[name] for name in BATCHING if name in settings} | asked
+        batching = Batching(**asked)
+        dataset = self._dataset(
+            PackedDataset if batching.pack else RowDataset, split, column, transform
+        )
+        if balanced and (not self.classes or dataset._labels.ndim > 1):
+            raise UsageError("`balanced` needs one class label for each row. Pass a sampler.")
+        return make_loader(
+            dataset,
+            settings,
+            options,
+            batching,
+            is_training=split == "train",
+            seed=seed,
+            classes=dataset._labels if balanced else None,
+            shard=shard,
+            end_token=self._step(names[0].partition(".")[0]).end_token if batching.pack else None,
+        )
 
     def loaders(
         self, column: str | Sequence[str] | None = None, **options: Any
@@ -162,16 +182,100 @@ class Data:
         shared = {name: value for name, value in options.items() if name not in _TRAINING_ONLY}
         return {
             split: self.loader(split, column, **options if split == "train" else shared)
-            for split in self._version.rows.split_counts()
+            for split in self._version.table(self._table_of(self._names(column))).split_counts()
         }
 
     def datamodule(self, column: str | Sequence[str] | None = None, **options: Any) -> Any:
         """`loaders`, with the same arguments, as a LightningDataModule."""
         return as_datamodule(self.loaders(column, **options))
 
+    def _look_at(self, table: str) -> None:
+        self._table, self._rows = table, self._version.table(table)
+        self._opened: dict[tuple[str, str], Column | Outputs] = {}
+        infos = (self._version.columns[name] for name in self._run.steps)
+        steps = (info.name for info in infos if info.kept and info.table == table)
+        self.columns = [column for step in steps for column in self._columns_of(step)]
+
+    def _columns_of(self, name: str) -> list[str]:
+        outputs = () if "." in name else self._run.steps[name].outputs
+        return [f"{name}.{output}" for output in outputs] or [name]
+
+    def _info(self, column: str) -> ColumnInfo:
+        (step, dot, output), known = column.partition("."), self._version.columns
+        if step not in known:
+            raise UsageError(f"There is no column '{column}'. {suggest(column, known)}")
+        if known[step].rule:
+            raise UsageError(f"The step '{step}' only drops rows, and has no column.")
+        if not known[step].kept:
+            raise UsageError(
+                f"The column '{column}' is not stored, because of `keep: false`. "
+                "Read another column, or remove that setting and run again."
+            )
+        require_output(step, output if dot else None, self._run.steps[step].outputs)
+        return known[step]
+
+    def _open(self, column: str, table: str) -> Any:
+        if (column, table) not in self._opened:
+            if (names := self._columns_of(column)) == [column]:
+                opened: Column | Outputs = Column(
+                    self._store, self._version, column, self._claim, table
+                )
+            else:
+                opened = Outputs(column, {n.partition(".")[2]: self._open(n, table) for n in names})
+            self._opened[column, table] = opened
+        return self._opened[column, table]
+
+    def _is_above(self, table: str, other: str) -> bool:
+        """Or the same."""
+        parentage = self._version.table(other).parentage
+        return table == other or (parentage is not None and self._is_above(table, parentage.table))
+
+    def _table_of(self, columns: list[str]) -> str:
+        """The one from which all of them can be read."""
+        tables = [self._info(column).table for column in columns]
+        for table in (self._table, *tables):
+            if all(self._is_above(other, table) for other in tables):
+                return table
+        raise UsageError(f"The columns {some(columns)} lie in unrelated tables. Load them apart.")
+
+    def _usual(self) -> str | list[str]:
+        """The pipeline's column, unless this is a table that it does not lie in."""
+        column: str | list[str] = self._run.loaders["column"]
+        is_here = self._table in (ROOT, *(self._info(name).table for name in self._names(column)))
+        return column if is_here else self.columns[-1].partition(".")[0]
+
+    def _names(self, column: str | Sequence[str] | None) -> list[str]:
+        if not isinstance(column := column or self._usual(), Iterable):
+            raise UsageError(
+                f"{column!r} is not a column's name. Give options by name, as in batch_size=32."
+            )
+        return [column] if isinstance(column, str) else list(column)
+
+    def _dataset(
+        self,
+        kind: type[RowDataset],
+        split: str | None,
+        column: str | Sequence[str] | None,
+        transform: Callable[[Any], Any] | None,
+    ) -> RowDataset:
+        table = self._table_of(names := self._names(column))
+        if isinstance(column or self._usual(), str):
+            columns = self._open(names[0], table)
+            columns = columns._columns if isinstance(columns, Outputs) else columns
+        else:
+            columns = {n: self._open(n, table) for name in names for n in self._columns_of(name)}
+        rows = self._version.table(table)
+        if split is not None and split not in (present := rows.split_counts()):
+            raise UsageError(f"{self.name} has no rows in '{split}'. {suggest(split, present)}")
+        is_wanted = (
+            np.ones(len(rows), bool) if split is None else rows.splits == SPLITS.index(split)
+        )
+        return kind(
+            columns, np.flatnonzero(is_wanted), rows.labels, self._store, self.version, transform
+        )
+
     def _one_column(self, purpose: str) -> str:
-        column = self._run.loaders["column"]
-        if not isinstance(column, str):
+        if not isinstance(column := self._usual(), str):
             raise UsageError(f"Name one column to {purpose}: {', '.join(column)}.")
         return column
 
@@ -182,20 +286,19 @@ class Data:
 
     @cached_property
     def _positions(self) -> dict[str, int]:
-        return {name: position for position, name in enumerate(self._version.rows.ids)}
+        return {name: position for position, name in enumerate(self._rows.ids)}
 
-    def _split_rows(self, split: str | None) -> Positions:
-        if split is None:
-            return np.arange(len(self))
-        if split not in (present := self._version.rows.split_counts()):
-            raise UsageError(f"{self.name} has no rows in '{split}'. {suggest(split, present)}")
-        return np.flatnonzero(self._version.rows.splits == SPLITS.index(split))
 
-    def _classes_of(self, split: str | None) -> Positions:
-        labels = self._version.rows.labels
-        if not self.classes or labels.ndim > 1:
-            raise UsageError("`balanced` needs one class label for each row. Pass a sampler.")
-        return labels[self._split_rows(split)]
+class Children(Data):
+    """A table of children. Each also has the columns of its parent."""
+
+    @cached_property
+    def parents(self) -> list[str]:
+        """The id of each row's parent."""
+        parentage = self._rows.parentage
+        assert parentage
+        ids = self._version.table(parentage.table).ids
+        return [ids[row] for row in parentage.rows.tolist()]
 
 
 class Run(Data):

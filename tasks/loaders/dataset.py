@@ -8,15 +8,18 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
+from tensorprep.errors import UsageError
+from tensorprep.storage.batch import Values, as_lists
 from tensorprep.storage.column import Column
 from tensorprep.storage.keys import Array, Positions
+from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import Values
+from tensorprep.tasks.loaders.ragged.shaping import Collate, Shaper
+from tensorprep.tasks.loaders.ragged.units import rows_of
 
 Inputs: TypeAlias = Values | dict[str, Values]
-
 JOINED_BYTES = 256 * 2**20
 
 
@@ -25,17 +28,18 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
 
     def __init__(
         self,
-        columns: Column | list[Column],
+        columns: Column | dict[str, Column],
         rows: Positions,
         labels: Array,
         store: Store,
         version: str,
         transform: Callable[[Any], Any] | None = None,
     ) -> None:
-        self.version, self._store = version, store
-        self._is_dict = isinstance(columns, list)
-        self._columns = columns if isinstance(columns, list) else [columns]
+        self.version, self._store, self._is_dict = version, store, isinstance(columns, dict)
+        self._named = columns if isinstance(columns, dict) else {columns.name: columns}
+        self._columns = list(self._named.values())
         self._rows, self._labels, self.transform = rows, labels[rows], transform
+        self.shape_batches(None, is_stacked=False)
         self._own_epoch()
 
     def __len__(self) -> int:
@@ -44,10 +48,10 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
     def __getitem__(self, index: int) -> tuple[Any, Tensor]:
         return self.__getitems__([operator.index(index)])[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, Tensor]]:
+    def __getitems__(self, indices: Sequence[Any]) -> list[tuple[Any, Tensor]]:
         """Read as one batch, but returned as samples, which is what any collate_fn expects."""
-        stored, targets = self._read(np.asarray(indices, np.int64))
-        inputs = self._finish(stored)
+        stored, targets = self._read(indices)
+        inputs = self._each(lambda _, column, values: as_lists(column._finish(values)), stored)
         samples: Iterable[Any] = inputs
         if isinstance(inputs, dict):
             rows = zip(*inputs.values(), strict=True)
@@ -63,7 +67,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
 
     @property
     def ids(self) -> list[str]:
-        everything = self._store.version(self.version).rows.ids
+        everything = self._store.version(self.version).table(self._columns[0]._table).ids
         return [everything[row] for row in self._rows.tolist()]
 
     def set_epoch(self, epoch: int) -> None:
@@ -71,24 +75,73 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
             self._own_epoch()
         self._epoch.fill_(epoch)
 
+    @property
+    def listed(self) -> dict[str, Column]:
+        """The columns whose rows come one by one."""
+        return {name: column for name, column in self._named.items() if column._reads_as_list}
+
+    @property
+    def uneven(self) -> dict[str, Column]:
+        """Those to pad: if none is listed, the ragged ones whose rows happen to be alike."""
+        return self.listed or self._ragged
+
+    @property
+    def _ragged(self) -> dict[str, Column]:
+        return {name: column for name, column in self._named.items() if column._is_ragged}
+
+    def shape_batches(self, pad: float | None, *, is_stacked: bool) -> None:
+        self._shapers = {name: Shaper(is_stacked=True) for name in self._ragged}
+        listed = {}
+        for name, column in (self.listed if pad is None else self.uneven).items():
+            axes = () if pad is None else np.flatnonzero(column._varies).tolist()
+            listed[name] = self._shapers[name] = Shaper(is_stacked, pad, tuple(axes) or (0,))
+        self.collate: Callable[..., Any] = (
+            Collate(listed, self._is_dict) if listed else default_collate
+        )
+
+    def shapes(self, column: Column) -> Positions:
+        """Of each row of a ragged column."""
+        first, *others = (
+            column._stored_shapes[column._copies(self._rows, epoch)]
+            for epoch in range(column.epochs or 1)
+        )
+        if any((own != first).any() for own in others):
+            raise UsageError(
+                f"The rows of '{column.name}' have other shapes in each epoch, so they cannot be "
+                "bucketed or packed. Use `pad` alone, or transforms that keep the shape."
+            )
+        return first
+
     def _own_epoch(self) -> None:
         self._epoch, self._owner = torch.zeros((), dtype=torch.int64), os.getpid()
         if any(column.epochs for column in self._columns):
             self._epoch.share_memory_()  # so that persistent workers see each new epoch
 
-    def _read(self, indices: Positions) -> tuple[Inputs, Tensor]:
+    def _batch(self, draw: Any) -> list[Any]:
+        inputs, targets = self._read(draw)
+        return [self._finish(inputs), targets]
+
+    def _read(self, draw: Any) -> tuple[Inputs, Tensor]:
         """A whole batch as it is stored; `_finish` completes its inputs."""
-        rows, epoch = self._rows[indices], int(self._epoch)
-        batches = {column.name: column._take(rows, epoch) for column in self._columns}
+        indices, epoch = rows_of(draw), int(self._epoch)
+        rows = self._rows[indices]
+        batches = {name: column._take(rows, epoch) for name, column in self._named.items()}
         replaced = (batch.targets for batch in batches.values() if batch.targets is not None)
         targets = next(replaced, torch.from_numpy(self._labels[indices]))
-        inputs = {name: batch.values for name, batch in batches.items()}
+        inputs = {name: cast(Values, batch.values) for name, batch in batches.items()}
         return inputs if self._is_dict else inputs[self._columns[0].name], targets
 
-    def _finish(self, inputs: Inputs) -> Inputs:
+    def _finish(self, inputs: Inputs) -> Any:
+        def finish(name: str, column: Column, values: Values) -> Any:
+            values = column._finish(values)
+            return self._shapers[name](values) if isinstance(values, Ragged) else values
+
+        return self._each(finish, inputs)
+
+    def _each(self, function: Callable[[str, Column, Values], Any], inputs: Inputs) -> Any:
         if isinstance(inputs, dict):
-            return {column.name: column._finish(inputs[column.name]) for column in self._columns}
-        return self._columns[0]._finish(inputs)
+            return {name: function(name, self._named[name], own) for name, own in inputs.items()}
+        return function(self._columns[0].name, self._columns[0], inputs)
 
 
 class WholeBatches(Dataset[tuple[Any, Tensor]]):
@@ -100,12 +153,8 @@ class WholeBatches(Dataset[tuple[Any, Tensor]]):
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitems__(self, indices: Sequence[int] | Positions) -> list[Any]:
-        inputs, targets = self._read(np.asarray(indices, np.int64))
-        return [self._dataset._finish(inputs) if self._finish else inputs, targets]
-
-    def _read(self, indices: Positions) -> tuple[Inputs, Tensor]:
-        return self._dataset._read(indices)
+    def __getitems__(self, draw: Any) -> list[Any]:
+        return self._dataset._batch(draw) if self._finish else [*self._dataset._read(draw)]
 
 
 class JoinedBatches(WholeBatches):
@@ -113,6 +162,10 @@ class JoinedBatches(WholeBatches):
 
     _reads = 0
     _joined: tuple[Tensor, Tensor] | None = None
+
+    def __getitems__(self, draw: Any) -> list[Any]:
+        inputs, targets = self._read(draw)
+        return [self._dataset._finish(inputs) if self._finish else inputs, targets]
 
     def _read(self, indices: Positions) -> tuple[Inputs, Tensor]:
         if self._joined:

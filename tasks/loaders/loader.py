@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Positions, digest
@@ -25,6 +25,8 @@ from tensorprep.tasks.loaders.dataset import JoinedBatches, RowDataset, WholeBat
 from tensorprep.tasks.loaders.locality import fetched_ahead
 from tensorprep.tasks.loaders.own_order import catch_up, is_unseeded, sampler_of, would_start_over
 from tensorprep.tasks.loaders.place import Place
+from tensorprep.tasks.loaders.ragged.shaping import as_plain, from_plain
+from tensorprep.tasks.loaders.ragged.units import rows_of
 from tensorprep.tasks.loaders.sampler import EpochSampler
 
 _PASSED_ON = (
@@ -116,10 +118,11 @@ class Loader(DataLoader[Any]):
         return {"epoch": epoch, "batches": batches, "order": self._order()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for setting, value in self._order().items():
-            if state["order"][setting] != value:
+        saved, own = state["order"], self._order()
+        for setting in ("units", *own):
+            if saved.get(setting) != (value := own.get(setting)):
                 raise UsageError(
-                    f"The state was saved with {setting} {state['order'][setting]}, but this "
+                    f"The state was saved with {setting} {saved.get(setting)}, but this "
                     f"loader has {value}. Match it, or start an epoch afresh with set_epoch()."
                 )
         if state["batches"] and (is_unseeded(self._row_sampler) or not self.in_order):
@@ -140,7 +143,11 @@ class Loader(DataLoader[Any]):
         is_pair = isinstance(batch, list | tuple) and len(batch) == 2
         inputs, targets = batch if is_pair else (batch, None)
         ids = self._rows.ids
-        content = {"inputs": inputs, "targets": targets, "ids": [ids[i] for i in np.ravel(draw)]}
+        content = {
+            "inputs": as_plain(inputs),
+            "targets": targets,
+            "ids": [ids[i] for i in rows_of(draw)],
+        }
         place = {"epoch": epoch, "batch_index": index, "time": datetime.now(UTC)}
         save(content | place, file, metadata={"version": self._rows.version})
 
@@ -149,7 +156,7 @@ class Loader(DataLoader[Any]):
         captured = load(file, self.device or "cpu")
         if not isinstance(captured, dict) or "batch_index" not in captured:
             raise UsageError(f"{file} is not a captured batch. Read it with tp.load().")
-        inputs, targets = captured["inputs"], captured["targets"]
+        inputs, targets = from_plain(captured["inputs"]), captured["targets"]
         return inputs if targets is None else [inputs, targets]
 
     def _order(self) -> dict[str, Any]:
@@ -164,6 +171,7 @@ class Loader(DataLoader[Any]):
             settings
             | {name: getattr(sampler, name) for name in ("seed", "rows", "ranks", "shuffle")}
             | {"balanced": sampler.classes is not None}
+            | ({} if sampler.units is None else {"units": sampler.units.settings})
             | {"shards": digest(window[1], window[0]) if window else None}
         )
 
@@ -174,12 +182,16 @@ class Loader(DataLoader[Any]):
             draws = _Draws(self.sampler)
             return DataLoader(self._rows, None, sampler=draws, **options), draws
         draws = _Draws(self.batch_sampler)
-        if self.collate_fn is not default_collate or self._rows.transform or self.worker_init_fn:
+        if self.collate_fn != self._rows.collate or self._rows.transform or self.worker_init_fn:
             return DataLoader(self._rows, batch_sampler=draws, **options), draws
         # With a device, uint8 travels there and is normalised on arrival.
-        batches = WholeBatches(self._rows, finish=self.device is None)
+        batches = WholeBatches(self._rows, finish=self.device is None or bool(self._rows._shapers))
         options["collate_fn"] = list
-        if isinstance(self.sampler, EpochSampler) and self.batch_size:
+        if (
+            isinstance(self.sampler, EpochSampler)
+            and self.batch_size
+            and self.sampler.units is None
+        ):
             draws = _Draws(_Slices(self.sampler, self.batch_size, self.drop_last))
         return DataLoader(batches, batch_sampler=draws, **options), draws
 
@@ -193,7 +205,7 @@ class Loader(DataLoader[Any]):
         if (self._place.is_restored or running_trainer()) and would_start_over(self._row_sampler):
             draws.catch_up = partial(catch_up, self, epochs=self.epoch)
         draws.skip = self._place.batches_done
-        is_unfinished = isinstance(engine.dataset, WholeBatches) and self.device is not None
+        is_unfinished = isinstance(engine.dataset, WholeBatches) and not engine.dataset._finish
         batches: Iterator[Any]
         if draws.is_ours and not (self.num_workers or self.pin_memory):  # torch has nothing to do
             if self._joined is None or self._joined._finish == is_unfinished:
@@ -205,7 +217,10 @@ class Loader(DataLoader[Any]):
         if self._rows._store.catalog.is_remote and isinstance(self.sampler, EpochSampler):
             size = self.batch_size or 1
             order = self.sampler.order()[draws.skip * size :]
-            batches = fetched_ahead(self._rows, order, size, self.epoch, batches)
+            numbers = np.arange(len(order)) // size
+            if self.sampler.units is not None and (units := list(self.sampler.drawn(order))):
+                order, numbers = rows_of(units), np.repeat(numbers, [len(u.rows) for u in units])
+            batches = fetched_ahead(self._rows, order, numbers, self.epoch, batches)
         return batches, draws, is_unfinished
 
     def _one_pass(self) -> Iterator[Any]:

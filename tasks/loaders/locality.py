@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorprep.storage.downloads import cap, fetch
 from tensorprep.storage.index.catalog import Entry
-from tensorprep.storage.keys import Positions
+from tensorprep.storage.keys import Positions, scramble
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.machine import usable_memory
 
@@ -41,15 +41,27 @@ class Locality:
         return columns[largest][0], max(int(at_once), 1)
 
 
+def fixed_turns(dataset: RowDataset, seed: int) -> Positions | None:
+    """When each row is read, if not all fit the cache. Units mix only the rows of one turn."""
+    if not (window := Locality(dataset, 2).window(0)):  # as for several ranks, which must agree
+        return None
+    used, own = np.unique(window[0], return_inverse=True)
+    order = np.argsort(scramble(np.arange(len(used), dtype=np.uint64), "turns", seed))
+    return np.asarray((order // window[1])[own])
+
+
 def fetched_ahead(
-    dataset: RowDataset, order: Positions, batch_size: int, epoch: int, batches: Iterator[Any]
+    dataset: RowDataset, order: Positions, numbers: Positions, epoch: int, batches: Iterator[Any]
 ) -> Iterator[Any]:
-    """`batches`, while a quarter of the cache fills with the artifacts that they need next."""
+    """`batches`, while a quarter of the cache fills with the artifacts that they need next.
+
+    `order` has their rows, and `numbers` the batch that each of those is in.
+    """
     needs = []
     for column in dataset._columns:
         files, entries = column._files(dataset._rows[order], epoch)
         used, first = np.unique(files, return_index=True)
-        needs += [(at // batch_size, entries[file]) for at, file in zip(first, used, strict=True)]
+        needs += [(numbers[at], entries[file]) for at, file in zip(first, used, strict=True)]
     waiting = deque(sorted(needs, key=lambda need: need[0]))
     ahead: list[tuple[int, Entry]] = []
     room, pool = cap() // 4, ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)

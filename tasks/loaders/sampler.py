@@ -12,6 +12,7 @@ from tensorprep.storage.keys import Positions, scramble
 from tensorprep.tasks.loaders.callers import is_under_fabric, rank_and_ranks, running_trainer
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.locality import Locality
+from tensorprep.tasks.loaders.ragged.units import Units
 
 
 @dataclass(eq=False)
@@ -23,6 +24,7 @@ class EpochSampler(Sampler[int]):
     seed: int
     classes: Positions | None = None  # each row's class, to draw all classes equally often
     pad: bool = False  # repeat a few rows, so that every rank takes as many steps
+    units: Units | None = None  # then it draws these, and all that it says of rows is of them
     epoch: int = 0
     asked_epoch: int | None = None  # by someone other than its loader
     _localities: dict[int, Locality] = field(default_factory=dict, repr=False)  # by number of ranks
@@ -30,13 +32,12 @@ class EpochSampler(Sampler[int]):
     def __len__(self) -> int:
         return len(range(self.rank, self._total, self.ranks))
 
-    def __iter__(self) -> Iterator[int]:
-        own: list[int] = self.order().tolist()
-        return iter(own)
+    def __iter__(self) -> Iterator[Any]:
+        return self.drawn(self.order())
 
     @property
     def rows(self) -> int:
-        return len(self.dataset)
+        return len(self.dataset if self.units is None else self.units)
 
     @property
     def rank(self) -> int:
@@ -54,6 +55,14 @@ class EpochSampler(Sampler[int]):
         owners = np.arange(self._total) % self.ranks
         return self._shares(owners, self.ranks, [self.rank])[0]
 
+    def drawn(self, order: Positions) -> Iterator[Any]:
+        """As the dataset takes them."""
+        numbers: list[int] = order.tolist()
+        if self.units is None:
+            return iter(numbers)
+        permutation = self._permutation if self.shuffle else lambda count, _: np.arange(count)
+        return map(self.units.of_epoch(permutation), numbers)
+
     def order_of_all(self, batch_size: int) -> Positions:
         """The rows of all ranks, for a framework that deals out batches to them in turn."""
         ranks = rank_and_ranks()[1]
@@ -68,6 +77,8 @@ class EpochSampler(Sampler[int]):
         """What `Locality` tells, if the order depends on it."""
         if not self.shuffle:
             return None
+        if self.units is not None:
+            return None if self.units.turns is None else (self.units.turns, 1)
         if ranks not in self._localities:
             self._localities[ranks] = Locality(self.dataset, ranks)
         return self._localities[ranks].window(epoch)

@@ -1,8 +1,12 @@
 """The `loaders:` settings of a pipeline: defaults for `loader()` and `loaders()`."""
 
+from typing import Any
+
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from tensorprep.tasks.settings import Settings
+
+BATCHING = ("pad", "bucket", "budget", "pack")
 
 
 class LoaderSpec(Settings):
@@ -13,3 +17,11 @@ class LoaderSpec(Settings):
     num_workers: NonNegativeInt = 0
     pin_memory: bool = False
     seed: int = Field(0, description="With the epoch, decides the order of the training rows.")
+    pad: float | None = Field(None, description="The value to pad ragged rows with.")
+    bucket: bool = Field(False, description="Rows of one shape, or of like lengths, share a batch.")
+    budget: PositiveInt | None = Field(None, description="The most values in a batch.")
+    pack: PositiveInt | None = Field(None, description="The length to pack tokens to.")
+
+    def as_recorded(self) -> dict[str, Any]:
+        unset = {name for name in BATCHING if name not in self.model_fields_set}
+        return self.model_dump(exclude=unset)

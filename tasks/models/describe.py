@@ -21,6 +21,10 @@ from tensorprep.tasks.models.files import (
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 
+class WrongKindError(UsageError):
+    """A text model for images, or the reverse."""
+
+
 def describe(
     name: str, weights: Path | None, revision: str | None, *, text: bool, base: Path, index: Index
 ) -> Card:
@@ -125,7 +129,7 @@ class _Describer:
             kind, default = (
                 ("a text", DEFAULT_TEXT_MODEL) if self._text else ("an image", DEFAULT_IMAGE_MODEL)
             )
-            raise UsageError(f"{self._name} is not {kind} model. Try {default}.")
+            raise WrongKindError(f"{self._name} is not {kind} model. Try {default}.")
         return library
 
     def _files(self, folder: Path) -> list[str]:

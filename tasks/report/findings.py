@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, normalize
 
 from tensorprep.storage.keys import Array, Keys, Positions, find
@@ -101,17 +102,18 @@ class Findings:
 
     def _vector_columns(self) -> list[str]:
         """The embeddings; without any, the last column of numbers that is not a raw table."""
-        data, steps = self.data, self.data._run.steps
-        embeddings = [name for name in data.columns if steps[name].model]
-        usable = [
-            name
-            for name in data.columns
-            if data[name].dtype is not str and data._step(name).form.columns is None
-        ]
+        data = self.data
+        fixed = [name for name in data.columns if isinstance(data[name][:0], Tensor)]
+        embeddings = [name for name in fixed if self._is_embedding(name)]
+        usable = [n for n in fixed if data._step(n.partition(".")[0]).form.columns is None]
         return embeddings or usable[-1:]
 
+    def _is_embedding(self, column: str) -> bool:
+        step = self.data._step(column.partition(".")[0])
+        return bool((step.above[0] if step.needs.rows == "pool" else step).needs.model)
+
     def _vectors(self, name: str) -> Array:
-        column, is_embedding = self.data[name], bool(self.data._run.steps[name].model)
+        column, is_embedding = self.data[name], self._is_embedding(name)
 
         def read(rows: Positions) -> Array:
             values = column[rows]

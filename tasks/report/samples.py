@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
+from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.tasks.loaders.data import Data
 
@@ -20,11 +21,17 @@ class Samples:
     """Of the first stored column, which is the nearest to the source."""
 
     def __init__(self, data: Data) -> None:
+        if not data.columns:
+            raise UsageError(
+                "A report is about the source's rows, and no column of theirs is stored."
+            )
         self._data, self._column = data, data[data.columns[0]]
         shape = self._column.shape
         self.are_texts = self._column.dtype is str
-        self.are_pictures = len(shape) == 4 and shape[1] in (1, 3) and min(shape[2:]) >= 4
-        self._columns = data._step(self._column.name).form.columns
+        self.are_pictures = (
+            len(shape) == 4 and shape[1] in (1, 3) and min(self._column[0].shape[1:]) >= 4
+        )
+        self._columns = data._step(self._column.name.partition(".")[0]).form.columns
 
     def texts(self, rows: Positions) -> list[str]:
         return list(self._column[rows])
@@ -32,6 +39,14 @@ class Samples:
     def small_pictures(self, side: int) -> Array:
         """Every row in grey, at most `side` pixels wide and high."""
         shape = self._column.shape
+        if self._column._reads_as_list:
+            each = (_as_pixels(image[None]).float().mean(1) for image in self._column)
+            return (
+                torch.cat([adaptive_avg_pool2d(grey, (side, side)) for grey in each])
+                .round()
+                .byte()
+                .numpy()
+            )
         size, step = (
             (min(side, shape[2]), min(side, shape[3])),
             max(_BYTES_AT_ONCE // shape[1:].numel(), 1),

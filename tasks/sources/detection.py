@@ -27,6 +27,9 @@ def kind_of(source: SourceSpec, files: list[File]) -> str:
         if name not in counts
     }
     kind = max(counts, key=counts.__getitem__)
+    if source.fields and kind not in custom.registered:
+        is_table = source.path.is_file() or any(map(READERS["table"].claims, files))
+        return "table" if is_table else kind
     if not counts[kind]:
         return _kind_by_content(source, files)
     if kind in ("images", "text") and source.describes_a_table():

@@ -18,6 +18,10 @@ from tensorprep.tasks.sources.spool import Spool
 
 
 def scan_memory(data: Any, source: SourceSpec) -> Scan:
+    if source.fields:
+        from tensorprep.tasks.sources.fields.records import scan_records
+
+        return scan_records(data, source)
     if not isinstance(data, Mapping) or not data or not all(map(_is_hugging_face, data.values())):
         return _scan(data, source)
     splits = {name: rows for name, rows in data.items() if split_in_name(name) is not None}

@@ -3,10 +3,12 @@
 from tensorprep.tasks.sources import texts
 from tensorprep.tasks.sources.arrays import cifar
 from tensorprep.tasks.sources.arrays import reader as arrays
+from tensorprep.tasks.sources.arrays.npy import NpyCodec
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.images import reader as images
+from tensorprep.tasks.sources.raw import BytesCodec
 from tensorprep.tasks.sources.tables import reader as tables
 
 # By `type:`. In a mixed folder the one with the most files wins, and of equals the first.
@@ -17,11 +19,14 @@ READERS = {
     "images": images.READER,
     "text": texts.READER,
 }
+FIELD_CODECS: list[type[Codec]] = [BytesCodec, NpyCodec]  # those of no `type:`
 
 
 def codec_named(name: str) -> type[Codec]:
-    return {reader.codec.name: reader.codec for reader in READERS.values()}[name]
+    known = [*(reader.codec for reader in READERS.values()), *FIELD_CODECS]
+    return {codec.name: codec for codec in known}[name]
 
 
 def codec_of(scan: Scan, source: SourceSpec) -> Codec:
-    return codec_named(scan.modality)(scan.schema, source.dialect(), scan.profiles, scan.words)
+    kind = codec_named(scan.modality)
+    return kind(scan.schema, source.dialect(), scan.profiles, scan.words, scan.typical_bytes)

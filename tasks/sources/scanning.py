@@ -1,5 +1,6 @@
 """Look at a source, whatever its kind."""
 
+from functools import partial
 from pathlib import Path
 
 from tensorprep.errors import UsageError, counted, some, suggest
@@ -9,13 +10,14 @@ from tensorprep.tasks.sources import custom
 from tensorprep.tasks.sources.base.remarks import UNRELATED
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File, Listing, walk
+from tensorprep.tasks.sources.base.walk import File, Listing, suffix_of, walk
 from tensorprep.tasks.sources.base.wildcards import ignore_pattern
 from tensorprep.tasks.sources.detection import files_of, kind_of
+from tensorprep.tasks.sources.fields.files import scan_paired
 from tensorprep.tasks.sources.pictures.traits import NOT_COLOURS
 from tensorprep.tasks.sources.registry import READERS
 from tensorprep.tasks.sources.remote import list_objects, mirror
-from tensorprep.tasks.sources.unused import unused_data
+from tensorprep.tasks.sources.unused import captions_beside, unused_data
 
 
 def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
@@ -25,22 +27,34 @@ def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
         return scan_memory(source.data, source)
     listing = _without_ignored(list_objects(source.url), source) if source.url else None
     if source.url and listing:
-        if listing.files and (source.type or kind_of(source, listing.files)) != "images":
+        is_streamed = (
+            not source.fields and (source.type or kind_of(source, listing.files)) == "images"
+        )
+        if listing.files and not is_streamed:
             copy = {"path": mirror(source.url, listing.files, index), "url": None}
             mirrored = scan_source(source.model_copy(update=copy), index, code_folder)
             mirrored.absorb(listing)
+            for own in mirrored.by_basis.values():  # by value: workers have no such copy
+                own.read = partial(own.read)
             return mirrored
     elif not source.path.exists():
         raise UsageError(f"The source {source.path} does not exist. Check the path.")
     if source.type and ":" in source.type:
         return custom.scan_with(import_reference(source.type, code_folder), source)
     listing = listing or _without_ignored(walk(source.path), source)
+    if source.has_paired_files:
+        return scan_paired(source, listing, index)
     kind = source.type or kind_of(source, listing.files)
     if kind in custom.registered:
         return custom.scan_with(custom.registered[kind][0], source)
     if kind not in READERS:
         raise UsageError(
             f"Unknown source type '{kind}'. {suggest(kind, [*READERS, *custom.registered])}"
+        )
+    if source.fields and kind != "table":
+        raise UsageError(
+            f"The fields of {source.place} name columns, but it is not read as a table. For files, "
+            'give each field wildcards, such as "**/*.png".'
         )
     source.require_only_settings_for(kind, READERS[kind].settings)
     scan = _scan_as(kind, source, listing, index)
@@ -71,7 +85,13 @@ def _scan_as(kind: str, source: SourceSpec, listing: Listing, index: Index) -> S
         raise _no_data(source, kind, everything)
     scan.absorb(listing)
     scan.pass_over(UNRELATED, (file.id for file in listing.others))
-    scan.warnings += unused_data(kind, scan)
+    captions = captions_beside(scan)
+    scan.warnings += unused_data(kind, scan, captions)
+    if captions:
+        scan.notes.append(
+            "Most rows have a .txt file beside them. To read both, set the source's "
+            f'`fields: {{image: "**/*{suffix_of(scan.ids[0])}", caption: "**/*.txt"}}`.'
+        )
     return scan
 
 

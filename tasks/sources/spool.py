@@ -1,19 +1,26 @@
 """Collect a Dataset's samples, and make a scan of them."""
 
 import io
+import math
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from tensorprep.errors import UsageError, some
-from tensorprep.storage.keys import Positions, as_keys, content_key
-from tensorprep.tasks.sources.arrays.rows import Part, as_array, part_labels, scan_arrays
+from tensorprep.storage.keys import Array, as_keys, content_key, offsets_of
+from tensorprep.tasks.form import BYTES
+from tensorprep.tasks.sources.arrays.npy import NpyCodec, as_npy, npy_schema
+from tensorprep.tasks.sources.arrays.rows import Part, as_array, dtype_of, part_labels, scan_arrays
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, source_splits
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.pictures.decode import to_rgb
+from tensorprep.tasks.sources.raw import BytesCodec
 from tensorprep.tasks.sources.texts import scan_texts
+
+_PICTURE = "a picture"
 
 
 class Spool:
@@ -35,14 +42,15 @@ class Spool:
             return
         if is_picture := isinstance(sample, Image.Image):
             sample = sample if sample.mode == "L" else to_rgb(sample)
+        if is_bytes := isinstance(sample, bytes):
+            sample = np.frombuffer(sample, np.uint8)
         array = as_array(sample)
         if array.dtype.kind not in "biuf":
             raise UsageError(
                 f"Sample {len(self)} is a {type(sample).__name__}, not numbers or text."
             )
-        self._require_like_first(
-            "a picture" if is_picture else f"{array.dtype}{list(array.shape)}", array.dtype
-        )
+        form = _PICTURE if is_picture else f"{dtype_of(array)} of rank {array.ndim}"
+        self._require_like_first(BYTES if is_bytes else form, array.dtype)
         self._shapes.append(array.shape)
         self._file.write(array.tobytes())
 
@@ -52,7 +60,7 @@ class Spool:
         if self._first is None:
             raise UsageError("The data has no rows.")
         self._file.flush()
-        if len(set(self._shapes)) == 1:
+        if len(set(self._shapes)) == 1 and self._first[0] != BYTES:
             rows = np.asarray(
                 np.memmap(self._file, self._first[1], "r", 0, (len(self), *self._shapes[0]))
             )
@@ -62,35 +70,73 @@ class Spool:
             return scan_arrays(parts, source, classes)
         lengths = [len(part.inputs) for part in parts]
         ids = position_ids([(part.name, part.split) for part in parts], lengths)
-        scan = scan_texts(ids, self._texts) if self._texts else self._scan_pictures(ids)
+        scan = scan_texts(ids, self._texts) if self._texts else self._scan_files(ids, *self._first)
         scan.labels, scan.classes = part_labels(parts, source, classes)
         scan.splits = source_splits([(part.name, part.split) for part in parts], lengths)
         scan.splits_from = "" if scan.splits is None else f"the names {some(p.name for p in parts)}"
         scan.ids_are_positions = True
         return scan
 
-    def _scan_pictures(self, ids: list[str]) -> Scan:
-        pixels = np.memmap(self._file, np.uint8, "r")
-        starts = np.cumsum([0, *map(np.prod, self._shapes)])
+    def field(self, source: SourceSpec, *, is_image: bool) -> Scan:
+        """All samples, as one of several fields."""
+        is_image = is_image or (self._first is not None and self._first[0] == _PICTURE)
+        own = SourceSpec(data=(), layout=source.layout if is_image else "plain")
+        return self.scan([Part("data", None, np.arange(len(self)))], own, None)
+
+    def _scan_files(self, ids: list[str], form: str, dtype: np.dtype[Any]) -> Scan:
+        """Each sample becomes the content of a file."""
+        starts = offsets_of([*map(math.prod, self._shapes)])
+        values = np.memmap(self._file, dtype, "r") if starts[-1] else np.empty(0, dtype)
+        modality, encode = _AS_FILES.get(form, (NpyCodec.name, as_npy))
 
         def as_file(row: int) -> bytes:
-            picture = Image.fromarray(
-                pixels[starts[row] : starts[row + 1]].reshape(self._shapes[row])
+            return encode(
+                np.asarray(values[starts[row] : starts[row + 1]]).reshape(self._shapes[row])
             )
-            picture.save(file := io.BytesIO(), "PPM")
-            return file.getvalue()
 
-        def read(rows: Positions) -> list[bytes]:
-            return [as_file(row) for row in rows]
-
-        return Scan(
-            "images", ids, as_keys(content_key(as_file(row)) for row in range(len(self))), read
-        )
+        keys = as_keys(content_key(as_file(row)) for row in range(len(self)))
+        scan = Scan(modality, ids, keys, lambda rows: [as_file(row) for row in rows])
+        scan.typical_bytes = values.nbytes // len(self)
+        if modality == NpyCodec.name:
+            scan.schema = npy_schema(dtype_of(np.empty(0, dtype)), set(self._shapes))
+        return scan
 
     def _require_like_first(self, form: str, dtype: np.dtype[Any]) -> None:
         self._first = self._first or (form, dtype)
         if form != self._first[0]:
             raise UsageError(
                 f"Sample {len(self)} is {form}, but the first is {self._first[0]}. "
-                "Give all samples one dtype and shape, or give PIL images."
+                "Give all samples one dtype and rank, or give PIL images."
             )
+
+
+def _as_ppm(pixels: Array) -> bytes:
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PPM")
+    return file.getvalue()
+
+
+class SpooledField:
+    """A field whose values no table's cell can hold. Some rows may lack one."""
+
+    def __init__(self) -> None:
+        self._spool, self.rows = Spool(), list[int]()
+
+    def add(self, row: int, value: Any) -> None:
+        if value is not None:
+            self._spool.add(value)
+            self.rows.append(row)
+
+    def scan(self, count: int, source: SourceSpec, kind: str | None) -> tuple[Scan, Array]:
+        """Of that many rows, and which of them lack a value."""
+        places = np.full(count, -1)
+        places[self.rows] = np.arange(len(self.rows))
+        scan = self._spool.field(source, is_image=kind == "image").take(places)
+        if kind == "image" and scan.modality == BYTES:
+            scan.modality = "images"
+        return scan, places < 0
+
+
+_AS_FILES: dict[str, tuple[str, Callable[[Array], bytes]]] = {
+    _PICTURE: ("images", _as_ppm),
+    BYTES: (BytesCodec.name, np.ndarray.tobytes),
+}

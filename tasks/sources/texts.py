@@ -1,31 +1,30 @@
 """Text files, each of which is a row, or has one on each line."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, cast
+
+import numpy as np
 
 from tensorprep.storage.index.database import Index
 from tensorprep.tasks.form import TEXT, Form
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
 from tensorprep.tasks.sources.base.encodings import (
-    MAX_LINE_BYTES,
-    LongLineError,
-    UndecodableError,
+    clean_text,
     guess_warning,
     read_text,
 )
 from tensorprep.tasks.sources.base.reader import Reader
-from tensorprep.tasks.sources.base.remarks import Rejection, Remarks
+from tensorprep.tasks.sources.base.remarks import Remarks
 from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Samples, Scan, position_ids, sample_keys
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
 from tensorprep.tasks.sources.base.walk import File, Listing
+from tensorprep.tasks.sources.documents import examine_documents
 from tensorprep.tasks.sources.layouts import read_layout
 
-EMPTY_TEXT = "the text is empty"
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e|copying)\.txt", re.IGNORECASE)
 
 
@@ -51,7 +50,7 @@ def claims(file: File) -> bool:
 
 
 def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
-    files, reader = listing.files, _scan_documents
+    files = listing.files
     if (
         source.whole_files is None
         and source.path.is_dir()
@@ -63,17 +62,16 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
         reader = _scan_word_list
     elif source.whole_files is False:
         reader = _scan_lines
+    else:
+        return _scan_documents(source, files, index)
     return remembered_scan(source, files, index, lambda: reader(source, files))
-
-
-def clean_text(text: str) -> str:
-    """So that padding and the spelling of accents make no other row."""
-    return unicodedata.normalize("NFC", text.strip()).encode(errors="replace").decode()
 
 
 def scan_texts(ids: list[str], texts: Sequence[str]) -> Scan:
     cleaned = [clean_text(text) for text in texts]
-    return Scan("text", ids, sample_keys(cleaned), lambda rows: [cleaned[row] for row in rows])
+    found = Scan("text", ids, sample_keys(cleaned), lambda rows: [cleaned[row] for row in rows])
+    found.typical_bytes = sum(map(len, cleaned)) // max(len(cleaned), 1)
+    return found
 
 
 def _one_for_each_split(files: list[File]) -> list[File]:
@@ -124,34 +122,12 @@ def _scan_lines(source: SourceSpec, files: list[File]) -> Scan:
     return layout.describe(found, lengths)
 
 
-def _scan_documents(source: SourceSpec, files: list[File]) -> Scan:
-    texts: dict[str, str] = {}
-    rejected: list[Rejection] = []
-    guesses: dict[str, str] = {}
-    for file in files:
-        try:
-            text, guessed = read_text(file.path, source.encoding)
-        except UndecodableError:
-            rejected.append((file.id, "it is not UTF-8 text; convert it, or set `encoding:`"))
-            continue
-        except LongLineError:
-            rejected.append((file.id, f"it has a line of over {MAX_LINE_BYTES >> 20} MiB"))
-            continue
-        if guessed:
-            guesses.setdefault(guessed, file.id)
-        if text.strip():
-            texts[file.id] = text
-        else:
-            rejected.append((file.id, EMPTY_TEXT))
-    names = list(texts)
-    layout = read_layout(names, source)
-    ids = [names[at] for at in layout.used]
-    found = scan_texts(ids, [texts[name] for name in ids])
-    found.rejected = rejected
-    found.warnings = [guess_warning(name, encoding) for encoding, name in guesses.items()]
-    if source.whole_files is None and sum(texts[name].count("\n") for name in ids) > len(ids) ** 2:
+def _scan_documents(source: SourceSpec, files: list[File], index: Index) -> Scan:
+    found, lines = examine_documents(files, source, index)
+    layout = read_layout(found.ids, source)
+    if source.whole_files is None and lines > len(found.ids) ** 2:
         found.notes.append("Each file is one row; `whole_files: false` makes each line one.")
-    return layout.describe(found)
+    return layout.describe(found.take(np.array(layout.used, np.int64)))
 
 
 READER = Reader(

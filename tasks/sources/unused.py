@@ -25,11 +25,11 @@ _REMEDIES = {
 }
 
 
-def unused_data(kind: str, scan: Scan) -> Iterator[str]:
+def unused_data(kind: str, scan: Scan, explained: set[str]) -> Iterator[str]:
     """One warning for each kind of them."""
     by_kind: dict[str, list[str]] = {}
     status: Any = None  # a kind claims a file by its name alone
-    for name in sorted(scan.passed_over.get(UNRELATED, ())):
+    for name in sorted(set(scan.passed_over.get(UNRELATED, ())) - explained):
         file = File(name, name, status)
         other = next((other for other in READERS if READERS[other].claims(file)), "text")
         if other != "text" or splits_in_name(name) or _ANNOTATIONS.search(name):
@@ -42,3 +42,12 @@ def unused_data(kind: str, scan: Scan) -> Iterator[str]:
             remedy = "If it holds rows, labels or splits, point at a table of them (`type: table`)"
         remedy = _REMEDIES.get((kind, scan.modality, other), remedy)
         yield f"Not used: {some(names, 3)}. {remedy}; else list that in the source's `ignore:`."
+
+
+def captions_beside(scan: Scan) -> set[str]:
+    """The text files that are named like a row, if most rows have one."""
+    texts = {name for name in scan.passed_over.get(UNRELATED, ()) if name.endswith(".txt")}
+    if 2 * len(texts) <= len(scan.ids):
+        return set()
+    captions = texts.intersection(f"{name.rpartition('.')[0]}.txt" for name in scan.ids)
+    return captions if 2 * len(captions) > len(scan.ids) else set()

@@ -4,21 +4,24 @@ import pickle
 import random
 from collections.abc import Callable
 from itertools import cycle, islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.batch import Batch
 from tensorprep.storage.keys import Positions
-from tensorprep.storage.tensors import Batch, Values
+from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.writer import form_of
 
 _TRIES_IF_DRAWING = 40
 STRAYS = 0.002  # rounding flips the sign of a few gradients, or the last bit of a few pixels
 
 
 def require_independent(
-    step: str, inputs: Values, together: Batch, apply: Callable[[Positions], Batch], *, exact: bool
+    step: str, inputs: Batch, together: Batch, apply: Callable[[Positions], Batch], *, exact: bool
 ) -> None:
     """`apply` runs the step on some of `inputs`. Not `exact` allows for an accelerator's sums."""
     alone = {row: apply(np.array([row])) for row in _telling_rows(inputs)}
@@ -48,26 +51,35 @@ def _generator_states() -> tuple[object, ...]:
     return random.getstate(), numpy_state, torch.get_rng_state().tolist()
 
 
-def _telling_rows(inputs: Values) -> list[int]:
+def _telling_rows(batch: Batch) -> list[int]:
     """With those that scaling by a batch's extremes would change the most."""
-    rows = {0, len(inputs) - 1}
+    rows, inputs = {0, len(batch) - 1}, batch.parts()[0]
     if isinstance(inputs, Tensor) and inputs[0].numel() and not inputs.is_complex():
         flat = inputs.reshape(len(inputs), -1).float()
         rows |= {int(flat.amax(1).argmin()), int(flat.amin(1).argmax())}
     return sorted(rows)
 
 
+def agree(one: Batch, other: Batch, are_close: Callable[[int, Tensor, Tensor], bool]) -> bool:
+    """Whether two results for a row are the same. `are_close` also gets the number of the part."""
+    one, other = one.children, other.children
+    if len(one) != len(other) or not len(one):
+        return len(one) == len(other)
+
+    def same(number: int, a: Any, b: Any) -> bool:
+        if isinstance(a, Ragged):
+            return np.array_equal(a.shapes, b.shapes) and are_close(number, a.values, b.values)
+        return are_close(number, a, b) if isinstance(a, Tensor) else bool(a == b)
+
+    pairs = enumerate(zip(one.parts(), other.parts(), strict=False))
+    return form_of(one) == form_of(other) and all(same(n, a, b) for n, (a, b) in pairs)
+
+
 def _agree(one: Batch, other: Batch, exact: bool) -> bool:
-    pairs = (one.values, other.values), (one.targets, other.targets)
-    return all(
-        _are_close(a, b, exact) if isinstance(a, Tensor) and isinstance(b, Tensor) else a == b
-        for a, b in pairs
-    )
+    return agree(one, other, lambda _, a, b: _are_close(a, b, exact))
 
 
 def _are_close(one: Tensor, other: Tensor, exact: bool) -> bool:
-    if (one.shape, one.dtype) != (other.shape, other.dtype):
-        return False
     if not one.is_floating_point() or not one.numel():
         return int((one != other).sum()) <= STRAYS * one.numel()
     share = 1e-4 if exact and one.element_size() > 2 else 3e-2

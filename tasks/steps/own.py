@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import traceback
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -107,11 +108,12 @@ def as_json(value: Any) -> list[Any]:
     return []
 
 
-def failure(step: str, where: str, error: Exception) -> TensorprepError:
-    frames = traceback.extract_tb(error.__traceback__)[2:]  # below our own call
-    own = [frame for frame in frames if not is_library_file(frame.filename)]
+def failure(step: str, where: str, error: Exception, hint: str = "") -> TensorprepError:
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = os.path.dirname(__file__)
+    own = [f for f in frames if not (is_library_file(f.filename) or f.filename.startswith(ours))]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return TensorprepError(
         f"The step '{step}' failed on {where}: {type(error).__name__}: {error}{place}. "
-        "Finished work is kept."
+        f"{hint}Finished work is kept."
     )

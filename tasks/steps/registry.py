@@ -5,15 +5,22 @@ from typing import Any
 
 from tensorprep.errors import TensorprepError, suggest
 from tensorprep.storage.format.records import StepRecord
+from tensorprep.storage.format.table import ROOT
 from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.steps.augment.plan import Augment
 from tensorprep.tasks.steps.custom.plan import Custom
+from tensorprep.tasks.steps.dedupe.plan import Dedupe
 from tensorprep.tasks.steps.embed.plan import Embed, with_model
+from tensorprep.tasks.steps.filter import Filter
 from tensorprep.tasks.steps.load.plan import Load
 from tensorprep.tasks.steps.normalise.plan import Normalise
 from tensorprep.tasks.steps.own import is_own_code
+from tensorprep.tasks.steps.pool import Pool
+from tensorprep.tasks.steps.text.chunk import Chunk
+from tensorprep.tasks.steps.text.tokenise import Tokenise
+from tensorprep.tasks.steps.tiles import Tiles
 
 # Those that `use:` can name.
 BUILT_IN: list[type[Step]] = [
@@ -21,6 +28,12 @@ BUILT_IN: list[type[Step]] = [
     Normalise,
     Augment,
     Embed,
+    Tokenise,
+    Filter,
+    Dedupe,
+    Chunk,
+    Tiles,
+    Pool,
 ]
 
 
@@ -35,10 +48,22 @@ def step_class(use: Any) -> type[Step]:
     )
 
 
-def step_specs(given: dict[str, StepSpec] | None, codec: Codec, model: Any) -> dict[str, StepSpec]:
-    """A pipeline's steps, or else its field's, under the --model option."""
-    specs = given or {use: step_class(use).spec(use=use) for use in codec.default_steps}
+def step_specs(
+    given: dict[str, StepSpec] | None, codecs: dict[str, Codec], model: Any
+) -> dict[str, StepSpec]:
+    """A pipeline's steps, or else those of its fields, under the --model option."""
+    specs = given or {
+        _default_name(field, use): step_class(use).spec(use=use)
+        for field, codec in codecs.items()
+        for use in codec.default_steps
+    }
     return specs if model in (None, "") else with_model(specs, model)
+
+
+def _default_name(field: str, use: str) -> str:
+    if field == ROOT:
+        return use
+    return field if step_class(use).reads_source else f"{field}_{use}"
 
 
 def restored(name: str, records: Mapping[str, StepRecord]) -> Step:
@@ -48,4 +73,5 @@ def restored(name: str, records: Mapping[str, StepRecord]) -> Step:
     if not (step := next((step for step in known if step.kind == record.kind), None)):
         raise TensorprepError(f"This tensorprep has no '{record.kind}' step. Upgrade it.")
     above = restored(record.input, records) if record.input else None
-    return step.from_record(record, name=name, above=(above, *above.above) if above else ())
+    chain = (above, *above.above) if above else ()
+    return step.from_record(record, name=name, above=chain, references=tuple(record.references))

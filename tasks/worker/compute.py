@@ -2,10 +2,16 @@
 
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
+from tensorprep.storage.batch import Batch
+from tensorprep.storage.children import ChildWriter
+from tensorprep.storage.format.artifact import REJECTED, rejections_key
 from tensorprep.storage.format.state import State
+from tensorprep.storage.keys import as_keys
+from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.writer import Origin, RowWriter, write_state
-from tensorprep.tasks.core.operation import as_tensor
+from tensorprep.tasks.core.operation import as_tensors
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Task
 from tensorprep.tasks.devices import processor
@@ -21,10 +27,12 @@ def compute_rows(task: Task, result: Result) -> None:
         result.add(node.name, rows.keys())
         return
     # An earlier try, or another run, may have stored some of them since the plan was made.
-    if not len(rows := rows[catalog.locate(*node.address, rows.keys()).files < 0]):
+    if node.needs.rows != "expand":
+        rows = rows[catalog.locate(*node.address, rows.keys()).files < 0]
+    if not len(rows):
         return
     producer = Producer(replace(task, rows=rows), result)
-    writer = RowWriter(task.store, _origin(task))
+    writer = (ChildWriter if node.needs.rows == "expand" else RowWriter)(task.store, _origin(task))
     try:
         with closing(producer.batches()) as batches:
             for done, batch in batches:
@@ -32,31 +40,55 @@ def compute_rows(task: Task, result: Result) -> None:
                 producer.count(done)
     finally:
         writer.flush()
+        _store_rejections(task, result)
 
 
 def fit_state(task: Task, result: Result) -> None:
     node, seen = task.rows.node, 0
-    assert node.input and task.codec
-    producer = Producer(replace(task, rows=replace(task.rows, node=node.input)), result)
-    fitter = node.step.fitter(task.codec)
+    assert task.codec
+    producer, fitter = Producer(task, result), node.step.fitter(task.codec)
     with closing(producer.batches()) as batches:
         for done, batch in batches:
-            fitter.add(as_tensor(node.name, batch.values))
+            values = as_tensors(node.name, batch.values)
+            for _, alike in values.by_shape() if isinstance(values, Ragged) else [(None, values)]:
+                fitter.add(alike)
             producer.count(done)
             seen += len(done)
+    _store_rejections(task, result)
     if seen == len(task.rows):  # else rows were rejected just now, and the step has another key
         tensors, metadata = fitter.state()
         write_state(task.store, _origin(task), State(tensors, {"rows": seen} | metadata))
+        if node.judges_all:
+            result.add(node.name, task.rows.keys())
+
+
+def _store_rejections(task: Task, result: Result) -> None:
+    """So that no later run tries those rows again."""
+    for node in {node.key: node for node in task.rows.node.task_nodes}.values():
+        if reasons := result.rejected.get(node.key):
+            origin = Origin(
+                step={"name": node.name, "kind": REJECTED, "key": rejections_key(node.key)},
+                inputs={"step": node.key},
+                description=f"Why the step '{node.name}' rejected these rows",
+                flow_run_id=task.flow_run_id,
+            )
+            (writer := RowWriter(task.store, origin)).add(
+                as_keys(reasons), Batch([*reasons.values()])
+            )
+            writer.flush()
 
 
 def _origin(task: Task) -> Origin:
     node = task.rows.node
     step, model = node.step, node.needs.model
     with_model = f" with {model.name}" if model else ""
+    inputs: dict[str, Any] = {"step": node.input and node.input.key, "training_rows": node.fit}
+    if len(node.inputs) > 1 or any(given.output for given in node.inputs):
+        inputs["all"] = [[given.node.key, given.output] for given in node.inputs]
     return Origin(
         step={"name": node.name, "kind": step.kind, "key": node.key},
         params=node.settings,
-        inputs={"step": node.input.key if node.input else None, "training_rows": node.fit},
+        inputs=inputs,
         description=f"The {step.kind} step '{node.name}'{with_model}, applied to {step.made_from}",
         device=task.device if node.input else "cpu",
         hub_commit=model.commit if model else None,

@@ -2,17 +2,19 @@
 
 from collections.abc import Generator
 from contextlib import closing
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
 import torch
 
 from tensorprep.errors import CancelledError
+from tensorprep.storage.batch import Batch, Values
+from tensorprep.storage.format.outputs import output_names, require_output
 from tensorprep.storage.format.table import NO_EPOCH
-from tensorprep.storage.keys import Positions
+from tensorprep.storage.keys import KeyLists, Positions, runs_at
 from tensorprep.storage.reader import StoredRows, read_state
-from tensorprep.storage.tensors import Batch, Values
-from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.node import Input, Node
 from tensorprep.tasks.core.operation import Operation, RowInfo
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Rows, Task
@@ -24,22 +26,23 @@ _CPU = torch.device("cpu")
 
 
 class Producer:
-    """A fit's rows are those of its input, and are just read if that has stored them."""
+    """For a fit, it gives the rows of the step's input."""
 
     def __init__(self, task: Task, result: Result) -> None:
         self._task, self._result, self._device = task, result, torch.device(task.device)
-        node = task.rows.node
-        running = [] if task.action == "fit" and node.stores_rows else [*node.task_nodes()]
-        self._stored: StoredRows | None = None
-        if above := running[-1].input if running else node:
-            self._stored = StoredRows(task.store, *above.address, task.rows.keys(above))
+        rows, node = task.rows, task.rows.node
+        self._goal = node.inputs[0] if task.action == "fit" else Input(node)
+        self._members: KeyLists | None = None
+        if node.needs.rows == "pool":
+            self._members = rows.table.members[node.work.basis].take(rows.positions)
+        self._stored = {given: self._stored_rows(given) for given in node.stored_inputs}
+        running = node.task_nodes[task.action == "fit" :]
         self._operations = {node: self._open(node) for node in reversed(running)}
 
     def batches(self) -> Generator[tuple[Rows, Batch], None, None]:
         """Each batch with the rows in it; rejected rows are left out."""
         task, operations = self._task, self._operations.values()
-        by_bytes = int(np.clip(_BATCH_BYTES // task.rows.node.row_bytes, 1, _MAX_BATCH_ROWS))
-        size = min((op.batch_size for op in operations if op.batch_size), default=by_bytes)
+        size = min((op.batch_size for op in operations if op.batch_size), default=self._fitting())
         threads = task.threads if all(op.threadsafe for op in operations) else None
         everything = np.arange(len(task.rows))
         chunks = (everything[start : start + size] for start in range(0, len(everything), size))
@@ -55,28 +58,55 @@ class Producer:
             if not node.needs.view:  # a view's own task counts it
                 self._result.add(node.name, done.keys(node))
 
+    def _stored_rows(self, given: Input) -> StoredRows:
+        keys = self._members.keys if self._members else self._task.rows.keys(given.node)
+        rows = StoredRows(self._task.store, *given.node.address, keys, given.output)
+        require_output(given.node.name, given.output, output_names(rows.layout))
+        return rows
+
+    def _fitting(self) -> int:
+        """How many rows make a batch."""
+        stored = sum(rows.row_bytes for rows in self._stored.values())
+        stored *= int(self._members.counts.max()) if self._members else 1
+        row_bytes = max(self._task.rows.node.row_bytes, stored)
+        return int(np.clip(_BATCH_BYTES // row_bytes, 1, _MAX_BATCH_ROWS))
+
     def _open(self, node: Node) -> Operation:
         state = read_state(self._task.store, *node.address) if node.fit else None
         return node.step.open(self._device, state)
 
     def _produce(self, chunk: Positions) -> tuple[Rows, Batch]:
-        rows = self._task.rows[chunk]
-        if self._stored:
-            batch = self._stored.take(chunk)
-        else:
-            batch = Batch(cast(Values, self._task.read(rows.positions)))
+        made: dict[Node, Batch] = {}
         for node in self._operations:
-            if len(rows):
-                with own_stream(self._device if node.input else _CPU):
-                    rows, batch = self._apply(node, rows, batch)
+            rows = self._task.rows[chunk]
+            if node.inputs:
+                batch = Batch.beside([self._given(each, made, chunk) for each in node.inputs])
+            else:
+                batch = Batch(cast(Values, self._task.reads[node.needs.field](rows.positions)))
+            with own_stream(self._device if node.inputs else _CPU):
+                batch, kept = self._apply(node, rows, batch)
+                if len(kept) < len(chunk):
+                    chunk, made = chunk[kept], {n: done.take(kept) for n, done in made.items()}
+            if not len(chunk):
+                return rows[:0], batch
+            made[node] = batch
         with own_stream(self._device):
-            return rows, batch.on_cpu()
+            return self._task.rows[chunk], self._given(self._goal, made, chunk).on_cpu()
 
-    def _apply(self, node: Node, rows: Rows, batch: Batch) -> tuple[Rows, Batch]:
+    def _given(self, given: Input, made: dict[Node, Batch], chunk: Positions) -> Batch:
+        if given.node in made:
+            return made[given.node].output(given.output, given.node.name)
+        if not (members := self._members):
+            return self._stored[given].take(chunk)
+        children = self._stored[given].take(runs_at(members.offsets, chunk))
+        return replace(children, counts=members.offsets[chunk + 1] - members.offsets[chunk])
+
+    def _apply(self, node: Node, rows: Rows, batch: Batch) -> tuple[Batch, Positions]:
+        """What the node gives, and for which of the rows."""
         rejected: dict[int, str] = {}
         info = RowInfo(
             rows.ids,
-            rows.table.contents[rows.positions],
+            rows.table.contents(node.work.basis)[rows.positions],
             rows.labels,
             rows.epochs if node.epochs else np.full(len(rows), NO_EPOCH),
             self._result.notice,
@@ -85,7 +115,6 @@ class Producer:
         )
         batch = self._operations[node].apply(batch, info)
         if rejected:
-            keys = rows.source_keys
+            keys = rows.keys(node)
             self._result.reject(node.key, {keys[at].tobytes(): why for at, why in rejected.items()})
-            rows = rows[np.delete(np.arange(len(rows)), list(rejected))]
-        return rows, batch
+        return batch, np.delete(np.arange(len(rows)), list(rejected))

@@ -1,20 +1,27 @@
 """Compute a few stored rows again, to catch what an own step reads that its key does not cover."""
 
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from tensorprep.errors import StaleError, explained, some
+from tensorprep.storage.batch import Batch
 from tensorprep.storage.format import artifact
 from tensorprep.storage.index.catalog import Entry
+from tensorprep.storage.index.lookup import stored_children
+from tensorprep.storage.keys import Keys
+from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.reader import StoredRows
-from tensorprep.storage.tensors import Values
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Task
 from tensorprep.tasks.devices import processor
 from tensorprep.tasks.numerics import own_generators
-from tensorprep.tasks.steps.independence import STRAYS
+from tensorprep.tasks.steps.independence import STRAYS, agree
 from tensorprep.tasks.worker.producer import Producer
 
 
@@ -27,14 +34,28 @@ def check_rows(task: Task) -> None:
         return
     ids = [name for done, _ in made for name in done.ids()]
     keys = np.concatenate([done.keys() for done, _ in made])
-    rows = StoredRows(task.store, *node.address, keys)
-    stored = rows.take(np.arange(len(keys)))
+    stored, entries = _stored(task, keys)
+    samples = [part.values if isinstance(part, Ragged) else part for part in stored.parts()]
     fresh = (batch[at : at + 1] for _, batch in made for at in range(len(batch)))
     for at, (name, new) in enumerate(zip(ids, fresh, strict=True)):
-        exact = _rounds_alike(task, rows.located.entries[rows.located.files[at]])
-        pairs = (stored.values, new.values), (stored.targets, new.targets)
-        if not all(_agree(sample, at, row, exact) for sample, row in pairs):
+        exact = at in entries and _rounds_alike(task, entries[at])
+        if not agree(stored[at : at + 1], new, partial(_are_close, samples, exact)):
             raise _stale(node, name)
+
+
+def _stored(task: Task, keys: Keys) -> tuple[Batch, dict[int, Entry]]:
+    """The rows, or their children, and for each row an artifact that holds it."""
+    node, counts = task.rows.node, None
+    firsts = dict(enumerate(range(len(keys))))
+    if node.needs.rows == "expand":
+        lists = stored_children(task.store.catalog, *node.address, keys)[0]
+        keys, counts = lists.keys, lists.counts
+        firsts = {row: int(lists.offsets[row]) for row in np.flatnonzero(counts).tolist()}
+    if not len(keys):
+        return Batch([], None, counts), {}
+    rows = StoredRows(task.store, *node.address, keys)
+    batch, located = replace(rows.take(np.arange(len(keys))), counts=counts), rows.located
+    return batch, {row: located.entries[located.files[at]] for row, at in firsts.items()}
 
 
 def _rounds_alike(task: Task, entry: Entry) -> bool:
@@ -43,19 +64,16 @@ def _rounds_alike(task: Task, entry: Entry) -> bool:
     with explained(f"read {path}"):
         made = artifact.read(path, keys_only=True).metadata
     on_cpus = not node.wants_accelerator or made["device"] == task.device == "cpu"
-    is_full = not any(inside.needs.low_precision for inside in node.task_nodes())
+    is_full = not any(inside.needs.low_precision for inside in node.task_nodes)
     return on_cpus and is_full and made.get("processor") in (None, processor())
 
 
-def _agree(sample: Values | None, at: int, new: Values | None, exact: bool) -> bool:
-    """Whether one of the stored rows is the `new` one, but for rounding."""
-    old = None if sample is None else sample[at : at + 1]
-    if not (isinstance(sample, Tensor) and isinstance(old, Tensor) and isinstance(new, Tensor)):
-        return type(old) is type(new) and old == new
-    if (old.shape, old.dtype) != (new.shape, new.dtype) or not old.numel():
-        return (old.shape, old.dtype) == (new.shape, new.dtype)
+def _are_close(samples: list[Any], exact: bool, part: int, old: Tensor, new: Tensor) -> bool:
+    """Whether a stored row is the `new` one, but for rounding. `samples` has others like it."""
+    if not old.numel():
+        return True
     if old.is_floating_point() or old.is_complex():
-        sizes = sample.abs().float().nan_to_num(0, 0, 0)
+        sizes = samples[part].abs().float().nan_to_num(0, 0, 0)
         if exact and old.element_size() > 2:
             # By each value's own size: a timestamp among the features must not hide the others.
             share, margin = 1e-3, 1e-3 * float(sizes[sizes > 0].median().nan_to_num())
@@ -72,8 +90,8 @@ def _agree(sample: Values | None, at: int, new: Values | None, exact: bool) -> b
 
 
 def _stale(node: Node, row: str) -> StaleError:
-    own = [n for n in node.lineage() if n.step.own_code and n.step.own_code.is_spot_checked]
-    inside = [step.name for step in own[1:] if step in node.task_nodes()]
+    own = [n for n in node.lineage if n.step.own_code and n.step.own_code.is_spot_checked]
+    inside = [step.name for step in own[1:] if step in node.task_nodes]
     others = f", or {some(map(repr, inside))} above it," if inside else ""
     return StaleError(
         f"The step '{own[0].name}'{others} now gives other values for the row {row} than "

@@ -10,6 +10,7 @@ from prefect.server.api.server import SubprocessASGIServer
 from prefect.task_runners import ProcessPoolTaskRunner
 
 import tensorprep as tp
+from tests import every_step
 from tests.cluster.services import HOST, dask_cluster
 from tests.helpers import (
     artifacts,
@@ -17,6 +18,7 @@ from tests.helpers import (
     cli_json,
     computed,
     eventually,
+    gc,
     refused,
     small,
     write_photos,
@@ -44,6 +46,21 @@ def test_flowers_from_s3_to_s3(run, server, s3, bucket, cluster, real_data):
     assert (len(tasks), tasks["embed 4/4: 250 rows"]) == (14, "Completed")
     graph = server.get(f"/flow_runs/{distant.summary['flow_run_id']}/graph-v2")
     assert sum(not node["parents"] for _, node in graph["nodes"]) == 1
+
+
+def test_every_kind_of_step_from_s3_to_s3(run, s3, bucket, cluster):
+    for n in [*range(8), *range(100, 120)]:
+        every_step.write_row(Path(f"set/{'ab'[n % 2]}/{n}.png"), n, n)
+    s3.files.put("set", f"{bucket}/set", recursive=True, batch_size=8)
+    pipeline, options = every_step.pipeline(f"{bucket}/set"), {"store": f"{bucket}/store"}
+    distant = run(pipeline, runner=cluster.address, foreseen=False, **options)
+    local = run(every_step.pipeline("set"), foreseen=False)
+    assert_same(distant, local, tables=every_step.TABLES)
+    torch.testing.assert_close(
+        *(list(d.loader(column="tokenise", pack=16)) for d in (distant, local))
+    )
+    gc("--store", options["store"])
+    assert set(computed(run(pipeline, **options))) == {0}
 
 
 def test_workers_get_the_code_and_gpu_tasks_go_to_gpus(run, cluster, photos):

@@ -20,6 +20,7 @@ from hypothesis.stateful import (
 )
 
 import tensorprep as tp
+from tests import every_step
 from tests.helpers import artifacts, assert_same, command, flip, gc, verify, write_photo
 
 contents, picks, labels = st.integers(0, 9), st.integers(0, 99), st.sampled_from("ab")
@@ -116,11 +117,13 @@ class Dataset:
 class History(RuleBasedStateMachine):
     """`held` models the store that two datasets share, in the terms of the test."""
 
+    dataset = Dataset
+
     @initialize(kinds=st.tuples(kinds, kinds), alike=st.booleans(), choice=choices, freeze=picks)
     def start(self, kinds, alike, choice, freeze):
         os.chdir(tempfile.mkdtemp(dir=self.folder))
         self.datasets = {
-            name: Dataset(name, kinds[0] if alike else kind, choice, freeze % 3 == 2)
+            name: self.dataset(name, kinds[0] if alike else kind, choice, freeze % 3 == 2)
             for name, kind in zip("pq", kinds, strict=True)
         }
         self.numbers, self.held, self.lost = iter(range(4, 1000)), set(), Counter()
@@ -202,11 +205,66 @@ class History(RuleBasedStateMachine):
             self.run(name)
 
 
+class Dag(Dataset):
+    """An edit of a row changes its photo, its caption, or both."""
+
+    def __init__(self, name, kind, choice, freeze):
+        super().__init__(name, "photos", choice, False)
+
+    def write(self):
+        shutil.rmtree(self.name, ignore_errors=True)
+        for number, (content, label) in self.rows.items():
+            parts = (content, content) if content >= 100 else (content % 3, content // 2)
+            every_step.write_row(self.path(number, label), *parts)
+
+    def pipeline(self):
+        return every_step.pipeline(self.name, **self.choice)
+
+
+class DagHistory(History):
+    """Here the store's own files tell what it holds."""
+
+    dataset = Dag
+
+    def stored(self):
+        """By file, less those of expansions, which give a parent's known children again."""
+        found = {
+            p: torch.load(p, weights_only=True) for p in artifacts("*") if p not in self.damaged
+        }
+        return {
+            path: {(own["metadata"]["step"]["key"], bytes(key)) for key in own["keys"].tolist()}
+            for path, own in found.items()
+            if own["metadata"]["step"]["name"] not in every_step.TABLES
+        }
+
+    @rule(name=names)
+    def run(self, name):
+        (dataset := self.datasets[name]).write()
+        before = self.stored()
+        data = tp.run(dataset.pipeline(), quiet=True)
+        self.held = set().union(*before.values()) | {name}
+        for path, rows in self.stored().items():
+            assert path in before or not rows & self.held, (
+                f"{path} has rows that were computed twice"
+            )
+        dataset.latest = {name}
+
+        shutil.rmtree("scratch", ignore_errors=True)
+        afresh = tp.run(dataset.pipeline(), store="scratch", quiet=True)
+        assert_same(data, afresh, tables=every_step.TABLES)
+        for part in ("rejected", "dropped"):
+            assert data.summary[part] == afresh.summary[part]
+        assert not any(
+            step["computed"] != 0 for step in tp.plan(dataset.pipeline())["steps"].values()
+        )
+
+
 @pytest.mark.slow
-def test_any_history(server, tmp_path):
+@pytest.mark.parametrize(("machine", "share"), [(History, 1), (DagHistory, 3)])
+def test_any_history(server, tmp_path, machine, share):
     History.folder = tmp_path
     quick = settings(
-        max_examples=int(os.environ.get("TENSORPREP_TEST_HISTORIES", "10")),
+        max_examples=int(os.environ.get("TENSORPREP_TEST_HISTORIES", "9")) // share,
         stateful_step_count=30,
         derandomize=True,
         database=None,
@@ -214,4 +272,4 @@ def test_any_history(server, tmp_path):
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(History, settings=quick)
+    run_state_machine_as_test(machine, settings=quick)

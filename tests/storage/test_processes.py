@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tests import jobs
-from tests.helpers import artifacts, assert_same, computed, gc, verify, write_photos
+from tests import every_step, jobs
+from tests.helpers import artifacts, assert_same, computed, counts, gc, verify, write_photos
 from tests.jobs import processes
 
 pytestmark = pytest.mark.slow
@@ -62,6 +62,31 @@ def test_a_killed_run_keeps_the_last_version_and_its_finished_partitions(run, tm
         assert_same(resumed, after)
         assert verify()["ok"]
     print("rows left after each kill:", left)
+
+
+def test_a_killed_run_of_every_kind_of_step_resumes_to_the_same_version(run, tmp_path):
+    def write(numbers):
+        for n in numbers:
+            every_step.write_row(tmp_path / f"set/{'ab'[n % 2]}/{n}.png", n, n)
+
+    draws, left = random.Random(0), []
+    write(range(100, 110))
+    before = run(every_step.pipeline("set"), store="start", foreseen=False)
+    write([*range(10), *range(110, 400)])
+    duration = seconds_for(jobs.run_every_step, "whole")
+    after = tp.open("set", store="whole")
+    for _ in range(KILLS // 2):
+        shutil.rmtree(".tensorprep", ignore_errors=True)
+        shutil.copytree("start", ".tensorprep")
+        with started(jobs.run_every_step, None):
+            time.sleep(draws.uniform(0.2, 1) * duration)
+        found = tp.open("set")
+        assert_same(found, before if len(found) == len(before) else after, tables=every_step.TABLES)
+        resumed = run(every_step.pipeline("set"), foreseen=False)
+        left.append(len(counts(resumed)))
+        assert_same(resumed, after, tables=every_step.TABLES)
+        assert verify()["ok"]
+    print("steps left after each kill:", left)
 
 
 def test_a_killed_gc_leaves_every_listed_version_whole(run, tmp_path):

@@ -21,7 +21,7 @@ from tensorprep.storage.store import Store
 
 _ROWS_SHOWN = 10
 _ROW_CHANGES = ("added", "removed", "edited", "renamed", "relabelled", "resplit")
-_HASHES = ("weights", "code", "files", "schema")
+_HASHES = ("weights", "code", "files", "schema", "tokenizer")
 
 Version = Annotated[str | None, typer.Argument(help="A version's id or tag.")]
 
@@ -34,7 +34,7 @@ def ls(store: o.Store = None, as_json: o.Json = False) -> None:
 
 
 def show(dataset: o.Dataset, store: o.Store = None, as_json: o.Json = False) -> None:
-    """Show a version's steps, fitted values, sizes and rejected rows, and the history."""
+    """Show a version's steps, fitted values, sizes, rejected and filtered rows, and the history."""
     name, _, version = dataset.partition("@")
     emit(history.describe(Store(store), name, version), as_json, _print_version)
 
@@ -122,7 +122,13 @@ def _print_version(console: Console, found: dict[str, Any]) -> None:
     if found["classes"]:
         say(console, f"Classes: {some((f'{c} {n:,}' for c, n in found['classes'].items()), 20)}")
     steps = [
-        (name, step["input"] or "source", _stored_as(step), decimal(step["bytes"]), _settings(step))
+        (
+            name,
+            ", ".join(step["inputs"]) or "source",
+            _stored_as(name, step, found),
+            decimal(step["bytes"]),
+            _settings(step),
+        )
         for name, step in found["steps"].items()
     ]
     console.print()
@@ -144,8 +150,11 @@ def _print_version(console: Console, found: dict[str, Any]) -> None:
     print_table(console, ["version", "made", ">rows", "tags", "computed because"], versions)
 
 
-def _stored_as(step: dict[str, Any]) -> str:
-    form = step["form"] or ("made on reading" if step["kept"] else "not kept")
+def _stored_as(name: str, step: dict[str, Any], found: dict[str, Any]) -> str:
+    if dropped := found["dropped"].get(name):
+        return f"drops {dropped['count']:,}"
+    form: str = step["form"] or ("made on reading" if step["kept"] else "not kept")
+    form += f" in {step['table']}" if step["table"] not in (None, name) else ""
     return form + (f", {counted(step['epochs'], 'epoch')}" if step["epochs"] else "")
 
 
@@ -172,9 +181,13 @@ def _print_diff(console: Console, found: dict[str, Any]) -> None:
             )
         if len(rows) > _ROWS_SHOWN:
             say(console, "  ... --json lists them all.")
+    for field, ids in found["fields"].items():
+        say(console, f"Field {field}: edited in {counted(len(ids), 'row')}")
+    for table, change in found["tables"].items():
+        say(console, f"Table {table}: {change['added']:,} added, {change['removed']:,} removed")
     for step, change in found["steps"].items():
         say(console, f"Step {step}: {change}")
-    if not any(found[change] for change in (*_ROW_CHANGES, "steps")):
+    if not any(found[change] for change in (*_ROW_CHANGES, "tables", "steps")):
         same = found["old"] == found["new"]
         say(console, "No difference." if same else "Only the order of rows or classes differs.")
 

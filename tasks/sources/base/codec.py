@@ -14,7 +14,7 @@ from tensorprep.tasks.sources.base.scan import Samples
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from tensorprep.storage.tensors import Values
+    from tensorprep.storage.batch import Values
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Codec(ABC):
     dialect: dict[str, Any]  # how a table is written
     profiles: bool
     words: dict[float, str] = field(default_factory=dict)
+    typical_bytes: int = 0
 
     @property
     def settings(self) -> dict[str, Any] | None:

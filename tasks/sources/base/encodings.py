@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from pathlib import Path
 from typing import IO
 
@@ -50,6 +51,11 @@ def read_text(path: str | Path, encoding: str | None) -> tuple[str, str | None]:
             "the file as UTF-8, or set `encoding:`."
         )
     return text, None if given or chosen in _UNICODE else chosen
+
+
+def clean_text(text: str) -> str:
+    """So that padding and the spelling of accents make no other row."""
+    return unicodedata.normalize("NFC", text.strip()).encode(errors="replace").decode()
 
 
 def guess_warning(name: str, encoding: str) -> str:

@@ -16,7 +16,7 @@ from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import File
 
 # Raise it whenever the same files and settings would give another scan.
-_SCAN_VERSION = 4
+_SCAN_VERSION = 5
 
 
 def remembered_scan(
@@ -46,7 +46,10 @@ def remembered_scan(
 
 
 def _content(source: SourceSpec, files: Sequence[File], index: Index) -> list[tuple[str, bytes]]:
-    with explained(f"read {source.path}"), FileMemo(index, "data", source.path, hash_file) as memo:
+    with (
+        explained(f"read {source.path}"),
+        FileMemo(index, "data", source.memo_name, hash_file) as memo,
+    ):
         return [(file.id, memo(file.path)) for file in files]
 
 

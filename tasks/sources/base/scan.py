@@ -1,6 +1,6 @@
 """What a look at a source gives, whatever its kind."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.errors import UsageError, some
-from tensorprep.storage.format.table import SPLITS
+from tensorprep.storage.format.table import ROOT, SPLITS
 from tensorprep.storage.keys import Array, Keys, Positions, as_keys, content_key, row_keys
 from tensorprep.tasks.sources.base.remarks import Remarks
+from tensorprep.tasks.sources.base.walk import File
 
 Samples: TypeAlias = list[bytes] | list[str] | Array
 Read: TypeAlias = Callable[[Positions], Samples]
@@ -32,9 +33,16 @@ class Scan(Remarks):
     profiles: bool = False  # whether `keys` allow for ICC profiles, which are then applied
     schema: dict[str, Any] = field(default_factory=dict)  # part of the load step's key
     words: dict[float, str] = field(default_factory=dict)  # a table's categories, by their code
+    typical_bytes: int = 0  # of a sample, if their sizes differ
     ids_are_positions: bool = False
     named_files: set[str] = field(default_factory=set)  # that a table points at, and depends on
     is_self_contained: bool = True  # false if it has looked for any such files
+    fields: dict[str, "Scan"] = field(default_factory=dict)  # if it has `fields:`; row by row
+
+    @property
+    def by_basis(self) -> dict[str, "Scan"]:
+        """A single field goes without its name, which so changes no key and no version."""
+        return self.fields if len(self.fields) > 1 else {ROOT: self}
 
     def take(self, kept: Positions) -> "Scan":
         names = "keys", "labels", "splits", "groups", "contents"
@@ -45,8 +53,19 @@ class Scan(Remarks):
             ids=[self.ids[row] for row in kept.tolist()],
             # Files stay known by their names, so that a worker can read them itself.
             read=read.of(kept) if hasattr(read, "of") else lambda rows: read(kept[rows]),
+            fields={name: own.take(kept) for name, own in self.fields.items()},
             **{name: array[kept] for name, array in arrays.items() if array is not None},
         )
+
+
+def with_fields(fields: dict[str, Scan]) -> Scan:
+    """From a scan of the same rows for each field. The first gives them their ids and splits."""
+    nothing: dict[str, Any] = vars(Remarks())
+    scan = replace(next(iter(fields.values())), **nothing, fields=fields, is_self_contained=False)
+    for own in fields.values():
+        scan.absorb(own)
+    scan.named_files = set().union(*(own.named_files for own in fields.values()))
+    return scan
 
 
 def detached(read: Read, rows: Positions) -> Read:
@@ -62,6 +81,10 @@ def sample_keys(samples: Samples) -> Keys:
     if isinstance(samples, np.ndarray):
         return row_keys(samples, [samples.dtype.name, samples.shape[1:]])
     return as_keys(content_key(s.encode() if isinstance(s, str) else s) for s in samples)
+
+
+def mean_size(files: Collection[File]) -> int:
+    return sum(file.status.st_size for file in files) // max(len(files), 1)
 
 
 def position_ids(

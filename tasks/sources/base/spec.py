@@ -4,14 +4,14 @@ import math
 import os
 from collections.abc import Set
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import Field, PositiveInt, StrictBool, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.remote import checked_url, is_url
-from tensorprep.tasks.settings import Settings
+from tensorprep.tasks.settings import Settings, require_name
 from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
 from tensorprep.tasks.sources.base.wildcards import path_pattern
 
@@ -21,7 +21,26 @@ NO_LABELS = "none"
 DIALECT = {"encoding", "delimiter", "decimal", "day_first", "quoted", "header", "sheet", "missing"}
 COLUMN_ROLES = ("text", "image", "id", "split", "group")
 PIXELS = {"max_pixels", "bands", "bits", "profiles"}
-_ALWAYS = {"path", "url", "type", "classes", "ignore"}
+_ALWAYS = {"path", "url", "type", "classes", "ignore", "fields"}
+
+
+MAX_FIELDS = 32
+FieldKind: TypeAlias = Literal["image", "text", "array", "features", "bytes"]
+
+
+class FieldSpec(Settings):
+    files: str | None = Field(None, description="Wildcards, by which files pair up.")
+    column: str | list[str] | None = Field(None, description="By default the field's name.")
+    kind: FieldKind | None = Field(None, alias="as", description="By default inferred.")
+
+    def columns(self, name: str) -> list[str]:
+        return [self.column] if isinstance(self.column, str) else self.column or [name]
+
+    @classmethod
+    def from_shorthand(cls, given: Any) -> Any:
+        if isinstance(given, str | list):
+            return {"files" if "*" in given else "column": given}
+        return {} if given is None else given
 
 
 class SourceSpec(Settings):
@@ -31,6 +50,7 @@ class SourceSpec(Settings):
     type: str | None = Field(None, description="images, arrays, cifar, table, text or your own.")
     options: dict[str, Any] = Field({}, description="Arguments for a reader of your own.")
     ignore: list[str] = Field([], description="Files and folders to pass over, with wildcards.")
+    fields: dict[str, FieldSpec] = Field({}, max_length=MAX_FIELDS, description="A row's parts.")
     pattern: str | None = Field(None, description="Where a path has {label}, {split} or {group}.")
     whole_files: bool | None = Field(None, description="Whether a text or array file is one row.")
 
@@ -80,6 +100,24 @@ class SourceSpec(Settings):
         is_folder, name = self.data is None and not self.url and self.path.is_dir(), self.path.name
         return is_folder and bool(split_in_name(name)) and len(other_words(name)) < 2
 
+    @property
+    def has_paired_files(self) -> bool:
+        return any(spec.files for spec in self.fields.values())
+
+    @property
+    def memo_name(self) -> Path:
+        """Under which the index remembers its files."""
+        return self.path / ",".join(self.fields)
+
+    def titles(self, basis: str) -> tuple[str, ...]:
+        """The keys under which a new sample may have that field."""
+        name = basis or next(iter(self.fields), "")
+        return (name, *self.fields[name].columns(name)[:1]) if name in self.fields else ()
+
+    def for_field(self, name: str) -> Self:
+        """So that each field's files are remembered apart."""
+        return self.model_copy(update={"fields": {name: FieldSpec()}}) if self.fields else self
+
     def named_after(self, folder: Path) -> Path:
         """The path whose stem is the dataset's usual name."""
         if self.url:
@@ -122,6 +160,7 @@ class SourceSpec(Settings):
         # A dict of arrays or of datasets is data; settings name a path, or have a word in them.
         is_settings = isinstance(given, dict) and (
             set(given) <= {"data", "classes", "options"}
+            or (isinstance(given.get("fields"), dict | list) and "data" in given)
             or any(isinstance(value, str | os.PathLike) for value in given.values())
         )
         if not is_settings:
@@ -135,6 +174,26 @@ class SourceSpec(Settings):
     def _has_content(self) -> Self:
         if self.data is None and not {"path", "inputs"} & self.model_fields_set:
             raise ValueError("needs a `path`")
+        return self
+
+    @field_validator("fields", mode="before")
+    @classmethod
+    def _names_alone(cls, fields: Any) -> Any:
+        is_list = isinstance(fields, list) and all(isinstance(name, str) for name in fields)
+        return dict.fromkeys(fields) if is_list else fields
+
+    @model_validator(mode="after")
+    def _fields_of_one_sort(self) -> Self:
+        for name, spec in self.fields.items():
+            require_name(name, "field")
+            if self.has_paired_files and (spec.column or "*" not in (spec.files or "")):
+                raise ValueError(f"the field '{name}' needs `files` with a *, such as \"**/*.txt\"")
+            if name == "mask" and not spec.kind:  # an image's colours would be wrong for it
+                raise ValueError("masks are not read as such. Give the field `as: bytes`.")
+        if self.has_paired_files and self.data is not None:
+            raise ValueError("fields in memory are the keys of dicts, and take no wildcards")
+        if self.fields and (self.text or self.image or self.inputs):
+            raise ValueError("has `fields`, which take the place of `text`, `image` and `inputs`")
         return self
 
     @field_validator("encoding")

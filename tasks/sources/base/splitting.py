@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.format.table import NO_LABEL, TRAIN, VAL, Table
-from tensorprep.storage.keys import Array, Keys, prefixes, scramble
+from tensorprep.storage.keys import Array, Keys, combined, prefixes, scramble
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
 
@@ -20,7 +20,10 @@ def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Table:
         is_drawn = _draws(keys, "val from train", split.seed) < split.val_from_train
         splits = np.where(is_drawn & (splits == TRAIN), np.uint8(VAL), splits)
     classes = scan.classes if classes is None else classes
-    return Table(scan.ids, scan.keys, labels, splits, classes, scan.contents)
+    bases = {name: own.keys for name, own in scan.by_basis.items()}
+    unrevised = {n: own.contents for n, own in scan.by_basis.items() if own.contents is not None}
+    keys = combined([*bases.values()], [*bases]) if len(bases) > 1 else scan.keys
+    return Table(scan.ids, keys, labels, splits, classes, bases, unrevised=unrevised)
 
 
 def hashed_splits(keys: Keys, split: SplitSpec) -> NDArray[np.uint8]:

@@ -1,4 +1,4 @@
-"""The wildcards of `ignore:` and `pattern:`, as regular expressions."""
+"""The wildcards of `ignore:`, `pattern:` and `fields:`, as regular expressions."""
 
 import re
 import unicodedata
@@ -34,6 +34,21 @@ def ignore_pattern(globs: Iterable[str]) -> re.Pattern[str]:
         for glob in globs
     ]
     return re.compile(f"(?:{'|'.join(choices)})(?:/.*)?", re.I | re.S)
+
+
+def field_pattern(glob: str) -> re.Pattern[str]:
+    """With a group for each wildcard, but for `{jpg,png}` and the * of a suffix."""
+    meanings = {token: f"({meaning})" for token, meaning in _WILDCARDS.items()}
+    for choices in re.findall(r"\{[^{}]*\}", glob):
+        words = (re.escape(word.strip()) for word in choices[1:-1].split(","))
+        meanings[choices] = f"(?:{'|'.join(words)})"
+    suffix = r"\.[^./]+" * glob.endswith(".*")
+    return re.compile(_translated(glob.removesuffix(".*"), meanings) + suffix, re.I | re.S)
+
+
+def literal_length(glob: str) -> int:
+    """How much of a path it spells out."""
+    return len(_TOKEN.sub(lambda token: token[0].strip("*?{}/").split(",")[0], glob))
 
 
 def _translated(glob: str, meanings: dict[str, str]) -> str:

@@ -79,6 +79,16 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     return scan
 
 
+def read_images(files: list[File], source: SourceSpec, index: Index) -> Scan:
+    """A row for each, whatever their paths say."""
+    found = sort_files(files, source, index)
+    ids, paths = [file.id for file in found.images], [file.path for file in found.images]
+    rejected = found.rejected + [(file.id, _NOT_AN_IMAGE) for file in found.others]
+    scan = Scan("images", ids, as_keys(found.keys), FileBytes(paths), rejected=rejected)
+    apply_traits(scan, found.traits, source, index)
+    return scan
+
+
 def sort_files(files: Sequence[File], source: SourceSpec, index: Index) -> Sorted:
     found, wanted = Sorted(), list[File]()
     for file in files:
@@ -106,7 +116,7 @@ def _examined(
         examined = examine_images(source.url, files, index)
         yield from ((file, examined[file.path]) for file in files if file.path in examined)
         return
-    with FileMemo(index, "image headers", source.path, _examine) as examine:
+    with FileMemo(index, "image headers", source.memo_name, _examine) as examine:
         for file in files:
             try:
                 yield file, examine(file.path, file.status)

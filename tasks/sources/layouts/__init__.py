@@ -5,7 +5,8 @@ that it knows, and says so.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +55,15 @@ class Layout:
     splits: NDArray[np.uint8] | None
     groups: list[str] | None
     remarks: Remarks
+
+    def take(self, kept: list[int]) -> Self:
+        return replace(
+            self,
+            used=[self.used[at] for at in kept],
+            labels=self.labels[kept],
+            splits=None if self.splits is None else self.splits[kept],
+            groups=self.groups and [self.groups[at] for at in kept],
+        )
 
     def describe(self, scan: Scan, rows: Sequence[int] | int = 1) -> Scan:
         """`scan` has that many `rows` from each file that is used."""

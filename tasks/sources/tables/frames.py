@@ -8,14 +8,18 @@ from tensorprep.tasks.sources.arrays.pairing import is_pair
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
+from tensorprep.tasks.sources.spool import SpooledField
 from tensorprep.tasks.sources.table_formats.raw_table import RawTable
 from tensorprep.tasks.sources.table_formats.values import table_of_values
 from tensorprep.tasks.sources.tables.scanning import scan_tables
 
 
-def scan_frames(frames: dict[str, Any], source: SourceSpec) -> Scan:
+def scan_frames(
+    frames: dict[str, Any], source: SourceSpec, held: dict[str, SpooledField] | None = None
+) -> Scan:
     names = sorted(frames, key=lambda name: split_in_name(name) or 0)
-    return scan_tables([_table(name, frames[name]) for name in names], [], source, Index(None))
+    tables = [_table(name, frames[name]) for name in names]
+    return scan_tables(tables, [], source, Index(None), held=held)
 
 
 def _table(name: str, data: Any) -> RawTable:

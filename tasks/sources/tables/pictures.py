@@ -38,7 +38,7 @@ class NamedImages:
     ) -> None:
         self._rows, self._source, self._is_in_memory = rows, source, not files
         folders = [Path(file.path).parent for file in files] or [source.path] * len(rows.tables)
-        self._folders = [source.root or folder for folder in folders]
+        self.folders = [source.root or folder for folder in folders]
         self._listed = [] if source.root else [file.path for file in pictures]
         self._locator = cache(lambda folder: Locator(folder, partial(self._pictures, folder)))
 
@@ -49,14 +49,14 @@ class NamedImages:
         if cells.type.num_fields:  # lists or objects
             return False
         written = _paths(cells.drop_null()[:_CELLS_TRIED])
-        found = self._locator(self._folders[0]).locate(written, [None] * len(written))[0]
+        found = self._locator(self.folders[0]).locate(written, [None] * len(written))[0]
         return 2 * len({paths[0] for paths in found if paths}) > len(written)
 
     def scan(self, name: str, splits: Array | None, index: Index) -> Scan:
         """`splits` are the table's own, if it has any."""
         rows, written = self._rows, _paths(self._rows.cells(name))
         located = self._located(written, splits)
-        found = sort_files(list(located.values()), self._source, index)
+        found = sort_files(list(located.values()), self._source.for_field(name), index)
         ids = (file.id for file in found.images)
         examined = dict(zip(ids, zip(found.keys, found.traits, strict=True), strict=True))
         reasons = dict(found.rejected)
@@ -71,7 +71,7 @@ class NamedImages:
         )
         scan.named_files, scan.is_self_contained = set(map(os.path.normpath, paths)), False
         apply_traits(scan, [traits for _, traits in known], self._source, index)
-        places = [os.path.relpath(path, self._folders[0]) if path else "" for path in paths]
+        places = [os.path.relpath(path, self.folders[0]) if path else "" for path in paths]
         if splits is None:
             scan.splits, scan.splits_from = folder_splits(places, self._source)
         if (
@@ -92,7 +92,7 @@ class NamedImages:
 
     def _located(self, written: list[str], splits: Array | None) -> dict[int, File]:
         rows, located, start = self._rows, {}, 0
-        for table, folder in zip(rows.tables, self._folders, strict=True):
+        for table, folder in zip(rows.tables, self.folders, strict=True):
             own = written[start : start + len(table)]
             # A competition's labels.csv is about train/, and not about test/.
             split = split_in_name(table.name)
@@ -122,7 +122,7 @@ class NamedImages:
         found = {(name, path) for name, path in zip(ids, paths, strict=True) if path}
         if len(found) == len(dict(found)):
             return ids
-        start = os.path.commonpath(self._folders)
+        start = os.path.commonpath(self.folders)
         pairs = zip(ids, paths, strict=True)
         return [text_of(os.path.relpath(path, start)) if path else name for name, path in pairs]
 

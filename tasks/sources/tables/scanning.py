@@ -13,7 +13,7 @@ from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.tasks.sources.base.remarks import UNRELATED
-from tensorprep.tasks.sources.base.scan import Scan, position_ids, sample_keys
+from tensorprep.tasks.sources.base.scan import Scan, position_ids, sample_keys, with_fields
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.base.walk import File
@@ -22,7 +22,9 @@ from tensorprep.tasks.sources.columns.labels import read_labels
 from tensorprep.tasks.sources.columns.lists import spread_vectors
 from tensorprep.tasks.sources.columns.numbers import NumberReader
 from tensorprep.tasks.sources.columns.splits import own_splits, split_column, unused_splits
+from tensorprep.tasks.sources.documents import EMPTY_TEXT
 from tensorprep.tasks.sources.pictures.consequences import apply_traits
+from tensorprep.tasks.sources.spool import SpooledField
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.raw_table import (
     RawTable,
@@ -32,8 +34,9 @@ from tensorprep.tasks.sources.table_formats.raw_table import (
     is_null,
 )
 from tensorprep.tasks.sources.tables.embedded import EmbeddedImages
+from tensorprep.tasks.sources.tables.fields import column_field, spooled, whole_columns
 from tensorprep.tasks.sources.tables.pictures import NamedImages, names_images
-from tensorprep.tasks.sources.texts import EMPTY_TEXT, scan_texts
+from tensorprep.tasks.sources.texts import scan_texts
 
 _ROWS_KEYED_AT_ONCE = 2**16
 _IMAGE_NAME = re.compile("image|img|photo|picture|file|path")
@@ -45,12 +48,17 @@ def scan_tables(
     source: SourceSpec,
     index: Index,
     pictures: Sequence[File] = (),
+    held: dict[str, SpooledField] | None = None,
 ) -> Scan:
-    """`files` are those of `tables`, if they have any; `pictures` lie in their folder."""
+    """`files` are those of `tables`, if they have any; `pictures` lie in their folder.
+
+    `held` has the fields that came beside the tables.
+    """
     unrelated = _unrelated(tables, source)
     tables = [table for table in tables if table.name not in unrelated]
     if not (source.text or source.image):
         whole = {"label", *map(column_name, [*source.named_columns(), *source.columns])}
+        whole |= whole_columns(source)
         for table in tables:
             spread_vectors(table, whole)
     rows = Combined(tables)
@@ -58,7 +66,8 @@ def scan_tables(
         problem = "".join(f" {place}: {reason}." for place, reason in tables[0].rejected[:1])
         raise UsageError(f"{tables[0].name} has a header but no rows.{problem} Check the file.")
     files = [file for file in files if file.id in {table.name for table in rows.tables}]
-    scan = _Scanner(rows, files, source, index, NamedImages(rows, files, pictures, source)).scan()
+    named = NamedImages(rows, files, pictures, source)
+    scan = _Scanner(rows, files, source, index, named, held or {}).scan()
     scan.rejected += [rejection for table in tables for rejection in table.rejected]
     scan.pass_over(UNRELATED, unrelated)
     return scan
@@ -82,14 +91,22 @@ class _Scanner:
         source: SourceSpec,
         index: Index,
         named: NamedImages,
+        held: dict[str, SpooledField],
     ) -> None:
         self._rows, self._files, self._source, self._index = rows, files, source, index
-        self._named = named
+        self._named, self._held = named, held
+        self._fields = {
+            name: column_field(name, spec, rows, named)
+            for name, spec in source.fields.items()
+            if name not in held
+        }
+        self._in_fields = {column for own in self._fields.values() for column in own.columns}
         self._numbers = NumberReader(rows, source)
         self._kinds = {
             rows.find("columns", title): str(kind) for title, kind in source.columns.items()
         }
         self._taken = {column_name(title) for title in source.named_columns()} | set(self._kinds)
+        self._taken |= self._in_fields
         self._labels = self._label_columns()
         self._image = self._image_column()
         self._roles = {role: self._role_column(role) for role in ("id", "split", "group")}
@@ -149,6 +166,8 @@ class _Scanner:
 
     def _image_column(self) -> str | None:
         rows, given = self._rows, self._source.image
+        if self._source.fields:
+            return next((f.columns[0] for f in self._fields.values() if f.kind == "image"), None)
         embedded = [column_name(title) for title in rows.tables[0].embedded]
         if given:
             return (
@@ -173,14 +192,50 @@ class _Scanner:
         rows, source = self._rows, self._source
         named = [(table.name, split_in_name(table.name)) for table in rows.tables]
         ids = position_ids(named, rows.lengths, short=False)
-        image = self._image
+        if source.fields:
+            return self._with_fields(ids, splits)
         if source.text:
-            cells = as_text(rows.cells(name := rows.find("text", source.text)))
-            rows.reject(is_null(cells), EMPTY_TEXT)
-            rows.notes.append(f"Text: {name}.")
-            return replace(scan_texts(ids, cells.fill_null("").to_pylist()), ids_are_positions=True)
-        if image is None:
+            return self._texts(rows.find("text", source.text), ids, EMPTY_TEXT)
+        if self._image is None:
             return replace(self._features(ids), is_self_contained=not source.root)
+        return self._images(self._image, ids, splits)
+
+    def _with_fields(self, ids: list[str], splits: Array | None) -> Scan:
+        scan = with_fields({name: self._field(name, ids, splits) for name in self._source.fields})
+        if len(set(scan.ids)) < len(ids):  # one image may have several captions
+            scan.ids, scan.ids_are_positions = ids, True
+        used = {*self._in_fields, *self._labels, *self._roles.values()}
+        takes_the_rest = self._held or not all(own.columns for own in self._fields.values())
+        if not takes_the_rest and (unused := [n for n in self._rows.names if n not in used]):
+            self._rows.notes.append(f"Columns that no field uses: {some(unused, 10)}.")
+        return scan
+
+    def _field(self, name: str, ids: list[str], splits: Array | None) -> Scan:
+        rows, source = self._rows, self._source
+        kind, columns = self._fields.get(name, (source.fields[name].kind, []))
+        if kind == "features":
+            return self._features(ids, columns)
+        if columns and kind == "text":
+            return self._texts(columns[0], ids, f"it has no {name}")
+        if columns and kind == "image":
+            return self._images(columns[0], ids, splits)
+        if columns and kind:
+            folders = (self._named.folders[file] for file in rows.files)
+            self._held[name] = spooled(name, kind, rows.cells(columns[0]), folders)
+        if not self._held[name].rows:
+            raise UsageError(f"No row has a value for the field '{name}'. Check it, and `root:`.")
+        scan, is_lacking = self._held[name].scan(len(rows), source, kind)
+        rows.reject(is_lacking, f"it has no {name}")
+        return replace(scan, ids=ids)
+
+    def _texts(self, name: str, ids: list[str], if_empty: str) -> Scan:
+        cells = as_text(self._rows.cells(name))
+        self._rows.reject(is_null(cells), if_empty)
+        self._rows.notes.append(f"Text: {name}.")
+        return replace(scan_texts(ids, cells.fill_null("").to_pylist()), ids_are_positions=True)
+
+    def _images(self, image: str, ids: list[str], splits: Array | None) -> Scan:
+        rows, source = self._rows, self._source
         rows.notes.append(f"Images: {image}.")
         if image in rows.names:
             return self._named.scan(image, splits, self._index)
@@ -192,12 +247,13 @@ class _Scanner:
         apply_traits(scan, traits, source, self._index)
         return scan
 
-    def _features(self, ids: list[str]) -> Scan:
+    def _features(self, ids: list[str], names: Sequence[str] = ()) -> Scan:
+        """Of these columns, or else of all that have no other use."""
         rows = self._rows
-        others = {*self._labels, *self._roles.values()}
+        others = {*self._labels, *self._roles.values(), *self._in_fields}
         others |= {name for name, kind in self._kinds.items() if kind == "ignore"}
-        names = [name for name in rows.names if name not in others]
-        found = read_features(rows, names, self._kinds, self._numbers)
+        names = names or [name for name in rows.names if name not in others]
+        found = read_features(rows, [*names], self._kinds, self._numbers)
         starts = range(0, len(rows), _ROWS_KEYED_AT_ONCE)
         keys = [sample_keys(found.matrix[start : start + _ROWS_KEYED_AT_ONCE]) for start in starts]
         schema = {"columns": [[name, kind] for name, kind in found.kinds.items()]}

@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field
 
-from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.core.operation import Operation, on_tensors
 from tensorprep.tasks.core.spec import listed
 from tensorprep.tasks.core.step import Needs, Scope, detail, transient
-from tensorprep.tasks.core.wishes import Wishes
 from tensorprep.tasks.form import Form
 from tensorprep.tasks.steps.augment.transforms import build_transforms, in_full
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json
@@ -55,13 +53,6 @@ class Augment(CodeStep):
         if plain:
             return replace(step, **plain[0])
         return step.holding(spec.own_code(name, given, {}, scope), scope.index)
-
-    def settle(self, wishes: Wishes) -> Self:
-        if (epochs := max(step.needs.epochs for step in self.above)) not in (0, self.epochs):
-            raise UsageError(
-                f"The step '{self.name}' reads {epochs} epochs. Give it `epochs: {epochs}`."
-            )
-        return self
 
     @property
     def form(self) -> Form:

@@ -38,7 +38,9 @@ class Augmenter:
                     if not at:
                         plain = _apply(self._eval, row.clone(), seed)
                     is_training = info.epochs[at] != NO_EPOCH
-                    rows.append(_apply(self._train if is_training else self._eval, row, seed))
+                    rows.append(
+                        _apply(self._train if is_training else self._eval, row.clone(), seed)
+                    )
                 except Exception as error:
                     raise failure(self._step.name, f"the row {info.ids()[at]}", error) from error
                 self._require_one_form(row, plain, rows[-1])

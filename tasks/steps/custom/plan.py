@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import ConfigDict, PositiveInt
 
-from tensorprep.errors import UsageError, suggest
+from tensorprep.errors import UsageError, counted, suggest
 from tensorprep.storage.format.state import State
+from tensorprep.tasks.code.decorator import marks_of
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.step import Needs, Scope, detail
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json, resolved
@@ -30,7 +31,9 @@ class CustomSpec(CodeSpec):
 class Custom(CodeStep):
     kind = "custom"
     spec = CustomSpec
+    takes_several = True
 
+    calls: Literal["per_row", "expand"] | None = None  # else it takes a batch
     asks: list[str] = detail()
     batch_size: int | None = detail()
 
@@ -39,7 +42,8 @@ class Custom(CodeStep):
         function, arguments = resolved(spec.use, scope), dict(spec.model_extra or {})
         step = cls(
             name=name,
-            asks=_asked_for(name, function, arguments),
+            calls=marks_of(function).get("calls"),
+            asks=_asked_for(name, function, arguments, len(spec.input or [None])),
             arguments={key: plain for key, value in arguments.items() for plain in as_json(value)},
             batch_size=spec.batch_size,
             location=spec.location(spec.use, scope),
@@ -48,15 +52,21 @@ class Custom(CodeStep):
 
     @property
     def needs(self) -> Needs:
-        return Needs(accelerator="device" in self.asks, labels="labels" in self.asks)
+        return Needs(
+            rows="expand" if self.calls == "expand" else "map",
+            rejects=bool(self.own_code and self.own_code.rejects),
+            accelerator="device" in self.asks,
+            labels="labels" in self.asks,
+        )
 
     def open(self, device: torch.device, state: State | None) -> Operation:
         from tensorprep.tasks.steps.custom.run import Caller
 
-        return Operation(Caller(self, self.asks, device), self.batch_size, threadsafe=False)
+        size = self.batch_size or (1 if self.calls == "expand" else None)  # a row may give much
+        return Operation(Caller(self, self.asks, self.calls, device), size, threadsafe=False)
 
 
-def _asked_for(step: str, function: Any, arguments: dict[str, Any]) -> list[str]:
+def _asked_for(step: str, function: Any, arguments: dict[str, Any], inputs: int) -> list[str]:
     """Which of labels, seeds and device a function takes. Checks its other arguments too."""
     if not callable(function) or isinstance(function, type):
         raise UsageError(
@@ -66,13 +76,15 @@ def _asked_for(step: str, function: Any, arguments: dict[str, Any]) -> list[str]
         signature = inspect.signature(getattr(function, "forward", function))
     except (TypeError, ValueError):  # written in C
         return []
-    names = list(signature.parameters)[1:]
+    names = list(signature.parameters)[inputs:]
     given = {*arguments, *getattr(function, "keywords", ())}  # a partial has its own
     asked = [name for name in _FILLED_IN if name in names and name not in given]
     try:
-        signature.bind(None, **arguments, **dict.fromkeys(asked))
+        signature.bind(*[None] * inputs, **arguments, **dict.fromkeys(asked))
     except TypeError as error:
         unknown = next((name for name in arguments if name not in names), None)
-        remedy = suggest(unknown, names) if unknown else "Set that beside `use:`."
+        remedy = suggest(unknown, names) if unknown else "Set that beside `use:`, or in `input:`."
+        if "too many positional" in str(error):
+            remedy = f"It has {counted(inputs, 'input')}, and needs a parameter for each."
         raise UsageError(f"The step '{step}' cannot be called: {error}. {remedy}") from None
     return asked

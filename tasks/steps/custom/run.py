@@ -1,93 +1,137 @@
 """Call the user's function, and check what it returns."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from operator import itemgetter
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tensorprep.errors import TensorprepError, UsageError
+from tensorprep.errors import Reject, TensorprepError, UsageError
+from tensorprep.storage.batch import Batch, as_lists, moved, partwise
 from tensorprep.storage.keys import Positions
-from tensorprep.storage.tensors import STORABLE, Batch, Values, dtype_name, to_tensor
+from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.tensors import to_tensor
 from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.devices import upload
+from tensorprep.tasks.sources.base.encodings import clean_text
+from tensorprep.tasks.steps.custom import returned
 from tensorprep.tasks.steps.independence import require_independent
 from tensorprep.tasks.steps.own import CodeStep, failure
 
 
 class Caller:
-    def __init__(self, step: CodeStep, asks: list[str], device: torch.device) -> None:
+    def __init__(
+        self, step: CodeStep, asks: list[str], calls: str | None, device: torch.device
+    ) -> None:
         assert step.own_code
-        self._step, self._code, self._asks = step, step.own_code, asks
+        self._step, self._code, self._asks, self._calls = step, step.own_code, asks, calls
         self._device = device if "device" in self._asks else torch.device("cpu")
         self._is_checked = False
 
     def __call__(self, batch: Batch, info: RowInfo) -> Batch:
-        def apply(rows: Positions) -> Batch:
-            return self._apply(batch, info, rows)
-
-        def explained(rows: Positions) -> Batch:
-            try:
-                return apply(rows)
-            except TensorprepError:
-                raise
-            except Exception as error:
-                self._blame_a_row(error, apply, rows, info.ids())
-
+        rejected: dict[int, str] = {}
         with self._step.running():
-            result = explained(np.arange(len(batch)))
-            if not (self._is_checked or info.is_spot_check):
-                exact = self._device.type == "cpu"
-                require_independent(self._step.name, batch.values, result, explained, exact=exact)
-                self._is_checked = len(batch) > 1
+            result = self._call(batch, replace(info, reject=rejected.__setitem__))
+            kept = np.delete(np.arange(len(batch)), list(rejected))
+            if len(kept) and not (self._is_checked or info.is_spot_check):
+                self._check(batch.take(kept) if rejected else batch, info.take(kept), result)
+                self._is_checked = len(kept) > 1 or bool(self._calls)
+        for row, reason in rejected.items():
+            info.reject(row, reason)
         return result
 
-    def _apply(self, batch: Batch, info: RowInfo, rows: Positions) -> Batch:
-        """On a copy of the rows, which the function may change."""
+    def _check(self, batch: Batch, info: RowInfo, result: Batch) -> None:
+        def unsteady(row: int, reason: str) -> NoReturn:
+            raise UsageError(
+                f"The step '{self._step.name}' rejects {info.ids()[row]} only at times "
+                f"({reason}), so it cannot be cached. Decide by the row's own values."
+            )
+
+        def again(rows: Positions) -> Batch:
+            return self._call(batch.take(rows), replace(info, reject=unsteady).take(rows))
+
+        exact = self._device.type == "cpu"
+        require_independent(self._step.name, batch, result, again, exact=exact)
+
+    def _call(self, batch: Batch, info: RowInfo) -> Batch:
+        # Whatever block the caller of the run is in must not change the values.
+        with torch.inference_mode(False), torch.autocast(self._device.type, enabled=False):
+            return self._each_row(batch, info) if self._calls else self._all_rows(batch, info)
+
+    def _all_rows(self, batch: Batch, info: RowInfo) -> Batch:
+        def attempt(rows: Positions) -> Batch:
+            inputs, asked = self._arguments(batch, info, rows)
+            result = self._code.target(*inputs, **self._code.arguments, **asked)
+            made = returned.from_batch(self._step.name, result, len(rows))
+            return _with_targets(made, batch, rows)
+
+        rows = np.arange(len(batch))
+        try:
+            return attempt(rows)
+        except TensorprepError:
+            raise
+        except Exception as error:
+            trouble = error
+        kept = []
+        for row in rows.tolist():
+            with self._blamed(batch, info, row):
+                attempt(np.array([row]))
+                kept.append(row)
+        if len(kept) < len(rows):
+            rest = np.array(kept, np.int64)
+            return self._all_rows(batch.take(rest), info.take(rest)) if kept else Batch([])
+        where = f"the batch that starts with {info.ids()[0]}, but on none of its rows alone"
+        raise failure(self._step.name, where, trouble) from trouble
+
+    def _each_row(self, batch: Batch, info: RowInfo) -> Batch:
+        inputs, asked = self._arguments(batch, info, np.arange(len(batch)))
+        gather = returned.children if self._calls == "expand" else returned.one
+        results: dict[int, list[returned.Row]] = {}
+        for row in range(len(batch)):
+            own = {name: value if name == "device" else value[row] for name, value in asked.items()}
+            with self._blamed(batch, info, row):
+                given = partwise(itemgetter(row), inputs)
+                result = self._code.target(*given, **self._code.arguments, **own)
+                results[row] = gather(self._step.name, result)
+        counts = np.array([len(rows) for rows in results.values()], np.int64)
+        owners = np.repeat(np.array([*results], np.int64), counts)
+        rows = [row for own in results.values() for row in own]
+        made = returned.from_rows(self._step.name, rows, lambda at: info.ids()[owners[at]])
+        made = _with_targets(made, batch, owners)
+        return replace(made, counts=counts if self._calls == "expand" else None)
+
+    def _arguments(
+        self, batch: Batch, info: RowInfo, rows: Positions
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """With a copy of the rows, which the function may change."""
         batch = batch.take(rows)
-        values = batch.values
         labels = to_tensor(info.labels[rows]) if batch.targets is None else batch.targets.clone()
         known: dict[str, Any] = {"labels": upload(labels, self._device), "device": self._device}
         if "seeds" in self._asks:
             known["seeds"] = to_tensor(info.seeds("step", len(self._step.above) + 1)[rows])
-        if isinstance(values, Tensor):
-            values = upload(values, self._device).contiguous()
-        # Whatever block the caller of the run is in must not change the values.
-        with torch.inference_mode(False), torch.autocast(self._device.type, enabled=False):
-            asked = {name: known[name] for name in self._asks}
-            result = self._code.target(values, **self._code.arguments, **asked)
-        if not (isinstance(result, tuple) and len(result) == 2):
-            return Batch(self._checked(result, len(rows)), batch.targets)
-        values, targets = (self._checked(part, len(rows)) for part in result)
-        if not isinstance(targets, Tensor):
-            raise UsageError(f"The targets that '{self._step.name}' returns must be a tensor.")
-        return Batch(values, targets)
+        values = as_lists(moved(batch.values, lambda v: upload(v, self._device).contiguous()))
+        inputs = values if isinstance(values, tuple) else (values,)
+        return inputs, {name: known[name] for name in self._asks}
 
-    def _checked(self, result: Any, rows: int) -> Values:
-        if isinstance(result, np.ndarray) and result.dtype.name in STORABLE:
-            result = to_tensor(result)
-        if isinstance(result, Tensor):
-            if result.shape[:1] == (rows,) and dtype_name(result) in STORABLE:
-                # A copy, since the function may fill the same buffer again.
-                return result.detach().to_dense().to("cpu", copy=True).as_subclass(Tensor)
-            found = f"{dtype_name(result)}{list(result.shape)}"
-        elif isinstance(result, list) and [type(text) for text in result] == [str] * rows:
-            return list(result)
-        else:
-            found = f"a {type(result).__name__}"
-        raise UsageError(
-            f"The step '{self._step.name}' returned {found} for a batch of {rows}. Return a tensor "
-            "or a list of texts with one entry for each row, or a pair of that and targets."
-        )
+    @contextmanager
+    def _blamed(self, batch: Batch, info: RowInfo, row: int) -> Iterator[None]:
+        try:
+            yield
+        except Reject as rejection:
+            reason = clean_text(str(rejection)) or f"the step '{self._step.name}' rejected it"
+            info.reject(row, reason)
+        except UsageError as error:
+            raise UsageError(f"{error} (The row is {info.ids()[row]}.)") from None
+        except Exception as error:
+            is_ragged = not self._calls and any(isinstance(p, Ragged) for p in batch.parts())
+            hint = "Ragged rows come to it as a list of tensors. " * is_ragged
+            raise failure(self._step.name, f"the row {info.ids()[row]}", error, hint) from error
 
-    def _blame_a_row(
-        self, error: Exception, apply: Callable[[Positions], Batch], rows: Positions, ids: list[str]
-    ) -> NoReturn:
-        for row in rows:
-            try:
-                apply(np.array([row]))
-            except Exception as own:
-                raise failure(self._step.name, f"the row {ids[row]}", own) from own
-        where = f"the batch that starts with {ids[rows[0]]}, but on none of its rows alone"
-        raise failure(self._step.name, where, error) from error
+
+def _with_targets(made: Batch, given: Batch, rows: Positions) -> Batch:
+    is_set = made.targets is not None or given.targets is None
+    return made if is_set else replace(made, targets=cast(Tensor, given.targets)[rows])

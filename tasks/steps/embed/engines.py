@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
-from tensorprep.storage.tensors import Values, given_statistics, standardise
+from tensorprep.storage.tensors import given_statistics, standardise
 from tensorprep.tasks.devices import upload
 from tensorprep.tasks.models import onnx_models
 from tensorprep.tasks.models.card import Card
@@ -47,7 +47,7 @@ class Engine:
             and onnx_models.is_installed()
         )
 
-    def __call__(self, values: Values) -> Any:
+    def __call__(self, values: Tensor | list[str]) -> Any:
         with torch.no_grad(), self._autocast():
             if not isinstance(values, Tensor):
                 return self.model(values)
@@ -63,6 +63,10 @@ class Engine:
         if self._network is not None:  # a copy, since it has to stay on its device and in its mode
             return copy.deepcopy(self._network).eval().to(self.device)
         return load_model(self.card, self.device)
+
+    def expect_any_shape(self) -> None:
+        """An export holds for one shape."""
+        self._wants_onnx &= self._resize is not None
 
     def prepare(self, values: Tensor) -> Tensor:
         values = upload(values, self.device)

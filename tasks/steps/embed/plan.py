@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -20,10 +21,10 @@ from tensorprep.tasks.core.operation import Fitter, Operation
 from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, detail, transient
 from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import TEXT, Form
+from tensorprep.tasks.form import TEXT, VARIES, Form
 from tensorprep.tasks.models import timm_models
 from tensorprep.tasks.models.card import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL, Card
-from tensorprep.tasks.models.describe import describe
+from tensorprep.tasks.models.describe import WrongKindError, describe
 from tensorprep.tasks.settings import quoted
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, is_own_code, resolved
@@ -95,7 +96,8 @@ class Embed(CodeStep):
         if self.precision == "int8":
             self._require_onnx()
         # Small arrays are stored as they are, and enlarged on their way into the model.
-        resizes = "size" in self.card.inputs and not self.above[-1].form.resized
+        is_cut = any(step.needs.rows == "expand" for step in self.above)
+        resizes = "size" in self.card.inputs and (is_cut or not self.above[-1].form.resized)
         return replace(self, resize=resizes or None)
 
     @property
@@ -115,7 +117,8 @@ class Embed(CodeStep):
     def open(self, device: torch.device, state: State | None) -> Operation:
         from tensorprep.tasks.steps.embed.run import Embedder
 
-        pixels = 224**2 if self.resize else math.prod((self.above[-1].form.shape or [])[-2:])
+        sides = (self.above[-1].form.shape or [])[-2:]
+        pixels = 224**2 if self.resize or VARIES in sides else math.prod(sides)
         embedder = Embedder(self, self._engine(device, state), self.batch_size, pixels)
         return Operation(embedder, embedder.rows_wanted, embedder.is_threadsafe)
 
@@ -176,12 +179,19 @@ def _named_model(name: str, spec: EmbedSpec, scope: Scope) -> Card:
         raise UsageError(f"`version` and `files` of '{name}' are for a module of your own.")
     if spec.weights and not spec.model:
         raise UsageError(f"The step '{name}' has `weights:`; name their architecture in `model:`.")
-    if (form := scope.codec.form).columns is not None:
+    form, may_differ = scope.codec.form, scope.is_below_own_code and spec.model
+    if form.columns is not None and not may_differ:
         raise UsageError("A model cannot embed a table's numbers. Name a column with --text.")
     model, text = spec.model or _default_model(form), form.dtype == TEXT
-    return describe(
-        model, spec.weights, spec.revision, text=text, base=scope.folder, index=scope.index
+    card = partial(
+        describe, model, spec.weights, spec.revision, base=scope.folder, index=scope.index
     )
+    try:
+        return card(text=text)
+    except WrongKindError:
+        if not may_differ:
+            raise
+        return card(text=not text)
 
 
 def _own_network(name: str, spec: EmbedSpec, scope: Scope) -> tuple[Card, OwnCode]:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import TensorprepError, UsageError
+from tensorprep.storage.batch import Batch
 from tensorprep.storage.keys import Positions
-from tensorprep.storage.tensors import Batch, Values
-from tensorprep.tasks.core.operation import RowInfo
+from tensorprep.storage.ragged import Ragged
+from tensorprep.tasks.core.operation import RowInfo, as_texts, one_output
 from tensorprep.tasks.steps.embed.engines import Engine
 from tensorprep.tasks.steps.independence import require_independent
 from tensorprep.tasks.steps.own import CodeStep
@@ -35,9 +36,17 @@ class Embedder:
         self.is_threadsafe = not self._is_text and not step.own_code  # tokenizers are not
 
     def __call__(self, batch: Batch, rows: RowInfo) -> Batch:
-        return Batch(self._embeddings(batch.values, rows), batch.targets)
+        if not isinstance(values := one_output(self._name, batch.values), Ragged):
+            values = as_texts(self._name, values) if isinstance(values, list) else values
+            return Batch(self._embeddings(values, rows), batch.targets)
+        self._engine.expect_any_shape()
+        made = values.map(lambda alike, _: self._embeddings(alike, rows))
+        are_vectors = made.shapes.shape[1] < 2
+        if are_vectors and (made.shapes != made.shapes[0]).any():
+            raise UsageError(f"The model of '{self._name}' must give vectors of one length.")
+        return Batch(made.stacked() if are_vectors else made, batch.targets)
 
-    def _embeddings(self, values: Values, rows: RowInfo) -> Tensor:
+    def _embeddings(self, values: Tensor | list[str], rows: RowInfo) -> Tensor:
         self._is_checked |= rows.is_spot_check
         if isinstance(values, Tensor) == self._is_text:
             wanted = "text" if self._is_text else "tensors"
@@ -66,11 +75,11 @@ class Embedder:
             result = apply(np.arange(len(values)))
             if not self._is_checked:
                 exact = self._device.type == "cpu" and self._precision == "fp32"
-                require_independent(self._name, values, result, apply, exact=exact)
+                require_independent(self._name, Batch(values), result, apply, exact=exact)
                 self._is_checked = len(values) > 1
         return cast(Tensor, result.values)
 
-    def _in_pieces(self, values: Values) -> Tensor:
+    def _in_pieces(self, values: Tensor | list[str]) -> Tensor:
         outputs, done = [], 0
         while done < len(values):
             piece = values[done : done + self.batch_size]
@@ -97,7 +106,7 @@ class Embedder:
             )
         return embeddings
 
-    def _embed(self, values: Values) -> Tensor:
+    def _embed(self, values: Tensor | list[str]) -> Tensor:
         output = self._engine(values)
         if not isinstance(output, Tensor) or output.shape[:1] != (len(values),):
             raise UsageError(
@@ -105,7 +114,7 @@ class Embedder:
             )
         return output.float().cpu()
 
-    def _misfit(self, values: Values, error: Exception) -> TensorprepError:
+    def _misfit(self, values: Tensor | list[str], error: Exception) -> TensorprepError:
         given = f"rows of shape {list(values.shape[1:])}" if isinstance(values, Tensor) else "text"
         return TensorprepError(
             f"The model of the step '{self._name}', {self._card.name}, failed on {given}: "

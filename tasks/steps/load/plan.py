@@ -10,11 +10,12 @@ from pydantic import BeforeValidator, Field
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
+from tensorprep.storage.format.table import ROOT
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.spec import StepSpec
-from tensorprep.tasks.core.step import Needs, Scope, Step, detail
+from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
 from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import Form
+from tensorprep.tasks.form import VARIES, Form
 from tensorprep.tasks.models.inputs import side_or_pair
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.registry import codec_named
@@ -22,7 +23,9 @@ from tensorprep.tasks.sources.registry import codec_named
 if TYPE_CHECKING:
     import torch
 
-_GEOMETRY = {"size": 224, "crop": 1.0, "squash": False, "filter": "bicubic"}
+NATIVE = "native"
+_FORMAT_1_CODECS = ("arrays", "images", "table", "text")  # their other settings tell them apart
+_GEOMETRY: dict[str, Any] = {"size": 224, "crop": 1.0, "squash": False, "filter": "bicubic"}
 
 _unquoted = BeforeValidator(lambda v: int(v) if isinstance(v, str) and v.isdecimal() else v)
 Side: TypeAlias = Annotated[int, Field(gt=0, le=8192, strict=True), _unquoted]
@@ -30,7 +33,11 @@ Filter: TypeAlias = Literal["nearest", "box", "bilinear", "hamming", "bicubic", 
 
 
 class LoadSpec(StepSpec):
-    size: Side | tuple[Side, Side] | None = Field(None, description="A side, or [height, width].")
+    field: str | None = Field(None, description="By default the step's name, else the first.")
+    size: Side | tuple[Side, Side] | Literal["native"] | None = Field(
+        None, description="A side, [height, width], or native."
+    )
+    buckets: Side | None = Field(None, description="Keep the aspect, with sides in such steps.")
     crop: float | None = Field(None, ge=0.1, le=1, description="The central share that is kept.")
     squash: bool | None = Field(None, description="Give up the aspect ratio instead of the edges.")
     filter: Filter | None = None
@@ -39,29 +46,38 @@ class LoadSpec(StepSpec):
 class Load(Step):
     kind = "load"
     spec = LoadSpec
-    rows = "select"
     reads_source = True
 
     schema: dict[str, Any] | None
+    read_as: str | None = None  # the codec's name: the same bytes may be a text, or not
     codec_version: int | None = None  # from 2 on
     processor: dict[str, Any] | None = None  # the recipe of the model's own
-    size: int | list[int] | None = None
+    size: int | list[int] | str | None = None
+    buckets: int | None = None
     crop: float | None = None
     squash: bool | None = None
     filter: str | None = None
     floor: bool | None = None
+    field: str = detail(ROOT)
+    titles: list[str] = detail([])
     modality: str = detail()
     dtype: str = detail()
     shape: list[int] = detail()
     dialect: dict[str, Any] = detail({})
     profiles: bool = detail(False)  # the first release applied none
+    typical_bytes: int = transient(0)
 
     @classmethod
     def from_spec(cls, name: str, spec: LoadSpec, scope: Scope) -> Self:
         codec, geometry = scope.codec, spec.model_dump(include=set(_GEOMETRY))
-        geometry["size"] = spec.size and side_or_pair(spec.size)
+        if isinstance(spec.size, tuple):
+            geometry["size"] = side_or_pair(spec.size)
+        geometry["buckets"] = spec.buckets
         form: dict[str, Any] = {"dtype": codec.form.dtype, "shape": codec.form.shape}
         read: dict[str, Any] = {"dialect": codec.dialect, "profiles": codec.profiles}
+        read |= {"field": scope.field, "typical_bytes": codec.typical_bytes}
+        read["titles"] = list(scope.titles)
+        read["read_as"] = None if codec.name in _FORMAT_1_CODECS else codec.name
         read["codec_version"] = codec.version if codec.version > 1 else None
         return cls(
             name=name, schema=codec.settings, modality=codec.name, **geometry, **form, **read
@@ -74,6 +90,9 @@ class Load(Step):
 
     def settle(self, wishes: Wishes) -> Self:
         given = {name: value for name, value in self.settings().items() if name in _GEOMETRY}
+        is_whole = wishes.is_expanded and not (given or wishes.models) and self.form.has_any_size
+        if self.buckets or self.size == NATIVE or is_whole:
+            return self._ragged(given, wishes)
         if wanted := self._processor_inputs(given, wishes):
             unset: dict[str, Any] = dict.fromkeys(_GEOMETRY)
             bare = replace(self, processor=wanted["processor"], **unset)
@@ -82,7 +101,7 @@ class Load(Step):
             width = sum(math.prod(form["shape"]) for form in wanted["packed"].values())
             return replace(bare, dtype="float32", shape=[width])
         has_any_size = self.form.has_any_size
-        if not (has_any_size or (self.size and len(self.shape) == 3)):
+        if not (has_any_size or (self.size and len(self.shape) == 3 and VARIES not in self.shape)):
             for setting in given:
                 arrays = "" if self.size else ", and needs `size` for arrays of them"
                 raise UsageError(
@@ -98,11 +117,13 @@ class Load(Step):
 
     @property
     def form(self) -> Form:
-        return Form(self.dtype, self.shape, self.codec.form.columns, self.size is not None)
+        resized, listed = self.size not in (None, NATIVE), self.size == NATIVE
+        columns = self.codec.form.columns
+        return Form(self.dtype, self.shape, columns, resized, listed, self.typical_bytes)
 
     @property
     def needs(self) -> Needs:
-        return Needs(slow=self.codec.is_slow)
+        return Needs(rejects=True, field=self.field, slow=self.codec.is_slow)
 
     @property
     def made_from(self) -> str:
@@ -119,6 +140,26 @@ class Load(Step):
         from tensorprep.tasks.steps.load.run import Decoder
 
         return Operation(Decoder(self, self.codec))
+
+    def _ragged(self, given: dict[str, Any], wishes: Wishes) -> Self:
+        """Each image keeps its own size, or its aspect."""
+        name, setting = self.name, "buckets" if self.buckets else "size: native"
+        if not self.form.has_any_size:
+            raise UsageError(f"`{setting}` of the step '{name}' is for image files. Remove it.")
+        if packed := wishes.of("packed"):
+            model = wishes.models[next(iter(packed))].name
+            raise UsageError(f"{model} sizes its own images. Remove `{setting}` from '{name}'.")
+        step = replace(self, shape=[3, VARIES, VARIES], typical_bytes=0)
+        if not self.buckets:
+            for other in given.keys() - {"size"}:
+                raise UsageError(f"The step '{name}' resizes nothing. Remove its `{other}`.")
+            return replace(step, size=NATIVE)
+        if not isinstance(self.size, int) or self.buckets > self.size:
+            raise UsageError(
+                f"`buckets` of the step '{name}' needs a `size` that is one number, and no "
+                "smaller, as in {size: 512, buckets: 64}."
+            )
+        return replace(step, **_GEOMETRY | given, typical_bytes=3 * self.size**2)
 
     def _sized(self, channels: int, size: int | list[int]) -> Self:
         sides = [size, size] if isinstance(size, int) else size

@@ -1,19 +1,24 @@
 """Decode samples, and bring images to their size."""
 
+import math
 import threading
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, cast
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from tensorprep.errors import SourceChangedError, UsageError
-from tensorprep.storage.tensors import Batch
+from tensorprep.storage.batch import Batch, Values
+from tensorprep.storage.ragged import Ragged
 from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.core.step import Step
+from tensorprep.tasks.form import VARIES
 from tensorprep.tasks.models.processors import Processor, pack
-from tensorprep.tasks.resize import Resize
+from tensorprep.tasks.resize import Resize, buckets
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Samples, sample_keys
 from tensorprep.tasks.sources.pictures.decode import BadImageError
@@ -29,6 +34,7 @@ class Decoder:
         self._step, self._codec, self._form, settings = step, codec, step.form, step.settings()
         self._has_processor = "processor" in settings
         self._resize = Resize.of(settings) if "filter" in settings else None
+        self._buckets = settings.get("buckets") and buckets(settings["size"], settings["buckets"])
 
     def __call__(self, batch: Batch, rows: RowInfo) -> Batch:
         samples = cast(Samples, batch.values)
@@ -43,22 +49,34 @@ class Decoder:
             return Batch(torch.stack(list(map(self._processed, images, rows.ids()))))
         return Batch(self._resize.batch(values) if self._resize else values)
 
-    def _pictures(self, samples: Samples, rows: RowInfo) -> Tensor:
-        dtype, count = getattr(torch, str(self._form.dtype)), 0
-        images = torch.empty((len(samples), *(self._form.shape or ())), dtype=dtype)
+    def _pictures(self, samples: Samples, rows: RowInfo) -> Values:
+        images = []
         for position, (sample, name) in enumerate(zip(samples, rows.ids(), strict=True)):
             try:
-                images[count] = self._picture(sample, name)
-                count += 1
+                images.append(self._picture(sample, name))
             except BadImageError as error:
                 rows.reject(position, str(error))
-        return images[:count]
+        if not images:
+            return []
+        if VARIES in (self._form.shape or ()):
+            return Ragged.of(images)
+        return torch.stack(images).to(getattr(torch, str(self._form.dtype)))
 
     def _picture(self, sample: Any, name: str) -> Tensor:
         if resize := self._resize:
-            min_side = _JPEG_HEADROOM * max(resize.before_crop)
-            return resize.picture(*self._codec.picture(sample, name, min_side))
+            image, size = self._codec.picture(
+                sample, name, _JPEG_HEADROOM * max(resize.before_crop)
+            )
+            if self._buckets:
+                aspect = size[0] / size[1]
+                height, width = min(
+                    self._buckets, key=lambda b: abs(math.log(aspect * b[0] / b[1]))
+                )
+                resize = replace(resize, height=height, width=width)
+            return resize.picture(image, size)
         image = self._codec.picture(sample, name, _FULL_SIZE)[0]
+        if not self._has_processor:
+            return torch.from_numpy(np.array(image)).permute(2, 0, 1)
         if max(image.size) > _MAX_ASPECT * min(image.size):
             raise BadImageError(f"one side is over {_MAX_ASPECT} times the other")
         return self._processed(image, name)

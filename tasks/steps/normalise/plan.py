@@ -14,7 +14,7 @@ from tensorprep.tasks.core.operation import Fitter, Operation, on_tensors
 from tensorprep.tasks.core.spec import StepSpec, listed
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
 from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import Form
+from tensorprep.tasks.form import VARIES, Form
 from tensorprep.tasks.settings import Settings
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.steps.normalise.widths import width_error
@@ -108,7 +108,8 @@ class Normalise(Step):
 
     @property
     def form(self) -> Form:
-        return Form("float16" if self.float16 else "float32", self.above[0].form.shape)
+        given = self.above[0].form
+        return Form("float16" if self.float16 else "float32", given.shape, listed=given.listed)
 
     @property
     def needs(self) -> Needs:
@@ -160,5 +161,7 @@ class Normalise(Step):
     def _require_width(self, given: int) -> None:
         shape = self._loaded_shape
         width = shape[0] if len(shape) >= 3 else shape[-1]
-        if given not in (1, width) and not (width == 1 and len(shape) == 3):  # grey becomes RGB
+        if (
+            width != VARIES and given not in (1, width) and not (width == 1 and len(shape) == 3)
+        ):  # grey becomes RGB
             raise width_error(self.name, given, width)

@@ -25,10 +25,7 @@ def grown(run, photos):
 
 
 def test_the_graph_runs_from_the_scan_to_the_loaders(server, grown):
-    states = server.tasks(grown)
-    nodes = dict(server.get(f"/flow_runs/{grown}/graph-v2")["nodes"])
-    names = {task["id"]: task["name"] for task in server.of_run("task_runs", grown)}
-    edges = {(names[up["id"]], names[own]) for own, node in nodes.items() for up in node["parents"]}
+    states, edges = server.tasks(grown), server.edges(grown)
     cached = [f"{step}: 24 rows cached" for step in ("load", "normalise", "embed")]
     new = [f"{step} 1/1: 4 rows" for step in ("load", "normalise", "embed")]
     chains = [["scan photos", *chain, "build loaders"] for chain in (cached, new)]

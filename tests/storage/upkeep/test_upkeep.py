@@ -63,6 +63,8 @@ def test_ls_show_and_diff(run, photos):
         ],
         "relabelled": [{"id": "cat/0001.png", "from": "dog", "to": "cat"}],
         "resplit": [],
+        "fields": {},
+        "tables": {},
         "steps": {"load": "size: 16 -> 20", "normalise": "load changed (size: 16 -> 20)"},
     }
     assert "cat/0001.png: dog -> cat" in cli("diff", "photos").stdout
@@ -276,7 +278,7 @@ def test_names_cannot_leave_the_store(run, photos, name, tmp_path):
 
 def test_a_newer_format_is_refused_untouched(run, photos):
     run(pixels(photos))
-    Path(".tensorprep/tensorprep-store.json").write_text(json.dumps({"format": 2}))
+    Path(".tensorprep/tensorprep-store.json").write_text(json.dumps({"format": 3}))
     before = snapshot()
     for line in (["run", photos], ["gc"], ["ls"], ["verify"]):
         assert "Upgrade tensorprep" in cli(*line, code=1).stderr

@@ -6,7 +6,7 @@ import pickle
 import subprocess
 import sys
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import fsspec
@@ -18,10 +18,17 @@ from torch.utils import data as td
 
 import tensorprep as tp
 from tests import training
-from tests.helpers import ROOT, background, refused
-from tests.training import BATCH, EPOCHS, FITS, FITS_ON_RANKS, ROWS
+from tests.helpers import ROOT, as_rank, background, refused
+from tests.training import BATCH, EPOCHS, FITS, FITS_ON_RANKS, RAGGED_FITS, ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning")
+
+
+@tp.step(per_row=True)
+def tokens(image):
+    """A few numbers that no other row has."""
+    first = int.from_bytes(bytes(image.flatten()[:4]))
+    return torch.arange(first, first + 1 + first % 5)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +42,8 @@ def data(server, tmp_path_factory):
         for split, rows in ROWS.items()
     }
     noisy = {"transforms": lambda image: image ^ torch.randint_like(image, 256), "epochs": EPOCHS}
-    pipeline = tp.Pipeline(source=source, steps={"load": {}, "augment": noisy})
+    steps = {"load": {}, "tokens": tokens, "augment": noisy | {"input": "load"}}
+    pipeline = tp.Pipeline(source=source, steps=steps)
     return tp.run(pipeline, store=tmp_path_factory.mktemp("store"), quiet=True)
 
 
@@ -103,8 +111,29 @@ def assert_whole_epochs(data, ranks, *, balanced=False):
             assert sorted(rows) == rows_of(data, split)
 
 
+def assert_all_tokens(data, ranks):
+    def found(batches):
+        rows = (row for own in batches for row in (own.values if isinstance(own, tuple) else own))
+        return tuple(token for row in rows for token in row.tolist() if token > 0)
+
+    (steps,) = {len(seen["train"]) // EPOCHS for seen in ranks}
+    epochs = [
+        found(batch for seen in ranks for batch in seen["train"][at * steps : (at + 1) * steps])
+        for at in range(EPOCHS)
+    ]
+    held_out = found(batch for seen in ranks for batch in seen["val"])
+    assert len(set(epochs)) == EPOCHS
+    for split, seen in [*(("train", epoch) for epoch in epochs), ("val", held_out)]:
+        expected = found([data["tokens"][rows_of(data, split)]])
+        assert set(seen) == set(expected)
+        assert len(seen) - len(expected) <= (len(ranks) - 1) * 2 * 5 * BATCH  # to even the steps
+
+
 def assert_fit(data, name, ranks):
-    assert_whole_epochs(data, [whole for whole, _ in ranks], balanced="balanced" in name)
+    if name in RAGGED_FITS:
+        assert_all_tokens(data, [whole for whole, _ in ranks])
+    else:
+        assert_whole_epochs(data, [whole for whole, _ in ranks], balanced="balanced" in name)
     for whole, resumed in ranks:
         for checkpoint, (done, seen) in resumed.items():
             torch.testing.assert_close(
@@ -116,16 +145,16 @@ def assert_fit(data, name, ranks):
     "name",
     [
         pytest.param(name, marks=[pytest.mark.slow] * ("workers" in name))
-        for name in FITS
+        for name in FITS | RAGGED_FITS
         if "before the group" not in name
     ],
 )
 def test_on_one_device(data, name):
-    assert_fit(data, name, [FITS[name](data, folder="checkpoints")])
+    assert_fit(data, name, [(FITS | RAGGED_FITS)[name](data, folder="checkpoints")])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FITS_ON_RANKS)
+@pytest.mark.parametrize("name", [*FITS_ON_RANKS, *RAGGED_FITS])
 def test_on_two_ranks(data, two_ranks, name):
     assert_fit(data, name, two_ranks(name))
 
@@ -217,13 +246,6 @@ def test_accelerate_loads_a_checkpoint_that_has_no_epochs(data):
 def test_prepare_refuses_to_drop_the_order_of_single_rows(data):
     with refused("batch_size=1"):
         Accelerator(cpu=True).prepare(data.loader("train", batch_size=None))
-
-
-@contextmanager
-def as_rank(rank, ranks):
-    group = {"is_initialized": lambda: True, "get_rank": lambda: rank}
-    with patch.multiple("torch.distributed", **group, get_world_size=lambda: ranks):
-        yield
 
 
 def test_prepared_ranks_each_read_a_stretch_of_data_that_outgrows_the_cache(

@@ -300,7 +300,7 @@ def test_nothing_is_unpickled_freely_without_trust():
         (lambda: Path("c-idx4-ubyte").write_bytes(idx(X)[:-9]) and "c-idx4-ubyte", "cut short"),
         (lambda: Path("d.npy").write_text("hello") and "d.npy", "not a .pt, .npy"),
         (lambda: {"path": saved(x), "delimiter": ";"}, "`delimiter` has no meaning"),
-        (lambda: [torch.ones(2), torch.ones(3), torch.ones(3)], r"Sample 1 is float32\[3\]"),
+        (lambda: [torch.ones(2), torch.ones(3, 1)] * 2, "Sample 1 is float32 of rank 2"),
         (lambda: iter(x), "cannot be a source"),
     ],
 )

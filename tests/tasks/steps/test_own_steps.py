@@ -1,5 +1,4 @@
 import functools
-import importlib.util
 import random
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ from prefect.task_runners import ProcessPoolTaskRunner
 from torch import nn
 
 import tensorprep as tp
-from tests.helpers import ROOT, cli_json, computed, reasons, small, write_photos
+from tests.helpers import cli_json, computed, example, reasons, small, write_photos
 
 STEPS = """
 import tensorprep as tp
@@ -400,16 +399,15 @@ def test_an_opened_version_finds_its_code_again(run, project):
 
 
 def test_the_example_rotates_pastes_and_fools(run, tmp_path):
-    spec = importlib.util.spec_from_file_location("own_steps", ROOT / "examples/own_steps.py")
-    spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
-    data = run(example.pipeline(write_photos(tmp_path / "photos", 8)))
+    own = example("own_steps")
+    data = run(own.pipeline(write_photos(tmp_path / "photos", 8)))
     plain, train = data["load"][:], torch.tensor([split == "train" for split in data.splits])
     assert torch.equal((data["rotated"][:] != plain).flatten(1).any(1), train)
     changed = (data["patched"][:] != data["rotated"][:]).any(1).flatten(1).sum(1)
     assert changed.tolist() == [16 * 16] * 8
     assert (data["adversarial"][:].int() - plain).abs().max() == 4
-    model = example.classifier.eval()
-    before, after = (model(example.to_model(x / 255)) for x in (plain, data["adversarial"][:]))
+    model = own.classifier.eval()
+    before, after = (model(own.to_model(x / 255)) for x in (plain, data["adversarial"][:]))
     assert (after.softmax(1)[range(8), before.argmax(1)] < before.softmax(1).amax(1)).all()
 
 

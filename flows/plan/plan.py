@@ -1,0 +1,90 @@
+"""The version that a run will give, and what each step still lacks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorprep.flows.plan.graph import Graph
+from tensorprep.flows.spec.job import Job
+from tensorprep.storage.format.table import Table
+from tensorprep.storage.format.version import Version
+from tensorprep.storage.keys import Keys, as_keys, firsts
+from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.task import Rows
+from tensorprep.tasks.sources.base.remarks import Rejection
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    everything: Rows  # each row that the step has to hold
+    keys: Keys
+    distinct: int
+    needed: NDArray[np.bool_]
+    non_finite: NDArray[np.bool_]  # of the stored rows
+    lacks_state: bool = False
+    fitted_on: Rows | None = None
+    outputs: Sequence[str] | None = None  # their names, once it has stored a row
+    is_hidden: bool = False  # its rows depend on a filter or an expansion that is not yet done
+    waits: bool = False  # for steps that have to end before it can start
+
+    @classmethod
+    def hidden(cls, node: Node, table: Table) -> Self:
+        none = np.arange(0)
+        rows = Rows(node, table, none, none)
+        return cls(rows, as_keys([]), 0, none > 0, none > 0, is_hidden=True, waits=True)
+
+    @property
+    def node(self) -> Node:
+        return self.everything.node
+
+    @property
+    def missing(self) -> Rows:
+        """One of each distinct row that has to be computed."""
+        return self.everything[self.needed][firsts(self.keys[self.needed])]
+
+    @property
+    def missing_keys(self) -> Keys:
+        return (keys := self.keys[self.needed])[firsts(keys)]
+
+    @property
+    def lacks_fit(self) -> bool:
+        return self.lacks_state and self.node.fit is not None
+
+    @property
+    def is_done(self) -> bool:
+        return not (self.is_hidden or self.lacks_state or self.needed.any())
+
+    @property
+    def may_change_rows(self) -> bool:
+        needs = self.node.needs
+        decides = self.is_hidden or needs.rejects or needs.rows in ("filter", "expand")
+        return decides and not self.is_done
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    rejected: dict[str, list[Rejection]]  # by table
+    version: Version
+    steps: dict[str, StepPlan]
+    loaders: dict[str, Any]
+    sizes: dict[str, int]  # of the tables whose rows are known, before any was dropped
+
+    @property
+    def job(self) -> Job:
+        return self.graph.job
+
+    @property
+    def is_done(self) -> bool:
+        return all(step.is_done for step in self.steps.values())
+
+    @property
+    def knows_its_version(self) -> bool:
+        return not any(step.may_change_rows for step in self.steps.values())
+
+    def stage(self) -> list[StepPlan]:
+        """The steps that can run now."""
+        return [step for step in self.steps.values() if not step.waits]

@@ -1,0 +1,95 @@
+"""A plan's tables, as its steps make them and drop rows from them."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorprep.storage.format.table import NO_EPOCH, ROOT, Parentage, Table, copies_of
+from tensorprep.storage.format.version import column_keys
+from tensorprep.storage.keys import KeyLists, Positions, combined, offsets_of
+from tensorprep.tasks.core.node import Keying, Node
+from tensorprep.tasks.core.task import Rows
+
+
+class Tables:
+    def __init__(self, source: Table) -> None:
+        self._tables = {ROOT: replace(source, bases=dict(source.bases), members={})}
+        self._is_left = {ROOT: np.ones(len(source), bool)}
+        self._unknown: set[str] = set()
+
+    def __getitem__(self, name: str) -> Table:
+        return self._tables[name]
+
+    def hide(self, name: str) -> None:
+        """Which rows it has depends on work that is not yet done."""
+        self._unknown.add(name)
+
+    def are_known(self, rows: Keying) -> bool:
+        return self._unknown.isdisjoint(rows.tables)
+
+    def left(self, name: str) -> Positions:
+        """The rows that nothing has dropped so far."""
+        return np.flatnonzero(self._mask(name))
+
+    def drop(self, name: str, rows: Positions) -> None:
+        self._is_left[name][rows] = False
+
+    def rows(self, node: Node) -> Rows:
+        """All that the node has to hold: with epochs, each training row once for each."""
+        table, left = self._tables[node.work.table], self.left(node.work.table)
+        copies, epochs = copies_of(table.splits[left], node.epochs)
+        return Rows(node, table, left[copies], epochs)
+
+    def add_keys(self, node: Node) -> None:
+        """Give the node's table its basis, and those of its inputs."""
+        work, table = node.work, self._tables[node.work.table]
+        if node.needs.rows == "pool":
+            table.members[work.basis] = self._members(node.inputs[0].node)
+            table.bases[work.basis] = table.members[work.basis].digests()
+        for above in node.aligned[1:]:
+            self._inherit(work.table, above.result.basis)
+        if len(node.inputs) > 1:
+            parts = [table.bases[given.node.result.basis] for given in node.inputs]
+            table.bases[work.basis] = combined(parts)
+
+    def add_children(self, parents: Rows, lists: KeyLists) -> None:
+        node, counts = parents.node, lists.counts
+        numbers = np.arange(len(lists.keys)) - np.repeat(lists.offsets[:-1], counts)
+        parentage = Parentage(node.work.table, np.repeat(parents.positions, counts), numbers)
+        bases = {node.result.basis: lists.keys}
+        self._tables[node.name] = parents.table.children(parentage, lists.keys, bases)
+        self._is_left[node.name] = np.ones(len(lists.keys), bool)
+
+    def kept(self) -> dict[str, Table]:
+        """Each without its dropped rows."""
+        kept = {}
+        for name, table in self._tables.items():
+            left = self.left(name)
+            kept[name] = table = table if len(left) == len(table) else table.take(left)
+            if parentage := table.parentage:
+                rows = np.searchsorted(self.left(parentage.table), parentage.rows)
+                kept[name] = replace(table, parentage=parentage._replace(rows=rows))
+        return kept
+
+    def _mask(self, name: str) -> NDArray[np.bool_]:
+        if not (parentage := self._tables[name].parentage):
+            return self._is_left[name]
+        return np.asarray(self._is_left[name] & self._mask(parentage.table)[parentage.rows])
+
+    def _members(self, node: Node) -> KeyLists:
+        """The keys under which the node holds each parent's children."""
+        table, left = self._tables[node.result.table], self.left(node.result.table)
+        assert table.parentage
+        parents = len(self._tables[table.parentage.table])
+        counts = np.bincount(table.parentage.rows[left], minlength=parents)
+        keys, epochs = table.bases[node.result.basis][left], np.full(len(left), NO_EPOCH)
+        keys = column_keys(keys, node.result.keyed_by, table.labels[left], epochs)
+        return KeyLists(keys, offsets_of(counts))
+
+    def _inherit(self, name: str, basis: str) -> None:
+        table = self._tables[name]
+        if basis not in table.bases and (parentage := table.parentage):
+            self._inherit(parentage.table, basis)
+            parent = self._tables[parentage.table]
+            table.bases[basis] = parent.bases[basis][parentage.rows]

@@ -1,0 +1,130 @@
+"""Some rows of a column, whatever their values are."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorprep.storage.format.outputs import require_output
+from tensorprep.storage.keys import Positions, offsets_of, runs_at
+from tensorprep.storage.ragged import Ragged
+
+Values: TypeAlias = Tensor | Ragged | list[str] | list[bytes]
+# A dict has a step's named outputs, and a tuple its several inputs.
+Nested: TypeAlias = Values | dict[str, Values] | tuple["Nested", ...]
+
+
+@dataclass(frozen=True)
+class Batch:
+    values: Nested
+    targets: Tensor | None = None  # set once a step has replaced the labels
+    counts: Positions | None = None  # if the values are children: how many each row has
+
+    def __len__(self) -> int:
+        return len(self.parts()[0] if self.counts is None else self.counts)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        return self.take(np.arange(*rows.indices(len(self))))
+
+    @property
+    def children(self) -> "Batch":
+        return replace(self, counts=None)
+
+    @property
+    def nbytes(self) -> int:
+        held = (part.values if isinstance(part, Ragged) else part for part in self.parts())
+        return sum(v.nbytes if isinstance(v, Tensor) else sum(map(len, v)) for v in held)
+
+    def parts(self) -> list[Values]:
+        """The values of each input, or of each output by its name, and then any targets."""
+        return _flat(self.values) + ([] if self.targets is None else [self.targets])
+
+    def output(self, name: str | None, step: str) -> "Batch":
+        """One of the outputs of that step, or with None all that it gave."""
+        if name is None:
+            return self
+        named = self.values if isinstance(self.values, dict) else {}
+        require_output(step, name, named)
+        return replace(self, values=named[name])
+
+    def take(self, rows: Positions) -> "Batch":
+        """A copy of some rows."""
+        if self.counts is not None:
+            children = self.children.take(runs_at(offsets_of(self.counts), rows))
+            return replace(children, counts=self.counts[rows])
+        targets = None if self.targets is None else self.targets[rows]
+        return Batch(partwise(lambda values: _taken(values, rows), self.values), targets)
+
+    def expanded(self, children: Values, counts: Sequence[int]) -> "Batch":
+        """The children of these rows, with their targets."""
+        owners = np.repeat(np.arange(len(self)), counts)
+        targets = None if self.targets is None else self.targets[owners]
+        return Batch(children, targets, np.array(counts, np.int64))
+
+    def on_cpu(self) -> "Batch":
+        targets = None if self.targets is None else self.targets.cpu()
+        return Batch(moved(self.values, Tensor.cpu), targets, self.counts)
+
+    @staticmethod
+    def join(batches: Sequence["Batch"]) -> "Batch":
+        counts = [batch.counts for batch in batches if batch.counts is not None]
+        filled = [batch for batch in batches if len(batch.children)] or batches[:1]
+        targets = [batch.targets for batch in filled if batch.targets is not None]
+        return Batch(
+            partwise(_joined, *(batch.values for batch in filled)),
+            torch.cat(targets) if targets else None,
+            np.concatenate(counts) if counts else None,
+        )
+
+    @staticmethod
+    def beside(inputs: Sequence["Batch"]) -> "Batch":
+        """A step's inputs as one batch, with the targets of the first that has any."""
+        if len(inputs) == 1:
+            return inputs[0]
+        targets = next((batch.targets for batch in inputs if batch.targets is not None), None)
+        return Batch(tuple(batch.values for batch in inputs), targets)
+
+
+def partwise(function: Callable[..., Any], *nested: Any) -> Any:
+    """Apply a function to the values at each place of some dicts or tuples that are alike."""
+    if isinstance(first := nested[0], dict):
+        return {name: partwise(function, *(each[name] for each in nested)) for name in first}
+    if type(first) is tuple:
+        return tuple(partwise(function, *parts) for parts in zip(*nested, strict=True))
+    return function(*nested)
+
+
+def moved(nested: Nested, move: Callable[[Tensor], Tensor]) -> Any:
+    def one(values: Values) -> Values:
+        if isinstance(values, Ragged):
+            return replace(values, values=move(values.values))
+        return move(values) if isinstance(values, Tensor) else values
+
+    return partwise(one, nested)
+
+
+def as_lists(nested: Nested) -> Any:
+    """As users get them: ragged rows are a list of tensors."""
+    return partwise(lambda v: v.rows() if isinstance(v, Ragged) else v, nested)
+
+
+def _flat(nested: Nested) -> list[Values]:
+    if isinstance(nested, dict):
+        return [nested[name] for name in sorted(nested)]
+    return [v for part in nested for v in _flat(part)] if isinstance(nested, tuple) else [nested]
+
+
+def _taken(values: Values, rows: Positions) -> Any:
+    if isinstance(values, Ragged):
+        return values.take(rows)
+    return values[rows] if isinstance(values, Tensor) else [values[row] for row in rows]
+
+
+def _joined(*parts: Any) -> Values:
+    if isinstance(parts[0], Ragged):
+        return Ragged.join(parts)
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else [*chain.from_iterable(parts)]

@@ -1,0 +1,55 @@
+"""Store an expansion: its children under keys of their own, and each parent's list of those."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tensorprep.storage.batch import Batch, Values
+from tensorprep.storage.format.artifact import children_key
+from tensorprep.storage.keys import (
+    KEY_BYTES,
+    Keys,
+    as_bytes,
+    as_keys,
+    combined,
+    content_key,
+    digest,
+)
+from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.store import Store
+from tensorprep.storage.tensors import compact, to_array, to_tensor
+from tensorprep.storage.writer import Origin, RowWriter
+
+
+class ChildWriter:
+    def __init__(self, store: Store, origin: Origin) -> None:
+        about_lists = replace(
+            origin,
+            step=origin.step | {"key": children_key(origin.step["key"])},
+            description=f"The keys of the children that '{origin.step['name']}' gave these rows",
+        )
+        self._children, self._lists = RowWriter(store, origin), RowWriter(store, about_lists)
+
+    def add(self, parents: Keys, batch: Batch) -> None:
+        assert batch.counts is not None
+        keys = as_keys([])
+        if len(children := batch.children):
+            self._children.add(keys := child_keys(children), children)
+        shapes = np.stack([batch.counts, np.full(len(batch), KEY_BYTES)], axis=1)
+        self._lists.add(parents, Batch(Ragged(to_tensor(as_bytes(keys)), shapes)))
+
+    def flush(self) -> None:
+        self._children.flush()
+        self._lists.flush()
+
+
+def child_keys(children: Batch) -> Keys:
+    """From their values, so that a child is the same row wherever its parent has it."""
+
+    def of_part(values: Values) -> Keys:
+        if isinstance(values, list):
+            return as_keys(content_key(v.encode() if isinstance(v, str) else v) for v in values)
+        rows = values.rows() if isinstance(values, Ragged) else values
+        return as_keys(bytes.fromhex(digest("child", to_array(compact(row)))) for row in rows)
+
+    return combined([of_part(part) for part in children.parts()])

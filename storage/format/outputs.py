@@ -1,0 +1,61 @@
+"""What kind of values an artifact's rows have, going by the names of its tensors."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, TypeAlias, cast
+
+from tensorprep.errors import UsageError, suggest
+from tensorprep.storage.format.artifact import Layout
+
+DATA, TARGETS, NAMED = "data", "targets", "outputs"
+Kind: TypeAlias = Literal["tensor", "utf8", "bytes", "values"]  # the last is of ragged rows
+
+
+class Output(NamedTuple):
+    kind: Kind
+    dtype: str
+    shape: tuple[int, ...]  # of a row; -1 where rows may differ
+
+    def __str__(self) -> str:
+        if self.kind in ("utf8", "bytes"):
+            return "text" if self.kind == "utf8" else "bytes"
+        return f"{self.dtype}{list(self.shape)}".replace("-1", "?")
+
+
+def outputs_of(layout: Layout) -> dict[str, Output]:
+    """By path: "data", or "outputs.NAME" for each name, and perhaps "targets"."""
+    found = {}
+    for name, (dtype, shape, _) in layout.items():
+        path, _, part = name.rpartition(".")
+        if name in (DATA, TARGETS) or path == NAMED:
+            found[name] = Output("tensor", dtype, tuple(shape[1:]))
+        elif part in ("utf8", "bytes", "values"):
+            rank = layout[f"{path}.shapes"][1][1] if part == "values" else 0
+            found[path] = Output(cast(Kind, part), dtype, (-1,) * rank)
+    return found
+
+
+def output_names(layout: Layout) -> list[str]:
+    return [path.partition(".")[2] for path in outputs_of(layout) if "." in path]
+
+
+def path_of(output: str | None) -> str:
+    return DATA if output is None else f"{NAMED}.{output}"
+
+
+def describe_form(layout: Layout) -> str:
+    """What all the rows of one step have in common."""
+    outputs = outputs_of(layout)
+    named = ", ".join(f"{name}: {outputs[path_of(name)]}" for name in sorted(output_names(layout)))
+    targets = f" with targets of {outputs[TARGETS]}" if TARGETS in outputs else ""
+    return (f"{{{named}}}" if named else str(outputs.get(DATA))) + targets
+
+
+def is_format_1(layout: Layout) -> bool:
+    outputs = outputs_of(layout)
+    return DATA in outputs and outputs[DATA].kind in ("tensor", "utf8")
+
+
+def require_output(step: str, output: str | None, names: Iterable[str]) -> None:
+    if output is not None and output not in (names := list(names)):
+        remedy = suggest(output, names) if names else f"It has one value; name it as '{step}'."
+        raise UsageError(f"The step '{step}' has no output '{output}'. {remedy}")

@@ -1,0 +1,72 @@
+"""Read the small artifacts that a plan stands on, without torch."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorprep.errors import DamageError, explained
+from tensorprep.storage.format import artifact
+from tensorprep.storage.format.outputs import DATA
+from tensorprep.storage.index.catalog import Catalog, Entry
+from tensorprep.storage.keys import Array, KeyLists, Keys, Positions, as_keys, find, offsets_of
+
+
+def stored_numbers(catalog: Catalog, kind: str, step_key: str, keys: Keys) -> Array | None:
+    """The number that each of the rows holds, unless some are missing."""
+    found = list(_read(catalog, catalog.sound(kind, step_key, "rows")))
+    if not found or ((at := _find(keys, found)) < 0).any():
+        return None
+    return np.concatenate([each.arrays[DATA] for each in found])[at]
+
+
+def stored_children(
+    catalog: Catalog, kind: str, step_key: str, parents: Keys
+) -> tuple[KeyLists, NDArray[np.bool_]]:
+    """The keys of each parent's children, and whether they are known."""
+    found = list(_read(catalog, catalog.sound(kind, artifact.children_key(step_key), "rows")))
+    counts = [each.arrays["data.shapes"][:, 0] for each in found]
+    keys = as_keys(each.arrays["data.values"].tobytes() for each in found)
+    at = _find(parents, found)
+    with_an_empty_list = KeyLists(keys, offsets_of(np.concatenate([[0], *counts])))
+    return with_an_empty_list.take(at + 1), at >= 0
+
+
+class Rejections:
+    """The reasons for which steps have rejected rows."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._entries = [e for e in catalog.entries(artifact.REJECTED) if not e.problem]
+
+    def of(self, step_key: str) -> dict[bytes, str]:
+        """By the row's key in that step."""
+        own, reasons = artifact.rejections_key(step_key), dict[bytes, str]()
+        for found in _read(self._catalog, [e for e in self._entries if e.step_key == own]):
+            content, offsets = found.arrays["data.utf8"].tobytes(), found.arrays["data.offsets"]
+            for key, (start, end) in zip(found.keys.tolist(), pairwise(offsets), strict=True):
+                reasons.setdefault(key, content[start:end].decode())
+        return reasons
+
+
+def stored_state(catalog: Catalog, kind: str, step_key: str) -> dict[str, Array] | None:
+    for found in _read(catalog, catalog.sound(kind, step_key, artifact.STATE)):
+        return {name.removeprefix("data."): array for name, array in found.arrays.items()}
+    return None
+
+
+def _read(catalog: Catalog, entries: list[Entry]) -> Iterator[artifact.Artifact]:
+    """Newest first: a parent that was computed again may have children with other keys."""
+    for entry in sorted(entries, key=lambda entry: (entry.stamp or (0, 0))[1], reverse=True):
+        path = catalog.folder / entry.name
+        with explained(f"read {path}"), suppress(FileNotFoundError):  # gc has merged it
+            try:
+                yield artifact.read(path)
+            except DamageError as error:
+                catalog.condemn(entry, str(error))
+
+
+def _find(wanted: Keys, found: list[artifact.Artifact]) -> Positions:
+    return find(wanted, as_keys(each.keys.tobytes() for each in found))

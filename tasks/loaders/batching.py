@@ -1,0 +1,127 @@
+"""Make a loader from its options: which rows share a batch, and in what form."""
+
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, cast
+
+import torch
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.keys import Positions
+from tensorprep.tasks.loaders.callers import rank_and_ranks
+from tensorprep.tasks.loaders.dataset import RowDataset
+from tensorprep.tasks.loaders.loader import Loader
+from tensorprep.tasks.loaders.locality import fixed_turns
+from tensorprep.tasks.loaders.packing import PackedDataset
+from tensorprep.tasks.loaders.ragged.units import Buckets, Sequences, Units
+from tensorprep.tasks.loaders.sampler import EpochSampler, RankSampler
+
+
+@dataclass(frozen=True)
+class Batching:
+    pad: float | None = None
+    bucket: bool = False
+    budget: int | None = None
+    pack: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("budget", "pack"):
+            value = getattr(self, name)
+            if value is not None and (
+                type(value) is bool or not isinstance(value, Integral) or value < 1
+            ):
+                raise UsageError(f"`{name}` must be a whole number above 0, not {value!r}.")
+        if type(self.pad) is bool or not isinstance(self.pad, Real | None):
+            raise UsageError(f"`pad` is the value to pad with, such as 0, not {self.pad!r}.")
+        if self.pack and (self.bucket or self.budget or self.pad is not None):
+            raise UsageError("`pack` fills every batch itself. Drop `pad`, `bucket` and `budget`.")
+
+    def chooses_rows(self, dataset: RowDataset) -> bool:
+        if self.budget and not dataset.uneven:
+            raise UsageError("`budget` is for rows that differ in size. Use `batch_size`.")
+        return bool(self.pack or self.budget or (self.bucket and dataset.listed))
+
+    def shape(self, dataset: RowDataset) -> None:
+        for name, column in dataset.uneven.items() if self.pad is not None else ():
+            dtype = cast(torch.dtype, column.dtype)
+            if not (dtype.is_floating_point or dtype.is_complex or _holds(dtype, self.pad)):
+                raise UsageError(f"'{name}' is {dtype}, which cannot be padded with {self.pad}.")
+        dataset.shape_batches(self.pad, is_stacked=self.bucket)
+
+    def buckets(
+        self, dataset: RowDataset, turns: Positions | None, size: int | None, *, drop_last: bool
+    ) -> Buckets:
+        return Buckets(
+            [dataset.shapes(column) for column in dataset.uneven.values()],
+            turns,
+            one_shape=self.bucket and self.pad is None,
+            batch_size=size,
+            budget=self.budget,
+            drop_last=drop_last,
+        )
+
+
+def _holds(dtype: torch.dtype, value: Any) -> bool:
+    return bool(torch.tensor(value, dtype=torch.float64).to(dtype).item() == value)
+
+
+def make_loader(
+    dataset: RowDataset,
+    settings: dict[str, Any],
+    options: dict[str, Any],
+    batching: Batching,
+    *,
+    is_training: bool,
+    seed: int | None,
+    classes: Positions | None,
+    shard: bool,
+    end_token: int | None,
+) -> Loader:
+    """`settings` are the pipeline's, `options` the caller's, and `classes` those to balance."""
+    batching.shape(dataset)
+    has_units, is_sized = batching.chooses_rows(dataset), "batch_size" in options
+    options = {name: settings[name] for name in ("num_workers", "pin_memory")} | options
+    if options.get("collate_fn") and batching.pad is not None:
+        raise UsageError("`pad` and your `collate_fn` would both join the rows. Drop one.")
+    if options.get("batch_sampler") is None:
+        is_batched = options.setdefault("batch_size", settings["batch_size"]) is not None
+        options.setdefault("drop_last", is_training and is_batched and settings["drop_last"])
+        if not is_batched and has_units:
+            raise UsageError("`bucket`, `budget` and `pack` make batches. Drop batch_size=None.")
+    has_own_order = any(options.get(name) is not None for name in ("sampler", "batch_sampler"))
+    if has_units and (has_own_order or classes is not None):
+        raise UsageError(
+            "`bucket`, `budget` and `pack` choose each batch's rows. Drop `balanced` or your "
+            "sampler, or use `pad` alone."
+        )
+    if has_own_order:
+        if classes is not None:
+            raise UsageError("`balanced` chooses the rows itself. Drop it, or your sampler.")
+        return _loader(dataset, options)
+    shuffle = options.pop("shuffle", None)
+    shuffle = is_training and settings["shuffle"] if shuffle is None else bool(shuffle)
+    if shuffle and options.get("generator") is not None:
+        if classes is not None or has_units or (shard and rank_and_ranks()[1] > 1):
+            raise UsageError(
+                "Balanced, bucketed, packed and sharded orders need `seed=`, not `generator=`."
+            )
+        return _loader(dataset, options | {"shuffle": True})
+    seed, units = settings["seed"] if seed is None else seed, cast(Units | None, None)
+    turns = fixed_turns(dataset, seed) if has_units else None
+    if isinstance(dataset, PackedDataset) and batching.pack:
+        units = Sequences(dataset.pack(batching.pack, end_token), turns, batching.pack)
+    elif has_units:  # each unit is then a whole batch
+        size = options["batch_size"] if is_sized or not batching.budget else None
+        units = batching.buckets(dataset, turns, size, drop_last=options["drop_last"])
+        if not len(units):
+            raise UsageError(f"No bucket fills a batch of {size}. Lower that, or drop `drop_last`.")
+        options |= {"batch_size": 1, "drop_last": False}
+    sampler = RankSampler if shard else EpochSampler
+    options["sampler"] = sampler(dataset, shuffle, seed, classes, pad=is_training, units=units)
+    return _loader(dataset, options)
+
+
+def _loader(dataset: RowDataset, options: dict[str, Any]) -> Loader:
+    if options.get("batch_size", 1) is not None and not options.get("collate_fn"):
+        options["collate_fn"] = dataset.collate
+    return Loader(dataset, **options)

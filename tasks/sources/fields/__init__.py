@@ -1,0 +1,1 @@
+"""Sources whose rows have several fields."""

@@ -1,0 +1,77 @@
+"""A folder in which each row has a file for each field."""
+
+from collections import Counter
+
+import numpy as np
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.index.database import Index
+from tensorprep.tasks.sources.arrays.npy import read_arrays
+from tensorprep.tasks.sources.base.remarks import Rejection
+from tensorprep.tasks.sources.base.scan import Scan, with_fields
+from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
+from tensorprep.tasks.sources.base.walk import File, Listing
+from tensorprep.tasks.sources.documents import read_documents
+from tensorprep.tasks.sources.fields.pairing import matches, partners
+from tensorprep.tasks.sources.images.reader import IMAGE_SUFFIXES, read_images
+from tensorprep.tasks.sources.layouts import read_layout
+from tensorprep.tasks.sources.raw import read_bytes
+
+_READERS = {"image": read_images, "text": read_documents, "array": read_arrays, "bytes": read_bytes}
+_KIND_OF_SUFFIX = {
+    **dict.fromkeys(IMAGE_SUFFIXES, "image"),
+    **dict.fromkeys((".txt", ".text", ".caption", ".md"), "text"),
+    ".npy": "array",
+}
+
+
+def scan_paired(source: SourceSpec, listing: Listing, index: Index) -> Scan:
+    source.require_only_settings_for("files that pair up", {*PIXELS, "pattern", "encoding"})
+    found = matches({name: str(spec.files) for name, spec in source.fields.items()}, listing.files)
+    first, *others = found
+    fitting = {match.file.id for own in found.values() for match in own}
+    unrelated = [file for file in listing.files if file.id not in fitting]
+    files: dict[str, list[File | None]] = {first: [match.file for match in found[first]]}
+    files |= {name: partners(found[first], found[name], name) for name in others}
+    scans = {name: _read(name, [*filter(None, files[name])], source, index) for name in found}
+    layout = read_layout(scans[first].ids, source, unrelated)
+
+    rows = [match.file.id for match in found[first]]
+    places = {name: _places(name, rows, files[name], scans[name]) for name in found}
+    ids, whole, rejected = [scans[first].ids[at] for at in layout.used], [], list[Rejection]()
+    for at, row in enumerate(ids):
+        if reason := next((p[row] for p in places.values() if isinstance(p[row], str)), None):
+            rejected.append((row, str(reason)))
+        else:
+            whole.append(at)
+    fields = {n: scans[n].take(np.array([places[n][ids[at]] for at in whole], int)) for n in found}
+    for name in others:
+        fields[name].rejected = []  # they are told as their rows' reasons
+    scan = layout.take(whole).describe(with_fields(fields))
+    scan.rejected += rejected
+    scan.absorb(listing)
+    used = {file.id for own in files.values() for file in own if file}
+    scan.pass_over("paired with no row", sorted(fitting - used))
+    return scan
+
+
+def _read(name: str, files: list[File], source: SourceSpec, index: Index) -> Scan:
+    suffix = Counter(file.suffix for file in files).most_common(1)[0][0]
+    kind = source.fields[name].kind or _KIND_OF_SUFFIX.get(suffix)
+    if kind not in _READERS:
+        raise UsageError(
+            f"Say how to read the field '{name}', such as {files[0].id}: give it `files:`, and "
+            f"`as:` {', '.join(_READERS)}. A step of your own can read any file's bytes."
+        )
+    return _READERS[kind](files, source.for_field(name), index)
+
+
+def _places(
+    field: str, rows: list[str], files: list[File | None], scan: Scan
+) -> dict[str, int | str]:
+    """By row, where the field's scan has its file, or else why not."""
+    known: dict[str, int | str] = {name: at for at, name in enumerate(scan.ids)}
+    known |= {name: f"its {field}, {name}, is rejected: {why}" for name, why in scan.rejected}
+    lacking = f"it has no {field}"
+    pairs = zip(rows, files, strict=True)
+    return {row: known.get(file.id, lacking) if file else lacking for row, file in pairs}

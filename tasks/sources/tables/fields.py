@@ -1,0 +1,95 @@
+"""Which columns of a table make each of its fields, and of what kind that is."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensorprep.errors import UsageError, explained
+from tensorprep.tasks.sources.base.spec import FieldKind, FieldSpec, SourceSpec
+from tensorprep.tasks.sources.base.unreadable import reading
+from tensorprep.tasks.sources.columns.lists import written_lists
+from tensorprep.tasks.sources.spool import SpooledField
+from tensorprep.tasks.sources.table_formats.combined import Combined
+from tensorprep.tasks.sources.table_formats.raw_table import (
+    Cells,
+    as_mask,
+    column_name,
+    is_list,
+    is_text,
+)
+from tensorprep.tasks.sources.tables.pictures import NamedImages, names_images
+
+
+class ColumnField(NamedTuple):
+    kind: FieldKind
+    columns: list[str]  # none for features that take all the others
+
+
+def whole_columns(source: SourceSpec) -> set[str]:
+    """Those whose vectors are no features, and so stay in one column."""
+    own = ((name, spec) for name, spec in source.fields.items() if spec.kind != "features")
+    return {column_name(title) for name, spec in own for title in spec.columns(name)}
+
+
+def column_field(name: str, spec: FieldSpec, rows: Combined, named: NamedImages) -> ColumnField:
+    titles, setting = spec.columns(name), f"fields: {name}"
+    if spec.kind == "features" or len(titles) > 1:
+        if spec.kind not in (None, "features"):
+            raise UsageError(
+                f"The field '{name}' has several columns, and so needs `as: features`."
+            )
+        found = [_spread(rows, setting, title) for title in titles] if spec.column else []
+        return ColumnField("features", [column for own in found for column in own])
+    if (column := column_name(titles[0])) in map(column_name, rows.tables[0].embedded):
+        return ColumnField("image", [column])
+    cells = rows.cells(column := rows.find(setting, titles[0]))
+    if spec.kind:
+        return ColumnField(spec.kind, [column])
+    if is_list(cells) or _is_binary(cells):
+        return ColumnField("array" if is_list(cells) else "bytes", [column])
+    if names_images(cells) or named.are_in(cells):
+        return ColumnField("image", [column])
+    return ColumnField("text" if _has_words(cells) else "features", [column])
+
+
+def spooled(name: str, kind: FieldKind, cells: Cells, folders: Iterable[Path]) -> SpooledField:
+    """A column of lists, of bytes, or of the paths of files, which start at each row's folder."""
+    field = SpooledField()
+    if kind == "array":
+        cells = written_lists(cells)
+    if kind == "array" and is_text(cells):
+        raise UsageError(f"The field '{name}' needs a list of numbers in each row, such as [1, 2].")
+    leaf = cells.type
+    while hasattr(leaf, "value_field"):
+        leaf = leaf.value_type
+    for row, (value, folder) in enumerate(zip(cells.to_pylist(), folders, strict=True)):
+        if kind == "array" and value is not None:
+            with reading(f"the field '{name}' in row {row + 1}"):
+                value = np.array(value, leaf.to_pandas_dtype())
+        elif isinstance(value, str):
+            path = folder / value.replace("\\", "/")
+            with explained(f"read {path}"):
+                value = path.read_bytes() if path.is_file() else None
+        field.add(row, value)
+    return field
+
+
+def _spread(rows: Combined, setting: str, title: str) -> list[str]:
+    parts = [name for name in rows.names if name.startswith(f"{column_name(title)}[")]
+    return parts or [rows.find(setting, title)]
+
+
+def _is_binary(cells: Cells) -> bool:
+    return bool(pa.types.is_binary(cells.type) or pa.types.is_large_binary(cells.type))
+
+
+def _has_words(cells: Cells) -> bool:
+    """A delimited file's numbers are text too."""
+    if not is_text(cells):
+        return False
+    is_number = as_mask(pc.match_substring_regex(cells, r"^[-+]?[\d.,: /-]*\d([eE][-+]?\d+)?$"))
+    return bool(2 * is_number.sum() < len(cells) - cells.null_count)

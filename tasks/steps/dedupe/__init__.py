@@ -1,0 +1,1 @@
+"""The dedupe step: one row stays of each group of near copies."""

@@ -1,0 +1,77 @@
+"""The tokenise step: a text becomes the numbers of its tokens."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from itertools import chain
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.format.state import State
+from tensorprep.storage.keys import groups_of
+from tensorprep.tasks.core.operation import Operation, RowInfo, as_texts
+from tensorprep.tasks.core.step import Needs, Scope, Step, detail
+from tensorprep.tasks.core.wishes import Wishes
+from tensorprep.tasks.form import TEXT, VARIES, Form
+from tensorprep.tasks.steps.text.tokenizer import TokenizerCard, TokenizerSpec
+
+if TYPE_CHECKING:
+    import torch
+
+_CHARACTERS_AT_ONCE = 2**22  # the tokenizer holds some 25 bytes for each
+
+
+class Tokenise(Step):
+    kind = "tokenise"
+    spec = TokenizerSpec
+
+    tokenizer: str  # the card's digest
+    card: dict[str, Any] = detail(stored_as="tokenizer")
+
+    @classmethod
+    def from_spec(cls, name: str, spec: TokenizerSpec, scope: Scope) -> Self:
+        if not spec.model:
+            raise UsageError(f"The step '{name}' needs a `model:`, such as openai-community/gpt2.")
+        card = TokenizerCard.of(spec.model, spec.revision, scope.folder, scope.index)
+        return cls(name=name, tokenizer=card.digest, card=asdict(card))
+
+    def settle(self, wishes: Wishes) -> Self:
+        if self.above[0].form.dtype not in (None, TEXT):
+            raise UsageError(f"The step '{self.name}' takes text. Check its `input:`.")
+        return self
+
+    @property
+    def form(self) -> Form:
+        return Form("int64", [VARIES], listed=True)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(slow=False)
+
+    @property
+    def end_token(self) -> int | None:
+        return TokenizerCard(**self.card).end_token
+
+    def open(self, device: torch.device, state: State | None) -> Operation:
+        import torch
+
+        from tensorprep.storage.batch import Batch
+        from tensorprep.storage.ragged import Ragged
+
+        tokenizer = TokenizerCard(**self.card).open()
+
+        def encoded(texts: list[str]) -> Ragged:
+            rows = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
+            lengths = np.fromiter(map(len, rows), np.int64)
+            values = np.fromiter(chain.from_iterable(rows), np.int64, lengths.sum())
+            return Ragged(torch.from_numpy(values), lengths[:, None])
+
+        def tokenise(batch: Batch, rows: RowInfo) -> Batch:
+            texts = as_texts(self.name, batch.values)
+            turns = groups_of(np.cumsum([*map(len, texts)]) // _CHARACTERS_AT_ONCE)
+            parts = [encoded(texts[turn[0] : turn[-1] + 1]) for turn in turns]
+            return Batch(Ragged.join(parts), batch.targets)
+
+        return Operation(tokenise)

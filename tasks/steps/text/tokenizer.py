@@ -1,0 +1,132 @@
+"""Find a model's tokenizer, key it by its files, and open it without importing transformers."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import Field
+
+from tensorprep.errors import TensorprepError, UsageError, missing_extra
+from tensorprep.storage.backend.files import atomic_write, cache_folder
+from tensorprep.storage.index.database import Index
+from tensorprep.storage.index.memo import file_digest
+from tensorprep.storage.keys import digest
+from tensorprep.tasks.core.spec import StepSpec
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+# No more than loading one reads, since others may come to a Hub folder at any time.
+_PATTERNS = (
+    "config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*",
+    "merges.txt", "tekken.json", "*.model", "*.codes", "*.spm", "*.tokenizer",
+)  # fmt: skip
+
+
+class TokenizerSpec(StepSpec):
+    model: str | Path | None = Field(None, description="A name on the Hub, or a folder.")
+    revision: str | None = Field(None, description="A commit, tag or branch on the Hub.")
+
+
+@dataclass(frozen=True)
+class TokenizerCard:
+    name: str  # of a folder, or of a Hub repository
+    commit: str | None
+    files: list[str]
+    digest: str
+    end_token: int | None = None
+    splits_special_tokens: bool = False
+
+    @classmethod
+    def of(cls, model: str | Path, revision: str | None, folder: Path, index: Index) -> Self:
+        """A name on the Hub stays at the commit that the store has first seen."""
+        name, path = os.fspath(model), folder / Path(model).expanduser()
+        if name.startswith((".", "/", "~")) and not path.is_dir():
+            raise UsageError(f"The model folder {path} does not exist. Check the path.")
+        if path.is_dir():
+            request = (card := cls._in(str(path.resolve()), None, path, index)).digest
+            if known := index.get("tokenizers", request):
+                return cls(**known | {"name": card.name})
+        elif known := index.get("tokenizers", request := digest([name, revision])):
+            return cls(**known)
+        else:
+            from tensorprep.tasks.models.hub import hub_folder
+
+            path = hub_folder(name, revision, weights=False)
+            card = cls._in(name, path.name, path, index)
+        loaded = card._load()
+        end = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
+        card = replace(card, end_token=end, splits_special_tokens=loaded.split_special_tokens)
+        index.put("tokenizers", {request: asdict(card)})
+        return card
+
+    def open(self) -> Tokenizer:
+        """It neither truncates nor pads."""
+        _require_library()
+        return _opened(self._converted(), self.splits_special_tokens)
+
+    @classmethod
+    def _in(cls, name: str, commit: str | None, folder: Path, index: Index) -> Self:
+        names = sorted({path.name for pattern in _PATTERNS for path in folder.glob(pattern)})
+        return cls(name, commit, names, _digest(folder, names, index))
+
+    def _converted(self) -> Path:
+        """As transformers has set it up, which its own tokenizer.json may not say."""
+        path = self._conversion
+        if not path.exists():
+            self._load()
+        return path
+
+    @property
+    def _conversion(self) -> Path:
+        name = digest([self.digest, metadata.version("transformers")])
+        return cache_folder() / "tokenizers" / f"{name}.json"
+
+    def _load(self) -> Any:
+        _require_library()
+        from transformers import AutoTokenizer
+
+        from tensorprep.tasks.models.hub import hub_files
+
+        folder = hub_files(self.name, self.commit, self.files) if self.commit else Path(self.name)
+        try:
+            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            content = loaded.backend_tokenizer.to_str().encode()
+        except Exception as error:  # each kind of tokenizer fails in its own way
+            raise UsageError(
+                f"{self.name} has no tokenizer that the tokenizers library can run "
+                f"({str(error).strip().splitlines()[0]}). Choose another `model:`."
+            ) from error
+        if len(loaded) <= len(loaded.all_special_ids):  # transformers makes one up from a config
+            raise UsageError(f"{self.name} has no tokenizer's files. Save them into it.")
+        if _digest(folder, self.files, Index(None)) != self.digest:
+            raise TensorprepError(f"The tokenizer in {folder} has changed. Run the pipeline again.")
+        with atomic_write(self._conversion) as file:
+            file.write(content)
+        return loaded
+
+
+def _digest(folder: Path, names: list[str], index: Index) -> str:
+    return digest({name: file_digest(index, folder / name) for name in names})
+
+
+def _require_library() -> None:
+    if not find_spec("transformers"):
+        raise missing_extra("Tokenising", "transformers", "hf")
+
+
+@lru_cache(maxsize=4)
+def _opened(path: Path, splits_special_tokens: bool) -> Tokenizer:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(path))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = splits_special_tokens
+    return tokenizer
