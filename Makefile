@@ -27,7 +27,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 
 bench: .venv/bench/installed
-	.venv/bench/bin/python -m benchmarks $(SUITES) $(if $(DATA),--photos "$$DATA")
+	.venv/bench/bin/python -m benchmarks $(SUITES) $(if $(DATA),--photos "$$DATA") $(if $(TEXTS),--texts "$$TEXTS")
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

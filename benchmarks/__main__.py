@@ -7,7 +7,8 @@ from contextlib import chdir
 from importlib import import_module
 from pathlib import Path
 
-SUITES = ("photos", "loaders", "scale", "table", "increments", "device")
+SUITES = ("photos", "loaders", "scale", "table", "texts", "increments", "device")
+DATA_OF = {"photos": "photos", "device": "photos", "texts": "texts"}
 NO_TELEMETRY = {
     "COCOINDEX_DISABLE_USAGE_TRACKING": "1",
     "DO_NOT_TRACK": "1",
@@ -23,6 +24,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument("suites", nargs="*", help=f"Of {', '.join(SUITES)}; by default all.")
     parser.add_argument("--photos", type=lambda p: Path(p).resolve(), help="Class folders.")
+    parser.add_argument(
+        "--texts", type=lambda p: Path(p).resolve(), help="Has speeches/ and banking77/."
+    )
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
@@ -37,8 +41,8 @@ def main() -> None:
         os.environ.update(NO_TELEMETRY, PREFECT_HOME=f"{scratch}/prefect")
         os.environ["TENSORPREP_CACHE"] = f"{scratch}/cache"
         for name in options.suites or SUITES:
-            if name in ("photos", "device") and not options.photos:
-                print(f"\nSkipping {name}: name a folder of class folders with --photos.")
+            if name in DATA_OF and not getattr(options, DATA_OF[name]):
+                print(f"\nSkipping {name}: name its data with --{DATA_OF[name]}.")
                 continue
             suite = import_module(f"benchmarks.{name}")
             with tempfile.TemporaryDirectory() as folder, chdir(folder):
