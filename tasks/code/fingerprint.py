@@ -62,6 +62,7 @@ class Fingerprint:
         self._files: dict[str, str] = {}  # of the other modules that were reached, by name
         self._modules: dict[str, ModuleType] = {}  # those that code holds as objects
         self._words: set[str] = set()  # names and texts, any of which may select an attribute
+        self._mentions: set[str] = set()  # those of them that were met outside a tokenizer
         self._libraries: list[object] = []  # their modules and classes that code holds or imports
         self._classes: list[type] = []  # the user's
         self._not_found: set[str] = set()  # packages that functions import
@@ -79,7 +80,7 @@ class Fingerprint:
 
     def _hash(self, value: Any, name: str | None = None) -> Any:
         if isinstance(value, str | PurePath):
-            self._words.add(str(value) if isinstance(value, PurePath) else value)
+            self._note_words(str(value) if isinstance(value, PurePath) else value)
         if value is None or type(value) in (bool, str):
             return value
         if type(value) in (int, float):
@@ -126,14 +127,23 @@ class Fingerprint:
         if isinstance(value, type):
             return self._class(value)
         if value is os.environ:
-            self._words.add("environ")
+            self._note_words("environ")
             return ["environment"]
         if isinstance(value, nn.Module):
             if "_orig_mod" in value._modules:  # torch.compile
                 return self._hash(value._orig_mod)
             self.networks.append(value)
-        state = parts(value, is_users=self._is_users(_scope_of(type(value))))
-        return ["object", self._hash(type(value)), self._hash(state)]
+        return self._object(value)
+
+    def _object(self, value: Any) -> Any:
+        is_users = self._is_users(_scope_of(type(value)))
+        state, mentions = parts(value, is_users=is_users), self._mentions
+        if "Tokenizer" in type(value).__name__ and not is_users:
+            self._mentions = set()  # its vocabulary has "glob" and "photos", yet it reads no folder
+        try:
+            return ["object", self._hash(type(value)), self._hash(state)]
+        finally:
+            self._mentions = mentions
 
     def _function(self, function: FunctionType) -> Any:
         code, scope = function.__code__, function.__globals__
@@ -144,13 +154,13 @@ class Fingerprint:
             if code.co_qualname.startswith("singledispatch."):
                 return self._hash(dict(vars(function)["registry"]))
             # A library's wrapper, such as torch.no_grad(), may hold a function of the user's.
-            self._words.add(function.__name__)  # it may be getenv under another name
+            self._note_words(function.__name__)  # it may be getenv under another name
             module = _RELEASED_AS.get(scope["__name__"], scope["__name__"])
             names = [module, code.co_qualname, function.__qualname__]
             return ["library", names, self._hash(held) if self._is_made(function) else None]
         self._note_file(scope)
         for part in syntax.nested(code):
-            self._words.update(part.co_names)
+            self._note_words(*part.co_names)
             self._hash([c for c in part.co_consts if isinstance(c, str | tuple | frozenset)])
         for name, level, wanted in syntax.imports(code):
             self._note_import(name, level, wanted, scope.get("__package__"))
@@ -219,12 +229,12 @@ class Fingerprint:
 
     @property
     def lists_folders(self) -> bool:
-        return bool(self._words & _LISTS_FOLDERS)
+        return bool(self._mentions & _LISTS_FOLDERS)
 
     def file_names(self) -> list[str]:
         """The words that look like the name of a folder that it lists, or of a data file."""
         return sorted(
-            filter((_ANY_NAME if self.lists_folders else _FILE_NAME).fullmatch, self._words)
+            filter((_ANY_NAME if self.lists_folders else _FILE_NAME).fullmatch, self._mentions)
         )
 
     def own_modules(self) -> tuple[list[str], dict[str, ModuleType]]:
@@ -233,6 +243,10 @@ class Fingerprint:
             n for n in self._homes & sys.modules.keys() if self._is_users(vars(sys.modules[n]))
         ]
         return [*homes, *self._files, *self._modules], self._modules
+
+    def _note_words(self, *words: str) -> None:
+        self._words.update(words)
+        self._mentions.update(words)
 
     def _note_file(self, scope: Scope) -> None:
         name, path = scope.get("__name__", ""), scope.get("__file__")

@@ -9,9 +9,10 @@ import timm
 import torch
 from prefect.task_runners import ProcessPoolTaskRunner
 from torch import nn
+from transformers import AutoTokenizer
 
 import tensorprep as tp
-from tests.helpers import cli_json, computed, example, reasons, small, write_photos
+from tests.helpers import MINILM, cli_json, computed, example, reasons, small, write_photos
 
 STEPS = """
 import tensorprep as tp
@@ -287,6 +288,17 @@ def test_a_file_that_is_named_but_not_declared_is_warned_of(kind):
     assert (
         warnings(files=["models"]) == warnings(files=["models/w.pt"]) == warnings(version=1) == []
     )
+
+
+def test_a_tokenizers_words_name_no_files():
+    def warnings(function):
+        return [w for w in tp.plan(rows(mine=function))["warnings"] if "unnoticed" in w]
+
+    tokenizer = AutoTokenizer.from_pretrained(MINILM)
+    Path("photos").mkdir()
+    assert warnings(lambda b: b + len(tokenizer)) == []
+    (warning,) = warnings(lambda b: b + len(tokenizer) + len(list(Path("photos").glob("*"))))
+    assert "'mine' names photos, where" in warning
 
 
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1)])
