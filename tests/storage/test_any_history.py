@@ -264,7 +264,7 @@ class DagHistory(History):
 def test_any_history(server, tmp_path, machine, share):
     History.folder = tmp_path
     quick = settings(
-        max_examples=int(os.environ.get("TENSORPREP_TEST_HISTORIES", "9")) // share,
+        max_examples=int(os.environ.get("TENSORPREP_TEST_HISTORIES", "10")) // share,
         stateful_step_count=30,
         derandomize=True,
         database=None,
