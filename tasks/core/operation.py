@@ -98,8 +98,12 @@ def one_output(step: str, values: Nested) -> Values:
 def as_texts(step: str, values: Nested) -> list[str]:
     texts = one_output(step, values)
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
-        raise UsageError(f"The step '{step}' takes text. Check its `input:`.")
+        raise not_text(step)
     return cast(list[str], texts)
+
+
+def not_text(step: str) -> UsageError:
+    return UsageError(f"The step '{step}' takes text. Check its `input:`.")
 
 
 def require_few_children(step: str, count: int, size: int = 0) -> None:

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transform
 
+from tensorprep.errors import UsageError
 from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.state import State
 from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.core.operation import Fitter, Operation
+from tensorprep.tasks.core.operation import Fitter, Operation, not_text
 from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import Form
+from tensorprep.tasks.form import BYTES, TEXT, Form
 from tensorprep.tasks.models.card import Card
 from tensorprep.tasks.sources.base.codec import Codec
 
@@ -142,6 +143,16 @@ class Step(ABC):
     def judge(self, stored: dict[str, Array], ids: list[str]) -> dict[int, str]:
         """A filter's reason for each row that it drops, from its state or its rows' "data"."""
         raise NotImplementedError
+
+    def require_text(self) -> None:
+        """For `settle`: of its input, as far as that is known."""
+        if self.above[0].form.dtype not in (None, TEXT):
+            raise not_text(self.name)
+
+    def require_tensors(self, does: str) -> None:
+        """Likewise. `does` is what it needs them for, such as "compares vectors"."""
+        if self.above[0].form.dtype in (TEXT, BYTES):
+            raise UsageError(f"The step '{self.name}' {does}. Embed its input first.")
 
     def with_own_code(self, code: OwnCode | None, index: Index) -> Self:
         """After `from_record`: with the user's code that made its rows."""

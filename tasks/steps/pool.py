@@ -12,7 +12,7 @@ from tensorprep.tasks.core.operation import Operation, RowInfo, as_tensors
 from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, Step
 from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import BYTES, TEXT, Form
+from tensorprep.tasks.form import Form
 
 if TYPE_CHECKING:
     import torch
@@ -27,8 +27,7 @@ class Pool(Step):
         return cls(name=name)
 
     def settle(self, wishes: Wishes) -> Self:
-        if self.above[0].form.dtype in (TEXT, BYTES):
-            raise UsageError(f"The step '{self.name}' averages tensors. Embed its input first.")
+        self.require_tensors("averages tensors")
         return self
 
     @property

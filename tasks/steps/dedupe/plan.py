@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field
 
-from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.core.operation import Fitter, Operation
 from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, Step
 from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import BYTES, TEXT
 from tensorprep.tasks.sources.base.codec import Codec
 
 if TYPE_CHECKING:
@@ -36,8 +34,7 @@ class Dedupe(Step):
         return cls(name=name, similarity=spec.similarity)
 
     def settle(self, wishes: Wishes) -> Self:
-        if self.above[0].form.dtype in (TEXT, BYTES):
-            raise UsageError(f"The step '{self.name}' compares vectors. Embed its input first.")
+        self.require_tensors("compares vectors")
         return self
 
     @property

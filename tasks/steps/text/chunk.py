@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_texts
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
@@ -52,8 +51,7 @@ class Chunk(Step):
 
     def settle(self, wishes: Wishes) -> Self:
         """Without a `model`, it counts in the tokens of the model below."""
-        if self.above[0].form.dtype not in (None, TEXT):
-            raise UsageError(f"The step '{self.name}' takes text. Check its `input:`.")
+        self.require_text()
         if self.tokenizer or not self.find:
             return self
         below = [(c.name, c.commit) for c in wishes.models.values() if c.library == TEXT_LIBRARY]

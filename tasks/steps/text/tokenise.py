@@ -14,7 +14,7 @@ from tensorprep.storage.keys import groups_of
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_texts
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail
 from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import TEXT, VARIES, Form
+from tensorprep.tasks.form import VARIES, Form
 from tensorprep.tasks.steps.text.tokenizer import TokenizerCard, TokenizerSpec
 
 if TYPE_CHECKING:
@@ -38,8 +38,7 @@ class Tokenise(Step):
         return cls(name=name, tokenizer=card.digest, card=asdict(card))
 
     def settle(self, wishes: Wishes) -> Self:
-        if self.above[0].form.dtype not in (None, TEXT):
-            raise UsageError(f"The step '{self.name}' takes text. Check its `input:`.")
+        self.require_text()
         return self
 
     @property
