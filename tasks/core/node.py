@@ -67,11 +67,14 @@ class Node:
 
     @cached_property
     def key(self) -> str:
-        upstream: Any = self.input.key if self.input else None
-        if self._references:
-            upstream = [[given.node.key, given.output] for given in self.inputs]
+        upstream = self.input_keys or (self.input.key if self.input else None)
         unfitted = digest([self.step.kind, self.step.kind_version, self.settings, upstream])
         return digest([unfitted, self.fit]) if self.fit else unfitted
+
+    @property
+    def input_keys(self) -> list[list[str | None]]:
+        """Each input's key and output, unless `input` says it all."""
+        return [[each.node.key, each.output] for each in self.inputs] if self._references else []
 
     @cached_property
     def work(self) -> Keying:

@@ -83,8 +83,8 @@ def _origin(task: Task) -> Origin:
     step, model = node.step, node.needs.model
     with_model = f" with {model.name}" if model else ""
     inputs: dict[str, Any] = {"step": node.input and node.input.key, "training_rows": node.fit}
-    if len(node.inputs) > 1 or any(given.output for given in node.inputs):
-        inputs["all"] = [[given.node.key, given.output] for given in node.inputs]
+    if node.input_keys:
+        inputs["all"] = node.input_keys
     return Origin(
         step={"name": node.name, "kind": step.kind, "key": node.key},
         params=node.settings,
