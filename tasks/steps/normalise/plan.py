@@ -161,7 +161,6 @@ class Normalise(Step):
     def _require_width(self, given: int) -> None:
         shape = self._loaded_shape
         width = shape[0] if len(shape) >= 3 else shape[-1]
-        if (
-            width != VARIES and given not in (1, width) and not (width == 1 and len(shape) == 3)
-        ):  # grey becomes RGB
+        is_grey = width == 1 and len(shape) == 3  # it becomes RGB
+        if width != VARIES and given not in (1, width) and not is_grey:
             raise width_error(self.name, given, width)
