@@ -1,6 +1,7 @@
 """A pipeline bound to a store and a name, for one run or plan."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,7 @@ from tensorprep.tasks.sources.base.walk import text_of
 
 Target: TypeAlias = Any  # a path, a Pipeline, or data in memory
 IN_CODE = "tp.Pipeline"
+_COMPRESSION = re.compile(r"\.gz$|(?<=\.tar)\.(xz|bz2)$")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +79,7 @@ class Job:
 
 def default_name(path: Path) -> str:
     path = Path(os.path.abspath(path))
-    stem = path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
+    stem = path.name if path.is_dir() else Path(_COMPRESSION.sub("", path.name)).stem
     name = UNSAFE_IN_NAMES.sub("_", text_of(stem)).encode()[:MAX_NAME_BYTES]
     return name.decode(errors="ignore") or "data"
 

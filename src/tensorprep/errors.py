@@ -19,6 +19,10 @@ class UsageError(TensorprepError):
     exit_code = 2
 
 
+class NoDataError(UsageError):
+    """None of the source's files is of the kind that was looked for."""
+
+
 class StaleError(UsageError):
     """A step no longer gives the rows that are stored under its key."""
 

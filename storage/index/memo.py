@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import IO, Generic, TypeVar
 
 from blake3 import blake3
 
@@ -46,11 +46,15 @@ class FileMemo(Generic[Fact]):
 
 
 def hash_file(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return hash_content(file)
+
+
+def hash_content(file: IO[bytes]) -> bytes:
     """`content_key` of a file's bytes, without holding them all."""
     hasher = blake3()
-    with open(path, "rb", buffering=0) as file:
-        while chunk := file.read(2**20):
-            hasher.update(chunk)
+    while chunk := file.read(2**20):
+        hasher.update(chunk)
     return hasher.digest(KEY_BYTES)
 
 

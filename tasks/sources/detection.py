@@ -28,7 +28,7 @@ def kind_of(source: SourceSpec, files: list[File]) -> str:
     }
     kind = max(counts, key=counts.__getitem__)
     if source.fields and kind not in custom.registered:
-        is_table = source.path.is_file() or any(map(READERS["table"].claims, files))
+        is_table = not source.is_folder or any(map(READERS["table"].claims, files))
         return "table" if is_table else kind
     if not counts[kind]:
         return _kind_by_content(source, files)

@@ -5,9 +5,12 @@ from typing import Any, cast
 
 from tensorprep.errors import explained
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.index.memo import FileMemo, hash_file
+from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import as_keys
 from tensorprep.tasks.form import BYTES, Form
+from tensorprep.tasks.sources.archives.opening import (
+    file_key,
+)
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
 from tensorprep.tasks.sources.base.scan import Samples, Scan, mean_size
 from tensorprep.tasks.sources.base.spec import SourceSpec
@@ -35,7 +38,7 @@ class BytesCodec(Codec):
 def read_bytes(files: list[File], source: SourceSpec, index: Index) -> Scan:
     with (
         explained(f"read {source.path}"),
-        FileMemo(index, "file hashes", source.memo_name, hash_file) as memo,
+        FileMemo(index, "file hashes", source.memo_name, file_key) as memo,
     ):
         keys = as_keys(memo(file.path, file.status) for file in files)
     ids, read = [file.id for file in files], FileBytes([file.path for file in files])

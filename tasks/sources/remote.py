@@ -12,6 +12,9 @@ from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath, Sta
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import content_key, digest
 from tensorprep.storage.store import MARKER
+from tensorprep.tasks.sources.archives.opening import (
+    open_file,
+)
 from tensorprep.tasks.sources.base.remarks import HIDDEN
 from tensorprep.tasks.sources.base.walk import File, Listing, distinct_texts, is_hidden
 from tensorprep.tasks.sources.pictures.traits import Examined
@@ -104,5 +107,5 @@ def _identity(file: File) -> tuple[int, int]:
 def starts_like_an_image(path: str) -> bool:
     from tensorprep.tasks.sources.pictures.formats import sniff
 
-    with RemotePath(path).open() if is_url(path) else open(path, "rb") as file:
+    with RemotePath(path).open() if is_url(path) else open_file(path) as file:
         return sniff(file.read(64)) is not None

@@ -3,21 +3,22 @@
 from functools import partial
 from pathlib import Path
 
-from tensorprep.errors import UsageError, counted, some, suggest
+from tensorprep.errors import NoDataError, UsageError, counted, some, suggest
 from tensorprep.storage.index.database import Index
 from tensorprep.tasks.imports import import_reference
 from tensorprep.tasks.sources import custom
 from tensorprep.tasks.sources.base.remarks import UNRELATED
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File, Listing, suffix_of, walk
+from tensorprep.tasks.sources.base.walk import File, Listing, are_the_bulk, suffix_of, walk
 from tensorprep.tasks.sources.base.wildcards import ignore_pattern
 from tensorprep.tasks.sources.detection import files_of, kind_of
 from tensorprep.tasks.sources.fields.files import scan_paired
+from tensorprep.tasks.sources.members import archives_among, list_members
 from tensorprep.tasks.sources.pictures.traits import NOT_COLOURS
 from tensorprep.tasks.sources.registry import READERS
 from tensorprep.tasks.sources.remote import list_objects, mirror
-from tensorprep.tasks.sources.unused import captions_beside, unused_data
+from tensorprep.tasks.sources.unused import captions_beside, unopened, unused_data
 
 
 def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
@@ -27,10 +28,7 @@ def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
         return scan_memory(source.data, source)
     listing = _without_ignored(list_objects(source.url), source) if source.url else None
     if source.url and listing:
-        is_streamed = (
-            not source.fields and (source.type or kind_of(source, listing.files)) == "images"
-        )
-        if listing.files and not is_streamed:
+        if listing.files and not _is_streamed(source, listing.files):
             copy = {"path": mirror(source.url, listing.files, index), "url": None}
             mirrored = scan_source(source.model_copy(update=copy), index, code_folder)
             mirrored.absorb(listing)
@@ -41,7 +39,36 @@ def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
         raise UsageError(f"The source {source.path} does not exist. Check the path.")
     if source.type and ":" in source.type:
         return custom.scan_with(import_reference(source.type, code_folder), source)
-    listing = listing or _without_ignored(walk(source.path), source)
+    return _scan_listed(source, listing or _without_ignored(walk(source.path), source), index)
+
+
+def _is_streamed(source: SourceSpec, files: list[File]) -> bool:
+    if source.fields or are_the_bulk(archives_among(files), files):
+        return False
+    return (source.type or kind_of(source, files)) == "images"
+
+
+def _scan_listed(source: SourceSpec, listing: Listing, index: Index) -> Scan:
+    """Archives are opened only if the other files give nothing: most lie beside their content."""
+    is_own = source.url or source.type in custom.registered
+    archives = [] if is_own else archives_among(listing.files)
+    if not archives:
+        return _scan_files(source, listing, index)
+    is_packed = are_the_bulk(archives, listing.files)
+    if len(archives) < len(listing.files):
+        try:
+            scan = _scan_files(source, listing.copy(), index)
+        except UsageError as error:
+            if not (is_packed or isinstance(error, NoDataError)):
+                raise
+        else:
+            scan.warnings += [unopened(archives)] * is_packed
+            return scan
+    list_members(listing, archives, source, index)
+    return _scan_files(source, _without_ignored(listing, source), index)
+
+
+def _scan_files(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     if source.has_paired_files:
         return scan_paired(source, listing, index)
     kind = source.type or kind_of(source, listing.files)
@@ -51,15 +78,9 @@ def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
         raise UsageError(
             f"Unknown source type '{kind}'. {suggest(kind, [*READERS, *custom.registered])}"
         )
-    if source.fields and kind != "table":
-        raise UsageError(
-            f"The fields of {source.place} name columns, but it is not read as a table. For files, "
-            'give each field wildcards, such as "**/*.png".'
-        )
-    source.require_only_settings_for(kind, READERS[kind].settings)
-    scan = _scan_as(kind, source, listing, index)
+    scan = _scan_as(kind, source, listing.copy(), index)
     if not (source.type or scan.ids) and all(NOT_COLOURS in why for _, why in scan.rejected):
-        return scan_source(source.model_copy(update={"type": "arrays"}), index, code_folder)
+        return _scan_files(source.model_copy(update={"type": "arrays"}), listing, index)
     return scan
 
 
@@ -75,7 +96,13 @@ def _without_ignored(listing: Listing, source: SourceSpec) -> Listing:
 
 def _scan_as(kind: str, source: SourceSpec, listing: Listing, index: Index) -> Scan:
     everything, reader = listing.files, READERS[kind]
-    if source.path.is_dir() and not source.url:
+    if source.fields and kind != "table":
+        raise UsageError(
+            f"The fields of {source.place} name columns, but it is not read as a table. For files, "
+            'give each field wildcards, such as "**/*.png".'
+        )
+    source.require_only_settings_for(kind, reader.settings)
+    if source.is_folder and not source.url:
         listing.files = files_of(reader, everything)
         own = {file.id for file in listing.files}
         listing.others = [file for file in everything if file.id not in own]
@@ -97,9 +124,9 @@ def _scan_as(kind: str, source: SourceSpec, listing: Listing, index: Index) -> S
 
 def _no_data(source: SourceSpec, kind: str, files: list[File]) -> UsageError:
     found = f", only {counted(len(files), 'other file')} ({some((f.id for f in files), 3)})"
-    if source.path.is_file() and kind == "text":
+    if not source.is_folder and kind == "text":
         found = "; it is empty"
-    return UsageError(
+    return NoDataError(
         f"The source {source.place} holds no data that tensorprep reads{found if files else ''}. "
         "Point it at images, arrays, tables or text files, or set the source's `type: table`, "
         "`arrays` or `text`."

@@ -51,14 +51,10 @@ def claims(file: File) -> bool:
 
 def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     files = listing.files
-    if (
-        source.whole_files is None
-        and source.path.is_dir()
-        and (splits := _one_for_each_split(files))
-    ):
+    if source.whole_files is None and source.is_folder and (splits := _one_for_each_split(files)):
         listing.others += [file for file in files if file not in splits]
         files, reader = splits, _scan_lines
-    elif source.path.is_file() and not source.whole_files and not source.pattern:
+    elif not source.is_folder and not source.whole_files and not source.pattern:
         reader = _scan_word_list
     elif source.whole_files is False:
         reader = _scan_lines

@@ -51,3 +51,10 @@ def captions_beside(scan: Scan) -> set[str]:
         return set()
     captions = texts.intersection(f"{name.rpartition('.')[0]}.txt" for name in scan.ids)
     return captions if 2 * len(captions) > len(scan.ids) else set()
+
+
+def unopened(archives: list[File]) -> str:
+    return (
+        f"Not opened: {some((file.id for file in archives), 3)}. To read the data in there, set "
+        "the source's `type:` to its kind, or list the other files in `ignore:`."
+    )

@@ -5,7 +5,7 @@ import pickle
 import re
 import tarfile
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ import numpy as np
 from tensorprep.errors import UsageError, explained, suggest
 from tensorprep.storage.format.table import TEST, TRAIN
 from tensorprep.storage.index.database import Index
+from tensorprep.tasks.sources.archives.opening import (
+    read_file,
+)
 from tensorprep.tasks.sources.arrays.codec import ArrayCodec
 from tensorprep.tasks.sources.arrays.rows import Part, scan_arrays
 from tensorprep.tasks.sources.base.reader import Reader
@@ -70,7 +73,7 @@ def _scan(source: SourceSpec, files: list[File]) -> Scan:
 def _contents(file: File) -> Iterator[tuple[str, bytes]]:
     with explained(f"read {file.path}"):
         if ".tar" not in file.id:
-            yield PurePosixPath(file.id).name, Path(file.path).read_bytes()
+            yield PurePosixPath(file.id).name, read_file(file.path)
             return
         try:
             with tarfile.open(file.path) as archive:

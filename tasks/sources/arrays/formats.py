@@ -1,6 +1,8 @@
 """Open an array file of any format by its content, mapping it instead of reading it."""
 
+import io
 import math
+import os
 import shutil
 import struct
 import tempfile
@@ -13,6 +15,10 @@ from tensorprep.errors import UsageError, explained
 from tensorprep.storage.backend.files import uncompressed
 from tensorprep.storage.format.ptfile import data_start
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.sources.archives.opening import (
+    open_file,
+    read_file,
+)
 from tensorprep.tasks.sources.base.unreadable import reading
 
 _IDX_DTYPES = {8: ">u1", 9: ">i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -21,7 +27,7 @@ _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 def open_arrays(path: str, *, trust: bool) -> Any:
     """An array, or whatever nesting of arrays the file holds."""
-    with explained(f"read {path}"), reading(path), open(path, "rb") as file:
+    with explained(f"read {path}"), reading(path), open_file(path) as file:
         content = uncompressed(file)
         start = content.read(6)
         content.seek(0)
@@ -43,7 +49,9 @@ def open_arrays(path: str, *, trust: bool) -> Any:
             raise ValueError("it is not a .pt, .npy, .npz, .mat, TIFF or IDX file")
     from tensorprep.storage.tensor_files.saving import load
 
-    return load(path, trust=trust, mmap=True)
+    if os.path.isfile(path):
+        return load(path, trust=trust, mmap=True)
+    return load(io.BytesIO(read_file(path)), trust=trust)
 
 
 def _sparse(path: str, arrays: dict[str, Any]) -> Any:
@@ -52,7 +60,7 @@ def _sparse(path: str, arrays: dict[str, Any]) -> Any:
         return arrays
     import scipy.sparse
 
-    return scipy.sparse.load_npz(path)
+    return scipy.sparse.load_npz(io.BytesIO(read_file(path)))
 
 
 def _matlab(file: IO[bytes], path: str) -> dict[str, Any]:
@@ -82,7 +90,12 @@ def _mapped(file: IO[bytes], dtype: Any, shape: tuple[int, ...], fortran: bool =
         raise ValueError(f"it is cut short of the {list(shape)} values that it announces")
     if not size:
         return np.empty(shape, dtype)
-    return np.asarray(np.memmap(file, dtype, "r", start, shape, "F" if fortran else "C"))
+    order: Any = "F" if fortran else "C"
+    try:
+        return np.asarray(np.memmap(file, dtype, "r", start, shape, order))
+    except io.UnsupportedOperation:  # a member of an archive
+        file.seek(start)
+        return np.frombuffer(file.read(size), dtype).reshape(shape, order=order)
 
 
 def _idx(file: IO[bytes]) -> Array:

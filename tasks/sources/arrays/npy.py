@@ -1,6 +1,7 @@
 """A field with an array of its own for each row, so that their shapes may differ."""
 
 import io
+import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
@@ -8,9 +9,13 @@ import numpy as np
 
 from tensorprep.errors import UsageError, explained
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.index.memo import FileMemo, hash_file
+from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import Array, as_keys
 from tensorprep.tasks.form import VARIES, Form
+from tensorprep.tasks.sources.archives.opening import (
+    file_key,
+    open_file,
+)
 from tensorprep.tasks.sources.arrays.rows import as_array, dtype_of
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
 from tensorprep.tasks.sources.base.scan import Samples, Scan, mean_size
@@ -93,6 +98,8 @@ def read_arrays(files: list[File], source: SourceSpec, index: Index) -> Scan:
 
 def _examine(path: str) -> tuple[bytes, str, tuple[int, ...]] | None:
     with suppress(ValueError, EOFError):
-        if (array := np.lib.format.open_memmap(path, "r")).dtype.kind in "biuf":
-            return hash_file(path), array.dtype.name, array.shape
+        is_member = not os.path.isfile(path)
+        array = np.load(open_file(path)) if is_member else np.lib.format.open_memmap(path, "r")
+        if isinstance(array, np.ndarray) and array.dtype.kind in "biuf":
+            return file_key(path), array.dtype.name, array.shape
     return None

@@ -9,6 +9,10 @@ from tensorprep.errors import SourceChangedError, UsageError, some
 from tensorprep.storage.backend.files import stamp
 from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.index.database import Index
+from tensorprep.tasks.sources.archives.opening import (
+    is_file,
+    status_of,
+)
 from tensorprep.tasks.sources.arrays.codec import ArrayCodec
 from tensorprep.tasks.sources.arrays.folders import TIFF_SUFFIXES, scan_folder
 from tensorprep.tasks.sources.arrays.formats import open_arrays
@@ -20,7 +24,7 @@ from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
-from tensorprep.tasks.sources.base.walk import File, Listing, walk
+from tensorprep.tasks.sources.base.walk import File, Listing, text_of
 
 _NAME = re.compile(
     r"(?P<stem>.*?)(\.(pt|pth|npy|npz)|(?P<idx>[-.]idx\d-ubyte))(\.gz)?", re.I | re.S
@@ -77,13 +81,14 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
 
 
 def _named_file(source: SourceSpec, name: str | None) -> File | None:
-    folder = source.path if source.path.is_dir() else source.path.parent
-    path = folder / Path(name or "").expanduser()
-    return walk(path).files[0] if name and os.path.isfile(path) else None
+    folder = source.path if source.is_folder else source.path.parent
+    path = str(folder / Path(name or "").expanduser())
+    is_named = name and is_file(path)
+    return File(text_of(os.path.basename(path)), path, status_of(path)) if is_named else None
 
 
 def _stamps(files: list[File]) -> list[object]:
-    return [os.path.exists(file.path) and stamp(os.stat(file.path)) for file in files]
+    return [is_file(file.path) and stamp(status_of(file.path)) for file in files]
 
 
 def _stem(file: File) -> str:

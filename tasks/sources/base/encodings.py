@@ -9,6 +9,9 @@ from typing import IO
 from tensorprep.errors import UsageError, explained
 from tensorprep.storage.backend.files import uncompressed
 from tensorprep.tasks.machine import usable_memory
+from tensorprep.tasks.sources.archives.opening import (
+    open_file,
+)
 from tensorprep.tasks.sources.base.unreadable import reading
 
 MAX_LINE_BYTES = 128 * 2**20
@@ -29,7 +32,7 @@ class LongLineError(UsageError):
 
 def read_text(path: str | Path, encoding: str | None) -> tuple[str, str | None]:
     """The text with \\n for every line end, and the encoding if it had to be guessed."""
-    with explained(f"read {path}"), reading(path), open(path, "rb") as file:
+    with explained(f"read {path}"), reading(path), open_file(path) as file:
         content = _within_limits(uncompressed(file), path)
     given = None if content.startswith(_MARKS) else encoding
     chosen = given or _detected(content)

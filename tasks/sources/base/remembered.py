@@ -1,16 +1,22 @@
 """Remember the scan of data files, so that a rerun need not parse them."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorprep.errors import SourceChangedError, explained
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.index.memo import FileMemo, hash_file
+from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import digest
+from tensorprep.tasks.sources.archives.opening import (
+    file_key,
+    member_status,
+)
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import File
@@ -48,9 +54,16 @@ def remembered_scan(
 def _content(source: SourceSpec, files: Sequence[File], index: Index) -> list[tuple[str, bytes]]:
     with (
         explained(f"read {source.path}"),
-        FileMemo(index, "data", source.memo_name, hash_file) as memo,
+        FileMemo(index, "data", source.memo_name, file_key) as memo,
     ):
-        return [(file.id, memo(file.path)) for file in files]
+        return [(file.id, memo(file.path, _status(file))) for file in files]
+
+
+def _status(file: File) -> os.stat_result:
+    """As it is now. A member's takes no look into its archive."""
+    holder = next(path for path in (Path(file.path), *Path(file.path).parents) if path.exists())
+    status = os.stat(file.path if holder.is_dir() else holder)
+    return status if holder == Path(file.path) else member_status(status, file.status.st_size)
 
 
 def _same(fresh: Scan, known: Scan) -> Scan:

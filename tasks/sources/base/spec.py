@@ -12,6 +12,9 @@ from pydantic.json_schema import SkipJsonSchema
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.remote import checked_url, is_url
 from tensorprep.tasks.settings import Settings, require_name
+from tensorprep.tasks.sources.archives.opening import (
+    SUFFIX,
+)
 from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
 from tensorprep.tasks.sources.base.wildcards import path_pattern
 
@@ -93,6 +96,11 @@ class SourceSpec(Settings):
         if self.data is not None:
             return f"a {type(self.data).__name__} in memory"
         return self.url or str(self.path)
+
+    @property
+    def is_folder(self) -> bool:
+        """Or an archive, which stands for one."""
+        return self.path.is_dir() or bool(SUFFIX.search(self.path.name))
 
     @property
     def is_held_out_folder(self) -> bool:

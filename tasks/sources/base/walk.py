@@ -35,10 +35,21 @@ class Listing(Remarks):
     files: list[File] = field(default_factory=list)  # sorted by id
     others: list[File] = field(default_factory=list)  # of another kind than the source's
 
+    def copy(self) -> "Listing":
+        """For a reader, which changes it."""
+        (other := Listing(list(self.files), list(self.others))).absorb(self)
+        return other
+
 
 def suffix_of(path: str) -> str:
     _, dot, suffix = path.rpartition(".")
     return "" if "/" in suffix or not dot else f".{suffix.lower()}"
+
+
+def are_the_bulk(some: list[File], files: list[File]) -> bool:
+    """Whether they have nearly all the bytes."""
+    own, total = (sum(file.status.st_size for file in part) for part in (some, files))
+    return bool(some) and own >= 0.9 * total
 
 
 def is_hidden(name: str) -> bool:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tensorprep.errors import UsageError, some
+from tensorprep.errors import NoDataError, UsageError, some
 from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.base.wildcards import field_pattern, literal_length
 
@@ -33,7 +33,7 @@ def matches(globs: dict[str, str], files: list[File]) -> dict[str, list[Match]]:
                 found[name].append(Match(file, folders, tuple(p for p, f in parts if not f)))
         if not found[name]:
             others = f"It has {some((file.id for file in files), 3)}. " if files else ""
-            raise UsageError(
+            raise NoDataError(
                 f"No file fits the field '{name}', \"{globs[name]}\". {others}Paths start at the "
                 "source, and **/ stands for any folders."
             )

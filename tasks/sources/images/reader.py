@@ -3,13 +3,17 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from tensorprep.errors import SourceChangedError, explained
 from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath, is_url
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.index.memo import FileMemo, hash_file
+from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import Positions, as_keys
+from tensorprep.tasks.sources.archives.opening import (
+    file_key,
+    open_file,
+    read_file,
+)
 from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remarks import Rejection
 from tensorprep.tasks.sources.base.scan import Scan
@@ -128,9 +132,9 @@ def _examine(path: str) -> Examined:
     from tensorprep.tasks.sources.pictures.headers import read_header  # a rerun needs no Pillow
 
     try:
-        with open(path, "rb") as file:
+        with open_file(path) as file:
             header = read_header(file, path)
-        return header and (hash_file(path), *header)
+        return header and (file_key(path), *header)
     except FileNotFoundError:
         raise
     except OSError:
@@ -141,7 +145,7 @@ def _examine(path: str) -> Examined:
 def _read(path: str) -> bytes:
     with explained(f"read {path}"):
         try:
-            return (RemotePath(path) if is_url(path) else Path(path)).read_bytes()
+            return RemotePath(path).read_bytes() if is_url(path) else read_file(path)
         except FileNotFoundError:
             raise SourceChangedError(f"{path} was removed during the run.") from None
 

@@ -18,18 +18,21 @@ from tensorprep.tasks.sources.base.scan import Scan, sample_keys
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
 from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.layouts import (
-    class_files,
-    class_folders,
-    hub_metadata,
-    labels_in_names,
     masks,
     pattern,
     split_files,
     split_folders,
     split_lists,
     stray_splits,
+)
+from tensorprep.tasks.sources.layouts.labels import (
+    class_files,
+    class_folders,
+    hub_metadata,
+    labels_in_names,
     tiny_imagenet,
     unlabelled,
+    webdataset,
     wrappers,
 )
 from tensorprep.tasks.sources.layouts.tree import Tree
@@ -37,6 +40,7 @@ from tensorprep.tasks.sources.layouts.tree import Tree
 # Each works on what those before it have left.
 LAYOUTS = (masks, split_folders, split_files, split_lists, pattern, stray_splits)
 LABEL_LAYOUTS = (
+    webdataset,
     unlabelled,
     wrappers,
     class_folders,

@@ -1,15 +1,22 @@
 """The files of a source, and what is known of them so far."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from tensorprep.storage.format.table import SPLITS
+from tensorprep.tasks.sources.archives.opening import (
+    SUFFIX,
+)
 from tensorprep.tasks.sources.base.remarks import UNRELATED, Remarks
 from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.base.walk import File
 
 # Words that say what a folder holds, and not of which class.
 IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "jpg", "jpeg", "png"}
+SHARD = re.compile(r"(^|\D)(\d{4,}|0\d\d)$")  # as in train-000123
 FILLER_WORDS = {*IMAGE_WORDS, "data", "dataset", "files", "set", "split"}
 
 
@@ -43,7 +50,7 @@ class Tree(Remarks):
         folders: dict[str, Folder] = {}
         for name in names:
             if (path := name.rpartition("/")[0]) not in folders:
-                folders[path] = Folder(path, path.split("/") if path else [])
+                folders[path] = Folder(path, _names(path, source))
             folders[path].files.append(name)
         tree = cls(list(folders.values()), source, others, whole_files)
         tree.pass_over(UNRELATED, (file.id for file in others))
@@ -78,6 +85,20 @@ class Tree(Remarks):
 
     def make_use_of(self, file: File) -> None:
         self.passed_over[UNRELATED].remove(file.id)
+
+
+def _names(path: str, source: SourceSpec) -> list[str]:
+    """An archive counts as the folder that it would unpack to, and a numbered shard as none."""
+    names = path.split("/") if path else []
+    for at, name in enumerate(names):
+        if SUFFIX.search(name) and source.path.joinpath(*names[: at + 1]).is_file():
+            stem = SUFFIX.sub("", name)
+            if SHARD.search(stem):
+                split = split_in_name(stem)
+                stem = "" if split is None else SPLITS[split]
+            is_repeated = stem in (*names[at - 1 : at], *names[at + 1 : at + 2])
+            return names[:at] + [stem] * bool(stem and not is_repeated) + names[at + 1 :]
+    return names
 
 
 def stem_of(name: str) -> str:

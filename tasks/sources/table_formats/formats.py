@@ -7,6 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tensorprep.errors import UsageError, explained
+from tensorprep.tasks.sources.archives.opening import (
+    open_file,
+)
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.unreadable import reading
 from tensorprep.tasks.sources.base.walk import File
@@ -20,13 +23,13 @@ from tensorprep.tasks.sources.table_formats.values import hub_class_names, table
 def read_table(file: File, source: SourceSpec) -> RawTable:
     name = file.id.lower().removesuffix(".gz")
     with explained(f"read {file.path}"):
-        with open(file.path, "rb") as content:
+        with open_file(file.path) as content:
             start = content.read(6)
         if start[:4] == b"PAR1" or name.endswith(".parquet"):
             return _parquet(file)
         if name.endswith((".feather", ".arrow")):
             opened = pa.ipc.open_file if start == b"ARROW1" else pa.ipc.open_stream
-            with reading(file.path), open(file.path, "rb") as content:
+            with reading(file.path), open_file(file.path) as content:
                 return table_of_arrow(file.id, opened(content).read_all())
         if start[:4] == b"PK\x03\x04" or name.endswith(".xlsx"):
             return read_spreadsheet(file, source)
@@ -38,7 +41,7 @@ def read_table(file: File, source: SourceSpec) -> RawTable:
 
 
 def _parquet(file: File) -> RawTable:
-    with reading(file.path), pq.ParquetFile(file.path) as parquet:
+    with reading(file.path), open_file(file.path) as content, pq.ParquetFile(content) as parquet:
         schema, rows = parquet.schema_arrow, parquet.metadata.num_rows
         embedded = [field.name for field in schema if _holds_files(field.type)]
         titles = [title for title in schema.names if title not in embedded]

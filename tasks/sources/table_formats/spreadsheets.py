@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 
 from tensorprep.errors import UsageError, counted, missing_extra, suggest
+from tensorprep.tasks.sources.archives.opening import (
+    open_file,
+)
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.table_formats.header import ROWS_SAMPLED, Record, find_header
@@ -22,7 +25,7 @@ def read_spreadsheet(file: File, source: SourceSpec) -> RawTable:
     except ImportError:
         raise missing_extra(f"Reading {file.id}", "openpyxl", "xlsx") from None
     try:
-        with open(file.path, "rb") as content:
+        with open_file(file.path) as content:
             book = openpyxl.load_workbook(content, read_only=True, data_only=True)
             with closing(book):
                 sheets = {
@@ -67,7 +70,7 @@ def _formulas_without_values(file: File, title: str) -> Counter[int]:
     import openpyxl
 
     def places(is_wanted: Callable[[Any], bool], **options: bool) -> set[tuple[int, int]]:
-        with open(file.path, "rb") as content:
+        with open_file(file.path) as content:
             (
                 sheet := openpyxl.load_workbook(content, read_only=True, **options)[title]
             ).reset_dimensions()

@@ -11,6 +11,9 @@ import pyarrow.parquet as pq
 
 from tensorprep.errors import SourceChangedError, explained
 from tensorprep.storage.keys import Keys, Positions, as_keys, content_key
+from tensorprep.tasks.sources.archives.opening import (
+    open_file,
+)
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.unreadable import reading
 from tensorprep.tasks.sources.base.walk import File
@@ -31,7 +34,8 @@ class EmbeddedImages:
             with (
                 explained(f"read {file.path}"),
                 reading(file.path),
-                pq.ParquetFile(file.path) as parquet,
+                open_file(file.path) as content,
+                pq.ParquetFile(content) as parquet,
             ):
                 title = next(t for t in parquet.schema_arrow.names if column_name(t) == column)
                 for group in range(parquet.num_row_groups):
@@ -61,7 +65,7 @@ class EmbeddedImages:
     def _read_group(self, number: int) -> Cells:
         path, group, title = self._groups[number]
         try:
-            with pq.ParquetFile(path) as parquet:
+            with open_file(path) as content, pq.ParquetFile(content) as parquet:
                 cells = parquet.read_row_group(group, [title])[title]
         except (OSError, ValueError, LookupError) as error:
             raise SourceChangedError(f"{path} can no longer be read: {error}") from error

@@ -9,6 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError, explained
+from tensorprep.tasks.sources.archives.opening import (
+    is_file,
+    read_file,
+)
 from tensorprep.tasks.sources.base.spec import FieldKind, FieldSpec, SourceSpec
 from tensorprep.tasks.sources.base.unreadable import reading
 from tensorprep.tasks.sources.columns.lists import written_lists
@@ -73,7 +77,7 @@ def spooled(name: str, kind: FieldKind, cells: Cells, folders: Iterable[Path]) -
         elif isinstance(value, str):
             path = folder / value.replace("\\", "/")
             with explained(f"read {path}"):
-                value = path.read_bytes() if path.is_file() else None
+                value = read_file(path) if is_file(str(path)) else None
         field.add(row, value)
     return field
 

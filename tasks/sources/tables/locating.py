@@ -7,6 +7,10 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from tensorprep.storage.format.table import TRAIN, VAL
+from tensorprep.tasks.sources.archives.opening import (
+    is_file,
+    names_in,
+)
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.base.walk import is_hidden, suffix_of, text_of
@@ -41,7 +45,7 @@ class Locator:
     def _at(self, path: str) -> list[str]:
         if not path:
             return []
-        if os.path.isfile(path := os.path.join(self._folder, path)):
+        if is_file(path := os.path.join(self._folder, path)):
             return [path]
         folder, name = os.path.split(path)
         return self._listing(folder).get(text_of(name), [])
@@ -127,8 +131,8 @@ def _tail(path: str, length: int) -> str:
 def _listing(folder: str) -> dict[str, list[str]]:
     """A folder's images by composed name, and by the stem that tables often give instead."""
     found: dict[str, list[str]] = {}
-    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
-        if suffix_of(name) in IMAGE_SUFFIXES and os.path.isfile(path := os.path.join(folder, name)):
+    for name in sorted(names_in(folder)):
+        if suffix_of(name) in IMAGE_SUFFIXES and is_file(path := os.path.join(folder, name)):
             for alias in (text_of(name), os.path.splitext(text_of(name))[0]):
                 found.setdefault(alias, []).append(path)
     return found

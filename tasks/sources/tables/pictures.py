@@ -9,6 +9,9 @@ from tensorprep.errors import explained, some
 from tensorprep.storage.format.table import TRAIN
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import KEY_BYTES, Array, as_keys
+from tensorprep.tasks.sources.archives.opening import (
+    status_of,
+)
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
@@ -105,7 +108,7 @@ class NamedImages:
             for row, paths in enumerate(found, start):
                 if len(paths) == 1:
                     with explained(f"read {paths[0]}"):
-                        located[row] = File(f"{row}:{paths[0]}", paths[0], os.stat(paths[0]))
+                        located[row] = File(f"{row}:{paths[0]}", paths[0], status_of(paths[0]))
                 elif paths:
                     choices = some((os.path.relpath(path, folder) for path in paths), 2)
                     reason = f"it may be any of {choices}; set the source's `root:` to one folder"

@@ -1,0 +1,1 @@
+"""zip and tar files, which are read where they lie."""

@@ -1,0 +1,1 @@
+"""The layouts that give rows their classes."""
