@@ -11,10 +11,10 @@ from tensorprep.storage.keys import Positions
 from tensorprep.tasks.loaders.callers import rank_and_ranks
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.loader import Loader
-from tensorprep.tasks.loaders.locality import fixed_turns
+from tensorprep.tasks.loaders.order.locality import fixed_turns
+from tensorprep.tasks.loaders.order.sampler import EpochSampler, RankSampler
 from tensorprep.tasks.loaders.packing import PackedDataset
 from tensorprep.tasks.loaders.ragged.units import Buckets, Sequences, Units
-from tensorprep.tasks.loaders.sampler import EpochSampler, RankSampler
 
 
 @dataclass(frozen=True)

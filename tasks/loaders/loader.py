@@ -22,12 +22,17 @@ from tensorprep.tasks.loaders.accelerated import AdaptedInPrepare, batches_to_de
 from tensorprep.tasks.loaders.callers import rank_and_ranks, running_trainer
 from tensorprep.tasks.loaders.casting import cast, casting
 from tensorprep.tasks.loaders.dataset import JoinedBatches, RowDataset, WholeBatches
-from tensorprep.tasks.loaders.locality import fetched_ahead
-from tensorprep.tasks.loaders.own_order import catch_up, is_unseeded, sampler_of, would_start_over
-from tensorprep.tasks.loaders.place import Place
+from tensorprep.tasks.loaders.order.locality import fetched_ahead
+from tensorprep.tasks.loaders.order.own_order import (
+    catch_up,
+    is_unseeded,
+    sampler_of,
+    would_start_over,
+)
+from tensorprep.tasks.loaders.order.place import Place
+from tensorprep.tasks.loaders.order.sampler import EpochSampler
 from tensorprep.tasks.loaders.ragged.shaping import as_plain, from_plain
 from tensorprep.tasks.loaders.ragged.units import rows_of
-from tensorprep.tasks.loaders.sampler import EpochSampler
 
 _PASSED_ON = (
     "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tensorprep.tasks.loaders.callers import running_trainer
-from tensorprep.tasks.loaders.own_order import tell_epoch
-from tensorprep.tasks.loaders.sampler import EpochSampler
+from tensorprep.tasks.loaders.order.own_order import tell_epoch
+from tensorprep.tasks.loaders.order.sampler import EpochSampler
 
 
 class Place:

@@ -1,0 +1,1 @@
+"""The order of a loader's rows, and its place in that."""
