@@ -57,6 +57,7 @@ def preprocess(
     workers: Annotated[int, Field(ge=1)] | None = None,
     runner: str | None = None,
     refit: bool = False,
+    type: str | None = None,
 ) -> Any:
     """Load, normalise and embed the rows that the store lacks, then build the loaders.
 
@@ -71,6 +72,7 @@ def preprocess(
         workers: Threads to compute on; by default one for each core.
         runner: local, dask, or the address of a Dask scheduler.
         refit: Fit frozen statistics again.
+        type: The kind of source, such as audio or coco; by default it is inferred.
     """
     try:
         options = Options.among(locals())

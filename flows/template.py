@@ -27,6 +27,14 @@ loaders:                # defaults for loaders(); changing them recomputes nothi
 """
 
 
+_DETECTION_LOADERS = """\
+loaders:                # batches as torchvision's detection models take them
+  column: image
+  target: objects
+  batch_size: 8
+"""
+
+
 def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str, Any]:
     """The file's path, and how the source was read."""
     job = Job.of(Pipeline(source=source), options)
@@ -36,7 +44,8 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str
     if path.exists():
         raise UsageError(f"{path} exists already. Name another file with --output.")
     scan = scan_source(job.source, job.store.index, job.pipeline.folder)
-    codec = codec_of(scan, job.source)
+    codecs = {basis: codec_of(own, job.source) for basis, own in scan.by_basis.items()}
+    codec = next(iter(codecs.values()))
 
     def relative(target: str) -> str:
         if is_url(target):
@@ -52,6 +61,7 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str
         f"  path: {relative(job.source.place)}",
         *([f"  label: {quoted(options.label)}"] if options.label else []),
         *([f"  text: {quoted(options.text)}"] if options.text else []),
+        *([f"  type: {quoted(options.type)}"] if options.type else []),
         *_columns(codec),
         *_classes(scan),
         "",
@@ -60,13 +70,14 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str
         else "split: {train: 0.8, val: 0.1, test: 0.1, seed: 0}   # growth never moves a row",
         "",
         "steps:                  # each step gives one column, and reads the step above",
-        *_steps(codec, options.model),
+        *(_steps(codec, options.model) if ROOT in codecs else _annotated(options.model)),
         "",
-        _LOADERS,
+        _LOADERS if ROOT in codecs else _DETECTION_LOADERS,
     ]
     with explained(f"write {path}"), path.open("x", encoding="utf-8") as file:
         file.write("\n".join(lines))
-    lines = reading(scan, {ROOT: codec}, arrange(scan, None, SplitSpec()), None, {ROOT: codec.form})
+    forms = {basis: own.form for basis, own in codecs.items()}
+    lines = reading(scan, codecs, arrange(scan, None, SplitSpec()), None, forms)
     return {"path": str(path), "reading": lines, "notes": scan.notes, "warnings": scan.warnings}
 
 
@@ -87,3 +98,13 @@ def _columns(codec: Codec) -> list[str]:
 def _steps(codec: Codec, model: str | None) -> list[str]:
     kinds = [step_class(spec.use) for spec in step_specs(None, {ROOT: codec}, model).values()]
     return [f"  {line}" for kind in kinds for line in kind.template(codec.form, model)]
+
+
+def _annotated(model: str | None) -> list[str]:
+    """Only images with objects have several fields without `fields:`."""
+    size = "" if model else ", size: native"
+    return [
+        f"  image: {{use: load{size}}}   # or `size: 640`; the objects follow",
+        "  objects: {use: load}   # `masks: true` adds their masks",
+        *[f"  embed: {{input: image, model: {quoted(model)}}}"] * bool(model),
+    ]

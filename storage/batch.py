@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorprep.storage.format.outputs import require_output
+from tensorprep.storage.format.outputs import group_of, require_output
 from tensorprep.storage.keys import Positions, offsets_of, runs_at
 from tensorprep.storage.ragged import Ragged
 
@@ -49,7 +49,8 @@ class Batch:
             return self
         named = self.values if isinstance(self.values, dict) else {}
         require_output(step, name, named)
-        return replace(self, values=named[name])
+        group = {short: named[full] for short, full in group_of(name, named).items()}
+        return replace(self, values=group or named[name])
 
     def take(self, rows: Positions) -> "Batch":
         """A copy of some rows."""

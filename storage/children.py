@@ -1,8 +1,11 @@
 """Store an expansion: its children under keys of their own, and each parent's list of those."""
 
+import threading
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
+from torch import Tensor
 
 from tensorprep.storage.batch import Batch, Values
 from tensorprep.storage.format.artifact import children_key
@@ -29,14 +32,21 @@ class ChildWriter:
             description=f"The keys of the children that '{origin.step['name']}' gave these rows",
         )
         self._children, self._lists = RowWriter(store, origin), RowWriter(store, about_lists)
+        self._lock = threading.Lock()
+
+    def put_away(self, children: Batch) -> Batch:
+        """Store some children, from any thread. Their keys then stand for them."""
+        keys = child_keys(children) if len(children) else as_keys([])
+        if len(keys):
+            with self._lock:
+                self._children.add(keys, children)
+        return Batch(to_tensor(as_bytes(keys).reshape(-1, KEY_BYTES)))
 
     def add(self, parents: Keys, batch: Batch) -> None:
+        """The batch has what `put_away` gave."""
         assert batch.counts is not None
-        keys = as_keys([])
-        if len(children := batch.children):
-            self._children.add(keys := child_keys(children), children)
         shapes = np.stack([batch.counts, np.full(len(batch), KEY_BYTES)], axis=1)
-        self._lists.add(parents, Batch(Ragged(to_tensor(as_bytes(keys)), shapes)))
+        self._lists.add(parents, Batch(Ragged(cast(Tensor, batch.values).flatten(), shapes)))
 
     def flush(self) -> None:
         self._children.flush()

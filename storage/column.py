@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tensorprep.storage.batch import Batch
+from tensorprep.storage.class_names import numbered
 from tensorprep.storage.format.outputs import Output, outputs_of, path_of
 from tensorprep.storage.format.table import TRAIN
 from tensorprep.storage.format.version import Version
@@ -41,6 +43,8 @@ class Column:
         if info.view and info.input:
             self._scale = read_state(store, info.kind, info.key).tensors
             stored = version.columns[info.input]
+            output = info.inputs[0].partition(".")[2] if info.inputs else ""
+        self._classes = version.rows.classes if output in stored.named else None
         self._table, self._is_listed = table, info.listed
         own, keys = version.table(info.table), version.keys(stored)
         self._length, self._output = len(version.table(self._table)), output or None
@@ -118,6 +122,8 @@ class Column:
 
     @property
     def _form(self) -> Output:
+        if self._classes is not None:
+            return Output("values", "int64", (-1,))
         return outputs_of(self._rows.layout)[path_of(self._output)]
 
     @cached_property
@@ -127,7 +133,11 @@ class Column:
 
     @cached_property
     def _stored_shapes(self) -> Positions:
-        return self._rows.about("shapes")
+        if self._classes is None:
+            return self._rows.about("shapes")
+        return numbered(
+            cast(Any, self._rows.take(np.arange(len(self._rows))).values), self._classes
+        ).shapes
 
     @cached_property
     def _varies(self) -> NDArray[np.bool_]:
@@ -141,7 +151,10 @@ class Column:
 
     def _take(self, rows: Positions, epoch: int, spans: Positions | None = None) -> Batch:
         """Rows as they are stored. Loaders call `_finish` later, on the device."""
-        return self._rows.take(self._copies(rows, epoch), spans)
+        batch = self._rows.take(self._copies(rows, epoch), spans)
+        if self._classes is None:
+            return batch
+        return replace(batch, values=numbered(cast(Any, batch.values), self._classes))
 
     def _files(self, rows: Positions, epoch: int) -> tuple[Positions, list[Entry]]:
         """Which of these artifacts holds each row."""

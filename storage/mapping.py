@@ -13,7 +13,14 @@ from torch import Tensor
 
 from tensorprep.storage.batch import Batch, Values
 from tensorprep.storage.format.artifact import Layout
-from tensorprep.storage.format.outputs import TARGETS, Output, outputs_of, path_of
+from tensorprep.storage.format.outputs import (
+    TARGETS,
+    Output,
+    group_of,
+    output_names,
+    outputs_of,
+    path_of,
+)
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import to_tensor
@@ -33,13 +40,14 @@ def arrays_in(content: Array, layout: Layout) -> dict[str, Array]:
 
 
 class Gatherer:
-    """The rows in some artifacts of one step: all of their values, or one named `output`."""
+    """The rows in some artifacts of one step: all of their values, or those of one `output`."""
 
     def __init__(self, layout: Layout, files: int, output: str | None = None) -> None:
         outputs = outputs_of(layout)
-        if output is not None:
-            outputs = {p: o for p, o in outputs.items() if p in (path_of(output), TARGETS)}
-        self._outputs, self._chosen = outputs, path_of(output)
+        self._chosen, group = path_of(output), group_of(output, output_names(layout))
+        self._group = {name: path_of(full) for name, full in group.items()}
+        wanted = {self._chosen, TARGETS, *self._group.values()}
+        self._outputs = {path: own for path, own in outputs.items() if path in wanted}
         self._fixed: dict[str, Scattered] = defaultdict(lambda: Scattered(files))
         self._flat: dict[str, dict[int, Array]] = defaultdict(dict)
 
@@ -61,7 +69,7 @@ class Gatherer:
         targets = cast(Tensor | None, found.pop(TARGETS, None))
         if self._chosen in found:
             return Batch(found[self._chosen], targets)
-        return Batch({path.partition(".")[2]: values for path, values in found.items()}, targets)
+        return Batch({name: found[path] for name, path in self._group.items()}, targets)
 
     def _values(
         self, path: str, files: Positions, rows: Positions, spans: Positions | None

@@ -111,6 +111,9 @@ class StoredRows:
         self._located: Located | None = None
         self._own = threading.local()  # each thread maps for itself, and so needs no lock
 
+    def __len__(self) -> int:
+        return len(self._keys)
+
     def __reduce__(self) -> Any:
         # A pickled mapping would become a copy of the data in each worker.
         return StoredRows, (self._store, self._kind, self._step_key, self._keys, self._output)

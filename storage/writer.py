@@ -84,7 +84,13 @@ class RowWriter:
 
 
 def form_of(batch: Batch) -> str:
-    return describe_form(_layout(_content(batch[:1])))
+    def least(values: Values) -> Values:  # a row may be large
+        if isinstance(values, Ragged):
+            return values.take(np.arange(0))
+        return values[:1] if isinstance(values, list) else values[:0]
+
+    targets = None if batch.targets is None else batch.targets[:0]
+    return describe_form(_layout(_content(Batch(partwise(least, batch.values), targets))))
 
 
 def require_one_form(step: str, old: str, new: str) -> None:
@@ -120,7 +126,11 @@ def _non_finite(batch: Batch) -> dict[str, str]:
     is_bad = np.zeros(len(batch), bool)
     for part in Batch(batch.values).parts():
         values = part.values if isinstance(part, Ragged) else part
-        if isinstance(values, Tensor) and (values.is_floating_point() or values.is_complex()):
+        if not isinstance(values, Tensor) or not (
+            values.is_floating_point() or values.is_complex()
+        ):
+            continue
+        if not values.sum().isfinite():  # which is many times faster than looking at each
             flags = ~values.isfinite()
             if isinstance(part, Ragged):
                 is_bad[np.searchsorted(part.offsets, np.flatnonzero(flags), "right") - 1] = True

@@ -88,6 +88,7 @@ def map_in_order(
     pool = ThreadPoolExecutor(threads, initializer=_use_one_core)
     pending: deque[Future[Result]] = deque()
     try:
+        _use_one_core()  # idle threads of this one's operations would spin on the pool's cores
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) > threads + 1:

@@ -55,7 +55,7 @@ def export(
         raise UsageError(f"{path} is in the store, or is the source. Export to another place.")
     splits: _Splits = {}
     for split in data._version.table(data[column]._table).split_counts():
-        dataset = data.dataset(split, column)
+        dataset = data.dataset(split, column, target="")
         dataset.set_epoch(epoch)
         inputs, targets = dataset._read(np.arange(len(dataset)))
         splits[split] = {"inputs": dataset._finish(inputs), "targets": targets, "ids": dataset.ids}

@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 TEXT, BYTES = "text", "bytes"
 VARIES = -1
 _TYPICAL_TEXT_BYTES = 256
+
+# "classes" are numbers to users. In a batch and in the store, a row is a text of their names.
+Content: TypeAlias = Literal["mask", "objects", "classes", "sound", "spectrogram", "video"]
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,49 @@ class Form:
     resized: bool = False  # whether `load` has given images their size
     listed: bool = False  # users get a list, even where all rows have one shape
     typical_bytes: int = 0  # if the shape does not tell
+    content: Content | None = None  # where it matters what the numbers stand for
+    rate: int | None = None  # of a sound
+    outputs: dict[str, "Form"] | None = None  # if it has named ones; a dict among those is a group
+
+    def of(self, output: str | None) -> "Form":
+        if output is None:
+            return self
+        name, dot, rest = output.partition(".")
+        return (self.outputs or {}).get(name, Form()).of(rest if dot else None)
+
+    @property
+    def flat(self) -> dict[str, "Form"]:
+        """Its outputs by the names that they are stored under, such as `objects.boxes`."""
+        found: dict[str, Form] = {}
+        for name, own in (self.outputs or {}).items():
+            found |= {f"{name}.{part}": form for part, form in own.flat.items()} or {name: own}
+        return found
+
+    @property
+    def output_names(self) -> list[str] | None:
+        """None unless all are known."""
+        is_known = self.outputs and all(own.dtype for own in self.flat.values())
+        return list(self.flat) if is_known or self.dtype else None
+
+    @property
+    def class_outputs(self) -> list[str]:
+        """Those that hold classes; "" if it does itself."""
+        parts = self.flat or {"": self}
+        return [name for name, own in parts.items() if own.content == "classes"]
 
     @property
     def has_any_size(self) -> bool:
         return 0 in (self.shape or ())
+
+    @property
+    def gives_pictures(self) -> bool:
+        """Of a field: whether they get their size and their statistics from a model."""
+        return self.has_any_size or self.content == "video"
+
+    @property
+    def is_annotation(self) -> bool:
+        """Whether it marks places in an image, and has to move with that."""
+        return self.content in ("mask", "objects")
 
     @property
     def nbytes(self) -> int:
@@ -35,7 +78,10 @@ class Form:
         return math.prod(self.shape) * np.dtype(str(self.dtype).replace("bfloat", "float")).itemsize
 
     def __str__(self) -> str:
+        if self.outputs:
+            return f"{{{', '.join(self.outputs)}}}"
         if self.dtype in (TEXT, BYTES):
             return "a text" if self.dtype == TEXT else "bytes"
         sides = ", ".join("?" if side == VARIES else str(side) for side in self.shape or ())
-        return f"{self.dtype}[{sides.replace(', 0, 0', ', H, W')}]"
+        rate = f" at {self.rate:,} Hz" if self.rate else ""
+        return f"{self.dtype}[{sides.replace(', 0, 0', ', H, W')}]{rate}"

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,8 +10,30 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from tensorprep.storage.keys import Array
+
 _MAX_ASPECT = 8
 _MAX_BUCKET_ASPECT = 4
+
+
+class Span(NamedTuple):
+    """One axis of a resize: a stretch of the picture is scaled, and a part of that is kept."""
+
+    start: float
+    extent: float
+    scaled: int
+    skipped: int
+    kept: int
+
+    def nearest(self) -> Array:
+        """The old pixel in which the centre of each new one lies."""
+        centres = np.arange(self.kept) + self.skipped + 0.5
+        return np.asarray((self.start + centres * self.extent / self.scaled).astype(np.int64))
+
+    def moved(self, places: Array) -> Array:
+        return ((places - self.start) * (self.scaled / self.extent) - self.skipped).clip(
+            0, self.kept
+        )
 
 
 @dataclass(frozen=True)
@@ -40,15 +62,22 @@ class Resize:
     def before_crop(self) -> tuple[int, int]:
         return math.floor(self.height / self.crop), math.floor(self.width / self.crop)
 
+    def spans(self, size: tuple[int, int]) -> tuple[Span, Span]:
+        """Across and down, for a picture of that width and height."""
+        sides, spans = size[::-1], []
+        axes = sides, self._scaled(*sides), self._unused_shares(*sides), self.before_crop
+        for side, scaled, unused, least, kept in zip(*axes, (self.height, self.width), strict=True):
+            scaled = min(scaled, _MAX_ASPECT * least)
+            stretch = unused * side, side - 2 * unused * side
+            spans.append(Span(*stretch, scaled, self._skipped(scaled - kept), kept))
+        return spans[1], spans[0]
+
     def picture(self, image: Image.Image, full_size: tuple[int, int]) -> Tensor:
-        width, height = full_size
-        scaled = self._scaled(height, width)
-        limits = [_MAX_ASPECT * side for side in self.before_crop]
-        if scaled[0] > limits[0] or scaled[1] > limits[1]:
-            # Scaling a thin strip whole could take gigabytes, and only its middle is kept.
-            down, across = (max(0, 1 - a / b) / 2 for a, b in zip(limits, scaled, strict=True))
-            x, y = across * image.width, down * image.height
-            scaled = min(scaled[0], limits[0]), min(scaled[1], limits[1])
+        across, down = self.spans(full_size)
+        scaled = down.scaled, across.scaled
+        if across.start or down.start:
+            shares = self._unused_shares(*full_size[::-1])
+            x, y = shares[1] * image.width, shares[0] * image.height
             box = (x, y, image.width - x, image.height - y)
             image = image.resize(scaled[::-1], Image.Resampling[self.filter.upper()], box)
         elif self.filter not in ("bilinear", "bicubic"):  # torch has only these two for uint8
@@ -69,12 +98,19 @@ class Resize:
             return least_height, least_height * width // height
         return least_width * height // width, least_width
 
+    def _unused_shares(self, height: int, width: int) -> list[float]:
+        """At each end. Only the middle of a thin strip is scaled: all could take gigabytes."""
+        pairs = zip(self.before_crop, self._scaled(height, width), strict=True)
+        return [max(0, 1 - _MAX_ASPECT * least / scaled) / 2 for least, scaled in pairs]
+
+    def _skipped(self, margin: int) -> int:
+        return margin // 2 if self.floor else round(margin / 2)
+
     def _resize_and_crop(self, images: Tensor, scaled: tuple[int, int]) -> Tensor:
         if images.shape[-2:] != scaled:
             mode = "bilinear" if self.filter == "bilinear" else "bicubic"
             images = interpolate(images, scaled, mode=mode, antialias=True)
-        margins = (scaled[0] - self.height, scaled[1] - self.width)
-        top, left = (margin // 2 if self.floor else round(margin / 2) for margin in margins)
+        top, left = self._skipped(scaled[0] - self.height), self._skipped(scaled[1] - self.width)
         return images[..., top : top + self.height, left : left + self.width]
 
 

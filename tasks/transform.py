@@ -18,6 +18,7 @@ from tensorprep.storage.reader import read_state
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Input, Node
 from tensorprep.tasks.core.operation import Operation, RowInfo
+from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.devices import choose_device, own_stream
 from tensorprep.tasks.numerics import standard_numerics
 from tensorprep.tasks.sources.base.scan import Samples, sample_keys
@@ -47,7 +48,7 @@ def transform(
         raise UsageError(f"The step '{column}' only drops rows, and has no column.")
     _require_whole_pools(nodes, records)
     states = {node: fitted_state(store, records[node.name]) for node in nodes}
-    samples = _samples(nodes, states, given)
+    samples = _samples(nodes, records, states, given)
     chosen, operations = choose_device(device), {}
     for node in nodes:
         step = node.step
@@ -56,8 +57,8 @@ def transform(
                 chosen, states[node]
             )
     batches = []
-    for start in range(0, len(samples[nodes[0]]), _BATCH_ROWS):
-        chunk = {node: own[start : start + _BATCH_ROWS] for node, own in samples.items()}
+    for start in range(0, len(samples[nodes[0].needs.field]), _BATCH_ROWS):
+        chunk = {field: own[start : start + _BATCH_ROWS] for field, own in samples.items()}
         with own_stream(chosen):
             made = _Pass(chunk, start).through(nodes, operations)
             batches.append(made.output(goal.output, goal.node.name).on_cpu())
@@ -77,16 +78,24 @@ def _input(reference: str, records: Mapping[str, StepRecord], nodes: dict[str, N
 
 
 def _samples(
-    nodes: list[Node], states: dict[Node, State | None], given: Any
-) -> dict[Node, Samples]:
-    """For each step that reads the source."""
-    loads, found = [node for node in nodes if not node.inputs], {}
-    is_alone = len({node.needs.field for node in loads}) == 1
-    for load in loads:
+    nodes: list[Node],
+    records: Mapping[str, StepRecord],
+    states: dict[Node, State | None],
+    given: Any,
+) -> dict[str, Samples]:
+    """Of each field that the steps read."""
+    loads: dict[str, tuple[Step, dict[str, list[str]]]] = {}
+    for load in (node for node in nodes if not node.inputs):
         below = next((node for node in nodes if node.input is load), None)
         categories = below.step.statistics(states[below]).get("categories", {}) if below else {}
-        step = cast(Load, load.step)
-        found[load] = step.codec.as_samples(_field(given, step, is_alone=is_alone), categories)
+        if categories or load.needs.field not in loads:
+            loads[load.needs.field] = load.step, categories
+        for field in load.needs.samples[1:]:
+            loads.setdefault(field, (restored(str(load.step.leader), records), {}))
+    found = {}
+    for field, (step, categories) in loads.items():
+        own = _field(given, step := cast(Load, step), is_alone=len(loads) == 1)
+        found[field] = step.codec.as_samples(own, categories)
     if len(counts := {len(own) for own in found.values()}) > 1:
         raise UsageError(f"The fields have {some(map(str, counts))} samples. Give each as many.")
     if 0 in counts:
@@ -127,7 +136,7 @@ def _require_whole_pools(nodes: list[Node], records: Mapping[str, StepRecord]) -
 class _Pass:
     """Some samples on their way through the steps. Their keys are as a run's, for the seeds."""
 
-    def __init__(self, samples: dict[Node, Samples], start: int) -> None:
+    def __init__(self, samples: dict[str, Samples], start: int) -> None:
         self._samples, self._made = samples, dict[Node, tuple[Batch, Keys]]()
         count = len(next(iter(samples.values())))
         self._ids = {ROOT: [f"sample {start + row}" for row in range(count)]}
@@ -151,9 +160,8 @@ class _Pass:
         return batch
 
     def _given(self, node: Node) -> tuple[Batch, Keys]:
-        if not node.inputs:
-            return Batch(cast(Values, self._samples[node])), sample_keys(self._samples[node])
-        batches, keys = [], []
+        samples = [self._samples[field] for field in node.needs.samples]
+        batches, keys = [], [] if node.inputs else [*map(sample_keys, samples)]
         for given in node.inputs:
             batch, own = self._made[given.node]
             batch = batch.output(given.output, given.node.name)
@@ -164,6 +172,7 @@ class _Pass:
                 batch, own = batch.take(self._parents[table]), own[self._parents[table]]
             batches.append(batch)
             keys.append(own)
+        batches += [Batch(cast(Values, own)) for own in samples]
         return Batch.beside(batches), combined(keys) if len(keys) > 1 else keys[0]
 
 

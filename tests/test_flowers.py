@@ -1,10 +1,12 @@
+import shutil
+
 import pytest
 import timm
 import torch
 from PIL import Image
 
 import tensorprep as tp
-from tests.helpers import RESNET18, probe_accuracy
+from tests.helpers import RESNET18, counts, probe_accuracy
 
 
 @pytest.mark.slow
@@ -23,3 +25,8 @@ def test_flowers_match_timm_and_train_a_classifier(run, real_data):
     assert len(data) == 1000
     assert cosine >= 0.999
     assert accuracy >= 0.80
+
+    for kind in ("zip", "tar"):
+        source = {"path": shutil.make_archive(kind, kind, real_data / "flowers"), "profiles": False}
+        packed = run(tp.Pipeline(source=source))
+        assert (counts(packed), packed.version) == ({}, data.version)

@@ -66,7 +66,7 @@ def _edited_fields(old: Version, new: Version, edited: list[tuple[int, int]]) ->
     fields = [c.basis for c in new.columns.values() if c.basis and not c.input]
     was, now = old.rows.bases, new.rows.bases
     found = {
-        name: [new.rows.ids[b] for a, b in edited if was[name][a] != now[name][b]]
+        name.removeprefix("+"): [new.rows.ids[b] for a, b in edited if was[name][a] != now[name][b]]
         for name in fields
         if name in was
     }

@@ -1,23 +1,19 @@
 """A run's summary as a page for the Prefect UI."""
 
-import base64
-import io
 import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor
-from torch.nn.functional import interpolate
+from PIL import Image, ImageOps
 
 from tensorprep.errors import counted
 from tensorprep.flows.explain.terminal import plain
 from tensorprep.storage.format.records import Summary
 from tensorprep.tasks.loaders.data import Data
+from tensorprep.tasks.report.pictures import data_url, painter
 
 _MAX_TABLE_ROWS = 50
-_THUMBNAILS, _THUMBNAIL_SIDE = 10, 80
+_THUMBNAILS, _ACROSS, _THUMBNAIL_SIDE = 10, 5, 136
 _SURELY_NOT_MARKUP = re.compile(r"[^\W_]([^\W_]|[ ,;()'-]|: |\. |\.$| -> )*")
 
 
@@ -79,19 +75,13 @@ def _cell(value: object) -> str:
 
 
 def _thumbnails(data: Data) -> str:
-    """Rows from all over the first column, if it holds pictures."""
-    if data._store.catalog.is_remote or not data.columns:  # they would cost ten downloads
+    """Rows from all over the data, if they have pictures."""
+    if data._store.catalog.is_remote or not (paint := painter(data)):  # ten downloads are too dear
         return ""
-    column = data[data.columns[0]]
-    if column.dtype != torch.uint8 or len(column.shape) != 4 or column.shape[1] not in (1, 3):
-        return ""
-    rows = np.unique(np.linspace(0, len(column) - 1, _THUMBNAILS).astype(int))
-    strip = torch.cat([_thumbnail(column[row]) for row in rows], dim=2).permute(1, 2, 0)
-    Image.fromarray(strip.numpy()).save(jpeg := io.BytesIO(), "JPEG", quality=80)
-    return f"![Samples](data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()})"
-
-
-def _thumbnail(image: Tensor) -> Tensor:
-    width = min(round(_THUMBNAIL_SIDE * image.shape[2] / image.shape[1]), 2 * _THUMBNAIL_SIDE)
-    size = _THUMBNAIL_SIDE, max(width, 1)
-    return interpolate(image[None], size, mode="bilinear", antialias=True)[0].expand(3, -1, -1)
+    rows = np.unique(np.linspace(0, len(data) - 1, _THUMBNAILS).astype(int)).tolist()
+    side, gap = _THUMBNAIL_SIDE, 4
+    sheet = Image.new("RGB", (_ACROSS * side, -(-len(rows) // _ACROSS) * side), "white")
+    for at, row in enumerate(rows):
+        picture = ImageOps.pad(paint(row, side - gap), (side - gap,) * 2, color="white")
+        sheet.paste(picture, (at % _ACROSS * side + gap // 2, at // _ACROSS * side + gap // 2))
+    return f"![Samples]({data_url(sheet)})"

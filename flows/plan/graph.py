@@ -4,7 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tensorprep.flows.plan.exclusion import without_excluded
-from tensorprep.flows.plan.wiring import Inputs, field_of, inputs_of, require_fitting_inputs
+from tensorprep.flows.plan.wiring import (
+    Inputs,
+    field_of,
+    inputs_of,
+    leader_of,
+    require_fitting_inputs,
+)
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.format.table import Table
 from tensorprep.tasks.core.node import Input, Node
@@ -36,6 +42,7 @@ def build_graph(job: Job) -> Graph:
     scan = without_excluded(scan_source(job.source, index, pipeline.folder), pipeline)
     codecs = {basis: codec_of(own, job.source) for basis, own in scan.by_basis.items()}
     specs = step_specs(pipeline.steps, codecs, job.options.model)
+    table = arrange(scan, job.source.classes, pipeline.split or SplitSpec())
     inputs, scopes = inputs_of(specs), dict[str, Scope]()
     for name, spec in specs.items():
         if inputs[name]:
@@ -44,11 +51,9 @@ def build_graph(job: Job) -> Graph:
             scopes[name] = replace(above, is_below_own_code=is_own)
         else:
             field = field_of(name, spec, list(scan.fields))
-            titles = job.source.titles(field)
-            scopes[name] = Scope(codecs[field], pipeline.folder, index, field, titles)
-    nodes = _nodes(specs, inputs, scopes)
-    table = arrange(scan, job.source.classes, pipeline.split or SplitSpec())
-    return Graph(job, scan, codecs, table, nodes)
+            own = codecs[field], pipeline.folder, index, field, job.source.titles(field)
+            scopes[name] = Scope(*own, classes=tuple(table.classes))
+    return Graph(job, scan, codecs, table, _nodes(specs, inputs, scopes))
 
 
 def _nodes(specs: dict[str, StepSpec], inputs: Inputs, scopes: dict[str, Scope]) -> list[Node]:
@@ -56,12 +61,16 @@ def _nodes(specs: dict[str, StepSpec], inputs: Inputs, scopes: dict[str, Scope])
     order = sorted(specs, key=lambda name: not kinds[name].is_made_first)
     steps = {name: kinds[name].from_spec(name, specs[name], scopes[name]) for name in order}
     wishes = _wishes(steps, inputs)
+    fields = {name: scopes[name].codec.form for name in specs if not inputs[name]}
+    for name in fields:
+        if leader := leader_of(name, specs[name], fields):
+            wishes[leader] = replace(wishes[leader], is_followed=True)
+            wishes[name] = replace(wishes[name], leader=steps[leader].settle(wishes[leader]))
     nodes: dict[str, Node] = {}
     for name, spec in specs.items():
         given = tuple(Input(nodes[step], output) for step, output in inputs[name])
-        above = (given[0].node.step, *given[0].node.step.above) if given else ()
-        references = tuple(each.reference for each in given)
-        step = replace(steps[name], above=above, references=references).settle(wishes[name])
+        above = tuple((each.node.step, each.output) for each in given)
+        step = replace(steps[name], inputs=above).settle(wishes[name])
         nodes[name] = Node(step, given, spec.keep and step.needs.keep, spec.salt)
         require_fitting_inputs(nodes[name])
     return list(nodes.values())

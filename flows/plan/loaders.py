@@ -12,15 +12,24 @@ def loader_settings(graph: Graph, steps: dict[str, StepPlan]) -> dict[str, Any]:
     settings = graph.job.pipeline.loaders.as_recorded()
     columns = [name for name, step in steps.items() if step.node.step.has_column]
     if not graph.job.pipeline.steps and len(graph.codecs) > 1:  # the end of each field's branch
-        ends = {step.node.root.name: name for name, step in steps.items()}
-        settings["column"] = settings["column"] or list(ends.values())
+        ends = list({step.node.root.name: name for name, step in steps.items()}.values())
+        marks = [name for name in ends if steps[name].node.step.form.is_annotation]
+        if len(ends) == 2 and len(marks) == 1 and not (settings["column"] or "target" in settings):
+            settings |= {"column": min(set(ends) - set(marks)), "target": marks[0]}
+        settings["column"] = settings["column"] or ends
+    elif settings.get("target") and not settings["column"]:
+        columns_left = [name for name in columns if name != settings["target"]]
+        settings["column"] = (columns_left or columns)[-1]
     column = settings["column"] = settings["column"] or columns[-1]
-    for reference in [column] if isinstance(column, str) else column:
+    references = [column] if isinstance(column, str) else [*column]
+    for reference in filter(None, [*references, settings.get("target")]):
         name, dot, output = reference.partition(".")
         if name not in columns:
-            raise UsageError(f"loaders.column: no step '{name}'. {suggest(name, columns)}")
+            setting = "column" if reference in references else "target"
+            raise UsageError(f"loaders.{setting}: no step '{name}'. {suggest(name, columns)}")
         if not (step := steps[name]).node.is_readable:
             raise UsageError(f"The loaders read '{name}', which `keep: false` leaves unstored.")
-        if dot and (step.outputs is not None or step.node.step.form.dtype):
-            require_output(name, output, step.outputs or ())
+        known = step.node.step.form.output_names if step.outputs is None else step.outputs
+        if dot and known is not None:
+            require_output(name, output, known)
     return settings

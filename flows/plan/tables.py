@@ -49,9 +49,8 @@ class Tables:
             table.bases[work.basis] = table.members[work.basis].digests()
         for above in node.aligned[1:]:
             self._inherit(work.table, above.result.basis)
-        if len(node.inputs) > 1:
-            parts = [table.bases[given.node.result.basis] for given in node.inputs]
-            table.bases[work.basis] = combined(parts)
+        if len(node.bases) > 1:
+            table.bases[work.basis] = combined([table.bases[basis] for basis in node.bases])
 
     def add_children(self, parents: Rows, lists: KeyLists) -> None:
         node, counts = parents.node, lists.counts

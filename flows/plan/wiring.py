@@ -3,11 +3,12 @@
 from itertools import combinations
 from typing import NamedTuple, TypeAlias
 
-from tensorprep.errors import UsageError, suggest
+from tensorprep.errors import UsageError, some, suggest
 from tensorprep.storage.format.outputs import require_output
 from tensorprep.storage.format.table import ROOT
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.form import VARIES, Form
 from tensorprep.tasks.steps.registry import step_class
 
 
@@ -49,11 +50,32 @@ def field_of(name: str, spec: StepSpec, fields: list[str]) -> str:
     return ROOT if len(fields) < 2 else field or (name if name in fields else fields[0])
 
 
+def leader_of(name: str, spec: StepSpec, fields: dict[str, Form]) -> str | None:
+    """The step whose images a mask or objects follow. `fields` has what each `load` reads."""
+    shapes = {step: form.shape or [] for step, form in fields.items()}
+    images = [step for step, shape in shapes.items() if len(shape) == 3 and VARIES not in shape]
+    if not fields[name].is_annotation:
+        images = []
+    if chosen := getattr(spec, "follows", None):
+        if chosen not in images:
+            raise UsageError(
+                f"The step '{name}' cannot follow '{chosen}'. `follows:` leads from the load of "
+                f"a mask or of objects to that of an image. {suggest(chosen, images)}"
+            )
+        return str(chosen)
+    images = [step for step in images if fields[step].has_any_size] or images
+    if len(images) > 1:
+        raise UsageError(
+            f"The step '{name}' could follow any of {some(images)}. Give it `follows: {images[0]}`."
+        )
+    return next(iter(images), None)
+
+
 def require_fitting_inputs(node: Node) -> None:
     name, rows, above = node.name, node.needs.rows, [given.node for given in node.inputs]
     for given in node.inputs:
-        if given.node.step.form.dtype:  # it is known to have one value
-            require_output(given.node.name, given.output, ())
+        if (known := given.node.step.form.output_names) is not None:
+            require_output(given.node.name, given.output, known)
     for one, other in combinations(above, 2):
         paths = sorted((one.result.tables, other.result.tables), key=len)
         if paths[0] != paths[1][: len(paths[0])]:

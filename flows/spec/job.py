@@ -107,5 +107,6 @@ def _source_of(pipeline: Pipeline, options: Options) -> SourceSpec:
         "root": source.root and pipeline.path_to(source.root),
         "label": options.label,
         "text": options.text,
+        "type": options.type,
     }
     return source.model_copy(update={name: value for name, value in changes.items() if value})

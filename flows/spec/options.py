@@ -18,6 +18,7 @@ class Options:
     model: Any = None  # a name, a folder or an nn.Module
     label: str | None = None
     text: str | None = None
+    type: str | None = None
     device: str = "auto"
     workers: int | None = None
     runner: Any = None

@@ -22,6 +22,7 @@ def run(
     model: str | nn.Module | None = None,
     label: str | None = None,
     text: str | None = None,
+    type: str | None = None,
     device: str = "auto",
     workers: int | None = None,
     runner: Any = None,

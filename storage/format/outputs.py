@@ -42,6 +42,12 @@ def path_of(output: str | None) -> str:
     return DATA if output is None else f"{NAMED}.{output}"
 
 
+def group_of(group: str | None, names: Iterable[str]) -> dict[str, str]:
+    """The outputs in a group, as `objects` has `objects.boxes`, by the rest of their names."""
+    start = "" if group is None else f"{group}."
+    return {name.removeprefix(start): name for name in names if name.startswith(start)}
+
+
 def describe_form(layout: Layout) -> str:
     """What all the rows of one step have in common."""
     outputs = outputs_of(layout)
@@ -56,6 +62,6 @@ def is_format_1(layout: Layout) -> bool:
 
 
 def require_output(step: str, output: str | None, names: Iterable[str]) -> None:
-    if output is not None and output not in (names := list(names)):
+    if output is not None and output not in (names := list(names)) and not group_of(output, names):
         remedy = suggest(output, names) if names else f"It has one value; name it as '{step}'."
         raise UsageError(f"The step '{step}' has no output '{output}'. {remedy}")

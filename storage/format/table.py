@@ -78,7 +78,7 @@ class Table:
         return {split: count for split, count in zip(SPLITS, counts, strict=True) if count}
 
     def class_counts(self, among: Array | slice = slice(None)) -> dict[str, int]:
-        if not self.classes:
+        if not self.classes or (self.labels.size and self.labels.max() < 0):  # objects have them
             return {}
         labels = self.labels[among]
         if labels.ndim == 2:

@@ -45,6 +45,7 @@ class ColumnInfo:
     basis: str = ROOT
     listed: bool = False  # it reads as lists, even if all its rows have one shape
     rule: dict[str, Any] | None = None  # by which a filter drops rows
+    named: list[str] = field(default_factory=list)  # the outputs that hold the names of classes
 
     def to_json(self) -> dict[str, Any]:
         """Version ids hash this, so a later name is left out while it has its default."""
@@ -54,7 +55,7 @@ class ColumnInfo:
 
     @property
     def later(self) -> dict[str, Any]:
-        names = ("inputs", "table", "basis", "listed", "rule")
+        names = ("inputs", "table", "basis", "listed", "rule", "named")
         return {name: value for name in names if (value := getattr(self, name))}
 
     @classmethod

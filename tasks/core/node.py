@@ -76,6 +76,11 @@ class Node:
         """Each input's key and output, unless `input` says it all."""
         return [[each.node.key, each.output] for each in self.inputs] if self._references else []
 
+    @property
+    def bases(self) -> list[str]:
+        """Of all that it reads."""
+        return [each.node.result.basis for each in self.inputs] or [*self.needs.samples]
+
     @cached_property
     def work(self) -> Keying:
         """Of the rows that it computes."""
@@ -88,8 +93,7 @@ class Node:
             keyed_by.append("label")
         if self.needs.epochs:
             keyed_by.append("epoch")
-        basis = given[0].basis if given else self.needs.field
-        basis = f"+{self.name}" if len(given) > 1 else basis
+        basis = f"+{self.name}" if len(self.bases) > 1 else self.bases[0]
         return Keying(tables, basis, tuple(dict.fromkeys(keyed_by)))
 
     @cached_property
@@ -173,6 +177,7 @@ class Node:
             result.basis,
             step.form.listed,
             step.rule,
+            step.form.class_outputs,
         )
 
     def record(self, outputs: Sequence[str] = ()) -> StepRecord:

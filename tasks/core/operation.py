@@ -32,6 +32,7 @@ class RowInfo:
     notice: Callable[[str, int], None]  # a warning with {} for "3 rows", and how many there are
     reject: Callable[[int, str], None]  # a position in the batch, and the reason
     is_spot_check: bool = False  # then these rows have been tried alone before
+    put_away: Callable[[Batch], Batch] = lambda children: children  # see `Operation.streams`
 
     def take(self, rows: Positions) -> RowInfo:
         return replace(
@@ -56,6 +57,10 @@ class Operation:
     apply: Callable[[Batch, RowInfo], Batch]
     batch_size: int | None = None
     threadsafe: bool = True
+    most_rows: int | None = None  # in a batch, if the worker chooses its size
+    # An expansion that passes its children through `put_away` as they come, and joins what that
+    # gives back, need not hold them all.
+    streams: bool = False
 
 
 class Fitter(Protocol):

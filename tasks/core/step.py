@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transform
 
@@ -36,6 +37,7 @@ class Scope:
     field: str = ROOT
     titles: tuple[str, ...] = ()  # the field's name and column, if the source has `fields:`
     is_below_own_code: bool = False  # which may have made anything of that field
+    classes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +48,10 @@ class Needs:
     # children, and a pool gives each parent one value for its children's.
     rows: Literal["map", "filter", "expand", "pool"] = "map"
     rejects: bool = False  # it is known to, so fits wait for it and a plan cannot tell the version
-    field: str = ROOT  # of the source, if it reads that
+    field: str = ROOT  # of the source, if it has no input
+    # The fields whose raw samples it gets, after its inputs. If it has any, they reach those.
+    samples: tuple[str, ...] = ()
+    hashes_samples: bool = True  # as its codec does
     slow: bool = True  # its tasks get few rows, so that a crash loses little
     accelerator: bool = False
     low_precision: bool = False  # a spot check allows for its rounding
@@ -88,9 +93,7 @@ class Step(ABC):
     is_made_first: ClassVar[bool] = False  # what it imports may change the others' keys
 
     name: str = transient()
-    references: tuple[str, ...] = transient(())  # its inputs, as `step` or `step.output`
-    # From its first input up to the one that reads the source.
-    above: tuple[Step, ...] = transient(())
+    inputs: tuple[tuple[Step, str | None], ...] = transient(())  # each with the output, if one
     own_code: OwnCode | None = transient()  # noqa: RUF009  (it gives a field)
 
     def __init_subclass__(cls) -> None:
@@ -105,6 +108,30 @@ class Step(ABC):
     def template(cls, field: Form, model: str | None) -> list[str]:
         """Its lines in the file that `init` writes, if it is a default step of that field."""
         return [f"{cls.kind}: {{}}"]
+
+    @cached_property
+    def above(self) -> tuple[Step, ...]:
+        """From its first input up to the step that reads the source."""
+        return (first := self.inputs[0][0], *first.above) if self.inputs else ()
+
+    @property
+    def origin(self) -> Step:
+        """The nearest step above that has made rows: an expansion, or else the first."""
+        return next((step for step in self.above if step.needs.rows == "expand"), self.above[-1])
+
+    @property
+    def references(self) -> list[str]:
+        """Its inputs, as `step` or `step.output`."""
+        return [".".join(filter(None, [step.name, output])) for step, output in self.inputs]
+
+    @cached_property
+    def input_forms(self) -> list[Form]:
+        return [step.form.of(output) for step, output in self.inputs]
+
+    @property
+    def given(self) -> Form:
+        """That of its first input."""
+        return self.input_forms[0]
 
     def settle(self, wishes: Wishes) -> Self:
         """Fill in and check what depends on the steps `above`, and on the models below."""
@@ -136,6 +163,21 @@ class Step(ABC):
         return self.above[0].end_token if self.above else None
 
     @property
+    def input_rate(self) -> int | None:
+        """Of the nearest sound above; a step of the user's is taken to keep it."""
+        return self.given.rate or self.above[0].input_rate if self.inputs else None
+
+    @property
+    def moves_pixels(self) -> bool:
+        """Whether it is known to, so that masks and boxes which pass it by no longer fit."""
+        return False
+
+    @property
+    def leader(self) -> str | None:
+        """The step whose images its annotations are laid on."""
+        return None
+
+    @property
     def rule(self) -> dict[str, Any] | None:
         """A filter's: all that `judge` goes by. Unlike a setting, it changes nothing stored."""
         return None
@@ -146,12 +188,12 @@ class Step(ABC):
 
     def require_text(self) -> None:
         """For `settle`: of its input, as far as that is known."""
-        if self.above[0].form.dtype not in (None, TEXT):
+        if self.given.dtype not in (None, TEXT):
             raise not_text(self.name)
 
     def require_tensors(self, does: str) -> None:
         """Likewise. `does` is what it needs them for, such as "compares vectors"."""
-        if self.above[0].form.dtype in (TEXT, BYTES):
+        if self.given.dtype in (TEXT, BYTES):
             raise UsageError(f"The step '{self.name}' {does}. Embed its input first.")
 
     def with_own_code(self, code: OwnCode | None, index: Index) -> Self:

@@ -77,7 +77,7 @@ class Task:
             code.__getstate__()  # fails here, with its own message
         own, positions = np.unique(rows.positions, return_inverse=True)
         running = node.task_nodes if node.fit or not node.needs.view else []
-        fields = {inside.needs.field for inside in running if not inside.inputs}
+        fields = {field for inside in running for field in inside.needs.samples}
         return replace(
             self,
             rows=replace(rows, table=rows.table.take(own), positions=positions),

@@ -12,6 +12,8 @@ class Wishes:
     step: str
     models: dict[str, Card]  # by the step that runs each
     is_expanded: bool = False  # a step below cuts its rows into children
+    is_followed: bool = False  # by a mask or objects
+    leader: Any = None  # the settled step whose images it follows
 
     def of(self, setting: str) -> dict[str, Any]:
         return {

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from tensorprep.errors import UsageError, some, suggest
 from tensorprep.storage.batch import as_lists
+from tensorprep.storage.class_names import with_numbers
 from tensorprep.storage.column import Column, Outputs
-from tensorprep.storage.format.outputs import require_output
+from tensorprep.storage.format.outputs import group_of, require_output
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.table import ROOT, SPLITS
 from tensorprep.storage.format.version import ColumnInfo
@@ -22,12 +23,14 @@ from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.step import Step
+from tensorprep.tasks.form import Form
 from tensorprep.tasks.loaders.batching import Batching, make_loader
 from tensorprep.tasks.loaders.datamodule import as_datamodule
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.loader import Loader
 from tensorprep.tasks.loaders.packing import PackedDataset
 from tensorprep.tasks.loaders.spec import BATCHING
+from tensorprep.tasks.loaders.targets import TargetDataset, require_moved_alike
 from tensorprep.tasks.sources.base.encodings import clean_text
 from tensorprep.tasks.sources.base.scan import sample_keys
 from tensorprep.tasks.steps.registry import restored
@@ -107,6 +110,7 @@ class Data:
         column = column or self._one_column("transform into")
         self._step(step := column.partition(".")[0])
         made = transform(self._store, column, self._run.steps, self._code, samples, str(device))
+        made = with_numbers(made, self._form(column).class_outputs, self.classes)
 
         def as_read(name: str, values: Any) -> Any:
             is_even = isinstance(values, Ragged) and (values.shapes == values.shapes[0]).all()
@@ -116,7 +120,7 @@ class Data:
             return values.stacked() if is_stacked else as_lists(values)
 
         if isinstance(made, dict):
-            return {name: as_read(f"{step}.{name}", values) for name, values in made.items()}
+            return {name: as_read(f"{column}.{name}", values) for name, values in made.items()}
         return as_read(column, made)
 
     def dataset(
@@ -125,9 +129,10 @@ class Data:
         column: str | Sequence[str] | None = None,
         *,
         transform: Callable[[Any], Any] | None = None,
+        target: str | None = None,
     ) -> RowDataset:
         """(input, target) for the rows of a split, or for all. Several columns give a dict."""
-        return self._dataset(RowDataset, split, column, transform)
+        return self._dataset(RowDataset, split, column, transform, target)
 
     def loader(
         self,
@@ -135,6 +140,7 @@ class Data:
         column: str | Sequence[str] | None = None,
         *,
         transform: Callable[[Any], Any] | None = None,
+        target: str | None = None,
         seed: int | None = None,
         balanced: bool = False,
         shard: bool = True,
@@ -143,6 +149,7 @@ class Data:
         """A DataLoader that takes all of torch's arguments, and also `device` and `dtype`.
 
         Ragged rows come as a list, unless `pad`, `bucket`, `budget` or `pack` says otherwise.
+        `target` names a column to take the place of the labels.
         """
         settings, names = self._run.loaders, self._names(column)
         asked = {name: options.pop(name) for name in BATCHING if name in options}
@@ -151,9 +158,9 @@ class Data:
             asked = {name: settings[name] for name in BATCHING if name in settings} | asked
         batching = Batching(**asked)
         dataset = self._dataset(
-            PackedDataset if batching.pack else RowDataset, split, column, transform
+            PackedDataset if batching.pack else RowDataset, split, column, transform, target
         )
-        if balanced and (not self.classes or dataset._labels.ndim > 1):
+        if balanced and (not self._rows.class_counts() or dataset._labels.ndim > 1):
             raise UsageError("`balanced` needs one class label for each row. Pass a sampler.")
         return make_loader(
             dataset,
@@ -197,8 +204,10 @@ class Data:
         self.columns = [column for step in steps for column in self._columns_of(step)]
 
     def _columns_of(self, name: str) -> list[str]:
-        outputs = () if "." in name else self._run.steps[name].outputs
-        return [f"{name}.{output}" for output in outputs] or [name]
+        step, _, group = name.partition(".")
+        return [
+            f"{name}.{output}" for output in group_of(group or None, self._run.steps[step].outputs)
+        ] or [name]
 
     def _info(self, column: str) -> ColumnInfo:
         (step, dot, output), known = column.partition("."), self._version.columns
@@ -221,7 +230,9 @@ class Data:
                     self._store, self._version, column, self._claim, table
                 )
             else:
-                opened = Outputs(column, {n.partition(".")[2]: self._open(n, table) for n in names})
+                opened = Outputs(
+                    column, {n[len(column) + 1 :]: self._open(n, table) for n in names}
+                )
             self._opened[column, table] = opened
         return self._opened[column, table]
 
@@ -257,11 +268,14 @@ class Data:
         split: str | None,
         column: str | Sequence[str] | None,
         transform: Callable[[Any], Any] | None,
+        target: str | None,
     ) -> RowDataset:
-        table = self._table_of(names := self._names(column))
+        names, settings = self._names(column), self._run.loaders
+        if target is None and names == self._names(settings["column"]):
+            target = settings.get("target")
+        table = self._table_of(names)
         if isinstance(column or self._usual(), str):
-            columns = self._open(names[0], table)
-            columns = columns._columns if isinstance(columns, Outputs) else columns
+            columns = self._parts(names[0], table)
         else:
             columns = {n: self._open(n, table) for name in names for n in self._columns_of(name)}
         rows = self._version.table(table)
@@ -270,9 +284,22 @@ class Data:
         is_wanted = (
             np.ones(len(rows), bool) if split is None else rows.splits == SPLITS.index(split)
         )
-        return kind(
-            columns, np.flatnonzero(is_wanted), rows.labels, self._store, self.version, transform
-        )
+        own = columns, np.flatnonzero(is_wanted), rows.labels, self._store, self.version, transform
+        if not target:
+            return kind(*own)
+        if kind is not RowDataset:
+            raise UsageError("`pack` makes its own targets. Drop `target`.")
+        if not self._is_above(self._info(target).table, table):
+            raise UsageError(f"The rows of '{names[0]}' do not each have one '{target}'. Pool it.")
+        if self._form(target).is_annotation:
+            steps = [self._step(name.partition(".")[0]) for name in (target, *names)]
+            require_moved_alike(steps[1:], steps[0])
+        return TargetDataset(self._parts(target, table), *own)
+
+    def _parts(self, column: str, table: str) -> Any:
+        """A column, or a dict of them."""
+        opened = self._open(column, table)
+        return opened._columns if isinstance(opened, Outputs) else opened
 
     def _one_column(self, purpose: str) -> str:
         if not isinstance(column := self._usual(), str):
@@ -283,6 +310,10 @@ class Data:
         if column not in self._run.steps:
             raise UsageError(f"There is no column '{column}'. {suggest(column, self._run.steps)}")
         return restored(column, self._run.steps)
+
+    def _form(self, column: str) -> Form:
+        step, _, output = column.partition(".")
+        return self._step(step).form.of(output or None)
 
     @cached_property
     def _positions(self) -> dict[str, int]:

@@ -51,7 +51,9 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
     def __getitems__(self, indices: Sequence[Any]) -> list[tuple[Any, Tensor]]:
         """Read as one batch, but returned as samples, which is what any collate_fn expects."""
         stored, targets = self._read(indices)
-        inputs = self._each(lambda _, column, values: as_lists(column._finish(values)), stored)
+        inputs = self._each(
+            lambda _, column, values: as_lists(self._completed(column, values)), stored
+        )
         samples: Iterable[Any] = inputs
         if isinstance(inputs, dict):
             rows = zip(*inputs.values(), strict=True)
@@ -112,9 +114,13 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
             )
         return first
 
+    @property
+    def _has_epochs(self) -> bool:
+        return any(column.epochs for column in self._columns)
+
     def _own_epoch(self) -> None:
         self._epoch, self._owner = torch.zeros((), dtype=torch.int64), os.getpid()
-        if any(column.epochs for column in self._columns):
+        if self._has_epochs:
             self._epoch.share_memory_()  # so that persistent workers see each new epoch
 
     def _batch(self, draw: Any) -> list[Any]:
@@ -133,10 +139,13 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
 
     def _finish(self, inputs: Inputs) -> Any:
         def finish(name: str, column: Column, values: Values) -> Any:
-            values = column._finish(values)
+            values = self._completed(column, values)
             return self._shapers[name](values) if isinstance(values, Ragged) else values
 
         return self._each(finish, inputs)
+
+    def _completed(self, column: Column, values: Any) -> Any:
+        return column._finish(values)
 
     def _each(self, function: Callable[[str, Column, Values], Any], inputs: Inputs) -> Any:
         if isinstance(inputs, dict):
@@ -173,12 +182,13 @@ class JoinedBatches(WholeBatches):
             return inputs.index_select(0, rows), targets.index_select(0, rows)
         batch = self._dataset._read(indices)
         self._reads += 1
-        if self._reads == 2 and self._is_small(batch[0]):  # a peek should not pay for it
+        if self._reads == 2 and self._is_small(*batch):  # a peek should not pay for it
             self._joined = cast(tuple[Tensor, Tensor], self._dataset._read(np.arange(len(self))))
         return batch
 
-    def _is_small(self, inputs: Inputs) -> bool:
+    def _is_small(self, inputs: Inputs, targets: Any) -> bool:
         dataset = self._dataset
-        if not isinstance(inputs, Tensor) or dataset._columns[0].epochs:
+        if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor)) or dataset._has_epochs:
             return False
-        return inputs[0].nbytes * len(self) <= JOINED_BYTES and not dataset._store.catalog.is_remote
+        row_bytes = max(inputs[0].nbytes, targets[0].nbytes)
+        return row_bytes * len(self) <= JOINED_BYTES and not dataset._store.catalog.is_remote

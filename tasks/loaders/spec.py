@@ -11,6 +11,7 @@ BATCHING = ("pad", "bucket", "budget", "pack")
 
 class LoaderSpec(Settings):
     column: str | list[str] | None = Field(None, description="By default the last step.")
+    target: str | None = Field(None, description="A column to take the place of the labels.")
     batch_size: PositiveInt = 64
     shuffle: bool = Field(True, description="Applies to the training rows alone.")
     drop_last: bool = Field(False, description="Applies to the training rows alone.")
@@ -23,5 +24,5 @@ class LoaderSpec(Settings):
     pack: PositiveInt | None = Field(None, description="The length to pack tokens to.")
 
     def as_recorded(self) -> dict[str, Any]:
-        unset = {name for name in BATCHING if name not in self.model_fields_set}
+        unset = {name for name in (*BATCHING, "target") if name not in self.model_fields_set}
         return self.model_dump(exclude=unset)

@@ -10,6 +10,12 @@ from tensorprep.tasks.models.files import has_averaged_weights, weights_digest
 
 DEFAULT_IMAGE_MODEL = "timm/resnet18.a1_in1k"
 DEFAULT_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_SOUND_MODEL = "facebook/wav2vec2-base-960h"
+DEFAULT_MODELS = {
+    "image": DEFAULT_IMAGE_MODEL,
+    "text": DEFAULT_TEXT_MODEL,
+    "sound": DEFAULT_SOUND_MODEL,
+}
 TEXT_LIBRARY = "sentence-transformers"
 
 

@@ -9,7 +9,11 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.models import timm_models
-from tensorprep.tasks.models.card import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL, TEXT_LIBRARY, Card
+from tensorprep.tasks.models.card import (
+    DEFAULT_MODELS,
+    TEXT_LIBRARY,
+    Card,
+)
 from tensorprep.tasks.models.files import (
     folder_digest,
     is_timm,
@@ -22,11 +26,11 @@ _WEIGHTS_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 
 class WrongKindError(UsageError):
-    """A text model for images, or the reverse."""
+    """Such as a text model for images."""
 
 
 def describe(
-    name: str, weights: Path | None, revision: str | None, *, text: bool, base: Path, index: Index
+    name: str, weights: Path | None, revision: str | None, *, takes: str, base: Path, index: Index
 ) -> Card:
     path = base / Path(name).expanduser()
     if path.is_file() and (path.parent / "config.json").exists() and weights is None:
@@ -40,7 +44,7 @@ def describe(
         raise UsageError(f"The model folder {path} does not exist. Check the path.")
     if weights and not (weights := base / weights.expanduser()).is_file():
         raise UsageError(f"The weights file {weights} does not exist. Check the path.")
-    describer = _Describer(name, str(weights) if weights else None, text, index)
+    describer = _Describer(name, str(weights) if weights else None, takes, index)
     card = describer.of_folder(path.resolve()) if path.is_dir() else describer.of_name(revision)
     return card.keyed(card.digest, index)
 
@@ -48,8 +52,9 @@ def describe(
 class _Describer:
     """Its cards have the digest of the model's own files alone, and so serve for any `weights`."""
 
-    def __init__(self, name: str, weights: str | None, text: bool, index: Index) -> None:
-        self._name, self._weights, self._text, self._index = name, weights, text, index
+    def __init__(self, name: str, weights: str | None, takes: str, index: Index) -> None:
+        self._name, self._weights, self._takes, self._index = name, weights, takes, index
+        self._text = takes == "text"
 
     def of_folder(self, folder: Path) -> Card:
         self._library(folder)
@@ -94,13 +99,16 @@ class _Describer:
         config, library, inputs = read_config(folder), self._library(folder), {}
         if library == "timm":
             inputs = timm_models.inputs(config)
+        elif self._takes == "sound":
+            inputs = {"rate": _sampling_rate(folder)}
         elif library == "transformers":
-            from tensorprep.tasks.models import transformers_models
+            from tensorprep.tasks.models.hf import vision
 
-            inputs = transformers_models.inputs(folder)
+            inputs = vision.inputs(folder)
         widths = (
             config.get("num_features"),
             config.get("hidden_size"),
+            config.get("d_model"),
             *config.get("hidden_sizes", ())[-1:],
         )
         found = folder_digest(folder, self._files(folder), self._index)
@@ -117,26 +125,33 @@ class _Describer:
     def _library(self, folder: Path) -> str:
         if is_timm(read_config(folder)):
             return self._require_kind("timm")
+        if _sampling_rate(folder):
+            return self._require_kind("transformers", "sound")
         # Beside a tokenizer, as CLIP has it, an image processor leaves the choice to the source.
         is_nested = "image_processor" in read_json(folder / "processor_config.json")
         takes_images = (folder / "preprocessor_config.json").exists() or (
             is_nested and not self._text
         )
-        return self._require_kind("transformers" if takes_images else TEXT_LIBRARY)
+        if takes_images:
+            return self._require_kind("transformers")
+        return self._require_kind(TEXT_LIBRARY, "text")
 
-    def _require_kind(self, library: str) -> str:
-        if self._text != (library == TEXT_LIBRARY):
-            kind, default = (
-                ("a text", DEFAULT_TEXT_MODEL) if self._text else ("an image", DEFAULT_IMAGE_MODEL)
+    def _require_kind(self, library: str, takes: str = "image") -> str:
+        if takes != self._takes:
+            kind = "an image" if self._takes == "image" else f"a {self._takes}"
+            raise WrongKindError(
+                f"{self._name} is not {kind} model. Try {DEFAULT_MODELS[self._takes]}."
             )
-            raise WrongKindError(f"{self._name} is not {kind} model. Try {default}.")
         return library
 
     def _files(self, folder: Path) -> list[str]:
         return model_files(folder, weights=not self._weights, text=self._text)
 
+    def _place(self, request: str) -> str:
+        return digest([request, self._takes if self._takes == "sound" else self._text])
+
     def _recall(self, request: str) -> Card | None:
-        known = self._index.get("cards", digest([request, self._text]))
+        known = self._index.get("cards", self._place(request))
         # What a check found holds for the library that it was made with.
         if known and known["version"] == _version(known["card"]["library"]):
             return replace(Card(**known["card"]), weights=self._weights)
@@ -144,8 +159,16 @@ class _Describer:
 
     def _remember(self, request: str, card: Card) -> Card:
         known = {"card": asdict(card), "version": _version(card.library)}
-        self._index.put("cards", {digest([request, self._text]): known})
+        self._index.put("cards", {self._place(request): known})
         return card
+
+
+def _sampling_rate(folder: Path) -> int | None:
+    nested = read_json(folder / "processor_config.json").get("feature_extractor")
+    rate: int | None = (nested or read_json(folder / "preprocessor_config.json")).get(
+        "sampling_rate"
+    )
+    return rate
 
 
 def _version(library: str) -> str | None:

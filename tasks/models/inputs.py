@@ -6,6 +6,8 @@ A model's config gives the entries of `image_inputs`. A check against its librar
     processor   the recipe of the library's own processor, which `load` then runs
     any_size    that processor's output follows each image's shape
     packed      the name, shape and dtype of its outputs, if they are no picture
+
+A model of sounds has just their `rate`.
 """
 
 import math

@@ -112,10 +112,14 @@ def _build_from_folder(card: Card, folder: Path) -> nn.Module:
             "save_pretrained(), and give `model:` that folder."
         )
     if card.library == TEXT_LIBRARY:
-        from tensorprep.tasks.models.text_models import TextModel
+        from tensorprep.tasks.models.hf.text import TextModel
 
         return TextModel(folder)
-    from tensorprep.tasks.models.transformers_models import Features
+    if "rate" in card.inputs:
+        from tensorprep.tasks.models.hf.sound import SoundFeatures
+
+        return SoundFeatures(folder)
+    from tensorprep.tasks.models.hf.vision import Features
 
     return Features(folder, card.inputs.get("packed"))
 
@@ -125,6 +129,9 @@ def _check(card: Card, model: Any, folder: Path) -> dict[str, Any]:
         model.require_whole(folder)
         checks.require_repeatable(card.name, model, checks.TEXT_PROBE)
         return {}
+    if "rate" in card.inputs:
+        checks.require_repeatable(card.name, model, torch.arange(4000.0).sin()[None])
+        return {}
     corrections: dict[str, Any] = {}
     if card.library == "torchvision":
         from tensorprep.tasks.models import torchvision_models
@@ -133,9 +140,9 @@ def _check(card: Card, model: Any, folder: Path) -> dict[str, Any]:
     elif card.library == "timm":
         stated, recipe = timm_models.inputs(read_config(folder)), timm_models.recipe(model)
     else:
-        from tensorprep.tasks.models import transformers_models
+        from tensorprep.tasks.models.hf import vision
 
-        stated, recipe = transformers_models.inputs(folder), transformers_models.recipe(folder)
+        stated, recipe = vision.inputs(folder), vision.recipe(folder)
     if (inputs := checks.fitting_inputs(card.name, stated, recipe)) != stated:
         corrections["inputs"] = inputs
     if "packed" in inputs:

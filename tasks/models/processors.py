@@ -77,7 +77,7 @@ def _of_torchvision(settings: dict[str, Any]) -> Callable[[Image.Image], Outputs
 
 
 def _of_transformers(settings: dict[str, Any]) -> Callable[[Image.Image], Outputs]:
-    from tensorprep.tasks.models.transformers_models import image_processor
+    from tensorprep.tasks.models.hf.vision import image_processor
 
     processor = image_processor(settings)
 

@@ -74,11 +74,13 @@ def _group(findings: Findings, group: Any) -> dict[str, Any]:
 
 def _galleries(findings: Findings) -> list[tuple[str, list[dict[str, str]]]]:
     rows = findings.rows
-    members = {"": np.arange(len(rows))} if not rows.classes else {}
-    for number, name in enumerate(rows.classes[:_CLASSES]):
+    classes = list(rows.class_counts())
+    members = {} if classes else {"": np.arange(len(rows))}
+    for number, name in enumerate(classes[:_CLASSES]):
         is_member = rows.labels[:, number] > 0 if rows.labels.ndim > 1 else rows.labels == number
         members[name] = np.flatnonzero(is_member)
-    count = _CLASS_ROWS if findings.samples.are_pictures else _CLASS_ROWS // 2
+    count = _CLASS_ROWS if findings.samples.paint else _CLASS_ROWS // 2
+    count *= 1 if classes else 3
     return [
         (name, [_card(findings, row) for row in own[spread_out(len(own), count)]])
         for name, own in members.items()
@@ -90,7 +92,7 @@ def _class_counts(findings: Findings) -> list[tuple[str, list[int]]]:
     counts = [
         rows.class_counts(rows.splits == SPLITS.index(split)) for split in rows.split_counts()
     ]
-    return [(name, [own[name] for own in counts]) for name in rows.classes[:_LISTED]]
+    return [(name, [own[name] for own in counts]) for name in [*rows.class_counts()][:_LISTED]]
 
 
 def _steps(findings: Findings, above: str | None) -> list[dict[str, Any]]:

@@ -1,17 +1,13 @@
 """Rows as a person can look at them: pictures, texts or a few values."""
 
-import base64
-import io
-
 import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.tasks.loaders.data import Data
+from tensorprep.tasks.report.pictures import are_pictures, as_pixels, data_url, painter
 
 _MAX_TEXT, _MAX_VALUES = 240, 8
 _BYTES_AT_ONCE = 2**24
@@ -26,11 +22,8 @@ class Samples:
                 "A report is about the source's rows, and no column of theirs is stored."
             )
         self._data, self._column = data, data[data.columns[0]]
-        shape = self._column.shape
-        self.are_texts = self._column.dtype is str
-        self.are_pictures = (
-            len(shape) == 4 and shape[1] in (1, 3) and min(self._column[0].shape[1:]) >= 4
-        )
+        self.are_texts, self.are_pictures = self._column.dtype is str, are_pictures(self._column)
+        self.paint = painter(data)
         self._columns = data._step(self._column.name.partition(".")[0]).form.columns
 
     def texts(self, rows: Positions) -> list[str]:
@@ -40,7 +33,7 @@ class Samples:
         """Every row in grey, at most `side` pixels wide and high."""
         shape = self._column.shape
         if self._column._reads_as_list:
-            each = (_as_pixels(image[None]).float().mean(1) for image in self._column)
+            each = (as_pixels(image[None]).float().mean(1) for image in self._column)
             return (
                 torch.cat([adaptive_avg_pool2d(grey, (side, side)) for grey in each])
                 .round()
@@ -53,21 +46,14 @@ class Samples:
         )
         small = np.empty((shape[0], *size), np.uint8)
         for start in range(0, len(small), step):
-            grey = _as_pixels(self._column[start : start + step]).float().mean(1)
+            grey = as_pixels(self._column[start : start + step]).float().mean(1)
             small[start : start + step] = adaptive_avg_pool2d(grey, size).round().byte().numpy()
         return small
 
     def shown(self, row: int, side: int) -> dict[str, str]:
+        if self.paint:
+            return {"picture": data_url(self.paint(row, side))}
         value = self._column[row]
-        if self.are_pictures:
-            image = Image.fromarray(
-                _as_pixels(value[None])[0].expand(3, -1, -1).permute(1, 2, 0).numpy()
-            )
-            image.thumbnail((side, side))
-            image.save(file := io.BytesIO(), "JPEG", quality=70, optimize=True)
-            return {
-                "picture": f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
-            }
         if self._columns:  # a category is stored as a hash
             cells = zip(self._columns, value.tolist(), strict=True)
             numbers = [f"{name} {cell:g}" for (name, kind), cell in cells if kind == "number"]
@@ -77,11 +63,3 @@ class Samples:
 
 def clipped(text: str) -> str:
     return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}…"
-
-
-def _as_pixels(images: Tensor) -> Tensor:
-    if images.dtype == torch.uint8:
-        return images
-    images = images.float().nan_to_num(0, 0, 0)
-    low, high = (f(images, (1, 2, 3), keepdim=True) for f in (torch.amin, torch.amax))
-    return ((images - low) / (high - low).clamp(min=1e-12) * 255).byte()

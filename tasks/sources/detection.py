@@ -24,7 +24,7 @@ def kind_of(source: SourceSpec, files: list[File]) -> str:
     counts |= {
         name: sum(map(reader.claims, sample)) * len(files) // max(len(sample), 1)
         for name, reader in READERS.items()
-        if name not in counts
+        if name not in counts and not reader.field
     }
     kind = max(counts, key=counts.__getitem__)
     if source.fields and kind not in custom.registered:
@@ -41,18 +41,33 @@ def kind_of(source: SourceSpec, files: list[File]) -> str:
     return kind
 
 
+def last_resort(files: list[File]) -> tuple[str | None, list[File]]:
+    """Of the kinds that give way to all others, the one with the most files, and those."""
+    own = {n: [*filter(reader.claims, files)] for n, reader in READERS.items() if reader.field}
+    kind = max(own, key=lambda name: len(own[name]))
+    return kind if own[kind] else None, own[kind]
+
+
+def is_listed(source: SourceSpec, reader: Reader, files: list[File]) -> bool:
+    """Whether a table names or holds the files of that reader's field."""
+    has_table = any(map(READERS["table"].claims, files))
+    is_asked = bool(source.fields) or source.describes_a_table()
+    return bool(reader.field) and has_table and (is_asked or not any(map(reader.claims, files)))
+
+
 def files_of(reader: Reader, files: list[File]) -> list[File]:
     """Where the settings ask for a kind that knows none of them, those of the commonest suffix."""
     own = list(filter(reader.claims, files)) or _likely(reader, files)
-    if own or not reader.likely_suffixes:
+    if own or not reader.likely_suffixes or reader.field:
         return own
     return max(_by_suffix(files).values(), key=len, default=[])
 
 
 def _kind_by_content(source: SourceSpec, files: list[File]) -> str:
     """Where no file has a suffix that tells."""
-    likely = [name for name, reader in READERS.items() if _likely(reader, files)]
+    likely = [name for name, own in READERS.items() if not own.field and _likely(own, files)]
     likely += ["table"] * source.describes_a_table()
+    likely += filter(None, [last_resort(files)[0]])
     sample = files[:: len(files) // _FILES_SNIFFED + 1] if likely else []
     has_images = any(starts_like_an_image(file.path) for file in sample)
     return likely[0] if likely and not has_images else "images"

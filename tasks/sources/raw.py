@@ -1,15 +1,17 @@
 """Files of any format as a field, for a step of the user's to read."""
 
-from pathlib import Path
+import os
+from collections.abc import Mapping
 from typing import Any, cast
 
-from tensorprep.errors import explained
+from tensorprep.errors import UsageError, explained
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import as_keys
 from tensorprep.tasks.form import BYTES, Form
 from tensorprep.tasks.sources.archives.opening import (
     file_key,
+    read_file,
 )
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
 from tensorprep.tasks.sources.base.scan import Samples, Scan, mean_size
@@ -29,7 +31,7 @@ class BytesCodec(Codec):
 
     def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
         require_batch(given)
-        return [file if isinstance(file, bytes) else _content(file) for file in given]
+        return [*map(content_of, given)]
 
     def decode(self, samples: Samples) -> list[bytes]:
         return cast(list[bytes], samples)
@@ -45,6 +47,13 @@ def read_bytes(files: list[File], source: SourceSpec, index: Index) -> Scan:
     return Scan(BytesCodec.name, ids, keys, read, typical_bytes=mean_size(files))
 
 
-def _content(path: Any) -> bytes:
-    with explained(f"read {path}"):
-        return Path(path).read_bytes()
+def content_of(file: Any) -> bytes:
+    """From its bytes, its path, or either in a dict as Hugging Face has them."""
+    if isinstance(file, Mapping):
+        file = file.get("bytes") or file.get("path")
+    if isinstance(file, bytes):
+        return file
+    if not isinstance(file, str | os.PathLike):
+        raise UsageError(f"A file is given by its path or its bytes, not a {type(file).__name__}.")
+    with explained(f"read {file}"):
+        return read_file(file)

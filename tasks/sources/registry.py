@@ -8,6 +8,9 @@ from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.images import reader as images
+from tensorprep.tasks.sources.masks.codec import MaskCodec
+from tensorprep.tasks.sources.media import reader as media
+from tensorprep.tasks.sources.objects import reader as objects
 from tensorprep.tasks.sources.raw import BytesCodec
 from tensorprep.tasks.sources.tables import reader as tables
 
@@ -18,8 +21,11 @@ READERS = {
     "table": tables.READER,
     "images": images.READER,
     "text": texts.READER,
+    "audio": media.AUDIO,
+    "video": media.VIDEO,
+    **objects.READERS,
 }
-FIELD_CODECS: list[type[Codec]] = [BytesCodec, NpyCodec]  # those of no `type:`
+FIELD_CODECS: list[type[Codec]] = [BytesCodec, MaskCodec, NpyCodec]  # those of no `type:`
 
 
 def codec_named(name: str) -> type[Codec]:

@@ -1,5 +1,6 @@
 """Look at a source, whatever its kind."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import File, Listing, are_the_bulk, suffix_of, walk
 from tensorprep.tasks.sources.base.wildcards import ignore_pattern
-from tensorprep.tasks.sources.detection import files_of, kind_of
+from tensorprep.tasks.sources.detection import files_of, is_listed, kind_of, last_resort
 from tensorprep.tasks.sources.fields.files import scan_paired
 from tensorprep.tasks.sources.members import archives_among, list_members
+from tensorprep.tasks.sources.objects.hints import Hint, annotations_among
 from tensorprep.tasks.sources.pictures.traits import NOT_COLOURS
 from tensorprep.tasks.sources.registry import READERS
 from tensorprep.tasks.sources.remote import list_objects, mirror
@@ -78,9 +80,23 @@ def _scan_files(source: SourceSpec, listing: Listing, index: Index) -> Scan:
         raise UsageError(
             f"Unknown source type '{kind}'. {suggest(kind, [*READERS, *custom.registered])}"
         )
-    scan = _scan_as(kind, source, listing.copy(), index)
-    if not (source.type or scan.ids) and all(NOT_COLOURS in why for _, why in scan.rejected):
-        return _scan_files(source.model_copy(update={"type": "arrays"}), listing, index)
+    if source.type:
+        return _scan_as(kind, source, listing, index)
+    return _scan_inferred(kind, source, listing, index)
+
+
+def _scan_inferred(kind: str, source: SourceSpec, listing: Listing, index: Index) -> Scan:
+    hint = None if source.url else annotations_among(listing.files)
+    try:
+        scan = _scan_as(kind, source, listing.copy(), index, hint)
+    except UsageError as error:
+        other, files = last_resort(listing.files)
+        is_likelier = isinstance(error, NoDataError) or are_the_bulk(files, listing.files)
+        if other not in (None, kind) and is_likelier and not source.describes_a_table():
+            return _scan_as(str(other), source, listing, index)
+        raise type(error)(f"{error} {hint.warning}") if hint else error from None
+    if not scan.ids and all(NOT_COLOURS in why for _, why in scan.rejected):
+        return _scan_as("arrays", source.model_copy(update={"type": "arrays"}), listing, index)
     return scan
 
 
@@ -94,8 +110,11 @@ def _without_ignored(listing: Listing, source: SourceSpec) -> Listing:
     return listing
 
 
-def _scan_as(kind: str, source: SourceSpec, listing: Listing, index: Index) -> Scan:
-    everything, reader = listing.files, READERS[kind]
+def _scan_as(
+    kind: str, source: SourceSpec, listing: Listing, index: Index, hint: Hint | None = None
+) -> Scan:
+    field, everything = READERS[kind].field, listing.files
+    reader = READERS[kind := "table" if is_listed(source, READERS[kind], everything) else kind]
     if source.fields and kind != "table":
         raise UsageError(
             f"The fields of {source.place} name columns, but it is not read as a table. For files, "
@@ -106,18 +125,22 @@ def _scan_as(kind: str, source: SourceSpec, listing: Listing, index: Index) -> S
         listing.files = files_of(reader, everything)
         own = {file.id for file in listing.files}
         listing.others = [file for file in everything if file.id not in own]
-    can_scan = listing.files or source.inputs or kind == "images"
+    can_scan = listing.files or source.inputs or source.root or kind == "images"
     scan: Scan | None = reader.scan(source, listing, index) if can_scan else None
     if scan is None or not (scan.ids or scan.rejected):
         raise _no_data(source, kind, everything)
     scan.absorb(listing)
     scan.pass_over(UNRELATED, (file.id for file in listing.others))
-    captions = captions_beside(scan)
-    scan.warnings += unused_data(kind, scan, captions)
+    if field and not scan.fields:
+        scan.fields = {field: replace(scan)}
+    captions = set() if hint else captions_beside(scan)
+    scan.warnings += [hint.warning] if hint else []
+    scan.warnings += unused_data(kind, scan, hint.files if hint else captions)
     if captions:
         scan.notes.append(
             "Most rows have a .txt file beside them. To read both, set the source's "
-            f'`fields: {{image: "**/*{suffix_of(scan.ids[0])}", caption: "**/*.txt"}}`.'
+            f'`fields: {{{field or "image"}: "**/*{suffix_of(scan.ids[0])}", '
+            'caption: "**/*.txt"}`.'
         )
     return scan
 
@@ -128,6 +151,6 @@ def _no_data(source: SourceSpec, kind: str, files: list[File]) -> UsageError:
         found = "; it is empty"
     return NoDataError(
         f"The source {source.place} holds no data that tensorprep reads{found if files else ''}. "
-        "Point it at images, arrays, tables or text files, or set the source's `type: table`, "
-        "`arrays` or `text`."
+        "Point it at images, audio, video, arrays, tables or text files, or set the source's "
+        "`type: table`, `arrays` or `text`."
     )

@@ -16,6 +16,7 @@ from tensorprep.tasks.sources.arrays.npy import NpyCodec, as_npy, npy_schema
 from tensorprep.tasks.sources.arrays.rows import Part, as_array, dtype_of, part_labels, scan_arrays
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, source_splits
 from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.kinds import KINDS
 from tensorprep.tasks.sources.pictures.decode import to_rgb
 from tensorprep.tasks.sources.raw import BytesCodec
 from tensorprep.tasks.sources.texts import scan_texts
@@ -118,22 +119,25 @@ def _as_ppm(pixels: Array) -> bytes:
 class SpooledField:
     """A field whose values no table's cell can hold. Some rows may lack one."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: str | None) -> None:
         self._spool, self.rows = Spool(), list[int]()
+        self._is_image, self._kind = kind == "image", KINDS.get(kind or "")
 
     def add(self, row: int, value: Any) -> None:
         if value is not None:
-            self._spool.add(value)
+            self._spool.add(
+                self._kind.as_file(value) if self._kind and self._kind.as_file else value
+            )
             self.rows.append(row)
 
-    def scan(self, count: int, source: SourceSpec, kind: str | None) -> tuple[Scan, Array]:
-        """Of that many rows, and which of them lack a value."""
+    def scan(self, count: int, source: SourceSpec) -> tuple[Scan, Array]:
+        """Of that many rows, and which of them lack a value. The source has this field alone."""
         places = np.full(count, -1)
         places[self.rows] = np.arange(len(self.rows))
-        scan = self._spool.field(source, is_image=kind == "image").take(places)
-        if kind == "image" and scan.modality == BYTES:
-            scan.modality = "images"
-        return scan, places < 0
+        scan = self._spool.field(source, is_image=self._is_image)
+        if self._kind and self._kind.adopt and scan.modality == BYTES:
+            scan = self._kind.adopt(scan, source)
+        return scan.take(places), places < 0
 
 
 _AS_FILES: dict[str, tuple[str, Callable[[Array], bytes]]] = {

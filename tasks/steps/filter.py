@@ -48,7 +48,7 @@ class Filter(Step):
         return cls(name=name, min=spec.min, max=spec.max)
 
     def settle(self, wishes: Wishes) -> Self:
-        form = self.above[0].form
+        form = self.given
         if form.dtype in (TEXT, BYTES) or any(side not in (1, VARIES) for side in form.shape or ()):
             raise self._not_one_number()
         return self

@@ -32,7 +32,7 @@ class Pool(Step):
 
     @property
     def form(self) -> Form:
-        given = self.above[0].form
+        given = self.given
         return Form(given.dtype and "float32", given.shape)
 
     @property

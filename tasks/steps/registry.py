@@ -1,6 +1,7 @@
 """Each kind of step."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from tensorprep.errors import TensorprepError, suggest
@@ -14,10 +15,13 @@ from tensorprep.tasks.steps.custom.plan import Custom
 from tensorprep.tasks.steps.dedupe.plan import Dedupe
 from tensorprep.tasks.steps.embed.plan import Embed, with_model
 from tensorprep.tasks.steps.filter import Filter
+from tensorprep.tasks.steps.frames import Frames
 from tensorprep.tasks.steps.load.plan import Load
 from tensorprep.tasks.steps.normalise.plan import Normalise
 from tensorprep.tasks.steps.own import is_own_code
 from tensorprep.tasks.steps.pool import Pool
+from tensorprep.tasks.steps.sound.spectrogram import Spectrogram
+from tensorprep.tasks.steps.sound.windows import Windows
 from tensorprep.tasks.steps.text.chunk import Chunk
 from tensorprep.tasks.steps.text.tokenise import Tokenise
 from tensorprep.tasks.steps.tiles import Tiles
@@ -33,6 +37,9 @@ BUILT_IN: list[type[Step]] = [
     Dedupe,
     Chunk,
     Tiles,
+    Windows,
+    Spectrogram,
+    Frames,
     Pool,
 ]
 
@@ -52,12 +59,17 @@ def step_specs(
     given: dict[str, StepSpec] | None, codecs: dict[str, Codec], model: Any
 ) -> dict[str, StepSpec]:
     """A pipeline's steps, or else those of its fields, under the --model option."""
+    is_annotated = any(codec.form.is_annotation for codec in codecs.values())
     specs = given or {
         _default_name(field, use): step_class(use).spec(use=use)
         for field, codec in codecs.items()
-        for use in codec.default_steps
+        for use in codec.default_steps[: 1 if is_annotated and codec.form.has_any_size else None]
     }
-    return specs if model in (None, "") else with_model(specs, model)
+    if model in (None, ""):
+        return specs
+    if is_annotated and not given:  # the last step, which a new one would read, may be no image
+        specs["embed"] = step_class("embed").spec(use="embed", input=next(iter(specs)))
+    return with_model(specs, model)
 
 
 def _default_name(field: str, use: str) -> str:
@@ -68,10 +80,15 @@ def _default_name(field: str, use: str) -> str:
 
 def restored(name: str, records: Mapping[str, StepRecord]) -> Step:
     """A step of an earlier run, with those above it."""
-    record = records[name]
-    known: list[type[Step]] = [*BUILT_IN, Custom]
-    if not (step := next((step for step in known if step.kind == record.kind), None)):
-        raise TensorprepError(f"This tensorprep has no '{record.kind}' step. Upgrade it.")
-    above = restored(record.input, records) if record.input else None
-    chain = (above, *above.above) if above else ()
-    return step.from_record(record, name=name, above=chain, references=tuple(record.references))
+    kinds: list[type[Step]] = [*BUILT_IN, Custom]
+
+    @cache
+    def step(name: str) -> Step:
+        record = records[name]
+        if not (kind := next((kind for kind in kinds if kind.kind == record.kind), None)):
+            raise TensorprepError(f"This tensorprep has no '{record.kind}' step. Upgrade it.")
+        parts = (reference.partition(".") for reference in record.references)
+        inputs = tuple((step(above), output or None) for above, _, output in parts)
+        return kind.from_record(record, name=name, inputs=inputs)
+
+    return step(name)

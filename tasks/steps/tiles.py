@@ -13,7 +13,7 @@ from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, Step
 from tensorprep.tasks.core.wishes import Wishes
 from tensorprep.tasks.form import Form
-from tensorprep.tasks.steps.load.plan import Side
+from tensorprep.tasks.steps.load.sizing import Side
 
 if TYPE_CHECKING:
     import torch
@@ -34,13 +34,13 @@ class Tiles(Step):
         return cls(name=name, size=[spec.size] * 2 if isinstance(spec.size, int) else [*spec.size])
 
     def settle(self, wishes: Wishes) -> Self:
-        if (shape := self.above[0].form.shape) is not None and len(shape) < 2:
+        if (shape := self.given.shape) is not None and len(shape) < 2:
             raise self._no_images()
         return self
 
     @property
     def form(self) -> Form:
-        given = self.above[0].form
+        given = self.given
         return Form(given.dtype, given.shape and [*given.shape[:-2], *self.size])
 
     @property

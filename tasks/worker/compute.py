@@ -31,8 +31,9 @@ def compute_rows(task: Task, result: Result) -> None:
         rows = rows[catalog.locate(*node.address, rows.keys()).files < 0]
     if not len(rows):
         return
-    producer = Producer(replace(task, rows=rows), result)
     writer = (ChildWriter if node.needs.rows == "expand" else RowWriter)(task.store, _origin(task))
+    put_away = writer.put_away if isinstance(writer, ChildWriter) else None
+    producer = Producer(replace(task, rows=rows), result, put_away)
     try:
         with closing(producer.batches()) as batches:
             for done, batch in batches:

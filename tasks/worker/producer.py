@@ -1,6 +1,6 @@
 """Produce a step's rows in batches, from the nearest stored step above it or from the source."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
 from typing import cast
@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 import torch
 
-from tensorprep.errors import CancelledError
+from tensorprep.errors import CancelledError, SourceChangedError
 from tensorprep.storage.batch import Batch, Values
 from tensorprep.storage.format.outputs import output_names, require_output
 from tensorprep.storage.format.table import NO_EPOCH
@@ -19,6 +19,7 @@ from tensorprep.tasks.core.operation import Operation, RowInfo
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Rows, Task
 from tensorprep.tasks.devices import map_in_order, own_stream
+from tensorprep.tasks.sources.base.scan import sample_keys
 
 _BATCH_BYTES = 2 * 2**20
 _MAX_BATCH_ROWS = 2**14
@@ -28,7 +29,10 @@ _CPU = torch.device("cpu")
 class Producer:
     """For a fit, it gives the rows of the step's input."""
 
-    def __init__(self, task: Task, result: Result) -> None:
+    def __init__(
+        self, task: Task, result: Result, put_away: Callable[[Batch], Batch] | None = None
+    ) -> None:
+        self._store_children = put_away
         self._task, self._result, self._device = task, result, torch.device(task.device)
         rows, node = task.rows, task.rows.node
         self._goal = node.inputs[0] if task.action == "fit" else Input(node)
@@ -50,13 +54,23 @@ class Producer:
             for rows, batch in produced:
                 if len(rows):
                     yield rows, batch
-                if task.stop.is_set():
-                    raise CancelledError("The run was cancelled; finished work is kept.")
+                self._stop_if_asked()
 
     def count(self, done: Rows) -> None:
         for node in self._operations:
             if not node.needs.view:  # a view's own task counts it
                 self._result.add(node.name, done.keys(node))
+
+    def _stop_if_asked(self) -> None:
+        if self._task.stop.is_set():
+            raise CancelledError("The run was cancelled; finished work is kept.")
+
+    def _put_away(self, children: Batch) -> Batch:
+        return self._store_children(children.on_cpu()) if self._store_children else children
+
+    def _stream(self, children: Batch) -> Batch:
+        self._stop_if_asked()  # one row may take an hour
+        return self._put_away(children)
 
     def _stored_rows(self, given: Input) -> StoredRows:
         keys = self._members.keys if self._members else self._task.rows.keys(given.node)
@@ -69,7 +83,10 @@ class Producer:
         stored = sum(rows.row_bytes for rows in self._stored.values())
         stored *= int(self._members.counts.max()) if self._members else 1
         row_bytes = max(self._task.rows.node.row_bytes, stored)
-        return int(np.clip(_BATCH_BYTES // row_bytes, 1, _MAX_BATCH_ROWS))
+        most = min(
+            [_MAX_BATCH_ROWS, *filter(None, (op.most_rows for op in self._operations.values()))]
+        )
+        return int(np.clip(_BATCH_BYTES // row_bytes, 1, most))
 
     def _open(self, node: Node) -> Operation:
         state = read_state(self._task.store, *node.address) if node.fit else None
@@ -79,10 +96,8 @@ class Producer:
         made: dict[Node, Batch] = {}
         for node in self._operations:
             rows = self._task.rows[chunk]
-            if node.inputs:
-                batch = Batch.beside([self._given(each, made, chunk) for each in node.inputs])
-            else:
-                batch = Batch(cast(Values, self._task.reads[node.needs.field](rows.positions)))
+            given = [self._given(each, made, chunk) for each in node.inputs]
+            batch = Batch.beside(given + [self._samples(node, f, rows) for f in node.needs.samples])
             with own_stream(self._device if node.inputs else _CPU):
                 batch, kept = self._apply(node, rows, batch)
                 if len(kept) < len(chunk):
@@ -92,6 +107,17 @@ class Producer:
             made[node] = batch
         with own_stream(self._device):
             return self._task.rows[chunk], self._given(self._goal, made, chunk).on_cpu()
+
+    def _samples(self, node: Node, field: str, rows: Rows) -> Batch:
+        samples = self._task.reads[field](rows.positions)
+        # Hash the very bytes that are decoded: an edit must never be stored under the old key.
+        if node.needs.hashes_samples:
+            edited = sample_keys(samples) != rows.table.contents(field)[rows.positions]
+            if edited.any():
+                raise SourceChangedError(
+                    f"{rows.ids()[edited.argmax()]} was changed during the run."
+                )
+        return Batch(cast(Values, samples))
 
     def _given(self, given: Input, made: dict[Node, Batch], chunk: Positions) -> Batch:
         if given.node in made:
@@ -112,8 +138,11 @@ class Producer:
             self._result.notice,
             rejected.__setitem__,
             self._task.action == "check",
+            self._stream,
         )
         batch = self._operations[node].apply(batch, info)
+        if node.needs.rows == "expand" and not self._operations[node].streams:
+            batch = replace(self._put_away(batch.children), counts=batch.counts)
         if rejected:
             keys = rows.keys(node)
             self._result.reject(node.key, {keys[at].tobytes(): why for at, why in rejected.items()})

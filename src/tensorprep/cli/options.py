@@ -18,6 +18,7 @@ Name = Annotated[str | None, Option(help="The dataset's name. Default: the targe
 Model = Annotated[str | None, Option(help="The model to embed with, such as torchvision/resnet50.")]
 Label = Annotated[str | None, Option(metavar="COLUMN", help="The label column, or `none`.")]
 Text = Annotated[str | None, Option(metavar="COLUMN", help="The column of texts to embed.")]
+Type = Annotated[str | None, Option(help="The kind of source, such as audio, coco, yolo or voc.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, mps or xpu.")]
 Workers = Annotated[int | None, Option(help="Threads to compute on. Default: one for each core.")]
 Runner = Annotated[str | None, Option(help="local, dask, or the address of a Dask scheduler.")]

@@ -26,6 +26,7 @@ def run(
     model: o.Model = None,
     label: o.Label = None,
     text: o.Text = None,
+    type: o.Type = None,
     device: o.Device = "auto",
     workers: o.Workers = None,
     runner: o.Runner = None,
@@ -49,6 +50,7 @@ def plan(
     model: o.Model = None,
     label: o.Label = None,
     text: o.Text = None,
+    type: o.Type = None,
     device: o.Device = "auto",
     workers: o.Workers = None,
     runner: o.Runner = None,
@@ -71,6 +73,7 @@ def init(
     model: o.Model = None,
     label: o.Label = None,
     text: o.Text = None,
+    type: o.Type = None,
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:

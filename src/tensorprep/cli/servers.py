@@ -55,6 +55,7 @@ def serve(
     model: o.Model = None,
     label: o.Label = None,
     text: o.Text = None,
+    type: o.Type = None,
     device: o.Device = "auto",
     workers: o.Workers = None,
     runner: o.Runner = None,

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tensorprep.errors import UsageError
 from tensorprep.tasks.form import Form
 from tensorprep.tasks.sources.base.scan import Samples
+from tensorprep.tasks.sources.base.view import View
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -27,6 +29,9 @@ class Codec(ABC):
     version: ClassVar[int] = 1  # raise it whenever a sample would give other values
     is_slow: ClassVar[bool] = False
     hashes_samples: ClassVar[bool] = True  # whether `sample_keys` gives its rows' keys
+    is_row_wise: ClassVar[bool] = False  # it has `decode_row` in place of `decode`
+    # The settings of `load` that it takes, with their defaults. They join its schema.
+    options: ClassVar[dict[str, Any]] = {}
 
     schema: dict[str, Any]  # the scan's
     dialect: dict[str, Any]  # how a table is written
@@ -50,6 +55,13 @@ class Codec(ABC):
 
     def decode(self, samples: Samples) -> Values:
         """For rows of one shape."""
+        raise NotImplementedError
+
+    def decode_row(self, sample: Any, view: View | None, notice: Callable[[str], None]) -> Any:
+        """An array, or a dict of its outputs. It may raise `Reject`.
+
+        An annotation follows the `view` of its image. `notice` is as in `RowInfo`, for this row.
+        """
         raise NotImplementedError
 
     def picture(self, sample: Any, name: str, min_side: int) -> tuple[Image, tuple[int, int]]:

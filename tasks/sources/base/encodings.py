@@ -30,10 +30,12 @@ class LongLineError(UsageError):
     pass
 
 
-def read_text(path: str | Path, encoding: str | None) -> tuple[str, str | None]:
+def read_text(
+    path: str | Path, encoding: str | None, *, has_lines: bool = True
+) -> tuple[str, str | None]:
     """The text with \\n for every line end, and the encoding if it had to be guessed."""
     with explained(f"read {path}"), reading(path), open_file(path) as file:
-        content = _within_limits(uncompressed(file), path)
+        content = _within_limits(uncompressed(file), path, has_lines)
     given = None if content.startswith(_MARKS) else encoding
     chosen = given or _detected(content)
     try:
@@ -65,14 +67,14 @@ def guess_warning(name: str, encoding: str) -> str:
     return f"{name} is not UTF-8, and was read as {encoding}. If that is wrong, set `encoding:`."
 
 
-def _within_limits(file: IO[bytes], path: str | Path) -> bytes:
+def _within_limits(file: IO[bytes], path: str | Path, has_lines: bool) -> bytes:
     pieces, size, line_start = [], 0, 0
     while piece := file.read(2**20):
         if (end := max(piece.rfind(b"\n"), piece.rfind(b"\r"))) >= 0:
             line_start = size + end + 1
         pieces.append(piece)
         size += len(piece)
-        if size - line_start > MAX_LINE_BYTES:
+        if has_lines and size - line_start > MAX_LINE_BYTES:
             raise LongLineError(
                 f"{path} has a line of over {MAX_LINE_BYTES >> 20} MiB. Check that it is the file "
                 "that you mean, and put each row on a line of its own."

@@ -17,3 +17,6 @@ class Reader:
     codec: type[Codec]  # of the field that it usually gives
     settings: Set[str] = frozenset()  # those of `source:` that mean something to it
     likely_suffixes: tuple[str, ...] = ()  # taken where no reader claims a file
+    # The name of its one field. Such a kind is inferred only where the others find no data, and a
+    # table may name its files.
+    field: str | None = None

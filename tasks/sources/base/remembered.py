@@ -22,7 +22,7 @@ from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import File
 
 # Raise it whenever the same files and settings would give another scan.
-_SCAN_VERSION = 5
+_SCAN_VERSION = 6
 
 
 def remembered_scan(

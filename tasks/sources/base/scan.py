@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.format.table import ROOT, SPLITS
 from tensorprep.storage.keys import Array, Keys, Positions, as_keys, content_key, row_keys
+from tensorprep.tasks.sources.base.clip import Clip
 from tensorprep.tasks.sources.base.remarks import Remarks
 from tensorprep.tasks.sources.base.walk import File
 
-Samples: TypeAlias = list[bytes] | list[str] | Array
+Samples: TypeAlias = list[bytes] | list[str] | list[Clip] | Array
 Read: TypeAlias = Callable[[Positions], Samples]
 NamedSplit: TypeAlias = tuple[str, int | None]  # a part of a source, and the split that it is
 
@@ -70,17 +71,27 @@ def with_fields(fields: dict[str, Scan]) -> Scan:
 
 def detached(read: Read, rows: Positions) -> Read:
     """Reads these rows in another process. Files go by name, and other samples go along."""
-    return read.of(rows) if hasattr(read, "of") else partial(_pick, read(rows))
+    if hasattr(read, "of"):
+        return cast(Read, read.of(rows))
+    if isinstance(samples := read(rows), list):
+        return partial(_pick, [s.content() if isinstance(s, Clip) else s for s in samples])
+    return partial(_pick, samples)
 
 
-def _pick(samples: Samples, rows: Positions) -> Samples:
+def _pick(samples: Any, rows: Positions) -> Samples:
     return samples[rows] if isinstance(samples, np.ndarray) else [samples[row] for row in rows]
 
 
 def sample_keys(samples: Samples) -> Keys:
     if isinstance(samples, np.ndarray):
         return row_keys(samples, [samples.dtype.name, samples.shape[1:]])
-    return as_keys(content_key(s.encode() if isinstance(s, str) else s) for s in samples)
+    return as_keys(map(_sample_key, samples))
+
+
+def _sample_key(sample: str | bytes | Clip) -> bytes:
+    if isinstance(sample, Clip):
+        return sample.key
+    return content_key(sample.encode() if isinstance(sample, str) else sample)
 
 
 def mean_size(files: Collection[File]) -> int:

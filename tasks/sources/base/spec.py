@@ -2,9 +2,10 @@
 
 import math
 import os
+import re
 from collections.abc import Set
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, PositiveInt, StrictBool, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
@@ -28,13 +29,36 @@ _ALWAYS = {"path", "url", "type", "classes", "ignore", "fields"}
 
 
 MAX_FIELDS = 32
-FieldKind: TypeAlias = Literal["image", "text", "array", "features", "bytes"]
+FieldKind: TypeAlias = Literal[
+    "image", "mask", "objects", "text", "audio", "video", "array", "features", "bytes"
+]
+
+
+def _colour(given: Any) -> str:
+    if isinstance(given, str) and re.fullmatch("#?[0-9a-f]{6}", given.strip(), re.IGNORECASE):
+        return f"#{given.strip()[-6:].lower()}"
+    if isinstance(given, list | tuple) and len(given) == 3 and all(v in range(256) for v in given):
+        return f"#{bytes(map(int, given)).hex()}"
+    raise ValueError(f'has {given!r} for a colour. Write [255, 128, 0], or "#ff8000" in quotes.')
 
 
 class FieldSpec(Settings):
     files: str | None = Field(None, description="Wildcards, by which files pair up.")
     column: str | list[str] | None = Field(None, description="By default the field's name.")
     kind: FieldKind | None = Field(None, alias="as", description="By default inferred.")
+    colours: dict[str, Annotated[int, Field(ge=0, lt=2**31)]] | None = Field(
+        None, min_length=1, description='A mask\'s value for each "#rrggbb"; or a list, from 0.'
+    )
+
+    @field_validator("colours", mode="before")
+    @classmethod
+    def _by_hexadecimal(cls, given: Any) -> Any:
+        if not isinstance(given, dict | list):
+            return given
+        pairs = given.items() if isinstance(given, dict) else ((c, n) for n, c in enumerate(given))
+        if len(colours := {_colour(colour): value for colour, value in pairs}) < len(given):
+            raise ValueError("names a colour twice")
+        return colours
 
     def columns(self, name: str) -> list[str]:
         return [self.column] if isinstance(self.column, str) else self.column or [name]
@@ -50,7 +74,7 @@ class SourceSpec(Settings):
     path: Path = Field(Path(), description="A data folder or file.")
     url: str | None = Field(None, description="Where a `path` that is a URL is kept.")
     data: SkipJsonSchema[Any] = Field(None, exclude=True, repr=False)  # in place of a path
-    type: str | None = Field(None, description="images, arrays, cifar, table, text or your own.")
+    type: str | None = Field(None, description="Its kind, such as images, table, audio or coco.")
     options: dict[str, Any] = Field({}, description="Arguments for a reader of your own.")
     ignore: list[str] = Field([], description="Files and folders to pass over, with wildcards.")
     fields: dict[str, FieldSpec] = Field({}, max_length=MAX_FIELDS, description="A row's parts.")
@@ -120,11 +144,16 @@ class SourceSpec(Settings):
     def titles(self, basis: str) -> tuple[str, ...]:
         """The keys under which a new sample may have that field."""
         name = basis or next(iter(self.fields), "")
-        return (name, *self.fields[name].columns(name)[:1]) if name in self.fields else ()
+        return (
+            (name, *self.fields[name].columns(name)[:1])
+            if name in self.fields
+            else (name,) * bool(name)
+        )
 
     def for_field(self, name: str) -> Self:
-        """So that each field's files are remembered apart."""
-        return self.model_copy(update={"fields": {name: FieldSpec()}}) if self.fields else self
+        """With that one alone, so that each field's files are remembered apart."""
+        fields = {name: self.fields[name]} if self.fields else {}
+        return self.model_copy(update={"fields": fields})
 
     def named_after(self, folder: Path) -> Path:
         """The path whose stem is the dataset's usual name."""
@@ -196,8 +225,10 @@ class SourceSpec(Settings):
             require_name(name, "field")
             if self.has_paired_files and (spec.column or "*" not in (spec.files or "")):
                 raise ValueError(f"the field '{name}' needs `files` with a *, such as \"**/*.txt\"")
-            if name == "mask" and not spec.kind:  # an image's colours would be wrong for it
-                raise ValueError("masks are not read as such. Give the field `as: bytes`.")
+            if not spec.kind and (name == "mask" or spec.colours):
+                self.fields[name] = spec = spec.model_copy(update={"kind": "mask"})
+            if spec.colours and spec.kind != "mask":
+                raise ValueError(f"the field '{name}' has `colours`, which are for masks")
         if self.has_paired_files and self.data is not None:
             raise ValueError("fields in memory are the keys of dicts, and take no wildcards")
         if self.fields and (self.text or self.image or self.inputs):

@@ -6,23 +6,13 @@ import numpy as np
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.index.database import Index
-from tensorprep.tasks.sources.arrays.npy import read_arrays
 from tensorprep.tasks.sources.base.remarks import Rejection
 from tensorprep.tasks.sources.base.scan import Scan, with_fields
 from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
 from tensorprep.tasks.sources.base.walk import File, Listing
-from tensorprep.tasks.sources.documents import read_documents
 from tensorprep.tasks.sources.fields.pairing import matches, partners
-from tensorprep.tasks.sources.images.reader import IMAGE_SUFFIXES, read_images
+from tensorprep.tasks.sources.kinds import KINDS, kind_of_suffix
 from tensorprep.tasks.sources.layouts import read_layout
-from tensorprep.tasks.sources.raw import read_bytes
-
-_READERS = {"image": read_images, "text": read_documents, "array": read_arrays, "bytes": read_bytes}
-_KIND_OF_SUFFIX = {
-    **dict.fromkeys(IMAGE_SUFFIXES, "image"),
-    **dict.fromkeys((".txt", ".text", ".caption", ".md"), "text"),
-    ".npy": "array",
-}
 
 
 def scan_paired(source: SourceSpec, listing: Listing, index: Index) -> Scan:
@@ -48,6 +38,8 @@ def scan_paired(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     for name in others:
         fields[name].rejected = []  # they are told as their rows' reasons
     scan = layout.take(whole).describe(with_fields(fields))
+    of_objects = (name for own in fields.values() for name in own.classes)
+    scan.classes = list(dict.fromkeys([*scan.classes, *of_objects]))
     scan.rejected += rejected
     scan.absorb(listing)
     used = {file.id for own in files.values() for file in own if file}
@@ -57,13 +49,13 @@ def scan_paired(source: SourceSpec, listing: Listing, index: Index) -> Scan:
 
 def _read(name: str, files: list[File], source: SourceSpec, index: Index) -> Scan:
     suffix = Counter(file.suffix for file in files).most_common(1)[0][0]
-    kind = source.fields[name].kind or _KIND_OF_SUFFIX.get(suffix)
-    if kind not in _READERS:
+    kind = source.fields[name].kind or kind_of_suffix(suffix)
+    if kind not in KINDS:
         raise UsageError(
             f"Say how to read the field '{name}', such as {files[0].id}: give it `files:`, and "
-            f"`as:` {', '.join(_READERS)}. A step of your own can read any file's bytes."
+            f"`as:` {', '.join(KINDS)}. A step of your own can read any file's bytes."
         )
-    return _READERS[kind](files, source.for_field(name), index)
+    return KINDS[kind].read(files, source.for_field(name), index)
 
 
 def _places(

@@ -18,6 +18,7 @@ class Match(NamedTuple):
 
 def matches(globs: dict[str, str], files: list[File]) -> dict[str, list[Match]]:
     """A file that fits several fields goes to those whose wildcards spell out the most."""
+    globs = {name: f"{glob}/*" if glob.endswith("**") else glob for name, glob in globs.items()}
     found: dict[str, list[Match]] = {}
     taken: dict[str, int] = {}
     for name in sorted(globs, key=lambda name: -literal_length(globs[name])):

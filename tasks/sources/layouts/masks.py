@@ -16,7 +16,8 @@ def recognise(tree: Tree) -> None:
         tree.leave_out("masks", masks := sorted(set(masks)))
         tree.warnings.append(
             f"Taken for masks, and not used: {counted(len(masks), 'file')}, such as {masks[0]}. "
-            "List them in the source's `ignore:`, or their folder in `classes:` if it is a class."
+            "Name them in the source's `fields:` as `mask`, or list them in `ignore:`, or their "
+            "folder in `classes:` if it is a class."
         )
 
 

@@ -9,7 +9,7 @@ from tensorprep.tasks.sources.base.split_words import other_words, splits_in_nam
 from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.layouts.tree import Tree, stem_of
 
-_LIST_WORDS = {"list", "images", "files", "split", "set"}
+LIST_WORDS = {"list", "images", "files", "split", "set"}
 
 
 def recognise(tree: Tree) -> None:
@@ -44,7 +44,7 @@ def _lists(tree: Tree) -> dict[File, int]:
         file: splits
         for file in tree.others
         if file.suffix == ".txt" and (splits := splits_in_name(stem_of(file.id)))
-        if _LIST_WORDS.issuperset(other_words(stem_of(file.id)))
+        if LIST_WORDS.issuperset(other_words(stem_of(file.id)))
     }
     has_train = {TRAIN} in named.values()
     return {f: min(splits) for f, splits in named.items() if len(splits) == 1 or not has_train}

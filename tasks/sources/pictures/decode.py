@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
+from tensorprep.errors import Reject
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.pictures.depth import PNG_BIT_DEPTH_AT, deep_png_values, is_deep_png
 from tensorprep.tasks.sources.pictures.formats import BAD_CONTENT, open_image, sniff
@@ -28,7 +29,7 @@ _TURNS = {
 _JPEG_END = b"\xff\xd9"
 
 
-class BadImageError(Exception):
+class BadImageError(Reject):
     """The content is at fault; the message says how."""
 
 
@@ -49,13 +50,13 @@ def decode(
     if image_format is None:
         raise BadImageError("it is not an image in a supported format")
     try:
-        with _truncation_is_an_error():
+        with truncation_is_an_error():
             if image_format == "TIFF" and (chosen := _bands_to_read(content, bands, bits)):
                 upright, turn = _of_bands(content, name, chosen, bits)
                 width, height = upright.size
             else:
                 image, full_size = _loaded(content, image_format, name, enough)
-                upright, turn = to_rgb(image, content, bits), _orientation(image)
+                upright, turn = to_rgb(image, content, bits), orientation(image)
                 upright = in_srgb(image, upright) if profiles else upright
                 width, height = full_size if image_format == "JPEG" else upright.size
     except BAD_CONTENT as error:
@@ -112,7 +113,7 @@ def _of_bands(
     return Image.fromarray(_to_8_bits(chosen, depth, bits)), turn
 
 
-def _orientation(image: Image.Image) -> Any:
+def orientation(image: Image.Image) -> Any:
     # Read after loading: the TIFF and HEIC decoders turn the picture and clear the tag.
     with suppress(*BAD_CONTENT):  # broken metadata is no reason to lose a photo
         return image.getexif().get(ExifTags.Base.Orientation)
@@ -164,7 +165,7 @@ _suspended_settings: list[bool] = []
 
 
 @contextmanager
-def _truncation_is_an_error() -> Iterator[None]:
+def truncation_is_an_error() -> Iterator[None]:
     """Many training scripts tell Pillow, process-wide, to fill in truncated files."""
     with _lock:
         _suspended_settings.append(ImageFile.LOAD_TRUNCATED_IMAGES)

@@ -1,12 +1,15 @@
 """Read an image file's size and traits without decoding it."""
 
 import io
+from contextlib import suppress
 from typing import IO
 
+from tensorprep.tasks.sources.base.view import TURNS, UPRIGHT, turned_size
+from tensorprep.tasks.sources.pictures.decode import BadImageError, orientation
 from tensorprep.tasks.sources.pictures.depth import is_deep_png
 from tensorprep.tasks.sources.pictures.formats import BAD_CONTENT, open_image, sniff
 from tensorprep.tasks.sources.pictures.profiles import transform_of
-from tensorprep.tasks.sources.pictures.tiffs import tiff_header
+from tensorprep.tasks.sources.pictures.tiffs import tiff_header, tiff_outline
 from tensorprep.tasks.sources.pictures.traits import (
     DEEP,
     MANY_BANDS,
@@ -36,3 +39,17 @@ def read_header(file: IO[bytes], name: str) -> ImageHeader | None:
     found = {PROFILE: transform_of(image) is not None, DEEP: is_deep_png(start)}
     traits = header.traits + tuple(trait for trait in found if found[trait])
     return ImageHeader(image.width * image.height, header.bands, traits)
+
+
+def outline(content: bytes, name: str) -> tuple[tuple[int, int], int]:
+    """An image's upright size and its orientation, from its header."""
+    if image_format := sniff(content[:64]):
+        with suppress(*BAD_CONTENT):
+            if image_format == "TIFF":
+                size, turn = tiff_outline(io.BytesIO(content))
+            else:
+                image = open_image(io.BytesIO(content), image_format, name)
+                size, turn = image.size, orientation(image)
+            turn = int(turn) if turn in TURNS else UPRIGHT
+            return turned_size(size, turn), turn
+    raise BadImageError("it is not a whole image in a supported format")

@@ -31,6 +31,12 @@ def tiff_header(file: IO[bytes]) -> ImageHeader:
         return ImageHeader(0)
 
 
+def tiff_outline(file: IO[bytes]) -> tuple[tuple[int, int], int]:
+    """Its width and height as it is stored, and its orientation."""
+    with _first_page(file) as page:
+        return (page.imagewidth, page.imagelength), page.tags.valueof("Orientation", 1)
+
+
 def tiff_bands(file: IO[bytes], name: str) -> tuple[Array, int, int]:
     """The first page as [bands, height, width], its bits for a value, and its orientation."""
     with _first_page(file) as page:

@@ -27,7 +27,7 @@ class RawTable(Remarks):
     lines: Positions  # of each row in its file
     delimiter: str | None = None
     class_names: dict[str, list[str]] = field(default_factory=dict)  # by column
-    embedded: list[str] = field(default_factory=list)  # image columns, which stay in the file
+    embedded: list[str] = field(default_factory=list)  # columns of files, which are not read yet
 
     def __len__(self) -> int:
         return len(self.lines)

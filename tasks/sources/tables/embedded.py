@@ -1,4 +1,4 @@
-"""Images whose bytes a Parquet file holds."""
+"""Files whose bytes a Parquet file holds."""
 
 import threading
 from functools import lru_cache
@@ -10,21 +10,27 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tensorprep.errors import SourceChangedError, explained
-from tensorprep.storage.keys import Keys, Positions, as_keys, content_key
+from tensorprep.storage.index.database import Index
+from tensorprep.storage.keys import Positions, as_keys, content_key
+from tensorprep.tasks.form import BYTES
 from tensorprep.tasks.sources.archives.opening import (
     open_file,
 )
+from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.unreadable import reading
 from tensorprep.tasks.sources.base.walk import File
-from tensorprep.tasks.sources.pictures.consequences import problem_of
+from tensorprep.tasks.sources.kinds import KINDS
+from tensorprep.tasks.sources.media.reader import kind_of_content
+from tensorprep.tasks.sources.pictures.consequences import apply_traits, problem_of
+from tensorprep.tasks.sources.pictures.formats import sniff
 from tensorprep.tasks.sources.pictures.headers import read_header
 from tensorprep.tasks.sources.pictures.traits import ImageHeader
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.raw_table import Cells, column_name
 
 
-class EmbeddedImages:
+class EmbeddedFiles:
     """Reads a row group at a time, since the files may be larger than memory."""
 
     def __init__(self, files: list[File], column: str) -> None:
@@ -50,17 +56,33 @@ class EmbeddedImages:
             places = zip(groups.tolist(), (rows - self._starts[groups]).tolist(), strict=True)
             return [self._group(group)[row].as_py() or b"" for group, row in places]
 
-    def examine(self, rows: Combined, source: SourceSpec) -> tuple[Keys, list[tuple[str, ...]]]:
-        """Each row's key and traits."""
-        keys, traits = [], []
+    def kind(self) -> str | None:
+        """Going by the first that there is."""
+        contents = (self(np.array([row]))[0] for row in range(self._starts[-1]))
+        first = next(filter(None, contents), b"")
+        return "image" if sniff(first[:64]) else kind_of_content(first)
+
+    def scan(
+        self, rows: Combined, ids: list[str], kind: str, source: SourceSpec, index: Index
+    ) -> Scan:
+        """`source` has this field alone."""
+        keys, traits, size = [], [], 0
+        lacking = "it holds no image bytes" if kind == "image" else "it holds no bytes"
         for row in range(len(rows)):
             (content,) = self(np.array([row]))
-            header = read_header(BytesIO(content), rows.place(row)) or ImageHeader(0)
-            if problem := problem_of(header, source) if content else "it holds no image bytes":
+            header = read_header(BytesIO(content), rows.place(row)) if kind == "image" else None
+            header = header or ImageHeader(0)
+            if problem := problem_of(header, source) if content else lacking:
                 rows.problems.setdefault(row, problem)
             keys.append(content_key(content))
             traits.append(() if row in rows.problems else header.traits)
-        return as_keys(keys), traits
+            size += len(content)
+        scan = Scan(BYTES, ids, as_keys(keys), self, ids_are_positions=True)
+        if kind == "image":
+            apply_traits(scan, traits, source, index)
+        else:
+            scan.typical_bytes = size // len(ids)
+        return adopt(scan, source) if (adopt := KINDS[kind].adopt) else scan
 
     def _read_group(self, number: int) -> Cells:
         path, group, title = self._groups[number]

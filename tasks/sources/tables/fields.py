@@ -13,8 +13,9 @@ from tensorprep.tasks.sources.archives.opening import (
     is_file,
     read_file,
 )
-from tensorprep.tasks.sources.base.spec import FieldKind, FieldSpec, SourceSpec
+from tensorprep.tasks.sources.base.spec import FieldSpec, SourceSpec
 from tensorprep.tasks.sources.base.unreadable import reading
+from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.columns.lists import written_lists
 from tensorprep.tasks.sources.spool import SpooledField
 from tensorprep.tasks.sources.table_formats.combined import Combined
@@ -25,11 +26,12 @@ from tensorprep.tasks.sources.table_formats.raw_table import (
     is_list,
     is_text,
 )
-from tensorprep.tasks.sources.tables.pictures import NamedImages, names_images
+from tensorprep.tasks.sources.tables.embedded import EmbeddedFiles
+from tensorprep.tasks.sources.tables.named_files import TITLES, NamedFiles, kind_named_in
 
 
 class ColumnField(NamedTuple):
-    kind: FieldKind
+    kind: str
     columns: list[str]  # none for features that take all the others
 
 
@@ -39,7 +41,9 @@ def whole_columns(source: SourceSpec) -> set[str]:
     return {column_name(title) for name, spec in own for title in spec.columns(name)}
 
 
-def column_field(name: str, spec: FieldSpec, rows: Combined, named: NamedImages) -> ColumnField:
+def column_field(
+    name: str, spec: FieldSpec, rows: Combined, named: NamedFiles, files: list[File]
+) -> ColumnField:
     titles, setting = spec.columns(name), f"fields: {name}"
     if spec.kind == "features" or len(titles) > 1:
         if spec.kind not in (None, "features"):
@@ -49,20 +53,26 @@ def column_field(name: str, spec: FieldSpec, rows: Combined, named: NamedImages)
         found = [_spread(rows, setting, title) for title in titles] if spec.column else []
         return ColumnField("features", [column for own in found for column in own])
     if (column := column_name(titles[0])) in map(column_name, rows.tables[0].embedded):
-        return ColumnField("image", [column])
+        if spec.kind in ("text", "array", "objects"):
+            raise UsageError(
+                f"The column '{column}' holds files, and no {spec.kind}. Remove `as:`."
+            )
+        return ColumnField(spec.kind or EmbeddedFiles(files, column).kind() or "bytes", [column])
+    if spec.kind == "objects":
+        raise UsageError("Objects are read from files. Give each field wildcards, or set `type:`.")
     cells = rows.cells(column := rows.find(setting, titles[0]))
     if spec.kind:
         return ColumnField(spec.kind, [column])
     if is_list(cells) or _is_binary(cells):
         return ColumnField("array" if is_list(cells) else "bytes", [column])
-    if names_images(cells) or named.are_in(cells):
-        return ColumnField("image", [column])
+    if kind := kind_named_in(cells) or next((k for k in TITLES if named.are_in(cells, k)), None):
+        return ColumnField(kind, [column])
     return ColumnField("text" if _has_words(cells) else "features", [column])
 
 
-def spooled(name: str, kind: FieldKind, cells: Cells, folders: Iterable[Path]) -> SpooledField:
+def spooled(name: str, kind: str, cells: Cells, folders: Iterable[Path]) -> SpooledField:
     """A column of lists, of bytes, or of the paths of files, which start at each row's folder."""
-    field = SpooledField()
+    field = SpooledField(kind)
     if kind == "array":
         cells = written_lists(cells)
     if kind == "array" and is_text(cells):

@@ -1,9 +1,9 @@
-"""Find the image files that a table names, by paths, by another machine's paths, or by ids."""
+"""Find the files that a table names, by paths, by another machine's paths, or by ids."""
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from collections.abc import Callable, Sequence, Set
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from tensorprep.storage.format.table import TRAIN, VAL
@@ -14,7 +14,6 @@ from tensorprep.tasks.sources.archives.opening import (
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.base.walk import is_hidden, suffix_of, text_of
-from tensorprep.tasks.sources.images.reader import IMAGE_SUFFIXES
 from tensorprep.tasks.sources.layouts import read_layout
 
 _ABSOLUTE = re.compile(r"/|[a-z]:/|~/|\w+://", re.IGNORECASE)
@@ -25,8 +24,8 @@ _LEVELS_SEARCHED = 3
 class Locator:
     """All paths of a table are read in one way, so that no missing file gets a stand-in."""
 
-    def __init__(self, folder: Path, pictures: Callable[[], Sequence[str]]) -> None:
-        self._folder, self._pictures, self._listing = folder, pictures, cache(_listing)
+    def __init__(self, folder: Path, suffixes: Set[str], near: Callable[[], Sequence[str]]) -> None:
+        self._folder, self._near, self._listing = folder, near, cache(partial(_listing, suffixes))
 
     def locate(
         self, written: Sequence[str], splits: Sequence[int | None]
@@ -74,7 +73,7 @@ class Locator:
     @cached_property
     def _by_end(self) -> dict[str, dict[int | None, list[str]]]:
         """The files that each end of a path may mean, by the split of their folder."""
-        paths = [os.path.relpath(path, self._folder) for path in self._pictures()]
+        paths = [os.path.relpath(path, self._folder) for path in self._near()]
         remarks = read_layout(paths, SourceSpec(path=self._folder, label=NO_LABELS)).remarks
         found: dict[str, dict[int | None, list[str]]] = {}
         for path in sorted(set(paths).difference(remarks.passed_over.get("masks", ()))):
@@ -112,14 +111,14 @@ def _split_of(path: str) -> int | None:
     return split_in_name(os.path.dirname(path))
 
 
-def pictures_near(folder: Path) -> list[str]:
+def files_near(folder: Path, suffixes: Set[str]) -> list[str]:
     """A few levels down only, since a table may lie in a home folder."""
     levels = ("/".join("*" * depth) for depth in range(1, _LEVELS_SEARCHED + 1))
     return [
         str(path)
         for level in levels
         for path in sorted(folder.glob(level))
-        if suffix_of(path.name) in IMAGE_SUFFIXES
+        if suffix_of(path.name) in suffixes
         and not any(map(is_hidden, path.relative_to(folder).parts))
     ]
 
@@ -128,11 +127,11 @@ def _tail(path: str, length: int) -> str:
     return "/".join(path.split("/")[-length:]).lstrip("/")
 
 
-def _listing(folder: str) -> dict[str, list[str]]:
-    """A folder's images by composed name, and by the stem that tables often give instead."""
+def _listing(suffixes: Set[str], folder: str) -> dict[str, list[str]]:
+    """A folder's files by composed name, and by the stem that tables often give instead."""
     found: dict[str, list[str]] = {}
     for name in sorted(names_in(folder)):
-        if suffix_of(name) in IMAGE_SUFFIXES and is_file(path := os.path.join(folder, name)):
+        if suffix_of(name) in suffixes and is_file(path := os.path.join(folder, name)):
             for alias in (text_of(name), os.path.splitext(text_of(name))[0]):
                 found.setdefault(alias, []).append(path)
     return found

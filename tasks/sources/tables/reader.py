@@ -9,11 +9,12 @@ from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import COLUMN_ROLES, DIALECT, PIXELS, SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.base.walk import File, Listing
-from tensorprep.tasks.sources.images import reader as images
+from tensorprep.tasks.sources.kinds import KINDS
 from tensorprep.tasks.sources.tables.codec import TableCodec
 
 # Excel keeps a lock file, ~$name.xlsx, beside an open workbook.
 _NAME = re.compile(r"(?!~\$).*\.((csv|tsv|tab|jsonl|ndjson)(\.gz)?|parquet|xlsx?)", re.I | re.S)
+_NAMED_SUFFIXES = {suffix for kind in KINDS.values() if kind.adopt for suffix in kind.suffixes}
 _SAMPLE_SUBMISSION = re.compile("sample.?submission", re.IGNORECASE)
 _SUBMISSION = re.compile(r"submission\.|sample.?submission", re.IGNORECASE)
 
@@ -30,7 +31,7 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     if len(files) < len(listing.files):
         samples = (file.id for file in listing.files if submission.search(file.name))
         listing.pass_over("sample submission", samples)
-    pictures = list(filter(images.claims, listing.others))
+    beside = [file for file in listing.others if file.suffix in _NAMED_SUFFIXES]
 
     def scan_files() -> Scan:
         from tensorprep.tasks.sources.table_formats.formats import (
@@ -39,9 +40,9 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
         from tensorprep.tasks.sources.tables.scanning import scan_tables
 
         tables = [read_table(file, source) for file in files]
-        return scan_tables(tables, files, source, index, pictures)
+        return scan_tables(tables, files, source, index, beside)
 
-    scan = remembered_scan(source, files, index, scan_files, pictures)
+    scan = remembered_scan(source, files, index, scan_files, beside)
     listing.others = [file for file in listing.others if file.path not in scan.named_files]
     return scan
 

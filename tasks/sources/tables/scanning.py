@@ -23,7 +23,6 @@ from tensorprep.tasks.sources.columns.lists import spread_vectors
 from tensorprep.tasks.sources.columns.numbers import NumberReader
 from tensorprep.tasks.sources.columns.splits import own_splits, split_column, unused_splits
 from tensorprep.tasks.sources.documents import EMPTY_TEXT
-from tensorprep.tasks.sources.pictures.consequences import apply_traits
 from tensorprep.tasks.sources.spool import SpooledField
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.raw_table import (
@@ -33,13 +32,13 @@ from tensorprep.tasks.sources.table_formats.raw_table import (
     encode,
     is_null,
 )
-from tensorprep.tasks.sources.tables.embedded import EmbeddedImages
+from tensorprep.tasks.sources.tables.embedded import EmbeddedFiles
 from tensorprep.tasks.sources.tables.fields import column_field, spooled, whole_columns
-from tensorprep.tasks.sources.tables.pictures import NamedImages, names_images
+from tensorprep.tasks.sources.tables.named_files import TITLES, NamedFiles, kind_named_in
 from tensorprep.tasks.sources.texts import scan_texts
 
 _ROWS_KEYED_AT_ONCE = 2**16
-_IMAGE_NAME = re.compile("image|img|photo|picture|file|path")
+_IMAGE_WORDS = "image|img|photo|picture"
 
 
 def scan_tables(
@@ -47,10 +46,10 @@ def scan_tables(
     files: list[File],
     source: SourceSpec,
     index: Index,
-    pictures: Sequence[File] = (),
+    beside: Sequence[File] = (),
     held: dict[str, SpooledField] | None = None,
 ) -> Scan:
-    """`files` are those of `tables`, if they have any; `pictures` lie in their folder.
+    """`files` are those of `tables`, if they have any; those `beside` lie in their folder.
 
     `held` has the fields that came beside the tables.
     """
@@ -66,7 +65,7 @@ def scan_tables(
         problem = "".join(f" {place}: {reason}." for place, reason in tables[0].rejected[:1])
         raise UsageError(f"{tables[0].name} has a header but no rows.{problem} Check the file.")
     files = [file for file in files if file.id in {table.name for table in rows.tables}]
-    named = NamedImages(rows, files, pictures, source)
+    named = NamedFiles(rows, files, beside, source)
     scan = _Scanner(rows, files, source, index, named, held or {}).scan()
     scan.rejected += [rejection for table in tables for rejection in table.rejected]
     scan.pass_over(UNRELATED, unrelated)
@@ -90,13 +89,13 @@ class _Scanner:
         files: list[File],
         source: SourceSpec,
         index: Index,
-        named: NamedImages,
+        named: NamedFiles,
         held: dict[str, SpooledField],
     ) -> None:
         self._rows, self._files, self._source, self._index = rows, files, source, index
         self._named, self._held = named, held
         self._fields = {
-            name: column_field(name, spec, rows, named)
+            name: column_field(name, spec, rows, named, files)
             for name, spec in source.fields.items()
             if name not in held
         }
@@ -108,7 +107,8 @@ class _Scanner:
         self._taken = {column_name(title) for title in source.named_columns()} | set(self._kinds)
         self._taken |= self._in_fields
         self._labels = self._label_columns()
-        self._image = self._image_column()
+        self._kind = source.type if source.type in TITLES else "image"  # of the files in a column
+        self._file_column = self._find_file_column()
         self._roles = {role: self._role_column(role) for role in ("id", "split", "group")}
 
     def scan(self) -> Scan:
@@ -158,16 +158,16 @@ class _Scanner:
         words, positions = encode(self._rows.cells(role))
         fits = {
             "id": len(words) == len(positions),
-            "group": self._image is not None,  # elsewhere it may well be a feature
+            "group": self._file_column is not None,  # elsewhere it may well be a feature
         }
         if fits[role]:
             self._rows.notes.append(f"The column '{role}' gives each row its {role}.")
         return role if fits[role] else None
 
-    def _image_column(self) -> str | None:
-        rows, given = self._rows, self._source.image
+    def _find_file_column(self) -> str | None:
+        rows, given, kind = self._rows, self._source.image, self._kind
         if self._source.fields:
-            return next((f.columns[0] for f in self._fields.values() if f.kind == "image"), None)
+            return next((f.columns[0] for f in self._fields.values() if f.kind in TITLES), None)
         embedded = [column_name(title) for title in rows.tables[0].embedded]
         if given:
             return (
@@ -178,12 +178,18 @@ class _Scanner:
         columns = {n: cells for n, cells in rows.tables[0].columns.items() if n not in self._kinds}
         found = [name for name in embedded if name not in self._kinds]
         if self._files and not embedded:
-            found = [name for name, cells in columns.items() if names_images(cells)]
+            found = [name for name, cells in columns.items() if kind_named_in(cells) == kind]
         if not found:  # only the files themselves tell ids from numbers, and paths from words
             others = [name for name in columns if name not in self._labels]
-            likely = [n for n in others if _IMAGE_NAME.search(n) or names_images(columns[n])]
+            words = f"{_IMAGE_WORDS if kind == 'image' else kind + '|clip|name'}|file|path"
+            likely = [n for n in others if re.search(words, n) or kind_named_in(columns[n]) == kind]
             tried = likely or (others if len(set(others) - {"split", "group"}) == 1 else [])
-            found = [name for name in tried if self._named.are_in(columns[name])]
+            found = [name for name in tried if self._named.are_in(columns[name], kind)]
+        if kind != "image" and len(found) != 1:
+            raise UsageError(
+                f"It is not clear which column of {rows.tables[0].name} has the {kind} files. "
+                f"Set the source's `fields: {{{kind}: {{column: NAME, as: {kind}}}}}`."
+            )
         if len(found) > 1:
             raise UsageError(f"The columns {some(found)} all hold images. Set `image:` to one.")
         return found[0] if found else None
@@ -196,17 +202,33 @@ class _Scanner:
             return self._with_fields(ids, splits)
         if source.text:
             return self._texts(rows.find("text", source.text), ids, EMPTY_TEXT)
-        if self._image is None:
+        if (column := self._file_column) is None:
+            self._point_out_files()
             return replace(self._features(ids), is_self_contained=not source.root)
-        return self._images(self._image, ids, splits)
+        kind = self._kind
+        if column not in rows.names and kind == "image" and not source.image:
+            kind = EmbeddedFiles(self._files, column).kind() or kind
+        if kind != "image" and (unused := self._unused_columns({column})):
+            rows.notes.append(f"To read {some(unused)} too, name the columns in `fields:`.")
+        return self._file_field(column, kind, source, ids, splits)
+
+    def _point_out_files(self) -> None:
+        for name, cells in self._rows.tables[0].columns.items():
+            if name not in self._taken and (kind := kind_named_in(cells)) not in (None, "image"):
+                self._rows.notes.append(
+                    f"The column '{name}' names {kind} files. `type: {kind}` reads those."
+                )
+
+    def _unused_columns(self, used: set[str]) -> list[str]:
+        taken = {*used, *self._labels, *self._roles.values()}
+        return [name for name in self._rows.names if name not in taken]
 
     def _with_fields(self, ids: list[str], splits: Array | None) -> Scan:
         scan = with_fields({name: self._field(name, ids, splits) for name in self._source.fields})
         if len(set(scan.ids)) < len(ids):  # one image may have several captions
             scan.ids, scan.ids_are_positions = ids, True
-        used = {*self._in_fields, *self._labels, *self._roles.values()}
         takes_the_rest = self._held or not all(own.columns for own in self._fields.values())
-        if not takes_the_rest and (unused := [n for n in self._rows.names if n not in used]):
+        if not takes_the_rest and (unused := self._unused_columns(self._in_fields)):
             self._rows.notes.append(f"Columns that no field uses: {some(unused, 10)}.")
         return scan
 
@@ -217,14 +239,14 @@ class _Scanner:
             return self._features(ids, columns)
         if columns and kind == "text":
             return self._texts(columns[0], ids, f"it has no {name}")
-        if columns and kind == "image":
-            return self._images(columns[0], ids, splits)
+        if columns and kind and (kind in TITLES or columns[0] not in rows.names):
+            return self._file_field(columns[0], kind, source.for_field(name), ids, splits)
         if columns and kind:
             folders = (self._named.folders[file] for file in rows.files)
             self._held[name] = spooled(name, kind, rows.cells(columns[0]), folders)
         if not self._held[name].rows:
             raise UsageError(f"No row has a value for the field '{name}'. Check it, and `root:`.")
-        scan, is_lacking = self._held[name].scan(len(rows), source, kind)
+        scan, is_lacking = self._held[name].scan(len(rows), source.for_field(name))
         rows.reject(is_lacking, f"it has no {name}")
         return replace(scan, ids=ids)
 
@@ -234,18 +256,16 @@ class _Scanner:
         self._rows.notes.append(f"Text: {name}.")
         return replace(scan_texts(ids, cells.fill_null("").to_pylist()), ids_are_positions=True)
 
-    def _images(self, image: str, ids: list[str], splits: Array | None) -> Scan:
-        rows, source = self._rows, self._source
-        rows.notes.append(f"Images: {image}.")
-        if image in rows.names:
-            return self._named.scan(image, splits, self._index)
-        if lacking := [t.name for t in rows.tables if image not in map(column_name, t.embedded)]:
-            raise UsageError(f"{some(lacking)} lacks the images '{image}'. Move it away.")
-        embedded = EmbeddedImages(self._files, image)
-        keys, traits = embedded.examine(rows, source)
-        scan = Scan("images", ids, keys, embedded, ids_are_positions=True)
-        apply_traits(scan, traits, source, self._index)
-        return scan
+    def _file_field(
+        self, column: str, kind: str, source: SourceSpec, ids: list[str], splits: Array | None
+    ) -> Scan:
+        rows, title = self._rows, TITLES.get(kind, "Files")
+        rows.notes.append(f"{title}: {column}.")
+        if column in rows.names:
+            return self._named.scan(column, kind, source, splits, self._index)
+        if lacking := [t.name for t in rows.tables if column not in map(column_name, t.embedded)]:
+            raise UsageError(f"{some(lacking)} lacks the {title.lower()} '{column}'. Move it away.")
+        return EmbeddedFiles(self._files, column).scan(rows, ids, kind, source, self._index)
 
     def _features(self, ids: list[str], names: Sequence[str] = ()) -> Scan:
         """Of these columns, or else of all that have no other use."""

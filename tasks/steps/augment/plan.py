@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field
 
+from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.core.operation import Operation, on_tensors
 from tensorprep.tasks.core.spec import listed
 from tensorprep.tasks.core.step import Needs, Scope, detail, transient
+from tensorprep.tasks.core.wishes import Wishes
 from tensorprep.tasks.form import Form
 from tensorprep.tasks.steps.augment.transforms import build_transforms, in_full
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     import torch
 
 MAX_EPOCHS = 1000
+_MOVING = re.compile("Affine|Aug|Crop|Elastic|Flip|Pad|Perspective|Resize|Rotat|ScaleJ|Size|Zoom")
 
 
 class AugmentSpec(CodeSpec):
@@ -32,10 +36,12 @@ class AugmentSpec(CodeSpec):
 class Augment(CodeStep):
     kind = "augment"
     spec = AugmentSpec
+    takes_several = True
 
     eval: list[Any] | None = None  # these two, unless `own_code` holds them
     transforms: list[Any] | None = None
     seed: int
+    outputs: list[str] | None = None  # one for each input, if there are several
     has_eval: bool = detail(stored_as="eval")
     epochs: int = transient(1)
 
@@ -54,20 +60,47 @@ class Augment(CodeStep):
             return replace(step, **plain[0])
         return step.holding(spec.own_code(name, given, {}, scope), scope.index)
 
+    def settle(self, wishes: Wishes) -> Self:
+        names = [reference.rpartition(".")[2] for reference in self.references]
+        if all(form.is_annotation for form in self.input_forms):
+            raise UsageError(
+                f"The step '{self.name}' has to move '{self.references[0]}' with its image. Give "
+                f"it `input: [{self.above[-1].leader or 'image'}, {self.references[0]}]`."
+            )
+        if len(set(names)) < len(names):
+            raise UsageError(f"The inputs of '{self.name}' name its outputs, and so must differ.")
+        return replace(self, outputs=names if len(names) > 1 else None)
+
     @property
     def form(self) -> Form:
-        given = self.above[0].form
-        return Form(given.dtype, None if self.has_eval else given.shape)
+        if not self.outputs:
+            return self._made_of(self.given)
+        outputs = dict(zip(self.outputs, map(self._made_of, self.input_forms), strict=True))
+        return Form(listed=any(form.outputs for form in self.input_forms), outputs=outputs)
+
+    @property
+    def moves_pixels(self) -> bool:
+        return bool(_MOVING.search(str([self.transforms, self.eval])))
 
     @property
     def needs(self) -> Needs:
         return Needs(epochs=self.epochs, training_only=not self.has_eval)
 
     def open(self, device: torch.device, state: State | None) -> Operation:
+        from tensorprep.tasks.steps.augment.joint import Joint
         from tensorprep.tasks.steps.augment.run import Augmenter
 
         # Two augment steps in a row must not make the same draws.
         stream = self.seed, 1 + sum(isinstance(step, Augment) for step in self.above)
         augment = Augmenter(self, stream)
+        apply = (
+            Joint(self, self.outputs, augment) if self.outputs else on_tensors(self.name, augment)
+        )
         # Threads would share the global generators.
-        return Operation(on_tensors(self.name, augment), augment.batch_size, threadsafe=False)
+        return Operation(apply, augment.batch_size, threadsafe=False)
+
+    def _made_of(self, given: Form) -> Form:
+        if given.outputs:
+            return given
+        shape = None if self.has_eval else given.shape
+        return Form(given.dtype, shape, content=given.content, rate=given.rate)

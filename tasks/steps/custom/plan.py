@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import ConfigDict, PositiveInt
@@ -12,6 +13,7 @@ from tensorprep.storage.format.state import State
 from tensorprep.tasks.code.decorator import marks_of
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.step import Needs, Scope, detail
+from tensorprep.tasks.core.wishes import Wishes
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json, resolved
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Custom(CodeStep):
     takes_several = True
 
     calls: Literal["per_row", "expand"] | None = None  # else it takes a batch
+    classes: list[str] | None = None  # if it is given their numbers
     asks: list[str] = detail()
     batch_size: int | None = detail()
 
@@ -45,10 +48,15 @@ class Custom(CodeStep):
             calls=marks_of(function).get("calls"),
             asks=_asked_for(name, function, arguments, len(spec.input or [None])),
             arguments={key: plain for key, value in arguments.items() for plain in as_json(value)},
+            classes=list(scope.classes),
             batch_size=spec.batch_size,
             location=spec.location(spec.use, scope),
         )
         return step.holding(spec.own_code(name, function, arguments, scope), scope.index)
+
+    def settle(self, wishes: Wishes) -> Self:
+        reads_classes = any(form.class_outputs for form in self.input_forms)
+        return self if reads_classes else replace(self, classes=None)
 
     @property
     def needs(self) -> Needs:
@@ -63,7 +71,9 @@ class Custom(CodeStep):
         from tensorprep.tasks.steps.custom.run import Caller
 
         size = self.batch_size or (1 if self.calls == "expand" else None)  # a row may give much
-        return Operation(Caller(self, self.asks, self.calls, device), size, threadsafe=False)
+        return Operation(
+            Caller(self, self.asks, self.calls, self.classes, device), size, threadsafe=False
+        )
 
 
 def _asked_for(step: str, function: Any, arguments: dict[str, Any], inputs: int) -> list[str]:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import Reject, TensorprepError, UsageError
-from tensorprep.storage.batch import Batch, as_lists, moved, partwise
+from tensorprep.storage.batch import Batch, Nested, as_lists, moved, partwise
+from tensorprep.storage.class_names import with_numbers
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import to_tensor
@@ -25,15 +26,22 @@ from tensorprep.tasks.steps.own import CodeStep, failure
 
 class Caller:
     def __init__(
-        self, step: CodeStep, asks: list[str], calls: str | None, device: torch.device
+        self,
+        step: CodeStep,
+        asks: list[str],
+        calls: str | None,
+        classes: list[str] | None,
+        device: torch.device,
     ) -> None:
         assert step.own_code
         self._step, self._code, self._asks, self._calls = step, step.own_code, asks, calls
         self._device = device if "device" in self._asks else torch.device("cpu")
-        self._is_checked = False
+        self._classes, self._is_checked = classes, False
 
     def __call__(self, batch: Batch, info: RowInfo) -> Batch:
         rejected: dict[int, str] = {}
+        if self._classes is not None:
+            batch = replace(batch, values=self._numbered(batch.values, self._classes))
         with self._step.running():
             result = self._call(batch, replace(info, reject=rejected.__setitem__))
             kept = np.delete(np.arange(len(batch)), list(rejected))
@@ -43,6 +51,13 @@ class Caller:
         for row, reason in rejected.items():
             info.reject(row, reason)
         return result
+
+    def _numbered(self, values: Nested, classes: list[str]) -> Nested:
+        pairs = zip(
+            values if isinstance(values, tuple) else [values], self._step.input_forms, strict=True
+        )
+        inputs = tuple(with_numbers(own, form.class_outputs, classes) for own, form in pairs)
+        return inputs if isinstance(values, tuple) else inputs[0]
 
     def _check(self, batch: Batch, info: RowInfo, result: Batch) -> None:
         def unsteady(row: int, reason: str) -> NoReturn:

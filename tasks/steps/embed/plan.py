@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -23,7 +24,10 @@ from tensorprep.tasks.core.step import Needs, Scope, detail, transient
 from tensorprep.tasks.core.wishes import Wishes
 from tensorprep.tasks.form import TEXT, VARIES, Form
 from tensorprep.tasks.models import timm_models
-from tensorprep.tasks.models.card import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL, Card
+from tensorprep.tasks.models.card import (
+    DEFAULT_MODELS,
+    Card,
+)
 from tensorprep.tasks.models.describe import WrongKindError, describe
 from tensorprep.tasks.settings import quoted
 from tensorprep.tasks.sources.base.codec import Codec
@@ -85,7 +89,7 @@ class Embed(CodeStep):
         branch = "# big: {use: embed, input: normalise, model: timm/resnet50.a1_in1k}   # a branch"
         return [
             "embed:",
-            f"  model: {quoted(model or _default_model(field))}",
+            f"  model: {quoted(model or DEFAULT_MODELS[_taken(field)])}",
             "  # precision: bf16   # faster on a GPU",
             *[branch] * field.has_any_size,
         ]
@@ -95,9 +99,10 @@ class Embed(CodeStep):
             self._require_untouched()
         if self.precision == "int8":
             self._require_onnx()
+        if rate := self.card.inputs.get("rate"):
+            self._require_sound(rate)
         # Small arrays are stored as they are, and enlarged on their way into the model.
-        is_cut = any(step.needs.rows == "expand" for step in self.above)
-        resizes = "size" in self.card.inputs and (is_cut or not self.above[-1].form.resized)
+        resizes = "size" in self.card.inputs and not self.origin.form.resized
         return replace(self, resize=resizes or None)
 
     @property
@@ -117,7 +122,7 @@ class Embed(CodeStep):
     def open(self, device: torch.device, state: State | None) -> Operation:
         from tensorprep.tasks.steps.embed.run import Embedder
 
-        sides = (self.above[-1].form.shape or [])[-2:]
+        sides = (self.origin.form.shape or [])[-2:]
         pixels = 224**2 if self.resize or VARIES in sides else math.prod(sides)
         embedder = Embedder(self, self._engine(device, state), self.batch_size, pixels)
         return Operation(embedder, embedder.rows_wanted, embedder.is_threadsafe)
@@ -138,7 +143,10 @@ class Embed(CodeStep):
         )
 
     def _require_onnx(self) -> None:
-        if self.card.library in ("module", "sentence-transformers") or self.runtime == "torch":
+        is_for_images = self.card.library != "module" and {"size", "processor"} & {
+            *self.card.inputs
+        }
+        if not is_for_images or self.runtime == "torch":
             raise UsageError(
                 f"int8 is for named image models in ONNX Runtime. Give '{self.name}' another "
                 "`precision`."
@@ -146,8 +154,21 @@ class Embed(CodeStep):
         if not all(map(find_spec, ("onnx", "onnxruntime"))):
             raise missing_extra("`precision: int8`", "onnx onnxruntime", "onnx")
 
+    def _require_sound(self, rate: int) -> None:
+        if self.given.content not in (None, "sound"):
+            raise UsageError(
+                f"{self.card.name} takes the sound itself. Give '{self.name}' "
+                f"`input: {self.origin.name}`."
+            )
+        if (given := self.input_rate or rate) != rate:
+            raise UsageError(
+                f"{self.card.name} takes sound at {rate:,} Hz, not {given:,}. Give "
+                f"'{self.above[-1].name}' `rate: {rate}`."
+            )
+
     def _require_untouched(self) -> None:
-        *between, first = self.above
+        first = self.origin
+        between = self.above[: self.above.index(first)]
         for step in between:
             if step.settings() != {"stats": self.card.inputs["stats"]}:
                 raise UsageError(
@@ -157,8 +178,9 @@ class Embed(CodeStep):
                 )
 
 
-def _default_model(form: Form) -> str:
-    return DEFAULT_TEXT_MODEL if form.dtype == TEXT else DEFAULT_IMAGE_MODEL
+def _taken(form: Form) -> str:
+    """The kind of model that a field needs."""
+    return "text" if form.dtype == TEXT else "sound" if form.content == "sound" else "image"
 
 
 def with_model(specs: dict[str, StepSpec], model: Any) -> dict[str, StepSpec]:
@@ -182,16 +204,18 @@ def _named_model(name: str, spec: EmbedSpec, scope: Scope) -> Card:
     form, may_differ = scope.codec.form, scope.is_below_own_code and spec.model
     if form.columns is not None and not may_differ:
         raise UsageError("A model cannot embed a table's numbers. Name a column with --text.")
-    model, text = spec.model or _default_model(form), form.dtype == TEXT
+    usual = _taken(form)
+    model = spec.model or DEFAULT_MODELS[usual]
     card = partial(
         describe, model, spec.weights, spec.revision, base=scope.folder, index=scope.index
     )
     try:
-        return card(text=text)
+        return card(takes=usual)
     except WrongKindError:
-        if not may_differ:
-            raise
-        return card(text=not text)
+        for other in sorted(DEFAULT_MODELS.keys() - {usual}) if may_differ else ():
+            with suppress(WrongKindError):
+                return card(takes=other)
+        raise
 
 
 def _own_network(name: str, spec: EmbedSpec, scope: Scope) -> tuple[Card, OwnCode]:

@@ -32,6 +32,8 @@ class Embedder:
             128 if not on_cpu else 32 if self._is_text else _cpu_batch(pixels)
         )
         self._turn: AbstractContextManager[Any] = nullcontext() if on_cpu else threading.Lock()
+        if "rate" in self._card.inputs and not batch_size:  # one row may be an hour
+            self.batch_size = 1 if on_cpu else 8
         self.rows_wanted = self.batch_size * (_BATCHES_SORTED if self._is_text else 1)
         self.is_threadsafe = not self._is_text and not step.own_code  # tokenizers are not
 

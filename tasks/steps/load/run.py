@@ -1,105 +1,76 @@
-"""Decode samples, and bring images to their size."""
+"""Decode samples. One that cannot be decoded is rejected."""
 
-import math
-import threading
-from dataclasses import replace
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any, cast
 
-import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor
 
-from tensorprep.errors import SourceChangedError, UsageError
+from tensorprep.errors import Reject
 from tensorprep.storage.batch import Batch, Values
+from tensorprep.storage.class_names import joined
 from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.tensors import to_tensor
 from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.core.step import Step
-from tensorprep.tasks.form import VARIES
-from tensorprep.tasks.models.processors import Processor, pack
-from tensorprep.tasks.resize import Resize, buckets
+from tensorprep.tasks.form import VARIES, Form
 from tensorprep.tasks.sources.base.codec import Codec
-from tensorprep.tasks.sources.base.scan import Samples, sample_keys
-from tensorprep.tasks.sources.pictures.decode import BadImageError
-
-_JPEG_HEADROOM = 3  # decoding at only twice the size needed moved embeddings to cosine 0.999
-_FULL_SIZE = 2**16  # no JPEG has a longer side
-_MAX_ASPECT = 100  # a processor scales a thin strip whole, which could take gigabytes
-_building = threading.Lock()  # transformers imports lazily, which is not safe across threads
+from tensorprep.tasks.sources.base.scan import Samples
+from tensorprep.tasks.sources.base.view import UPRIGHT, View
+from tensorprep.tasks.sources.pictures.headers import outline
+from tensorprep.tasks.steps.load.sizer import Sizer
 
 
 class Decoder:
     def __init__(self, step: Step, codec: Codec) -> None:
-        self._step, self._codec, self._form, settings = step, codec, step.form, step.settings()
-        self._has_processor = "processor" in settings
-        self._resize = Resize.of(settings) if "filter" in settings else None
-        self._buckets = settings.get("buckets") and buckets(settings["size"], settings["buckets"])
+        self._codec, self._form, self._sizer = codec, step.form, Sizer(step)
+        self._field, self._follows = step.needs.field, step.settings().get("follows")
 
     def __call__(self, batch: Batch, rows: RowInfo) -> Batch:
-        samples = cast(Samples, batch.values)
-        # Hash the very bytes that are decoded: an edit must never be stored under the old key.
-        if self._codec.hashes_samples and (edited := sample_keys(samples) != rows.contents).any():
-            raise SourceChangedError(f"{rows.ids()[edited.argmax()]} was changed during the run.")
-        if self._codec.form.has_any_size:
-            return Batch(self._pictures(samples, rows))
-        values: Any = self._codec.decode(samples)
-        if self._has_processor:
-            images = map(Image.fromarray, values.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy())
-            return Batch(torch.stack(list(map(self._processed, images, rows.ids()))))
-        return Batch(self._resize.batch(values) if self._resize else values)
+        samples, codec, sizer = cast(Samples, batch.values), self._codec, self._sizer
+        if not codec.form.has_any_size:
+            return Batch(sizer.batch(codec.decode(samples), rows.ids))
 
-    def _pictures(self, samples: Samples, rows: RowInfo) -> Values:
-        images = []
-        for position, (sample, name) in enumerate(zip(samples, rows.ids(), strict=True)):
+        def picture(row: int, name: str) -> torch.Tensor:
+            return sizer.picture(*codec.picture(samples[row], name, sizer.enough), name)
+
+        return Batch(sizer.joined(images) if (images := _each(picture, rows)) else [])
+
+    def row_by_row(self, batch: Batch, rows: RowInfo) -> Batch:
+        samples, *images = cast(
+            Any, batch.values if isinstance(batch.values, tuple) else [batch.values]
+        )
+
+        def decoded(row: int, name: str) -> Any:
+            view = self._view(images[0][row] if images else None, name)
             try:
-                images.append(self._picture(sample, name))
-            except BadImageError as error:
-                rows.reject(position, str(error))
-        if not images:
-            return []
-        if VARIES in (self._form.shape or ()):
-            return Ragged.of(images)
-        return torch.stack(images).to(getattr(torch, str(self._form.dtype)))
+                return self._codec.decode_row(samples[row], view, lambda text: rows.notice(text, 1))
+            except Reject as reason:
+                raise Reject(f"in its {self._field}, {reason}" if self._field else reason) from None
 
-    def _picture(self, sample: Any, name: str) -> Tensor:
-        if resize := self._resize:
-            image, size = self._codec.picture(
-                sample, name, _JPEG_HEADROOM * max(resize.before_crop)
-            )
-            if self._buckets:
-                aspect = size[0] / size[1]
-                height, width = min(
-                    self._buckets, key=lambda b: abs(math.log(aspect * b[0] / b[1]))
-                )
-                resize = replace(resize, height=height, width=width)
-            return resize.picture(image, size)
-        image = self._codec.picture(sample, name, _FULL_SIZE)[0]
-        if not self._has_processor:
-            return torch.from_numpy(np.array(image)).permute(2, 0, 1)
-        if max(image.size) > _MAX_ASPECT * min(image.size):
-            raise BadImageError(f"one side is over {_MAX_ASPECT} times the other")
-        return self._processed(image, name)
+        if not (found := _each(decoded, rows)):
+            return Batch([])
+        if not (outputs := self._form.outputs):
+            return Batch(_joined(found, self._form))
+        return Batch({n: _joined([row[n] for row in found], form) for n, form in outputs.items()})
 
-    def _processed(self, image: Image.Image, name: str) -> Tensor:
-        with _building:
-            processor, shape = _processor(self._step), self._form.shape
+    def _view(self, image: bytes | None, name: str) -> View | None:
+        if image is not None:
+            return self._sizer.view(*outline(image, name))
+        return self._follows and self._sizer.view((self._follows[2], self._follows[1]), UPRIGHT)
+
+
+def _each(decode: Callable[[int, str], Any], rows: RowInfo) -> list[Any]:
+    found = []
+    for row, name in enumerate(rows.ids()):
         try:
-            outputs = processor(image)
-        except (ValueError, RuntimeError) as error:
-            raise UsageError(
-                f"The model's own processor fails on {name}: {str(error).rstrip('.')}. Exclude it."
-            ) from error
-        row = processor.picture(outputs) if self._form.resized else pack(outputs)
-        if list(row.shape) != shape:
-            raise UsageError(
-                f"The model's own processor gives {name} the shape {list(row.shape)}, but the rows "
-                f"of a column need one shape, here {shape}. Set `size:` on '{self._step.name}'."
-            )
-        return row
+            found.append(decode(row, name))
+        except Reject as reason:
+            rows.reject(row, str(reason))
+    return found
 
 
-@lru_cache(maxsize=4)
-def _processor(step: Step) -> Processor:
-    settings = step.settings()
-    return Processor(settings["processor"], settings.get("size", 0))
+def _joined(rows: list[Any], form: Form) -> Values:
+    if form.content == "classes":
+        return [*map(joined, rows)]
+    tensors = [to_tensor(row).to(getattr(torch, str(form.dtype))) for row in rows]
+    return Ragged.of(tensors) if VARIES in (form.shape or ()) else torch.stack(tensors)

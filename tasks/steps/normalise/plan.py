@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -10,7 +11,7 @@ from pydantic import Field, PositiveFloat, field_validator, model_validator
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.state import State
-from tensorprep.tasks.core.operation import Fitter, Operation, on_tensors
+from tensorprep.tasks.core.operation import Fitter, Operation, RowInfo, on_tensors
 from tensorprep.tasks.core.spec import StepSpec, listed
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
 from tensorprep.tasks.core.wishes import Wishes
@@ -81,7 +82,7 @@ class Normalise(Step):
 
     @classmethod
     def template(cls, field: Form, model: str | None) -> list[str]:
-        if model or field.has_any_size:
+        if field.gives_pictures or (model and field.content != "sound"):
             return ["normalise:", "  stats: model        # or fit, or {mean: [...], std: [...]}"]
         return [
             "normalise:",
@@ -90,15 +91,20 @@ class Normalise(Step):
         ]
 
     def settle(self, wishes: Wishes) -> Self:
-        name, given, is_open = self.name, self.above[0].form, self.stats in (None, "model")
+        name, given, is_open = self.name, self.given, self.stats in (None, "model")
         stats = wishes.agreed("stats", _FIT) if is_open else self.stats
         if stats == _FIT and self.stats == "model":
             raise UsageError(
                 f"The step '{name}' has `stats: model`, but no model below it states any. "
                 "Use `stats: fit` or `stats: {mean: [...], std: [...]}`."
             )
-        if stats != _FIT and given.dtype == "uint8":
+        if stats != _FIT and (given.dtype == "uint8" or self._is_timed):
             self._require_width(len(stats["mean"]))
+        if given.is_annotation or given.content == "classes":
+            raise UsageError(
+                f"The step '{name}' would scale the {given.content} of '{self.references[0]}'. "
+                "Give it the image as its `input:`."
+            )
         if stats != _FIT and given.columns is not None:
             raise UsageError(f"The step '{name}' reads a table, which needs `stats: fit`.")
         from_model = is_open and stats != _FIT
@@ -108,8 +114,9 @@ class Normalise(Step):
 
     @property
     def form(self) -> Form:
-        given = self.above[0].form
-        return Form("float16" if self.float16 else "float32", given.shape, listed=given.listed)
+        given = self.given
+        dtype = "float16" if self.float16 else "float32"
+        return Form(dtype, given.shape, listed=given.listed, content=given.content, rate=given.rate)
 
     @property
     def needs(self) -> Needs:
@@ -117,28 +124,31 @@ class Normalise(Step):
         return Needs(slow=False, fit=fit, frozen=self.freeze, view=self.is_view, keep=keep)
 
     def open(self, device: torch.device, state: State | None) -> Operation:
-        from tensorprep.tasks.steps.normalise.run import Normaliser, halved
+        from tensorprep.tasks.steps.normalise.run import Normaliser, halved, over_time
         from tensorprep.tasks.steps.normalise.tabular import TableNormaliser
 
-        tensors, columns = self._tensors(state), self.above[0].form.columns
-        normalise = (
+        tensors, columns = self._tensors(state), self.given.columns
+        normalise: Callable[[torch.Tensor, RowInfo], torch.Tensor] = (
             Normaliser(self.name, tensors, device, fitted=bool(state), from_model=self.from_model)
             if columns is None
             else TableNormaliser(columns, tensors)
         )
+        normalise = over_time(normalise) if self._is_timed else normalise
         return Operation(on_tensors(self.name, halved(normalise) if self.float16 else normalise))
 
     def fitter(self, codec: Codec) -> Fitter:
         from tensorprep.tasks.steps.normalise.run import Moments
         from tensorprep.tasks.steps.normalise.tabular import TableFit
 
-        columns = self.above[0].form.columns
-        return Moments() if columns is None else TableFit(columns, codec.words)
+        columns = self.given.columns
+        return (
+            Moments(is_timed=self._is_timed) if columns is None else TableFit(columns, codec.words)
+        )
 
     def statistics(self, state: State | None) -> dict[str, Any]:
         from tensorprep.tasks.steps.normalise.tabular import categories
 
-        tensors, columns = self._tensors(state), self.above[0].form.columns
+        tensors, columns = self._tensors(state), self.given.columns
         found: dict[str, Any] = {"mean": tensors["mean"], "std": tensors["std"]}
         if state and columns is not None:
             found |= {
@@ -156,11 +166,19 @@ class Normalise(Step):
 
     @property
     def _loaded_shape(self) -> list[int]:
-        return self.above[-1].form.shape or []
+        shapes = (step.given.shape for step in (self, *self.above[:-1]))
+        return next((shape for shape in shapes if shape is not None), [])
+
+    @property
+    def _is_timed(self) -> bool:
+        """Then a row's last axis is time, and no feature."""
+        return self.given.content in ("sound", "spectrogram")
 
     def _require_width(self, given: int) -> None:
         shape = self._loaded_shape
         width = shape[0] if len(shape) >= 3 else shape[-1]
+        if self._is_timed:
+            width = shape[0] if len(shape) > 1 else 1
         is_grey = width == 1 and len(shape) == 3  # it becomes RGB
         if width != VARIES and given not in (1, width) and not is_grey:
             raise width_error(self.name, given, width)

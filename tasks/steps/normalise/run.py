@@ -54,13 +54,26 @@ def halved(normalise: Callable[[Tensor, RowInfo], Tensor]) -> Callable[[Tensor, 
     return lambda values, rows: normalise(values, rows).clamp(-_FLOAT16_MAX, _FLOAT16_MAX).half()
 
 
+def over_time(
+    normalise: Callable[[Tensor, RowInfo], Tensor],
+) -> Callable[[Tensor, RowInfo], Tensor]:
+    return lambda values, rows: normalise(_as_channels(values), rows).reshape(values.shape)
+
+
+def _as_channels(values: Tensor) -> Tensor:
+    """A sound has one, and a spectrogram one for each band."""
+    return values.reshape(len(values), -1, values.shape[-1], 1)
+
+
 class Moments:
     """Running mean and variance of the finite values, per channel or feature, in float64."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_timed: bool = False) -> None:
+        self._is_timed = is_timed
         self.count = self.mean = self._squares = torch.zeros((), dtype=torch.float64)
 
     def add(self, values: Tensor) -> None:
+        values = _as_channels(values) if self._is_timed else values
         values = values[:, None] if values.ndim == 1 else values
         # Rows of three or more axes are channels first; others end in their features.
         axis = 1 if values.ndim > 3 else values.ndim - 1

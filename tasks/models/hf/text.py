@@ -13,7 +13,7 @@ except ImportError:
     raise missing_extra("Embedding text", "sentence-transformers", "text") from None
 
 from tensorprep.tasks.models.files import parts, read_json
-from tensorprep.tasks.models.transformers_models import load_whole, quietly
+from tensorprep.tasks.models.hf.base import load_whole, quietly
 
 
 class TextModel(nn.Module):

@@ -1,9 +1,13 @@
-"""The rows of a table that names image files."""
+"""The rows of a table that names files."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+
+import numpy as np
 
 from tensorprep.errors import explained, some
 from tensorprep.storage.format.table import TRAIN
@@ -15,65 +19,75 @@ from tensorprep.tasks.sources.archives.opening import (
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
-from tensorprep.tasks.sources.base.walk import File, text_of
-from tensorprep.tasks.sources.images.reader import IMAGE_SUFFIXES, FileBytes, sort_files
+from tensorprep.tasks.sources.base.walk import File, text_of, walk
+from tensorprep.tasks.sources.images.reader import FileBytes
+from tensorprep.tasks.sources.kinds import KINDS, kind_of_suffix
 from tensorprep.tasks.sources.layouts import folder_splits
-from tensorprep.tasks.sources.pictures.consequences import apply_traits
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.raw_table import Cells, as_text, is_text
-from tensorprep.tasks.sources.tables.locating import Locator, pictures_near
+from tensorprep.tasks.sources.tables.locating import Locator, files_near
 
 _NO_KEY = bytes(KEY_BYTES)  # of a rejected row
 _CELLS_TRIED = 100
+TITLES = {"image": "Images", "mask": "Masks", "audio": "Sounds", "video": "Videos"}
 
 
-def names_images(cells: Cells) -> bool:
+def kind_named_in(cells: Cells) -> str | None:
+    """That of the files which most cells name, going by their suffixes."""
     names = cells.drop_null()[:_CELLS_TRIED].to_pylist() if is_text(cells) else []
-    suffixes = [os.path.splitext(name)[1].lower() for name in names]
-    return 2 * sum(suffix in IMAGE_SUFFIXES for suffix in suffixes) > len(names)
+    kinds = Counter(kind_of_suffix(os.path.splitext(name)[1].lower()) for name in names)
+    return next(
+        (k for k, count in kinds.items() if k and KINDS[k].adopt and 2 * count > len(names)), None
+    )
 
 
-class NamedImages:
-    """`files` are the tables', if they have any, and `pictures` those in the source's folder."""
+class NamedFiles:
+    """`files` are the tables', if they have any, and `beside` those in the source's folder."""
 
     def __init__(
-        self, rows: Combined, files: list[File], pictures: Sequence[File], source: SourceSpec
+        self, rows: Combined, files: list[File], beside: Sequence[File], source: SourceSpec
     ) -> None:
         self._rows, self._source, self._is_in_memory = rows, source, not files
         folders = [Path(file.path).parent for file in files] or [source.path] * len(rows.tables)
         self.folders = [source.root or folder for folder in folders]
-        self._listed = [] if source.root else [file.path for file in pictures]
-        self._locator = cache(lambda folder: Locator(folder, partial(self._pictures, folder)))
+        self._beside = [] if source.root else beside
+        self._locator = cache(
+            lambda folder, kind: Locator(
+                folder, KINDS[kind].suffixes, partial(self._near, folder, kind)
+            )
+        )
 
-    def are_in(self, cells: Cells) -> bool:
+    def are_in(self, cells: Cells, kind: str) -> bool:
         """Whether most of these cells of the first table name a file of their own."""
-        if not (self._listed or self._source.root or names_images(cells)):
+        if not (self._listed(kind) or self._source.root or kind_named_in(cells) == kind):
             return False
         if cells.type.num_fields:  # lists or objects
             return False
         written = _paths(cells.drop_null()[:_CELLS_TRIED])
-        found = self._locator(self.folders[0]).locate(written, [None] * len(written))[0]
+        found = self._locator(self.folders[0], kind).locate(written, [None] * len(written))[0]
         return 2 * len({paths[0] for paths in found if paths}) > len(written)
 
-    def scan(self, name: str, splits: Array | None, index: Index) -> Scan:
-        """`splits` are the table's own, if it has any."""
-        rows, written = self._rows, _paths(self._rows.cells(name))
-        located = self._located(written, splits)
-        found = sort_files(list(located.values()), self._source.for_field(name), index)
-        ids = (file.id for file in found.images)
-        examined = dict(zip(ids, zip(found.keys, found.traits, strict=True), strict=True))
-        reasons = dict(found.rejected)
-        for row, file in located.items():
-            if file.id not in examined:
-                rows.problems.setdefault(row, reasons.get(file.id, "it is not an image"))
-        in_order = [located.get(row) for row in range(len(rows))]
-        known = [examined.get(file.id if file else "", (_NO_KEY, ())) for file in in_order]
-        paths = [file.path if file else "" for file in in_order]
-        scan = Scan(
-            "images", self._ids(written, paths), as_keys(key for key, _ in known), FileBytes(paths)
-        )
+    def scan(
+        self, column: str, kind: str, source: SourceSpec, splits: Array | None, index: Index
+    ) -> Scan:
+        """`source` has this field alone. `splits` are the table's own, if it has any."""
+        rows, written = self._rows, _paths(self._rows.cells(column))
+        located = self._located(written, kind, splits)
+        ids = self._ids(written, paths := [located.get(row, "") for row in range(len(rows))])
+        with explained(f"read {source.path}"):
+            files = {
+                ids[row]: File(ids[row], path, status_of(path)) for row, path in located.items()
+            }
+        found = KINDS[kind].read([*files.values()], source, index)
+        known, reasons = {name: at for at, name in enumerate(found.ids)}, dict(found.rejected)
+        for row in (row for row in located if ids[row] not in known):
+            rows.problems.setdefault(row, reasons.get(ids[row], "its file has gone"))
+        if known:  # a row without a file is rejected, and gets any
+            scan = found.take(np.array([known.get(name, 0) for name in ids]))
+        else:
+            scan = replace(found, keys=as_keys([_NO_KEY] * len(ids)), read=FileBytes(paths))
+        scan.ids, scan.rejected = ids, []
         scan.named_files, scan.is_self_contained = set(map(os.path.normpath, paths)), False
-        apply_traits(scan, [traits for _, traits in known], self._source, index)
         places = [os.path.relpath(path, self.folders[0]) if path else "" for path in paths]
         if splits is None:
             scan.splits, scan.splits_from = folder_splits(places, self._source)
@@ -83,17 +97,23 @@ class NamedImages:
             and (held := next(filter(split_in_name, places), None))
         ):
             scan.warnings.append(
-                f"Images such as {held} are named like held-out data, but all are split anew. "
-                "Give the table a column 'split' with train, val or test."
+                f"{TITLES[kind]} such as {held} are named like held-out data, but all are split "
+                "anew. Give the table a column 'split' with train, val or test."
             )
         return scan
 
-    def _pictures(self, folder: Path) -> list[str]:
-        if self._listed or (self._is_in_memory and not self._source.root):
-            return self._listed
-        return pictures_near(folder)
+    def _listed(self, kind: str) -> list[str]:
+        return [file.path for file in self._beside if file.suffix in KINDS[kind].suffixes]
 
-    def _located(self, written: list[str], splits: Array | None) -> dict[int, File]:
+    def _near(self, folder: Path, kind: str) -> list[str]:
+        if (listed := self._listed(kind)) or (self._is_in_memory and not self._source.root):
+            return listed
+        found = files_near(folder, suffixes := KINDS[kind].suffixes)
+        if found or not (self._source.root and folder.is_dir()):
+            return found
+        return [file.path for file in walk(folder).files if file.suffix in suffixes]
+
+    def _located(self, written: list[str], kind: str, splits: Array | None) -> dict[int, str]:
         rows, located, start = self._rows, {}, 0
         for table, folder in zip(rows.tables, self.folders, strict=True):
             own = written[start : start + len(table)]
@@ -101,21 +121,22 @@ class NamedImages:
             split = split_in_name(table.name)
             split = TRAIN if split is None and "label" in table.name.lower() else split
             hints = [split] * len(own) if splits is None else splits[start:][: len(own)].tolist()
-            found, how = self._locator(folder).locate(own, hints)
+            found, how = self._locator(folder, kind).locate(own, hints)
             if how and (example := next((paths for paths in found if paths), None)):
                 place = os.path.relpath(example[0], folder)
-                rows.notes.append(f"The images of {table.name} are found {how}, such as {place}.")
+                rows.notes.append(
+                    f"The {TITLES[kind].lower()} of {table.name} are found {how}, such as {place}."
+                )
             for row, paths in enumerate(found, start):
                 if len(paths) == 1:
-                    with explained(f"read {paths[0]}"):
-                        located[row] = File(f"{row}:{paths[0]}", paths[0], status_of(paths[0]))
+                    located[row] = paths[0]
                 elif paths:
                     choices = some((os.path.relpath(path, folder) for path in paths), 2)
                     reason = f"it may be any of {choices}; set the source's `root:` to one folder"
                     rows.problems.setdefault(row, reason)
                 else:
                     reason = f"there is no such file in {folder} (the source's `root:`)"
-                    rows.problems.setdefault(row, reason if written[row] else "it names no image")
+                    rows.problems.setdefault(row, reason if written[row] else f"it names no {kind}")
             start += len(table)
         return located
 

@@ -1,8 +1,7 @@
 """Vision models of Hugging Face's transformers."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from tensorprep.errors import UsageError, missing_extra, some
+from tensorprep.errors import UsageError
 from tensorprep.tasks.models.files import read_config, read_json
+from tensorprep.tasks.models.hf.base import load_whole, quietly, transformers
 from tensorprep.tasks.models.inputs import crop_share, image_inputs
-
-try:
-    import transformers
-except ImportError:
-    raise missing_extra("A Hugging Face vision model", "transformers", "hf") from None
 
 _CONVNEXT_SQUASHES_FROM = 384
 _CLASS_TOKEN = re.compile(r"(cls|class)_?(token|emb)")
@@ -110,38 +105,6 @@ class Features(nn.Module):
             patches = torch.arange(self.model.embeddings.patch_embeddings.num_patches).to(rows)
             return {"pixel_values": rows, "noise": patches.expand(rows.shape[0], -1)}
         return {"inputs" if self._kind == "perceiver" else "pixel_values": rows}
-
-
-def load_whole(folder: Path, loader: Any, part: str = "") -> tuple[Any, bool]:
-    """The model or a part of it, and whether its pooler is trained."""
-    with quietly():
-        model, report = loader.from_pretrained(
-            folder, output_loading_info=True, trust_remote_code=False, dtype="float32"
-        )
-    # transformers fills what a checkpoint lacks with random values.
-    missing = [
-        key
-        for key in report["missing_keys"]
-        if key.startswith(part) and not key.endswith("num_batches_tracked")
-    ]
-    if needed := sorted(key for key in missing if "pooler" not in key):
-        raise UsageError(f"{folder} lacks weights for {some(needed)}. Choose another model.")
-    return model.get_submodule(part), not missing
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Load without progress bars, and without reports of the dropped classifier."""
-    logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def _unpack(rows: Tensor, forms: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -1,0 +1,104 @@
+"""A dataset whose targets are a column, such as masks, objects or transcripts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.batch import as_lists, moved
+from tensorprep.storage.column import Column
+from tensorprep.tasks.core.step import Step
+from tensorprep.tasks.loaders.dataset import Inputs, RowDataset
+from tensorprep.tasks.loaders.ragged.units import rows_of
+
+
+class TargetDataset(RowDataset):
+    """With masks or objects, it has the forms that torchvision's models take."""
+
+    def __init__(self, target: Column | dict[str, Column], *arguments: Any) -> None:
+        self._target = target if isinstance(target, dict) else {"": target}
+        self._are_objects = {"boxes", "labels"} <= self._target.keys()
+        self._are_masks = _is_mask(target)
+        super().__init__(*arguments)
+
+    def shape_batches(self, pad: float | None, *, is_stacked: bool) -> None:
+        super().shape_batches(pad, is_stacked=is_stacked)
+        column = self._target.get("")
+        is_even = column is not None and not column._reads_as_list
+        is_even |= self._are_masks and is_stacked and pad is None  # as their images are
+        is_listed = self._are_objects and not (is_stacked or pad is not None or self._is_dict)
+        self._collate = self.collate = _Collate(self.collate, is_listed, is_even)
+
+    @property
+    def _has_epochs(self) -> bool:
+        return super()._has_epochs or any(column.epochs for column in self._target.values())
+
+    def _read(self, draw: Any) -> tuple[Inputs, Any]:
+        rows, epoch = self._rows[rows_of(draw)], int(self._epoch)
+        parts = {
+            name: as_lists(column._finish(column._take(rows, epoch).values))
+            for name, column in self._target.items()
+        }
+        if self._are_objects:  # 0 is the background
+            parts["labels"] = [labels + 1 for labels in parts["labels"]]
+        if "" not in parts:
+            targets = [
+                dict(zip(parts, own, strict=True)) for own in zip(*parts.values(), strict=True)
+            ]
+        else:
+            targets = [own.long() if self._are_masks else own for own in parts[""]]
+        return super()._read(draw)[0], self._collate.targets(targets)
+
+    def _completed(self, column: Column, values: Any) -> Any:
+        values = super()._completed(column, values)
+        return moved(values, _as_shares) if self._are_objects or self._are_masks else values
+
+    def _finish(self, inputs: Inputs) -> Any:
+        finished = super()._finish(inputs)
+        return list(finished) if self._collate.is_listed else finished
+
+
+@dataclass(frozen=True)
+class _Collate:
+    usual: Callable[..., Any]
+    is_listed: bool  # the inputs, whatever their shapes
+    is_even: bool  # the targets, which are then stacked
+
+    def __call__(self, samples: list[tuple[Any, Any]]) -> list[Any]:
+        inputs, targets = map(list, zip(*samples, strict=True))
+        joined = inputs if self.is_listed else self.usual([(own, 0) for own in inputs])[0]
+        return [joined, self.targets(targets)]
+
+    def targets(self, rows: list[Any]) -> Any:
+        return default_collate(rows) if self.is_even else rows
+
+
+def _is_mask(target: Column | dict[str, Column]) -> bool:
+    if isinstance(target, dict) or not isinstance(dtype := target.dtype, torch.dtype):
+        return False
+    return not (dtype.is_floating_point or dtype.is_complex) and len(target._form.shape) == 2
+
+
+def _as_shares(values: Tensor) -> Tensor:
+    return values / 255 if values.dtype == torch.uint8 else values
+
+
+def require_moved_alike(inputs: list[Step], target: Step) -> None:
+    """For a target that marks places in the inputs."""
+    own, *others = (_movers(step) for step in (target, *inputs))
+    for name in sorted(set().union(*(own ^ other for other in others))):
+        raise UsageError(
+            f"The step '{name}' moves the pixels of only one of the input and the target. Give it "
+            "both, as in `input: [image, mask]`, and read its outputs."
+        )
+
+
+def _movers(step: Step) -> set[str]:
+    steps = [step]
+    for each in steps:
+        steps += [above for above, _ in each.inputs if above not in steps]
+    return {each.name for each in steps if each.moves_pixels}

@@ -1,0 +1,1 @@
+"""A whole number for each pixel of an image."""

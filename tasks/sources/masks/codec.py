@@ -1,0 +1,84 @@
+"""Masks as a field."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorprep.errors import Reject
+from tensorprep.storage.keys import Array
+from tensorprep.tasks.form import VARIES, Form
+from tensorprep.tasks.sources.arrays.npy import as_npy
+from tensorprep.tasks.sources.arrays.rows import as_array
+from tensorprep.tasks.sources.base.codec import Codec, require_batch
+from tensorprep.tasks.sources.base.scan import Samples
+from tensorprep.tasks.sources.base.view import UPRIGHT, View
+from tensorprep.tasks.sources.raw import content_of
+
+if TYPE_CHECKING:
+    from tensorprep.tasks.sources.masks.values import Mask
+
+
+class MaskCodec(Codec):
+    """Its schema has the `dtype`, and for colour masks the value of each of the `colours`."""
+
+    name = description = "masks"
+    default_steps = ("load",)
+    is_slow = is_row_wise = True
+
+    @property
+    def form(self) -> Form:
+        return Form(self.schema["dtype"], [VARIES, VARIES], content="mask")
+
+    def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
+        require_batch(given)
+        return [*map(mask_file, given)]
+
+    def decode_row(self, sample: Any, view: View | None, notice: Callable[[str], None]) -> Array:
+        from tensorprep.tasks.sources.masks.values import read_mask
+
+        values = (mask := read_mask(sample)).upright(self._values(mask))
+        if not view:
+            return values
+        size = values.shape[1], values.shape[0]
+        turn = view.turn_for(size)
+        if turn is None or (mask.is_oriented and size != view.size):
+            raise Reject(
+                f"the file has {size[0]} x {size[1]} pixels, but the image has "
+                f"{view.size[0]} x {view.size[1]}"
+            )
+        return view.pixels(values, UPRIGHT if mask.is_oriented else turn)
+
+    def _values(self, mask: Mask) -> Array:
+        if table := self.schema.get("colours"):
+            known = np.array([int(colour[1:], 16) for colour in sorted(table)])
+            at = known.searchsorted(colours := mask.colours).clip(max=len(known) - 1)
+            if (unknown := colours[known[at] != colours]).size:
+                raise Reject(f"the colour #{unknown[0]:06x} is none of the field's `colours:`")
+            return np.take([table[colour] for colour in sorted(table)], at)
+        if mask.numbers is None:
+            raise Reject("the file is in colour, unlike the others; give the field `colours:`")
+        if self.schema["dtype"] == "uint8" and not fits_a_byte(mask.numbers):
+            raise Reject("the file has values beyond 0 to 255, unlike the others")
+        return mask.numbers
+
+
+def fits_a_byte(numbers: Array) -> bool:
+    return bool(numbers.min() >= 0 and numbers.max() <= 255)
+
+
+def mask_file(mask: Any) -> bytes:
+    """From a path, a file's bytes, a PIL image or an array."""
+    from PIL import Image
+
+    if hasattr(mask, "ndim"):
+        return as_npy(as_array(mask))
+    if not isinstance(mask, Image.Image):
+        return content_of(mask)
+    if mask.mode in ("I", "F"):
+        return as_npy(np.asarray(mask))
+    mask.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()

@@ -1,0 +1,1 @@
+"""Audio and video files, which are decoded as streams."""

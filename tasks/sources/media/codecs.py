@@ -1,0 +1,103 @@
+"""Audio and video files as fields."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tensorprep.errors import UsageError, explained
+from tensorprep.storage.keys import Array
+from tensorprep.tasks.form import VARIES, Form
+from tensorprep.tasks.sources.archives.opening import file_key, status_of
+from tensorprep.tasks.sources.arrays.rows import as_array
+from tensorprep.tasks.sources.base.clip import Clip, opened
+from tensorprep.tasks.sources.base.codec import Codec, require_batch
+from tensorprep.tasks.sources.base.scan import Samples
+from tensorprep.tasks.sources.base.view import View
+from tensorprep.tasks.sources.media.formats import library
+from tensorprep.tasks.sources.media.sound import decode_sound
+from tensorprep.tasks.sources.raw import content_of
+
+USUAL_RATE = 16_000
+
+
+class AudioCodec(Codec):
+    name = description = "audio"
+    default_steps = ("load", "embed")
+    is_slow = is_row_wise = True
+    options: ClassVar[dict[str, Any]] = {"rate": USUAL_RATE, "seconds": None}
+
+    @property
+    def form(self) -> Form:
+        return Form("float32", [self._length or VARIES], content="sound", rate=self._rate)
+
+    def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
+        require_batch(given)
+        return _as_clips(given, sound_file)
+
+    def decode_row(self, sample: Any, view: View | None, notice: Callable[[str], None]) -> Array:
+        with opened(sample) as file:
+            return decode_sound(file, self._rate, self._length)
+
+    @property
+    def _rate(self) -> int:
+        return int(self.schema.get("rate", USUAL_RATE))
+
+    @property
+    def _length(self) -> int | None:
+        return round(self.schema.get("seconds", 0) * self._rate) or None
+
+
+class VideoCodec(Codec):
+    """It gives what the header says. The step `frames` decodes the pictures."""
+
+    name = description = "video"
+    default_steps = ("load", "frames", "normalise", "embed", "pool")
+    is_slow = is_row_wise = True
+
+    @property
+    def form(self) -> Form:
+        number = Form("float32", [])
+        outputs = {"seconds": number, "rate": number, "size": Form("int64", [2])}
+        return Form(content="video", outputs=outputs)
+
+    def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
+        require_batch(given)
+        return _as_clips(given, content_of)
+
+    def decode_row(
+        self, sample: Any, view: View | None, notice: Callable[[str], None]
+    ) -> dict[str, Array]:
+        from tensorprep.tasks.sources.media.video import open_video
+
+        with opened(sample) as file, open_video(file) as video:
+            facts = {"seconds": video.seconds(), "rate": video.rate, "size": video.size[::-1]}
+        return {name: np.array(value) for name, value in facts.items()}
+
+
+def sound_file(sound: Any) -> bytes:
+    """From a file, or from a pair of values and their rate. The longer axis is time."""
+    if isinstance(sound, Mapping) and "array" in sound:
+        sound = sound["array"], sound["sampling_rate"]
+    if hasattr(sound, "ndim"):
+        raise UsageError("A sound needs its rate. Give a pair, as in (values, 16000).")
+    if not isinstance(sound, tuple):
+        return content_of(sound)
+    values = np.atleast_2d(as_array(sound[0]))
+    values = values.T if values.shape[0] < values.shape[1] else values
+    # Unlike a WAV file of floats, this holds no time of writing.
+    options = {"format": "AU", "subtype": "FLOAT" if values.dtype.kind == "f" else "PCM_32"}
+    library("soundfile", "Reading audio").write(file := io.BytesIO(), values, sound[1], **options)
+    return file.getvalue()
+
+
+def _as_clips(given: Any, as_file: Callable[[Any], bytes]) -> list[Any]:
+    def clip(path: str) -> Clip:
+        with explained(f"read {path}"):
+            return Clip(path, file_key(path), status_of(path).st_size)
+
+    return [clip(os.fspath(f)) if isinstance(f, str | os.PathLike) else as_file(f) for f in given]

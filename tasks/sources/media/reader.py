@@ -1,0 +1,96 @@
+"""Audio and video files, of which each is one row."""
+
+import io
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from tensorprep.errors import Reject, explained
+from tensorprep.storage.index.database import Index
+from tensorprep.storage.index.memo import FileMemo
+from tensorprep.storage.keys import as_keys
+from tensorprep.tasks.sources.archives.opening import file_key, open_file
+from tensorprep.tasks.sources.base.clip import Clip, Clips
+from tensorprep.tasks.sources.base.reader import Reader
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.walk import File, Listing
+from tensorprep.tasks.sources.layouts import read_layout
+from tensorprep.tasks.sources.media.codecs import USUAL_RATE, AudioCodec, VideoCodec
+from tensorprep.tasks.sources.media.formats import (
+    AUDIO_SUFFIXES,
+    SOUNDFILE,
+    VIDEO_SUFFIXES,
+    format_of,
+)
+from tensorprep.tasks.sources.media.sound import MAX_VALUES, sound_seconds
+
+_SOUNDS_MEASURED = 16
+
+
+def read_audio(files: list[File], source: SourceSpec, index: Index) -> Scan:
+    scan = _read(AudioCodec.name, files, source, index)
+    with (
+        explained(f"read {source.path}"),
+        FileMemo(index, "sounds", source.memo_name, _seconds) as memo,
+    ):
+        seconds = [memo(f.path, f.status) for f in files[:: len(files) // _SOUNDS_MEASURED + 1]]
+    scan.typical_bytes = 4 * int(min(USUAL_RATE * sum(seconds) / max(len(seconds), 1), MAX_VALUES))
+    return scan
+
+
+def read_video(files: list[File], source: SourceSpec, index: Index) -> Scan:
+    return replace(_read(VideoCodec.name, files, source, index), typical_bytes=32)
+
+
+def kind_of_content(content: bytes) -> str | None:
+    with suppress(Reject):
+        is_audio = format_of(io.BytesIO(content)) in (SOUNDFILE, "aac", "mp3")
+        return "audio" if is_audio or content[8:11] in (b"M4A", b"M4B") else "video"
+    return None
+
+
+def _read(modality: str, files: list[File], source: SourceSpec, index: Index) -> Scan:
+    with (
+        explained(f"read {source.path}"),
+        FileMemo(index, "file hashes", source.memo_name, file_key) as memo,
+    ):
+        clips = [
+            Clip(file.path, memo(file.path, file.status), file.status.st_size) for file in files
+        ]
+    return Scan(modality, [file.id for file in files], as_keys(c.key for c in clips), Clips(clips))
+
+
+def _seconds(path: str) -> float:
+    with open_file(path) as file:
+        return sound_seconds(file)
+
+
+def _scan(
+    read: Callable[[list[File], SourceSpec, Index], Scan],
+    source: SourceSpec,
+    listing: Listing,
+    index: Index,
+) -> Scan:
+    layout = read_layout([file.id for file in listing.files], source, listing.others)
+    listing.others = []  # the layout has told what they are
+    return layout.describe(read([listing.files[at] for at in layout.used], source, index))
+
+
+AUDIO = Reader(
+    lambda file: file.suffix in AUDIO_SUFFIXES,
+    partial(_scan, read_audio),
+    AudioCodec,
+    {"pattern"},
+    tuple(sorted(VIDEO_SUFFIXES)),
+    field="audio",
+)
+VIDEO = Reader(
+    lambda file: file.suffix in VIDEO_SUFFIXES,
+    partial(_scan, read_video),
+    VideoCodec,
+    {"pattern"},
+    (".gif",),
+    field="video",
+)

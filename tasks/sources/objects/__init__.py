@@ -1,0 +1,1 @@
+"""Images with boxes and outlines, as COCO, YOLO and Pascal VOC have them."""

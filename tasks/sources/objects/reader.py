@@ -1,0 +1,168 @@
+"""A folder of images and their annotations, as the fields `image` and `objects`."""
+
+import posixpath
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from tensorprep.errors import NoDataError, counted
+from tensorprep.storage.index.database import Index
+from tensorprep.tasks.sources.base.reader import Reader
+from tensorprep.tasks.sources.base.remarks import Remarks
+from tensorprep.tasks.sources.base.scan import Scan, sample_keys, with_fields
+from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
+from tensorprep.tasks.sources.base.walk import File, Listing, walk
+from tensorprep.tasks.sources.base.wildcards import ignore_pattern
+from tensorprep.tasks.sources.images import reader as pictures
+from tensorprep.tasks.sources.objects import coco, voc, yolo
+from tensorprep.tasks.sources.objects.codec import ObjectsCodec
+from tensorprep.tasks.sources.objects.entries import NO_OBJECTS, Entries, Entry
+from tensorprep.tasks.sources.objects.finding import Images, named_alike, unclear
+from tensorprep.tasks.sources.objects.splits import arranged
+
+
+@dataclass
+class _Found(Remarks):
+    entries: Entries
+    by_image: dict[str, Entry] = field(default_factory=dict)
+    used: list[File] = field(default_factory=list)
+    splits: dict[str, int] = field(default_factory=dict)  # by folder or list
+    schema: dict[str, bool] = field(default_factory=dict)
+
+
+def read_objects(files: list[File], source: SourceSpec, index: Index) -> Scan:
+    """As one of a source's `fields:`, with a file of Pascal VOC's or YOLO's for each row."""
+    if files[0].suffix == ".xml":
+        entries = Entries(files, voc.parse, "voc", source, index)
+    else:
+        entries = _yolo_entries(files, yolo.read_config([], source.classes)[0], source, index)
+    each = {file.id: own[0] for file, own in entries.by_file.items()}
+    sound = {name: entry for name, entry in each.items() if not entry.problem}
+    scan = entries.scan([*sound], [*sound.values()])
+    scan.rejected = [(name, entry.problem) for name, entry in each.items() if entry.problem]
+    return scan
+
+
+def _coco(images: list[File], others: list[File], source: SourceSpec, index: Index) -> _Found:
+    entries = Entries(coco.annotation_files(others), coco.parse, "coco", source, index)
+    found, known = _Found(entries, schema={"marks_crowds": True}), Images([f.id for f in images])
+    found.used = [*filter(coco.is_json, others)]
+    found.pass_over("other JSON", (f.id for f in found.used if not entries.by_file.get(f)))
+    for file, own in entries.by_file.items():
+        for name, entry in zip(known.listed_in(file, [e.image for e in own]), own, strict=True):
+            if (first := found.by_image.setdefault(name, entry)) is not entry and first.file:
+                raise unclear(name, [f"the entries in {first.file.id}", file.id])
+    return found
+
+
+def _voc(images: list[File], others: list[File], source: SourceSpec, index: Index) -> _Found:
+    pairs = named_alike([file for file in others if file.suffix == ".xml"], images)
+    return _paired(pairs, Entries([*pairs.values()], voc.parse, "voc", source, index))
+
+
+def _yolo(images: list[File], others: list[File], source: SourceSpec, index: Index) -> _Found:
+    pairs = named_alike([file for file in others if file.suffix == ".txt"], images)
+    config, used = yolo.read_config(sorted(set(others) - {*pairs.values()}), source.classes)
+    found = _paired(pairs, _yolo_entries([*pairs.values()], config, source, index))
+    found.used, found.splits = found.used + used, config.splits
+    # An image that shows nothing needs no file, but a folder with none at all is not annotated.
+    folders = {posixpath.dirname(image.id) for image in pairs}
+    for image in (image for image in images if posixpath.dirname(image.id) in folders):
+        found.by_image.setdefault(image.id, NO_OBJECTS)
+    return found
+
+
+def _yolo_entries(
+    files: list[File], config: yolo.Config, source: SourceSpec, index: Index
+) -> Entries:
+    how = ["yolo", [*config.names.items()], config.has_keypoints]
+    entries = Entries(files, config.parse, how, source, index)
+    numbers = (
+        int(n) for own in entries.by_file.values() for n in own[0].counts if not config.names
+    )
+    entries.classes = [*config.names.values(), *map(str, range(max(numbers, default=-1) + 1))]
+    return entries
+
+
+def _paired(pairs: dict[File, File], entries: Entries) -> _Found:
+    by_image = {image.id: entries.by_file[file][0] for image, file in pairs.items()}
+    return _Found(entries, by_image, [*pairs.values()])
+
+
+def _scan(
+    find: Callable[[list[File], list[File], SourceSpec, Index], _Found],
+    wanted: str,
+    source: SourceSpec,
+    listing: Listing,
+    index: Index,
+) -> Scan:
+    images, others = _files(source, listing)
+    found, listing.others = find(images, others, source, index), []
+    if not (images and found.by_image):
+        raise NoDataError(
+            f"The source {source.place} has no images with {wanted}. Point at the folder that has "
+            "both, or set the source's `root:` to that of the images."
+        )
+    rows = _sound_rows(found, {image.id for image in images}, source)
+    unused = sorted(set(others) - set(found.used))
+    tree = arranged({name: own.file for name, own in rows.items()}, unused, found.splits, source)
+    kept = set(tree.files())
+    shown = pictures.read_images([image for image in images if image.id in kept], source, index)
+    objects = found.entries.scan(shown.ids, [rows[name] for name in shown.ids])
+    objects.schema = found.schema
+    scan = with_fields({"image": shown, "objects": objects})
+    scan.classes = objects.classes
+    if tree.splits:
+        scan.splits = np.array([tree.splits[name] for name in scan.ids], np.uint8)
+    if tree.groups:
+        scan.groups = sample_keys([tree.groups[name] for name in scan.ids])
+    scan.absorb(found)
+    scan.absorb(tree)
+    return scan
+
+
+def _files(source: SourceSpec, listing: Listing) -> tuple[list[File], list[File]]:
+    """The images and the other files. A source that is one file has its images near it."""
+    own = near = sorted(listing.files + listing.others)
+    if source.root or not source.is_folder:
+        folder = source.path.parent
+        folder = folder.parent if folder.name.lower().startswith("annotation") else folder
+        ignored = ignore_pattern(source.ignore).fullmatch
+        near = [file for file in walk(source.root or folder).files if not ignored(file.id)]
+        if not source.is_folder:
+            own = own + [file for file in near if file.suffix == ".txt"]
+    return [*filter(pictures.claims, near)], [file for file in own if not pictures.claims(file)]
+
+
+def _sound_rows(found: _Found, images: set[str], source: SourceSpec) -> dict[str, Entry]:
+    """The others are told in `found`."""
+    rows, ignored = {}, ignore_pattern(source.ignore).fullmatch
+    for name, entry in sorted(found.by_image.items()):
+        place = entry.file and entry.file.id
+        if name not in images:
+            found.rejected += [(name, f"{place} names it, but there is no such image")] * (
+                not ignored(name)
+            )
+        elif entry.problem:
+            found.rejected.append((name, f"in {place}, {entry.problem}"))
+        else:
+            rows[name] = entry
+    if bare := sorted(images - found.by_image.keys()):
+        found.pass_over("not annotated", bare)
+        found.warnings.append(
+            f"Not annotated, and not used: {counted(len(bare), 'image')}, such as {bare[0]}. "
+            "Annotate them, if only as empty, or list them in the source's `ignore:`."
+        )
+    return rows
+
+
+READERS = {
+    name: Reader(pictures.claims, partial(_scan, *how), ObjectsCodec, {*PIXELS, "pattern", "root"})
+    for name, how in {
+        "coco": (_coco, "annotations in COCO's JSON"),
+        "yolo": (_yolo, "YOLO's .txt files"),
+        "voc": (_voc, "Pascal VOC's .xml files"),
+    }.items()
+}
