@@ -27,7 +27,8 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 
 bench: .venv/bench/installed
-	.venv/bench/bin/python -m benchmarks $(SUITES) $(if $(DATA),--photos "$$DATA") $(if $(TEXTS),--texts "$$TEXTS")
+	.venv/bench/bin/python -m benchmarks $(SUITES) $(if $(DATA),--photos "$$DATA") $(if $(TEXTS),--texts "$$TEXTS") \
+		$(if $(MEDIA),--media "$$MEDIA")
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
