@@ -44,7 +44,9 @@ def grey_frames(count, start=0, size=(32, 48)):
 def write_video(path, frames, times=None, hertz=None, setup=None, codec="libx264", **options):
     """Ten frames a second, unless `times` has theirs in milliseconds."""
     with av.open(path := made(path), "w", options=options) as file:
-        stream = file.add_stream(codec, 10, options={"crf": "4", "qmax": "2"})
+        stream = file.add_stream(
+            codec, 10, options={"qmax": "2"} if codec == "mpeg4" else {"crf": "4"}
+        )
         stream.height, stream.width = frames[0].shape[:2]
         tick = Fraction(1, 1000 if times else 10)
         stream.codec_context.time_base = tick

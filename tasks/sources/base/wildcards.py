@@ -42,9 +42,6 @@ def field_pattern(glob: str) -> re.Pattern[str]:
     for choices in re.findall(r"\{[^{}]*\}", glob):
         words = (re.escape(word.strip()) for word in choices[1:-1].split(","))
         meanings[choices] = f"(?:{'|'.join(words)})"
-    if glob.endswith("*") and not glob.endswith(".*"):  # so that 1.jpg pairs with 1.png
-        stem = _translated(glob[:-1], meanings) + "/" * glob.endswith("/*")
-        return re.compile(stem + r"([^/]*?)(?:\.[^./]+)?", re.I | re.S)
     suffix = r"\.[^./]+" * glob.endswith(".*")
     return re.compile(_translated(glob.removesuffix(".*"), meanings) + suffix, re.I | re.S)
 

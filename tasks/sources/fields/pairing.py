@@ -3,17 +3,20 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
 from tensorprep.errors import NoDataError, UsageError, some
 from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.base.wildcards import field_pattern, literal_length
+from tensorprep.tasks.sources.layouts.tree import stem_of
 
 
 class Match(NamedTuple):
     file: File
     folders: tuple[str, ...]  # what each ** stood for
     names: tuple[str, ...]  # and each * and ?
+    stems: tuple[str, ...]  # the same, less the suffix that a last * took
 
 
 def matches(globs: dict[str, str], files: list[File]) -> dict[str, list[Match]]:
@@ -24,6 +27,7 @@ def matches(globs: dict[str, str], files: list[File]) -> dict[str, list[Match]]:
     for name in sorted(globs, key=lambda name: -literal_length(globs[name])):
         pattern, length = field_pattern(globs[name]), literal_length(globs[name])
         are_folders = [token == "**" for token in re.findall(r"\*\*|[*?]", globs[name])]
+        takes_suffix = globs[name].endswith("*") and not globs[name].endswith(".*")
         found[name] = []
         for file in files:
             if (match := pattern.fullmatch(file.id)) and taken.setdefault(
@@ -31,7 +35,9 @@ def matches(globs: dict[str, str], files: list[File]) -> dict[str, list[Match]]:
             ) == length:
                 parts = list(zip(match.groups(), are_folders, strict=False))
                 folders = tuple(part for part, is_folder in parts if is_folder)
-                found[name].append(Match(file, folders, tuple(p for p, f in parts if not f)))
+                names = tuple(part for part, is_folder in parts if not is_folder)
+                stems = (*names[:-1], stem_of(names[-1])) if takes_suffix else names
+                found[name].append(Match(file, folders, names, stems))
         if not found[name]:
             others = f"It has {some((file.id for file in files), 3)}. " if files else ""
             raise NoDataError(
@@ -42,23 +48,22 @@ def matches(globs: dict[str, str], files: list[File]) -> dict[str, list[Match]]:
 
 
 def partners(rows: list[Match], others: list[Match], field: str) -> list[File | None]:
-    """The file of another field for each row. Letter case counts only where it has to."""
+    """The file of another field for each row. Suffixes and case count only where they must."""
     depth = min(len(rows[0].folders), len(others[0].folders))
     count = min(len(rows[0].names), len(others[0].names))
 
-    def by_key(found: list[Match], fold: Callable[[str], str]) -> dict[str, list[File]]:
+    def by_key(found: list[Match], part: str, fold: Callable[[str], str]) -> dict[str, list[File]]:
         groups = defaultdict(list)
         for match in found:
-            groups[fold("\0".join([*match.folders[:depth], *match.names[:count]]))].append(
-                match.file
-            )
+            words = [*match.folders[:depth], *getattr(match, part)[:count]]
+            groups[fold("\0".join(words))].append(match.file)
         return groups
 
     paired: dict[str, File] = {}
-    for fold in (str, str.casefold):
+    for way in product(("names", "stems"), (str, str.casefold)):
         used = {file.id for file in paired.values()}
-        theirs = by_key([match for match in others if match.file.id not in used], fold)
-        for key, own in by_key([m for m in rows if m.file.id not in paired], fold).items():
+        theirs = by_key([match for match in others if match.file.id not in used], *way)
+        for key, own in by_key([m for m in rows if m.file.id not in paired], *way).items():
             if key in theirs:
                 _require_one_each(own, theirs[key], field)
                 paired[own[0].id] = theirs[key][0]

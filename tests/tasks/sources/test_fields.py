@@ -259,3 +259,21 @@ def test_new_samples_have_a_field_under_its_name_or_its_columns(run, fields):
     for samples in (frame[["price"]], [{"note": "a"}, {"price": 1}], {"other": ["x"]}):
         with refused("lack the field 'note'"):
             data.transform(samples, "note")
+
+
+@pytest.mark.parametrize(
+    ("globs", "pairs"),
+    [
+        (("a/**", "b/**"), {"a/1.jpg": "b/1.txt", "a/deep/1.jpg": "b/deep/1.txt"}),
+        (("a/*", "b/*.txt"), {"a/1.jpg": "b/1.jpg.txt", "a/2.jpg": "b/2.txt"}),
+        (("a/*", "b/*.txt"), {"a/1.2.840.1": "b/1.2.840.1.txt", "a/1.2.840.2": "b/1.2.840.2.txt"}),
+    ],
+)
+def test_a_last_wildcard_pairs_with_its_suffix_or_without(run, globs, pairs):
+    for one, other in pairs.items():
+        write_lines(f"set/{one}", [one])
+        write_lines(f"set/{other}", [other])
+    fields = {"one": {"files": globs[0], "as": "bytes"}, "other": globs[1]}
+    steps = {"one": {"use": "load"}, "other": {"use": "load"}}
+    data = run(tp.Pipeline(source={"path": "set", "fields": fields}, steps=steps))
+    assert dict(zip(data.ids, data["other"], strict=True)) == pairs

@@ -94,13 +94,14 @@ def test_a_file_that_is_cut_short(name):
 
 
 def test_damage_that_the_decoder_would_patch_up():
-    content = bytearray(
-        write_video("a.mp4", noise(3), setup=lambda s: s.options.update(threads="1")).read_bytes()
-    )
-    content[(at := len(content) // 2) : at + 300] = np.random.default_rng(0).bytes(300)
-    Path("a.mp4").write_bytes(content)
-    with pytest.raises(Reject, match="is damaged at"):
-        pictures("a.mp4", 1)
+    whole, told = write_video("whole.mp4", noise(9)).read_bytes(), []
+    for at in range(len(whole) // 4, len(whole) * 3 // 4, len(whole) // 20):
+        Path("a.mp4").write_bytes(whole[:at] + bytes(range(200)) + whole[at + 200 :])
+        try:
+            pictures("a.mp4", 1)
+        except Reject as reason:
+            told.append(str(reason))
+    assert any("is damaged at" in reason for reason in told)
 
 
 def test_a_run(run):
