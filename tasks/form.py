@@ -1,10 +1,12 @@
 """What is known of a column's rows before they are computed."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+
+from tensorprep.errors import UsageError
 
 TEXT, BYTES = "text", "bytes"
 VARIES = -1
@@ -12,6 +14,20 @@ _TYPICAL_TEXT_BYTES = 256
 
 # "classes" are numbers to users. In a batch and in the store, a row is a text of their names.
 Content: TypeAlias = Literal["mask", "objects", "classes", "sound", "spectrogram", "video"]
+
+
+class Placement(NamedTuple):
+    """Where the pixels of a picture, or the marks for it, lie in the image that was read."""
+
+    region: Any  # the part of the image that is shown
+    size: Any
+    movers: tuple[str, ...] = ()  # the steps that have moved them since
+    marks: Literal["pixels", "boxes"] | None = None
+
+    def fits(self, picture: "Placement") -> bool:
+        """A mask may have another scale, as for a latent."""
+        is_to_scale = self.marks != "boxes" or self.size == picture.size
+        return (self.region, self.movers) == (picture.region, picture.movers) and is_to_scale
 
 
 @dataclass(frozen=True)
@@ -26,6 +42,7 @@ class Form:
     typical_bytes: int = 0  # if the shape does not tell
     content: Content | None = None  # where it matters what the numbers stand for
     rate: int | None = None  # of a sound
+    placement: Placement | None = None
     outputs: dict[str, "Form"] | None = None  # if it has named ones; a dict among those is a group
 
     def of(self, output: str | None) -> "Form":
@@ -33,6 +50,15 @@ class Form:
             return self
         name, dot, rest = output.partition(".")
         return (self.outputs or {}).get(name, Form()).of(rest if dot else None)
+
+    def placed(self, placement: Placement | None) -> "Form":
+        """It and its outputs."""
+        outputs = self.outputs and {n: own.placed(placement) for n, own in self.outputs.items()}
+        return replace(self, placement=placement, outputs=outputs)
+
+    def moved_by(self, step: str) -> "Form":
+        old = self.placement
+        return self.placed(old and old._replace(movers=(*old.movers, step)))
 
     @property
     def flat(self) -> dict[str, "Form"]:
@@ -85,3 +111,19 @@ class Form:
         sides = ", ".join("?" if side == VARIES else str(side) for side in self.shape or ())
         rate = f" at {self.rate:,} Hz" if self.rate else ""
         return f"{self.dtype}[{sides.replace(', 0, 0', ', H, W')}]{rate}"
+
+
+def require_aligned(forms: dict[str, Form]) -> None:
+    """Of columns that are used together: each mask or box has to fit one of the pictures."""
+    placed = {name: form.placement for name, form in forms.items() if form.placement}
+    pictures = {name: own for name, own in placed.items() if not own.marks}
+    for name, own in placed.items():
+        if own.marks and pictures and not any(map(own.fits, pictures.values())):
+            picture, theirs = next(iter(pictures.items()))
+            cause = "it follows a load of another size or crop. Name the right one in `follows:`"
+            if movers := sorted({*own.movers} ^ {*theirs.movers}):
+                cause = (
+                    f"the step '{movers[0]}' moves the pixels of only one. Move both in one step, "
+                    "as `augment` does with `input: [image, mask]`, and read its outputs"
+                )
+            raise UsageError(f"'{name}' does not fit '{picture}': {cause}.")

@@ -6,6 +6,7 @@ from tensorprep.errors import UsageError, suggest
 from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.plan.plan import StepPlan
 from tensorprep.storage.format.outputs import require_output
+from tensorprep.tasks.form import require_aligned
 
 
 def loader_settings(graph: Graph, steps: dict[str, StepPlan]) -> dict[str, Any]:
@@ -22,6 +23,7 @@ def loader_settings(graph: Graph, steps: dict[str, StepPlan]) -> dict[str, Any]:
         settings["column"] = (columns_left or columns)[-1]
     column = settings["column"] = settings["column"] or columns[-1]
     references = [column] if isinstance(column, str) else [*column]
+    forms = {}
     for reference in filter(None, [*references, settings.get("target")]):
         name, dot, output = reference.partition(".")
         if name not in columns:
@@ -32,4 +34,6 @@ def loader_settings(graph: Graph, steps: dict[str, StepPlan]) -> dict[str, Any]:
         known = step.node.step.form.output_names if step.outputs is None else step.outputs
         if dot and known is not None:
             require_output(name, output, known)
+        forms[reference] = step.node.step.form.of(output if dot else None)
+    require_aligned(forms)
     return settings

@@ -168,11 +168,6 @@ class Step(ABC):
         return self.given.rate or self.above[0].input_rate if self.inputs else None
 
     @property
-    def moves_pixels(self) -> bool:
-        """Whether it is known to, so that masks and boxes which pass it by no longer fit."""
-        return False
-
-    @property
     def leader(self) -> str | None:
         """The step whose images its annotations are laid on."""
         return None

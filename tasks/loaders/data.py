@@ -23,14 +23,14 @@ from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.step import Step
-from tensorprep.tasks.form import Form
+from tensorprep.tasks.form import Form, require_aligned
 from tensorprep.tasks.loaders.batching import Batching, make_loader
 from tensorprep.tasks.loaders.datamodule import as_datamodule
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.loader import Loader
 from tensorprep.tasks.loaders.packing import PackedDataset
 from tensorprep.tasks.loaders.spec import BATCHING
-from tensorprep.tasks.loaders.targets import TargetDataset, require_moved_alike
+from tensorprep.tasks.loaders.targets import TargetDataset
 from tensorprep.tasks.sources.base.encodings import clean_text
 from tensorprep.tasks.sources.base.scan import sample_keys
 from tensorprep.tasks.steps.registry import restored
@@ -285,15 +285,14 @@ class Data:
             np.ones(len(rows), bool) if split is None else rows.splits == SPLITS.index(split)
         )
         own = columns, np.flatnonzero(is_wanted), rows.labels, self._store, self.version, transform
+        if len(together := [*filter(None, [*names, target])]) > 1:
+            require_aligned({name: self._form(name) for name in together})
         if not target:
             return kind(*own)
         if kind is not RowDataset:
             raise UsageError("`pack` makes its own targets. Drop `target`.")
         if not self._is_above(self._info(target).table, table):
             raise UsageError(f"The rows of '{names[0]}' do not each have one '{target}'. Pool it.")
-        if self._form(target).is_annotation:
-            steps = [self._step(name.partition(".")[0]) for name in (target, *names)]
-            require_moved_alike(steps[1:], steps[0])
         return TargetDataset(self._parts(target, table), *own)
 
     def _parts(self, column: str, table: str) -> Any:

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from tensorprep.errors import UsageError
 from tensorprep.storage.batch import as_lists, moved
 from tensorprep.storage.column import Column
-from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.loaders.dataset import Inputs, RowDataset
 from tensorprep.tasks.loaders.ragged.units import rows_of
 
@@ -85,20 +83,3 @@ def _is_mask(target: Column | dict[str, Column]) -> bool:
 
 def _as_shares(values: Tensor) -> Tensor:
     return values / 255 if values.dtype == torch.uint8 else values
-
-
-def require_moved_alike(inputs: list[Step], target: Step) -> None:
-    """For a target that marks places in the inputs."""
-    own, *others = (_movers(step) for step in (target, *inputs))
-    for name in sorted(set().union(*(own ^ other for other in others))):
-        raise UsageError(
-            f"The step '{name}' moves the pixels of only one of the input and the target. Give it "
-            "both, as in `input: [image, mask]`, and read its outputs."
-        )
-
-
-def _movers(step: Step) -> set[str]:
-    steps = [step]
-    for each in steps:
-        steps += [above for above, _ in each.inputs if above not in steps]
-    return {each.name for each in steps if each.moves_pixels}

@@ -41,7 +41,8 @@ class Tiles(Step):
     @property
     def form(self) -> Form:
         given = self.given
-        return Form(given.dtype, given.shape and [*given.shape[:-2], *self.size])
+        shape = given.shape and [*given.shape[:-2], *self.size]
+        return Form(given.dtype, shape, placement=given.placement).moved_by(self.name)
 
     @property
     def needs(self) -> Needs:

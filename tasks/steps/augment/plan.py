@@ -15,7 +15,7 @@ from tensorprep.tasks.core.operation import Operation, on_tensors
 from tensorprep.tasks.core.spec import listed
 from tensorprep.tasks.core.step import Needs, Scope, detail, transient
 from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import Form
+from tensorprep.tasks.form import Form, require_aligned
 from tensorprep.tasks.steps.augment.transforms import build_transforms, in_full
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json
 
@@ -43,6 +43,7 @@ class Augment(CodeStep):
     seed: int
     outputs: list[str] | None = None  # one for each input, if there are several
     has_eval: bool = detail(stored_as="eval")
+    moves_pixels: bool = detail(False)  # as far as the transforms' names tell
     epochs: int = transient(1)
 
     @classmethod
@@ -50,7 +51,7 @@ class Augment(CodeStep):
         step = cls(name=name, seed=spec.seed, has_eval=bool(spec.eval), epochs=spec.epochs)
         given = {"transforms": spec.transforms} | ({"eval": spec.eval} if spec.eval else {})
         given = {part: in_full(name, items, scope.folder) for part, items in given.items()}
-        plain = as_json(given)
+        step, plain = replace(step, moves_pixels=bool(_MOVING.search(str(given)))), as_json(given)
         # Trying the transforms out takes torch, which a plan does without once it has seen them.
         if not (plain and scope.index.get("transforms", digest(plain))):
             for transforms in given.values():
@@ -69,6 +70,7 @@ class Augment(CodeStep):
             )
         if len(set(names)) < len(names):
             raise UsageError(f"The inputs of '{self.name}' name its outputs, and so must differ.")
+        require_aligned(dict(zip(self.references, self.input_forms, strict=True)))
         return replace(self, outputs=names if len(names) > 1 else None)
 
     @property
@@ -77,10 +79,6 @@ class Augment(CodeStep):
             return self._made_of(self.given)
         outputs = dict(zip(self.outputs, map(self._made_of, self.input_forms), strict=True))
         return Form(listed=any(form.outputs for form in self.input_forms), outputs=outputs)
-
-    @property
-    def moves_pixels(self) -> bool:
-        return bool(_MOVING.search(str([self.transforms, self.eval])))
 
     @property
     def needs(self) -> Needs:
@@ -100,7 +98,10 @@ class Augment(CodeStep):
         return Operation(apply, augment.batch_size, threadsafe=False)
 
     def _made_of(self, given: Form) -> Form:
+        given = given.moved_by(self.name) if self.moves_pixels or self.outputs else given
         if given.outputs:
             return given
         shape = None if self.has_eval else given.shape
-        return Form(given.dtype, shape, content=given.content, rate=given.rate)
+        return Form(
+            given.dtype, shape, content=given.content, rate=given.rate, placement=given.placement
+        )

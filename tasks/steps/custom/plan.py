@@ -14,6 +14,7 @@ from tensorprep.tasks.code.decorator import marks_of
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.step import Needs, Scope, detail
 from tensorprep.tasks.core.wishes import Wishes
+from tensorprep.tasks.form import Form
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json, resolved
 
 if TYPE_CHECKING:
@@ -57,6 +58,12 @@ class Custom(CodeStep):
     def settle(self, wishes: Wishes) -> Self:
         reads_classes = any(form.class_outputs for form in self.input_forms)
         return self if reads_classes else replace(self, classes=None)
+
+    @property
+    def form(self) -> Form:
+        """With one input, it is taken to leave the pixels where they are."""
+        is_in_place = len(self.inputs) == 1 and self.calls != "expand"
+        return Form(placement=self.given.placement if is_in_place else None)
 
     @property
     def needs(self) -> Needs:

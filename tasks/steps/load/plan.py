@@ -13,10 +13,10 @@ from tensorprep.storage.format.table import ROOT
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.step import Needs, Scope, detail, transient
 from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import Form
+from tensorprep.tasks.form import Form, Placement
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.registry import codec_named
-from tensorprep.tasks.steps.load.sizing import GEOMETRY, SizeSpec, Sizing
+from tensorprep.tasks.steps.load.sizing import GEOMETRY, NATIVE, SizeSpec, Sizing
 
 if TYPE_CHECKING:
     import torch
@@ -26,6 +26,7 @@ _OPTIONS = {"rate": "audio", "seconds": "audio", "masks": "objects", "crowds": "
 _FOLLOWED = (*GEOMETRY, "buckets", "floor")
 _MOST_ROWS = 16  # in a batch of rows whose size nothing foretells
 _TYPICAL_MASKS = 8
+_MOST_COLOURS = 4
 
 
 class LoadSpec(SizeSpec):
@@ -82,7 +83,8 @@ class Load(Sizing):
     def form(self) -> Form:
         own, read = super().form, self.codec.form
         rest: dict[str, Any] = {"content": read.content, "rate": read.rate, "outputs": read.outputs}
-        return replace(own, columns=read.columns, listed=own.listed or read.listed, **rest)
+        form = replace(own, columns=read.columns, listed=own.listed or read.listed, **rest)
+        return form.placed(self._placement) if len(self.shape) == 3 or self.follows else form
 
     @property
     def needs(self) -> Needs:
@@ -117,6 +119,15 @@ class Load(Sizing):
             return Operation(Decoder(self, self.codec))
         return Operation(Decoder(self, self.codec).row_by_row, most_rows=_MOST_ROWS)
 
+    @property
+    def _placement(self) -> Placement:
+        size = None if self.size == NATIVE else self.size
+        aspect = size[0] / size[1] if isinstance(size, list) else 1
+        region = self.crop, not self.squash and (self.buckets and size, self.buckets, aspect)
+        is_whole = size is None or (self.squash and self.crop == 1)
+        marks = self.follows and ("boxes" if self.codec.form.outputs else "pixels")
+        return Placement(None if is_whole else region, (size, self.buckets), marks=marks or None)
+
     def _with_options(self, wishes: Wishes) -> Self:
         usual = ((n, own) for n, own in self.codec.options.items() if n not in self.options)
         options = {name: wishes.agreed(name, own) for name, own in usual} | self.options
@@ -147,6 +158,12 @@ class Load(Sizing):
             raise UsageError(
                 f"The step '{self.name}' cannot follow a model's own processor. Set `size:` on "
                 f"'{leader.name}', or load the images a second time and name that in `follows:`."
+            )
+        channels, _, last = leader.shape
+        if 0 < last <= _MOST_COLOURS < channels:
+            raise UsageError(
+                f"The step '{self.name}' cannot follow '{leader.name}', whose rows are "
+                f"{leader.form}. Save them channels first, or as images."
             )
         geometry = {name: getattr(leader, name) for name in _FOLLOWED}
         form, sides = self.codec.form, leader.shape[1:]

@@ -115,8 +115,8 @@ class Normalise(Step):
     @property
     def form(self) -> Form:
         given = self.given
-        dtype = "float16" if self.float16 else "float32"
-        return Form(dtype, given.shape, listed=given.listed, content=given.content, rate=given.rate)
+        about = {name: getattr(given, name) for name in ("listed", "content", "rate", "placement")}
+        return Form("float16" if self.float16 else "float32", given.shape, **about)
 
     @property
     def needs(self) -> Needs:

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -5,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image, ImageOps
+from torchvision.transforms import v2
 
 import tensorprep as tp
 from tests.helpers import counts, planned, refused, said, write_lines, write_photo
@@ -169,6 +171,33 @@ def test_mistakes(photos):
     steps = {"mask": {"use": "load", "follows": "small"}, "small": {"use": "load", "size": 8}}
     assert "mask uint8[8, 8]" in said(tp.plan(pipeline(steps=steps)))
     assert "`fields:` as `mask`" in said(planned("set"))
+
+
+@pytest.mark.parametrize(
+    ("steps", "column", "message"),
+    [
+        (
+            {"augment": {"input": "image", "transforms": v2.RandomVerticalFlip()}},
+            "augment",
+            "moves",
+        ),
+        (
+            {"augment": {"input": ["image", "mask"], "transforms": "Identity"}},
+            "augment.image",
+            "moves",
+        ),
+        ({"tiles": {"input": "image", "size": 8}}, "tiles", "moves"),
+        ({"middle": {"use": "load", "size": 16, "crop": 0.5}}, "middle", "another size or crop"),
+        ({"large": {"use": "load", "size": 32}}, "large", None),
+        ({"augment": {"input": "image", "transforms": v2.ColorJitter(0.5)}}, "augment", None),
+    ],
+)
+def test_a_mask_that_would_not_fit_its_input_is_refused(steps, column, message):
+    write_telling_pair("a")
+    steps = steps | {"mask": {"use": "load", "follows": "image"}}
+    for loaders in ({"column": column, "target": "mask"}, {"column": [column, "mask"]}):
+        with refused(f"'mask' does not fit '{column}'.*{message}") if message else nullcontext():
+            assert tp.plan(pipeline({"size": 16}, steps=steps, loaders=loaders))["rows"] == 1
 
 
 def test_tables_and_memory(run):

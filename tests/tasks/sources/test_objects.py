@@ -301,3 +301,20 @@ def test_augmented_batches_as_detection_models_take_them(run):
                 assert_on_the_white(image, target)
                 assert (target["labels"].tolist(), len(target["iscrowd"])) == ([2], 1)
     assert data["augment.objects"][0]["labels"].tolist() == [1]
+
+
+def test_boxes_that_would_not_fit_are_refused():
+    write_white_boxes()
+    steps = {"large": {"use": "load", "size": 96, "squash": True}}
+    steps["augment"] = {"input": ["large", "objects"], "transforms": "RandomHorizontalFlip"}
+    with refused("'objects' does not fit 'large'"):
+        tp.plan(pipeline("coco", None, {"follows": "image"}, steps))
+
+    np.save(made("set/1.npy"), np.zeros((40, 48, 3), np.uint8))
+    write_lines("set/1.txt", [f"0 {LINE}"])
+    with refused("Save them channels first"):
+        tp.plan(
+            pipeline(
+                None, fields={"image": "*.npy", "objects": {"files": "*.txt", "as": "objects"}}
+            )
+        )
