@@ -29,6 +29,11 @@ def named_alike(annotations: list[File], images: list[File]) -> dict[File, File]
     return _paired(annotations, images, _place) or _paired(annotations, images, lambda _: ())
 
 
+def may_meet(one: str, other: str) -> bool:
+    """Unless their folders name different splits, which may each number their files from 0."""
+    return len({split_in_name(posixpath.dirname(path)) for path in (one, other)} - {None}) < 2
+
+
 def _place(file: File) -> tuple[str, ...]:
     return tuple(word for word in words_of(posixpath.dirname(file.id)) if word not in _ROLES)
 
@@ -41,6 +46,7 @@ def _paired(
         theirs[place(image), stem_of(image.id).casefold()].append(image)
     for file in annotations:
         fitting = theirs.get((place(file), stem_of(file.id).casefold()), [])
+        fitting = [image for image in fitting if may_meet(image.id, file.id)]
         fitting = [image for image in fitting if stem_of(image.id) == stem_of(file.id)] or fitting
         if len(fitting) > 1:
             raise unclear(file.id, [image.id for image in fitting])
@@ -77,7 +83,7 @@ class Images:
         votes = Counter[tuple[str, str]]()
         for path in paths[:: len(paths) // _PATHS_TRIED + 1]:
             for own in self._by_stem.get(stem_of(path).casefold(), []):
-                if count := _shared(own, path):
+                if may_meet(own, path) and (count := _shared(own, path)):
                     votes[_start(own, count), _start(path, count)] += 1
         ranks = {way: (_belongs(way[0], file), count) for way, count in votes.items()}
         best = [way for way in ranks if ranks[way] == max(ranks.values())] or [("", "")]

@@ -1,6 +1,7 @@
 """A folder of images and their annotations, as the fields `image` and `objects`."""
 
 import posixpath
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,10 +17,11 @@ from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
 from tensorprep.tasks.sources.base.walk import File, Listing, walk
 from tensorprep.tasks.sources.base.wildcards import ignore_pattern
 from tensorprep.tasks.sources.images import reader as pictures
+from tensorprep.tasks.sources.layouts.tree import stem_of
 from tensorprep.tasks.sources.objects import coco, voc, yolo
 from tensorprep.tasks.sources.objects.codec import ObjectsCodec
 from tensorprep.tasks.sources.objects.entries import NO_OBJECTS, Entries, Entry
-from tensorprep.tasks.sources.objects.finding import Images, named_alike, unclear
+from tensorprep.tasks.sources.objects.finding import Images, may_meet, named_alike, unclear
 from tensorprep.tasks.sources.objects.splits import arranged
 
 
@@ -105,8 +107,9 @@ def _scan(
             f"The source {source.place} has no images with {wanted}. Point at the folder that has "
             "both, or set the source's `root:` to that of the images."
         )
-    rows = _sound_rows(found, {image.id for image in images}, source)
     unused = sorted(set(others) - set(found.used))
+    _doubt_empty_rows(found, [file.id for file in unused] + [name for name, _ in listing.rejected])
+    rows = _sound_rows(found, {image.id for image in images}, source)
     tree = arranged({name: own.file for name, own in rows.items()}, unused, found.splits, source)
     kept = set(tree.files())
     shown = pictures.read_images([image for image in images if image.id in kept], source, index)
@@ -136,6 +139,18 @@ def _files(source: SourceSpec, listing: Listing) -> tuple[list[File], list[File]
     return [*filter(pictures.claims, near)], [file for file in own if not pictures.claims(file)]
 
 
+def _doubt_empty_rows(found: _Found, strays: list[str]) -> None:
+    """An image is not known to show nothing if a file of its name has gone astray."""
+    texts = defaultdict(list)
+    for name in (name for name in strays if name.lower().endswith(".txt")):
+        texts[stem_of(name).casefold()].append(name)
+    for name in [name for name, entry in found.by_image.items() if entry is NO_OBJECTS]:
+        alike = texts[stem_of(name).casefold()] + texts[posixpath.basename(name).casefold()]
+        if stray := next((other for other in alike if may_meet(name, other)), None):
+            problem = f"{stray} may have its objects; repair, move or rename that"
+            found.by_image[name] = NO_OBJECTS._replace(problem=problem)
+
+
 def _sound_rows(found: _Found, images: set[str], source: SourceSpec) -> dict[str, Entry]:
     """The others are told in `found`."""
     rows, ignored = {}, ignore_pattern(source.ignore).fullmatch
@@ -146,7 +161,7 @@ def _sound_rows(found: _Found, images: set[str], source: SourceSpec) -> dict[str
                 not ignored(name)
             )
         elif entry.problem:
-            found.rejected.append((name, f"in {place}, {entry.problem}"))
+            found.rejected.append((name, f"in {place}, " * bool(place) + entry.problem))
         else:
             rows[name] = entry
     if bare := sorted(images - found.by_image.keys()):

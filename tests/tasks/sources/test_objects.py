@@ -318,3 +318,22 @@ def test_boxes_that_would_not_fit_are_refused():
                 None, fields={"image": "*.npy", "objects": {"files": "*.txt", "as": "objects"}}
             )
         )
+
+
+def test_annotations_stay_with_their_own_split():
+    photos("images/train/0.png")
+    write_lines("set/labels/val/0.txt", [f"0 {LINE}"])
+    with refused("no images with YOLO's"):
+        tp.plan(pipeline("yolo"))
+    write_coco("set/instances_val.json", {"val/0.png": [(2, BOX)]})
+    assert [row["id"] for row in tp.plan(pipeline("coco"))["rejected"]] == ["val/0.png"]
+
+
+def test_an_image_whose_labels_went_astray_is_not_taken_for_empty():
+    photos(*(f"images/{n}.png" for n in range(5)))
+    for name in ("0.txt", "1.png.txt", "later/2.txt"):
+        write_lines(f"set/labels/{name}", [f"0 {LINE}"])
+    Path("set/labels/3.txt").symlink_to("gone")
+    summary = tp.plan(pipeline("yolo"))
+    doubted = [row["id"] for row in summary["rejected"] if "may have its objects" in row["reason"]]
+    assert doubted == [f"images/{n}.png" for n in (1, 2, 3)]
