@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from tensorprep.errors import UsageError, suggest
 from tensorprep.storage.batch import Nested
 from tensorprep.storage.ragged import Ragged
 
@@ -20,6 +21,8 @@ def names_of(row: str) -> list[str]:
 
 def numbered(rows: Sequence[str], classes: Sequence[str]) -> Ragged:
     numbers, each = {name: at for at, name in enumerate(classes)}, [*map(names_of, rows)]
+    for name in {name for own in each for name in own} - numbers.keys():
+        raise UsageError(f"There is no class '{name}'. {suggest(name, classes)}")
     values = torch.tensor([numbers[name] for own in each for name in own], dtype=torch.int64)
     return Ragged(values, np.array([*map(len, each)], np.int64)[:, None])
 

@@ -87,11 +87,17 @@ def sound_file(sound: Any) -> bytes:
         raise UsageError("A sound needs its rate. Give a pair, as in (values, 16000).")
     if not isinstance(sound, tuple):
         return content_of(sound)
-    values = np.atleast_2d(as_array(sound[0]))
+    values, rate = np.atleast_2d(as_array(sound[0])), sound[-1]
+    is_scaled = values.dtype.kind == "f" or values.dtype in (np.int16, np.int32)
+    if len(sound) != 2 or np.ndim(rate) or rate < 1 or values.ndim > 2 or not is_scaled:
+        raise UsageError("Give a sound as (values, rate), in floats from -1 to 1, int16 or int32.")
     values = values.T if values.shape[0] < values.shape[1] else values
     # Unlike a WAV file of floats, this holds no time of writing.
     options = {"format": "AU", "subtype": "FLOAT" if values.dtype.kind == "f" else "PCM_32"}
-    library("soundfile", "Reading audio").write(file := io.BytesIO(), values, sound[1], **options)
+    values = values.astype(np.float32) if values.dtype.kind == "f" else values
+    library("soundfile", "Reading audio").write(
+        file := io.BytesIO(), values, round(rate), **options
+    )
     return file.getvalue()
 
 

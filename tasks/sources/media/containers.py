@@ -5,9 +5,8 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from tensorprep.errors import Reject
-from tensorprep.tasks.sources.media.formats import library
+from tensorprep.tasks.sources.media.formats import CUT_SHORT, library
 
-CUT_SHORT = "the file is cut short"
 _STATE_THEIR_LENGTH = ("mov", "matroska", "avi", "flv")
 
 

@@ -16,6 +16,7 @@ VIDEO_SUFFIXES = {
     ".flv", ".wmv", ".ogv", ".3gp",
 }  # fmt: skip
 SOUNDFILE = "soundfile"
+CUT_SHORT = "the file is cut short"
 
 # By FFmpeg's names. It is never left to guess: some of its formats name other files to open.
 _FORMATS = {
@@ -35,7 +36,8 @@ _FORMATS = {
 }
 _SIGNATURES = {name: re.compile(pattern, re.DOTALL) for name, pattern in _FORMATS.items()}
 _LIBRARIES = {"soundfile": "audio", "soxr": "audio", "av": "video"}
-_PEEK = 4096
+_XING = re.compile(rb"\xff.{12,37}(?:Xing|Info)...[\x03\x07\x0b\x0f]....(....)", re.DOTALL)
+_PEEK, _MAX_OGG_PAGE, _MOST_TAG_BYTES = 4096, 2**16, 512
 
 
 def format_of(file: IO[bytes]) -> str:
@@ -45,13 +47,30 @@ def format_of(file: IO[bytes]) -> str:
         size = sum(byte << shift for byte, shift in zip(start[6:10], (21, 14, 7, 0), strict=False))
         file.seek(10 + size - len(start), os.SEEK_CUR)
         start = file.read(_PEEK)
+    # An MP3's tag may be padded beyond its size.
+    if not (name := _signed(start) or _signed(start := start.lstrip(b"\0"))):
+        raise Reject("the file is not audio or video in a supported format")
+    # Of files that were joined end to end, libsndfile would read only the first.
+    if name == SOUNDFILE and start.startswith(b"OggS"):
+        name = name if _last_page(file)[14:18] == start[14:18] else "ogg"  # the stream's number
+    elif name == SOUNDFILE and (stated := _XING.match(start)):
+        rest = -file.tell() + file.seek(0, os.SEEK_END)
+        name = name if rest + len(start) < int.from_bytes(stated[1]) + _MOST_TAG_BYTES else "mp3"
     file.seek(0)
-    for begun in (start, start.lstrip(b"\0")):  # an MP3's tag may be padded beyond its size
-        if name := next(
-            (n for n, signature in _SIGNATURES.items() if signature.match(begun)), None
-        ):
-            return name
-    raise Reject("the file is not audio or video in a supported format")
+    return name
+
+
+def _signed(start: bytes) -> str | None:
+    return next((name for name, signature in _SIGNATURES.items() if signature.match(start)), None)
+
+
+def _last_page(ogg: IO[bytes]) -> bytes:
+    """Its header ends with the number of its segments, and the size of each."""
+    ogg.seek(max(ogg.seek(0, os.SEEK_END) - _MAX_OGG_PAGE, 0))
+    page = (end := ogg.read())[end.rfind(b"OggS") :]
+    if len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
+        raise Reject(CUT_SHORT)
+    return page
 
 
 def library(name: str, purpose: str) -> Any:

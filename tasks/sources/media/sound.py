@@ -13,18 +13,17 @@ import numpy as np
 from tensorprep.errors import Reject
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.media.containers import (
-    CUT_SHORT,
     decoded,
     open_container,
     stated_seconds,
 )
-from tensorprep.tasks.sources.media.formats import SOUNDFILE, format_of, library
+from tensorprep.tasks.sources.media.formats import CUT_SHORT, SOUNDFILE, format_of, library
 
 MAX_VALUES = 2**29  # 2 GiB, or nine hours at 16 kHz
 _NO_SOUND = "the file holds no sound"
 _BLOCK = 2**17
 _UNKNOWN_LENGTH = 0x7FFF0000  # from there on, as a program states it that writes to a pipe
-_MAX_OGG_PAGE = 2**16
+_LEAST_GAP = 0.1  # seconds; a shorter one is a clock's rounding
 _MP3_SLACK = 2 * 1152  # two frames
 _LACKING = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
 
@@ -71,8 +70,6 @@ def _opened(file: IO[bytes]) -> Iterator[_Sound]:
             yield first.rate, stated_seconds(container) or 0, _gathered(chain([first], frames))
         return
     soundfile = library("soundfile", "Reading audio")
-    if _ends_within_an_ogg_page(file):
-        raise Reject(CUT_SHORT)
     try:
         with soundfile.SoundFile(_descriptor(file)) as sound:
             # Else soundfile seeks after each block, which garbles what follows in an MP3.
@@ -81,18 +78,6 @@ def _opened(file: IO[bytes]) -> Iterator[_Sound]:
             yield sound.samplerate, seconds, _blocks(sound)
     except soundfile.LibsndfileError as error:
         raise Reject(f"the file cannot be decoded: {error.error_string.rstrip('.')}") from error
-
-
-def _ends_within_an_ogg_page(file: IO[bytes]) -> bool:
-    """A page's header ends with the number of its segments, and the size of each."""
-    page = b""
-    if file.read(4) == b"OggS":
-        file.seek(max(file.seek(0, os.SEEK_END) - _MAX_OGG_PAGE, 0))
-        page = (end := file.read())[end.rfind(b"OggS") :]
-    file.seek(0)
-    return bool(page) and (
-        len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
-    )
 
 
 def _descriptor(file: IO[bytes]) -> Any:
@@ -121,18 +106,27 @@ def _blocks(sound: Any) -> Generator[Array, None, None]:
 
 
 def _gathered(frames: Iterator[Any]) -> Generator[Array, None, None]:
+    """In large blocks, and with silence where the file has a gap in time."""
     av = library("av", "")
-    waiting, as_floats = av.AudioFifo(), av.AudioResampler("flt")
-    for frame in chain(frames, [None]):
+    waiting, as_floats, due = av.AudioFifo(), av.AudioResampler("flt"), None
+
+    def blocks() -> Iterator[Array]:
+        for block in as_floats.resample(waiting.read()) if waiting.samples else ():
+            yield block.to_ndarray().reshape(block.samples, -1)
+
+    for frame in frames:
+        time = frame.time
+        gap = time - due if time is not None and due is not None else 0
+        if gap > _LEAST_GAP or waiting.samples >= _BLOCK:
+            yield from blocks()
+        for left in range(round(gap * frame.rate) * (gap > _LEAST_GAP), 0, -_BLOCK):
+            yield np.zeros((min(left, _BLOCK), 1), np.float32)
+        due, frame.pts = None if time is None else time + frame.samples / frame.rate, None
         try:
-            if frame:
-                frame.pts = None  # or a gap would be an error
-                waiting.write(frame)
+            waiting.write(frame)
         except ValueError:
             raise Reject("the sound changes its rate or its channels on the way") from None
-        if waiting.samples >= (_BLOCK if frame else 1):
-            for block in as_floats.resample(waiting.read()):
-                yield block.to_ndarray().reshape(block.samples, -1)
+    yield from blocks()
 
 
 def _mono(block: Array) -> Array:

@@ -50,7 +50,8 @@ class Video:
     def stated_seconds(self) -> float | None:
         if (stream := self._stream).duration:
             return float(stream.duration * stream.time_base)
-        return stated_seconds(self._container)
+        stated, is_end = stated_seconds(self._container), "matroska" in self._container.format.name
+        return stated and max(stated - is_end * (self._first.time or 0), 0)
 
     def seconds(self) -> float:
         """A browser's recording states none, and is read to its end."""

@@ -4,6 +4,7 @@ import struct
 import sys
 from pathlib import Path
 
+import av
 import numpy as np
 import pandas as pd
 import pytest
@@ -105,6 +106,26 @@ def test_a_file_that_is_cut_short_is_rejected(name):
         decoded(name)
 
 
+@pytest.mark.parametrize("suffix", ["mp3", "ogg"])
+def test_files_that_were_joined_end_to_end(suffix):
+    parts = [write_sound(f"{n}.{suffix}", 300 * n, n, 44_100).read_bytes() for n in (1, 2)]
+    Path("both").write_bytes(b"".join(parts))
+    wave = decoded("both")
+    assert (len(wave), pitch(wave[-16_000:])) == (pytest.approx(48_000, rel=0.05), 600)
+
+
+def test_a_gap_in_time_is_silence():
+    with av.open("a.mka", "w") as file:
+        stream = file.add_stream("pcm_f32le", 16_000, layout="mono")
+        for second in (0, 2):
+            frame = av.AudioFrame.from_ndarray(tone(seconds=1)[None], "flt", "mono")
+            frame.rate, frame.pts = 16_000, 16_000 * second
+            file.mux(stream.encode(frame))
+    assert np.array_equal(
+        decoded("a.mka"), np.r_[tone(seconds=1), np.zeros(16_000), tone(seconds=1)]
+    )
+
+
 def test_too_long_a_sound_is_refused_by_its_header(monkeypatch):
     monkeypatch.setattr(sound, "MAX_VALUES", 7999)
     monkeypatch.setattr(sound, "_mono", None)
@@ -143,10 +164,12 @@ def test_class_folders(run):
     fixed = run(loads("calls", rate=8000, seconds=1), foreseen=False)
     assert (fixed["load"].shape, pitch(fixed["load"][0], 8000)) == ((6, 8000), 300)
 
-    new = fixed.transform(["calls/high/1.wav", (torch.from_numpy(tone(300, 0.6)), 16_000)])
+    new = fixed.transform(["calls/high/1.wav", (torch.from_numpy(tone(300, 0.6)), 16_000.0)])
     torch.testing.assert_close(new, fixed["load"][[0, 0]], atol=1e-3, rtol=0)
     with refused("needs its rate"):
         fixed.transform([tone()])
+    with refused("Give a sound as"):
+        fixed.transform([(16_000, tone())])
     with refused("`size` of the step 'load' is for images"):
         tp.plan(loads("calls", size=8))
 

@@ -56,6 +56,14 @@ def test_a_variable_frame_rate(name):
     assert numbers(pictures(name, 2))[:7] == [0, 3, 3, 3, 4, 4, 5]
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_a_clip_that_starts_late(name):
+    write_video(name, grey_frames(10), range(5000, 6000, 100))
+    with open(name, "rb") as file, open_video(file) as video:
+        assert video.seconds() == pytest.approx(1, abs=0.11)
+    assert numbers(pictures(name, 2)) == [0, 5]
+
+
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("quarters", range(4))
 def test_rotation(quarters, mirrored):
