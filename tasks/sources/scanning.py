@@ -64,8 +64,9 @@ def _scan_listed(source: SourceSpec, listing: Listing, index: Index) -> Scan:
             if not (is_packed or isinstance(error, NoDataError)):
                 raise
         else:
-            scan.warnings += [unopened(archives)] * is_packed
-            return scan
+            if scan.ids:
+                scan.warnings += [unopened(archives)] * is_packed
+                return scan
     list_members(listing, archives, source, index)
     return _scan_files(source, _without_ignored(listing, source), index)
 

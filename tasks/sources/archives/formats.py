@@ -5,11 +5,12 @@ import io
 import lzma
 import os
 import posixpath
+import stat
 import tarfile
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any, TypeAlias
@@ -29,13 +30,19 @@ ReadAt: TypeAlias = Callable[[int, int], bytes]  # that many bytes, from that pl
 
 class Archive(ABC):
     sizes: dict[str, int]  # by name
+    _broken_links: Set[str]
 
     @abstractmethod
     def open(self, name: str) -> IO[bytes]: ...
 
     def problem(self, name: str) -> str | None:
         """Why the member cannot be used. It may take reading it."""
-        return None
+        return "it is a link to no file in the archive" if name in self._broken_links else None
+
+    def _linked(self, files: dict[str, Any], links: dict[str, str]) -> dict[str, Any]:
+        """The files, also under the names of their links."""
+        self._broken_links = {name for name, to in links.items() if to not in files}
+        return files | {name: files[to] for name, to in links.items() if to in files}
 
 
 def open_archive(path: str) -> Archive:
@@ -52,13 +59,18 @@ class _Zip(Archive):
         except UnicodeDecodeError:
             self._zip = zipfile.ZipFile(path)
         found = (member for member in self._zip.infolist() if not member.is_dir())
-        self._members = {_plain(member.filename): member for member in found}
-        self.sizes = {name: member.file_size for name, member in self._members.items()}
-        self._path = path
-        for name, member in self._members.items():
+        members, links = {_plain(member.filename): member for member in found}, {}
+        for name, member in members.items():
             _require_small(path, name, member.file_size)
             if member.flag_bits & 1:
                 raise UsageError(f"{path} is encrypted. Unpack it, or pack it without a password.")
+            if stat.S_ISLNK(member.external_attr >> 16):
+                with self._zip.open(member) as link:
+                    links[name] = _beside(name, link.read(_PIECE).decode(errors="replace"))
+        files = {name: member for name, member in members.items() if name not in links}
+        self._path, self._members = path, self._linked(files, links)
+        self.sizes = {name: member.file_size for name, member in self._members.items()}
+        self.sizes |= dict.fromkeys(self._broken_links, 0)
 
     def open(self, name: str) -> IO[bytes]:
         member = self._members[name]
@@ -69,6 +81,8 @@ class _Zip(Archive):
         return _part(partial(_read_at, self._path), start, member.file_size)
 
     def problem(self, name: str) -> str | None:
+        if problem := super().problem(name):
+            return problem
         try:
             with self._zip.open(self._members[name]) as member:
                 while member.read(_PIECE):
@@ -101,22 +115,17 @@ class _Tar(Archive):
                 if member.isfile():
                     self._places[name] = member.offset_data, member.size
                 elif member.islnk() or member.issym():
-                    folder = posixpath.dirname(name) * member.issym()
-                    links[name] = _plain(posixpath.join(folder, member.linkname))
+                    links[name] = _beside(name * member.issym(), member.linkname)
             # tarfile takes a missing or garbled header for the end, which is a block of zeros.
             if self._read_at(tarfile.BLOCKSIZE, archive.offset) != bytes(tarfile.BLOCKSIZE):
                 raise EOFError("it is cut short or damaged")
             self._read_at(_PIECE, archive.offset)  # gzip's checksum is at its end
-        self._places |= {name: self._places[to] for name, to in links.items() if to in self._places}
-        self._broken_links = links.keys() - self._places.keys()
+        self._places = self._linked(self._places, links)
         self.sizes = {name: size for name, (_, size) in self._places.items()}
         self.sizes |= dict.fromkeys(self._broken_links, 0)
 
     def open(self, name: str) -> IO[bytes]:
         return _part(self._read_at, *self._places[name])
-
-    def problem(self, name: str) -> str | None:
-        return "it is a link to no file in the archive" if name in self._broken_links else None
 
 
 class _Part(io.RawIOBase):
@@ -175,6 +184,10 @@ def _in_memory(path: str, opener: Callable[[str], Any]) -> bytearray:
 
 def _plain(name: str) -> str:
     return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
+
+
+def _beside(name: str, path: str) -> str:
+    return _plain(posixpath.join(posixpath.dirname(name), path))
 
 
 def _require_small(path: str, name: str, size: int) -> None:

@@ -175,3 +175,19 @@ def test_names_lead_nowhere_outside(server):
     data = loaded("odd.tar")
     assert data.ids == ["cat/1.png", "dog/2.png"]
     assert [row["id"] for row in data.summary["rejected"]] == ["dog/3.png"]
+
+
+def test_links_in_a_zip(server):
+    with zipfile.ZipFile("texts.zip", "w") as archive:
+        archive.writestr("a/1.txt", "one")
+        for name, target in {"b/2.txt": "../a/1.txt", "b/3.txt": "gone.txt"}.items():
+            (link := zipfile.ZipInfo(name)).external_attr = 0o120777 << 16
+            archive.writestr(link, target)
+    data = loaded("texts.zip")
+    assert (data["load"][:], data.summary["rejected"][0]["id"]) == (["one", "one"], "b/3.txt")
+
+
+def test_a_table_beside_an_archive_of_its_images(photos):
+    pack(photos, name="set/images")
+    write_lines("set/train.csv", ["file,kind", "0000.png,x", "0001.png,y"])
+    assert planned({"path": "set", "label": "kind"})["rows"] == 2
