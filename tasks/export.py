@@ -67,6 +67,8 @@ def export(
     }
     with atomic_write(path) as file:
         _WRITERS[file_format](splits, metadata | {"epoch": epoch}, file)
+    if target := data._run.loaders.get("target"):
+        metadata["note"] = f"Its targets are the labels. Export '{target}' with --column."
     return metadata | {"path": str(path), "shape": shape, "bytes": path.stat().st_size}
 
 

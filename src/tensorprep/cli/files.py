@@ -44,7 +44,7 @@ def export(
     from tensorprep.tasks.export import export
 
     done = export(api.open(dataset, store=store), out, column, file_format, epoch)
-    message = f"Wrote {done['path']} ({decimal(done['bytes'])})."
+    message = f"Wrote {done['path']} ({decimal(done['bytes'])}). {done.get('note', '')}".strip()
     emit(done, as_json, lambda console, _: say(console, message))
 
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from torchvision.transforms import v2
 
 import tensorprep as tp
-from tests.helpers import counts, planned, refused, said, write_lines, write_photo
+from tests.helpers import command, counts, planned, refused, said, write_lines, write_photo
 from tests.media import made
 
 VALUES = np.random.default_rng(0).choice([0, 1, 2, 255], (5, 6)).repeat(8, 0).repeat(8, 1)
@@ -221,4 +221,5 @@ def test_the_usual_steps(run):
         (3, 40, 48),
         torch.float32,
     )
+    assert "Export 'mask' with --column" in command("export", "set", "out.pt")["note"]
     assert (mask.dtype, np.array_equal(mask, VALUES)) == (torch.int64, True)
