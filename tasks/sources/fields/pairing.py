@@ -60,7 +60,8 @@ def partners(rows: list[Match], others: list[Match], field: str) -> list[File | 
         return groups
 
     paired: dict[str, File] = {}
-    for way in product(("names", "stems"), (str, str.casefold)):
+    folds: list[Callable[[str], str]] = [str, str.casefold]
+    for way in product(("names", "stems"), folds):
         used = {file.id for file in paired.values()}
         theirs = by_key([match for match in others if match.file.id not in used], *way)
         for key, own in by_key([m for m in rows if m.file.id not in paired], *way).items():

@@ -125,8 +125,10 @@ class Load(Sizing):
         aspect = size[0] / size[1] if isinstance(size, list) else 1
         region = self.crop, not self.squash and (self.buckets and size, self.buckets, aspect)
         is_whole = size is None or (self.squash and self.crop == 1)
-        marks = self.follows and ("boxes" if self.codec.form.outputs else "pixels")
-        return Placement(None if is_whole else region, (size, self.buckets), marks=marks or None)
+        placement = Placement(None if is_whole else region, (size, self.buckets))
+        if not self.follows:
+            return placement
+        return placement._replace(marks="boxes" if self.codec.form.outputs else "pixels")
 
     def _with_options(self, wishes: Wishes) -> Self:
         usual = ((n, own) for n, own in self.codec.options.items() if n not in self.options)

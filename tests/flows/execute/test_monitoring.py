@@ -10,6 +10,7 @@ from prefect import flow
 from prefect.settings import temporary_settings
 
 import tensorprep as tp
+from tensorprep.tasks.sources.images import reader
 from tests.helpers import browser_page, cli, computed, eventually, small, write_photos
 
 AWKWARD = r"<img src=x onerror=alert(1)> **b** `c` a\|b | www.example.com [d](e).png"
@@ -68,15 +69,15 @@ def test_tasks_stay_few_however_many_rows(run, server):
     ("faults", "state"), [(2, "Completed"), pytest.param(99, "Failed", marks=pytest.mark.slow)]
 )
 def test_passing_faults_are_retried(run, server, photos, monkeypatch, faults, state):
-    read_bytes, tries = Path.read_bytes, []
+    read_bytes, tries = reader.read_file, []
 
     def flaky(path):
-        if path.name == "0022.png" and len(tries) < faults:
+        if path.endswith("0022.png") and len(tries) < faults:
             tries.append(path)
             raise OSError(errno.EIO, "Input/output error")
         return read_bytes(path)
 
-    monkeypatch.setattr(Path, "read_bytes", flaky)
+    monkeypatch.setattr(reader, "read_file", flaky)
     if state == "Completed":
         assert computed(run(small(photos), name=f"flaky{faults}")) == [24] * 3
     else:
