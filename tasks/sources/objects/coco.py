@@ -42,8 +42,9 @@ def parse(path: str) -> Parsed:
     try:
         return _parsed(content, path) if _has_objects(content) else Parsed()
     except (*_MISSHAPEN, Reject) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise UsageError(
-            f"{path} is not in COCO's format ({error!r}). Each image needs an id and a file_name, "
+            f"{path} is not in COCO's format: {cause}. Each image needs an id and a file_name, "
             "each category an id and a name, and each annotation an image_id."
         ) from None
 
