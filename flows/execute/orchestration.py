@@ -121,6 +121,7 @@ class Orchestration:
         self._record = self._run.record(plan)
         self._data = Run(job.store, job.name, self._record)
         plainly: dict[str, Any] = {"num_workers": 0, "pin_memory": False, "drop_last": False}
+        plainly["batch_size"] = 2  # one row may be an hour of sound
         plainly["shuffle"] = False  # a shuffled batch may take a download of every artifact
         # A generator of its own leaves the caller's seeded random numbers alone.
         for loader in self._data.loaders(
