@@ -3,7 +3,6 @@
 import io
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 from tensorprep.errors import Reject, explained
@@ -41,7 +40,7 @@ def read_audio(files: list[File], source: SourceSpec, index: Index) -> Scan:
 
 
 def read_video(files: list[File], source: SourceSpec, index: Index) -> Scan:
-    return replace(_read(VideoCodec.name, files, source, index), typical_bytes=32)
+    return _read(VideoCodec.name, files, source, index)
 
 
 def kind_of_content(content: bytes) -> str | None:

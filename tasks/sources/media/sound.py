@@ -3,9 +3,11 @@
 import io
 import os
 import re
+import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from itertools import chain, pairwise
+from functools import partial
+from itertools import chain, islice, pairwise
 from typing import IO, Any, TypeAlias
 
 import numpy as np
@@ -23,6 +25,7 @@ MAX_VALUES = 2**29  # 2 GiB, or nine hours at 16 kHz
 _NO_SOUND = "the file holds no sound"
 _BLOCK = 2**17
 _UNKNOWN_LENGTH = 0x7FFF0000  # from there on, as a program states it that writes to a pipe
+_turn, _FRAMES_IN_A_TURN = threading.Lock(), 256
 _LEAST_GAP = 0.1  # seconds; a shorter one is a clock's rounding
 _MP3_SLACK = 2 * 1152  # two frames
 _LACKING = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
@@ -114,7 +117,7 @@ def _gathered(frames: Iterator[Any]) -> Generator[Array, None, None]:
         for block in as_floats.resample(waiting.read()) if waiting.samples else ():
             yield block.to_ndarray().reshape(block.samples, -1)
 
-    for frame in frames:
+    for frame in chain.from_iterable(iter(partial(_some_of, frames), [])):
         time = frame.time
         gap = time - due if time is not None and due is not None else 0
         if gap > _LEAST_GAP or waiting.samples >= _BLOCK:
@@ -127,6 +130,12 @@ def _gathered(frames: Iterator[Any]) -> Generator[Array, None, None]:
         except ValueError:
             raise Reject("the sound changes its rate or its channels on the way") from None
     yield from blocks()
+
+
+def _some_of(frames: Iterator[Any]) -> list[Any]:
+    """Threads take turns. PyAV frees the GIL for each tiny frame, and they would fight over it."""
+    with _turn:
+        return list(islice(frames, _FRAMES_IN_A_TURN))
 
 
 def _mono(block: Array) -> Array:

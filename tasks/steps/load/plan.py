@@ -25,6 +25,7 @@ _FORMAT_1_CODECS = ("arrays", "images", "table", "text")  # their other settings
 _OPTIONS = {"rate": "audio", "seconds": "audio", "masks": "objects", "crowds": "objects"}
 _FOLLOWED = (*GEOMETRY, "buckets", "floor")
 _MOST_ROWS = 16  # in a batch of rows whose size nothing foretells
+_SMALL_BYTES = 2**16
 _TYPICAL_MASKS = 8
 _MOST_COLOURS = 4
 
@@ -117,7 +118,9 @@ class Load(Sizing):
 
         if not self.codec.is_row_wise:
             return Operation(Decoder(self, self.codec))
-        return Operation(Decoder(self, self.codec).row_by_row, most_rows=_MOST_ROWS)
+        # Small rows are mostly Python's work, at which two threads are slower than one.
+        threadsafe = not 0 < self.form.nbytes < _SMALL_BYTES
+        return Operation(Decoder(self, self.codec).row_by_row, None, threadsafe, _MOST_ROWS)
 
     @property
     def _placement(self) -> Placement:
