@@ -29,7 +29,7 @@ from tensorprep.tasks.worker.producer import Producer
 RATE, CD_RATE, SIDE = 16_000, 44_100, 224
 AUDIO: dict[str, Any] = {"load": {}}
 VIDEO: dict[str, Any] = {"load": {}, "frames": {"size": SIDE}}
-DENSE: dict[str, Any] = {"load": {}, "frames": {"size": SIDE, "per_second": 10}}  # fills artifacts
+DENSE: dict[str, Any] = {"load": {}, "frames": {"size": SIDE, "per_second": 20}}  # fills artifacts
 CODECS = {"wav": "pcm_s16le", "flac": "flac", "ogg": "libopus", "mp3": "libmp3lame", "m4a": "aac"}
 
 
@@ -53,7 +53,7 @@ def main(options: Namespace) -> None:
             _write_sounds(
                 sounds := Path(f"s{files}-{times}"), "wav", speech, 10 * files, 60 * times
             )
-            _write_videos(videos := Path(f"v{files}-{times}"), clips, files, 6 * times)
+            _write_videos(videos := Path(f"v{files}-{times}"), clips, files, 3 * times)
             rows.append([f"{files // 3}x", f"{times}x", _peak(sounds, AUDIO), _peak(videos, DENSE)])
             shutil.rmtree(sounds)
         print_table("Peak MB of a first run", ["rows", "length", "audio", "video"], rows)
