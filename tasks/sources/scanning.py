@@ -126,7 +126,7 @@ def _scan_as(
         listing.files = files_of(reader, everything)
         own = {file.id for file in listing.files}
         listing.others = [file for file in everything if file.id not in own]
-    can_scan = listing.files or source.inputs or source.root or kind == "images"
+    can_scan = listing.files or source.inputs or (source.root and everything) or kind == "images"
     scan: Scan | None = reader.scan(source, listing, index) if can_scan else None
     if scan is None or not (scan.ids or scan.rejected):
         raise _no_data(source, kind, everything)

@@ -337,3 +337,19 @@ def test_an_image_whose_labels_went_astray_is_not_taken_for_empty():
     summary = tp.plan(pipeline("yolo"))
     doubted = [row["id"] for row in summary["rejected"] if "may have its objects" in row["reason"]]
     assert doubted == [f"images/{n}.png" for n in (1, 2, 3)]
+
+
+def test_a_yaml_file_or_the_labels_alone_as_the_source(run):
+    photos("images/a/1.jpg")
+    write_lines("set/labels/a/1.txt", [f"0 {LINE}"])
+    write_lines("set/data.yaml", ["val: ../images/a", "names: [cat]"])
+    write_lines("set/other.yaml", ["names: [dog]"])
+    with refused("name different classes"):
+        tp.plan(pipeline("yolo"))
+    by_file = run(pipeline("yolo", path="set/data.yaml"))
+    assert found(by_file) == {"images/a/1.jpg": ("val", ("cat", CORNERS))}
+    apart = run(pipeline("yolo", path="set/labels", root="set/images", classes=["cat"]))
+    assert (apart.ids, counts(apart)) == (["a/1.jpg"], {})
+    Path("empty").mkdir()
+    with refused("holds no data"):
+        tp.plan(pipeline("table", path="empty", root="set"))
