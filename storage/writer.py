@@ -20,12 +20,7 @@ from tensorprep.storage.format.outputs import DATA, NAMED, TARGETS, describe_for
 from tensorprep.storage.format.ptfile import leaves
 from tensorprep.storage.format.state import State
 from tensorprep.storage.format.version import Version
-from tensorprep.storage.keys import (
-    KEY,
-    KEY_BYTES,
-    Keys,
-    as_bytes,
-)
+from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, as_bytes
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import compact, dtype_name, pack_texts, to_array, to_tensor

@@ -9,11 +9,7 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.models import timm_models
-from tensorprep.tasks.models.card import (
-    DEFAULT_MODELS,
-    TEXT_LIBRARY,
-    Card,
-)
+from tensorprep.tasks.models.card import DEFAULT_MODELS, TEXT_LIBRARY, Card
 from tensorprep.tasks.models.files import (
     folder_digest,
     is_timm,

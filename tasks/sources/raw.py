@@ -9,10 +9,7 @@ from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import as_keys
 from tensorprep.tasks.form import BYTES, Form
-from tensorprep.tasks.sources.archives.opening import (
-    file_key,
-    read_file,
-)
+from tensorprep.tasks.sources.archives.opening import file_key, read_file
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
 from tensorprep.tasks.sources.base.scan import Samples, Scan, mean_size
 from tensorprep.tasks.sources.base.spec import SourceSpec

@@ -12,9 +12,7 @@ from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath, Sta
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import content_key, digest
 from tensorprep.storage.store import MARKER
-from tensorprep.tasks.sources.archives.opening import (
-    open_file,
-)
+from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.remarks import HIDDEN
 from tensorprep.tasks.sources.base.walk import File, Listing, distinct_texts, is_hidden
 from tensorprep.tasks.sources.pictures.traits import Examined

@@ -10,11 +10,7 @@ import numpy as np
 from tensorprep.storage.index.database import Index
 from tensorprep.tasks.form import TEXT, Form
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
-from tensorprep.tasks.sources.base.encodings import (
-    clean_text,
-    guess_warning,
-    read_text,
-)
+from tensorprep.tasks.sources.base.encodings import clean_text, guess_warning, read_text
 from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remarks import Remarks
 from tensorprep.tasks.sources.base.remembered import remembered_scan

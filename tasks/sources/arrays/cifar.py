@@ -13,9 +13,7 @@ import numpy as np
 from tensorprep.errors import UsageError, explained, suggest
 from tensorprep.storage.format.table import TEST, TRAIN
 from tensorprep.storage.index.database import Index
-from tensorprep.tasks.sources.archives.opening import (
-    read_file,
-)
+from tensorprep.tasks.sources.archives.opening import read_file
 from tensorprep.tasks.sources.arrays.codec import ArrayCodec
 from tensorprep.tasks.sources.arrays.rows import Part, scan_arrays
 from tensorprep.tasks.sources.base.reader import Reader

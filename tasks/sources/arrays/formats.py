@@ -15,10 +15,7 @@ from tensorprep.errors import UsageError, explained
 from tensorprep.storage.backend.files import uncompressed
 from tensorprep.storage.format.ptfile import data_start
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.sources.archives.opening import (
-    open_file,
-    read_file,
-)
+from tensorprep.tasks.sources.archives.opening import open_file, read_file
 from tensorprep.tasks.sources.base.unreadable import reading
 
 _IDX_DTYPES = {8: ">u1", 9: ">i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}

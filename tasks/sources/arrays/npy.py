@@ -12,10 +12,7 @@ from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import Array, as_keys
 from tensorprep.tasks.form import VARIES, Form
-from tensorprep.tasks.sources.archives.opening import (
-    file_key,
-    open_file,
-)
+from tensorprep.tasks.sources.archives.opening import file_key, open_file
 from tensorprep.tasks.sources.arrays.rows import as_array, dtype_of
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
 from tensorprep.tasks.sources.base.scan import Samples, Scan, mean_size

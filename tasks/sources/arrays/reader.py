@@ -9,10 +9,7 @@ from tensorprep.errors import SourceChangedError, UsageError, some
 from tensorprep.storage.backend.files import stamp
 from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.index.database import Index
-from tensorprep.tasks.sources.archives.opening import (
-    is_file,
-    status_of,
-)
+from tensorprep.tasks.sources.archives.opening import is_file, status_of
 from tensorprep.tasks.sources.arrays.codec import ArrayCodec
 from tensorprep.tasks.sources.arrays.folders import TIFF_SUFFIXES, scan_folder
 from tensorprep.tasks.sources.arrays.formats import open_arrays

@@ -9,9 +9,7 @@ from typing import IO
 from tensorprep.errors import UsageError, explained
 from tensorprep.storage.backend.files import uncompressed
 from tensorprep.tasks.machine import usable_memory
-from tensorprep.tasks.sources.archives.opening import (
-    open_file,
-)
+from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.unreadable import reading
 
 MAX_LINE_BYTES = 128 * 2**20

@@ -13,10 +13,7 @@ from tensorprep.errors import SourceChangedError, explained
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import digest
-from tensorprep.tasks.sources.archives.opening import (
-    file_key,
-    member_status,
-)
+from tensorprep.tasks.sources.archives.opening import file_key, member_status
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import File

@@ -9,11 +9,7 @@ from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath, is_
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import Positions, as_keys
-from tensorprep.tasks.sources.archives.opening import (
-    file_key,
-    open_file,
-    read_file,
-)
+from tensorprep.tasks.sources.archives.opening import file_key, open_file, read_file
 from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remarks import Rejection
 from tensorprep.tasks.sources.base.scan import Scan

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from tensorprep.storage.format.table import SPLITS
-from tensorprep.tasks.sources.archives.opening import (
-    SUFFIX,
-)
+from tensorprep.tasks.sources.archives.opening import SUFFIX
 from tensorprep.tasks.sources.base.remarks import UNRELATED, Remarks
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name

@@ -14,11 +14,7 @@ import numpy as np
 
 from tensorprep.errors import Reject
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.sources.media.containers import (
-    decoded,
-    open_container,
-    stated_seconds,
-)
+from tensorprep.tasks.sources.media.containers import decoded, open_container, stated_seconds
 from tensorprep.tasks.sources.media.formats import CUT_SHORT, SOUNDFILE, format_of, library
 
 MAX_VALUES = 2**29  # 2 GiB, or nine hours at 16 kHz

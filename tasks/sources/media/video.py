@@ -27,10 +27,8 @@ _USUAL_RATE = 25
 class Video:
     def __init__(self, container: Any) -> None:
         stream = container.streams.best("video")
-        if (
-            not (stream and stream.codec_context)
-            or stream.disposition & stream.disposition.attached_pic
-        ):  # a cover
+        is_cover = stream and stream.disposition & stream.disposition.attached_pic
+        if is_cover or not (stream and stream.codec_context):
             raise Reject(_NO_VIDEO)
         stream.thread_type = "FRAME"  # with the usual threads, H.264 reports no damage
         self._container, self._stream, self._frames = container, stream, decoded(container, stream)
@@ -78,11 +76,7 @@ class Video:
             if time is not None and time - start >= now:
                 now = time - start
             else:  # it is the last, or the times are missing or start anew
-                now += (
-                    float(frame.duration * frame.time_base)
-                    if frame.duration and frame.time_base
-                    else 1 / self.rate
-                )
+                now += float((frame.duration or 0) * (frame.time_base or 0)) or 1 / self.rate
                 start = start if time is None else time - now
             yield frame, now
             frame = following

@@ -23,7 +23,7 @@ def arranged(
         raise UsageError("The objects give the classes. Write * for {label} in the `pattern:`.")
     pattern.recognise(tree := Tree.of(rows, source, others))
     if not tree.splits:
-        _from_lists(tree, stated)
+        _from_lists(tree, _lists(others, stated))
     for origin, splits in () if tree.splits else _from_names(tree, rows, stated):
         if splits := {name: split for name, split in splits.items() if split is not None}:
             tree.splits, tree.splits_from = splits, origin
@@ -37,26 +37,26 @@ def arranged(
     return tree
 
 
-def _from_lists(tree: Tree, stated: dict[str, int]) -> None:
-    by_name = {posixpath.basename(path): split for path, split in stated.items()}
-    lists = {}
-    for file in (file for file in tree.others if file.suffix == ".txt"):
+def _lists(files: list[File], stated: dict[str, int]) -> dict[File, set[int]]:
+    """Each with its splits; trainval.txt comes after train.txt and val.txt."""
+    by_name, lists = {posixpath.basename(path): {split} for path, split in stated.items()}, {}
+    for file in (file for file in files if file.suffix == ".txt"):
         words = (word for word in other_words(stem_of(file.id)) if not word.isdigit())
-        if file.name in by_name or (splits_in_name(file.name) and LIST_WORDS.issuperset(words)):
-            lists[file] = (
-                {by_name[file.name]} if file.name in by_name else splits_in_name(file.name)
-            )
-    # Pascal VOC has lists for other tasks too, and trainval beside train and val.
+        own = splits_in_name(file.name) if LIST_WORDS.issuperset(words) else set()
+        if splits := by_name.get(file.name, own):
+            lists[file] = splits
+    # Pascal VOC has lists for other tasks too.
     lists = {f: own for f, own in lists.items() if "/main/" in f"/{f.id.lower()}"} or lists
+    return dict(sorted(lists.items(), key=lambda item: (len(item[1]), min(item[1]))))
+
+
+def _from_lists(tree: Tree, lists: dict[File, set[int]]) -> None:
     images, twice = Images([*tree.files()]), set()
-    for file in sorted(lists, key=lambda file: (len(lists[file]), min(lists[file]))):
-        lines = filter(
-            None, map(str.strip, read_text(file.path, None)[0].replace("\\", "/").split("\n"))
-        )
-        for name in filter(
-            None, (images.nearest(n) or images.nearest(n.split()[0]) for n in lines)
-        ):
-            if tree.splits.setdefault(name, min(lists[file])) not in lists[file]:
+    for file, splits in lists.items():
+        lines = read_text(file.path, None)[0].replace("\\", "/").split("\n")
+        for line in filter(None, map(str.strip, lines)):
+            name = images.nearest(line) or images.nearest(line.split()[0])  # a label may follow
+            if name and tree.splits.setdefault(name, min(splits)) not in splits:
                 twice.add(name)
     if tree.splits:
         tree.splits_from = f"the lists {some(file.id for file in lists)}"
@@ -72,23 +72,15 @@ def _from_names(
     tree: Tree, rows: dict[str, File | None], stated: dict[str, int]
 ) -> Iterator[tuple[str, dict[str, int | None]]]:
     """The likeliest origins first."""
-    folders = {
-        f"/{posixpath.normpath(path).lstrip('./')}/": split for path, split in stated.items()
-    }
+    ends = {f"/{posixpath.normpath(path).lstrip('./')}/": split for path, split in stated.items()}
     files = {name: file.id if (file := rows[name]) else "" for name in tree.files()}
-    yield (
-        "the folders that the YAML file names",
-        {n: next((s for f, s in folders.items() if f in f"/{n}"), None) for n in files},
-    )
-    shared = {
-        n: path for n, path in files.items() if stem_of(path).casefold() != stem_of(n).casefold()
-    }
-    yield "the annotations' names", {n: _split(stem_of(path)) for n, path in shared.items()}
-    for origin, paths in {
-        "images'": dict(zip(files, files, strict=True)),
-        "annotations'": files,
-    }.items():
-        yield f"the {origin} folders", {n: _split(posixpath.dirname(p)) for n, p in paths.items()}
+    by_yaml = {n: next((ends[end] for end in ends if end in f"/{n}"), None) for n in files}
+    yield "the folders that the YAML file names", by_yaml
+    stems = {name: stem_of(path).casefold() for name, path in files.items()}
+    shared = (name for name in files if stems[name] != stem_of(name).casefold())
+    yield "the annotations' names", {name: _split(stem_of(files[name])) for name in shared}
+    yield "the images' folders", {name: _split(posixpath.dirname(name)) for name in files}
+    yield "the annotations' folders", {n: _split(posixpath.dirname(files[n])) for n in files}
 
 
 def _split(path: str) -> int | None:

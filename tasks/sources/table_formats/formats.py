@@ -7,9 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tensorprep.errors import UsageError, explained
-from tensorprep.tasks.sources.archives.opening import (
-    open_file,
-)
+from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.unreadable import reading
 from tensorprep.tasks.sources.base.walk import File

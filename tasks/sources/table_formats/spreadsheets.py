@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorprep.errors import UsageError, counted, missing_extra, suggest
-from tensorprep.tasks.sources.archives.opening import (
-    open_file,
-)
+from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.table_formats.header import ROWS_SAMPLED, Record, find_header

@@ -13,9 +13,7 @@ from tensorprep.errors import SourceChangedError, explained
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Positions, as_keys, content_key
 from tensorprep.tasks.form import BYTES
-from tensorprep.tasks.sources.archives.opening import (
-    open_file,
-)
+from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.unreadable import reading

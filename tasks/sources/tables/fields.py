@@ -9,10 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError, explained
-from tensorprep.tasks.sources.archives.opening import (
-    is_file,
-    read_file,
-)
+from tensorprep.tasks.sources.archives.opening import is_file, read_file
 from tensorprep.tasks.sources.base.spec import FieldSpec, SourceSpec
 from tensorprep.tasks.sources.base.unreadable import reading
 from tensorprep.tasks.sources.base.walk import File

@@ -7,10 +7,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 
 from tensorprep.storage.format.table import TRAIN, VAL
-from tensorprep.tasks.sources.archives.opening import (
-    is_file,
-    names_in,
-)
+from tensorprep.tasks.sources.archives.opening import is_file, names_in
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.base.walk import is_hidden, suffix_of, text_of

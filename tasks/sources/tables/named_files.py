@@ -13,9 +13,7 @@ from tensorprep.errors import explained, some
 from tensorprep.storage.format.table import TRAIN
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import KEY_BYTES, Array, as_keys
-from tensorprep.tasks.sources.archives.opening import (
-    status_of,
-)
+from tensorprep.tasks.sources.archives.opening import status_of
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name

@@ -24,10 +24,7 @@ from tensorprep.tasks.core.step import Needs, Scope, detail, transient
 from tensorprep.tasks.core.wishes import Wishes
 from tensorprep.tasks.form import TEXT, VARIES, Form
 from tensorprep.tasks.models import timm_models
-from tensorprep.tasks.models.card import (
-    DEFAULT_MODELS,
-    Card,
-)
+from tensorprep.tasks.models.card import DEFAULT_MODELS, Card
 from tensorprep.tasks.models.describe import WrongKindError, describe
 from tensorprep.tasks.settings import quoted
 from tensorprep.tasks.sources.base.codec import Codec

@@ -39,6 +39,7 @@ def clips(source="clips", **settings):
         ("a.ts", "libx264"),
         ("a.webm", "libvpx-vp9"),
         ("a.avi", "mpeg4"),
+        ("a.avi", "libx264"),
     ],
 )
 def test_frames_are_those_that_show_at_their_times(name, codec):
