@@ -8,6 +8,8 @@ import av
 import numpy as np
 import soundfile
 
+_H264 = {"crf": "4", "x264-params": "b-adapt=0:scenecut=0"}  # with frames out of their order
+
 
 def tone(hertz=440, seconds=0.5, rate=16_000):
     return (0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype("f4")
@@ -44,9 +46,7 @@ def grey_frames(count, start=0, size=(32, 48)):
 def write_video(path, frames, times=None, hertz=None, setup=None, codec="libx264", **options):
     """Ten frames a second, unless `times` has theirs in milliseconds."""
     with av.open(path := made(path), "w", options=options) as file:
-        stream = file.add_stream(
-            codec, 10, options={"qmax": "2"} if codec == "mpeg4" else {"crf": "4"}
-        )
+        stream = file.add_stream(codec, 10, options={"qmax": "2"} if codec == "mpeg4" else _H264)
         stream.height, stream.width = frames[0].shape[:2]
         tick = Fraction(1, 1000 if times else 10)
         stream.codec_context.time_base = tick

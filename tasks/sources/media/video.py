@@ -70,9 +70,9 @@ class Video:
 
     def _with_ends(self) -> Iterator[tuple[Any, float]]:
         """A frame shows until the next one's time, counted from the first."""
-        frame, start, now = self._first, self._first.time or 0, 0.0
+        frame, start, now = self._first, self._time_of(self._first) or 0, 0.0
         for following in chain(self._frames, [None]):
-            time = None if following is None else following.time
+            time = None if following is None else self._time_of(following)
             if time is not None and time - start >= now:
                 now = time - start
             else:  # it is the last, or the times are missing or start anew
@@ -80,6 +80,11 @@ class Video:
                 start = start if time is None else time - now
             yield frame, now
             frame = following
+
+    def _time_of(self, frame: Any) -> float | None:
+        """AVI has no times of display, and FFmpeg's guesses are in the order of decoding."""
+        stamp = frame.dts if self._container.format.name == "avi" else frame.pts
+        return None if stamp is None else float(stamp * self._stream.time_base)
 
 
 @contextmanager
