@@ -18,10 +18,6 @@ class Input(NamedTuple):
     node: "Node"
     output: str | None = None
 
-    @property
-    def reference(self) -> str:
-        return self.node.name if self.output is None else f"{self.node.name}.{self.output}"
-
 
 class Keying(NamedTuple):
     """Which rows, under which keys."""
@@ -193,7 +189,7 @@ class Node:
     def _references(self) -> list[str]:
         """None for one whole input, which is all that format 1 knew."""
         is_plain = len(self.inputs) < 2 and not any(each.output for each in self.inputs)
-        return [] if is_plain else [each.reference for each in self.inputs]
+        return [] if is_plain else self.step.references
 
     def _with(self, above: Iterable[list["Node"]]) -> list["Node"]:
         inputs_first = dict.fromkeys(node for nodes in above for node in reversed(nodes))

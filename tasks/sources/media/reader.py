@@ -8,8 +8,7 @@ from functools import partial
 from tensorprep.errors import Reject, explained
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
-from tensorprep.storage.keys import as_keys
-from tensorprep.tasks.sources.archives.opening import file_key, open_file
+from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.clip import Clip, Clips
 from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.scan import Scan
@@ -24,6 +23,7 @@ from tensorprep.tasks.sources.media.formats import (
     format_of,
 )
 from tensorprep.tasks.sources.media.sound import MAX_VALUES, sound_seconds
+from tensorprep.tasks.sources.raw import read_bytes
 
 _SOUNDS_MEASURED = 16
 
@@ -51,14 +51,10 @@ def kind_of_content(content: bytes) -> str | None:
 
 
 def _read(modality: str, files: list[File], source: SourceSpec, index: Index) -> Scan:
-    with (
-        explained(f"read {source.path}"),
-        FileMemo(index, "file hashes", source.memo_name, file_key) as memo,
-    ):
-        clips = [
-            Clip(file.path, memo(file.path, file.status), file.status.st_size) for file in files
-        ]
-    return Scan(modality, [file.id for file in files], as_keys(c.key for c in clips), Clips(clips))
+    scan = read_bytes(files, source, index)
+    pairs = zip(files, scan.keys.tolist(), strict=True)
+    clips = [Clip(file.path, key, file.status.st_size) for file, key in pairs]
+    return Scan(modality, scan.ids, scan.keys, Clips(clips))
 
 
 def _seconds(path: str) -> float:
