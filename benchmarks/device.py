@@ -39,4 +39,4 @@ def _rate(photos: Path, precision: str) -> float:
         start = time.perf_counter()
         for name in ("normalise", "embed"):
             perform(run.task("compute", plan.steps[name].missing), run.result)
-        return len(plan.accepted) / (time.perf_counter() - start)
+        return len(plan.version.rows) / (time.perf_counter() - start)
