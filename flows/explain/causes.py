@@ -98,9 +98,13 @@ def _row_changes(plan: Plan, step: StepPlan, old_name: str, computed: Keys) -> s
     # A line number is no identity: after an insertion, every later one names another row.
     are_named = node.work.table == ROOT and not plan.graph.scan.ids_are_positions
     dropped = {name for own in old.dropped.values() for name, _ in own}
-    old_ids, ids = {*old.rows.ids, *dropped} if are_named else set(), rows.ids()
     is_late = any(c.rule for c in takewhile(lambda c: c is not column, old.columns.values()))
-    let_in = [is_late and not dropped.isdisjoint((name, name.partition("#")[0])) for name in ids]
+    is_edited, is_let_in = np.zeros((2, len(rows)), bool)
+    if are_named:
+        old_ids = {*old.rows.ids, *dropped}
+        is_edited[:] = [name in old_ids for name in rows.ids()]
+    if is_late:
+        is_let_in[:] = [not dropped.isdisjoint((n, n.partition("#")[0])) for n in rows.ids()]
     was_stored = (column.kept or column.rule) and column.view == node.needs.view
     lost = "{} lost or damaged in the store" if was_stored else "{} not stored before"
     kinds = {
@@ -108,8 +112,8 @@ def _row_changes(plan: Plan, step: StepPlan, old_name: str, computed: Keys) -> s
         f"{{}} for epochs: {column.epochs} -> {node.epochs}": is_known
         & (rows.epochs >= max(column.epochs, 1)),
         "{} with another label or split": is_known,
-        "{} let in by a filter": np.array(let_in, bool),
-        "edited": np.array([name in old_ids for name in ids], bool),
+        "{} let in by a filter": is_let_in,
+        "edited": is_edited,
         "new": np.ones(len(rows), bool),
     }
     causes, unexplained = [], np.ones(len(rows), bool)

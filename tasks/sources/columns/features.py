@@ -86,7 +86,7 @@ def has_leading_zeros(cells: Cells) -> bool:
     """Such as 007 or a postcode, which are names and not amounts."""
     if not is_text(cells):
         return False
-    padded = cells.filter(pc.starts_with(cells, "0"))
+    padded = cells.filter(pc.and_not(pc.starts_with(cells, "0"), pc.starts_with(cells, "0.")))
     return bool(as_mask(pc.match_substring_regex(padded, r"^0\d+$")).any())
 
 

@@ -46,7 +46,8 @@ def read_delimited(file: File, source: SourceSpec) -> RawTable:
         text, delimiter = text.replace(delimiter, _UNIT_SEPARATOR), _UNIT_SEPARATOR
     _require_narrow(text, delimiter, file.id)
     quoted, warnings = source.quoted is not False and '"' in text, []
-    if quoted and source.quoted is None and (line := swallowing_quote(text, delimiter)):
+    is_plain = not quoted or _has_plain_quotes(text, delimiter)
+    if not is_plain and source.quoted is None and (line := swallowing_quote(text, delimiter)):
         quoted = delimiter != "\t"  # most programs that write tabs know nothing of quotes
         reading = (
             "joins several lines into a cell" if quoted else "is read as an ordinary character"
@@ -59,10 +60,12 @@ def read_delimited(file: File, source: SourceSpec) -> RawTable:
     if quoted and '" ' in text and delimiter != BLANKS:  # padding after a closing quote
         end = f"(?=[{re.escape(delimiter)}\n]|$)"
         text = re.sub(f'(?<![^{re.escape(delimiter)}\n])( *"(?:[^"]|"")*+") *{end}', r"\1", text)
+        is_plain = _has_plain_quotes(text, delimiter)
     try:
         sample = list(islice(records(text, delimiter, quoted), ROWS_SAMPLED))
         header = find_header(sample, file.id, source)
-        table = _read_quickly(text, delimiter, quoted, header, file.id)
+        is_simple = is_plain or not quoted
+        table = _read_quickly(text, delimiter, quoted, header, file.id) if is_simple else None
         table = table or _read_patiently(records(text, delimiter, quoted), header, file.id)
     except csv.Error as error:
         raise UsageError(
@@ -88,21 +91,22 @@ def _require_narrow(text: str, delimiter: str, name: str) -> None:
                 raise too_wide(f"{name}, line {line},")
 
 
+def _has_plain_quotes(text: str, delimiter: str) -> bool:
+    """Whether each one opens or closes a whole cell on one line, or is doubled inside it."""
+    ends = f"\\x{{{ord(delimiter):x}}}\\n"
+    cell = f'(?:"(?:[^"\\n]|"")*"|[^"{ends}]*)'
+    whole = pa.array([text.encode()], pa.large_binary())
+    return bool(pc.match_substring_regex(whole, f"^(?:{cell}[{ends}])*{cell}$")[0].as_py())
+
+
 def _read_quickly(
     text: str, delimiter: str, has_quotes: bool, header: Header, name: str
 ) -> RawTable | None:
-    """For a file where each line is a row. None if rows differ in length, or quotes are odd."""
-    ends = f"\\x{{{ord(delimiter):x}}}\\n"
-    cell = f'(?:"(?:[^"\\n]|"")*"|[^"{ends}]*)'
-    content = text.encode()
-    whole = pa.array([content if has_quotes else b""], pa.large_binary())
-    if not pc.match_substring_regex(whole, f"^(?:{cell}[{ends}])*{cell}$")[0].as_py():
-        return None
-    del whole
+    """For a file where each line is a row. None if rows differ in length."""
     numbers = [str(number) for number in range(len(header.titles))]
     try:
         parsed = pyarrow.csv.read_csv(
-            pa.BufferReader(content),
+            pa.BufferReader(text.encode()),
             pyarrow.csv.ReadOptions(skip_rows=header.records_above_data, column_names=numbers),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter, quote_char=has_quotes and '"', ignore_empty_lines=False

@@ -73,7 +73,7 @@ def swallowing_quote(text: str, delimiter: str) -> int | None:
     """The line of a quotation mark that does not close there, if all lines are whole rows."""
     mark = re.escape(delimiter)
     # It opens a cell, and is not followed by its closing mark and the cell's end.
-    opening = re.compile(f'(?<![^{mark}\n])"(?!(?:[^"\n]|"")*+" *(?![^{mark}\n]))')
+    opening = re.compile(f'"(?<![^{mark}\n]")(?!(?:[^"\n]|"")*+" *(?![^{mark}\n]))')
     if not (stray := opening.search(text)):
         return None
     counts = Counter(line[0].count(delimiter) for line in _LINE.finditer(text) if line[0].strip())
