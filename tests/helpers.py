@@ -131,8 +131,7 @@ def reasons(run):
     return [step["reason"] for step in run.summary["steps"].values()]
 
 
-def assert_same(data, other, rough=(), tables=()):
-    """`rough` columns depend on the processor."""
+def assert_same(data, other, tables=()):
     assert (data.version, data.ids, data.classes) == (other.version, other.ids, other.classes)
     assert data.splits == other.splits
     assert torch.equal(data.labels, other.labels)
@@ -142,10 +141,9 @@ def assert_same(data, other, rough=(), tables=()):
             if data[column].dtype in (str, bytes):
                 assert ours == theirs
             else:
-                margin = 0.05 if column in rough else 1e-4
-                torch.testing.assert_close(ours, theirs, atol=margin, rtol=margin, equal_nan=True)
+                torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4, equal_nan=True)
     for table in tables:
-        assert_same(data.table(table), other.table(table), rough)
+        assert_same(data.table(table), other.table(table))
 
 
 def example(name):

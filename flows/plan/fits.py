@@ -40,7 +40,9 @@ def _all_by_preference(rows: Rows) -> Rows:
 
 
 def _fitted(job: Job, node: Node, training: Rows) -> Node:
-    fresh = replace(node, fit=digest("training rows", training.keys()))
+    version = node.needs.fit_version
+    how = "training rows" if version == 1 else ["training rows", version]
+    fresh = replace(node, fit=digest(how, training.keys()))
     frozen = _frozen(job, node)
     if frozen and frozen.key != fresh.key:
         if not job.store.catalog.has_state(*frozen.address):

@@ -41,7 +41,7 @@ def build_graph(job: Job) -> Graph:
     pipeline, index = job.pipeline, job.store.index
     scan = without_excluded(scan_source(job.source, index, pipeline.folder), pipeline)
     codecs = {basis: codec_of(own, job.source) for basis, own in scan.by_basis.items()}
-    specs = step_specs(pipeline.steps, codecs, job.options.model)
+    specs = step_specs(pipeline.steps, codecs, job.options.model, job.options.precision)
     table = arrange(scan, job.source.classes, pipeline.split or SplitSpec())
     inputs, scopes = inputs_of(specs), dict[str, Scope]()
     for name, spec in specs.items():

@@ -13,7 +13,6 @@ from tensorprep.tasks.core.task import Rows
 
 _MAX_PARTITIONS = 64  # keeps task runs in the hundreds, however large the data
 _PER_SLOT = 8  # so that a cluster's workers end at about the same time
-_SLOW_ROWS = 256  # the most that a crash loses, until _MAX_PARTITIONS makes them larger
 
 
 @dataclass(eq=False)
@@ -75,7 +74,8 @@ def _partitions(missing: list[Rows], slots: int) -> tuple[Positions, int]:
     busy = np.zeros(len(keys), bool)
     for rows in missing:
         busy[leader[rows.positions]] = True
-    is_slow = any(rows.node.needs.slow or rows.node.root.needs.slow for rows in missing)
-    size = _SLOW_ROWS if is_slow else max(MAX_BYTES // max(r.node.row_bytes for r in missing), 1)
+    asked = (node.needs.task_rows for rows in missing for node in (rows.node, rows.node.root))
+    fitting = max(MAX_BYTES // max(rows.node.row_bytes for rows in missing), 1)
+    size = min(filter(None, asked), default=fitting)
     count = min(math.ceil(busy.sum() / size), max(_MAX_PARTITIONS, _PER_SLOT * slots))
     return ((np.cumsum(busy) - 1) * count // busy.sum())[leader], count

@@ -85,6 +85,12 @@ class Plan:
     def knows_its_version(self) -> bool:
         return not any(step.may_change_rows for step in self.steps.values())
 
+    @property
+    def leaves(self) -> set[str]:
+        """The steps that no other step reads."""
+        read = {given.node.name for step in self.steps.values() for given in step.node.inputs}
+        return self.steps.keys() - read
+
     def stage(self) -> list[StepPlan]:
         """The steps that can run now."""
         return [step for step in self.steps.values() if not step.waits]

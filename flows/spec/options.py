@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from os import PathLike
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from tensorprep.errors import UsageError
+from tensorprep.tasks.steps.embed.plan import Precision
 
 DEVICE_PATTERN = r"^(auto|cpu|mps|(cuda|xpu)(:\d+)?)$"
 
@@ -19,6 +20,7 @@ class Options:
     label: str | None = None
     text: str | None = None
     type: str | None = None
+    precision: str | None = None
     device: str = "auto"
     workers: int | None = None
     runner: Any = None
@@ -34,6 +36,10 @@ class Options:
         if not re.match(DEVICE_PATTERN, self.device):
             raise UsageError(
                 f"Unknown device '{self.device}'. Choose auto, cpu, cuda, cuda:N, mps or xpu."
+            )
+        if self.precision not in (None, *get_args(Precision)):
+            raise UsageError(
+                f"Unknown precision '{self.precision}'. Choose fp32, bf16, fp16 or int8."
             )
         if self.workers is not None and self.workers < 1:
             raise UsageError(f"workers must be 1 or more, not {self.workers}.")

@@ -23,6 +23,7 @@ def run(
     label: str | None = None,
     text: str | None = None,
     type: str | None = None,
+    precision: str | None = None,
     device: str = "auto",
     workers: int | None = None,
     runner: Any = None,

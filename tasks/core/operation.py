@@ -32,6 +32,7 @@ class RowInfo:
     notice: Callable[[str, int], None]  # a warning with {} for "3 rows", and how many there are
     reject: Callable[[int, str], None]  # a position in the batch, and the reason
     is_spot_check: bool = False  # then these rows have been tried alone before
+    stop_if_asked: Callable[[], None] = lambda: None  # for an operation that takes long
     put_away: Callable[[Batch], Batch] = lambda children: children  # see `Operation.streams`
 
     def take(self, rows: Positions) -> RowInfo:

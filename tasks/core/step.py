@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
     from tensorprep.tasks.code.own_code import OwnCode
 
+FEW_ROWS = 256
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -52,7 +54,8 @@ class Needs:
     # The fields whose raw samples it gets, after its inputs. If it has any, they reach those.
     samples: tuple[str, ...] = ()
     hashes_samples: bool = True  # as its codec does
-    slow: bool = True  # its tasks get few rows, so that a crash loses little
+    # About the most rows in a task, so that a crash loses little. None leaves it to their size.
+    task_rows: int | None = FEW_ROWS
     accelerator: bool = False
     low_precision: bool = False  # a spot check allows for its rounding
     model: Card | None = None  # whose wishes go to the steps above
@@ -61,6 +64,7 @@ class Needs:
     training_only: bool = False  # val and test rows pass through unchanged
     fit: bool = False
     fit_rows: int | None = None  # at most
+    fit_version: int = 1  # raised when it fits in another way; a frozen fit stays as it is
     frozen: bool = False  # its fit stays until a run asks to refit
     view: bool = False  # it stores its `statistics`, which readers apply to its input's rows
     keep: bool = True
@@ -149,6 +153,9 @@ class Step(ABC):
     @abstractmethod
     def open(self, device: torch.device, state: State | None) -> Operation:
         """`state` is what its fitter gave, if it needs a fit."""
+
+    def warm_up(self, device: torch.device) -> None:  # noqa: B027  (most have nothing to load)
+        """Load ahead of time what `open` will need, and keep it for this process."""
 
     def fitter(self, codec: Codec) -> Fitter:
         raise NotImplementedError

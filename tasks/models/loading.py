@@ -1,7 +1,7 @@
 """Build the model that a card names, once for each process and device."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,20 @@ from tensorprep.storage.index.database import Index
 from tensorprep.tasks.models import checks, timm_models
 from tensorprep.tasks.models.card import TEXT_LIBRARY, Card
 from tensorprep.tasks.models.files import folder_digest, model_files, read_config
+from tensorprep.tasks.models.tuning import tuned
 from tensorprep.tasks.numerics import generator_lock, standard_numerics
 
 _MODELS_KEPT = 4
-_loaded: dict[tuple[str, torch.device], nn.Module] = {}
+_loaded: dict[tuple[str, torch.device, torch.dtype | None], nn.Module] = {}
 
 
-def load_model(card: Card, device: torch.device) -> nn.Module:
+def load_model(card: Card, device: torch.device, autocast: torch.dtype | None = None) -> nn.Module:
     with _own_draws():
-        model = _loaded.pop((card.digest, device), None)
+        model = _loaded.pop(place := (card.digest, device, autocast), None)
         if model is None:
-            model = _tune(build_model(card), card).to(device)
-        _loaded[card.digest, device] = model
+            folds = card.library != "transformers"
+            model = tuned(build_model(card), autocast, folds=folds).to(device)
+        _loaded[place] = model
         if len(_loaded) > _MODELS_KEPT:
             del _loaded[next(iter(_loaded))]
         return model
@@ -155,19 +157,3 @@ def _check(card: Card, model: Any, folder: Path) -> dict[str, Any]:
             raise
         checks.require_repeatable(card.name, model, checks.image_probe(inputs, recipe, size))
     return corrections | (model.corrections if card.library == "transformers" else {})
-
-
-def _tune(model: nn.Module, card: Card) -> nn.Module:
-    """Fold batch norm into the convolutions, and lay their weights out channels-last."""
-    if any(type(module) is nn.BatchNorm2d for module in model.modules()):
-        from torch.fx.experimental.optimization import fuse
-
-        with suppress(Exception), torch.no_grad():  # not every model can be traced
-            folded = fuse(model) if card.library != "transformers" else model
-            probe = torch.randn(1, 3, 64, 64)
-            if torch.allclose(folded(probe), model(probe), rtol=1e-3, atol=1e-3):
-                model = folded
-    for module in model.modules():
-        if isinstance(module, nn.Conv2d):
-            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
-    return model

@@ -55,7 +55,7 @@ class Filter(Step):
 
     @property
     def needs(self) -> Needs:
-        return Needs(rows="filter", slow=False)
+        return Needs(rows="filter", task_rows=None)
 
     @property
     def rule(self) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class Pool(Step):
 
     @property
     def needs(self) -> Needs:
-        return Needs(rows="pool", slow=False)
+        return Needs(rows="pool", task_rows=None)
 
     def open(self, device: torch.device, state: State | None) -> Operation:
         import torch

@@ -13,7 +13,7 @@ from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.steps.augment.plan import Augment
 from tensorprep.tasks.steps.custom.plan import Custom
 from tensorprep.tasks.steps.dedupe.plan import Dedupe
-from tensorprep.tasks.steps.embed.plan import Embed, with_model
+from tensorprep.tasks.steps.embed.plan import Embed, with_model, with_precision
 from tensorprep.tasks.steps.filter import Filter
 from tensorprep.tasks.steps.frames import Frames
 from tensorprep.tasks.steps.load.plan import Load
@@ -56,20 +56,23 @@ def step_class(use: Any) -> type[Step]:
 
 
 def step_specs(
-    given: dict[str, StepSpec] | None, codecs: dict[str, Codec], model: Any
+    given: dict[str, StepSpec] | None,
+    codecs: dict[str, Codec],
+    model: Any,
+    precision: str | None = None,
 ) -> dict[str, StepSpec]:
-    """A pipeline's steps, or else those of its fields, under the --model option."""
+    """A pipeline's steps, or else those of its fields, under --model and --precision."""
     is_annotated = any(codec.form.is_annotation for codec in codecs.values())
     specs = given or {
         _default_name(field, use): step_class(use).spec(use=use)
         for field, codec in codecs.items()
         for use in codec.default_steps[: 1 if is_annotated and codec.form.has_any_size else None]
     }
-    if model in (None, ""):
-        return specs
-    if is_annotated and not given:  # the last step, which a new one would read, may be no image
-        specs["embed"] = step_class("embed").spec(use="embed", input=next(iter(specs)))
-    return with_model(specs, model)
+    if model not in (None, ""):
+        if is_annotated and not given:  # the last step, which a new one would read, may be no image
+            specs["embed"] = step_class("embed").spec(use="embed", input=next(iter(specs)))
+        specs = with_model(specs, model)
+    return with_precision(specs, precision) if precision else specs
 
 
 def _default_name(field: str, use: str) -> str:

@@ -1,12 +1,14 @@
 """The one way into a task, in this process or in any other."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.files import Place, stamp_of
 from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.core.task import Task
 from tensorprep.tasks.devices import choose_device
 from tensorprep.tasks.machine import usable_cores
@@ -31,6 +33,13 @@ def perform(task: Task, result: Result) -> Result:
     finally:
         result.seconds[task.rows.node.name] += time.monotonic() - started
     return result
+
+
+@standard_numerics()
+def warm_up(steps: list[Step], device: str) -> None:
+    for step in steps:
+        with suppress(Exception):  # its task meets the fault again, and reports it
+            step.warm_up(choose_device(device))
 
 
 def require_same_store(lease: Place) -> None:

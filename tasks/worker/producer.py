@@ -138,6 +138,7 @@ class Producer:
             self._result.notice,
             rejected.__setitem__,
             self._task.action == "check",
+            self._stop_if_asked,
             self._stream,
         )
         batch = self._operations[node].apply(batch, info)

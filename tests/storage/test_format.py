@@ -94,8 +94,22 @@ def test_each_kind_of_source_and_step(run, name, monkeypatch):
     assert_equal(snapshot(again), pinned["snapshot"])
     for step, record in data._run.steps.items():  # the first release looks each one up
         assert record.details.keys() - {"freeze"} <= again._run.steps[step].details.keys()
-    if name != "frozen":  # its fit is that of fewer rows
-        assert_same(data, run(f"{name}.yaml", store="new", foreseen=False), rough=["int8"])
+    if "int8" in data.columns:
+        assert_only_int8_has_a_new_key(data, run(f"{name}.yaml", store="new", foreseen=False))
+    elif name != "frozen":  # its fit is that of fewer rows
+        assert_same(data, run(f"{name}.yaml", store="new", foreseen=False))
+
+
+def assert_only_int8_has_a_new_key(old, new):
+    """A new calibration uses all 8 bits, which the first release would let overflow."""
+    assert (new.ids, new.splits, new.classes) == (old.ids, old.splits, old.classes)
+    for name in old.columns:
+        assert (new._run.steps[name].key != old._run.steps[name].key) == (name == "int8")
+        margin = 0.05 if name == "int8" else 1e-4
+        torch.testing.assert_close(new[name][:], old[name][:], atol=margin, rtol=margin)
+    for data, number in ((old, 1), (new, 2)):
+        state = data._store.catalog.path("embed", data._run.steps["int8"].key)
+        assert torch.load(state, weights_only=True)["metadata"]["format"] == number
 
 
 def test_gc_leaves_every_kind_whole(monkeypatch):

@@ -19,6 +19,7 @@ Model = Annotated[str | None, Option(help="The model to embed with, such as torc
 Label = Annotated[str | None, Option(metavar="COLUMN", help="The label column, or `none`.")]
 Text = Annotated[str | None, Option(metavar="COLUMN", help="The column of texts to embed.")]
 Type = Annotated[str | None, Option(help="The kind of source, such as audio, coco, yolo or voc.")]
+Precision = Annotated[str | None, Option(help="Of the models: fp32, bf16, fp16 or int8.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, mps or xpu.")]
 Workers = Annotated[int | None, Option(help="Threads to compute on. Default: one for each core.")]
 Runner = Annotated[str | None, Option(help="local, dask, or the address of a Dask scheduler.")]

@@ -39,7 +39,7 @@ class Dedupe(Step):
 
     @property
     def needs(self) -> Needs:
-        return Needs(rows="filter", fit=True, slow=False)
+        return Needs(rows="filter", fit=True, task_rows=None)
 
     @property
     def rule(self) -> dict[str, Any]:

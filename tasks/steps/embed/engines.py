@@ -1,8 +1,9 @@
 """Choose what runs an embed step's model, and give it its input in the form that it takes."""
 
 import copy
-from collections.abc import Callable
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from importlib.metadata import PackageNotFoundError
 from typing import Any
 
 import torch
@@ -12,12 +13,16 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.tensors import given_statistics, standardise
 from tensorprep.tasks.devices import upload
-from tensorprep.tasks.models import onnx_models
-from tensorprep.tasks.models.card import Card
+from tensorprep.tasks.models.card import TEXT_LIBRARY, Card
 from tensorprep.tasks.models.loading import load_model
+from tensorprep.tasks.models.onnx import images as onnx_images
+from tensorprep.tasks.models.onnx import texts as onnx_texts
+from tensorprep.tasks.models.onnx.exports import ExportError
+from tensorprep.tasks.models.onnx.graph import Graph, is_installed
 from tensorprep.tasks.resize import Resize
 
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_int8_graph = lru_cache(maxsize=2)(Graph)  # or each task would start a session of its own
 
 
 class Engine:
@@ -38,13 +43,14 @@ class Engine:
         self.device = torch.device("cpu") if needs_cpu else device
         self.fallback: str | None = None  # why torch runs a model that ONNX Runtime was to run
         self._resize = Resize.of(card.inputs) if resize else None
-        self._graph: Callable[[Tensor], Tensor] | None = None
+        self._graph: Graph | None = None
         if state:
-            self._graph = onnx_models.Graph(state.tensors["onnx"].numpy().tobytes())
+            content = state.tensors["onnx"].numpy().tobytes()
+            self._graph = _int8_graph(content, full_range=state.metadata.get("full_range", False))
         self._wants_onnx = (
             (device.type, precision, runtime) == ("cpu", "fp32", "auto")
-            and card.library in ("timm", "torchvision", "transformers")
-            and onnx_models.is_installed()
+            and network is None
+            and is_installed()
         )
 
     def __call__(self, values: Tensor | list[str]) -> Any:
@@ -62,7 +68,24 @@ class Engine:
     def model(self) -> Any:
         if self._network is not None:  # a copy, since it has to stay on its device and in its mode
             return copy.deepcopy(self._network).eval().to(self.device)
-        return load_model(self.card, self.device)
+        return load_model(self.card, self.device, AUTOCAST.get(self.precision))
+
+    @cached_property
+    def text_graph(self) -> onnx_texts.TextGraph | None:
+        """Many text models are more than an export can hold, which is no cause for a warning."""
+        if self._wants_onnx and self.card.library == TEXT_LIBRARY:
+            with suppress(ExportError, PackageNotFoundError):
+                return onnx_texts.exported(self.card)
+        return None
+
+    def warm_up(self, shape: list[int] | None) -> None:
+        """`shape` is that of its images, if it is known."""
+        if self._wants_onnx and shape:
+            noise = torch.rand(2, *shape, generator=torch.Generator())
+            if graph := self._graph_for(self.prepare(noise)):
+                graph.session(1)
+        elif not self.text_graph:
+            _ = self.model
 
     def expect_any_shape(self) -> None:
         """An export holds for one shape."""
@@ -84,16 +107,16 @@ class Engine:
         dtype = next((weights.dtype for weights in self.model.parameters()), torch.float32)
         return values.to(dtype) if values.is_floating_point() else values
 
-    def _graph_for(self, images: Tensor) -> Callable[[Tensor], Tensor] | None:
+    def _graph_for(self, images: Tensor) -> Graph | None:
         if self._graph is None and self._wants_onnx and images.ndim == 4:
             try:
-                self._graph = onnx_models.exported(self.card, images)
-            except onnx_models.ExportError as error:
+                self._graph = onnx_images.exported(self.card, images)
+            except ExportError as error:
                 self.fallback, self._wants_onnx = str(error), False
         return self._graph
 
     def _autocast(self) -> torch.autocast:
-        dtype = _AUTOCAST.get(self.precision)
+        dtype = AUTOCAST.get(self.precision)
         # Entered even for fp32, to shut out an autocast block of the caller's.
         context = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
         if dtype and not context._enabled:
@@ -118,16 +141,18 @@ class Calibration:
 
     def __init__(self, name: str, engine: Engine) -> None:
         self._name, self._engine = name, engine
-        self._batches: list[Tensor] = []
+        self._images: list[Tensor] = []
 
     def add(self, values: Tensor) -> None:
-        self._batches += self._engine.prepare(values).split(8)
+        self._images += self._engine.prepare(values).unbind()
 
     def state(self) -> State:
         try:
-            content = onnx_models.quantised(self._engine.card, self._batches)
-        except onnx_models.ExportError as error:
+            content = onnx_images.quantised(self._engine.card, self._images).content
+        except ExportError as error:
             raise UsageError(
                 f"The model of '{self._name}' cannot run in int8: {error}. Use `precision: fp32`."
             ) from error
-        return State({"onnx": torch.frombuffer(bytearray(content), dtype=torch.uint8)}, {})
+        model = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+        # The first release would let these weights overflow, and has to stay away.
+        return State({"onnx": model}, {"full_range": True, "format": 2})

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, PositiveInt, field_validator
 
@@ -24,7 +24,7 @@ from tensorprep.tasks.core.step import Needs, Scope, detail, transient
 from tensorprep.tasks.core.wishes import Wishes
 from tensorprep.tasks.form import TEXT, VARIES, Form
 from tensorprep.tasks.models import timm_models
-from tensorprep.tasks.models.card import DEFAULT_MODELS, Card
+from tensorprep.tasks.models.card import DEFAULT_MODELS, TEXT_LIBRARY, Card
 from tensorprep.tasks.models.describe import WrongKindError, describe
 from tensorprep.tasks.settings import quoted
 from tensorprep.tasks.sources.base.codec import Codec
@@ -36,14 +36,17 @@ if TYPE_CHECKING:
     from tensorprep.tasks.code.own_code import OwnCode
     from tensorprep.tasks.steps.embed.engines import Engine
 
+Precision: TypeAlias = Literal["fp32", "bf16", "fp16", "int8"]
+
 _CALIBRATION_ROWS = 64
+_TEXTS_IN_A_TASK = 2048
 
 
 class EmbedSpec(CodeSpec):
     model: Any = Field(None, description="A model's name or folder, or an nn.Module.")
     weights: Path | None = Field(None, description="A file of weights to use with that model.")
     revision: str | None = Field(None, description="A commit, tag or branch on the Hub.")
-    precision: Literal["fp32", "bf16", "fp16", "int8"] = "fp32"
+    precision: Precision = "fp32"
     runtime: Literal["auto", "torch"] = Field("auto", description="auto may use ONNX Runtime.")
     batch_size: PositiveInt | None = Field(None, description="By default chosen for the device.")
 
@@ -109,20 +112,32 @@ class Embed(CodeStep):
     @property
     def needs(self) -> Needs:
         needs = Needs(model=self.card, accelerator=True, low_precision=self.precision != "fp32")
+        if self.card.library == TEXT_LIBRARY:
+            return replace(needs, task_rows=_TEXTS_IN_A_TASK)
         if self.precision != "int8":
             return needs
-        return replace(needs, accelerator=False, fit=True, fit_rows=_CALIBRATION_ROWS, frozen=True)
+        needs = replace(needs, accelerator=False, fit=True, frozen=True)
+        return replace(needs, fit_rows=_CALIBRATION_ROWS, fit_version=2)
 
     def is_same_code(self, code: OwnCode, index: Index) -> bool:
         return digest(code.settings(index)) == self.weights
 
     def open(self, device: torch.device, state: State | None) -> Operation:
         from tensorprep.tasks.steps.embed.run import Embedder
+        from tensorprep.tasks.steps.embed.texts import text_operation
 
+        if graph := (engine := self._engine(device, state)).text_graph:
+            return text_operation(self.name, graph, self.batch_size)
         sides = (self.origin.form.shape or [])[-2:]
         pixels = 224**2 if self.resize or VARIES in sides else math.prod(sides)
-        embedder = Embedder(self, self._engine(device, state), self.batch_size, pixels)
+        embedder = Embedder(self, engine, self.batch_size, pixels)
         return Operation(embedder, embedder.rows_wanted, embedder.is_threadsafe)
+
+    def warm_up(self, device: torch.device) -> None:
+        if not self.own_code and self.precision != "int8":
+            shape = self.given.shape or []
+            is_image = len(shape) == 3 and all(side > 0 for side in shape)
+            self._engine(device, None).warm_up(shape if is_image else None)
 
     def fitter(self, codec: Codec) -> Fitter:
         import torch
@@ -191,6 +206,14 @@ def with_model(specs: dict[str, StepSpec], model: Any) -> dict[str, StepSpec]:
     name = embeds[0] if len(embeds) == 1 else "embed"
     changes = {"model": model, "weights": None, "revision": None}
     return specs | {name: specs[name].model_copy(update=changes)}
+
+
+def with_precision(specs: dict[str, StepSpec], precision: str) -> dict[str, StepSpec]:
+    embeds = {name: spec for name, spec in specs.items() if isinstance(spec, EmbedSpec)}
+    if not embeds:
+        raise UsageError("--precision is for models, and no step embeds. Leave it out.")
+    changes = {"precision": precision}
+    return specs | {name: spec.model_copy(update=changes) for name, spec in embeds.items()}
 
 
 def _named_model(name: str, spec: EmbedSpec, scope: Scope) -> Card:

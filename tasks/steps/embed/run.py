@@ -29,7 +29,7 @@ class Embedder:
         # Small batches stay in a CPU's cache; an accelerator wants large ones, one at a time.
         on_cpu = self._device.type == "cpu"
         self.batch_size: int = batch_size or (
-            128 if not on_cpu else 32 if self._is_text else _cpu_batch(pixels)
+            128 if not on_cpu else 32 if self._is_text else _cpu_batch(pixels, engine.precision)
         )
         self._turn: AbstractContextManager[Any] = nullcontext() if on_cpu else threading.Lock()
         if "rate" in self._card.inputs and not batch_size:  # one row may be an hour
@@ -51,8 +51,7 @@ class Embedder:
     def _embeddings(self, values: Tensor | list[str], rows: RowInfo) -> Tensor:
         self._is_checked |= rows.is_spot_check
         if isinstance(values, Tensor) == self._is_text:
-            wanted = "text" if self._is_text else "tensors"
-            raise UsageError(f"The model of '{self._name}' takes {wanted}. Check its `input:`.")
+            raise wrong_input(self._name, "text" if self._is_text else "tensors")
         if isinstance(values, Tensor):
             embeddings = self._checked(values) if self._step.own_code else self._in_pieces(values)
             if reason := self._engine.fallback:
@@ -63,8 +62,7 @@ class Embedder:
                 )
             return embeddings
         model = self._engine.model
-        remark = f"'{self._name}' cut {{}} of this run to the model's {model.max_tokens} tokens."
-        rows.notice(remark, model.count_cut(values))
+        rows.notice(cut_notice(self._name, model.max_tokens), model.count_cut(values))
         # Texts of like length share a batch, which then needs little padding.
         order = sorted(range(len(values)), key=lambda row: -len(values[row]))
         return self._in_pieces([values[row] for row in order])[torch.tensor(order).argsort()]
@@ -101,11 +99,7 @@ class Embedder:
                     ) from error
                 self.batch_size = len(piece) // 2
         embeddings = torch.cat(outputs)
-        if not embeddings.isfinite().all():
-            raise TensorprepError(
-                f"The step '{self._name}' gave NaN or infinity at precision {self._precision}. "
-                "Check its weights and its input, or use `precision: fp32`."
-            )
+        require_finite(self._name, embeddings, self._precision)
         return embeddings
 
     def _embed(self, values: Tensor | list[str]) -> Tensor:
@@ -124,9 +118,26 @@ class Embedder:
         )
 
 
-def _cpu_batch(pixels: int) -> int:
-    """As many rows as have the pixels of four usual images."""
-    return min(max(4 * 224**2 // max(pixels, 1), 1), 64)
+def wrong_input(step: str, wanted: str) -> UsageError:
+    return UsageError(f"The model of '{step}' takes {wanted}. Check its `input:`.")
+
+
+def cut_notice(step: str, tokens: int) -> str:
+    return f"'{step}' cut {{}} of this run to the model's {tokens} tokens."
+
+
+def require_finite(step: str, embeddings: Tensor, precision: str) -> None:
+    if not embeddings.isfinite().all():
+        raise TensorprepError(
+            f"The step '{step}' gave NaN or infinity at precision {precision}. "
+            "Check its weights and its input, or use `precision: fp32`."
+        )
+
+
+def _cpu_batch(pixels: int, precision: str) -> int:
+    """As many rows as have the pixels of four usual images, or of eight in 16 bits."""
+    images = 8 if precision.endswith("16") else 4
+    return min(max(images * 224**2 // max(pixels, 1), 1), 64)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -11,7 +11,7 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.format.table import ROOT
 from tensorprep.tasks.core.operation import Operation
-from tensorprep.tasks.core.step import Needs, Scope, detail, transient
+from tensorprep.tasks.core.step import FEW_ROWS, Needs, Scope, detail, transient
 from tensorprep.tasks.core.wishes import Wishes
 from tensorprep.tasks.form import Form, Placement
 from tensorprep.tasks.sources.base.codec import Codec
@@ -95,7 +95,7 @@ class Load(Sizing):
             field=self.field,
             samples=(self.field, *images),
             hashes_samples=codec.hashes_samples,
-            slow=codec.is_slow,
+            task_rows=FEW_ROWS if codec.is_slow else None,
         )
 
     @property

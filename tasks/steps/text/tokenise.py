@@ -47,7 +47,7 @@ class Tokenise(Step):
 
     @property
     def needs(self) -> Needs:
-        return Needs(slow=False)
+        return Needs(task_rows=None)
 
     @property
     def end_token(self) -> int | None:

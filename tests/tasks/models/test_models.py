@@ -1,3 +1,4 @@
+import copy
 import os
 import shutil
 from pathlib import Path
@@ -12,7 +13,8 @@ from PIL import Image
 from torch.nn.functional import cosine_similarity
 
 import tensorprep as tp
-from tests.helpers import RESNET18, RESNET50, command, computed, reasons, small
+from tensorprep.tasks.models.tuning import tuned
+from tests.helpers import RESNET18, RESNET50, command, computed, reasons, refused, small
 
 
 @pytest.fixture
@@ -146,6 +148,25 @@ def test_reduced_precision_has_its_own_key(run, photos):
     assert (computed(half), reasons(half)[2]) == ([0, 0, 24], "precision: fp32 -> bf16")
     assert not torch.equal(full["embed"][:], half["embed"][:])
     assert cosine_similarity(full["embed"][:], half["embed"][:]).min() > 0.95
+
+
+def test_the_precision_option_is_for_every_model(run, photos):
+    two = small(photos, other={"use": "embed", "input": "normalise", "precision": "fp16"})
+    assert computed(run(two, precision="fp32"))[:3] == [24] * 3
+    assert reasons(run(two, precision="bf16"))[2:] == ["precision: fp32 -> bf16"] * 2
+    assert command("plan", photos, "--precision", "int8")["steps"]["embed"]["computed"] == 24
+    with refused("Choose fp32, bf16, fp16 or int8"):
+        tp.plan(photos, precision="fp8")
+    with refused("no step embeds"):
+        tp.plan(torch.ones(9, 2), precision="bf16")
+
+
+def test_weights_that_are_cast_once_give_what_autocast_gives():
+    model, images = timm.create_model("resnet10t", num_classes=0).eval(), torch.rand(2, 3, 32, 32)
+    usual, cast = (tuned(copy.deepcopy(model), dtype) for dtype in (None, torch.bfloat16))
+    assert {weights.dtype for weights in cast.parameters()} == {torch.bfloat16}
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(cast(images), usual(images))
 
 
 def test_out_of_memory_halves_the_batch(run, photos, monkeypatch):

@@ -72,3 +72,14 @@ def test_int8_stays_frozen_until_a_refit(run, photos):
     assert computed(grown) == [10] * 3
     torch.testing.assert_close(grown.transform([photos / first.ids[0]])[0], first["embed"][0])
     assert computed(run(pipeline("int8"), refit=True)) == [0, 0, 34]
+
+
+@pytest.mark.slow
+def test_int8_holds_on_photos_unlike_those_of_its_calibration(run, real_data):
+    """On any processor. One that let the sums overflow would give cosines of about 0.8."""
+    for path in sorted(real_data.glob("flowers/*/*.jpg"))[::25]:
+        Path("few", path.parent.name).mkdir(parents=True, exist_ok=True)
+        Path("few", path.parent.name, path.name).symlink_to(path)
+    others = sorted(real_data.glob("annotated/yolo/**/*.jpg"))[::2]
+    exact, rough = (run("few", precision=p).transform(others) for p in ("fp32", "int8"))
+    assert torch.cosine_similarity(exact, rough).min() > 0.96

@@ -1,0 +1,1 @@
+"""Run models on the CPU in ONNX Runtime."""

@@ -1,0 +1,84 @@
+"""Image models, in fp32 or quantised to int8."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorprep.storage.keys import digest
+from tensorprep.tasks.models.card import Card
+from tensorprep.tasks.models.loading import build_model
+from tensorprep.tasks.models.onnx.exports import (
+    ExportError,
+    cached_export,
+    exporting,
+    require_agreement,
+    traced,
+)
+from tensorprep.tasks.models.onnx.graph import Graph
+
+_LEAST_INT8_COSINE = 0.9
+_CALIBRATION_BATCH = 4
+_POOLING = ("GlobalAveragePool", "ReduceMean", "Flatten", "Reshape")
+
+
+def exported(card: Card, images: Tensor) -> Graph:
+    """The model for images of this shape. It is checked on them when it is first exported."""
+    return cached_export([card.digest, images.shape[1:]], lambda: _export(card, images))
+
+
+def quantised(card: Card, images: list[Tensor]) -> Graph:
+    """A layer's range is the mean over small batches, so that one outlier costs no precision."""
+    images = sorted(images, key=lambda image: digest("", image.numpy()))  # however they came
+    batches = torch.stack(images).split(_CALIBRATION_BATCH)
+    exact = exported(card, batches[0])
+    from onnxruntime import quantization
+
+    feed: Iterator[Any] = ({"images": batch.contiguous().numpy()} for batch in batches)
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
+        source.write_bytes(exact.content)
+        logging.root.addFilter(quiet := lambda record: "onnxruntime" not in record.pathname)
+        try:
+            quantization.quantize_static(
+                source,
+                target,
+                SimpleNamespace(get_next=lambda: next(feed, None)),
+                per_channel=True,
+                activation_type=quantization.QuantType.QUInt8,
+                nodes_to_exclude=_last_pooling(exact),
+                extra_options={"CalibMovingAverage": True},
+            )
+        finally:
+            logging.root.removeFilter(quiet)
+        graph = Graph(target.read_bytes(), full_range=True)
+    cosine = torch.cosine_similarity(graph(batches[0]), exact(batches[0])).mean()
+    if not cosine >= _LEAST_INT8_COSINE:
+        raise ExportError(
+            f"its int8 embeddings have a cosine of only {cosine:.2f} with the true ones"
+        )
+    return graph
+
+
+def _last_pooling(graph: Graph) -> list[str]:
+    """In int8 it would cut each embedding off at the largest value that was seen in calibration."""
+    import onnx
+
+    nodes = reversed(onnx.load_from_string(graph.content).graph.node)
+    return [node.name for node in takewhile(lambda node: node.op_type in _POOLING, nodes)]
+
+
+def _export(card: Card, images: Tensor) -> Graph:
+    model = build_model(card)
+    # One more row than it is traced with, to catch a batch size that became a constant.
+    probe = torch.cat([images[:2], images[:1].flip(-1)])
+    with exporting():
+        graph = Graph(traced(model, probe[:-1], "images", {0: "rows"}))
+        require_agreement(graph(probe), model(probe))
+    return graph

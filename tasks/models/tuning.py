@@ -1,0 +1,29 @@
+"""Make a model faster in torch, without changing what it gives."""
+
+from contextlib import suppress
+
+import torch
+from torch import nn
+
+
+def tuned(model: nn.Module, autocast: torch.dtype | None, *, folds: bool = True) -> nn.Module:
+    model = _folded(model) if folds else model
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+        if autocast and type(module) in (nn.Conv2d, nn.Linear):  # else each batch would cast them
+            for name, weights in [*module.named_parameters(recurse=False)]:
+                setattr(module, name, nn.Parameter(weights.detach().to(autocast), False))
+    return model
+
+
+def _folded(model: nn.Module) -> nn.Module:
+    """With each batch norm in the convolution before it."""
+    if any(type(module) is nn.BatchNorm2d for module in model.modules()):
+        from torch.fx.experimental.optimization import fuse
+
+        with suppress(Exception), torch.no_grad():  # not every model can be traced
+            folded, probe = fuse(model), torch.randn(1, 3, 64, 64)
+            if torch.allclose(folded(probe), model(probe), rtol=1e-3, atol=1e-3):
+                return folded
+    return model
