@@ -14,6 +14,7 @@ from rich.console import Console
 from tensorprep.errors import CancelledError, TensorprepError, UsageError
 from tensorprep.flows.execute.orchestration import Orchestration
 from tensorprep.flows.execute.state import RunState
+from tensorprep.flows.explain import titles
 from tensorprep.flows.explain.terminal import make_console, say
 from tensorprep.flows.server.connection import (
     connected,
@@ -21,13 +22,14 @@ from tensorprep.flows.server.connection import (
     unusable,
     wait_until_recorded,
 )
-from tensorprep.flows.server.discovery import Server
+from tensorprep.flows.server.discovery import Server, lost_warning
 from tensorprep.flows.server.outage import ServerWatch
 from tensorprep.flows.spec.job import Job, default_name
 from tensorprep.flows.spec.options import DEVICE_PATTERN, Options
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.tasks.prefect_tasks import state_of
+from tensorprep.tasks.steps.embed.plan import Precision
 
 AbsolutePath = Annotated[str, Field(pattern=r"^([/~]|\w+://[^@?]+$)")]
 
@@ -35,11 +37,11 @@ AbsolutePath = Annotated[str, Field(pattern=r"^([/~]|\w+://[^@?]+$)")]
 def _run_name() -> str:
     given = flow_run.parameters
     name = given["name"] or default_name(Path(given["target"]))
-    return f"{name} {flow_run.scheduled_start_time.astimezone():%Y-%m-%d %H:%M:%S}"
+    return titles.run(name, flow_run.scheduled_start_time)
 
 
 _SETTINGS: dict[str, Any] = {
-    "name": "tensorprep",
+    "name": titles.FLOW,
     "persist_result": False,
     "flow_run_name": _run_name,
 }
@@ -58,6 +60,7 @@ def preprocess(
     runner: str | None = None,
     refit: bool = False,
     type: str | None = None,
+    precision: Precision | None = None,
 ) -> Any:
     """Load, normalise and embed the rows that the store lacks, then build the loaders.
 
@@ -73,6 +76,7 @@ def preprocess(
         runner: local, dask, or the address of a Dask scheduler.
         refit: Fit frozen statistics again.
         type: The kind of source, such as audio or coco; by default it is inferred.
+        precision: Of every embed step; by default as the pipeline has it.
     """
     try:
         options = Options.among(locals())
@@ -119,14 +123,13 @@ def run_here(state: RunState, server: Server, console: Console) -> RunRecord:
 
     body = _StaysHere(perform)
 
-    # A job may hold tensors and functions, so it cannot be a parameter; these are for the UI.
     def run(target: str, store: str, name: str) -> Any:
         return body()
 
     here = flow(description=preprocess.description, **_SETTINGS)(run)
     with connected(server), console_logs_hidden(), watch:
         try:
-            ending = here(job.source.place, str(job.store.root), job.name, return_state=True)
+            ending = here(**job.parameters, return_state=True)
             if server.process:
                 tasks = orchestration.dispatcher.started
                 wait_until_recorded(ending.state_details.flow_run_id, tasks)
@@ -139,8 +142,5 @@ def run_here(state: RunState, server: Server, console: Console) -> RunRecord:
     if isinstance(outcomes[0], BaseException):
         raise outcomes[0]
     if watch.is_down:
-        outcomes[0].summary["warnings"].append(
-            f"The Prefect server at {server.api_url} stopped answering, so its record of this run "
-            "is not whole. The version is stored, and the next run sends any event that is due."
-        )
+        outcomes[0].summary["warnings"].append(lost_warning(server))
     return outcomes[0]

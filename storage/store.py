@@ -21,6 +21,7 @@ from tensorprep.storage.backend.files import (
 )
 from tensorprep.storage.backend.remote import RemotePath, checked_url, is_url
 from tensorprep.storage.format import artifact
+from tensorprep.storage.format.manifest import write_manifest
 from tensorprep.storage.format.names import (
     LATEST,
     RUN_ID,
@@ -177,11 +178,10 @@ class Store:
             return False
         return True
 
-    def holds(self, version: Version) -> bool:
-        try:
-            return self.version(version.id).is_stored_as(version)
-        except DamageError:
-            return False
+    def add_version(self, version: Version, flow_run_id: str | None) -> None:
+        if not self._holds(version):
+            self.raise_format(version.format)
+            write_manifest(self.version_path(version.id), version, flow_run_id)
 
     def commit(self, name: str, run: RunRecord) -> None:
         """Record a complete run, and move "latest" to its version."""
@@ -232,6 +232,12 @@ class Store:
 
     def run_path(self, name: str, run_id: str) -> Place:
         return self._runs(name) / f"{run_id}.json"
+
+    def _holds(self, version: Version) -> bool:
+        try:
+            return self.version(version.id).is_stored_as(version)
+        except DamageError:
+            return False
 
     def _mark(self, number: int) -> None:
         with atomic_write(self.root / MARKER) as file:

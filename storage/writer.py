@@ -1,10 +1,7 @@
-"""Write artifacts and version manifests."""
+"""Write artifacts."""
 
 import math
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from functools import cache
-from importlib import metadata as distributions
 from typing import IO, Any
 
 import numpy as np
@@ -16,10 +13,10 @@ from tensorprep.storage.backend.files import Place, atomic_write
 from tensorprep.storage.batch import Batch, Values, partwise
 from tensorprep.storage.format import artifact
 from tensorprep.storage.format.artifact import Layout
+from tensorprep.storage.format.metadata import file_metadata
 from tensorprep.storage.format.outputs import DATA, NAMED, TARGETS, describe_form, is_format_1
 from tensorprep.storage.format.ptfile import leaves
 from tensorprep.storage.format.state import State
-from tensorprep.storage.format.version import Version
 from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, as_bytes
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
@@ -140,15 +137,6 @@ def write_state(store: Store, origin: Origin, state: State) -> None:
     _write_step(store, origin, artifact.STATE, key, content, no_rows, **state.metadata)
 
 
-def write_version(store: Store, version: Version, flow_run_id: str | None = None) -> None:
-    data = {name: to_tensor(array) for name, array in version.arrays().items()}
-    description = f"The {len(version.rows):,} rows of a dataset, and the steps of its columns"
-    metadata: dict[str, Any] = {"kind": "version", "key": version.id, "description": description}
-    metadata |= version.metadata() | {"flow_run_id": flow_run_id}
-    metadata["format"] = store.raise_format(version.format)
-    _write(store.version_path(version.id), {"data": data}, version.rows.keys, metadata)
-
-
 def torch_save(content: object, file: IO[bytes]) -> None:
     try:
         torch.save(content, file)
@@ -160,19 +148,13 @@ def torch_save(content: object, file: IO[bytes]) -> None:
 
 
 def common_metadata(data: object) -> dict[str, Any]:
-    """The metadata that every file has."""
     single = data if isinstance(data, Tensor) else None
     tensors = {path: leaf for path, leaf in leaves(data) if isinstance(leaf, Tensor)}
     shapes = {path: list(tensor.shape) for path, tensor in tensors.items()}
     dtypes = {path: dtype_name(tensor) for path, tensor in tensors.items()}
-    return {
-        "format": 1,  # that of `tp.save`, and of all that the first release can read
-        "shape": shapes if single is None else shapes[""],
-        "dtype": dtypes if single is None else dtypes[""],
-        **_statistics(single),
-        "created_at": datetime.now(UTC).isoformat(timespec="seconds"),
-        "libraries": _libraries(),
-    }
+    if single is None:
+        return file_metadata(shapes, dtypes)
+    return file_metadata(shapes[""], dtypes[""]) | _statistics(single)
 
 
 def _write_step(
@@ -186,7 +168,7 @@ def _write_step(
 ) -> None:
     path = store.catalog.path(kind := origin.step["kind"], name)
     is_old = kind in artifact.FORMAT_1_KINDS and (holds != "rows" or is_format_1(_layout(content)))
-    metadata["format"] = store.raise_format(1 if is_old else 2)
+    metadata["format"] = store.raise_format(metadata.get("format", 1 if is_old else 2))
     _write(path, content, keys, {"kind": holds, "key": name, **vars(origin), **metadata})
     store.catalog.add(path)
 
@@ -200,10 +182,10 @@ def _write(path: Place, content: dict[str, Any], keys: Keys, metadata: dict[str,
         torch_save(content | {"metadata": metadata}, file)
 
 
-def _statistics(tensor: Tensor | None) -> dict[str, float | None]:
+def _statistics(tensor: Tensor) -> dict[str, float | None]:
     """Of the finite values, since JSON has no others."""
     count, total, squares, low, high = 0.0, 0.0, 0.0, math.inf, -math.inf
-    if tensor is not None and tensor.numel() and not tensor.is_complex():
+    if tensor.numel() and not tensor.is_complex():
         for chunk in tensor.reshape(-1).split(2**18):  # small enough to stay in the CPU's cache
             values = (chunk if chunk.dtype == torch.uint8 else chunk.double()).numpy()
             if chunk.is_floating_point() and not (finite := np.isfinite(values)).all():
@@ -217,9 +199,3 @@ def _statistics(tensor: Tensor | None) -> dict[str, float | None]:
     std = math.sqrt(max(squares / count - mean * mean, 0)) if count else math.nan
     found = {"mean": mean, "std": std, "min": low, "max": high}
     return {name: value if math.isfinite(value) else None for name, value in found.items()}
-
-
-@cache
-def _libraries() -> dict[str, str]:
-    names = ("tensorprep", "torch", "torchvision", "timm", "pillow", "numpy")
-    return {name: distributions.version(name) for name in names}

@@ -13,6 +13,7 @@ from prefect.futures import PrefectFuture
 from tensorprep.errors import CancelledError, TensorprepError, counted
 from tensorprep.flows.execute.executor import Executor
 from tensorprep.flows.execute.state import RunState
+from tensorprep.flows.explain import titles
 from tensorprep.flows.plan.partitions import Piece, pieces
 from tensorprep.flows.plan.plan import Plan, StepPlan
 from tensorprep.storage.keys import as_keys, find
@@ -56,14 +57,13 @@ class Dispatcher:
         results = self._run.result, *(work.result for work in self._running.values())
         return sum(result.counts[step] for result in results)
 
-    def scan(self, title: str, body: Callable[[], object]) -> None:
-        self._scan = [self._call("scan", title, body, [])]
+    def scan(self, body: Callable[[], object]) -> None:
+        self._scan = [self._call("scan", titles.scan(self._run.job.name), body, [])]
 
-    def finish(self, title: str, body: Callable[[], object], plan: Plan) -> None:
+    def finish(self, body: Callable[[], object], plan: Plan) -> None:
         """Run the task that builds the loaders, below each step that no other step reads."""
-        read = {given.node.name for step in plan.steps.values() for given in step.node.inputs}
-        leaves = [task for name in plan.steps.keys() - read for task in self._tasks.get(name, [])]
-        self._last = [self._call("loaders", title, body, leaves or self._scan)]
+        leaves = [task for name in plan.leaves for task in self._tasks.get(name, [])]
+        self._last = [self._call("loaders", titles.LOADERS, body, leaves or self._scan)]
 
     def report(self, title: str, body: Callable[[], object], ending: str) -> None:
         self._call("report", title, body, self._last, ending)
@@ -74,10 +74,7 @@ class Dispatcher:
             node, reused = step.node, step.distinct - len(step.missing_keys)
             # A step with `keep: false` has no task of its own to show that it has just run.
             if reused and node.name not in self._tasks and not self.rows_done(node.name):
-                title, above = (
-                    f"{node.name}: {counted(reused, 'row')} cached",
-                    self._edges(node, []),
-                )
+                title, above = titles.cached(node.name, reused), self._edges(node, [])
                 state = self._call(node.step.kind, title, lambda: None, above, "Cached")
                 self._cached[node.name], self._tasks[node.name] = state, [state]
 

@@ -14,7 +14,6 @@ from tensorprep.tasks import prefect_tasks
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Task
-from tensorprep.tasks.worker.perform import perform
 
 
 class Executor:
@@ -50,6 +49,8 @@ class Executor:
         self, task: Task, result: Result, title: str, after: list[prefect.State[Any]]
     ) -> PrefectFuture[Result]:
         """The future gives `result`, filled in; or a copy of it, from another process."""
+        from tensorprep.tasks.worker.perform import perform  # a run without work needs no torch
+
         task = task.detached(self.sharing, self._lease) if self._lease else task
         # For the UI's graph. These tasks have ended, and not every runner can wait for a state.
         edges: set[RunInput] = {TaskRunResult(id=s.state_details.task_run_id) for s in after}

@@ -8,17 +8,18 @@ from uuid import UUID
 
 import httpx
 from prefect import artifacts, get_client, get_run_logger
+from prefect.events.related import related_resources_from_run_context
 from prefect.runtime import flow_run
-from slugify import slugify
+from prefect.utilities.asyncutils import run_coro_as_sync
 
 from tensorprep.flows.execute.state import RunState
-from tensorprep.flows.explain.markdown import summary_markdown
+from tensorprep.flows.explain.markdown import log_lines, summary_key, summary_markdown
 from tensorprep.flows.explain.progress import Progress
-from tensorprep.flows.explain.terminal import headline
+from tensorprep.flows.explain.thumbnails import thumbnails
 from tensorprep.flows.server.connection import without_retries
 from tensorprep.flows.server.events import announce_versions
 from tensorprep.flows.server.outage import ServerWatch
-from tensorprep.tasks.loaders.data import Run
+from tensorprep.storage.format.records import RunRecord
 
 _SECONDS_BETWEEN_BEATS = 1.5
 _SECONDS_WHILE_DOWN = 30
@@ -50,28 +51,19 @@ class Monitor:
             if state and (state.is_cancelling() or state.is_cancelled()):
                 self._run.stop.set()
 
-    def publish(self, data: Run) -> None:
-        logger, name, summary = get_run_logger(), data.name, data.summary
-        logger.info("%s", headline(summary))
-        for step, done in summary["steps"].items():
-            logger.info(
-                "%s: %d computed, %d reused (%s)",
-                step,
-                done["computed"],
-                done["reused"],
-                done["reason"],
-            )
-        for warning in summary["warnings"]:
-            logger.warning("%s", warning)
+    def publish(self, record: RunRecord) -> None:
+        job, summary = self._run.job, record.summary
+        for level, line in log_lines(summary):
+            get_run_logger().log(level, "%s", line)
         if not self._server.answers(patiently=True):
             return
         with _harmless():
-            announce_versions(self._run.job.store, name)
+            announce_versions(job.store, job.name, _send_event)
         with _harmless():
             if self._progress.lines():
                 self._show_progress(100, self._progress.lines())
-            key = slugify(f"{name} summary")
-            artifacts.create_markdown_artifact(summary_markdown(summary, data), key=key)
+            page = summary_markdown(summary, thumbnails(job.store, job.name, record))
+            artifacts.create_markdown_artifact(page, key=summary_key(summary))
 
     def _show_progress(self, percent: float, lines: list[str]) -> None:
         description = "; ".join(lines)
@@ -79,6 +71,18 @@ class Monitor:
             self._bar = artifacts.create_progress_artifact(percent, description=description)
         else:
             artifacts.update_progress_artifact(self._bar, percent, description=description)
+
+
+def _send_event(event: dict[str, Any]) -> None:
+    """Unlike `emit_event`, a request tells whether the event has arrived."""
+    related: Any = run_coro_as_sync(_this_run())
+    with get_client(sync_client=True) as client:
+        client.request("POST", "/events", json=[event | {"related": related}])
+
+
+async def _this_run() -> list[dict[str, str]]:
+    async with get_client() as client:
+        return [each.root for each in await related_resources_from_run_context(client)]
 
 
 @contextmanager

@@ -20,6 +20,7 @@ def start_executor(run: RunState) -> Iterator[Executor]:
     if given is None:
         # An accelerator works while the next rows are decoded. On a CPU one task can use all
         # cores, so only another branch runs beside it.
+        run.choose_device()
         threads: TaskRunner[Any] = ThreadPoolTaskRunner(max_workers=_LOCAL_SLOTS)
         with threads:
             yield Executor(threads, _LOCAL_SLOTS, branches_only=run.device == "cpu")

@@ -1,6 +1,6 @@
 """All that changes while a job runs. Needs neither torch nor Prefect."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from tensorprep.storage.format.artifact import REJECTED, held_keys
 from tensorprep.storage.format.names import new_run_id
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.leases import Lease
+from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Action, Rows, Stop, Task
 
@@ -24,26 +25,57 @@ class RunState:
         self.device = job.options.device
         self.flow_run_id: str | None = None
         self.lease: Lease | None = None
+        self._ahead: Plan | None = None
         self._warnings: list[str] = []
         self._spot_checked: dict[str, int] = {}  # rows, by step
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Around a run, whose plans then claim what they count on."""
-        if not self.job.source.path.exists():  # a mistyped path should leave no store behind
+        # A mistyped path should leave no store behind.
+        if self.lease or not self.job.source.path.exists():
             yield
             return
         self.job.store.create()
         with Lease(self.job.store) as self.lease:
             yield
 
+    def require_device(self) -> None:
+        """Finding the best one takes torch, and can wait until there is work."""
+        if self.device not in ("auto", "cpu"):
+            self.choose_device()
+
+    def choose_device(self) -> None:
+        from tensorprep.tasks.devices import choose_device
+
+        if not self.job.runner:  # else each worker chooses its own
+            self.device = str(choose_device(self.device))
+
+    def warm_up(self, nodes: Iterable[Node]) -> None:
+        """Load what their steps need, if they are to run in this process."""
+        if not self.job.runner:
+            from tensorprep.tasks.worker.perform import warm_up
+
+            self.choose_device()
+            warm_up([node.step for node in nodes], self.device)
+
     @cached_property
     def graph(self) -> Graph:
         self._id = new_run_id()  # "latest" goes by the time of the scan
         return build_graph(self.job)
 
+    @property
+    def graph_if_built(self) -> Graph | None:
+        return vars(self).get("graph")
+
     def plan(self) -> Plan:
-        return make_plan(self.graph, self.lease.hold if self.lease else None)
+        ahead, self._ahead = self._ahead, None
+        return ahead or make_plan(self.graph, self.lease.hold if self.lease else None)
+
+    def plan_ahead(self) -> Plan:
+        """Before the flow, which then starts from it."""
+        self._ahead = self.plan()
+        return self._ahead
 
     def rescan_because(self, reason: str) -> None:
         del self.graph

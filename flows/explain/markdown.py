@@ -1,23 +1,20 @@
-"""A run's summary as a page for the Prefect UI."""
+"""A run's summary for the Prefect UI: a page, and lines for the log."""
 
+import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-from PIL import Image, ImageOps
+from slugify import slugify
 
 from tensorprep.errors import counted
-from tensorprep.flows.explain.terminal import plain
+from tensorprep.flows.explain.terminal import headline, plain
 from tensorprep.storage.format.records import Summary
-from tensorprep.tasks.loaders.data import Data
-from tensorprep.tasks.report.pictures import data_url, painter
 
 _MAX_TABLE_ROWS = 50
-_THUMBNAILS, _ACROSS, _THUMBNAIL_SIDE = 10, 5, 136
 _SURELY_NOT_MARKUP = re.compile(r"[^\W_]([^\W_]|[ ,;()'-]|: |\. |\.$| -> )*")
 
 
-def summary_markdown(summary: Summary, data: Data) -> str:
+def summary_markdown(summary: Summary, thumbnails: str) -> str:
     splits = ", ".join(f"{split} {rows:,}" for split, rows in summary["splits"].items())
     steps = [
         (name, step["computed"], step["reused"], f"{step['seconds']:.1f} s", step["reason"])
@@ -26,7 +23,7 @@ def summary_markdown(summary: Summary, data: Data) -> str:
     parts = [
         f"## {literal(summary['name'])}",
         f"Version `{summary['version']}` has **{counted(summary['rows'], 'row')}**: {splits}.",
-        _thumbnails(data),
+        thumbnails,
         _table(["Step", "Computed", "Reused", "Time", "Why"], steps),
         *(f"**Warning:** {literal(warning)}" for warning in summary["warnings"]),
         "### How the source was read",
@@ -47,8 +44,22 @@ def summary_markdown(summary: Summary, data: Data) -> str:
         parts += ["### Tables", _table(["Table", "Rows"], summary["tables"].items())]
     if summary["classes"]:
         parts += ["### Classes", _table(["Class", "Rows"], summary["classes"].items())]
-    call = f"tp.open({data.name!r}, store={summary['store']!r}, version={data.version!r})"
+    call = "tp.open({name!r}, store={store!r}, version={version!r})".format_map(summary)
     return "\n\n".join(filter(None, [*parts, f"Open it with {literal(call)}"]))
+
+
+def summary_key(summary: Summary) -> str:
+    return slugify(f"{summary['name']} summary")
+
+
+def log_lines(summary: Summary) -> Iterator[tuple[int, str]]:
+    """Each with its level."""
+    yield logging.INFO, headline(summary)
+    for name, step in summary["steps"].items():
+        counts = f"{step['computed']} computed, {step['reused']} reused"
+        yield logging.INFO, f"{name}: {counts} ({step['reason']})"
+    for warning in summary["warnings"]:
+        yield logging.WARNING, warning
 
 
 def literal(value: object) -> str:
@@ -72,16 +83,3 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]], total: int
 def _cell(value: object) -> str:
     # A bar ends a cell even in a code span, unless an odd number of backslashes precede it.
     return re.sub(r"(\\*)\|", r"\1\1\\|", literal(value))
-
-
-def _thumbnails(data: Data) -> str:
-    """Rows from all over the data, if they have pictures."""
-    if data._store.catalog.is_remote or not (paint := painter(data)):  # ten downloads are too dear
-        return ""
-    rows = np.unique(np.linspace(0, len(data) - 1, _THUMBNAILS).astype(int)).tolist()
-    side, gap = _THUMBNAIL_SIDE, 4
-    sheet = Image.new("RGB", (_ACROSS * side, -(-len(rows) // _ACROSS) * side), "white")
-    for at, row in enumerate(rows):
-        picture = ImageOps.pad(paint(row, side - gap), (side - gap,) * 2, color="white")
-        sheet.paste(picture, (at % _ACROSS * side + gap // 2, at // _ACROSS * side + gap // 2))
-    return f"![Samples]({data_url(sheet)})"

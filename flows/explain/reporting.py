@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from tensorprep.errors import DamageError, counted
 from tensorprep.flows.explain.diff import compare, previous_run
+from tensorprep.flows.spec.job import Job
 from tensorprep.storage.backend.files import atomic_write, stamp_of
 from tensorprep.storage.format.records import RunRecord, read_json, write_json
 from tensorprep.storage.keys import digest
@@ -53,8 +54,10 @@ def store_report(store: Store, name: str, run: RunRecord) -> None:
     write_json(store.report_path(name, run.version, "json"), stored)
 
 
-def with_report(run: RunRecord, report: Report) -> RunRecord:
-    run.summary["report"] = {"path": report["path"], "headlines": headlines(report)}
+def with_stored_report(job: Job, run: RunRecord) -> RunRecord:
+    """In its summary, if the pipeline asks for one."""
+    if report := job.pipeline.report and stored_report(job.store, job.name, run):
+        run.summary["report"] = {"path": report["path"], "headlines": headlines(report)}
     return run
 
 

@@ -46,7 +46,7 @@ class Server:
             with suppress(httpx.TransportError):
                 httpx.get(f"{self.api_url}/health", timeout=2, trust_env=False, verify=False)
                 return
-            time.sleep(0.1)
+            time.sleep(0.02)
         if self.process:
             self.stop()
             raise TensorprepError(f"The Prefect server did not start. Its log is {self.log}.")
@@ -88,6 +88,22 @@ def bypass_proxy(url: str) -> None:
 
 def find_server() -> Server | None:
     return configured_server() or local_server()
+
+
+def plain_server() -> Server | None:
+    """That of `find_server`, if it is known without importing Prefect, and takes plain HTTP."""
+    if "prefect" in sys.modules:  # this may be a subflow, and the engine costs little by now
+        return None
+    if url := os.environ.get("PREFECT_API_URL"):
+        return Server(url, None) if url.startswith("http://") else None
+    return None if _may_be_configured() else local_server()
+
+
+def lost_warning(server: Server) -> str:
+    return (
+        f"The Prefect server at {server.api_url} stopped answering, so its record of this run "
+        "is not whole. The version is stored, and the next run sends any event that is due."
+    )
 
 
 def configured_server() -> Server | None:

@@ -1,6 +1,7 @@
 """The process of a local Prefect server. `discovery.start_server` runs this module."""
 
 import fcntl
+import gc
 import json
 import os
 import signal
@@ -14,7 +15,8 @@ from tensorprep.flows.server.discovery import HOST, address_file, prefect_home
 from tensorprep.storage.backend.files import locked
 
 _DEFAULTS = {
-    # Otherwise task runs are recorded late, and a temporary server loses most of them at exit.
+    # In batches, to spare a busy run the CPU. Prefect cuts the interval to whole seconds, and
+    # would spin at 0.
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
@@ -22,6 +24,8 @@ _DEFAULTS = {
 _TEMPORARY = {
     "PREFECT_SERVER_UI_ENABLED": "false",
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",  # it imports every integration
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",  # a run's end waits for them all
 }
 
 
@@ -33,10 +37,11 @@ def main(listener: socket.socket, temporary: bool) -> None:
     os.environ.update(_TEMPORARY if temporary else {"PREFECT_SERVER_UI_API_URL": "/api"})
     os.environ["PREFECT_API_URL"] = f"{address}/api"
 
+    gc.disable()  # starting makes a million lasting objects
     import uvicorn
     from prefect.server.api.server import create_app
 
-    app = create_app(ephemeral=temporary, final=True)
+    app = create_app(ephemeral=temporary, final=not temporary)  # `final` collects garbage
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
     with ExitStack() as lifetime, ExitStack() as start_up:
         # Servers share one database, and two must not migrate it at once.
@@ -45,6 +50,8 @@ def main(listener: socket.socket, temporary: bool) -> None:
         def announce() -> None:
             while not server.started:
                 time.sleep(0.02)
+            gc.freeze()
+            gc.enable()
             if not temporary:
                 _publish_address(address, lifetime)
             start_up.close()

@@ -52,6 +52,11 @@ class Job:
             job._require_own_name()
         return job
 
+    @property
+    def parameters(self) -> dict[str, str]:
+        """For the UI. A job may hold tensors and functions, so it cannot be one itself."""
+        return {"target": self.source.place, "store": str(self.store.root), "name": self.name}
+
     @cached_property
     def previous(self) -> RunRecord | None:
         """The dataset's latest run, or the newest one that can still be read."""

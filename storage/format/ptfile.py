@@ -17,7 +17,7 @@ import numpy as np
 
 from tensorprep.storage.keys import Array
 
-_DTYPE_OF_STORAGE = {
+DTYPE_OF_STORAGE = {
     "BoolStorage": "bool",
     "ByteStorage": "uint8",
     "CharStorage": "int8",
@@ -182,6 +182,4 @@ class _Unpickler(pickle.Unpickler):
         if saved[0] == "module":  # the old format's way of naming a module's class
             return saved[1]
         _, kind, key, device, *_ = saved
-        return _Storage(
-            _DTYPE_OF_STORAGE.get(kind.__name__, "uint8"), device, self._starts.get(key)
-        )
+        return _Storage(DTYPE_OF_STORAGE.get(kind.__name__, "uint8"), device, self._starts.get(key))

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 import tensorprep as tp
-from tensorprep.flows.explain.markdown import summary_markdown
+from tensorprep.flows.explain.thumbnails import thumbnails
 from tensorprep.tasks.report.pictures import painter
 from tests.helpers import command
 from tests.media import grey_frames, made, write_sound, write_video, write_voc
@@ -14,7 +14,7 @@ from tests.media import grey_frames, made, write_sound, write_video, write_voc
 
 def shown(data):
     """The first row, once both pages are known to have pictures."""
-    assert "![Samples](data:image/jpeg" in summary_markdown(data.summary, data)
+    assert "![Samples](data:image/jpeg" in thumbnails(data._store, data.name, data._run)
     page = Path(command("report", data.name)["path"]).read_text()
     assert '<img src="data:image/jpeg' in page
     return np.asarray(painter(data)(0, 48))

@@ -1,0 +1,70 @@
+"""Record a flow run through Prefect's REST API. Importing its client would take a second."""
+
+import json
+from collections.abc import Iterable
+from contextlib import closing
+from datetime import UTC, datetime
+from http.client import HTTPConnection, HTTPException
+from typing import Any
+from urllib.parse import urlsplit
+
+_SECONDS = 10
+
+
+class RestError(Exception):
+    """The server is down or busy, or wants more than a plain request has, such as credentials."""
+
+
+class RestFlowRun:
+    """It is Running from the start."""
+
+    def __init__(self, api_url: str, flow: str, name: str, parameters: dict[str, str]) -> None:
+        self._url = urlsplit(api_url.rstrip("/"))
+        flow_id = self._post("/flows/", {"name": flow})["id"]
+        run = {"flow_id": flow_id, "name": name, "parameters": parameters}
+        self.id: str = self._post("/flow_runs/", run | {"state": {"type": "RUNNING"}})["id"]
+        self._related = [_resource("flow-run", self.id, name), _resource("flow", flow_id, flow)]
+
+    def add_task(self, kind: str, title: str, state_name: str, after: Iterable[str]) -> str:
+        """One that has ended. Its id."""
+        task = {"flow_run_id": self.id, "name": title, "task_key": kind, "dynamic_key": title}
+        edges = [{"input_type": "task_run", "id": other} for other in after]
+        state = {"type": "COMPLETED", "name": state_name, "message": title}
+        added = self._post("/task_runs/", task | {"task_inputs": {"body": edges}, "state": state})
+        return str(added["id"])
+
+    def add_page(self, key: str, markdown: str) -> None:
+        page = {"key": key, "type": "markdown", "data": markdown}
+        self._post("/artifacts/", page | {"flow_run_id": self.id})
+
+    def log(self, lines: Iterable[tuple[int, str]]) -> None:
+        source = {"name": "prefect.flow_runs", "flow_run_id": self.id}
+        logs = [
+            source | {"level": level, "message": line, "timestamp": datetime.now(UTC).isoformat()}
+            for level, line in lines
+        ]
+        self._post("/logs/", logs)
+
+    def send_event(self, event: dict[str, Any]) -> None:
+        self._post("/events", [event | {"related": self._related}])
+
+    def end(self, state: str, message: str | None = None) -> None:
+        self._post(
+            f"/flow_runs/{self.id}/set_state", {"state": {"type": state, "message": message}}
+        )
+
+    def _post(self, path: str, body: object) -> Any:
+        headers = {"Content-Type": "application/json"}
+        try:
+            with closing(HTTPConnection(self._url.netloc, timeout=_SECONDS)) as connection:
+                connection.request("POST", self._url.path + path, json.dumps(body), headers)
+                if (response := connection.getresponse()).status >= 300:
+                    raise RestError(f"status {response.status}")
+                return json.loads(response.read() or "null")
+        except (OSError, HTTPException, ValueError) as error:
+            raise RestError(str(error)) from error
+
+
+def _resource(kind: str, own_id: str, name: str) -> dict[str, str]:
+    parts = {"id": f"prefect.{kind}.{own_id}", "role": kind, "name": name}
+    return {f"prefect.resource.{part}": value for part, value in parts.items()}
