@@ -14,7 +14,7 @@ from tensorprep.version import __version__
 
 _COMMANDS = {
     "pipelines": ("run", "plan", "init"),
-    "servers": ("serve", "ui"),
+    "servers": ("watch", "serve", "ui"),
     "datasets": ("ls", "show", "diff", "tag", "report"),
     "upkeep": ("verify", "gc"),
     "files": ("inspect", "export"),

@@ -18,8 +18,12 @@ def emit(result: Any, as_json: bool, render: Callable[[Console, Any], None]) -> 
         render(make_console(), result)
 
 
-def fail(error: TensorprepError, *, as_json: bool) -> NoReturn:
+def print_error(error: TensorprepError, *, as_json: bool) -> None:
     if as_json:
         print(json.dumps({"error": str(error)}))
     say(make_console(stderr=True), f"Error: {error}", "red")
+
+
+def fail(error: TensorprepError, *, as_json: bool) -> NoReturn:
+    print_error(error, as_json=as_json)
     sys.exit(error.exit_code)

@@ -1,16 +1,17 @@
-"""The commands `ui` and `serve`, which keep running until Ctrl-C."""
+"""The commands `ui`, `serve` and `watch`, which keep running until Ctrl-C."""
 
+import json
 import signal
 import sys
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from typing import Annotated
 
 import typer
 
 from tensorprep.cli import options as o
-from tensorprep.cli.output import emit
+from tensorprep.cli.output import emit, print_error
 from tensorprep.errors import TensorprepError, UsageError
-from tensorprep.flows.explain.terminal import make_console, say
+from tensorprep.flows.explain.terminal import make_console, print_summary, say
 from tensorprep.flows.plan.graph import build_graph
 from tensorprep.flows.plan.planner import make_plan
 from tensorprep.flows.server.discovery import (
@@ -23,6 +24,7 @@ from tensorprep.flows.server.discovery import (
 )
 from tensorprep.flows.spec.job import Job
 from tensorprep.flows.spec.options import Options
+from tensorprep.storage.format.records import RunRecord
 
 Port = Annotated[
     int | None, typer.Option(help=f"The local server's port. Default: {DEFAULT_PORT}, if free.")
@@ -56,6 +58,7 @@ def serve(
     label: o.Label = None,
     text: o.Text = None,
     type: o.Type = None,
+    precision: o.Precision = None,
     device: o.Device = "auto",
     workers: o.Workers = None,
     runner: o.Runner = None,
@@ -79,6 +82,53 @@ def serve(
     message = f"{job.name} runs {when}. Watch it at {server.ui_url}/runs\nCtrl-C stops it."
     with suppress(KeyboardInterrupt):
         serve_job(target, job, schedule, server, lambda: _announce(server, message, as_json))
+
+
+def watch(
+    target: o.Target,
+    name: o.Name = None,
+    model: o.Model = None,
+    label: o.Label = None,
+    text: o.Text = None,
+    type: o.Type = None,
+    precision: o.Precision = None,
+    device: o.Device = "auto",
+    workers: o.Workers = None,
+    runner: o.Runner = None,
+    port: Port = None,
+    store: o.Store = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a line of JSON for each run.")
+    ] = False,
+) -> None:
+    """Run a pipeline whenever its files change, keeping its models loaded."""
+    options, console = Options.among(locals()), make_console(stderr=True)
+    job = Job.of(target, options)
+    if job.source.url:
+        raise UsageError(f"Only local files can be watched. For {job.source.url}, use `serve`.")
+    if not job.source.path.exists():
+        raise UsageError(f"The source {job.source.path} does not exist. Check the path.")
+    server = find_server() or _started(port)
+
+    from tensorprep.flows.watch import runs_on_change
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    results = sys.stdout
+    with suppress(KeyboardInterrupt), redirect_stdout(sys.stderr):  # users' steps may print
+        for outcome in runs_on_change(target, options, server, console):
+            with redirect_stdout(results):
+                _print_outcome(outcome, as_json)
+            say(console, f"Watching {job.name} for changes. Ctrl-C stops it.")
+
+
+def _print_outcome(outcome: RunRecord | TensorprepError, as_json: bool) -> None:
+    if isinstance(outcome, TensorprepError):
+        print_error(outcome, as_json=as_json)
+    elif as_json:
+        print(json.dumps(outcome.summary))
+    else:
+        print_summary(make_console(), outcome.summary)
+    sys.stdout.flush()
 
 
 def _started(port: int | None) -> Server:
