@@ -7,8 +7,8 @@ from contextlib import chdir
 from importlib import import_module
 from pathlib import Path
 
-SUITES = ("photos", "loaders", "scale", "table", "texts", "media", "increments", "device")
-DATA_OF = {"photos": "photos", "device": "photos", "texts": "texts", "media": "media"}
+SUITES = ("photos", "models", "table", "loaders", "scale", "texts", "media", "increments", "device")
+DATA_OF = {"photos": "photos", "models": "photos", "texts": "texts", "media": "media"}
 NO_TELEMETRY = {
     "COCOINDEX_DISABLE_USAGE_TRACKING": "1",
     "DO_NOT_TRACK": "1",
@@ -27,7 +27,9 @@ def main() -> None:
     parser.add_argument(
         "--texts", type=lambda p: Path(p).resolve(), help="Has speeches/ and banking77/."
     )
-    parser.add_argument("--media", type=lambda p: Path(p).resolve(), help="Has audio/ and video/.")
+    parser.add_argument(
+        "--media", type=lambda p: Path(p).resolve(), help="Has audio/, video/ and annotated/."
+    )
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

@@ -11,8 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
 TENSORPREP = [sys.executable, "-m", "tensorprep"]
 PEERS = Path(__file__).parent / "peers"
 
@@ -81,6 +79,8 @@ def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any
 
 
 def _private_bytes(pid: int) -> int:
+    import psutil  # the suite `device` does without
+
     total = 0
     with suppress(psutil.Error):
         root = psutil.Process(pid)
