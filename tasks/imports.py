@@ -68,11 +68,6 @@ def watch(paths: Iterable[Path]) -> None:
     _watched.update({path: stamp_of(path) for path in paths if path not in _watched})
 
 
-def imported_files() -> list[Path]:
-    """Those of the user's modules."""
-    return [path for path, _ in _sources.values()]
-
-
 @cache
 def is_library_file(path: str) -> bool:
     roots = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]

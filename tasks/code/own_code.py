@@ -29,7 +29,7 @@ from tensorprep.tasks.sources.base.walk import File, walk
 
 # A step may fill a cache, or load its model on first use. That makes it no other step.
 _before_running: dict[tuple[object, ...], str] = {}
-_SHIPPED = ("_packed", "_hashes", "_step", "paths", "is_spot_checked", "rejects")
+_SHIPPED = ("_packed", "_hashes", "_step", "_paths", "is_spot_checked", "rejects")
 # What Git, editors and systems leave in a folder. Other hidden files may well be read.
 _CLUTTER = re.compile(
     r"\.(git\w*|hg|svn|idea|vscode|venv|\w*cache|ipynb_checkpoints|DS_Store|Trash.*|nfs\w+|[_#~].*)"
@@ -58,8 +58,8 @@ class OwnCode:
         self.is_spot_checked = self._version is None and not any(map(_is_exempt, _each(target)))
         beside = Path(getattr(function, "__globals__", {}).get("__file__") or folder / "_").parent
         self._beside = beside
-        self.paths = [folder / Path(path).expanduser() for path in files]
-        self.paths += [beside / Path(path).expanduser() for path in marked.get("files", ())]
+        self._paths = [folder / Path(path).expanduser() for path in files]
+        self._paths += [beside / Path(path).expanduser() for path in marked.get("files", ())]
         self._look()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -95,13 +95,13 @@ class OwnCode:
         settings: dict[str, Any] = {"code": self.digest}
         if self._version is not None:
             settings["version"] = str(self._version)
-        if self.paths:
+        if self._paths:
             settings["files"] = self._files_digest(index)
         return settings
 
     def undeclared_files(self) -> list[str]:
         """A few that it names, and so may read. With a version, the user answers for those."""
-        declared = [path.resolve() for path in self.paths]
+        declared = [path.resolve() for path in self._paths]
         is_read = os.path.exists if self._found.lists_folders else os.path.isfile
 
         def is_undeclared(name: str) -> bool:
@@ -148,7 +148,7 @@ class OwnCode:
         self._networks, self.rejects = found.networks, found.rejects
         self._packed = None
         self.digest = _before_running.get((found.digest, *self._stamps), found.digest)
-        watch(Path(file.path) for path in self.paths for file in _files_in(path))
+        watch(Path(file.path) for path in self._paths for file in _files_in(path))
 
     def _settle_in(self) -> None:
         """On a worker, whose files and environment must be those that the key stands for."""
@@ -158,12 +158,12 @@ class OwnCode:
         if (digest(here), self._files_digest(Index(None))) != (variables, files):
             raise UsageError(
                 f"A worker has other files or environment variables than those that the step "
-                f"'{self._step}' reads here ({some(map(str, [*self.paths, *here]))}). Match them."
+                f"'{self._step}' reads here ({some(map(str, [*self._paths, *here]))}). Match them."
             )
         sys.modules.update(self._imported)  # for imports inside functions
 
     def _files_digest(self, index: Index) -> str:
-        listings = map(_files_in, self.paths)
+        listings = map(_files_in, self._paths)
         return digest(
             [[[f.id, file_digest(index, Path(f.path))] for f in files] for files in listings]
         )
@@ -188,10 +188,10 @@ class OwnCode:
         return [Path(), self._folder, self._beside]
 
     def _file_stamps(self) -> list[Stamp]:
-        for path in self.paths:
+        for path in self._paths:
             if not os.path.exists(path):
                 raise UsageError(f"The step '{self._step}' names the file {path}. Check that path.")
-        return [stamp(file.status) for path in self.paths for file in _files_in(path)]
+        return [stamp(file.status) for path in self._paths for file in _files_in(path)]
 
 
 def _innermost(target: Any) -> Any:

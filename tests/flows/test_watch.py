@@ -3,6 +3,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import tensorprep as tp
@@ -44,6 +45,28 @@ def test_each_change_gives_a_flow_run(run, server, photos):
         assert outcome()["rows"] == 23
     assert watch.returncode == 0
     assert_same(tp.open("p"), run("p.yaml", store="fresh"))
+
+
+@pytest.mark.slow
+def test_it_outlives_mistakes_and_its_server_and_ignores_its_own_log(photos, tmp_path):
+    Path("p.yaml").write_text("source: photos\nsteps: {load: {size: 8}, mine: {use: 'steps:mine'}}")
+    command, env = (
+        [*COMMAND, "watch", "p.yaml", "--json", "--port", "0"],
+        {"PREFECT_HOME": str(tmp_path / "home")},
+    )
+    with (
+        (photos / "watch.log").open("w") as log,
+        background(command, env, stdout=subprocess.PIPE, stderr=log) as watch,
+    ):
+        assert "Put steps.py in" in json.loads(watch.stdout.readline())["error"]
+        Path("steps.py").write_text("def mine(batch): return batch")
+        assert json.loads(watch.stdout.readline())["rows"] == 24
+        (own_server,) = psutil.Process(watch.pid).children()
+        own_server.kill()
+        time.sleep(2)  # in which the log would have started a run
+        (photos / "cat/0000.png").unlink()
+        summary = json.loads(watch.stdout.readline())
+        assert (summary["rows"], bool(summary["flow_run_id"])) == (23, True)
 
 
 def test_what_cannot_be_watched():

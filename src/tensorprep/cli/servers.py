@@ -108,7 +108,12 @@ def watch(
         raise UsageError(f"Only local files can be watched. For {job.source.url}, use `serve`.")
     if not job.source.path.exists():
         raise UsageError(f"The source {job.source.path} does not exist. Check the path.")
-    server = find_server() or _started(port)
+
+    def server() -> Server:
+        """Asked before each run, since the last one may have stopped."""
+        return find_server() or _started(port)
+
+    server()
 
     from tensorprep.flows.watch import runs_on_change
 
