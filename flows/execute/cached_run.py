@@ -8,13 +8,12 @@ from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain import titles
 from tensorprep.flows.explain.markdown import log_lines, summary_key, summary_markdown
 from tensorprep.flows.explain.reporting import stored_report, with_stored_report
-from tensorprep.flows.explain.thumbnails import remembered_thumbnails
+from tensorprep.flows.explain.thumbnails import earlier_thumbnails
 from tensorprep.flows.explain.warnings import reason_to_fail
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.server.discovery import Server, lost_warning
 from tensorprep.flows.server.events import announce_versions
 from tensorprep.flows.server.rest import RestError, RestFlowRun
-from tensorprep.flows.spec.job import Job
 from tensorprep.storage.format.records import RunRecord
 
 
@@ -33,16 +32,18 @@ def finish_on(server: Server, run: RunState, plan: Plan) -> RunRecord | None:
     run.flow_run_id = flow_run.id
     try:
         record = with_stored_report(job, publish(run, plan))
+        try:
+            _show_tasks(flow_run, plan)
+            _show_outcome(flow_run, plan, record)
+            flow_run.end("COMPLETED")
+        except RestError:
+            record.summary["warnings"].append(lost_warning(server))
+            with suppress(RestError):
+                flow_run.end("COMPLETED")
     except BaseException as error:
         with suppress(RestError):
             flow_run.end("FAILED" if isinstance(error, Exception) else "CANCELLED", str(error))
         raise
-    try:
-        _show_tasks(flow_run, plan)
-        _show_outcome(flow_run, plan.job, record)
-        flow_run.end("COMPLETED")
-    except RestError:
-        record.summary["warnings"].append(lost_warning(server))
     return record
 
 
@@ -61,8 +62,9 @@ def _show_tasks(flow_run: RestFlowRun, plan: Plan) -> None:
         flow_run.add_task("report", titles.CACHED_REPORT, "Cached", [loaders])
 
 
-def _show_outcome(flow_run: RestFlowRun, job: Job, record: RunRecord) -> None:
-    summary, thumbnails = record.summary, remembered_thumbnails(job.store, job.name, record)
+def _show_outcome(flow_run: RestFlowRun, plan: Plan, record: RunRecord) -> None:
+    job, summary = plan.job, record.summary
     announce_versions(job.store, job.name, flow_run.send_event)
     flow_run.log(log_lines(summary))
-    flow_run.add_page(summary_key(summary), summary_markdown(summary, thumbnails or ""))
+    thumbnails = earlier_thumbnails(job.store, job.name, plan.version)
+    flow_run.add_page(summary_key(summary), summary_markdown(summary, thumbnails))

@@ -3,35 +3,40 @@
 import numpy as np
 
 from tensorprep.storage.format.records import RunRecord
+from tensorprep.storage.format.version import Version
+from tensorprep.storage.keys import as_keys, find
 from tensorprep.storage.store import Store
 
 _SPACE = "thumbnails"
 _COUNT, _ACROSS, _SIDE, _GAP = 10, 5, 136, 4
 
 
-def remembered_thumbnails(store: Store, name: str, run: RunRecord) -> str | None:
-    version, thumbnails = store.index.get(_SPACE, name) or (None, None)
-    return thumbnails if version == run.version else None
+def earlier_thumbnails(store: Store, name: str, version: Version) -> str:
+    """The dataset's last ones, if this version still has their rows."""
+    _, keys, found = store.index.get(_SPACE, name) or (None, b"", "")
+    return found if (find(as_keys([keys]), version.rows.keys) >= 0).all() else ""
 
 
 def thumbnails(store: Store, name: str, run: RunRecord) -> str:
-    if (found := remembered_thumbnails(store, name, run)) is None:
-        found = "" if store.catalog.is_remote else _drawn(store, name, run)  # downloads are dear
-        store.index.put(_SPACE, {name: (run.version, found)})
+    version, _, found = store.index.get(_SPACE, name) or (None, b"", "")
+    if version != run.version and not store.catalog.is_remote:  # downloads are dear
+        keys, found = _drawn(store, name, run)
+        store.index.put(_SPACE, {name: (run.version, keys, found)})
     return found
 
 
-def _drawn(store: Store, name: str, run: RunRecord) -> str:
+def _drawn(store: Store, name: str, run: RunRecord) -> tuple[bytes, str]:
+    """With the keys of their rows."""
     from PIL import Image, ImageOps
 
     from tensorprep.tasks.loaders.data import Data
     from tensorprep.tasks.report.pictures import data_url, painter
 
     if not (paint := painter(data := Data(store, name, run))):
-        return ""
+        return b"", ""
     rows = np.unique(np.linspace(0, len(data) - 1, _COUNT).astype(int)).tolist()
     sheet = Image.new("RGB", (_ACROSS * _SIDE, -(-len(rows) // _ACROSS) * _SIDE), "white")
     for at, row in enumerate(rows):
         picture = ImageOps.pad(paint(row, _SIDE - _GAP), (_SIDE - _GAP,) * 2, color="white")
         sheet.paste(picture, (at % _ACROSS * _SIDE + _GAP // 2, at // _ACROSS * _SIDE + _GAP // 2))
-    return f"![Samples]({data_url(sheet)})"
+    return data._version.rows.keys[rows].tobytes(), f"![Samples]({data_url(sheet)})"

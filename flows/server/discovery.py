@@ -95,7 +95,9 @@ def plain_server() -> Server | None:
     if "prefect" in sys.modules:  # this may be a subflow, and the engine costs little by now
         return None
     if url := os.environ.get("PREFECT_API_URL"):
-        return Server(url, None) if url.startswith("http://") else None
+        usual = f"{url.rstrip('/').removesuffix('/api')}/v2"
+        ui_url = os.environ.get("PREFECT_UI_URL", usual)
+        return Server(url, ui_url) if url.startswith("http://") else None
     return None if _may_be_configured() else local_server()
 
 

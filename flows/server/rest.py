@@ -1,14 +1,17 @@
 """Record a flow run through Prefect's REST API. Importing its client would take a second."""
 
 import json
+import time
 from collections.abc import Iterable
 from contextlib import closing
 from datetime import UTC, datetime
+from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
 _SECONDS = 10
+_PAUSES = (0, 0.2, 1, 2)
 
 
 class RestError(Exception):
@@ -54,15 +57,23 @@ class RestFlowRun:
         )
 
     def _post(self, path: str, body: object) -> Any:
-        headers = {"Content-Type": "application/json"}
         try:
-            with closing(HTTPConnection(self._url.netloc, timeout=_SECONDS)) as connection:
-                connection.request("POST", self._url.path + path, json.dumps(body), headers)
-                if (response := connection.getresponse()).status >= 300:
-                    raise RestError(f"status {response.status}")
-                return json.loads(response.read() or "null")
+            for pause in _PAUSES:
+                time.sleep(pause)
+                status, answer = self._request(path, json.dumps(body))
+                if status != HTTPStatus.SERVICE_UNAVAILABLE:  # as while its database is locked
+                    break
+            if status >= 300:
+                raise RestError(f"status {status}")
+            return json.loads(answer or "null")
         except (OSError, HTTPException, ValueError) as error:
             raise RestError(str(error)) from error
+
+    def _request(self, path: str, body: str) -> tuple[int, bytes]:
+        headers = {"Content-Type": "application/json"}
+        with closing(HTTPConnection(self._url.netloc, timeout=_SECONDS)) as connection:
+            connection.request("POST", self._url.path + path, body, headers)
+            return (response := connection.getresponse()).status, response.read()
 
 
 def _resource(kind: str, own_id: str, name: str) -> dict[str, str]:

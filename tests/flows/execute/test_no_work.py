@@ -2,8 +2,11 @@
 
 import json
 import shutil
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from threading import Thread
 
+import httpx
 import pytest
 
 import tensorprep as tp
@@ -70,7 +73,34 @@ def test_a_running_server_shows_the_run(server, pipeline, photos, is_configured)
     assert all(part in page["data"] for part in ("| embed | 0 | 24 |", "data:image/jpeg"))
 
     (photos / "cat").rename(photos / f"lion {is_configured}")
-    assert announced(server, pipeline, run_lightly(pipeline, **env)["version"])
+    renamed = run_lightly(pipeline, **env)
+    assert announced(server, pipeline, renamed["version"])
+    assert "data:image/jpeg" in server.of_run("artifacts", renamed["flow_run_id"])[0]["data"]
+    shutil.rmtree(photos / "dog")
+    fewer = run_lightly(pipeline, **env)
+    assert "data:image/jpeg" not in server.of_run("artifacts", fewer["flow_run_id"])[0]["data"]
+
+
+def test_a_busy_server_is_asked_again(server, pipeline):
+    refused = set()
+
+    class Busy(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body, path = self.rfile.read(int(self.headers["Content-Length"])), self.path[4:]
+            answer = httpx.Response(503)
+            if path in refused:
+                answer = httpx.post(server.url + path, json=json.loads(body), trust_env=False)
+            refused.add(path)
+            self.send_response(answer.status_code)
+            self.end_headers()
+            self.wfile.write(answer.content)
+
+    with HTTPServer(("127.0.0.1", 0), Busy) as proxy:
+        Thread(target=proxy.serve_forever, daemon=True).start()
+        summary = run_lightly(pipeline, PREFECT_API_URL=f"http://127.0.0.1:{proxy.server_port}/api")
+        proxy.shutdown()
+    assert server.get(f"/flow_runs/{summary['flow_run_id']}")["state_name"] == "Completed"
+    assert len(server.tasks(summary["flow_run_id"])) == 5
 
 
 def test_new_loaders_are_tried_and_a_failure_is_shown(server, pipeline, photos):
