@@ -27,17 +27,25 @@ class ExportError(TensorprepError):
     pass
 
 
-def cached_export(what: list[Any], export: Callable[[], Graph]) -> Graph:
+def cached_export(
+    what: list[Any], export: Callable[[], Graph], *, tries_again: bool = True
+) -> Graph:
+    """Unless it `tries_again`, a failure holds for later processes too."""
     with _lock:
         key = digest([*what, runtime().__version__, torch.__version__])
         path = cache_folder() / "onnx" / f"{key}.bin"
         if path not in _exports:
             if len(_exports) >= _GRAPHS_KEPT:
                 del _exports[next(iter(_exports))]
+            if (failed := path.with_suffix(".failed")).exists():
+                raise ExportError("its export has failed before")
             try:
                 _exports[path] = _read(path) or _saved(path, export())
             except ExportError as error:  # or each task would try again
                 _exports[path] = str(error)
+                if not tries_again:
+                    with suppress(TensorprepError), atomic_write(failed) as file:
+                        file.write(str(error).encode())
         if isinstance(found := _exports[path], str):
             raise ExportError(found)
         return found

@@ -60,7 +60,7 @@ class TextGraph:
 
 def exported(card: Card) -> TextGraph:
     versions = [*map(metadata.version, _LIBRARIES)]
-    return _opened(cached_export([card.digest, versions], lambda: _export(card)))
+    return _opened(cached_export([card.digest, versions], lambda: _export(card), tries_again=False))
 
 
 _opened = lru_cache(maxsize=2)(TextGraph)

@@ -50,4 +50,6 @@ def test_a_model_that_does_more_than_its_export_stays_in_torch(run, monkeypatch,
     data = run(TEXTS, model="model")
     expected = SentenceTransformer("model").encode(TEXTS, convert_to_tensor=True)
     torch.testing.assert_close(data["embed"][:], expected.cpu(), atol=1e-5, rtol=1e-4)
-    assert len([*Path("cache").glob("onnx/*")]) == exports
+    assert [path.suffix for path in Path("cache").glob("onnx/*")] == [
+        ".bin" if exports else ".failed"
+    ]
