@@ -23,7 +23,7 @@ from tensorprep.flows.server.connection import (
     wait_until_recorded,
 )
 from tensorprep.flows.server.discovery import Server, lost_warning
-from tensorprep.flows.server.outage import ServerWatch
+from tensorprep.flows.server.outage import ServerWatch, leave_other_server
 from tensorprep.flows.spec.job import Job, default_name
 from tensorprep.flows.spec.options import DEVICE_PATTERN, Options
 from tensorprep.storage.backend.remote import is_url
@@ -128,6 +128,7 @@ def run_here(state: RunState, server: Server, console: Console) -> RunRecord:
 
     here = flow(description=preprocess.description, **_SETTINGS)(run)
     with connected(server), console_logs_hidden(), watch:
+        leave_other_server(server.api_url)
         try:
             ending = here(**job.parameters, return_state=True)
             if server.process:

@@ -6,7 +6,7 @@ they had tried each queued event and log. It has no public way to stop either.
 
 import logging
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any, NoReturn, Self
 
@@ -20,6 +20,7 @@ from tensorprep.flows.server.connection import impatient_client, without_retries
 
 _SECONDS_TO_COME_BACK = 2
 _WORKERS = (EventsWorker, APILogWorker)
+_last_api_url: str | None = None
 
 
 class ServerWatch:
@@ -64,6 +65,17 @@ class ServerWatch:
     def _is_news(self, record: logging.LogRecord) -> bool:
         is_prefects = record.name.startswith(("prefect", *(kind.__name__ for kind in _WORKERS)))
         return not (self.is_down and is_prefects)
+
+
+def leave_other_server(api_url: str) -> None:
+    """Task runs travel as events, and Prefect's worker for those stays with its first server."""
+    global _last_api_url
+    if _last_api_url not in (None, api_url):
+        with suppress(httpx.TransportError):
+            httpx.get(f"{_last_api_url}/health", timeout=_SECONDS_TO_COME_BACK)
+            EventsWorker.instance().drain()
+        _drop_what_is_queued()
+    _last_api_url = api_url
 
 
 def _refuse(request: httpx.Request) -> NoReturn:

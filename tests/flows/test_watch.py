@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import tensorprep as tp
-from tests.helpers import COMMAND, assert_same, background, cli, write_photos
+from tests.helpers import COMMAND, Api, assert_same, background, cli, write_photos
 
 STEPS = "{load: {size: 32}, normalise: {}, embed: {}, mine: {use: 'steps:mine'}}"
 
@@ -66,7 +66,11 @@ def test_it_outlives_mistakes_and_its_server_and_ignores_its_own_log(photos, tmp
         time.sleep(2)  # in which the log would have started a run
         (photos / "cat/0000.png").unlink()
         summary = json.loads(watch.stdout.readline())
-        assert (summary["rows"], bool(summary["flow_run_id"])) == (23, True)
+        assert summary["rows"] == 23
+        (found,) = (tmp_path / "home").glob("tensorprep-server@*.json")
+        address = json.loads(found.read_text())["address"]
+        second = Api({"api": f"{address}/api", "ui": address})
+        assert second.tasks(summary["flow_run_id"])["build loaders"] == "Completed"
 
 
 def test_what_cannot_be_watched():
