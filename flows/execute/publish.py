@@ -12,7 +12,9 @@ from tensorprep.storage.format.version import Version
 def publish(run: RunState, plan: Plan) -> RunRecord:
     """Moves "latest" only once each split's loader has given a batch."""
     job = run.job
-    job.store.add_version(plan.version, run.flow_run_id)
+    previous = None if run.result.counts else job.previous_version  # spares reading it again
+    if not (previous and previous.is_stored_as(plan.version)):
+        job.store.add_version(plan.version, run.flow_run_id)
     record = run.record(plan)
     if run.result.counts or not loaders_are_tried(plan):
         _try_loaders(job, record)
