@@ -64,6 +64,8 @@ def server() -> Iterator[None]:
                 raise SystemExit("The Prefect server did not start.")
             yield
         finally:
+            if logs := sys.modules.get("prefect.logging.handlers"):  # of runs in this process
+                logs.APILogWorker.drain_all()
             process.terminate()
 
 

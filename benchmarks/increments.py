@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from prefect.logging.handlers import APILogWorker
 
 import tensorprep as tp
 from benchmarks.harness import TENSORPREP, interleaved, measure, print_table, server
@@ -22,7 +21,6 @@ def main(options: Namespace) -> None:
             pipeline = tp.Pipeline(source=inputs[day * REMOVED : day * ADDED], steps={"load": {}})
             tp.run(pipeline, store="after gc", quiet=True)
         tp.run(pipeline, store="fresh", quiet=True)
-        APILogWorker.drain_all()  # before the server stops
     gc.collect()
     rows = [_row("before gc", "after gc", options.rounds)]
     measure(*TENSORPREP, "gc", "--store", "after gc", "--grace", "0")
