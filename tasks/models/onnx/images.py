@@ -24,6 +24,7 @@ from tensorprep.tasks.models.onnx.exports import (
 from tensorprep.tasks.models.onnx.graph import Graph
 
 _LEAST_INT8_COSINE = 0.9
+_IMAGES_CHECKED = 8
 _CALIBRATION_BATCH = 4
 _POOLING = ("GlobalAveragePool", "ReduceMean", "Flatten", "Reshape")
 
@@ -58,7 +59,8 @@ def quantised(card: Card, images: list[Tensor]) -> Graph:
         finally:
             logging.root.removeFilter(quiet)
         graph = Graph(target.read_bytes(), full_range=True)
-    cosine = torch.cosine_similarity(graph(batches[0]), exact(batches[0])).mean()
+    probe = torch.stack(images[:_IMAGES_CHECKED])
+    cosine = torch.cosine_similarity(graph(probe), exact(probe)).mean()
     if not cosine >= _LEAST_INT8_COSINE:
         raise ExportError(
             f"its int8 embeddings have a cosine of only {cosine:.2f} with the true ones"
