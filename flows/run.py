@@ -45,7 +45,7 @@ def _run_if_cached(run: RunState, console: Console) -> RunRecord | None:
 
 def _run_without_server(run: RunState, console: Console) -> RunRecord:
     run.require_device()
-    if run.lease and not run.job.store.catalog.kinds():  # there is sure to be work
+    if run.lease and run.job.store.catalog.is_empty():  # there is sure to be work
         temporary_server()
     plan = None
     with suppress(TransientError, SourceChangedError):  # the flow tries again

@@ -74,8 +74,8 @@ def _outcome(
 
 def _outline(graph: Graph) -> object:
     rows = graph.table
-    arrays = rows.labels, rows.splits, *rows.bases.values()
-    content = digest([rows.ids, rows.classes, [node.key for node in graph.nodes]], *arrays)
+    arrays = rows.ids.joined(), rows.labels, rows.splits, *rows.bases.values()
+    content = digest([rows.classes, [node.key for node in graph.nodes]], *arrays)
     return graph.job.pipeline, content, graph.scan.rejected
 
 

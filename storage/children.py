@@ -9,11 +9,12 @@ from torch import Tensor
 
 from tensorprep.storage.batch import Batch, Values
 from tensorprep.storage.format.artifact import children_key
+from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.keys import (
     KEY_BYTES,
     Keys,
-    as_bytes,
     as_keys,
+    as_lines,
     combined,
     content_key,
     digest,
@@ -34,13 +35,17 @@ class ChildWriter:
         self._children, self._lists = RowWriter(store, origin), RowWriter(store, about_lists)
         self._lock = threading.Lock()
 
+    @property
+    def written(self) -> list[Entry]:
+        return self._children.written + self._lists.written
+
     def put_away(self, children: Batch) -> Batch:
         """Store some children, from any thread. Their keys then stand for them."""
         keys = child_keys(children) if len(children) else as_keys([])
         if len(keys):
             with self._lock:
                 self._children.add(keys, children)
-        return Batch(to_tensor(as_bytes(keys).reshape(-1, KEY_BYTES)))
+        return Batch(to_tensor(as_lines(keys)))
 
     def add(self, parents: Keys, batch: Batch) -> None:
         """The batch has what `put_away` gave."""

@@ -16,7 +16,7 @@ from tensorprep.storage.class_names import numbered
 from tensorprep.storage.format.outputs import Output, outputs_of, path_of
 from tensorprep.storage.format.table import TRAIN
 from tensorprep.storage.format.version import Version
-from tensorprep.storage.index.catalog import Entry
+from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.leases import OpenVersion
 from tensorprep.storage.ragged import Ragged
@@ -159,7 +159,7 @@ class Column:
     def _files(self, rows: Positions, epoch: int) -> tuple[Positions, list[Entry]]:
         """Which of these artifacts holds each row."""
         located = self._rows.located
-        return located.files[self._copies(rows, epoch)], located.entries
+        return located.files[self._copies(rows, epoch)].astype(np.int64), located.entries
 
     def _copies(self, rows: Positions, epoch: int) -> Positions:
         rows = rows if self._ancestors is None else self._ancestors[rows]

@@ -10,7 +10,8 @@ import numpy as np
 from tensorprep.errors import DamageError, UsageError, explained
 from tensorprep.storage.backend.files import cache_folder, listing, locked
 from tensorprep.storage.format import artifact
-from tensorprep.storage.index.catalog import Catalog, Entry
+from tensorprep.storage.index.catalog import Catalog
+from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.keys import Array, digest
 from tensorprep.storage.mapping import map_file
 

@@ -1,7 +1,7 @@
-"""Content hashes, and joins on arrays of them. Stored data depends on every value made here."""
+"""Content hashes. Stored data depends on every value made here."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 KEY_BYTES = 16
 KEY = np.dtype(f"V{KEY_BYTES}")
+_PIECE_BYTES = 2**18
 
 Keys: TypeAlias = NDArray[np.void]
 Positions: TypeAlias = NDArray[np.int64]
@@ -31,6 +32,11 @@ def as_bytes(array: Array) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+def as_lines(keys: Keys) -> NDArray[np.uint8]:
+    """As a tensor can hold them."""
+    return as_bytes(keys).reshape(-1, KEY_BYTES)
+
+
 def canonical(value: object) -> bytes:
     return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
 
@@ -39,17 +45,32 @@ def digest(description: object, *arrays: Array) -> str:
     """Hash a JSON value, and the shapes and bytes of some arrays."""
     hasher = blake3(canonical([description, [[*a.shape, a.itemsize] for a in arrays]]))
     for array in arrays:
-        hasher.update(as_bytes(array).data)
+        for piece in [array] if array.flags.c_contiguous else _pieces(array):
+            hasher.update(as_bytes(piece).data)
     return hasher.hexdigest(KEY_BYTES)
 
 
 def row_keys(rows: Array, description: object) -> Keys:
     """A key for each row of an array, from its bytes and a description that all rows share."""
-    prefix = canonical(description)
-    content = as_bytes(rows).data
-    width = len(content) // max(len(rows), 1)
-    starts = range(0, len(content), width) if width else [0] * len(rows)
-    return as_keys([blake3(prefix + content[at : at + width]).digest(KEY_BYTES) for at in starts])
+    start, content = canonical(description), as_bytes(rows).reshape(len(rows), -1 * bool(rows.size))
+    hasher, keys = blake3(), bytearray()
+    reset, update, finish = hasher.reset, hasher.update, hasher.digest  # thrice as fast as new ones
+    for piece in _pieces(content):
+        whole = np.hstack([np.tile(np.frombuffer(start, np.uint8), (len(piece), 1)), piece])
+        for row in whole.view(f"V{whole.shape[1]}").ravel().tolist():
+            reset()
+            update(row)
+            keys += finish(KEY_BYTES)
+    return np.frombuffer(keys, KEY)
+
+
+def _pieces(array: Array) -> Iterator[Array]:
+    rows = max(_PIECE_BYTES // max(array[:1].nbytes, 1), 1)
+    return (array[start : start + rows] for start in range(0, len(array), rows))
+
+
+def text_keys(texts: Iterable[str]) -> Keys:
+    return as_keys(content_key(text.encode()) for text in texts)
 
 
 def mix(keys: Keys, what: str, values: Array) -> Keys:
@@ -73,54 +94,6 @@ def scramble(numbers: NDArray[np.uint64], *seeds: object) -> NDArray[np.uint64]:
     return np.asarray(bits ^ (bits >> np.uint64(31)))
 
 
-def find(wanted: Keys, held: Keys) -> Positions:
-    """Where each wanted key first stands in `held`, or -1."""
-    if not len(held) or not len(wanted):
-        return np.full(len(wanted), -1)
-    # Sorting 64-bit prefixes is many times faster than sorting whole keys.
-    wanted_prefixes, held_prefixes = prefixes(wanted), prefixes(held)
-    found = _first_matches(wanted_prefixes, held_prefixes)
-    same = _equal(held[found], wanted)
-    if (~same & (held_prefixes[found] == wanted_prefixes)).any():
-        found = _first_matches(wanted, held)
-        same = _equal(held[found], wanted)
-    return np.where(same, found, -1)
-
-
-def firsts(keys: Keys) -> NDArray[np.bool_]:
-    """True for the first of each distinct key."""
-    ordered = np.sort(prefixes(keys))
-    if (ordered[1:] != ordered[:-1]).all():
-        return np.ones(len(keys), bool)
-    return np.equal(find(keys, keys), np.arange(len(keys)))
-
-
-def key_order(keys: Keys) -> Positions:
-    """The positions of the keys in an order that depends on their values alone."""
-    order = np.argsort(prefixes(keys))
-    ordered = keys[order]
-    tied = np.flatnonzero(np.diff(prefixes(ordered)) == 0)
-    if _equal(ordered[tied], ordered[tied + 1]).all():
-        return order
-    return np.lexsort((np.ascontiguousarray(keys).view("<u8")[1::2], prefixes(keys)))
-
-
-def _equal(left: Keys, right: Keys) -> NDArray[np.bool_]:
-    halves = np.ascontiguousarray(left).view("u8") == np.ascontiguousarray(right).view("u8")
-    return np.asarray(halves[::2] & halves[1::2])
-
-
-def _first_matches(wanted: Array, held: Array) -> Positions:
-    held_order, wanted_order = np.argsort(held), np.argsort(wanted)
-    ordered = held[held_order]
-    starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
-    first = np.minimum.reduceat(held_order, starts)
-    at = np.searchsorted(ordered[starts], wanted[wanted_order]).clip(max=len(starts) - 1)
-    found = np.empty(len(wanted), np.int64)
-    found[wanted_order] = first[at]
-    return found
-
-
 def offsets_of(counts: Array | Sequence[int]) -> Positions:
     """Where each of these runs starts when they lie end to end, and where the last one ends."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
@@ -141,7 +114,7 @@ def groups_of(numbers: Array) -> list[Positions]:
 
 def combined(parts: Sequence[Keys], names: Sequence[str] = ()) -> Keys:
     """One key for each row, from several in their order."""
-    columns = [as_bytes(keys).reshape(-1, KEY_BYTES) for keys in parts]
+    columns = [*map(as_lines, parts)]
     return row_keys(np.hstack(columns), ["several", *names])
 
 

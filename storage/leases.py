@@ -1,85 +1,113 @@
 """Tell gc what is in use. Each claim is a file lock, and so ends with its process.
 
-Object storage has no locks: there a run's claim lapses with time, and a reader makes none.
+Object storage has no locks: there a claim is a notice, which lapses unless it is renewed.
 """
 
 import errno
 import fcntl
+import logging
 import os
 import re
 import secrets
-import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, Self
 
-from tensorprep.errors import explained
-from tensorprep.storage.backend.files import Place, atomic_write, listing, remove, stamp_of
+from tensorprep.errors import TensorprepError, explained
+from tensorprep.storage.backend.files import Place, listing, remove, stamp_of
+from tensorprep.storage.backend.notices import CLAIM, SWEEP, Notice, posted
 from tensorprep.storage.backend.remote import RemotePath
 from tensorprep.storage.store import Store
 
 _LEASE_NAME = re.compile(r"[0-9a-f]{16}\.txt")
-_REMOTE_LEASE_NS = 7 * 86400 * 10**9
 
 
 class Lease:
     """A run's claim on the keys of its steps and its version."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self.path = store, store.root / "leases" / f"{secrets.token_hex(8)}.txt"
+        self._store, folder = store, store.root / "leases"
+        self._notice = Notice(folder, CLAIM) if isinstance(folder, RemotePath) else None
+        self.path = self._notice.path if self._notice else folder / f"{secrets.token_hex(8)}.txt"
         self._held: set[str] = set()
         self._file: IO[bytes] | None = None
 
     def hold(self, keys: Iterable[str]) -> None:
         """Once this returns, gc has either finished or will spare them."""
-        if not (new := set(keys) - self._held):
-            return
+        new = set(keys) - self._held
         self._held |= new
-        if isinstance(self.path, RemotePath):
-            with atomic_write(self.path) as file:
-                file.write(_lines(self._held))
+        if self._notice and (new or self._notice.has_lapsed):
+            self._notice.claim(self._held)
+        if isinstance(self.path, RemotePath) or not new:
             return
         with self._store.lock(), explained(f"write {self.path}"):
             if self._file is None:
                 self.path.parent.mkdir(exist_ok=True)
                 self._file = self.path.open("x+b", buffering=0)
                 fcntl.flock(self._file, fcntl.LOCK_SH)
-            self._file.write(_lines(new))
+            self._file.write("".join(f"{key}\n" for key in new).encode())
+
+    def require_unbroken(self) -> None:
+        """Since it last took hold."""
+        if self._notice:
+            self._notice.require_unbroken("this run")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with suppress(OSError):
-            self.path.unlink()
+        if self._notice:
+            self._notice.withdraw()
         if self._file:
+            with suppress(OSError):
+                self.path.unlink()
             self._file.close()
 
 
 class OpenVersion:
-    """A reader's claim on a version, for as long as this object lives. It writes nothing."""
+    """A reader's claim on a version, for as long as this object lives."""
 
-    def __init__(self, manifest: Place) -> None:
-        self._manifest = manifest
-        if isinstance(manifest, RemotePath):
+    def __init__(self, store: Store, name: str, version_id: str) -> None:
+        self._arguments = store, name, version_id
+        if isinstance(folder := store.root / "leases", RemotePath):
+            weakref.finalize(self, (notice := Notice(folder, CLAIM)).withdraw)
+            try:
+                notice.claim([version_id], lambda: store.find_run(name).version == version_id)
+            except TensorprepError as error:
+                logging.getLogger("tensorprep").warning(
+                    "%s gc cannot see this reader, so tag the version if it is read for long.",
+                    error,
+                )
             return
         with suppress(OSError):  # reading the manifest will tell what is wrong
-            weakref.finalize(self, os.close, file := os.open(manifest, os.O_RDONLY))
+            file = os.open(str(store.version_path(version_id)), os.O_RDONLY)
+            weakref.finalize(self, os.close, file)
             fcntl.flock(file, fcntl.LOCK_SH)
 
     def __reduce__(self) -> Any:
-        return OpenVersion, (self._manifest,)
+        return OpenVersion, self._arguments
 
 
-def leased_keys(store: Store, *, tidy: bool) -> set[str]:
-    """Those of the runs in progress. Call it under the store's lock."""
-    keys: set[str] = set()
-    for name, seen in listing(store.root / "leases", _LEASE_NAME).items():
-        with if_unclaimed(path := store.root / "leases" / name) as is_abandoned:
-            if isinstance(path, RemotePath):
-                is_abandoned = time.time_ns() - seen[1] > _REMOTE_LEASE_NS
-            if not is_abandoned:
+@contextmanager
+def sweeping(store: Store) -> Iterator[Notice | None]:
+    """New claims wait until the block ends."""
+    if not isinstance(folder := store.root / "leases", RemotePath):
+        with store.lock():
+            yield None
+        return
+    with Notice(folder, SWEEP) as notice:
+        notice.post()
+        yield notice
+
+
+def leased_keys(store: Store, sweep: Notice | None, *, tidy: bool) -> set[str]:
+    """Those of the runs in progress, and on object storage of readers. Call it while `sweeping`."""
+    keys, folder = set[str](), store.root / "leases"
+    notices = posted(folder, sweep) if isinstance(folder, RemotePath) else None
+    for name in listing(folder, _LEASE_NAME) if notices is None else notices:
+        with if_unclaimed(path := folder / name) as is_abandoned:
+            if notices[name] if notices else not is_abandoned:
                 with explained(f"read {path}"), suppress(FileNotFoundError):  # it has just ended
                     keys.update(path.read_bytes().decode().split())
             elif tidy:
@@ -106,7 +134,3 @@ def if_unclaimed(path: Place) -> Iterator[bool]:
                     raise
                 is_free = not stamp_of(path)
         yield is_free
-
-
-def _lines(keys: set[str]) -> bytes:
-    return "".join(f"{key}\n" for key in keys).encode()

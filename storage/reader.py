@@ -18,7 +18,7 @@ from tensorprep.storage.format.artifact import Layout
 from tensorprep.storage.format.outputs import describe_form, path_of
 from tensorprep.storage.format.ptfile import NotATorchFileError
 from tensorprep.storage.format.state import State
-from tensorprep.storage.index.catalog import Entry, Located, locate
+from tensorprep.storage.index.locating import Entry, Located
 from tensorprep.storage.keys import Array, Keys, Positions, groups_of
 from tensorprep.storage.mapping import Gatherer, arrays_in, map_file
 from tensorprep.storage.store import Store
@@ -35,7 +35,7 @@ class _Mapped:
 
     def __init__(self, store: Store, located: Located, output: str | None) -> None:
         self._catalog, self.located, self._output = store.catalog, located, output
-        self._layout = located.entries[located.files[0]].layout or {}
+        self._layout = located.first.layout or {}
         self._sizes = np.array([entry.size for entry in located.entries])
         # A mapping keeps its copy on disk. The other half of the cache is for fetching ahead.
         self._budget = cap() // 2 if store.catalog.is_remote else math.inf
@@ -44,6 +44,7 @@ class _Mapped:
 
     def take(self, positions: Positions, spans: Positions | None) -> Batch:
         files, offsets = self.located.files[positions], self.located.offsets[positions]
+        offsets = offsets.astype(np.int64)  # they become addresses
         needed = files if len(files) else self.located.files[:1]
         if not self._is_mapped[needed].all():
             wanted = np.unique(needed)
@@ -104,10 +105,17 @@ class StoredRows:
     """The rows of one step that have the given keys, in that order; or one `output` of them."""
 
     def __init__(
-        self, store: Store, kind: str, step_key: str, keys: Keys, output: str | None = None
+        self,
+        store: Store,
+        kind: str,
+        step_key: str,
+        keys: Keys,
+        output: str | None = None,
+        likely: list[Entry] | None = None,
     ) -> None:
+        """The `likely` artifacts are tried before the step's are listed."""
         self._store, self._kind, self._step_key, self._keys = store, kind, step_key, keys
-        self._output = output
+        self._output, self._likely = output, likely
         self._located: Located | None = None
         self._own = threading.local()  # each thread maps for itself, and so needs no lock
 
@@ -125,13 +133,12 @@ class StoredRows:
 
     @property
     def layout(self) -> Layout:
-        return self.located.entries[self.located.files[0]].layout or {}
+        return self.located.first.layout or {}
 
     @property
     def row_bytes(self) -> int:
         """About."""
-        entry: Entry = self.located.entries[self.located.files[0]]
-        return entry.size // len(entry.keys)
+        return self.located.first.size // self.located.first.rows
 
     def take(self, positions: Positions, spans: Positions | None = None) -> Batch:
         """A fresh copy of the rows, which the caller may change."""
@@ -171,13 +178,14 @@ class StoredRows:
         )
 
     def _locate(self) -> Located:
+        catalog, likely, self._likely = self._store.catalog, self._likely, None
+        if likely and (located := catalog.locate_in(likely, self._keys)).is_whole:
+            return located
         for _ in range(2):  # a listing made while gc merges files may miss both old and new
-            entries = self._store.catalog.entries(self._kind)
-            own = [e for e in entries if e.step_key == self._step_key and e.holds == "rows"]
-            located = locate([entry for entry in own if not entry.problem], self._keys)
-            if not (lost := int((located.files < 0).sum())):
+            if (located := catalog.locate(self._kind, self._step_key, self._keys)).is_whole:
                 return located
-        suspects = [e for e in entries if e.problem and e.step_key in (self._step_key, "")]
+        lost = int(located.is_missing.sum())
+        suspects = [e for e in catalog.entries(self._kind, self._step_key) if e.problem]
         causes = some(f"{self._store.catalog.folder / e.name} ({e.problem})" for e in suspects)
         raise DamageError(
             f"{counted(lost, 'row')} of a {self._kind} step cannot be read: "
@@ -186,7 +194,7 @@ class StoredRows:
 
 
 def read_state(store: Store, kind: str, step_key: str) -> State:
-    path = store.catalog.path(kind, step_key)
+    path = store.catalog.state_path(kind, step_key)
     with explained(f"read {path}"):
         try:
             found = artifact.read(path)

@@ -3,8 +3,8 @@
 import json
 import os
 import re
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import asdict
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,10 @@ from tensorprep.storage.backend.files import (
     stamp_of,
     subfolders,
 )
+from tensorprep.storage.backend.notices import CLAIM, Notice
 from tensorprep.storage.backend.remote import RemotePath, checked_url, is_url
 from tensorprep.storage.format import artifact
-from tensorprep.storage.format.manifest import write_manifest
+from tensorprep.storage.format.manifest import Manifest, write_manifest
 from tensorprep.storage.format.names import (
     LATEST,
     RUN_ID,
@@ -31,15 +32,17 @@ from tensorprep.storage.format.names import (
     new_run_id,
     require_free_tag,
 )
+from tensorprep.storage.format.pages import Paging
 from tensorprep.storage.format.records import Ref, RunRecord, read_json, write_json
 from tensorprep.storage.format.version import ID_LENGTH, Version
 from tensorprep.storage.index.catalog import Catalog
 from tensorprep.storage.index.database import Index
+from tensorprep.storage.index.page_files import PageFiles
 from tensorprep.storage.keys import digest
 
 DEFAULT_STORE = ".tensorprep"
 MARKER = "tensorprep-store.json"
-_REBUILD = "Run the dataset's pipeline again to rebuild it."
+_VERSION_IDS = "version ids"
 
 
 class Store:
@@ -51,6 +54,7 @@ class Store:
             artifact.require_known_format(self._format, self.root)
         self.index = Index(self._index_path())
         self.catalog = Catalog(self.root / "artifacts", self.index)
+        self.pages = PageFiles(self.root / "pages", self.index)
 
     def __reduce__(self) -> Any:
         return Store, (str(self.root),)  # another machine has its index in another place
@@ -65,11 +69,10 @@ class Store:
                 self._mark(1)
         self.index.path = self._index_path()
 
-    def raise_format(self, needed: int) -> int:
+    def raise_format(self, needed: int) -> None:
         """Call before writing a file of that format, so that an older release stays away."""
         if needed > 1 and needed != self._format:
             self._mark(needed)
-        return needed
 
     def lock(self) -> AbstractContextManager[None]:
         """Held while refs change, and while gc removes files. Object storage has no locks."""
@@ -83,8 +86,8 @@ class Store:
         """All that the store writes into."""
         parents = (self.root / part for part in ("refs", "runs", "reports"))
         own = [parent / name for parent in parents for name in self.names()]
-        own += [self.catalog.folder / kind for kind in self.catalog.kinds()]
-        return [self.root, self.root / "versions", *own]
+        own += [self.catalog.folder / folder for folder in self.catalog.folders()]
+        return [self.root, self.root / "versions", self.pages.folder, *own]
 
     def names(self) -> list[str]:
         found = {name for part in ("refs", "runs") for name in subfolders(self.root / part)}
@@ -101,8 +104,11 @@ class Store:
     def set_tag(self, name: str, version: str | None, tag: str) -> str:
         """Keep a version under a name of its own. Returns its id."""
         require_free_tag(tag)
-        with self.lock():  # or gc might drop the version in between
+        with self.lock(), ExitStack() as held:  # or gc might drop the version in between
             run = self.find_run(name, version)
+            if isinstance(folder := self.root / "leases", RemotePath):
+                held.enter_context(Notice(folder, CLAIM)).claim([run.version])
+                run = self.find_run(name, run.version)
             self.write_ref(name, tag, Ref(run.version, run.id))
         return run.version
 
@@ -158,15 +164,22 @@ class Store:
             raise UsageError(f"'{name}' has no single version '{version}'. {known}")
         return matches[0]
 
-    def version(self, version_id: str) -> Version:
+    def manifest(self, version_id: str) -> Manifest:
         path = self.version_path(version_id)
-        with explained(f"read {path}"):
-            try:
-                return Version.from_artifact(artifact.read(path))
-            except FileNotFoundError:
-                raise DamageError(f"{path} is missing. {_REBUILD}") from None
-            except DamageError as error:
-                raise DamageError(f"{path} is damaged: {error}. {_REBUILD}") from error
+        with explained(f"read {path}"), artifact.rebuildable(path):
+            return Manifest(artifact.read_whole(path), self.pages.read)
+
+    def version(self, version_id: str) -> Version:
+        return self.manifest(version_id).version()
+
+    def identified(self, version: Version, paging: Paging | None) -> Version:
+        """With its id, which is one hash over all rows, and so is remembered by its pages."""
+        if not paging:
+            return version
+        pages = digest(paging.metadata())
+        if not (known := self.index.get(_VERSION_IDS, pages)):
+            self.index.put(_VERSION_IDS, {pages: (known := version.id)})
+        return replace(version, known_id=known)
 
     def version_ids(self) -> list[str]:
         return _stems(self.root / "versions", VERSION_ID.pattern, "pt")
@@ -178,10 +191,19 @@ class Store:
             return False
         return True
 
-    def add_version(self, version: Version, flow_run_id: str | None) -> None:
-        if not self._holds(version):
-            self.raise_format(version.format)
-            write_manifest(self.version_path(version.id), version, flow_run_id)
+    def add_version(self, version: Version, paging: Paging | None, flow_run_id: str | None) -> None:
+        try:
+            stored = self.manifest(version.id)
+        except DamageError:
+            stored = None
+        is_held = stored and stored.holds(version, paging)
+        if stored and is_held and not stored.pages:
+            return
+        self.raise_format(2 if paging else version.format)
+        if paging:
+            self.pages.add(paging.pages)
+        if not is_held:
+            write_manifest(self.version_path(version.id), version, paging, flow_run_id)
 
     def commit(self, name: str, run: RunRecord) -> None:
         """Record a complete run, and move "latest" to its version."""
@@ -232,12 +254,6 @@ class Store:
 
     def run_path(self, name: str, run_id: str) -> Place:
         return self._runs(name) / f"{run_id}.json"
-
-    def _holds(self, version: Version) -> bool:
-        try:
-            return self.version(version.id).is_stored_as(version)
-        except DamageError:
-            return False
 
     def _mark(self, number: int) -> None:
         with atomic_write(self.root / MARKER) as file:

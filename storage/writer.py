@@ -17,7 +17,8 @@ from tensorprep.storage.format.metadata import file_metadata
 from tensorprep.storage.format.outputs import DATA, NAMED, TARGETS, describe_form, is_format_1
 from tensorprep.storage.format.ptfile import leaves
 from tensorprep.storage.format.state import State
-from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, as_bytes
+from tensorprep.storage.index.locating import Entry
+from tensorprep.storage.keys import KEY, Keys, as_lines
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import compact, dtype_name, pack_texts, to_array, to_tensor
@@ -40,14 +41,16 @@ class Origin:
 class RowWriter:
     """Gathers batches, and writes an artifact whenever it has enough."""
 
-    def __init__(self, store: Store, origin: Origin) -> None:
+    def __init__(self, store: Store, origin: Origin, stored: list[Entry] | None = None) -> None:
+        """`stored` are some of the step's artifacts, if it is known to have any, or none."""
         self._store = store
         self._origin = origin
         self._keys: list[Keys] = []
         self._batches: list[Batch] = []
         self._bytes = 0
-        self.written: list[str] = []  # the artifacts' names
-        stored = store.catalog.sound(origin.step["kind"], origin.step["key"], "rows")
+        self.written: list[Entry] = []
+        if stored is None:
+            stored = store.catalog.sound(origin.step["kind"], origin.step["key"], "rows")
         self._form = describe_form(stored[0].layout or {}) if stored else None
 
     def add(self, keys: Keys, batch: Batch) -> None:
@@ -58,11 +61,11 @@ class RowWriter:
         form = form_of(batch)
         require_one_form(self._origin.step["name"], self._form or form, form)
         self._form = form
-        if self._bytes + batch.nbytes > artifact.MAX_BYTES:
+        if self._bytes + batch.nbytes + keys.nbytes > artifact.MAX_BYTES:
             self.flush()
         self._keys.append(keys)
         self._batches.append(batch)
-        self._bytes += batch.nbytes
+        self._bytes += batch.nbytes + keys.nbytes
 
     def flush(self) -> None:
         if not self._keys:
@@ -71,8 +74,9 @@ class RowWriter:
         self._keys, self._batches, self._bytes = [], [], 0
         name = artifact.rows_name(self._origin.step["key"], keys)
         metadata = _non_finite(batch)
-        _write_step(self._store, self._origin, "rows", name, _content(batch), keys, **metadata)
-        self.written.append(name)
+        content = _content(batch)
+        entry = _write_step(self._store, self._origin, "rows", name, content, keys, **metadata)
+        self.written.append(entry)
 
 
 def form_of(batch: Batch) -> str:
@@ -165,16 +169,17 @@ def _write_step(
     content: dict[str, Any],
     keys: Keys,
     **metadata: Any,
-) -> None:
-    path = store.catalog.path(kind := origin.step["kind"], name)
+) -> Entry:
+    path = store.catalog.path(kind := origin.step["kind"], origin.step["key"], name)
     is_old = kind in artifact.FORMAT_1_KINDS and (holds != "rows" or is_format_1(_layout(content)))
-    metadata["format"] = store.raise_format(metadata.get("format", 1 if is_old else 2))
+    metadata["format"] = metadata.get("format", 1 if is_old else 2)
+    store.raise_format(2)  # for its place
     _write(path, content, keys, {"kind": holds, "key": name, **vars(origin), **metadata})
-    store.catalog.add(path)
+    return store.catalog.add(path)
 
 
 def _write(path: Place, content: dict[str, Any], keys: Keys, metadata: dict[str, Any]) -> None:
-    content = content | {"keys": to_tensor(as_bytes(keys).reshape(-1, KEY_BYTES))}
+    content = content | {"keys": to_tensor(as_lines(keys))}
     metadata = common_metadata(content.get(DATA, content.get(NAMED))) | metadata
     tensors = {name: (dtype_name(tensor), to_array(tensor)) for name, tensor in leaves(content)}
     metadata["checksum"] = artifact.checksum(metadata, tensors)

@@ -298,7 +298,7 @@ def probe_accuracy(data, epochs=30):
 
 
 def artifacts(kind, store=".tensorprep"):
-    return sorted(Path(store).glob(f"artifacts/{kind}/*.pt"))
+    return sorted(Path(store).glob(f"artifacts/{kind}/**/*.pt"))
 
 
 def first_value(path):

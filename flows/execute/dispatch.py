@@ -16,7 +16,8 @@ from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain import titles
 from tensorprep.flows.plan.partitions import Piece, pieces
 from tensorprep.flows.plan.plan import Plan, StepPlan
-from tensorprep.storage.keys import as_keys, find
+from tensorprep.storage.joins import contains
+from tensorprep.storage.keys import as_keys
 from tensorprep.tasks import prefect_tasks
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
@@ -71,7 +72,7 @@ class Dispatcher:
     def show_cached(self, steps: list[StepPlan]) -> None:
         """One task for all of a step's reused rows."""
         for step in steps:
-            node, reused = step.node, step.distinct - len(step.missing_keys)
+            node, reused = step.node, step.distinct - len(step.missing)
             # A step with `keep: false` has no task of its own to show that it has just run.
             if reused and node.name not in self._tasks and not self.rows_done(node.name):
                 title, above = titles.cached(node.name, reused), self._edges(node, [])
@@ -130,7 +131,7 @@ class Dispatcher:
                 after = [*map(self._done.__getitem__, work.piece.after), self._fits[node.name]]
             for above in node.aligned[1:]:  # the tasks before it may have rejected some
                 if above.needs.rows == "map" and (keys := self._run.result.rejected.get(above.key)):
-                    rows = rows[find(rows.keys(above), as_keys(keys)) < 0]
+                    rows = rows[~contains(as_keys(keys), rows.keys(above))]
         self.started += 1
         return executor.submit(self._run.task(work.action, rows), work.result, work.title, after)
 

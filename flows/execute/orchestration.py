@@ -92,9 +92,7 @@ class Orchestration:
             if plan.is_done:
                 return
             require_room(plan)
-            self._progress.expect(
-                {name: len(step.missing_keys) for name, step in plan.steps.items()}
-            )
+            self._progress.expect({name: len(step.missing) for name, step in plan.steps.items()})
             dispatcher.compute(self._started(), steps)
             self._replan()
         root = self._job.store.root

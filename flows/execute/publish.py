@@ -7,35 +7,33 @@ from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
+from tensorprep.storage.upkeep.needs import artifacts_of
 
 
 def publish(run: RunState, plan: Plan) -> RunRecord:
     """Moves "latest" only once each split's loader has given a batch."""
     job = run.job
-    previous = None if run.result.counts else job.previous_version  # spares reading it again
-    if not (previous and previous.is_stored_as(plan.version)):
-        job.store.add_version(plan.version, run.flow_run_id)
+    job.store.add_version(plan.version, plan.paging, run.flow_run_id)
     record = run.record(plan)
     if run.result.counts or not loaders_are_tried(plan):
-        _try_loaders(job, record)
-    run.commit(record)
+        _try_loaders(job, record, plan.version)
+    run.commit(plan, record)
+    if plan.paging:  # for `ls`
+        artifacts_of(job.store, job.store.manifest(record.version), plan.version)
     return record
 
 
 def loaders_are_tried(plan: Plan) -> bool:
     """Whether the latest version has these very loaders, over rows of the same kind."""
-    old, version = plan.job.previous, plan.job.previous_version
-    if old is None or version is None:
+    old, manifest, rows = plan.job.previous, plan.job.previous_manifest, plan.version.rows
+    if old is None or manifest is None:
         return False
-    return (old.loaders, _outline(version)) == (plan.loaders, _outline(plan.version))
+    label_form = rows.labels.dtype.name, rows.labels.ndim, bool(rows.classes)
+    is_alike = (manifest.columns, manifest.label_form) == (plan.version.columns, label_form)
+    return is_alike and old.loaders == plan.loaders
 
 
-def _outline(version: Version) -> tuple[object, ...]:
-    rows = version.rows
-    return version.columns, rows.labels.dtype, rows.labels.ndim, bool(rows.classes)
-
-
-def _try_loaders(job: Job, record: RunRecord) -> None:
+def _try_loaders(job: Job, record: RunRecord, version: Version) -> None:
     import torch
 
     from tensorprep.tasks.loaders.data import Data
@@ -44,5 +42,6 @@ def _try_loaders(job: Job, record: RunRecord) -> None:
     plainly["batch_size"] = 2  # one row may be an hour of sound
     plainly["shuffle"] = False  # a shuffled batch may take a download of every artifact
     plainly["generator"] = torch.Generator()  # leaves the caller's seeded random numbers alone
-    for loader in Data(job.store, job.name, record).loaders(shard=False, **plainly).values():
+    data = Data(job.store, job.name, record, version=version)
+    for loader in data.loaders(shard=False, **plainly).values():
         next(iter(loader))

@@ -10,7 +10,7 @@ from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.plan.planner import make_plan
 from tensorprep.flows.plan.spot_checks import sample, suspected_on_failure
 from tensorprep.flows.spec.job import Job
-from tensorprep.storage.format.artifact import REJECTED, held_keys
+from tensorprep.storage.format.artifact import REJECTED, children_key, rejections_key
 from tensorprep.storage.format.names import new_run_id
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.leases import Lease
@@ -112,12 +112,15 @@ class RunState:
         parts = steps, plan.loaders, summary, self.graph.scan.ids_are_positions
         return RunRecord(self._id, plan.version.id, self.job.source.place, *parts)
 
-    def commit(self, record: RunRecord) -> None:
+    def commit(self, plan: Plan, record: RunRecord) -> None:
         """Record a complete run, and clear away the damaged files that it has made up for."""
-        store, steps = self.job.store, record.steps.values()
-        store.commit(self.job.name, record)
-        own = {"", *(key for step in steps for key in held_keys(step.key))}
-        for kind in {REJECTED, *(step.kind for step in steps)}:
-            for entry in store.catalog.entries(kind):
-                if entry.problem and entry.stamp and entry.step_key in own:
-                    store.catalog.remove(entry)
+        catalog = self.job.store.catalog
+        if self.lease:
+            self.lease.require_unbroken()
+        self.job.store.commit(self.job.name, record)
+        for node in (step.node for step in plan.steps.values()):
+            addresses = [node.address, (REJECTED, rejections_key(node.key))]
+            addresses += [(node.step.kind, children_key(node.key))] * (node.needs.rows == "expand")
+            for entry in (entry for address in addresses for entry in catalog.entries(*address)):
+                if entry.problem and entry.stamp:
+                    catalog.remove(entry)

@@ -5,12 +5,16 @@ from itertools import takewhile, zip_longest
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorprep.errors import counted, some
+from tensorprep.flows.explain.change import previous_with
 from tensorprep.flows.plan.plan import Plan, StepPlan
+from tensorprep.storage.backend.scratch import joined, picked
 from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.table import ROOT
-from tensorprep.storage.keys import Keys, as_keys, find, firsts
+from tensorprep.storage.joins import contains
+from tensorprep.storage.keys import as_keys, text_keys
 from tensorprep.storage.upkeep.needs import needs_of
 
 _MEANING_OF_DIGESTS = {
@@ -23,12 +27,13 @@ _MEANING_OF_DIGESTS = {
 _PART = "part."
 
 
-def cause(plan: Plan, step: StepPlan, computed: Keys) -> str:
-    job, node = plan.job, step.node
-    if not len(computed):
+def cause(plan: Plan, step: StepPlan, computed: NDArray[np.bool_]) -> str:
+    """`computed` is true for one of each distinct row that the run computes."""
+    job, node, count = plan.job, step.node, int(np.count_nonzero(computed))
+    if not count:
         return "cached" if node.keep else "not needed"
     if job.previous is None:
-        return "first run" if len(computed) == step.distinct else counted(len(computed), "new row")
+        return "first run" if count == step.distinct else counted(count, "new row")
     steps = job.previous.steps
     alike = (name for name in (node.name, *steps) if name in steps and steps[name].key == node.key)
     name = next(alike, None)
@@ -79,32 +84,31 @@ def step_change(name: str, steps: dict[str, StepRecord], previous: dict[str, Ste
     return "this tensorprep computes the step differently"
 
 
-def _row_changes(plan: Plan, step: StepPlan, old_name: str, computed: Keys) -> str:
-    old = plan.job.previous_version
-    if old is None:
-        return f"{counted(len(computed), 'row')} not in the store"
-    column, node = old.columns[old_name], step.node
-    chosen = np.flatnonzero((find(step.keys, computed) >= 0) & firsts(step.keys))
-    rows = step.everything[chosen]
+def _row_changes(plan: Plan, step: StepPlan, old_name: str, computed: NDArray[np.bool_]) -> str:
+    rows, node = step.everything[computed], step.node
+    contents = picked(rows.table.bases[node.work.basis], rows.positions)
+    if (old := previous_with(plan, node.work.table, node.work.basis, contents)) is None:
+        return f"{counted(len(rows), 'row')} not in the store"
+    column = old.columns[old_name]
     held = [
         need.keys for need in needs_of(old) if need.column == old_name and need.keys is not None
     ]
-    held = held or ([old.keys(column)] if column.rule is None else [])
-    was_held = find(step.keys[chosen], as_keys(keys.tobytes() for keys in held)) >= 0
+    held = held or [old.keys(column) if column.rule is None else as_keys([])]
+    was_held = contains(joined(held), picked(step.keys, computed))
     table = old.children.get(node.work.table, old.rows)
     basis = column.basis if node.needs.rows != "expand" else node.work.basis
-    contents = rows.table.bases[node.work.basis][rows.positions]
-    is_known = find(contents, table.bases.get(basis, table.keys)) >= 0
+    is_known = contains(table.bases.get(basis, table.keys), contents)
     # A line number is no identity: after an insertion, every later one names another row.
     are_named = node.work.table == ROOT and not plan.graph.scan.ids_are_positions
     dropped = {name for own in old.dropped.values() for name, _ in own}
     is_late = any(c.rule for c in takewhile(lambda c: c is not column, old.columns.values()))
     is_edited, is_let_in = np.zeros((2, len(rows)), bool)
     if are_named:
-        old_ids = {*old.rows.ids, *dropped}
-        is_edited[:] = [name in old_ids for name in rows.ids()]
+        old_ids = joined([old.rows.ids.keys(), text_keys(dropped)])
+        is_edited = contains(old_ids, rows.table.ids.take(rows.positions).keys())
     if is_late:
-        is_let_in[:] = [not dropped.isdisjoint((n, n.partition("#")[0])) for n in rows.ids()]
+        ids = rows.table.ids.take(rows.positions)
+        is_let_in[:] = [not dropped.isdisjoint((n, n.partition("#")[0])) for n in ids]
     was_stored = (column.kept or column.rule) and column.view == node.needs.view
     lost = "{} lost or damaged in the store" if was_stored else "{} not stored before"
     kinds = {

@@ -1,18 +1,21 @@
 """What changed between two versions of a dataset."""
 
-from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorprep.errors import UsageError
 from tensorprep.flows.explain.causes import step_change
+from tensorprep.storage.backend.scratch import by_page, picked, spans, where
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.table import SPLITS, Table
 from tensorprep.storage.format.version import ColumnInfo, Version
-from tensorprep.storage.keys import find
+from tensorprep.storage.joins import contains, find, repeats
+from tensorprep.storage.keys import Keys, Positions, combined, mix
 from tensorprep.storage.store import Store
+
+_Rows: TypeAlias = tuple[Positions, Positions]  # old ones, and their new partners
 
 
 def diff(store: Store, name: str, old: str | None, new: str | None) -> dict[str, Any]:
@@ -30,43 +33,39 @@ def previous_run(store: Store, name: str, run: RunRecord) -> RunRecord | None:
 
 
 def compare(store: Store, before: RunRecord, after: RunRecord) -> dict[str, Any]:
-    versions = store.version(before.version), store.version(after.version)
+    """Of the pages in which they differ."""
+    manifests = store.manifest(before.version), store.manifest(after.version)
+    shared = manifests[0].shared_with(manifests[1].row_pages)
+    versions = manifests[0].version(shared), manifests[1].version(shared)
     old, new = (version.rows for version in versions)
-    pairs = _Pairs(len(old), len(new))
-    contents = [rows.keys.tolist() for rows in (old, new)]
-    pairs.match(
-        *(list(zip(r.ids, c, strict=True)) for r, c in zip((old, new), contents, strict=True))
-    )
-    moved, edited = pairs.match(*contents), pairs.match(old.ids, new.ids)
-    labels = _label_names(old), _label_names(new)
-    splits = [[SPLITS[split] for split in rows.splits.tolist()] for rows in (old, new)]
-
-    def changes(was: Sequence[Any], now: Sequence[Any]) -> list[dict[str, Any]]:
-        changed = ((a, b) for a, b in sorted(pairs.found, key=lambda p: p[1]) if was[a] != now[b])
-        return [{"id": new.ids[b], "from": was[a], "to": now[b]} for a, b in changed]
-
-    renamed = [] if after.ids_are_positions else moved  # a line's number is no name
+    pairs, old_ids, new_ids = _Pairs(len(old), len(new)), old.ids.keys(), new.ids.keys()
+    pairs.match(by_page(_both, old_ids, old.keys), by_page(_both, new_ids, new.keys))
+    moved, edited = pairs.match(old.keys, new.keys), pairs.match(old_ids, new_ids)
+    named = slice(0 if after.ids_are_positions else None)  # a line's number is no name
+    renamed = zip(old.ids.at(moved[0][named]), new.ids.at(moved[1][named]), strict=True)
     return {
         "old": before.version,
         "new": after.version,
-        "added": [new.ids[row] for row in pairs.new],
-        "removed": [old.ids[row] for row in pairs.old],
-        "edited": [new.ids[row] for _, row in edited],
-        "renamed": [{"from": old.ids[a], "to": new.ids[b]} for a, b in renamed],
-        "relabelled": changes(*labels),
-        "resplit": changes(*splits),
+        "added": new.ids.at(where(pairs.partners < 0)),
+        "removed": old.ids.at(where(~pairs.is_taken)),
+        "edited": new.ids.at(edited[1]),
+        "renamed": [{"from": was, "to": now} for was, now in renamed],
+        "relabelled": [*_changes(old, new, pairs.partners, _label_names)],
+        "resplit": [*_changes(old, new, pairs.partners, _split_names)],
         "fields": _edited_fields(*versions, edited),
         "tables": _changed_children(*versions),
         "steps": _step_changes(before, after, *(version.columns for version in versions)),
     }
 
 
-def _edited_fields(old: Version, new: Version, edited: list[tuple[int, int]]) -> dict[str, Any]:
+def _edited_fields(old: Version, new: Version, edited: _Rows) -> dict[str, Any]:
     """For each of several fields, the edited rows in which it has changed."""
     fields = [c.basis for c in new.columns.values() if c.basis and not c.input]
     was, now = old.rows.bases, new.rows.bases
     found = {
-        name.removeprefix("+"): [new.rows.ids[b] for a, b in edited if was[name][a] != now[name][b]]
+        name.removeprefix("+"): new.rows.ids.at(
+            edited[1][was[name][edited[0]] != now[name][edited[1]]]
+        )
         for name in fields
         if name in was
     }
@@ -78,7 +77,7 @@ def _changed_children(old: Version, new: Version) -> dict[str, dict[str, int]]:
     changes = {}
     for name in (name for name in new.children if name in old.children):
         was, now = old.children[name].keys, new.children[name].keys
-        added, removed = (int((find(a, b) < 0).sum()) for a, b in ((now, was), (was, now)))
+        added, removed = (int((~contains(b, a)).sum()) for a, b in ((now, was), (was, now)))
         if added or removed:
             changes[name] = {"added": added, "removed": removed}
     return changes
@@ -88,28 +87,54 @@ class _Pairs:
     """Pairs old rows with new ones, by one trait after another."""
 
     def __init__(self, old: int, new: int) -> None:
-        self.old, self.new = list(range(old)), list(range(new))  # those without a partner
-        self.found: list[tuple[int, int]] = []
+        self.is_taken, self.partners = np.zeros(old, bool), np.full(new, -1)
 
-    def match(self, was: Sequence[Hashable], now: Sequence[Hashable]) -> list[tuple[int, int]]:
-        waiting: dict[Hashable, deque[int]] = defaultdict(deque)
-        for row in self.old:
-            waiting[was[row]].append(row)
-        pairs = [(waiting[now[row]].popleft(), row) for row in self.new if waiting.get(now[row])]
-        self.old = sorted(set(self.old) - {row for row, _ in pairs})
-        self.new = sorted(set(self.new) - {row for _, row in pairs})
-        self.found += pairs
-        return pairs
+    def match(self, was: Keys, now: Keys) -> _Rows:
+        old, new = where(~self.is_taken), where(self.partners < 0)
+        found = find(_in_turn(picked(now, new)), _in_turn(picked(was, old)))
+        old, new = old[found[found >= 0]], new[found >= 0]
+        self.is_taken[old], self.partners[new] = True, old
+        return old, new
 
 
-def _label_names(rows: Table) -> list[Any]:
+def _in_turn(keys: Keys) -> Keys:
+    """So that the second of some equal keys matches the second of the others, and so on."""
+    later, first = repeats(keys)
+    if not len(later):
+        return keys
+    order, keys = np.argsort(first, kind="stable"), keys.copy()
+    turns = np.arange(len(order)) - np.searchsorted(first[order], first[order])
+    keys[later[order]] = mix(keys[later[order]], "turn", turns)
+    return keys
+
+
+def _both(ids: Keys, contents: Keys) -> Keys:
+    return combined([ids, contents])
+
+
+def _changes(
+    old: Table, new: Table, partners: Positions, trait: Callable[[Table, Positions], list[Any]]
+) -> Iterator[dict[str, Any]]:
+    for page in spans(len(new)):
+        rows = np.flatnonzero(partners[page] >= 0) + page.start
+        for row, was, now in zip(rows, trait(old, partners[rows]), trait(new, rows), strict=True):
+            if was != now:
+                yield {"id": new.ids[row], "from": was, "to": now}
+
+
+def _split_names(table: Table, rows: Positions) -> list[str]:
+    return [SPLITS[split] for split in table.splits[rows].tolist()]
+
+
+def _label_names(table: Table, rows: Positions) -> list[Any]:
     """By name, so that a shift of the class numbers relabels nothing."""
-    if not rows.classes:
-        return list(np.where(np.isnan(rows.labels), None, rows.labels).tolist())  # type: ignore[call-overload]
-    if rows.labels.ndim == 2:
-        return [sorted(rows.classes[n] for n in np.flatnonzero(hot > 0)) for hot in rows.labels]
-    names = [*rows.classes, None]
-    return [names[label] for label in rows.labels.tolist()]
+    labels = table.labels[rows]
+    if not table.classes:
+        return list(np.where(np.isnan(labels), None, labels).tolist())  # type: ignore[call-overload]
+    if labels.ndim == 2:
+        return [sorted(table.classes[n] for n in np.flatnonzero(hot > 0)) for hot in labels]
+    names = [*table.classes, None]
+    return [names[label] for label in labels.tolist()]
 
 
 def _step_changes(

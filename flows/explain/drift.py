@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 
 from tensorprep.errors import counted, some
+from tensorprep.flows.explain.change import change_of
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import IN_CODE, Job
 from tensorprep.storage.backend.remote import is_url
+from tensorprep.storage.backend.scratch import joined, where
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.table import ROOT, SPLITS, Table
 from tensorprep.storage.format.version import Version
-from tensorprep.storage.keys import Positions, find, firsts
+from tensorprep.storage.joins import contains, find, firsts
+from tensorprep.storage.keys import Positions, text_keys
 from tensorprep.tasks.sources.base.scan import Scan
 
 _USUAL_LOSS = 0.1
@@ -32,9 +35,9 @@ def drift(plan: Plan) -> Iterator[str]:
         remedy = "If the source is not whole, mend it and run again."
         limit = " `max_removed` makes such a run fail." * (job.pipeline.max_removed is None)
         yield f"{loss} {remedy}{limit}"
-    if job.previous_version:
-        yield from _read_otherwise(scan, job.previous.summary, job.previous_version, version)
-        yield from _changed_rows(scan, job.previous_version.rows, version.rows)
+    if change := change_of(plan):
+        yield from _read_otherwise(scan, job.previous.summary, change.old, version)
+        yield from _changed_rows(scan, change.old.rows, change.new, change.shared)
 
 
 def too_many_removed(plan: Plan) -> str | None:
@@ -53,16 +56,16 @@ def _loss(plan: Plan, allowed: float) -> str | None:
         return None
     before, example = job.previous.summary["rows"], ""
     # Where a row has no name, an edit cannot be told from a removal.
-    filtered = _filtered(version)
-    before += len(_filtered(job.previous_version)) if job.previous_version else 0
+    filtered, change = _filtered(version), change_of(plan)
+    before += len(_filtered(change.old)) if change else 0
     gone = before - len(version.rows) - len(filtered)
     are_named = not (plan.graph.scan.ids_are_positions or job.previous.ids_are_positions)
-    if job.previous_version and are_named:
-        old = job.previous_version.rows
-        changed = np.flatnonzero(find(old.keys, version.rows.keys) < 0).tolist()
-        ids = {*version.rows.ids, *filtered} if changed else set()
-        if names := [old.ids[row] for row in changed if old.ids[row] not in ids]:
-            gone, example = max(gone, len(names)), f", such as {names[0]}"
+    if change and are_named:
+        old = change.old.rows
+        if len(changed := where(~contains(version.rows.keys, old.keys))):
+            ids = joined([change.new.ids.keys(), text_keys(filtered)])
+            if len(lost := changed[~contains(ids, old.ids.take(changed).keys())]):
+                gone, example = max(gone, len(lost)), f", such as {old.ids[lost[0]]}"
     if gone <= 0 or gone / before <= allowed:
         return None
     share = f"{gone / before:.0%}"
@@ -119,7 +122,8 @@ def _holds_all(new: Table, old: Table) -> bool:
     return is_alike and bool(old.classes) == bool(new.classes) and not moved
 
 
-def _changed_rows(scan: Scan, old: Table, new: Table) -> Iterator[str]:
+def _changed_rows(scan: Scan, old: Table, new: Table, shared: int) -> Iterator[str]:
+    """Both versions have so many `shared` rows besides."""
     numbers = {name: number for number, name in enumerate(new.classes)}
     shifts = [
         f"{name} {number} -> {numbers[name]}"
@@ -131,10 +135,12 @@ def _changed_rows(scan: Scan, old: Table, new: Table) -> Iterator[str]:
             f"Class numbers have shifted since the previous version: {some(shifts)}. "
             "Pin them with the source's `classes:`."
         )
+    if not (len(old) and len(new)):
+        return
     by_content = find(new.keys, old.keys)
     before = _earlier_positions(old, new, by_content, by_id=not scan.ids_are_positions)
     is_split_by_content = scan.splits is None and scan.groups is None
-    is_rewritten = 2 * (by_content >= 0).sum() < min(len(old), len(new))
+    is_rewritten = 2 * (by_content >= 0).sum() + shared < min(len(old), len(new))
     if scan.ids_are_positions and is_split_by_content and is_rewritten:
         yield (
             "Most rows have other values or columns than in the previous version. Splits follow "
@@ -152,9 +158,6 @@ def _changed_rows(scan: Scan, old: Table, new: Table) -> Iterator[str]:
 
 def _earlier_positions(old: Table, new: Table, by_content: Positions, *, by_id: bool) -> Positions:
     """Where each row stood before, or -1: by its id, else by its content if that is unique."""
-    before = np.full(len(new), -1)
-    if by_id:
-        positions = {name: position for position, name in enumerate(old.ids)}
-        before = np.array([positions.get(name, -1) for name in new.ids], np.int64)
+    before = find(new.ids.keys(), old.ids.keys()) if by_id else np.full(len(new), -1)
     repeated = find(np.concatenate([r.keys[~firsts(r.keys)] for r in (old, new)]), old.keys)
     return np.where((before >= 0) | np.isin(by_content, repeated), before, by_content)

@@ -1,20 +1,18 @@
 """Describe a store's datasets and versions, from the store alone."""
 
-from collections import defaultdict
 from contextlib import suppress
 from typing import Any
-
-import numpy as np
 
 from tensorprep.errors import DamageError
 from tensorprep.flows.explain.summary import dropped_rows
 from tensorprep.storage.format import artifact
+from tensorprep.storage.format.manifest import Manifest
 from tensorprep.storage.format.names import LATEST, run_time
 from tensorprep.storage.format.outputs import describe_form
 from tensorprep.storage.format.records import RunRecord
-from tensorprep.storage.format.version import Version
+from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.store import Store
-from tensorprep.storage.upkeep.needs import needs_of
+from tensorprep.storage.upkeep.needs import artifacts_of
 
 _LEFT_OUT = ("name", "version", "steps")
 
@@ -25,9 +23,8 @@ def list_datasets(store: Store) -> list[dict[str, Any]]:
         history = versions_of(store, name)
         try:
             run = store.find_run(name)
-            size = sum(
-                column["bytes"] for column in _columns(store, store.version(run.version)).values()
-            )
+            used = artifacts_of(store, store.manifest(run.version)).values()
+            size = sum(entry.size for entries in used for entry in entries)
         except DamageError as error:
             datasets.append({"name": name, "versions": len(history), "problem": str(error)})
             continue
@@ -41,11 +38,11 @@ def list_datasets(store: Store) -> list[dict[str, Any]]:
 
 def describe(store: Store, name: str, wanted: str | None) -> dict[str, Any]:
     run = store.find_run(name, wanted)
-    version = store.version(run.version)
-    columns = _columns(store, version)
+    manifest = store.manifest(run.version)
+    columns = _columns(store, manifest)
     steps: dict[str, dict[str, Any]] = {}
     for step, record in run.steps.items():
-        info, card = version.columns[step], record.model
+        info, card = manifest.columns[step], record.model
         steps[step] = {"kind": record.kind, "input": record.input, "key": record.key}
         steps[step] |= {
             "inputs": record.references,
@@ -59,7 +56,7 @@ def describe(store: Store, name: str, wanted: str | None) -> dict[str, Any]:
         {"name": name, "version": run.version, "source": run.source}
         | {part: value for part, value in run.summary.items() if part not in _LEFT_OUT}
         | {"store": str(store.root), "steps": steps, "loaders": run.loaders}
-        | {"dropped": dropped_rows(version.dropped)}
+        | {"dropped": dropped_rows(manifest.dropped())}
         | {"history": versions_of(store, name)}
     )
 
@@ -80,29 +77,29 @@ def versions_of(store: Store, name: str) -> list[dict[str, Any]]:
     return list(history.values())
 
 
-def _columns(store: Store, version: Version) -> dict[str, dict[str, Any]]:
+def _columns(store: Store, manifest: Manifest) -> dict[str, dict[str, Any]]:
     """What is stored of each. A file that other versions share counts in full."""
-    found: dict[str, dict[str, Any]] = {
-        name: {"form": None, "files": 0, "bytes": 0, "fitted": None} for name in version.columns
-    }
-    files: dict[str, dict[str, int]] = defaultdict(dict)
-    for need in needs_of(version):
-        column, entries = found[need.column], need.sound(store.catalog.entries(need.kind))
-        if need.keys is not None:
-            located = store.catalog.locate(need.kind, need.step_key, need.keys)
-            entries = [located.entries[at] for at in np.unique(located.files).tolist() if at >= 0]
-            if entries and not column["form"] and version.columns[need.column].kept:
-                column["form"] = describe_form(entries[0].layout or {})
-        elif entries and (info := version.columns[need.column]).fitted and not info.rule:
-            state = artifact.read(store.catalog.folder / entries[0].name)
-            known, arrays = state.metadata, state.arrays
-            column["fitted"] = {n: known[n] for n in ("rows", "features") if n in known}
-            for name in ("mean", "std"):
-                if (values := arrays.get(f"data.{name}")) is not None:
-                    column["fitted"][name] = values.ravel().tolist()
-        own = files[need.column] = files[need.column] | {e.name: e.size for e in entries}
-        column |= {"files": len(own), "bytes": sum(own.values())}
+    found = {}
+    for name, entries in artifacts_of(store, manifest).items():
+        info = manifest.columns[name]
+        own = {entry.holds: entry for entry in entries if entry.step_key == info.key}
+        rows, state = own.get("rows"), own.get(artifact.STATE)
+        found[name] = {
+            "form": describe_form(rows.layout or {}) if rows and info.kept else None,
+            "files": len(entries),
+            "bytes": sum(entry.size for entry in entries),
+            "fitted": _fitted(store, state) if state and info.fitted and not info.rule else None,
+        }
     return found
+
+
+def _fitted(store: Store, entry: Entry) -> dict[str, Any]:
+    state = artifact.read(store.catalog.folder / entry.name)
+    fitted = {name: own for name, own in state.metadata.items() if name in ("rows", "features")}
+    for name in ("mean", "std"):
+        if (values := state.arrays.get(f"data.{name}")) is not None:
+            fitted[name] = values.ravel().tolist()
+    return fitted
 
 
 def _time(run: RunRecord) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorprep.errors import counted, some
+from tensorprep.storage.backend.scratch import spans
 from tensorprep.storage.format.table import SPLITS, VAL, Table
 from tensorprep.tasks.form import Form
 from tensorprep.tasks.sources.base.codec import Codec
@@ -26,7 +27,7 @@ def reading(
     """`forms` are those of a loaded row, by basis."""
     kinds = ", ".join(c.description + f" ({name})" * bool(name) for name, c in codecs.items())
     labels = f"Labels come from {scan.labels_from}." if scan.labels_from else ""
-    if not rows.classes and (rows.labels == -1).all():
+    if not rows.classes and all((rows.labels[p] == -1).all() for p in spans(len(rows))):
         labels = "There are no labels."
     lines = [" ".join(filter(None, [f"Read as {kinds}.", labels, _splits(scan, split)]))]
     if rows.classes:

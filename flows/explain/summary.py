@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from tensorprep.errors import counted
 from tensorprep.flows.explain.causes import cause, hidden_by
 from tensorprep.flows.explain.reading import reading
@@ -11,7 +13,8 @@ from tensorprep.flows.plan.space import bytes_free, bytes_needed, lack_of_room
 from tensorprep.storage.format.records import Summary
 from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.format.version import Dropped
-from tensorprep.storage.keys import Keys, find, firsts
+from tensorprep.storage.joins import contains
+from tensorprep.storage.keys import Array
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.sources.base.remarks import Rejection
 
@@ -19,7 +22,7 @@ _MOST_DROPPED_LISTED = 50  # the manifest has them all
 
 
 def plan_summary(plan: Plan) -> Summary:
-    computed = {name: step.missing_keys for name, step in plan.steps.items()}
+    computed = {name: step.is_missing for name, step in plan.steps.items()}
     summary = _summary(plan, computed)
     if not plan.knows_its_version:
         summary["version"] = None
@@ -37,11 +40,8 @@ def run_summary(
     plan: Plan, result: Result, spot_checked: dict[str, int], flow_run_id: str | None
 ) -> Summary:
     """Of a run that has done all that `plan` needs."""
-    computed = {}
-    for name, step in plan.steps.items():
-        keys = result.computed(name)
-        is_all = keys.tobytes() == step.keys.tobytes()  # a first run, which needs no join
-        computed[name] = keys[firsts(keys) & (is_all or find(keys, step.keys) >= 0)]
+    steps = plan.steps.items()
+    computed = {n: step.is_first & contains(result.computed(n), step.keys) for n, step in steps}
     summary = _summary(plan, computed)
     summary["flow_run_id"] = flow_run_id
     for name, step_summary in summary["steps"].items():
@@ -59,7 +59,7 @@ def dropped_rows(dropped: Dropped, most: int | None = None) -> dict[str, Any]:
     }
 
 
-def _summary(plan: Plan, computed: dict[str, Keys]) -> Summary:
+def _summary(plan: Plan, computed: dict[str, Array]) -> Summary:
     job, graph, rows, scan = plan.job, plan.graph, plan.version.rows, plan.graph.scan
     loads = (node for node in reversed(graph.nodes) if not node.inputs)
     forms = dict(reversed({node.needs.field: node.step.form for node in loads}.items()))
@@ -86,11 +86,15 @@ def _summary(plan: Plan, computed: dict[str, Keys]) -> Summary:
     }
 
 
-def _step(plan: Plan, step: StepPlan, computed: Keys) -> dict[str, Any]:
+def _step(plan: Plan, step: StepPlan, computed: Array) -> dict[str, Any]:
     if step.is_hidden:
         return {"computed": None, "reused": None, "reason": hidden_by(plan, step)}
-    reused, reason = step.distinct - len(computed), cause(plan, step, computed)
-    return {"computed": len(computed), "reused": reused, "reason": reason}
+    count = int(np.count_nonzero(computed))
+    return {
+        "computed": count,
+        "reused": step.distinct - count,
+        "reason": cause(plan, step, computed),
+    }
 
 
 def _listed(rows: list[Rejection]) -> list[dict[str, str]]:

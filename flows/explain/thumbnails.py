@@ -4,7 +4,8 @@ import numpy as np
 
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
-from tensorprep.storage.keys import as_keys, find
+from tensorprep.storage.joins import contains
+from tensorprep.storage.keys import as_keys
 from tensorprep.storage.store import Store
 
 _SPACE = "thumbnails"
@@ -14,7 +15,7 @@ _COUNT, _ACROSS, _SIDE, _GAP = 10, 5, 136, 4
 def earlier_thumbnails(store: Store, name: str, version: Version) -> str:
     """The dataset's last ones, if this version still has their rows."""
     _, keys, found = store.index.get(_SPACE, name) or (None, b"", "")
-    return found if (find(as_keys([keys]), version.rows.keys) >= 0).all() else ""
+    return found if contains(version.rows.keys, as_keys([keys])).all() else ""
 
 
 def thumbnails(store: Store, name: str, run: RunRecord) -> str:

@@ -9,7 +9,7 @@ from tensorprep.flows.explain.drift import drift, too_many_removed
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.format.table import ROOT, SPLITS, TRAIN, VAL, Table
-from tensorprep.storage.keys import find, firsts
+from tensorprep.storage.joins import repeats
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.sources.base.scan import Scan, split_anew
 from tensorprep.tasks.sources.base.spec import SplitSpec
@@ -97,7 +97,8 @@ def _splits(job: Job, scan: Scan, rows: Table) -> Iterator[str]:
     own, wanted = scan.splits, job.pipeline.split or SplitSpec()
     shares = [split for split in SPLITS if own is None and getattr(wanted, split)]
     shares += ["val"] * bool(wanted.val_from_train)
-    if empty := [split for split in shares if split not in rows.split_counts()]:
+    present = rows.split_counts()
+    if empty := [split for split in shares if split not in present]:
         yield f"No row falls in {' or '.join(empty)}, so there is no loader for it."
     if own is not None and job.pipeline.split:
         if VAL in own or not wanted.val_from_train:
@@ -105,13 +106,13 @@ def _splits(job: Job, scan: Scan, rows: Table) -> Iterator[str]:
             yield f"The source has its own splits, so `split:` is not used.{remedy}"
     elif own is None and not job.pipeline.split and job.source.is_held_out_folder:
         yield split_anew(job.source.path.name)
-    if not firsts(rows.keys).all():
-        first = find(rows.keys, rows.keys)
-        if len(straddling := np.flatnonzero(rows.splits != rows.splits[first])):
-            row = straddling[0]
+    if own is not None or scan.groups is not None:  # else equal rows draw the same split
+        later, first = repeats(rows.keys)
+        if len(straddling := np.flatnonzero(rows.splits[later] != rows.splits[first])):
+            at = straddling[0]
             yield (
                 f"Exact duplicates straddle the splits ({counted(len(straddling), 'row')}), "
-                f"such as {rows.ids[row]} and {rows.ids[first[row]]}."
+                f"such as {rows.ids[later[at]]} and {rows.ids[first[at]]}."
             )
 
 
@@ -131,7 +132,7 @@ def _classes(job: Job, rows: Table) -> Iterator[str]:
         )
     if alike := nearly_the_same(classes):
         yield f"{alike} are separate classes. If they are one, spell them alike."
-    in_train = rows.class_counts(rows.splits == TRAIN)
+    in_train = rows.class_counts(TRAIN)
     if absent := [name for name, count in in_train.items() if not count]:
         yield f"These classes have no training rows: {some(absent)}."
 

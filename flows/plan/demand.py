@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from tensorprep.flows.plan.plan import StepPlan
-from tensorprep.storage.keys import find
+from tensorprep.storage.backend.scratch import joined, picked
+from tensorprep.storage.joins import contains
 
 
 def passed_on(steps: dict[str, StepPlan]) -> dict[str, StepPlan]:
@@ -17,12 +16,12 @@ def passed_on(steps: dict[str, StepPlan]) -> dict[str, StepPlan]:
                 continue
             asked = step.everything[needed[name]].keys(above.node)
             if step.lacks_fit and step.fitted_on:
-                asked = np.concatenate([asked, step.fitted_on.keys(above.node)])
-            needed[above.node.name] = needed[above.node.name] | (find(above.keys, asked) >= 0)
+                asked = joined([asked, step.fitted_on.keys(above.node)])
+            needed[above.node.name] = needed[above.node.name] | contains(asked, above.keys)
     for name, step in steps.items():
         if step.node.needs.view and (source := step.node.input):  # it counts the rows new to it
-            new = steps[source.name].keys[needed[source.name]]
-            needed[name] = (find(step.keys, new) >= 0) | step.lacks_state
+            new = picked(steps[source.name].keys, needed[source.name])
+            needed[name] = contains(new, step.keys) | step.lacks_state
     return {name: replace(step, needed=needed[name]) for name, step in steps.items()}
 
 

@@ -4,11 +4,10 @@ import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from tensorprep.errors import UsageError, counted, some
 from tensorprep.flows.spec.pipeline import Pipeline
-from tensorprep.storage.keys import Positions
+from tensorprep.storage.backend.scratch import where
+from tensorprep.storage.format.ids import as_ids
 from tensorprep.tasks.sources.base.encodings import read_text
 from tensorprep.tasks.sources.base.scan import Scan
 
@@ -17,8 +16,10 @@ def without_excluded(scan: Scan, pipeline: Pipeline) -> Scan:
     if not pipeline.exclude:
         return scan
     wanted = _ids(pipeline)
-    found = wanted & {*scan.ids, *(name for name, _ in scan.rejected)}
-    kept: Positions = np.flatnonzero([name not in found for name in scan.ids])
+    ids = as_ids(scan.ids)
+    is_named = ids.among(wanted)
+    found = {*ids.at(where(is_named)), *(name for name, _ in scan.rejected if name in wanted)}
+    kept = where(~is_named)
     if not len(kept):
         raise UsageError("`exclude:` names every row. Take some out of it.")
     scan = scan.take(kept)

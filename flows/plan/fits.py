@@ -7,8 +7,10 @@ import numpy as np
 
 from tensorprep.errors import DamageError, UsageError
 from tensorprep.flows.spec.job import Job
+from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.format.table import TEST, TRAIN
-from tensorprep.storage.keys import KEY_BYTES, digest, key_order
+from tensorprep.storage.joins import key_order
+from tensorprep.storage.keys import KEY_BYTES, digest
 from tensorprep.storage.upkeep.frozen import FrozenFit, frozen_fits
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.task import Rows
@@ -20,7 +22,7 @@ def with_fit(job: Job, rows: Rows) -> Rows:
     """The rows that the node is fitted on, with the node under the key that this gives it."""
     if rows.node.judges_all:
         return _all_by_preference(rows)
-    training = rows[(rows.table.splits[rows.positions] == TRAIN) & (rows.epochs <= 0)]
+    training = rows[(picked(rows.table.splits, rows.positions) == TRAIN) & (rows.epochs <= 0)]
     # In the order of their keys, so that the order of files or lines changes nothing.
     training = training[key_order(training.keys())[: rows.node.needs.fit_rows]]
     return replace(training, node=_fitted(job, rows.node, training))
@@ -48,7 +50,7 @@ def _fitted(job: Job, node: Node, training: Rows) -> Node:
         if not job.store.catalog.has_state(*frozen.address):
             raise DamageError(
                 f"The frozen statistics of '{node.name}' are damaged or missing: "
-                f"{job.store.catalog.path(*frozen.address)}. "
+                f"{job.store.catalog.state_path(*frozen.address)}. "
                 "Restore that file, or use --refit."
             )
         return frozen

@@ -1,17 +1,20 @@
 """Divide the missing rows into pieces, and find which pieces each one has to wait for."""
 
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
+from tensorprep.storage.backend.scratch import by_page, picked, where
 from tensorprep.storage.format.artifact import MAX_BYTES
-from tensorprep.storage.keys import Keys, Positions, find, firsts, groups_of
+from tensorprep.storage.joins import are_equal, find, repeats
+from tensorprep.storage.keys import KEY_BYTES, Array, Keys, Positions, groups_of
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.task import Rows
 
-_MAX_PARTITIONS = 64  # keeps task runs in the hundreds, however large the data
+MAX_PARTITIONS = 64  # keeps task runs in the hundreds, however large the data
 _PER_SLOT = 8  # so that a cluster's workers end at about the same time
 
 
@@ -27,22 +30,18 @@ class Piece:
 
 def pieces(missing: list[Rows], slots: int) -> list[Piece]:
     """`missing` has each step's rows. Partition by partition, so that each is soon through."""
-    missing, numbers = list(filter(len, missing)), dict[Node, Positions]()
+    missing, numbers = list(filter(len, missing)), dict[Node, Array]()
     counts = {}
     for table in dict.fromkeys(rows.node.work.table for rows in missing):
         own = [rows for rows in missing if rows.node.work.table == table]
         number, counts[table] = _partitions(own, slots)
-        numbers |= {rows.node: number[rows.positions] for rows in own}
+        numbers |= {rows.node: by_page(number, rows.positions) for rows in own}
     by_node = {rows.node: rows for rows in missing}
     made: dict[tuple[Node, int], Piece] = {}
     for rows in missing:
         node, own_numbers = rows.node, numbers[rows.node]
-        makers = {
-            above: np.append(numbers[above], -1)[_among(rows.keys(above), by_node[above].keys())]
-            for above in feeding(node, by_node)
-        }
-        for chosen in groups_of(own_numbers):
-            at = int(own_numbers[chosen[0]])
+        makers = {n: _makers(rows.keys(n), by_node[n], numbers[n]) for n in feeding(node, by_node)}
+        for at, chosen in _groups(own_numbers):
             sources = ((n, np.unique(makers[n][chosen]).tolist()) for n in makers)
             after = [
                 made[above, other] for above, others in sources for other in others if other >= 0
@@ -62,20 +61,41 @@ def feeding(node: Node, among: Container[Node]) -> list[Node]:
     return list(dict.fromkeys(found))
 
 
-def _among(wanted: Keys, held: Keys) -> Positions:
-    return np.arange(len(held)) if wanted.tobytes() == held.tobytes() else find(wanted, held)
+def _makers(wanted: Keys, made: Rows, numbers: Array) -> Array:
+    """The partition that computes each wanted row, or -1."""
+    if are_equal(wanted, keys := made.keys()):
+        return numbers
+    return by_page(lambda at: np.where(at < 0, -1, numbers[at]), find(wanted, keys))
 
 
-def _partitions(missing: list[Rows], slots: int) -> tuple[Positions, int]:
-    """That of each row of their table, and how many there are."""
-    # Rows with equal content stay together, since one's input may be computed for the other.
-    keys = missing[0].table.keys
-    leader = np.arange(len(keys)) if firsts(keys).all() else find(keys, keys)
-    busy = np.zeros(len(keys), bool)
+def _groups(numbers: Array) -> Iterator[tuple[int, Array | slice]]:
+    """Each number with its rows, which mostly lie together."""
+    if (numbers[1:] < numbers[:-1]).any():
+        return ((int(numbers[rows[0]]), rows) for rows in groups_of(numbers))
+    edges = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)]
+    return ((int(numbers[start]), slice(start, end)) for start, end in pairwise(edges))
+
+
+def _partitions(missing: list[Rows], slots: int) -> tuple[Callable[[Positions], Array], int]:
+    """What gives the partition of rows of their table, and how many there are."""
+    table = missing[0].table
+    is_busy = np.zeros(len(table), bool)
     for rows in missing:
-        busy[leader[rows.positions]] = True
+        is_busy[rows.positions] = True
+    busy = where(is_busy)
+    # Rows with equal content stay together, since one's input may be computed for the other.
+    followers, leaders = (busy[own] for own in repeats(picked(table.keys, busy)))
+    is_busy[followers] = False
+    busy = where(is_busy) if len(followers) else busy
     asked = (node.needs.task_rows for rows in missing for node in (rows.node, rows.node.root))
-    fitting = max(MAX_BYTES // max(rows.node.row_bytes for rows in missing), 1)
+    fitting = MAX_BYTES // (max(rows.node.row_bytes for rows in missing) + KEY_BYTES) or 1
     size = min(filter(None, asked), default=fitting)
-    count = min(math.ceil(busy.sum() / size), max(_MAX_PARTITIONS, _PER_SLOT * slots))
-    return ((np.cumsum(busy) - 1) * count // busy.sum())[leader], count
+    count = min(math.ceil(len(busy) / size), max(MAX_PARTITIONS, _PER_SLOT * slots))
+    starts = busy[-(-np.arange(1, count) * len(busy) // count)]
+
+    def numbers(rows: Positions) -> Array:
+        rows, follows = rows.copy(), ~is_busy[rows]
+        rows[follows] = leaders[np.searchsorted(followers, rows[follows])]
+        return np.searchsorted(starts, rows, "right").astype(np.int32)
+
+    return numbers, count

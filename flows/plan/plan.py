@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -9,9 +10,12 @@ from numpy.typing import NDArray
 
 from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.spec.job import Job
+from tensorprep.storage.backend.scratch import picked
+from tensorprep.storage.format.pages import Paging
 from tensorprep.storage.format.table import Table
 from tensorprep.storage.format.version import Version
-from tensorprep.storage.keys import Keys, as_keys, firsts
+from tensorprep.storage.joins import firsts
+from tensorprep.storage.keys import Keys, as_keys
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.task import Rows
 from tensorprep.tasks.sources.base.remarks import Rejection
@@ -21,7 +25,7 @@ from tensorprep.tasks.sources.base.remarks import Rejection
 class StepPlan:
     everything: Rows  # each row that the step has to hold
     keys: Keys
-    distinct: int
+    is_first: NDArray[np.bool_]  # of the rows with its key
     needed: NDArray[np.bool_]
     non_finite: NDArray[np.bool_]  # of the stored rows
     lacks_state: bool = False
@@ -34,20 +38,28 @@ class StepPlan:
     def hidden(cls, node: Node, table: Table) -> Self:
         none = np.arange(0)
         rows = Rows(node, table, none, none)
-        return cls(rows, as_keys([]), 0, none > 0, none > 0, is_hidden=True, waits=True)
+        return cls(rows, as_keys([]), none > 0, none > 0, none > 0, is_hidden=True, waits=True)
 
     @property
     def node(self) -> Node:
         return self.everything.node
 
     @property
-    def missing(self) -> Rows:
-        """One of each distinct row that has to be computed."""
-        return self.everything[self.needed][firsts(self.keys[self.needed])]
+    def distinct(self) -> int:
+        return int(np.count_nonzero(self.is_first))
 
-    @property
-    def missing_keys(self) -> Keys:
-        return (keys := self.keys[self.needed])[firsts(keys)]
+    @cached_property
+    def is_missing(self) -> NDArray[np.bool_]:
+        """True for one of each distinct row that has to be computed."""
+        if self.needed.all():
+            return self.is_first
+        is_missing = self.needed.copy()
+        is_missing[self.needed] = firsts(picked(self.keys, self.needed))
+        return is_missing
+
+    @cached_property
+    def missing(self) -> Rows:
+        return self.everything[self.is_missing]
 
     @property
     def lacks_fit(self) -> bool:
@@ -69,6 +81,7 @@ class Plan:
     graph: Graph
     rejected: dict[str, list[Rejection]]  # by table
     version: Version
+    paging: Paging | None
     steps: dict[str, StepPlan]
     loaders: dict[str, Any]
     sizes: dict[str, int]  # of the tables whose rows are known, before any was dropped

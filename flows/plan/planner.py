@@ -13,18 +13,21 @@ from tensorprep.flows.plan.loaders import loader_settings
 from tensorprep.flows.plan.plan import Plan, StepPlan
 from tensorprep.flows.plan.stages import stages
 from tensorprep.flows.plan.tables import Tables
+from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.format.artifact import children_key, held_keys
 from tensorprep.storage.format.outputs import DATA, output_names, require_output
+from tensorprep.storage.format.pages import paging_of
 from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.format.version import Dropped, Spare, Version
-from tensorprep.storage.index.catalog import Entry
+from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.index.lookup import (
-    Rejections,
     stored_children,
     stored_numbers,
+    stored_rejections,
     stored_state,
 )
-from tensorprep.storage.keys import Array, Keys, Positions, as_keys, digest, find, firsts
+from tensorprep.storage.joins import contains, firsts
+from tensorprep.storage.keys import Array, Keys, Positions, as_keys, digest
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.task import Rows
 from tensorprep.tasks.sources.base.remarks import Rejection
@@ -40,7 +43,7 @@ def make_plan(graph: Graph, claim: Claim | None = None) -> Plan:
 class _Planner:
     def __init__(self, graph: Graph, claim: Claim) -> None:
         self._graph, self._claim, self._catalog = graph, claim, graph.job.store.catalog
-        self._tables, self._rejections = Tables(graph.table), Rejections(self._catalog)
+        self._tables = Tables(graph.table)
         self._nodes: dict[str, Node] = {}
         self._steps: dict[str, StepPlan] = {}
         self._hidden: set[str] = set()
@@ -49,6 +52,7 @@ class _Planner:
         self._held: dict[str, Keys] = {}  # by step: all that its column has to hold
         self._rejected: dict[str, list[Rejection]] = {ROOT: list(graph.scan.rejected)}
         self._dropped: Dropped = {}
+        self._known_keys: dict[object, tuple[Keys, Array]] = {}
 
     def plan(self) -> Plan:
         for stage in stages(self._graph.nodes):
@@ -64,14 +68,14 @@ class _Planner:
                 self._settle_rows(step)
         steps = with_waits(passed_on(self._steps))
         steps = {node.name: steps[node.name] for node in self._graph.nodes}
-        version = self._version(steps)
-        self._claim([version.id])
+        paging = paging_of(version := self._version(steps))
+        version = self._graph.job.store.identified(version, paging)
+        self._claim([version.id, *(paging.pages if paging else ())])
         keyings = {node.result.table: node.result for node in self._nodes.values()}
         sizes = {n: len(self._tables[n]) for n in keyings if self._tables.are_known(keyings[n])}
         rejected = {name: sorted(own) for name, own in self._rejected.items()}
-        return Plan(
-            self._graph, rejected, version, steps, loader_settings(self._graph, steps), sizes
-        )
+        loaders = loader_settings(self._graph, steps)
+        return Plan(self._graph, rejected, version, paging, steps, loaders, sizes)
 
     def _keyed(self, node: Node) -> Node:
         """Below its inputs as they are fitted. A fit is the first of its stage."""
@@ -96,9 +100,9 @@ class _Planner:
         """Drop those that it has rejected, and add its children as far as they are known."""
         tables = self._tables
         tables.add_keys(node)
-        if reasons := self._rejections.of(node.key):
+        if reasons := stored_rejections(self._catalog, node.key):
             keys = (rows := tables.rows(node)).keys()
-            found = np.flatnonzero(find(keys, as_keys(reasons)) >= 0)
+            found = np.flatnonzero(contains(as_keys(reasons), keys))
             self._reject(rows[found], [reasons[key] for key in keys[found].tolist()])
         if node.needs.rows == "pool":
             rows = tables.rows(node)
@@ -121,7 +125,8 @@ class _Planner:
         if self._is_hidden(node):
             return StepPlan.hidden(node, self._graph.table)
         rows, catalog = self._tables.rows(node), self._catalog
-        self._held[node.name] = keys = rows.keys()
+        keys, is_first = self._keys(rows)
+        self._held[node.name] = keys
         needed, non_finite = np.zeros((2, len(keys)), bool)
         lacks_state = node.has_state and not catalog.has_state(*node.address)
         entries: list[Entry] = []
@@ -130,11 +135,11 @@ class _Planner:
             assert children.parentage
             self._held[node.name] = children.keys[left]
             located = catalog.locate(*node.address, children.keys[left])
-            lost, entries = children.parentage.rows[left[located.files < 0]], located.entries
+            lost, entries = children.parentage.rows[left[located.is_missing]], located.entries
             needed = np.isin(rows.positions, np.concatenate([self._unlisted[node.name], lost]))
         elif node.stores_rows:
             located = catalog.locate(*node.address, keys)
-            needed, non_finite = located.files < 0, catalog.non_finite(located)
+            needed, non_finite = located.is_missing, catalog.non_finite(located, len(keys))
             entries = located.entries
         elif node.judges_all:
             needed |= lacks_state
@@ -143,7 +148,14 @@ class _Planner:
             if (known := self._steps[given.node.name].outputs) is not None:
                 require_output(given.node.name, given.output, known)
         fit = lacks_state, self._fitted_on.get(node.name)
-        return StepPlan(rows, keys, int(firsts(keys).sum()), needed, non_finite, *fit, outputs)
+        return StepPlan(rows, keys, is_first, needed, non_finite, *fit, outputs)
+
+    def _keys(self, rows: Rows) -> tuple[Keys, Array]:
+        """And which is the first of each. Most steps have those of the step above."""
+        which = rows.node.work, rows.node.epochs, len(rows)  # tables only ever lose rows
+        if which not in self._known_keys:
+            self._known_keys[which] = (keys := rows.keys()), firsts(keys)
+        return self._known_keys[which]
 
     def _settle_rows(self, step: StepPlan) -> None:
         """Apply a filter, or note that the rows below it, or below an expansion, are unknown."""
@@ -182,14 +194,14 @@ class _Planner:
                 continue
             if node.needs.rows == "expand":
                 spare.append(Spare(name, children_key(node.key), step.keys))
-            shown = self._tables.left(column.table) if column.kept else np.arange(0)
+            held, is_shown = self._held[name], self._tables.is_left(column.table) & column.kept
             if node.needs.rows == "expand":
-                shown_keys = self._tables[name].keys[shown]
+                shown = picked(self._tables[name].keys, is_shown)
             else:
-                shown_keys = step.keys[np.isin(step.everything.positions, shown, kind="table")]
-            if len(shown_keys) < len(held := self._held[name]):
-                spare.append(Spare(name, node.key, held[find(held, shown_keys) < 0]))
+                shown = picked(step.keys, picked(is_shown, step.everything.positions))
+            if len(shown) < len(held):
+                spare.append(Spare(name, node.key, picked(held, ~contains(shown, held))))
         has_filter = any(column.rule is not None for column in columns.values())
-        scanned = digest(source.ids, source.keys) if has_filter else None
+        scanned = digest("scanned", source.ids.joined(), source.keys) if has_filter else None
         spare = [each for each in spare if len(each.keys)]
         return Version(tables.pop(ROOT), columns, tables, spare, self._dropped, scanned)

@@ -45,7 +45,7 @@ def require_room(plan: Plan) -> None:
 
 def _row_bytes(job: Job, node: Node) -> int:
     if stored := job.store.catalog.sound(*node.address, "rows"):
-        largest = max(stored, key=lambda entry: len(entry.key_bytes))
-        if len(largest.keys) > 100:
-            return largest.size // len(largest.keys)
+        largest = max(stored, key=lambda entry: entry.rows)
+        if largest.rows > 100:
+            return largest.size // largest.rows
     return node.step.form.nbytes

@@ -8,8 +8,10 @@ import numpy as np
 
 from tensorprep.errors import StaleError
 from tensorprep.flows.plan.plan import Plan, StepPlan
+from tensorprep.storage.backend.scratch import where
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.keys import as_keys, find
+from tensorprep.storage.joins import contains, find
+from tensorprep.storage.keys import as_keys
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Rows
 
@@ -26,11 +28,11 @@ def sample(plan: Plan, step: StepPlan, result: Result) -> Rows:
     is_ready &= not step.is_hidden
     if not (is_ready and own and own.step.own_code and own.step.own_code.is_spot_checked):
         return rows[:0]
-    is_reused = ~step.needed & (find(step.keys, result.computed(node.name)) < 0)
+    is_reused = ~step.needed & ~contains(result.computed(node.name), step.keys)
     for above in (given.node for given in node.stored_inputs):  # they may be lost, or new
         if (inputs := plan.steps[above.name]).needed.any():
-            is_lacking = (
-                above.needs.rows == "expand" or find(rows.keys(above), inputs.missing_keys) >= 0
+            is_lacking = above.needs.rows == "expand" or contains(
+                inputs.missing.keys(), rows.keys(above)
             )
             is_reused &= np.logical_not(is_lacking)
     suspects = find(as_keys([plan.job.store.index.get(_SUSPECTS, node.key) or b""]), step.keys)
@@ -40,10 +42,10 @@ def sample(plan: Plan, step: StepPlan, result: Result) -> Rows:
     if own not in inside:
         remade = result.computed(own.name)  # an expansion's children have new keys if they differ
         is_reused &= (
-            len(remade) > 0 and own.needs.rows != "expand" and find(rows.keys(own), remade) >= 0
+            len(remade) > 0 and own.needs.rows != "expand" and contains(remade, rows.keys(own))
         )
     if len(chosen) < _ROWS:
-        parts = filter(len, np.array_split(np.flatnonzero(is_reused), _ROWS))
+        parts = filter(len, np.array_split(where(is_reused), _ROWS))
         chosen |= {int(random.SystemRandom().choice(part)) for part in parts}
     return rows[np.array(sorted(chosen), np.int64)]
 

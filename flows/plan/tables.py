@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorprep.storage.backend.scratch import by_page, filled, picked, where
 from tensorprep.storage.format.table import NO_EPOCH, ROOT, Parentage, Table, copies_of
 from tensorprep.storage.format.version import column_keys
 from tensorprep.storage.keys import KeyLists, Positions, combined, offsets_of
@@ -17,6 +18,7 @@ class Tables:
         self._tables = {ROOT: replace(source, bases=dict(source.bases), members={})}
         self._is_left = {ROOT: np.ones(len(source), bool)}
         self._unknown: set[str] = set()
+        self._left: dict[str, Positions] = {}
 
     def __getitem__(self, name: str) -> Table:
         return self._tables[name]
@@ -30,14 +32,24 @@ class Tables:
 
     def left(self, name: str) -> Positions:
         """The rows that nothing has dropped so far."""
-        return np.flatnonzero(self._mask(name))
+        if name not in self._left:
+            self._left[name] = where(self.is_left(name))
+        return self._left[name]
+
+    def is_left(self, name: str) -> NDArray[np.bool_]:
+        if not (parentage := self._tables[name].parentage):
+            return self._is_left[name]
+        return np.asarray(self._is_left[name] & self.is_left(parentage.table)[parentage.rows])
 
     def drop(self, name: str, rows: Positions) -> None:
-        self._is_left[name][rows] = False
+        if len(rows):
+            self._is_left[name][rows], self._left = False, {}
 
     def rows(self, node: Node) -> Rows:
         """All that the node has to hold: with epochs, each training row once for each."""
         table, left = self._tables[node.work.table], self.left(node.work.table)
+        if not node.epochs:
+            return Rows(node, table, left, filled(len(left), NO_EPOCH))
         copies, epochs = copies_of(table.splits[left], node.epochs)
         return Rows(node, table, left[copies], epochs)
 
@@ -50,7 +62,8 @@ class Tables:
         for above in node.aligned[1:]:
             self._inherit(work.table, above.result.basis)
         if len(node.bases) > 1:
-            table.bases[work.basis] = combined([table.bases[basis] for basis in node.bases])
+            parts = (table.bases[basis] for basis in node.bases)
+            table.bases[work.basis] = by_page(lambda *own: combined(own), *parts)
 
     def add_children(self, parents: Rows, lists: KeyLists) -> None:
         node, counts = parents.node, lists.counts
@@ -71,11 +84,6 @@ class Tables:
                 kept[name] = replace(table, parentage=parentage._replace(rows=rows))
         return kept
 
-    def _mask(self, name: str) -> NDArray[np.bool_]:
-        if not (parentage := self._tables[name].parentage):
-            return self._is_left[name]
-        return np.asarray(self._is_left[name] & self._mask(parentage.table)[parentage.rows])
-
     def _members(self, node: Node) -> KeyLists:
         """The keys under which the node holds each parent's children."""
         table, left = self._tables[node.result.table], self.left(node.result.table)
@@ -91,4 +99,4 @@ class Tables:
         if basis not in table.bases and (parentage := table.parentage):
             self._inherit(parentage.table, basis)
             parent = self._tables[parentage.table]
-            table.bases[basis] = parent.bases[basis][parentage.rows]
+            table.bases[basis] = picked(parent.bases[basis], parentage.rows)

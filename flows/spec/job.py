@@ -13,6 +13,7 @@ from tensorprep.flows.spec.options import Options
 from tensorprep.flows.spec.pipeline import FILE_SUFFIXES, Pipeline
 from tensorprep.flows.spec.runner import checked_runner
 from tensorprep.storage.backend.remote import is_url
+from tensorprep.storage.format.manifest import Manifest
 from tensorprep.storage.format.names import MAX_NAME_BYTES, UNSAFE_IN_NAMES, checked_name
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
@@ -68,10 +69,21 @@ class Job:
         return next(iter(self.store.runs(self.name)), None)
 
     @cached_property
-    def previous_version(self) -> Version | None:
+    def previous_manifest(self) -> Manifest | None:
         with suppress(DamageError):
-            return self.store.version(self.previous.version) if self.previous else None
+            return self.store.manifest(self.previous.version) if self.previous else None
         return None
+
+    def previous_version(self, without: frozenset[str]) -> Version | None:
+        """Less some of its pages."""
+        if without not in self._previous_parts and self.previous_manifest:
+            with suppress(DamageError):
+                self._previous_parts[without] = self.previous_manifest.version(without)
+        return self._previous_parts.get(without)
+
+    @cached_property
+    def _previous_parts(self) -> dict[frozenset[str], Version]:
+        return {}
 
     def _require_own_name(self) -> None:
         other = self.previous.source if self.previous else None

@@ -97,8 +97,8 @@ def is_settled(seen: Stamp) -> bool:
 
 
 @contextmanager
-def atomic_write(path: Place) -> Iterator[IO[bytes]]:
-    """Give `path` all that is written, or leave it as it was."""
+def atomic_write(path: Place, *, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Give `path` all that is written, or leave it as it was; if `durable`, despite a power cut."""
     if isinstance(path, RemotePath):
         with explained(f"write {path}"), tempfile.NamedTemporaryFile() as spool:
             yield spool
@@ -113,7 +113,8 @@ def atomic_write(path: Place) -> Iterator[IO[bytes]]:
                 fcntl.flock(file, fcntl.LOCK_SH)  # tells gc that the file is not abandoned
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    os.fsync(file.fileno())
                 temporary.replace(path)
         except BaseException:
             temporary.unlink(missing_ok=True)

@@ -1,8 +1,9 @@
 """The artifact format: naming, checksums and checked reading. See docs/format.md."""
 
 import io
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, Literal, TypeAlias
 
@@ -13,6 +14,7 @@ from tensorprep.storage.keys import KEY, Array, Keys, digest
 
 FORMAT = 2  # the newest. A file says 1 if that format can hold it.
 MAX_BYTES = 64 * 2**20
+FILE_NAME = re.compile(r"[0-9a-f]{32}\.pt")
 FORMAT_1_KINDS = ("load", "normalise", "augment", "embed", "custom")
 REJECTED = "rejected"  # the folder of all steps' rejections
 _REJECTIONS_VERSION = 1  # raise it whenever `load` learns to read what it used to reject
@@ -70,6 +72,23 @@ def require_known_format(found: object, path: Place) -> None:
         )
 
 
+@contextmanager
+def rebuildable(path: Place) -> Iterator[None]:
+    """Around the reading of a file that a run would write again."""
+    remedy = "Run the dataset's pipeline again to rebuild it."
+    try:
+        yield
+    except FileNotFoundError:
+        raise DamageError(f"{path} is missing. {remedy}") from None
+    except DamageError as error:
+        raise DamageError(f"{path} is damaged: {error}. {remedy}") from error
+
+
+def read_whole(path: Place) -> Artifact:
+    """As `read`, in one request."""
+    return parse_whole(path, path.read_bytes())
+
+
 def read(path: Place, *, keys_only: bool = False) -> Artifact:
     """Read a file of the store and check it; `torch.load` would miss a flipped byte.
 
@@ -78,7 +97,7 @@ def read(path: Place, *, keys_only: bool = False) -> Artifact:
     # A fault amid these small reads looks like damage, so only a whole read may say that it is.
     with suppress(DamageError), path.open("rb") as file:
         return parse(path, file, keys_only=keys_only)
-    return parse_whole(path, path.read_bytes())
+    return read_whole(path)
 
 
 def read_parts(path: Place, names: Iterable[str]) -> dict[str, Array]:

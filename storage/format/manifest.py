@@ -1,28 +1,190 @@
-"""Write a version's manifest."""
+"""A version's manifest, and its pages."""
 
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
+import numpy as np
+
+from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.files import Place, atomic_write
-from tensorprep.storage.format.artifact import checksum
+from tensorprep.storage.format.artifact import Artifact, checksum
+from tensorprep.storage.format.ids import Counted, Ids, Texts
 from tensorprep.storage.format.metadata import file_metadata
+from tensorprep.storage.format.pages import Page, Paging
 from tensorprep.storage.format.ptfile import leaves
 from tensorprep.storage.format.ptwriter import save_arrays
-from tensorprep.storage.format.version import Version
-from tensorprep.storage.keys import KEY_BYTES, as_bytes
+from tensorprep.storage.format.table import NO_LABEL, ROOT
+from tensorprep.storage.format.version import ColumnInfo, Dropped, Version, columns_in
+from tensorprep.storage.keys import KEY_BYTES, Array, as_lines, digest
+
+_NO_KEYS = np.empty((0, KEY_BYTES), np.uint8)
 
 
-def write_manifest(path: Place, version: Version, flow_run_id: str | None) -> None:
-    data = version.arrays()
-    content: dict[str, Any] = {
-        "data": data,
-        "keys": as_bytes(version.rows.keys).reshape(-1, KEY_BYTES),
-    }
-    shapes = {name: list(array.shape) for name, array in data.items()}
-    metadata = file_metadata(shapes, {name: array.dtype.name for name, array in data.items()})
+def write_manifest(
+    path: Place, version: Version, paging: Paging | None, flow_run_id: str | None
+) -> None:
     description = f"The {len(version.rows):,} rows of a dataset, and the steps of its columns"
-    metadata |= {"kind": "version", "key": version.id, "description": description}
-    metadata |= version.metadata() | {"flow_run_id": flow_run_id, "format": version.format}
-    arrays = {name: (array.dtype.name, array) for name, array in leaves(content)}
-    metadata["checksum"] = checksum(metadata, arrays)
+    metadata = {"kind": "version", "description": description, "flow_run_id": flow_run_id}
+    if paging:
+        _write(path, {}, metadata | paging.metadata() | {"format": 2})
+    else:
+        arrays = version.arrays() | {"keys": as_lines(version.rows.keys)}
+        _write(path, arrays, metadata | version.metadata() | {"format": version.format})
+
+
+def write_page(path: Place, page: Page) -> None:
+    arrays, classes = page.content()
+    description = f"{page.rows.stop - page.rows.start:,} rows of a version"
+    _write(
+        path, arrays, {"kind": "page", "description": description, "classes": classes, "format": 2}
+    )
+
+
+@dataclass(frozen=True)
+class Manifest:
+    file: Artifact
+    read_pages: Callable[[list[str]], Iterable[Artifact]]
+
+    @property
+    def id(self) -> str:
+        return str(self.file.metadata["key"])
+
+    @cached_property
+    def columns(self) -> dict[str, ColumnInfo]:
+        return columns_in(self.file.metadata)
+
+    @property
+    def spare(self) -> list[tuple[str, str]]:
+        """The column and the step key of each list of spare keys."""
+        return [*map(tuple, self.file.metadata.get("spare", ()))]
+
+    @property
+    def keying(self) -> str:
+        """Versions that agree in this need the same stored rows for the same page of rows."""
+        reads_labels = any("label" in column.keyed_by for column in self.columns.values())
+        labels = reads_labels and [self.file.metadata["classes"], self.label_form]
+        return digest([self.file.metadata["columns"], labels])
+
+    @property
+    def label_form(self) -> tuple[str, int, bool]:
+        """The labels' dtype and number of axes, and whether they are classes."""
+        labels = self._empty_labels if self._listed else self.file.arrays["data.labels"]
+        return labels.dtype.name, labels.ndim, bool(self.file.metadata["classes"])
+
+    @property
+    def row_pages(self) -> list[str]:
+        return list(self._listed.get("rows", ()))
+
+    @property
+    def pages(self) -> list[str]:
+        others = *self._listed.get("spare", ()), *self._listed.get("dropped", {}).values()
+        return self.row_pages + [name for names in others for name in names]
+
+    def holds(self, version: Version, paging: Paging | None) -> bool:
+        """With its id, and with the very keys that an id leaves out."""
+        if self._listed:
+            return paging is not None and paging.metadata().items() <= self.file.metadata.items()
+        return self.id == version.id and self.version().is_stored_as(version)
+
+    def shared_with(self, row_pages: list[str]) -> set[str]:
+        """The pages of rows that can be left out of a comparison with another version."""
+        return {name for name, _ in Counter(self.row_pages).items() & Counter(row_pages).items()}
+
+    def dropped(self) -> Dropped:
+        if self._listed:
+            return {step: [*self._dropped(own)] for step, own in self._listed["dropped"].items()}
+        content = self.file.arrays.get("data.dropped")
+        return {} if content is None else json.loads(content.tobytes())
+
+    def version(self, without: Container[str] = ()) -> Version:
+        """All of it, or what is left without some pages of rows or of spare keys."""
+        if not self._listed:
+            arrays = _arrays(self.file)
+            ids = Texts(np.append(arrays["ids"], np.uint8(0))[: None if len(self.file.keys) else 0])
+            return Version.from_stored(self.file.metadata, arrays, ids, self.dropped())
+        arrays, all_ids = self._rows(without)
+        for number, names in enumerate(self._listed["spare"]):
+            pages = self.read_pages([name for name in names if name not in without])
+            keys = (page.arrays["keys"] for page in pages)
+            arrays[f"spare.{number}"] = scratch.joined(chain([_NO_KEYS], keys))
+        return Version.from_stored(self.file.metadata, arrays, all_ids, self.dropped())
+
+    @property
+    def _listed(self) -> dict[str, Any]:
+        listed: dict[str, Any] = self.file.metadata.get("pages", {})
+        return listed
+
+    @property
+    def _empty_labels(self) -> Array:
+        dtype, *shape = self._listed["labels"]
+        return np.empty((0, *shape), dtype)
+
+    def _rows(self, without: Container[str]) -> tuple[dict[str, Array], Ids]:
+        names, counted = self.row_pages, self._listed.get("ids")
+        wanted = [at for at, name in enumerate(names) if name not in without]
+        read = wanted or [0]  # any page tells which arrays there are
+        piles: dict[str, scratch.Pile] = defaultdict(scratch.Pile)
+        for at, page in zip(read, self.read_pages([names[at] for at in read]), strict=True):
+            arrays = _arrays(page)
+            if counted:
+                steps = arrays.pop("steps", None)
+                steps = np.arange(len(page.keys)) if steps is None else steps
+                arrays["ids"] = counted["firsts"][at] + steps
+            arrays["labels"] = self._labels(page)
+            for table, parent in self.file.metadata.get("tables", {}).items():
+                before = piles["keys" if parent == ROOT else f"parents.{parent}"]
+                arrays[f"parents.{table}"] = arrays[f"parents.{table}"] + len(before)
+            for name, array in arrays.items():
+                piles[name].add(array if wanted else array[:0])
+        arrays = {name: pile.array() for name, pile in piles.items()}
+        ids = arrays.pop("ids")
+        if not counted:
+            return arrays, Texts(ids)
+        is_whole = len(ids) == sum(counted["lengths"])
+        return arrays, Counted(counted["prefixes"], counted["lengths"], None if is_whole else ids)
+
+    def _labels(self, page: Artifact) -> Array:
+        own, classes, form = (
+            page.arrays.get("data.labels"),
+            page.metadata["classes"],
+            self._empty_labels,
+        )
+        if own is None:
+            return np.full((len(page.keys), *form.shape[1:]), NO_LABEL, form.dtype)
+        if classes is None:
+            return own
+        numbers = [self._class_numbers[name] for name in classes]
+        if own.ndim == 1:
+            return np.array([*numbers, NO_LABEL], form.dtype)[own]
+        labels = np.zeros((len(own), *form.shape[1:]), form.dtype)
+        labels[:, numbers] = own
+        return labels
+
+    @cached_property
+    def _class_numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.file.metadata["classes"])}
+
+    def _dropped(self, names: list[str]) -> Iterator[tuple[str, str]]:
+        for page in self.read_pages(names):
+            yield from json.loads(page.arrays["data.dropped"].tobytes())
+
+
+def _arrays(file: Artifact) -> dict[str, Array]:
+    return {name.removeprefix("data."): array for name, array in file.arrays.items()}
+
+
+def _write(path: Place, arrays: dict[str, Array], metadata: dict[str, Any]) -> None:
+    data = {name: array for name, array in arrays.items() if name != "keys"}
+    content: dict[str, Any] = {"data": data, "keys": arrays.get("keys", _NO_KEYS)}
+    shapes = {name: list(array.shape) for name, array in data.items()}
+    dtypes = {name: array.dtype.name for name, array in data.items()}
+    metadata = file_metadata(shapes, dtypes) | {"key": path.stem} | metadata
+    tensors = {name: (array.dtype.name, array) for name, array in leaves(content)}
+    metadata["checksum"] = checksum(metadata, tensors)
     with atomic_write(path) as file:
         save_arrays(content | {"metadata": metadata}, file)

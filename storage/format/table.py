@@ -6,6 +6,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorprep.storage.backend import scratch
+from tensorprep.storage.backend.scratch import picked
+from tensorprep.storage.format.ids import ChildIds, Ids
 from tensorprep.storage.keys import Array, KeyLists, Keys, Positions
 
 SPLITS = ("train", "val", "test")
@@ -33,7 +36,7 @@ class Table:
     A basis names one key for each row: a field's, or one that a step has made of others.
     """
 
-    ids: list[str]
+    ids: Ids
     keys: Keys  # of all that a row holds
     labels: Array  # int64 class numbers, or float32 numbers or multi-hot vectors
     splits: NDArray[np.uint8]  # positions in SPLITS
@@ -45,53 +48,56 @@ class Table:
     members: dict[str, KeyLists] = field(default_factory=dict)  # the children that are pooled
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.keys)
 
     def contents(self, basis: str) -> Keys:
         """The keys of the rows' bytes. A file that is decoded better than before has another."""
         return self.unrevised.get(basis, self.bases[basis])
 
     def take(self, positions: Positions) -> Self:
+        keys = picked(self.keys, positions)
         return replace(
             self,
-            ids=[self.ids[position] for position in positions.tolist()],
-            keys=self.keys[positions],
-            labels=self.labels[positions],
-            splits=self.splits[positions],
-            bases={name: keys[positions] for name, keys in self.bases.items()},
+            ids=self.ids.take(positions),
+            keys=keys,
+            labels=picked(self.labels, positions),
+            splits=picked(self.splits, positions),
+            bases={
+                n: keys if k is self.keys else picked(k, positions) for n, k in self.bases.items()
+            },
             parentage=self.parentage and self.parentage.take(positions),
-            unrevised={name: keys[positions] for name, keys in self.unrevised.items()},
+            unrevised={name: picked(own, positions) for name, own in self.unrevised.items()},
             members={name: lists.take(positions) for name, lists in self.members.items()},
         )
 
     def children(self, parentage: Parentage, keys: Keys, bases: dict[str, Keys]) -> "Table":
         """They have their parent's label and split."""
-        rows = parentage.rows
-        places = zip(rows.tolist(), parentage.numbers.tolist(), strict=True)
-        ids = [f"{self.ids[row]}#{number}" for row, number in places]
-        return Table(
-            ids, keys, self.labels[rows], self.splits[rows], self.classes, bases, parentage
-        )
+        labels, splits = (picked(own, parentage.rows) for own in (self.labels, self.splits))
+        ids = ChildIds(self.ids, parentage.rows, parentage.numbers)
+        return Table(ids, keys, labels, splits, self.classes, bases, parentage)
 
     def split_counts(self) -> dict[str, int]:
-        counts = np.bincount(self.splits, minlength=len(SPLITS)).tolist()
+        counts = (int(np.count_nonzero(self.splits == split)) for split in range(len(SPLITS)))
         return {split: count for split, count in zip(SPLITS, counts, strict=True) if count}
 
-    def class_counts(self, among: Array | slice = slice(None)) -> dict[str, int]:
+    def class_counts(self, split: int | None = None) -> dict[str, int]:
         if not self.classes or (self.labels.size and self.labels.max() < 0):  # objects have them
             return {}
-        labels = self.labels[among]
-        if labels.ndim == 2:
-            counts = (labels > 0).sum(axis=0)
-        else:
-            counts = np.bincount(labels[labels >= 0], minlength=len(self.classes))
+        counts = np.zeros(len(self.classes), np.int64)
+        for rows in scratch.spans(len(self)):
+            labels = self.labels[rows]
+            labels = labels if split is None else labels[self.splits[rows] == split]
+            if labels.ndim == 2:
+                counts += (labels > 0).sum(axis=0)
+            else:
+                counts += np.bincount(labels[labels >= 0], minlength=len(counts))
         return dict(zip(self.classes, counts.tolist(), strict=True))
 
 
 def copies_of(splits: NDArray[np.uint8], epochs: int) -> tuple[Positions, Positions]:
     """The row and the epoch of all that a column holds: training rows once for each epoch."""
     if not epochs:
-        return np.arange(len(splits)), np.full(len(splits), NO_EPOCH)
+        return scratch.counting(len(splits)), scratch.filled(len(splits), NO_EPOCH)
     train, others = np.flatnonzero(splits == TRAIN), np.flatnonzero(splits != TRAIN)
     rows = np.concatenate([others, np.tile(train, epochs)])
     repeats = [len(others), *[len(train)] * epochs]

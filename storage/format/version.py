@@ -7,9 +7,10 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from tensorprep.storage.format.artifact import Artifact
+from tensorprep.storage.backend.scratch import by_page, counting, picked
+from tensorprep.storage.format.ids import Ids
 from tensorprep.storage.format.table import NO_EPOCH, ROOT, SPLITS, Parentage, Table, copies_of
-from tensorprep.storage.keys import KEY, KEY_BYTES, Array, Keys, Positions, as_bytes, digest, mix
+from tensorprep.storage.keys import KEY, Array, Keys, Positions, as_lines, digest, mix
 
 ID_LENGTH = 12
 
@@ -18,13 +19,17 @@ KeyedBy: TypeAlias = tuple[Literal["label", "epoch"], ...]  # what a key covers 
 
 def column_keys(keys: Keys, keyed_by: KeyedBy, labels: Array, epochs: Positions) -> Keys:
     """The keys under which a column holds rows: content, and what else its steps have read."""
-    for what in keyed_by:
-        if what == "label":
-            keys = mix(keys, what, labels)
-        else:
-            keys, varied = keys.copy(), epochs != NO_EPOCH
-            keys[varied] = mix(keys[varied], what, epochs[varied].astype("<i8"))
-    return keys
+
+    def mixed(keys: Keys, labels: Array, epochs: Positions) -> Keys:
+        for what in keyed_by:
+            if what == "label":
+                keys = mix(keys, what, labels)
+            else:
+                keys, varied = keys.copy(), epochs != NO_EPOCH
+                keys[varied] = mix(keys[varied], what, epochs[varied].astype("<i8"))
+        return keys
+
+    return by_page(mixed, keys, labels, epochs) if keyed_by else keys
 
 
 @dataclass(frozen=True)
@@ -83,10 +88,13 @@ class Version:
     spare: list[Spare] = field(default_factory=list)
     dropped: Dropped = field(default_factory=dict)
     scanned: str | None = None  # a hash of all the source's rows, if there is a filter
+    known_id: str | None = None
 
     @cached_property
     def id(self) -> str:
         """It covers no key of a child, since those hash values that may differ by rounding."""
+        if self.known_id:
+            return self.known_id
         columns = [self.columns[name].to_json() for name in sorted(self.columns)]
         description = ["version", self.rows.classes, self.rows.labels.dtype.name, columns]
         description += [self.scanned] if self.scanned else []
@@ -108,14 +116,14 @@ class Version:
         if not column.keyed_by:
             return table.bases[column.basis]
         rows, epochs = copies_of(table.splits, column.epochs)
-        keys = table.bases[column.basis][rows]
-        return column_keys(keys, column.keyed_by, table.labels[rows], epochs)
+        keys, labels = picked(table.bases[column.basis], rows), picked(table.labels, rows)
+        return column_keys(keys, column.keyed_by, labels, epochs)
 
     def ancestors(self, table: str, above: str) -> Positions:
         """Each row's place in that table above it."""
-        rows = np.arange(len(self.table(table)))
+        rows = counting(len(self.table(table)))
         while table != above and (parentage := self.table(table).parentage):
-            table, rows = parentage.table, parentage.rows[rows]
+            table, rows = parentage.table, picked(parentage.rows, rows)
         return rows
 
     def is_stored_as(self, other: "Version") -> bool:
@@ -138,22 +146,19 @@ class Version:
         return metadata | {"tables": tables, "spare": spare, "scanned": self.scanned}
 
     @classmethod
-    def from_artifact(cls, manifest: Artifact) -> Self:
-        arrays = {name.removeprefix("data."): array for name, array in manifest.arrays.items()}
-        metadata = manifest.metadata
-        columns = {c["name"]: ColumnInfo.from_json(c) for c in metadata["columns"]}
+    def from_stored(
+        cls, metadata: dict[str, Any], arrays: dict[str, Array], ids: Ids, dropped: Dropped
+    ) -> Self:
+        columns = columns_in(metadata)
 
         def keys(name: str) -> Keys:
             return arrays[name].reshape(-1).view(KEY)
 
         def bases(table: str) -> dict[str, Keys]:
-            return {b: keys(f"bases.{b}") if b else manifest.keys for b in _bases(columns, table)}
+            return {b: keys(f"bases.{b}") if b else root_keys for b in _bases(columns, table)}
 
-        ids, own = (
-            arrays["ids"].tobytes().decode().split("\0"),
-            (arrays["labels"], arrays["splits"]),
-        )
-        tables = {ROOT: Table(ids, manifest.keys, *own, metadata["classes"], bases(ROOT))}
+        root_keys, own = keys("keys"), (arrays["labels"], arrays["splits"], metadata["classes"])
+        tables = {ROOT: Table(ids, root_keys, *own, bases(ROOT))}
         for name, parent in metadata.get("tables", {}).items():
             parentage = Parentage(parent, arrays[f"parents.{name}"], arrays[f"numbers.{name}"])
             own_keys = keys(f"bases.{columns[name].basis}")
@@ -162,25 +167,37 @@ class Version:
             Spare(column, step_key, keys(f"spare.{number}"))
             for number, (column, step_key) in enumerate(metadata.get("spare", ()))
         ]
-        dropped = json.loads(arrays["dropped"].tobytes()) if "dropped" in arrays else {}
-        return cls(tables.pop(ROOT), columns, tables, spare, dropped, metadata.get("scanned"))
+        rows, known = tables.pop(ROOT), (metadata.get("scanned"), metadata["key"])
+        return cls(rows, columns, tables, spare, dropped, *known)
+
+    def table_arrays(self, name: str) -> dict[str, Array]:
+        """Those that came with format 2, and have a line for each row of that table."""
+        table = self.table(name)
+        bases = filter(None, _bases(self.columns, name))
+        arrays: dict[str, Array] = {f"bases.{b}": as_lines(table.bases[b]) for b in bases}
+        if parentage := table.parentage:
+            arrays |= {f"parents.{name}": parentage.rows, f"numbers.{name}": parentage.numbers}
+        return arrays
 
     def _own_arrays(self) -> dict[str, Array]:
-        ids = np.frombuffer("\0".join(self.rows.ids).encode(), np.uint8)
-        return {"ids": ids, "labels": self.rows.labels, "splits": self.rows.splits}
+        return {
+            "ids": self.rows.ids.joined(),
+            "labels": self.rows.labels,
+            "splits": self.rows.splits,
+        }
 
     def _later(self) -> dict[str, Array]:
-        """The arrays that came with format 2."""
-        keys = {f"spare.{number}": each.keys for number, each in enumerate(self.spare)}
-        arrays: dict[str, Array] = {}
+        """All arrays that came with format 2."""
+        arrays = {f"spare.{number}": as_lines(each.keys) for number, each in enumerate(self.spare)}
         for name in (ROOT, *self.children):
-            table = self.table(name)
-            keys |= {f"bases.{b}": table.bases[b] for b in _bases(self.columns, name) if b}
-            if parentage := table.parentage:
-                arrays |= {f"parents.{name}": parentage.rows, f"numbers.{name}": parentage.numbers}
+            arrays |= self.table_arrays(name)
         if self.dropped:
             arrays["dropped"] = np.frombuffer(json.dumps(self.dropped).encode(), np.uint8)
-        return arrays | {name: as_bytes(own).reshape(-1, KEY_BYTES) for name, own in keys.items()}
+        return arrays
+
+
+def columns_in(metadata: dict[str, Any]) -> dict[str, ColumnInfo]:
+    return {column["name"]: ColumnInfo.from_json(column) for column in metadata["columns"]}
 
 
 def _bases(columns: dict[str, ColumnInfo], table: str) -> list[str]:

@@ -1,80 +1,148 @@
 """Which artifacts a store holds, and which rows are in them."""
 
+import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import starmap
-from typing import Literal, NamedTuple
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.errors import DamageError, TensorprepError, explained
+from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.files import Place, Stamp, listing, remove, stamp_of, subfolders
 from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath
 from tensorprep.storage.format import artifact
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.keys import KEY, KEY_BYTES, Keys, Positions, as_keys, find, prefixes
+from tensorprep.storage.index.locating import Entry, Located, locate, pages_space
+from tensorprep.storage.keys import KEY, Keys
 
 MISSING = "it is missing"
-_NON_FINITE = "non-finite rows"
-ARTIFACT_NAME = re.compile(r"[0-9a-f]{32}\.pt")
-
-
-class Entry(NamedTuple):
-    """What is remembered of an artifact. One that is gone stays known, to explain the loss."""
-
-    name: str  # relative to the catalog's folder
-    stamp: Stamp | None
-    step_key: str = ""
-    holds: artifact.Holds | Literal[""] = ""
-    key_bytes: bytes = b""
-    layout: artifact.Layout | None = None
-    problem: str = ""
-
-    @property
-    def size(self) -> int:
-        return self.stamp[0] if self.stamp else 0
-
-    @property
-    def keys(self) -> Keys:
-        return np.frombuffer(self.key_bytes, KEY)
-
-
-@dataclass(frozen=True)
-class Located:
-    """For each wanted row: which of `entries` holds it (-1 for none), and where in that file."""
-
-    entries: list[Entry]
-    files: Positions
-    offsets: Positions
+_KEYS, _NON_FINITE = "keys", "non-finite rows"
+_STEP_KEY = re.compile("[0-9a-f]{32}")
 
 
 class Catalog:
+    """A step's artifacts lie in a folder of their own. Format 1 had those of a kind together."""
+
     def __init__(self, folder: Place, index: Index) -> None:
         self.folder = folder
         self.is_remote, self._index = isinstance(folder, RemotePath), index
         self._found_damaged: set[tuple[str, Stamp | None]] = set()
+        self._only_by_step: set[str] = set()  # kinds; nothing is added to the old place
 
-    def path(self, kind: str, key: str) -> Place:
-        return self.folder / kind / f"{key}.pt"
+    def path(self, kind: str, step_key: str, name: str) -> Place:
+        """Of a new artifact."""
+        return self.folder / kind / step_key / f"{name}.pt"
 
-    def kinds(self) -> list[str]:
-        return [name for name in subfolders(self.folder) if self._is_ours(name)]
+    def state_path(self, kind: str, step_key: str) -> Place:
+        new, old = self.path(kind, step_key, step_key), self.folder / kind / f"{step_key}.pt"
+        is_new = kind in self._only_by_step or stamp_of(new) or not stamp_of(old)
+        return new if is_new else old
 
-    def entries(self, kind: str, *, recheck: bool = False) -> list[Entry]:
-        """Every artifact of a kind of step.
+    def is_empty(self) -> bool:
+        return not subfolders(self.folder)
 
-        Those are checked whose status has changed, or that only the index calls damaged.
-        """
-        remembered = self._index.all(_space(kind))
-        known = {name: Entry(*fields) for name, fields in remembered.items()}
+    def folders(self) -> list[str]:
+        """Those of each kind and of each step, relative to the catalog's."""
+        return [own for kind in subfolders(self.folder) for own in self._folders_of(kind)]
+
+    def entries(self, kind: str, step_key: str) -> list[Entry]:
+        """A step's artifacts, and those that are too damaged to tell their step."""
+        together = [] if kind in self._only_by_step else self._listed(kind)
+        if not together:
+            self._only_by_step.add(kind)
+        own = [entry for entry in together if entry.step_key in (step_key, "")]
+        return own + self._listed(f"{kind}/{step_key}")
+
+    def by_step(self, *, recheck: bool = False) -> dict[str, list[Entry]]:
+        """Every artifact, by its step's key."""
+        steps = defaultdict(list)
+        for folder in self.folders():
+            for entry in self._listed(folder, recheck=recheck):
+                steps[entry.step_key].append(entry)
+        return dict(steps)
+
+    def sound(self, kind: str, step_key: str, holds: str) -> list[Entry]:
+        return [e for e in self.entries(kind, step_key) if (e.holds, e.problem) == (holds, "")]
+
+    def has_state(self, kind: str, step_key: str) -> bool:
+        return bool(self.sound(kind, step_key, artifact.STATE))
+
+    def locate(self, kind: str, step_key: str, wanted: Keys) -> Located:
+        return self.locate_in(self.sound(kind, step_key, "rows"), wanted)
+
+    def locate_in(self, entries: list[Entry], wanted: Keys) -> Located:
+        return locate(entries, wanted, self.keys, self._index)
+
+    def keys(self, entry: Entry) -> Keys:
+        """None at all if they can no longer be read."""
+        if content := self._index.get(_KEYS, entry.name):
+            return np.frombuffer(content, KEY)
+        with explained(f"read {self.folder / entry.name}"), suppress(FileNotFoundError):
+            try:
+                found = artifact.read(self.folder / entry.name, keys_only=True)
+                self._note_rows(entry.name, found)
+                return found.keys
+            except DamageError as error:
+                self.condemn(entry, str(error))
+        return np.empty(0, KEY)
+
+    def add(self, path: Place) -> Entry:
+        """Remember an artifact that this process has just written, to spare checking it."""
+        name = f"{path.parent.parent.name}/{path.parent.name}/{path.name}"
+        self.remember([entry := self._check(_unknown(name), stamp_of(path), keys_only=True)])
+        return entry
+
+    def remember(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self._index.put(_space(entry.name.rpartition("/")[0]), {entry.name: tuple(entry)})
+
+    def condemn(self, entry: Entry, problem: str) -> None:
+        """Remember damage that a reader has met, so that the next run makes up for it."""
+        self._found_damaged.add((entry.name, entry.stamp))
+        self.remember([entry._replace(problem=problem)])
+
+    def is_still_sound(self, entry: Entry) -> bool:
+        """By all of its bytes, whatever is remembered."""
+        self.remember([checked := self._check(entry, entry.stamp)])
+        return not checked.problem
+
+    def non_finite(self, located: Located, count: int) -> NDArray[np.bool_]:
+        """Which of those `count` rows hold a NaN or an infinity."""
+        flags = {}
+        for file, entry in enumerate(located.entries):
+            if entry.has_non_finite and (mask := self._non_finite_mask(entry)):
+                flags[file] = np.unpackbits(np.frombuffer(bytes.fromhex(mask), np.uint8)) > 0
+        return located.flags(flags) if flags else np.zeros(count, bool)
+
+    def remove(self, entry: Entry) -> None:
+        path = self.folder / entry.name
+        if stamp_of(path) in (entry.stamp, None):  # else a run has written it anew
+            if entry.stamp:
+                remove(path)
+            for space in (_space(entry.name.rpartition("/")[0]), _KEYS, _NON_FINITE):
+                self._index.forget(space, [entry.name])
+
+    def tidy(self, kind: str, step_key: str) -> None:
+        """After artifacts of a step were removed, and while no run writes any."""
+        self._index.clear(pages_space(step_key))
+        if step_key and isinstance(folder := self.folder / kind / step_key, Path):
+            with suppress(OSError):  # it has others
+                os.rmdir(folder)
+
+    def _listed(self, folder: str, *, recheck: bool = False) -> list[Entry]:
+        """Those are checked whose status has changed, or that only the index calls damaged."""
+        known = {name: Entry(*fields) for name, fields in self._index.all(_space(folder)).items()}
         current = {name: e._replace(stamp=None, problem=MISSING) for name, e in known.items()}
         unchecked = []
-        for file_name, seen in listing(self.folder / kind, ARTIFACT_NAME).items():
-            name = f"{kind}/{file_name}"
-            old = current[name] = known.get(name, Entry(name, None))
+        for file_name, seen in listing(self.folder / folder, artifact.FILE_NAME).items():
+            name = f"{folder}/{file_name}"
+            old = current[name] = known.get(name) or _unknown(name)
             is_hearsay = old.problem and (name, seen) not in self._found_damaged
             if old.stamp != seen or is_hearsay or recheck:
                 unchecked.append((old, seen))
@@ -91,108 +159,64 @@ class Catalog:
             checked = list(starmap(check, unchecked))
         current |= {entry.name: entry for entry in checked}
         changed = {name: tuple(e) for name, e in current.items() if e != known.get(name)}
-        self._index.put(_space(kind), changed)
+        self._index.put(_space(folder), changed)
         return [current[name] for name in sorted(current)]
 
-    def sound(self, kind: str, step_key: str, holds: str) -> list[Entry]:
-        wanted = (step_key, holds, "")
-        return [e for e in self.entries(kind) if (e.step_key, e.holds, e.problem) == wanted]
+    def _folders_of(self, kind: str) -> list[str]:
+        """Beyond the first format's kinds, only if its artifacts say that the folder is ours."""
+        with suppress(*(() if kind in artifact.FORMAT_1_KINDS else (TensorprepError,))):
+            steps = filter(_STEP_KEY.fullmatch, subfolders(self.folder / kind))
+            folders = [kind, *(f"{kind}/{step}" for step in steps)]
+            if kind in artifact.FORMAT_1_KINDS or self._kind_in(folders) == kind:
+                return folders
+        return []
 
-    def has_state(self, kind: str, step_key: str) -> bool:
-        return bool(self.sound(kind, step_key, artifact.STATE))
-
-    def locate(self, kind: str, step_key: str, wanted: Keys) -> Located:
-        return locate(self.sound(kind, step_key, "rows"), wanted)
-
-    def add(self, path: Place) -> None:
-        """Remember an artifact that this process has just written, to spare checking it."""
-        name = f"{path.parent.name}/{path.name}"
-        self._remember(self._check(Entry(name, None), stamp_of(path), keys_only=True))
-
-    def condemn(self, entry: Entry, problem: str) -> None:
-        """Remember damage that a reader has met, so that the next run makes up for it."""
-        self._found_damaged.add((entry.name, entry.stamp))
-        self._remember(entry._replace(problem=problem))
-
-    def is_still_sound(self, entry: Entry) -> bool:
-        """By all of its bytes, whatever is remembered."""
-        self._remember(checked := self._check(entry, entry.stamp))
-        return not checked.problem
-
-    def non_finite(self, located: Located) -> NDArray[np.bool_]:
-        """Which of the rows hold a NaN or an infinity."""
-        masks, found = self._index.all(_NON_FINITE), np.zeros(len(located.files), bool)
-        for file, entry in enumerate(located.entries):
-            if mask := masks.get(entry.name):
-                is_here = located.files == file
-                bits = np.unpackbits(np.frombuffer(bytes.fromhex(mask), np.uint8))
-                found[is_here] = bits[located.offsets[is_here]]
-        return found
-
-    def remove(self, entry: Entry) -> None:
-        path = self.folder / entry.name
-        if stamp_of(path) in (entry.stamp, None):  # else a run has written it anew
-            if entry.stamp:
-                remove(path)
-            for space in (_space(path.parent.name), _NON_FINITE):
-                self._index.forget(space, [entry.name])
-
-    def _is_ours(self, folder: str) -> bool:
-        """Beyond the first format's folders, only if its artifacts say so."""
-        if folder in artifact.FORMAT_1_KINDS:
-            return True
-        with suppress(TensorprepError):
-            for name in listing(self.folder / folder, ARTIFACT_NAME):
+    def _kind_in(self, folders: list[str]) -> str | None:
+        for folder in (self.folder / name for name in folders):
+            for name in listing(folder, artifact.FILE_NAME):
                 with suppress(DamageError, OSError, KeyError):
-                    found = artifact.read(self.folder / folder / name, keys_only=True)
-                    return bool(found.metadata["step"]["kind"] == folder)
-        return False
+                    return str(
+                        artifact.read(folder / name, keys_only=True).metadata["step"]["kind"]
+                    )
+        return None
 
-    def _remember(self, entry: Entry) -> None:
-        self._index.put(_space(entry.name.partition("/")[0]), {entry.name: tuple(entry)})
+    def _non_finite_mask(self, entry: Entry) -> str | None:
+        if not self._index.get(_NON_FINITE, entry.name):  # another machine has told of it
+            self._check(entry, entry.stamp, keys_only=True)
+        mask: str | None = self._index.get(_NON_FINITE, entry.name)
+        return mask
+
+    def _note_rows(self, name: str, found: artifact.Artifact) -> None:
+        if self.is_remote or len(found.keys) <= scratch.page_rows():  # else the file is quicker
+            self._index.put(_KEYS, {name: found.keys.tobytes()})
+        if mask := found.metadata.get("non_finite"):
+            self._index.put(_NON_FINITE, {name: mask})
 
     def _check(self, old: Entry, seen: Stamp | None, *, keys_only: bool = False) -> Entry:
         path = self.folder / old.name
         with explained(f"read {path}"):
             try:
                 found = artifact.read(path, keys_only=keys_only)
+                step_key, holds = found.metadata["step"]["key"], found.metadata["kind"]
+                if _unknown(old.name).step_key not in ("", step_key):
+                    raise DamageError("it holds another step's rows")
             except FileNotFoundError:
                 return old._replace(stamp=None, problem=MISSING)
             except DamageError as error:
                 self._found_damaged.add((old.name, seen))
                 return old._replace(stamp=seen, problem=str(error))
-        if mask := found.metadata.get("non_finite"):
-            self._index.put(_NON_FINITE, {old.name: mask})
-        step_key, holds = found.metadata["step"]["key"], found.metadata["kind"]
-        return Entry(old.name, seen, step_key, holds, found.keys.tobytes(), found.layout)
+        self._note_rows(old.name, found)
+        rows = len(found.keys), found.keys[:1].tobytes(), found.layout
+        return Entry(old.name, seen, step_key, holds, *rows, "non_finite" in found.metadata)
 
 
-def locate(entries: list[Entry], wanted: Keys) -> Located:
-    # Largest first: where rows are held twice, readers then open the fewest files.
-    entries = sorted(entries, key=lambda entry: -len(entry.key_bytes))
-    files, offsets = _whole_runs(entries, wanted)
-    if entries and len(rest := np.flatnonzero(files < 0)):
-        starts = np.cumsum([0, *(len(entry.keys) for entry in entries)])
-        found = find(wanted[rest], as_keys(entry.key_bytes for entry in entries))
-        files[rest] = np.searchsorted(starts, found, side="right") - 1
-        offsets[rest] = found - starts[files[rest]]
-    return Located(entries, files, offsets)
+def _unknown(name: str) -> Entry:
+    """With what its name tells."""
+    _, *folders, file = name.split("/")
+    if not folders:
+        return Entry(name, None)
+    return Entry(name, None, folders[0], artifact.STATE if file.startswith(folders[0]) else "rows")
 
 
-def _whole_runs(entries: list[Entry], wanted: Keys) -> tuple[Positions, Positions]:
-    """An artifact's rows are mostly wanted in their own order, and then need no sorting."""
-    files, offsets = np.full(len(wanted), -1), np.zeros(len(wanted), np.int64)
-    heads = as_keys(entry.key_bytes[:KEY_BYTES] for entry in entries)
-    low_bits = [prefixes(keys).astype(np.uint16) for keys in (wanted, heads)]
-    rows = np.flatnonzero(np.isin(low_bits[0], low_bits[1], kind="table"))
-    for file, at in reversed(list(enumerate(find(heads, wanted[rows]).tolist()))):
-        if at < 0:
-            continue
-        run = slice(rows[at], rows[at] + len(entries[file].keys))
-        if wanted[run].tobytes() == entries[file].key_bytes:
-            files[run], offsets[run] = file, np.arange(run.stop - run.start)
-    return files, offsets
-
-
-def _space(kind: str) -> str:
-    return f"artifacts/{kind}"
+def _space(folder: str) -> str:
+    return f"artifacts/{folder}"

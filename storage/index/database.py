@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorprep.storage.keys import content_key
 
-_LAYOUT = "entries_v1"
+_LAYOUT, _EARLIER_LAYOUT = "entries_v2", "entries_v1"
 MAX_ENTRY_BYTES = 999_000_000  # SQLite takes no more, so a larger one is not remembered
 
 
@@ -20,10 +20,13 @@ class Index:
         self.path = path
 
     def get(self, space: str, name: str) -> Any:
-        return self._select(space, "AND name = ?", name).get(name)
+        return self.some(space, [name]).get(name)
+
+    def some(self, space: str, names: Iterable[str]) -> dict[str, Any]:
+        return self._select(space, "AND name = ?", [(name,) for name in names])
 
     def all(self, space: str) -> dict[str, Any]:
-        return self._select(space, "")
+        return self._select(space, "", [()])
 
     def put(self, space: str, entries: Mapping[str, Any]) -> None:
         blobs = {name: marshal.dumps(value) for name, value in entries.items()}
@@ -40,13 +43,17 @@ class Index:
         statement = f"DELETE FROM {_LAYOUT} WHERE space = ? AND name = ?"
         self._execute(statement, [(space, name) for name in names])
 
+    def clear(self, space: str) -> None:
+        self._execute(f"DELETE FROM {_LAYOUT} WHERE space = ?", [(space,)])
+
     def shrink(self) -> None:
+        self._execute(f"DROP TABLE IF EXISTS {_EARLIER_LAYOUT}", [()])
         self._execute("VACUUM", [()])
 
-    def _select(self, space: str, condition: str, *values: str) -> dict[str, Any]:
+    def _select(self, space: str, condition: str, calls: list[tuple[str, ...]]) -> dict[str, Any]:
         statement = f"SELECT name, value, seal FROM {_LAYOUT} WHERE space = ? {condition}"
         entries = {}
-        for name, blob, seal in self._execute(statement, [(space, *values)]):
+        for name, blob, seal in self._execute(statement, [(space, *values) for values in calls]):
             # SQLite checks its own structure but not the values in it.
             if isinstance(blob, bytes) and seal == _seal(space, name, blob):
                 with suppress(ValueError, EOFError):  # written by a newer Python

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from tensorprep.errors import DamageError, explained
 from tensorprep.storage.format import artifact
 from tensorprep.storage.format.outputs import DATA
-from tensorprep.storage.index.catalog import Catalog, Entry
-from tensorprep.storage.keys import Array, KeyLists, Keys, Positions, as_keys, find, offsets_of
+from tensorprep.storage.index.catalog import Catalog
+from tensorprep.storage.index.locating import Entry
+from tensorprep.storage.joins import find
+from tensorprep.storage.keys import Array, KeyLists, Keys, Positions, as_keys, offsets_of
 
 
 def stored_numbers(catalog: Catalog, kind: str, step_key: str, keys: Keys) -> Array | None:
@@ -34,21 +36,15 @@ def stored_children(
     return with_an_empty_list.take(at + 1), at >= 0
 
 
-class Rejections:
-    """The reasons for which steps have rejected rows."""
-
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._entries = [e for e in catalog.entries(artifact.REJECTED) if not e.problem]
-
-    def of(self, step_key: str) -> dict[bytes, str]:
-        """By the row's key in that step."""
-        own, reasons = artifact.rejections_key(step_key), dict[bytes, str]()
-        for found in _read(self._catalog, [e for e in self._entries if e.step_key == own]):
-            content, offsets = found.arrays["data.utf8"].tobytes(), found.arrays["data.offsets"]
-            for key, (start, end) in zip(found.keys.tolist(), pairwise(offsets), strict=True):
-                reasons.setdefault(key, content[start:end].decode())
-        return reasons
+def stored_rejections(catalog: Catalog, step_key: str) -> dict[bytes, str]:
+    """The reason for each row that a step has rejected, by the row's key in that step."""
+    entries = catalog.sound(artifact.REJECTED, artifact.rejections_key(step_key), "rows")
+    reasons: dict[bytes, str] = {}
+    for found in _read(catalog, entries):
+        content, offsets = found.arrays["data.utf8"].tobytes(), found.arrays["data.offsets"]
+        for key, (start, end) in zip(found.keys.tolist(), pairwise(offsets), strict=True):
+            reasons.setdefault(key, content[start:end].decode())
+    return reasons
 
 
 def stored_state(catalog: Catalog, kind: str, step_key: str) -> dict[str, Array] | None:

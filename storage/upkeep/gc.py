@@ -1,26 +1,30 @@
 """Free the space that no kept version needs.
 
-A sweep decides under the store's lock, and removes from the top down: records, manifests,
-artifacts. Merging only adds files, and takes no lock. So gc can be killed at any moment. It sweeps
-before it merges too, since the disk may be full.
+A sweep decides while new claims wait, and removes from the top down: records, manifests, pages,
+artifacts. Merging only adds files, and holds up nothing. So gc can be killed at any moment. It
+sweeps before it merges too, since the disk may be full.
 """
 
 import math
 import shutil
 import time
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from tensorprep.errors import NoSpaceError
 from tensorprep.storage.backend.files import TEMPORARY_NAME, Place, Stamp, listing, remove, stamp_of
+from tensorprep.storage.backend.notices import Notice
+from tensorprep.storage.backend.scratch import joined, picked
 from tensorprep.storage.format.artifact import MAX_BYTES, STATE
-from tensorprep.storage.index.catalog import Entry, locate
-from tensorprep.storage.keys import KEY, as_keys, find
-from tensorprep.storage.leases import if_unclaimed, leased_keys
+from tensorprep.storage.index.arrays import unused_files
+from tensorprep.storage.index.locating import Entry
+from tensorprep.storage.joins import contains
+from tensorprep.storage.keys import KEY
+from tensorprep.storage.leases import if_unclaimed, leased_keys, sweeping
 from tensorprep.storage.store import Store
 from tensorprep.storage.upkeep.frozen import set_aside, set_aside_records
 from tensorprep.storage.upkeep.parts import Part, cover, is_worth_merging, smallest_within
@@ -59,24 +63,31 @@ class _Collector:
         self._done = Cleanup(str(store.root), dry_run)
         self._retired: set[str] = set()  # artifacts whose live rows were copied
         self._written: set[str] = set()
+        self._notice: Notice | None = None
+        self._catalog = store.catalog
 
     def run(self) -> Cleanup:
         if self._dry_run:
             self._merge()
             self._sweep()
             return self._done
-        with self._store.lock():
-            self._sweep()
+        self._sweep_alone()
         self._merge()
         if self._written:
-            with self._store.lock():
-                self._sweep()
+            self._sweep_alone()
+        for path in unused_files(self._store.index):
+            self._remove(path)
         self._store.index.shrink()
         return self._done
 
+    def _sweep_alone(self) -> None:
+        with sweeping(self._store) as self._notice:
+            self._sweep()
+        self._notice = None
+
     def _live(self, *, drop: bool) -> Live:
         store = self._store
-        leased = leased_keys(store, tidy=drop and not self._dry_run)
+        leased = leased_keys(store, self._notice, tidy=drop and not self._dry_run)
         retention = Retention.of(store, self._keep)
         kept = set().union(*retention.versions.values())
         spare = [v for v in store.version_ids() if v not in kept]
@@ -117,10 +128,14 @@ class _Collector:
 
     def _merge(self) -> None:
         live = self._live(drop=False)
-        for key, entries in self._by_step().items():
-            if key not in live.rows or key in live.whole or not live.is_met(key, entries):
+        for key, entries in self._catalog.by_step().items():
+            if (
+                key not in live.rows
+                or key in live.whole
+                or not live.is_met(self._catalog, key, entries)
+            ):
                 continue
-            parts = cover(entries, live.rows[key], self._written)
+            parts = cover(self._catalog, entries, live.rows[key], self._written) or []
             parts = [
                 p for p in parts if (p.is_small or p.is_sparse) and self._is_old(p.entry.stamp)
             ]
@@ -149,18 +164,21 @@ class _Collector:
             return
         from tensorprep.storage.upkeep.merge import merge  # imports torch
 
-        kind = parts[0][0].name.partition("/")[0]
-        for key in merge(self._store, parts):
-            self._written.add(f"{kind}/{key}.pt")
+        for entry in merge(self._store, parts):
+            self._written.add(entry.name)
             self._done.files_written += 1
-            self._done.bytes_freed -= _size(self._store.catalog.path(kind, key))
+            self._done.bytes_freed -= entry.size
 
     def _sweep(self) -> None:
         live = self._live(drop=True)
-        steps, done = self._by_step() if live.is_known else {}, self._done
+        self._done.recent_files = 0
+        self._sweep_pages(live)
+        steps, done = self._catalog.by_step() if live.is_known else {}, self._done
         wanted = {*live.rows, *live.states} - live.whole if steps else set()
-        incomplete = {key for key in wanted if not live.is_met(key, steps.get(key, []))}
-        done.recent_files, done.steps_in_use = 0, len(steps.keys() & live.whole)
+        incomplete = {
+            key for key in wanted if not live.is_met(self._catalog, key, steps.get(key, []))
+        }
+        done.steps_in_use = len(steps.keys() & live.whole)
         done.steps_incomplete = len(incomplete)
         if incomplete:  # a file too damaged to name its step may be what they lack
             steps.pop("", None)
@@ -172,27 +190,35 @@ class _Collector:
                     if is_abandoned and self._is_old(seen):
                         self._remove(folder / name)
 
+    def _sweep_pages(self, live: Live) -> None:
+        pages = self._store.pages
+        for name, seen in pages.stamps().items() if live.pages is not None else ():
+            if name in (live.pages or ()) or name in live.whole:
+                continue
+            if not self._is_old(seen):
+                self._done.recent_files += 1
+                continue
+            self._remove(pages.path(name))
+            pages.forget([name])
+
     def _sweep_step(self, step_key: str, entries: list[Entry], live: Live) -> None:
-        live_rows = live.rows.get(step_key, np.empty(0, KEY))
-        holders = [part.entry for part in cover(entries, live_rows, self._written)]
+        catalog, live_rows = self._catalog, live.rows.get(step_key, np.empty(0, KEY))
+        if (parts := cover(catalog, entries, live_rows, self._written)) is None:
+            return
+        holders = [part.entry for part in parts]
         needed = {entry.name for entry in holders} - self._retired
         if step_key in live.states or step_key in live.frozen:
             needed |= {e.name for e in entries if e.holds == STATE and not e.problem}
         spare = [entry for entry in entries if entry.name not in needed]
         # A second copy of live rows goes only once the first has been read in full.
-        doubles = as_keys(entry.key_bytes for entry in spare if self._is_old(entry.stamp))
-        kept = locate(holders, doubles[find(doubles, live_rows) >= 0])
-        heirs = (kept.entries[file] for file in np.unique(kept.files).tolist())
-        if self._dry_run or all(map(self._store.catalog.is_still_sound, heirs)):
+        old = (entry for entry in spare if holders and self._is_old(entry.stamp))
+        doubles = joined(chain([live_rows[:0]], map(catalog.keys, old)))
+        heirs = catalog.locate_in(holders, picked(doubles, contains(live_rows, doubles))).used
+        if self._dry_run or all(map(catalog.is_still_sound, heirs)):
             for entry in spare:
                 self._remove_artifact(entry)
-
-    def _by_step(self) -> dict[str, list[Entry]]:
-        steps = defaultdict(list)
-        for kind in self._store.catalog.kinds():
-            for entry in self._store.catalog.entries(kind):
-                steps[entry.step_key].append(entry)
-        return steps
+            if spare and not self._dry_run:
+                catalog.tidy(spare[0].kind, step_key)
 
     def _remove_artifact(self, entry: Entry) -> None:
         if entry.stamp and not self._is_old(entry.stamp):
@@ -200,14 +226,19 @@ class _Collector:
             return
         self._done.files_removed += bool(entry.stamp)
         self._done.bytes_freed += entry.size
-        if not self._dry_run:
-            self._store.catalog.remove(entry)
+        if self._may_remove():
+            self._catalog.remove(entry)
 
     def _remove(self, path: Place) -> None:
         self._done.files_removed += 1
         self._done.bytes_freed += _size(path)
-        if not self._dry_run:
+        if self._may_remove():
             remove(path)
+
+    def _may_remove(self) -> bool:
+        if self._notice:
+            self._notice.require_unbroken("gc")
+        return not self._dry_run
 
     def _is_old(self, seen: Stamp | None) -> bool:
         return seen is not None and seen[1] <= self._old_enough

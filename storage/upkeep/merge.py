@@ -6,17 +6,18 @@ import numpy as np
 
 from tensorprep.errors import DamageError, explained
 from tensorprep.storage.format import artifact
+from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.mapping import Gatherer
 from tensorprep.storage.store import Store
 from tensorprep.storage.upkeep.parts import Part
 from tensorprep.storage.writer import Origin, RowWriter
 
 
-def merge(store: Store, parts: list[Part]) -> list[str]:
-    """The names of the new artifacts. The old ones stay."""
+def merge(store: Store, parts: list[Part]) -> list[Entry]:
+    """The new artifacts. The old ones stay."""
     writer = None
-    for entry, rows in parts:
-        path = store.catalog.folder / entry.name
+    for entry, is_live in parts:
+        path, rows = store.catalog.folder / entry.name, np.flatnonzero(is_live)
         with explained(f"read {path}"):
             try:  # checked again, or a new checksum would vouch for bytes that have rotted
                 found = artifact.read(path)

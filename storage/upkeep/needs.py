@@ -4,9 +4,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorprep.storage.format.artifact import STATE
+from tensorprep.storage.format.manifest import Manifest
 from tensorprep.storage.format.version import Version
-from tensorprep.storage.index.catalog import Entry, locate
-from tensorprep.storage.keys import Keys
+from tensorprep.storage.index.catalog import Catalog
+from tensorprep.storage.index.locating import Entry
+from tensorprep.storage.keys import Keys, digest
+from tensorprep.storage.store import Store
+
+_SPACE = "artifacts of versions"
 
 
 class Need(NamedTuple):
@@ -22,11 +27,9 @@ class Need(NamedTuple):
     def sound(self, entries: list[Entry]) -> list[Entry]:
         return [entry for entry in self.own(entries) if not entry.problem]
 
-    def is_met(self, entries: list[Entry]) -> bool:
+    def is_met(self, catalog: Catalog, entries: list[Entry]) -> bool:
         sound = self.sound(entries)
-        return bool(sound) and (
-            self.keys is None or bool(locate(sound, self.keys).files.min() >= 0)
-        )
+        return bool(sound) and (self.keys is None or catalog.locate_in(sound, self.keys).is_whole)
 
 
 def needs_of(version: Version) -> Iterator[Need]:
@@ -37,3 +40,24 @@ def needs_of(version: Version) -> Iterator[Need]:
             yield Need(column.name, column.kind, column.key, version.keys(column))
     for spare in version.spare:
         yield Need(spare.column, version.columns[spare.column].kind, spare.step_key, spare.keys)
+
+
+def artifacts_of(
+    store: Store, manifest: Manifest, version: Version | None = None
+) -> dict[str, list[Entry]]:
+    """Those that each column stands on. Of a large version they are remembered."""
+    catalog, stored = store.catalog, dict[str, Entry]()
+    for column in manifest.columns.values():
+        for key in {column.key} | {key for name, key in manifest.spare if name == column.name}:
+            stored |= {e.name: e for e in catalog.entries(column.kind, key) if not e.problem}
+    names: dict[str, list[str]]
+    among, names = store.index.get(_SPACE, manifest.id) or (None, {})
+    if among != (now := digest(sorted(stored))):
+        names = {column: [] for column in manifest.columns}
+        for need in needs_of(version or manifest.version()):
+            own = need.sound(list(stored.values()))
+            used = own if need.keys is None else catalog.locate_in(own, need.keys).used
+            names[need.column] = [*dict.fromkeys([*names[need.column], *(e.name for e in used)])]
+        if manifest.pages:
+            store.index.put(_SPACE, {manifest.id: (now, names)})
+    return {column: [stored[name] for name in own] for column, own in names.items()}

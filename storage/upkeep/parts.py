@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorprep.storage.format.artifact import MAX_BYTES
-from tensorprep.storage.index.catalog import Entry
-from tensorprep.storage.keys import Keys, Positions, as_keys, find
+from tensorprep.storage.index.catalog import Catalog
+from tensorprep.storage.index.locating import Entry, held_rows
+from tensorprep.storage.keys import Keys, offsets_of
 
 _SMALL = MAX_BYTES // 4
 _LEAST_LIVE_SHARE = 0.9
@@ -14,31 +16,40 @@ _LEAST_LIVE_SHARE = 0.9
 
 class Part(NamedTuple):
     entry: Entry
-    rows: Positions  # the live ones in it
+    is_live: NDArray[np.bool_]  # for each of its rows
+
+    @property
+    def share(self) -> float:
+        return np.count_nonzero(self.is_live) / self.entry.rows
 
     @property
     def size(self) -> float:
-        return self.entry.size * len(self.rows) / len(self.entry.keys)
+        return self.entry.size * self.share
 
     @property
     def is_sparse(self) -> bool:
-        return len(self.rows) < _LEAST_LIVE_SHARE * len(self.entry.keys)
+        return self.share < _LEAST_LIVE_SHARE
 
     @property
     def is_small(self) -> bool:
         return self.entry.size < _SMALL
 
 
-def cover(entries: list[Entry], live: Keys, preferred: set[str]) -> list[Part]:
-    """Give each live row to one artifact: a preferred one before any other, then the largest."""
+def cover(
+    catalog: Catalog, entries: list[Entry], live: Keys, preferred: set[str]
+) -> list[Part] | None:
+    """Give each live row to one artifact: a preferred one before any other, then the largest.
+
+    None if some are in none.
+    """
     sound = [entry for entry in entries if entry.holds == "rows" and not entry.problem]
-    sound.sort(key=lambda e: (e.name not in preferred, -len(e.key_bytes), e.name))
-    held = as_keys(entry.key_bytes for entry in sound)
-    is_chosen = np.zeros(len(held) + 1, bool)
-    is_chosen[find(live, held)] = True  # -1 marks the spare
-    chosen = np.split(is_chosen, np.cumsum([len(entry.keys) for entry in sound], dtype=int))
-    pairs = zip(sound, chosen, strict=False)
-    return [Part(entry, np.flatnonzero(own)) for entry, own in pairs if own.any()]
+    sound.sort(key=lambda e: (e.name not in preferred, -e.rows, e.name))
+    starts, found = offsets_of([entry.rows for entry in sound]), 0
+    is_chosen = np.zeros(starts[-1], bool)
+    for rows, files, offsets in held_rows(sound, live, catalog.keys):
+        is_chosen[starts[files] + offsets], found = True, found + len(rows)
+    pairs = zip(sound, np.split(is_chosen, starts[1:]), strict=False)
+    return [Part(*pair) for pair in pairs if pair[1].any()] if found == len(live) else None
 
 
 def is_worth_merging(parts: list[Part]) -> bool:

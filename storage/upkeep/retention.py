@@ -3,13 +3,14 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from tensorprep.errors import DamageError
+from tensorprep.storage.backend.scratch import Pile, picked
 from tensorprep.storage.format.artifact import held_keys, rejections_key
 from tensorprep.storage.format.records import RunRecord
-from tensorprep.storage.index.catalog import Entry
-from tensorprep.storage.keys import Keys, firsts
+from tensorprep.storage.index.catalog import Catalog
+from tensorprep.storage.index.locating import Entry
+from tensorprep.storage.joins import firsts
+from tensorprep.storage.keys import Keys
 from tensorprep.storage.store import Store
 from tensorprep.storage.upkeep.frozen import FrozenFit, frozen_fits
 from tensorprep.storage.upkeep.needs import Need, needs_of
@@ -49,34 +50,40 @@ class Live:
     frozen: set[str] = field(default_factory=set)  # states that stay, needed or not
     whole: set[str] = field(default_factory=set)  # steps of which every file stays
     rejections: set[str] = field(default_factory=set)  # those of all these steps stay too
+    pages: set[str] | None = field(default_factory=set)  # None if they cannot be told
     is_known: bool = True  # false if even those steps cannot be told
 
     @classmethod
     def of(cls, store: Store, versions: set[str], retention: Retention) -> "Live":
         live = cls(frozen={fit.step.key for fit in retention.frozen})
-        rows: dict[str, list[Keys]] = defaultdict(list)
+        rows: dict[str, Pile] = defaultdict(Pile)
+        seen: dict[str, set[str]] = defaultdict(set)  # pages, by the columns that they were under
         records = [run for runs in retention.records.values() for run in runs]
-        for version_id in versions:
+        for version_id in sorted(versions):
             try:
-                version = store.version(version_id)
+                manifest = store.manifest(version_id)
+                known = seen[manifest.keying]
+                version = manifest.version(without=known)
             except DamageError:
                 own = [run for run in records if run.version == version_id]
                 steps = {step.key for run in own for step in run.steps.values()}
                 live.whole |= {held for key in steps for held in held_keys(key)}
-                live.is_known &= bool(own)
+                live.is_known, live.pages = live.is_known and bool(own), None
                 continue
+            known.update(manifest.row_pages)
+            if live.pages is not None:
+                live.pages.update(manifest.pages)
             live.rejections |= {rejections_key(c.key) for c in version.columns.values()}
             for need in needs_of(version):
                 if need.keys is None:
                     live.states.add(need.step_key)
-                else:  # joined at once, since versions mostly share their rows
-                    keys = np.concatenate([*rows[need.step_key], need.keys])
-                    rows[need.step_key] = [keys[firsts(keys)]]
-        live.rows = {step_key: parts[0] for step_key, parts in rows.items()}
+                else:
+                    rows[need.step_key].add(need.keys)
+        live.rows = {key: picked(keys := pile.array(), firsts(keys)) for key, pile in rows.items()}
         return live
 
-    def is_met(self, step_key: str, entries: list[Entry]) -> bool:
+    def is_met(self, catalog: Catalog, step_key: str, entries: list[Entry]) -> bool:
         """Whether these artifacts have all that is needed of a step."""
         wanted: list[Keys | None] = [None] if step_key in self.states else []
         wanted += [self.rows[step_key]] if step_key in self.rows else []
-        return all(Need("", "", step_key, keys).is_met(entries) for keys in wanted)
+        return all(Need("", "", step_key, keys).is_met(catalog, entries) for keys in wanted)

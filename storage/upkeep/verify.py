@@ -5,9 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from tensorprep.errors import DamageError, counted
+from tensorprep.storage.backend.files import Place
+from tensorprep.storage.format.artifact import STATE
 from tensorprep.storage.format.names import LATEST
-from tensorprep.storage.index.catalog import MISSING, Entry, locate
-from tensorprep.storage.keys import find, firsts
+from tensorprep.storage.index.catalog import MISSING
+from tensorprep.storage.joins import contains, firsts
 from tensorprep.storage.store import Store
 from tensorprep.storage.upkeep.needs import Need, needs_of
 
@@ -24,20 +26,21 @@ class _Check:
         self._names: dict[str, set[str]] = defaultdict(set)  # of each version, as name@id
         for name in store.names():
             self._check_records(name)
-        self._entries = {k: store.catalog.entries(k, recheck=True) for k in store.catalog.kinds()}
+        self._entries = store.catalog.by_step(recheck=True)
 
     def result(self) -> dict[str, Any]:
         present = [e for entries in self._entries.values() for e in entries if e.stamp]
         for entry in present:
             if entry.problem:
                 self._note(self._store.catalog.folder / entry.name, entry.problem)
+        pages = self._check_pages()
         versions = sorted({*self._names, *self._store.version_ids()})
         for version_id in versions:
             self._check_version(version_id)
         return {
             "store": str(self._store.root),
             "ok": not self._problems,
-            "files": self._files + len(present) + len(versions),
+            "files": self._files + len(present) + len(versions) + pages,
             "bytes": sum(entry.size for entry in present),
             "problems": list(self._problems.values()),
         }
@@ -65,40 +68,62 @@ class _Check:
                     self._note(path, "it is garbled" if path.exists() else MISSING, *affected)
             self._files += 1
 
+    def _check_pages(self) -> int:
+        """Those of versions are checked again, to say which versions they affect."""
+        names = self._store.pages.stamps()
+        for name in names:
+            self._check_page(name, None)
+        return len(names)
+
+    def _check_page(self, name: str, version_id: str | None) -> None:
+        try:
+            list(self._store.pages.read([name]))
+        except DamageError as error:
+            self._note_unreadable(self._store.pages.path(name), error, version_id)
+
+    def _note_unreadable(self, path: Place, error: DamageError, version_id: str | None) -> None:
+        if path.exists() or (version_id and self._is_still_recorded(version_id)):
+            self._note(path, str(error.__cause__ or MISSING), *self._names[version_id or ""])
+
     def _check_version(self, version_id: str) -> None:
         store, names = self._store, self._names[version_id]
         try:
-            version = store.version(version_id)
+            manifest = store.manifest(version_id)
         except DamageError as error:
-            path = store.version_path(version_id)
-            if path.exists() or self._is_still_recorded(version_id):
-                self._note(path, str(error.__cause__ or MISSING), *names)
+            self._note_unreadable(store.version_path(version_id), error, version_id)
+            return
+        try:
+            version = manifest.version()
+        except DamageError:
+            for name in manifest.pages:
+                self._check_page(name, version_id)
             return
         for need in needs_of(version) if names else ():
-            if not need.is_met(self._entries.get(need.kind, [])):
+            if not need.is_met(store.catalog, self._entries.get(need.step_key, [])):
                 self._blame(need, version_id)
 
     def _blame(self, need: Need, version_id: str) -> None:
         catalog, names = self._store.catalog, self._names[version_id]
-        entries = catalog.entries(need.kind)  # afresh, since gc may have merged files
-        if need.is_met(entries) or not self._is_still_recorded(version_id):
+        entries = catalog.entries(need.kind, need.step_key)  # afresh: gc may have merged files
+        if need.is_met(catalog, entries) or not self._is_still_recorded(version_id):
             return
         if need.keys is None:
-            self._note(catalog.path(need.kind, need.step_key), MISSING, *names)
+            self._note(catalog.state_path(need.kind, need.step_key), MISSING, *names)
             return
-        lost = need.keys[locate(need.sound(entries), need.keys).files < 0]
-        suspects: list[Entry] = [entry for entry in need.own(entries) if entry.problem]
-        for entry in suspects:
-            if (is_here := find(lost, entry.keys) >= 0).any():
+        lost = need.keys[catalog.locate_in(need.sound(entries), need.keys).is_missing]
+        unknown = []  # nothing tells which rows these held
+        for entry in (entry for entry in entries if entry.problem and entry.holds != STATE):
+            if not len(keys := catalog.keys(entry)):
+                unknown.append(entry)
+            elif (is_here := contains(keys, lost)).any():
                 self._note(catalog.folder / entry.name, entry.problem, *names)
                 lost = lost[~is_here]
-        # Without the index, nothing tells which rows a damaged file held.
-        unknown = [entry for entry in entries if entry.problem and not entry.step_key]
         for entry in unknown if len(lost) else ():
             self._note(catalog.folder / entry.name, entry.problem, *names)
         if len(lost) and not unknown:
             rows = counted(int(firsts(lost).sum()), "row")
-            self._note(catalog.folder / need.kind, f"no file has {rows} of '{need.column}'", *names)
+            folder = catalog.folder / need.kind / need.step_key
+            self._note(folder, f"no file has {rows} of '{need.column}'", *names)
 
     def _is_still_recorded(self, version_id: str) -> bool:
         """gc may have dropped it since."""

@@ -4,6 +4,7 @@ import threading
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from tensorprep.storage.backend.scratch import Pile
 from tensorprep.storage.keys import Keys, as_keys
 
 _lock = threading.Lock()  # a task's threads share its result, and a lock cannot travel with it
@@ -14,17 +15,17 @@ class Result:
     """The values themselves are in the store. All is by step name, but for `rejected`."""
 
     counts: Counter[str] = field(default_factory=Counter)
-    keys: dict[str, list[bytes]] = field(default_factory=lambda: defaultdict(list))
+    keys: dict[str, Pile] = field(default_factory=lambda: defaultdict(Pile))
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     rejected: dict[str, dict[bytes, str]] = field(default_factory=dict)  # by step key and row key
     notices: Counter[str] = field(default_factory=Counter)  # how many rows each warning is about
 
     def add(self, step: str, keys: Keys) -> None:
-        self.keys[step].append(keys.tobytes())
+        self.keys[step].add(keys)
         self.counts[step] += len(keys)
 
     def computed(self, step: str) -> Keys:
-        return as_keys(self.keys[step])
+        return self.keys[step].array() if self.keys[step] else as_keys([])
 
     def notice(self, warning: str, rows: int) -> None:
         with _lock:
@@ -35,8 +36,8 @@ class Result:
             self.rejected.setdefault(step_key, {}).update(reasons)
 
     def merge(self, other: "Result") -> None:
-        for step, parts in other.keys.items():
-            self.keys[step] += parts
+        for step in other.keys:
+            self.keys[step].add(other.computed(step))
         for step, seconds in other.seconds.items():
             self.seconds[step] += seconds
         for step_key, reasons in other.rejected.items():

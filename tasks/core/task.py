@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 
 from tensorprep.storage.backend.files import Place
+from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.format.table import Table
 from tensorprep.storage.format.version import column_keys
 from tensorprep.storage.keys import Array, Keys, Positions
@@ -31,20 +32,26 @@ class Rows:
         return len(self.positions)
 
     def __getitem__(self, chosen: Array | slice) -> Self:
-        return replace(self, positions=self.positions[chosen], epochs=self.epochs[chosen])
+        return replace(
+            self, positions=picked(self.positions, chosen), epochs=picked(self.epochs, chosen)
+        )
 
     @property
     def labels(self) -> Array:
-        return self.table.labels[self.positions]
+        return picked(self.table.labels, self.positions)
 
     def ids(self) -> list[str]:
-        return [self.table.ids[row] for row in self.positions.tolist()]
+        return self.table.ids.at(self.positions)
 
     def keys(self, node: Node | None = None) -> Keys:
         """The keys under which this node, or one above it, holds these rows."""
         keying = self.node.work if node is None or node is self.node else node.result
-        keys = self.table.bases[keying.basis][self.positions]
-        return column_keys(keys, keying.keyed_by, self.labels, self.epochs)
+        keys = picked(self.table.bases[keying.basis], self.positions)
+        return (
+            column_keys(keys, keying.keyed_by, self.labels, self.epochs)
+            if keying.keyed_by
+            else keys
+        )
 
 
 class Stop(threading.Event):

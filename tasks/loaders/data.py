@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError, some, suggest
+from tensorprep.storage.backend.scratch import counting, where
 from tensorprep.storage.batch import as_lists
 from tensorprep.storage.class_names import with_numbers
 from tensorprep.storage.column import Column, Outputs
 from tensorprep.storage.format.outputs import group_of, require_output
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.table import ROOT, SPLITS
-from tensorprep.storage.format.version import ColumnInfo
-from tensorprep.storage.keys import find
+from tensorprep.storage.format.version import ColumnInfo, Version
+from tensorprep.storage.joins import find
 from tensorprep.storage.leases import OpenVersion
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
@@ -42,11 +42,18 @@ _TRAINING_ONLY = ("shuffle", "drop_last", "balanced", "transform")
 class Data:
     """One version of a dataset: its rows, its columns, and loaders over them."""
 
-    def __init__(self, store: Store, name: str, run: RunRecord, nodes: Sequence[Node] = ()) -> None:
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        run: RunRecord,
+        nodes: Sequence[Node] = (),
+        version: Version | None = None,
+    ) -> None:
         self.name, self.version = name, run.version
         self._store, self._run = store, run
-        self._claim = OpenVersion(store.version_path(run.version))
-        self._version = store.version(run.version)
+        self._claim = OpenVersion(store, name, run.version)
+        self._version = version or store.version(run.version)
         self._code = {node.name: node.step.own_code for node in nodes if node.step.own_code}
         self.classes = list(self._version.rows.classes)
         self._look_at(ROOT)
@@ -90,7 +97,7 @@ class Data:
 
     def row(self, id: str | int) -> Mapping[str, Any]:
         """One row's `id`, `label`, `split` and columns. A text is also found by its words."""
-        position = self._positions.get(unicodedata.normalize("NFC", str(id)), -1)
+        position = self._rows.ids.position(unicodedata.normalize("NFC", str(id)))
         if position < 0:
             position = int(find(sample_keys([clean_text(str(id))]), self._rows.keys)[0])
         if position < 0:
@@ -281,10 +288,8 @@ class Data:
         rows = self._version.table(table)
         if split is not None and split not in (present := rows.split_counts()):
             raise UsageError(f"{self.name} has no rows in '{split}'. {suggest(split, present)}")
-        is_wanted = (
-            np.ones(len(rows), bool) if split is None else rows.splits == SPLITS.index(split)
-        )
-        own = columns, np.flatnonzero(is_wanted), rows.labels, self._store, self.version, transform
+        chosen = counting(len(rows)) if split is None else where(rows.splits == SPLITS.index(split))
+        own = columns, chosen, rows.labels, self._store, self.version, transform
         if len(together := [*filter(None, [*names, target])]) > 1:
             require_aligned({name: self._form(name) for name in together})
         if not target:
@@ -314,10 +319,6 @@ class Data:
         step, _, output = column.partition(".")
         return self._step(step).form.of(output or None)
 
-    @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {name: position for position, name in enumerate(self._rows.ids)}
-
 
 class Children(Data):
     """A table of children. Each also has the columns of its parent."""
@@ -327,8 +328,7 @@ class Children(Data):
         """The id of each row's parent."""
         parentage = self._rows.parentage
         assert parentage
-        ids = self._version.table(parentage.table).ids
-        return [ids[row] for row in parentage.rows.tolist()]
+        return self._version.table(parentage.table).ids.at(parentage.rows)
 
 
 class Run(Data):
@@ -348,9 +348,13 @@ class _Row(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name not in list(self):
             raise KeyError(f"A row has no '{name}'. {suggest(name, self)}")
-        data = self._data
-        own: dict[str, Any] = {"id": data.ids, "label": data.labels, "split": data.splits}
-        return (own[name] if name in own else data[name])[self._position]
+        rows, at = self._data._rows, self._position
+        own = {
+            "id": rows.ids[at],
+            "label": torch.tensor(rows.labels[at]),
+            "split": SPLITS[rows.splits[at]],
+        }
+        return own[name] if name in own else self._data[name][at]
 
     def __iter__(self) -> Iterator[str]:
         return iter(["id", "label", "split", *self._data.columns])

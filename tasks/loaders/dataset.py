@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.batch import Values, as_lists
 from tensorprep.storage.column import Column
 from tensorprep.storage.keys import Array, Positions
@@ -38,7 +39,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         self.version, self._store, self._is_dict = version, store, isinstance(columns, dict)
         self._named = columns if isinstance(columns, dict) else {columns.name: columns}
         self._columns = list(self._named.values())
-        self._rows, self._labels, self.transform = rows, labels[rows], transform
+        self._rows, self._labels, self.transform = rows, picked(labels, rows), transform
         self.shape_batches(None, is_stacked=False)
         self._own_epoch()
 
@@ -69,8 +70,11 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
 
     @property
     def ids(self) -> list[str]:
+        return self._ids(np.arange(len(self)))
+
+    def _ids(self, indices: Positions) -> list[str]:
         everything = self._store.version(self.version).table(self._columns[0]._table).ids
-        return [everything[row] for row in self._rows.tolist()]
+        return everything.at(self._rows[indices])
 
     def set_epoch(self, epoch: int) -> None:
         if self._owner != os.getpid():  # or ranks that one process started would share it

@@ -147,11 +147,10 @@ class Loader(DataLoader[Any]):
         batch, draw, epoch, index = self._last
         is_pair = isinstance(batch, list | tuple) and len(batch) == 2
         inputs, targets = batch if is_pair else (batch, None)
-        ids = self._rows.ids
         content = {
             "inputs": as_plain(inputs),
             "targets": targets,
-            "ids": [ids[i] for i in rows_of(draw)],
+            "ids": self._rows._ids(rows_of(draw)),
         }
         place = {"epoch": epoch, "batch_index": index, "time": datetime.now(UTC)}
         save(content | place, file, metadata={"version": self._rows.version})

@@ -7,7 +7,8 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from tensorprep.storage.keys import Array, Keys, Positions, find
+from tensorprep.storage.joins import find
+from tensorprep.storage.keys import Array, Keys, Positions
 from tensorprep.tasks.report.samples import Samples
 from tensorprep.tasks.report.vectors import neighbours, reduced
 

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from tensorprep.errors import UsageError, some
+from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.arrays.pairing import is_pair, named_arrays, pair_up, role_of
 from tensorprep.tasks.sources.arrays.rows import Part, as_array, as_rows, scan_arrays
@@ -17,13 +18,13 @@ from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.spool import Spool
 
 
-def scan_memory(data: Any, source: SourceSpec) -> Scan:
+def scan_memory(data: Any, source: SourceSpec, index: Index | None = None) -> Scan:
     if source.fields:
         from tensorprep.tasks.sources.fields.records import scan_records
 
         return scan_records(data, source)
     if not isinstance(data, Mapping) or not data or not all(map(_is_hugging_face, data.values())):
-        return _scan(data, source)
+        return _scan(data, source, index)
     splits = {name: rows for name, rows in data.items() if split_in_name(name) is not None}
     if not splits:
         raise UsageError(f"None of {some(data)} is named train, val or test. Give one of them.")
@@ -37,7 +38,7 @@ def _is_hugging_face(data: Any) -> bool:
     return hasattr(data, "features") and hasattr(data, "column_names")
 
 
-def _scan(data: Any, source: SourceSpec) -> Scan:
+def _scan(data: Any, source: SourceSpec, index: Index | None = None) -> Scan:
     is_by_split = isinstance(data, Mapping) and all(
         split_in_name(str(key)) is not None for key in data
     )
@@ -50,7 +51,7 @@ def _scan(data: Any, source: SourceSpec) -> Scan:
     if all(isinstance(s, Mapping) or hasattr(s, "ndim") or is_pair(s) for s in sets.values()):
         arrays, remarks = dict(named_arrays(data)), Remarks()
         parts = pair_up(arrays, "the data", source.inputs, source.targets, remarks)
-        (scan := scan_arrays(parts, source)).absorb(remarks)
+        (scan := scan_arrays(parts, source, index=index)).absorb(remarks)
         return scan
     first = next(iter(sets.values()))
     source, classes = _with_keys(first, source)

@@ -27,7 +27,7 @@ def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
     if source.data is not None:
         from tensorprep.tasks.sources.memory import scan_memory
 
-        return scan_memory(source.data, source)
+        return scan_memory(source.data, source, index)
     listing = _without_ignored(list_objects(source.url), source) if source.url else None
     if source.url and listing:
         if listing.files and not _is_streamed(source, listing.files):

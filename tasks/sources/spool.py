@@ -3,7 +3,7 @@
 import io
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,7 +84,7 @@ class Spool:
         own = SourceSpec(data=(), layout=source.layout if is_image else "plain")
         return self.scan([Part("data", None, np.arange(len(self)))], own, None)
 
-    def _scan_files(self, ids: list[str], form: str, dtype: np.dtype[Any]) -> Scan:
+    def _scan_files(self, ids: Sequence[str], form: str, dtype: np.dtype[Any]) -> Scan:
         """Each sample becomes the content of a file."""
         starts = offsets_of([*map(math.prod, self._shapes)])
         values = np.memmap(self._file, dtype, "r") if starts[-1] else np.empty(0, dtype)

@@ -59,7 +59,7 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     return remembered_scan(source, files, index, lambda: reader(source, files))
 
 
-def scan_texts(ids: list[str], texts: Sequence[str]) -> Scan:
+def scan_texts(ids: Sequence[str], texts: Sequence[str]) -> Scan:
     cleaned = [clean_text(text) for text in texts]
     found = Scan("text", ids, sample_keys(cleaned), lambda rows: [cleaned[row] for row in rows])
     found.typical_bytes = sum(map(len, cleaned)) // max(len(cleaned), 1)

@@ -28,7 +28,7 @@ def compute_rows(task: Task, result: Result) -> None:
         return
     # An earlier try, or another run, may have stored some of them since the plan was made.
     if node.needs.rows != "expand":
-        rows = rows[catalog.locate(*node.address, rows.keys()).files < 0]
+        rows = rows[catalog.locate(*node.address, rows.keys()).is_missing]
     if not len(rows):
         return
     writer = (ChildWriter if node.needs.rows == "expand" else RowWriter)(task.store, _origin(task))

@@ -11,7 +11,7 @@ from torch import Tensor
 from tensorprep.errors import StaleError, explained, some
 from tensorprep.storage.batch import Batch
 from tensorprep.storage.format import artifact
-from tensorprep.storage.index.catalog import Entry
+from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.index.lookup import stored_children
 from tensorprep.storage.keys import Keys
 from tensorprep.storage.ragged import Ragged

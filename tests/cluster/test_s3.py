@@ -156,7 +156,7 @@ def test_damage_verify_and_gc_in_a_bucket(run, s3, bucket, photos, tmp_path):
     expected = run(pixels(photos))
     run(pixels(photos), store=bucket)
     assert len(gc("--store", bucket)["versions_removed"]) == 1
-    (name,) = s3.files.ls(f"{bucket}/artifacts/load")
+    (name,) = s3.files.find(f"{bucket}/artifacts/load")
     content = bytearray(s3.files.cat_file(name))
     content[len(content) // 2] ^= 1
     s3.files.pipe_file(name, bytes(content))

@@ -85,7 +85,7 @@ def test_other_damaged_files(run, pipeline, expected, damage, part):
     store, shown = Path(".tensorprep").resolve(), command("show", "photos")
     path = {
         "manifest": store / f"versions/{shown['version']}.pt",
-        "statistics": store / f"artifacts/normalise/{shown['steps']['normalise']['key']}.pt",
+        "statistics": next(store.glob(f"artifacts/*/{shown['steps']['normalise']['key']}/*")),
         "ref": store / "refs/photos/latest.json",
         "record": max(store.glob("runs/photos/*")),
     }[part]

@@ -108,7 +108,7 @@ def assert_only_int8_has_a_new_key(old, new):
         margin = 0.05 if name == "int8" else 1e-4
         torch.testing.assert_close(new[name][:], old[name][:], atol=margin, rtol=margin)
     for data, number in ((old, 1), (new, 2)):
-        state = data._store.catalog.path("embed", data._run.steps["int8"].key)
+        state = data._store.catalog.state_path("embed", data._run.steps["int8"].key)
         assert torch.load(state, weights_only=True)["metadata"]["format"] == number
 
 

@@ -1,14 +1,27 @@
+from pathlib import Path
+from unittest.mock import patch
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorprep.storage.index.catalog import Entry, locate
-from tensorprep.storage.keys import as_keys, find, firsts, key_order, mix, row_keys
+from tensorprep.storage.format.artifact import rows_name
+from tensorprep.storage.index.database import Index
+from tensorprep.storage.index.locating import Entry, locate
+from tensorprep.storage.joins import find, firsts, key_order
+from tensorprep.storage.keys import as_keys, content_key, mix, row_keys
 
 # Few halves, so that equal keys and keys that differ only in one half are both common.
 halves = st.sampled_from([bytes(8), b"\x01" + bytes(7), bytes(7) + b"\x01", b"\xff" * 8])
-key_lists = st.lists(st.builds(bytes.__add__, halves, halves), max_size=12)
+key_lists = st.lists(st.builds(bytes.__add__, halves, halves), max_size=40)
 seeded = settings(derandomize=True, database=None, deadline=None)
+
+
+@pytest.fixture(scope="module", autouse=True, params=["65536", "1"])
+def _page_rows(request):
+    with patch.dict("os.environ", TENSORPREP_PAGE_ROWS=request.param):
+        yield
 
 
 @seeded
@@ -38,12 +51,23 @@ def test_a_mixed_key_depends_on_the_key_the_value_and_its_meaning():
 
 
 @seeded
-@given(st.lists(key_lists.filter(len), max_size=4), key_lists, st.randoms())
+@given(st.lists(key_lists.filter(len), min_size=1, max_size=4), key_lists, st.randoms())
 def test_located_rows_are_where_it_says(files, others, draws):
     parts = [*files, others]
     draws.shuffle(parts)
     wanted = [key for part in parts for key in part]
-    located = locate([Entry("", None, key_bytes=b"".join(keys)) for keys in files], as_keys(wanted))
-    for key, file, offset in zip(wanted, located.files, located.offsets, strict=True):
-        assert (file >= 0) == any(key in keys for keys in files)
-        assert file < 0 or located.entries[file].keys[offset].tobytes() == key
+    held = {f"load/step/{rows_name('step', as_keys(keys))}.pt": keys for keys in files}
+    entries = [Entry(name, None, "step", "rows", len(own), own[0]) for name, own in held.items()]
+    for left in (entries, entries, entries[1:]):  # the index has them by then
+        located = locate(
+            left, as_keys(wanted), lambda e: as_keys(held[e.name]), Index(Path("index"))
+        )
+        for key, file, offset in zip(wanted, located.files, located.offsets, strict=True):
+            assert (file >= 0) == any(key in held[entry.name] for entry in left)
+            assert file < 0 or held[located.entries[file].name][offset] == key
+
+
+def test_row_keys_are_the_hashes_of_their_bytes():
+    for rows in (np.zeros((3, 0)), np.zeros((0, 2)), np.arange(90_000).reshape(-1, 3)[:, ::2]):
+        expected = [content_key(b'"rows"' + row.tobytes()) for row in rows]
+        assert row_keys(rows, "rows").tolist() == expected

@@ -96,10 +96,9 @@ def test_a_verdict_in_the_index_is_not_believed(tagged):
     from tensorprep.storage.index.database import Index  # to leave there what the release would
 
     index, before = Index(INDEX), files()
-    entries = index.all("artifacts/load")
-    index.put(
-        "artifacts/load", {n: (n, e[1], "", "", b"", None, "cut") for n, e in entries.items()}
-    )
+    for path in artifacts("load"):
+        ((name, entry),) = index.all(space := f"artifacts/load/{path.parent.name}").items()
+        index.put(space, {name: (*entry[:-1], "cut")})
     gc(keep=2)
     assert files() == before
     assert_same(tp.open("photos@paper"), tagged)

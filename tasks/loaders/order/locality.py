@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorprep.storage.downloads import cap, fetch
-from tensorprep.storage.index.catalog import Entry
+from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.keys import Positions, scramble
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.machine import usable_memory

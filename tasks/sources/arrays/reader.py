@@ -60,7 +60,8 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
         parts = _parts(files, source, *keys, remarks := Remarks())
         if targets:
             parts = _with_targets(parts, targets, source)
-        (scan := scan_arrays(parts, source, require_unchanged=require_unchanged)).absorb(remarks)
+        scan = scan_arrays(parts, source, require_unchanged=require_unchanged, index=index)
+        scan.absorb(remarks)
         is_even = len({len(part.inputs) for part in parts}) == 1
         if (
             len(parts) > len(SPLITS)

@@ -8,12 +8,14 @@ from typing import Any, cast
 import numpy as np
 
 from tensorprep.errors import UsageError, counted, some
+from tensorprep.storage.backend import scratch
 from tensorprep.storage.format.table import NO_LABEL
+from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Array, Positions
+from tensorprep.tasks.sources.base.row_keys import keys_of_rows
 from tensorprep.tasks.sources.base.scan import (
     Scan,
     position_ids,
-    sample_keys,
     source_splits,
     split_anew,
 )
@@ -21,7 +23,7 @@ from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
 
 # NumPy has no bfloat16, so its bits travel as integers that say what they are.
 BFLOAT16 = np.dtype("int16", metadata={"torch": "bfloat16"})
-_CHUNK_BYTES = 2**24
+_CHUNKS_IN_A_BLOCK = 4
 _MAX_CLASS_NUMBER = 100_000
 _CHANNELS = (1, 3, 4)
 _MOST_BANDS = 16  # where a picture is not square, a longer axis is taken for a side
@@ -83,6 +85,7 @@ def scan_arrays(
     class_names: list[str] | None = None,
     require_unchanged: Callable[[], None] = lambda: None,
     layout: str | None = None,
+    index: Index | None = None,
 ) -> Scan:
     _check(parts)
     first, lengths = parts[0].inputs, [len(part.inputs) for part in parts]
@@ -90,6 +93,8 @@ def scan_arrays(
 
     def read(rows: Positions) -> Array:
         require_unchanged()  # reading a mapped file that has shrunk would kill the process
+        if len(parts) == 1:
+            return np.ascontiguousarray(first[rows], dtype)
         samples = np.empty((len(rows), *first.shape[1:]), dtype)
         owners = np.searchsorted(starts, rows, side="right") - 1
         for owner in np.unique(owners):
@@ -97,18 +102,15 @@ def scan_arrays(
         return samples
 
     named = [(part.name, part.split) for part in parts]
-    keys, not_finite = [], 0
-    for chunk in _chunks(parts, dtype):
-        keys.append(sample_keys(chunk))
-        if dtype.kind == "f":
-            not_finite += int((~np.isfinite(chunk).reshape(len(chunk), -1).all(axis=1)).sum())
+    not_finite: list[int] = []
+    keys = keys_of_rows(_chunks(parts, dtype, not_finite), index, ascii(source.place))
     shape, layout = list(first.shape[1:]), source.layout or layout or _layout(first.shape[1:])
     if layout != "plain" and len(layout) != len(shape):
         raise UsageError(f"`layout: {layout}` does not fit rows of shape {shape}.")
     scan = Scan(
         "arrays",
         position_ids(named, lengths),
-        np.concatenate(keys) if keys else sample_keys([]),
+        keys,
         read,
         splits=source_splits(named, lengths),
         schema={"dtype": dtype_of(first), "shape": shape, "layout": layout},
@@ -118,9 +120,9 @@ def scan_arrays(
     scan.notes.append(f"Rows are {dtype_of(first)}{shape}{as_images}.")
     if as_images and not source.layout and dtype != np.uint8:
         scan.notes.append("If they are no images, such as time series, set `layout: plain`.")
-    if not_finite:
+    if count := sum(not_finite):
         scan.warnings.append(
-            f"NaN or infinity is in {counted(not_finite, 'row')}; normalise leaves those values "
+            f"NaN or infinity is in {counted(count, 'row')}; normalise leaves those values "
             "out of its statistics, and puts the mean in their place."
         )
     scan.labels, scan.classes = part_labels(parts, source, class_names)
@@ -156,11 +158,15 @@ def _check(parts: Sequence[Part]) -> None:
         raise UsageError(f"Rows are {found}. Give them one dtype and shape, or use two sources.")
 
 
-def _chunks(parts: Sequence[Part], dtype: np.dtype[Any]) -> Iterator[Array]:
+def _chunks(parts: Sequence[Part], dtype: np.dtype[Any], not_finite: list[int]) -> Iterator[Array]:
+    """Adds to `not_finite` how many such rows each has."""
     for part in parts:
-        rows = max(_CHUNK_BYTES // max(part.inputs[:1].nbytes, 1), 1)
+        rows = max(scratch.block_bytes() // _CHUNKS_IN_A_BLOCK // max(part.inputs[:1].nbytes, 1), 1)
         for start in range(0, len(part.inputs), rows):
-            yield np.ascontiguousarray(part.inputs[start : start + rows], dtype)
+            chunk = np.ascontiguousarray(part.inputs[start : start + rows], dtype)
+            if dtype.kind == "f" and not (is_finite := np.isfinite(chunk)).all():
+                not_finite.append(int((~is_finite.reshape(len(chunk), -1).all(axis=1)).sum()))
+            yield chunk
 
 
 def _layout(shape: tuple[int, ...]) -> str:
@@ -195,6 +201,8 @@ def part_labels(
         # Masks stay whole numbers; multi-hot vectors become floats, as torch's losses want.
         is_mask = is_class and values.ndim > 2
         values = values.astype(np.int64 if is_mask else np.float32)
+    if all(part.targets is not None for part in parts):
+        return values, classes
     has_label = np.repeat([p.targets is not None for p in parts], [len(p.inputs) for p in parts])
     labels = np.full((len(has_label), *values.shape[1:]), NO_LABEL, values.dtype)
     labels[has_label] = values
@@ -211,7 +219,7 @@ def _as_classes(values: Array, names: list[str] | None) -> tuple[Array, list[str
     if values.dtype.kind == "f" and (values != np.rint(values)).any():
         raise UsageError("`label_type: class` needs whole numbers. Use `label_type: number`.")
     if values.dtype.kind != "U":
-        values = values.astype(np.int64)
+        values = values.astype(np.int64, copy=False)
         # Class numbers keep their meaning, even if some of them do not occur.
         if values.min() >= 0 and values.max() < _MAX_CLASS_NUMBER:
             if names and len(set(names)) == len(names) > values.max():

@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tensorprep.errors import SourceChangedError, explained
+from tensorprep.storage.backend import scratch
+from tensorprep.storage.format.ids import Counted, Texts, as_ids
+from tensorprep.storage.index.arrays import recall, remember
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
+from tensorprep.storage.joins import are_equal
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.sources.archives.opening import file_key, member_status
 from tensorprep.tasks.sources.base.scan import Scan
@@ -19,7 +22,7 @@ from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import File
 
 # Raise it whenever the same files and settings would give another scan.
-_SCAN_VERSION = 6
+_SCAN_VERSION = 7
 
 
 def remembered_scan(
@@ -35,16 +38,14 @@ def remembered_scan(
     """
     request = digest([_SCAN_VERSION, ascii(source.model_dump())])
     content, names = _content(source, files, index), digest([file.id for file in beside])
-    known = index.get("scans", request)
-    if known and known[0] == (content, names):
-        rescanned = cache(scan_files)
-        scan = Scan(read=lambda rows: _same(rescanned(), scan).read(rows), **_unpacked(known[1]))
-        return scan
+    if known := recalled_scan(index, request, (content, names)):
+        rescanned = cache(lambda: _same(scan_files(), known))
+        return replace(known, read=lambda rows: rescanned().read(rows))
     scan = scan_files()
     if _content(source, files, index) != content:
         raise SourceChangedError(f"{source.path} was changed while it was being read.")
     if scan.is_self_contained:
-        index.put("scans", {request: ((content, names), _packed(scan))})
+        remember_scan(index, request, (content, names), scan)
     return scan
 
 
@@ -63,22 +64,29 @@ def _status(file: File) -> os.stat_result:
     return status if holder == Path(file.path) else member_status(status, file.status.st_size)
 
 
+def remember_scan(index: Index, request: str, state: object, scan: Scan) -> None:
+    """All but its `read`. `state` tells what it was made of."""
+    values = {f.name: getattr(scan, f.name) for f in fields(scan) if f.name != "read"}
+    if isinstance(ids := as_ids(scan.ids), Counted):
+        values |= {"ids": (ids.prefixes, ids.lengths), "chosen": ids.chosen}
+    else:
+        values["ids"] = scratch.joined(map(ids.encoded, scratch.spans(len(ids))))
+    arrays = {name: values.pop(name) for name in [*values] if isinstance(values[name], np.ndarray)}
+    remember(index, "scans", request, (state, values), arrays)
+
+
+def recalled_scan(index: Index, request: str, state: object) -> Scan | None:
+    """Without a `read`."""
+    about, stored = recall(index, "scans", request)
+    if not about or about[0] != state or (arrays := stored.arrays()) is None:
+        return None
+    values = about[1] | arrays | {"read": None}
+    is_counted, ids = "chosen" in values, values.pop("ids")
+    ids = Counted(ids[0], ids[1], values.pop("chosen")) if is_counted else Texts(ids)
+    return Scan(ids=ids, **values)
+
+
 def _same(fresh: Scan, known: Scan) -> Scan:
-    if fresh.keys.tobytes() != known.keys.tobytes() or fresh.schema != known.schema:
+    if not are_equal(fresh.keys, known.keys) or fresh.schema != known.schema:
         raise SourceChangedError("The source was changed during the run.")
     return fresh
-
-
-def _packed(scan: Scan) -> tuple[dict[str, Any], dict[str, Any]]:
-    values = {f.name: getattr(scan, f.name) for f in fields(scan) if f.name != "read"}
-    arrays = {
-        name: values.pop(name) for name in list(values) if isinstance(values[name], np.ndarray)
-    }
-    return values, {name: (a.tobytes(), a.dtype.str, a.shape) for name, a in arrays.items()}
-
-
-def _unpacked(packed: tuple[dict[str, Any], dict[str, Any]]) -> dict[str, Any]:
-    values, arrays = packed
-    for name, (content, dtype, shape) in arrays.items():
-        values[name] = np.frombuffer(content, dtype).reshape(shape)
-    return values

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.errors import UsageError, some
+from tensorprep.storage.backend.scratch import picked
+from tensorprep.storage.format.ids import Counted, Ids
 from tensorprep.storage.format.table import ROOT, SPLITS
 from tensorprep.storage.keys import Array, Keys, Positions, as_keys, content_key, row_keys
 from tensorprep.tasks.sources.base.clip import Clip
@@ -23,7 +25,7 @@ NamedSplit: TypeAlias = tuple[str, int | None]  # a part of a source, and the sp
 @dataclass
 class Scan(Remarks):
     modality: str  # the name of its codec
-    ids: list[str]
+    ids: Sequence[str]
     keys: Keys
     read: Read
     labels: Array | None = None
@@ -47,15 +49,18 @@ class Scan(Remarks):
 
     def take(self, kept: Positions) -> "Scan":
         names = "keys", "labels", "splits", "groups", "contents"
-        arrays = {name: getattr(self, name) for name in names}
+        present = (name for name in names if getattr(self, name) is not None)
+        arrays: dict[str, Any] = {name: picked(getattr(self, name), kept) for name in present}
         read = self.read
         return replace(
             self,
-            ids=[self.ids[row] for row in kept.tolist()],
+            ids=self.ids.take(kept)
+            if isinstance(self.ids, Ids)
+            else [self.ids[n] for n in kept.tolist()],
             # Files stay known by their names, so that a worker can read them itself.
             read=read.of(kept) if hasattr(read, "of") else lambda rows: read(kept[rows]),
             fields={name: own.take(kept) for name, own in self.fields.items()},
-            **{name: array[kept] for name, array in arrays.items() if array is not None},
+            **arrays,
         )
 
 
@@ -98,9 +103,7 @@ def mean_size(files: Collection[File]) -> int:
     return sum(file.status.st_size for file in files) // max(len(files), 1)
 
 
-def position_ids(
-    parts: Sequence[NamedSplit], lengths: Sequence[int], *, short: bool = True
-) -> list[str]:
+def position_ids(parts: Sequence[NamedSplit], lengths: Sequence[int], *, short: bool = True) -> Ids:
     """`7` in a single part; else `test:7` if that is `short` and unique; else `name:7`."""
     splits = [split for _, split in parts]
     if len(parts) == 1:
@@ -109,9 +112,7 @@ def position_ids(
         prefixes = [f"{SPLITS[split or 0]}:" for split in splits]
     else:
         prefixes = [f"{name}:" for name, _ in parts]
-    return [
-        f"{p}{row}" for p, length in zip(prefixes, lengths, strict=True) for row in range(length)
-    ]
+    return Counted(prefixes, [*lengths])
 
 
 def split_anew(name: str) -> str:

@@ -61,7 +61,7 @@ class Entries:
                 self.classes += classes
                 self._warnings += warnings
 
-    def scan(self, ids: list[str], entries: Sequence[Entry]) -> Scan:
+    def scan(self, ids: Sequence[str], entries: Sequence[Entry]) -> Scan:
         def read(rows: Positions) -> list[str]:
             with self._lock:
                 return [self._sample(entries[row]) for row in rows]

@@ -1,6 +1,7 @@
 """Files whose bytes a Parquet file holds."""
 
 import threading
+from collections.abc import Sequence
 from functools import lru_cache
 from io import BytesIO
 
@@ -61,7 +62,7 @@ class EmbeddedFiles:
         return "image" if sniff(first[:64]) else kind_of_content(first)
 
     def scan(
-        self, rows: Combined, ids: list[str], kind: str, source: SourceSpec, index: Index
+        self, rows: Combined, ids: Sequence[str], kind: str, source: SourceSpec, index: Index
     ) -> Scan:
         """`source` has this field alone."""
         keys, traits, size = [], [], 0

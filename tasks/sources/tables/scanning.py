@@ -223,7 +223,7 @@ class _Scanner:
         taken = {*used, *self._labels, *self._roles.values()}
         return [name for name in self._rows.names if name not in taken]
 
-    def _with_fields(self, ids: list[str], splits: Array | None) -> Scan:
+    def _with_fields(self, ids: Sequence[str], splits: Array | None) -> Scan:
         scan = with_fields({name: self._field(name, ids, splits) for name in self._source.fields})
         if len(set(scan.ids)) < len(ids):  # one image may have several captions
             scan.ids, scan.ids_are_positions = ids, True
@@ -232,7 +232,7 @@ class _Scanner:
             self._rows.notes.append(f"Columns that no field uses: {some(unused, 10)}.")
         return scan
 
-    def _field(self, name: str, ids: list[str], splits: Array | None) -> Scan:
+    def _field(self, name: str, ids: Sequence[str], splits: Array | None) -> Scan:
         rows, source = self._rows, self._source
         kind, columns = self._fields.get(name, (source.fields[name].kind, []))
         if kind == "features":
@@ -250,14 +250,14 @@ class _Scanner:
         rows.reject(is_lacking, f"it has no {name}")
         return replace(scan, ids=ids)
 
-    def _texts(self, name: str, ids: list[str], if_empty: str) -> Scan:
+    def _texts(self, name: str, ids: Sequence[str], if_empty: str) -> Scan:
         cells = as_text(self._rows.cells(name))
         self._rows.reject(is_null(cells), if_empty)
         self._rows.notes.append(f"Text: {name}.")
         return replace(scan_texts(ids, cells.fill_null("").to_pylist()), ids_are_positions=True)
 
     def _file_field(
-        self, column: str, kind: str, source: SourceSpec, ids: list[str], splits: Array | None
+        self, column: str, kind: str, source: SourceSpec, ids: Sequence[str], splits: Array | None
     ) -> Scan:
         rows, title = self._rows, TITLES.get(kind, "Files")
         rows.notes.append(f"{title}: {column}.")
@@ -267,7 +267,7 @@ class _Scanner:
             raise UsageError(f"{some(lacking)} lacks the {title.lower()} '{column}'. Move it away.")
         return EmbeddedFiles(self._files, column).scan(rows, ids, kind, source, self._index)
 
-    def _features(self, ids: list[str], names: Sequence[str] = ()) -> Scan:
+    def _features(self, ids: Sequence[str], names: Sequence[str] = ()) -> Scan:
         """Of these columns, or else of all that have no other use."""
         rows = self._rows
         others = {*self._labels, *self._roles.values(), *self._in_fields}

@@ -106,7 +106,7 @@ def test_prefect_deploy_and_a_worker(server, photos, tmp_path):
 def test_a_cancelled_run_keeps_its_work_and_resumes(server, run, tmp_path, way):
     source = write_photos(tmp_path / f"cancel-{way}", 600)
     with background([*COMMAND, "run", source], stderr=subprocess.PIPE) as process:
-        eventually(lambda: list(Path(".tensorprep/artifacts/embed").glob("*.pt")))
+        eventually(lambda: list(Path(".tensorprep/artifacts/embed").glob("*/*.pt")))
         (flow_run,) = server.flow_runs(source.name)
         asked = time.monotonic()
         if way == "ui":

@@ -15,18 +15,20 @@ def test_every_file_opens_with_plain_torch_and_has_json_metadata(run, photos):
     files = {
         path: torch.load(path, weights_only=True) for path in Path(".tensorprep").rglob("*.pt")
     }
-    assert sorted(path.parent.name for path in files) == ["embed", "load", "normalise", "versions"]
+    folders = [path.parent.name if path.stem == data.version else path.parts[-3] for path in files]
+    assert sorted(folders) == ["embed", "load", "normalise", "versions"]
     for path, content in files.items():
         metadata = content["metadata"]
         assert json.loads(json.dumps(metadata, allow_nan=False)) == metadata
         assert metadata["key"] == path.stem
         assert (content["keys"].dtype, content["keys"].shape[1]) == (torch.uint8, 16)
         if path.parent.name != "versions":
+            assert metadata["step"]["key"] == path.parent.name
             assert set(METADATA.split()) <= set(metadata)
             assert metadata["flow_run_id"] == data.summary["flow_run_id"]
         if metadata["kind"] == "rows":
             values = content["data"].double()
-            assert torch.equal(content["data"], data[path.parent.name][:])
+            assert torch.equal(content["data"], data[path.parts[-3]][:])
             measured = [values.mean(), values.std(correction=0), values.min(), values.max()]
             stated = [metadata[name] for name in ("mean", "std", "min", "max")]
             assert stated == pytest.approx([value.item() for value in measured])

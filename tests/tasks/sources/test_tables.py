@@ -235,7 +235,7 @@ def test_a_folder_of_tables_and_groups():
 def test_a_remembered_scan_follows_the_file(run):
     Path("t.csv").write_text(written())
     first = run("t.csv", label="kind")
-    for artifact in Path(".tensorprep/artifacts/load").iterdir():
+    for artifact in Path(".tensorprep/artifacts/load").glob("*/*"):
         artifact.unlink()
     again = run("t.csv", label="kind")
     assert (computed(again), again.version) == ([4, 0], first.version)

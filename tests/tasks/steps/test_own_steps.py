@@ -355,7 +355,7 @@ def test_bad_steps_are_refused(server, step, message):
     with pytest.raises(tp.TensorprepError, match=message) as refusal:
         tp.run(rows(mine=step), quiet=True)
     assert refusal.value.exit_code == 2
-    assert not list(Path().glob(".tensorprep/artifacts/custom/*.pt"))
+    assert not list(Path().glob(".tensorprep/artifacts/custom/*/*.pt"))
 
 
 def test_rows_must_keep_one_shape_between_runs(run):

@@ -1,0 +1,86 @@
+"""Remember arrays of any size. Large ones lie in files beside the index, and are mapped."""
+
+import os
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorprep.errors import TensorprepError
+from tensorprep.storage.backend import scratch
+from tensorprep.storage.backend.files import TEMPORARY_NAME, atomic_write, listing, remove
+from tensorprep.storage.index.database import Index
+from tensorprep.storage.keys import Array, as_bytes, digest
+
+_FILE_NAME = re.compile(rf"[0-9a-f]{{32}}\.array|{TEMPORARY_NAME.pattern}")
+_UNUSED_NS = 30 * 86400 * 10**9
+
+
+def remember(index: Index, space: str, name: str, about: Any, arrays: Mapping[str, Array]) -> None:
+    """`about` is any plain value. Without room for them, nothing is remembered."""
+    if index.path is None:
+        return
+    _, old = index.get(space, name) or (None, {})
+    with suppress(TensorprepError):
+        new = {n: (_stored(index, a), a.dtype.str, a.shape) for n, a in arrays.items()}
+        index.put(space, {name: (about, new)})
+        for content in {own[0] for own in old.values()} - {own[0] for own in new.values()}:
+            if isinstance(content, str):
+                remove(_path(index, content))
+
+
+def recall(index: Index, space: str, name: str) -> tuple[Any, "Recalled"]:
+    """`about`, or None; and a way to the arrays."""
+    about, stored = index.get(space, name) or (None, {})
+    return about, Recalled(index, stored)
+
+
+class Recalled:
+    def __init__(self, index: Index, stored: dict[str, Any]) -> None:
+        self._index, self._stored = index, stored
+
+    def arrays(self) -> dict[str, Array] | None:
+        """None if any is lost or damaged."""
+        arrays = {}
+        for name, (content, dtype, shape) in self._stored.items():
+            content = _mapped(self._index, content) if isinstance(content, str) else content
+            if content is None:
+                return None
+            arrays[name] = np.frombuffer(content, dtype).reshape(shape)
+        return arrays
+
+
+def unused_files(index: Index) -> list[Path]:
+    """Such as those of a source that has gone."""
+    if index.path is None:
+        return []
+    files = listing(folder := index.path.with_suffix(""), _FILE_NAME).items()
+    return [folder / name for name, seen in files if time.time_ns() - seen[1] > _UNUSED_NS]
+
+
+def _stored(index: Index, array: Array) -> bytes | str:
+    if array.nbytes <= scratch.block_bytes():
+        return array.tobytes()
+    if not _path(index, name := digest("array", content := as_bytes(array))).exists():
+        with atomic_write(_path(index, name), durable=False) as file:
+            file.write(content.data)
+    return name
+
+
+def _mapped(index: Index, name: str) -> Array | None:
+    with suppress(OSError, ValueError):
+        if digest("array", content := np.memmap(_path(index, name), np.uint8, "r")) == name:
+            os.utime(_path(index, name))
+            return content
+    with suppress(OSError):
+        _path(index, name).unlink()
+    return None
+
+
+def _path(index: Index, name: str) -> Path:
+    assert index.path
+    return index.path.with_suffix("") / f"{name}.array"
