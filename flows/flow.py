@@ -132,7 +132,7 @@ def run_here(state: RunState, server: Server, console: Console) -> RunRecord:
         try:
             ending = here(**job.parameters, return_state=True)
             if server.process:
-                tasks = orchestration.dispatcher.started
+                tasks = orchestration.dispatcher.flight.started
                 wait_until_recorded(ending.state_details.flow_run_id, tasks)
         except httpx.HTTPError as error:
             watch.is_down = True

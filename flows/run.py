@@ -38,7 +38,8 @@ def _run_if_cached(run: RunState, console: Console) -> RunRecord | None:
         plan = run.plan_ahead()
     except TensorprepError:  # the flow meets it again, and shows it
         return None
-    if (record := finish_on(server, run, plan)) and (link := server.link(run.flow_run_id)):
+    record = finish_on(server, run, plan) if plan else None
+    if record and (link := server.link(run.flow_run_id)):
         say(console, f"This run is at {link}")
     return record
 
@@ -50,13 +51,15 @@ def _run_without_server(run: RunState, console: Console) -> RunRecord:
     plan = None
     with suppress(TransientError, SourceChangedError):  # the flow tries again
         plan = run.plan_ahead()
+    if plan:
         if problem := reason_to_fail(plan):
             raise TensorprepError(problem)
         require_room(plan)
         if plan.is_done and not (run.job.runner and any(run.spot_checks(plan))):
-            record = _finish_alone(run, plan)
-            say(console, "There was nothing to compute, so no Prefect server was started.")
-            return record
+            with suppress(TransientError, SourceChangedError):
+                record = _finish_alone(run, plan)
+                say(console, "There was nothing to compute, so no Prefect server was started.")
+                return record
     say(console, "Starting a temporary Prefect server; `tensorprep ui` spares this wait.")
     return _run_flow(run, temporary_server(), console, plan)
 

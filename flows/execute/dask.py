@@ -16,12 +16,11 @@ from prefect.futures import PrefectFuture
 from prefect.settings import get_current_settings
 
 from tensorprep.errors import TensorprepError, UsageError, missing_extra
-from tensorprep.flows.execute.executor import Executor
+from tensorprep.flows.execute.executor import Errand, Executor
 from tensorprep.flows.server.discovery import HOST, bypass_proxy
 from tensorprep.flows.spec.runner import DaskSpec
 from tensorprep.storage.backend.files import Place
 from tensorprep.tasks.core.result import Result
-from tensorprep.tasks.core.task import Task
 from tensorprep.tasks.devices import cuda_count
 from tensorprep.tasks.machine import usable_cores
 from tensorprep.tasks.worker.perform import require_same_release, require_same_store
@@ -73,12 +72,16 @@ class DaskExecutor(Executor):
         return max(threads.values(), default=1)
 
     def _start(
-        self, task: Task, wrapper: prefect.Task[..., Any], parameters: dict[str, Any], edges: Any
+        self,
+        errand: Errand,
+        wrapper: prefect.Task[..., Any],
+        parameters: dict[str, Any],
+        edges: Any,
     ) -> PrefectFuture[Result]:
         """Through the runner's client, since the runner itself cannot pass resources on."""
         # Dask lowers the case of a resource that comes from an environment variable.
         gpus = {name for w in self._workers() for name in w["resources"] if name.upper() == "GPU"}
-        wants_gpu = gpus and task.device != "cpu"
+        wants_gpu = gpus and errand.device != "cpu"
         self._needs |= {min(gpus)} if wants_gpu else set()
         future = self._client.submit(
             wrapper,

@@ -1,65 +1,43 @@
-"""Submit a plan's work as Prefect tasks, and watch over them."""
+"""Turn a plan's work into Prefect tasks, each below those that it reads."""
 
-import queue
-import threading
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 from prefect import State
-from prefect.futures import PrefectFuture
 
-from tensorprep.errors import CancelledError, TensorprepError, counted
-from tensorprep.flows.execute.executor import Executor
+from tensorprep.errors import counted
+from tensorprep.flows.execute.executor import Errand, Executor
+from tensorprep.flows.execute.flight import Flight, Work, require_success
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain import titles
-from tensorprep.flows.plan.partitions import Piece, pieces
+from tensorprep.flows.plan.partitions import MAX_PARTITIONS, Piece, pieces
 from tensorprep.flows.plan.plan import Plan, StepPlan
+from tensorprep.storage.backend.scratch import page_rows
+from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.joins import contains
 from tensorprep.storage.keys import as_keys
 from tensorprep.tasks import prefect_tasks
 from tensorprep.tasks.core.node import Node
-from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Action, Rows
-
-
-@dataclass(eq=False)
-class _Work:
-    action: Action
-    piece: Piece
-    result: Result = field(default_factory=Result)
-
-    @property
-    def node(self) -> Node:
-        return self.piece.rows.node
-
-    @property
-    def title(self) -> str:
-        piece = self.piece
-        what = {"compute": f" {piece.number}/{piece.of}:", "check": ": spot check of"}
-        how = what.get(self.action, ": compare" if self.node.judges_all else ": fit on")
-        return f"{self.node.name}{how} {counted(len(piece.rows), 'row')}"
 
 
 class Dispatcher:
     def __init__(self, run: RunState, heartbeat: Callable[[], None]) -> None:
-        self._run, self._heartbeat = run, heartbeat
-        self._running: dict[PrefectFuture[Result], _Work] = {}
-        self._done: dict[Piece, State[Any]] = {}
+        self._run, self.flight = run, Flight(run, heartbeat)
+        self._works: dict[Piece, Work] = {}
         self._scan: list[State[Any]] = []
         self._last: list[State[Any]] = []
         self._tasks: dict[str, list[State[Any]]] = {}  # by step
         self._cached: dict[str, State[Any]] = {}
         self._fits: dict[str, State[Any]] = {}
-        self.started = 0
+        self._written: dict[str, list[Entry]] = {}  # by step key: one artifact that it has
 
-    def rows_done(self, step: str) -> int:
-        results = self._run.result, *(work.result for work in self._running.values())
-        return sum(result.counts[step] for result in results)
-
-    def scan(self, body: Callable[[], object]) -> None:
-        self._scan = [self._call("scan", titles.scan(self._run.job.name), body, [])]
+    def scan(self, body: Callable[[], object], above: Sequence[State[Any]] = ()) -> State[Any]:
+        self._scan = [self._call("scan", titles.scan(self._run.job.name), body, above)]
+        return self._scan[0]
 
     def finish(self, body: Callable[[], object], plan: Plan) -> None:
         """Run the task that builds the loaders, below each step that no other step reads."""
@@ -74,86 +52,92 @@ class Dispatcher:
         for step in steps:
             node, reused = step.node, step.distinct - len(step.missing)
             # A step with `keep: false` has no task of its own to show that it has just run.
-            if reused and node.name not in self._tasks and not self.rows_done(node.name):
+            if reused and node.name not in self._tasks and not self.flight.rows_done(node.name):
                 title, above = titles.cached(node.name, reused), self._edges(node, [])
                 state = self._call(node.step.kind, title, lambda: None, above, "Cached")
                 self._cached[node.name], self._tasks[node.name] = state, [state]
 
     def spot_check(self, executor: Executor, rows: Rows) -> None:
-        self._work_off(executor, [_Work("check", Piece(rows))])
+        self._work_off(executor, "check", [Piece(rows)])
 
     def compute(self, executor: Executor, steps: list[StepPlan]) -> None:
         """Fit what needs it, then take each partition through the steps."""
         for rows in (step.fitted_on for step in steps if step.lacks_fit and step.fitted_on):
-            self._work_off(executor, [fit := _Work("fit", Piece(rows))])
-            self._fits[rows.node.name] = self._done.pop(fit.piece)
+            self._fit(executor, rows)
             if not self._run.job.store.catalog.has_state(*rows.node.address):
                 return  # the fit met rejected rows; the next plan has its new key
         missing = [step.missing for step in steps if step.node.stores_rows or step.node.needs.view]
-        self._work_off(executor, [_Work("compute", p) for p in pieces(missing, executor.slots)])
-        self._done.clear()
+        self._work_off(executor, "compute", self._pieces(executor, missing))
 
-    def _work_off(self, executor: Executor, waiting: list[_Work]) -> None:
-        running, stop = self._running, self._run.stop
-        ended: queue.SimpleQueue[PrefectFuture[Any]] = queue.SimpleQueue()
-        try:
-            while waiting or running:
-                while work := self._next(executor, waiting):
-                    waiting.remove(work)
-                    running[future := self._submit(executor, work)] = work
-                    threading.Thread(target=_await, args=(future, ended), daemon=True).start()
-                with suppress(queue.Empty):
-                    self._note(ended.get(timeout=0.1))
-                self._heartbeat()
-                if stop.is_set():
-                    raise CancelledError("The run was cancelled; finished work is kept.")
-        except BaseException:
-            stop.set()
-            if executor.is_in_process:  # let them store what they have
-                for future, work in running.items():
-                    future.wait()
-                    self._run.result.merge(work.result)
-            running.clear()
-            raise
+    def _fit(self, executor: Executor, rows: Rows) -> None:
+        """In parts if it can be, and that is worth it; each then reads rows that lie together."""
+        node, parts = rows.node, []
+        if node.needs.fit_merges and (len(rows) > page_rows() or not executor.is_in_process):
+            parts = self._pieces(executor, [rows[np.argsort(rows.positions, kind="stable")]])
+        if len(parts) < 2:
+            self._work_off(executor, "fit", [Piece(rows)])
+        elif all(tallies := [w.result.found for w in self._work_off(executor, "tally", parts)]):
+            from tensorprep.tasks.worker.compute import merge_tallies
 
-    def _next(self, executor: Executor, waiting: list[_Work]) -> _Work | None:
-        if not waiting or len(self._running) >= executor.slots:
-            return None
-        busy = [work.node for work in self._running.values()]
-        ready = (work for work in waiting if all(map(self._done.__contains__, work.piece.after)))
-        return next((work for work in ready if executor.allows(work.node, busy)), None)
+            merge = partial(merge_tallies, self._run.task("fit", rows), tallies)
+            title, above = _title("fit", Piece(rows)), self._tasks[node.name][-len(parts) :]
+            self._tasks[node.name].append(self._call(node.step.kind, title, merge, above))
+        self._fits[node.name] = self._tasks[node.name][-1]
 
-    def _submit(self, executor: Executor, work: _Work) -> PrefectFuture[Result]:
-        rows, node = work.piece.rows, work.node
-        after = self._edges(node, work.piece.after, from_all=work.action == "fit")
-        if work.action == "compute":
+    def _pieces(self, executor: Executor, missing: list[Rows]) -> list[Piece]:
+        catalog = None if executor.is_in_process else self._run.job.store.catalog
+        return pieces(missing, executor.slots, catalog)
+
+    def _work_off(self, executor: Executor, action: Action, parts: list[Piece]) -> list[Work]:
+        def note(work: Work) -> None:
+            assert work.state
+            self._tasks.setdefault(work.name, []).append(work.state)
+            self._written |= {entry.step_key: [entry] for entry in work.result.written[:1]}
+            if not executor.is_in_process:
+                self._run.job.store.catalog.remember(work.result.written)
+
+        works = self._works = {
+            piece: Work(piece.rows.node.name, partial(self._start, executor, action, piece))
+            for piece in parts
+        }
+        for piece, work in works.items():
+            work.node, work.after = piece.rows.node, [works[other] for other in piece.after]
+        self.flight.work_off(executor, [*works.values()], note)
+        self._works = {}
+        return [*works.values()]
+
+    def _start(
+        self, executor: Executor, action: Action, piece: Piece
+    ) -> tuple[Errand, list[State[Any]]]:
+        from tensorprep.tasks.worker.perform import perform  # a run without work needs no torch
+
+        rows, node = piece.rows, piece.rows.node
+        after = self._edges(node, piece.after, from_all=action in ("fit", "tally"))
+        if action == "compute":
             if node.name in self._fits:
-                after = [*map(self._done.__getitem__, work.piece.after), self._fits[node.name]]
+                after = [*map(self._state, piece.after), self._fits[node.name]]
             for above in node.aligned[1:]:  # the tasks before it may have rejected some
                 if above.needs.rows == "map" and (keys := self._run.result.rejected.get(above.key)):
                     rows = rows[~contains(as_keys(keys), rows.keys(above))]
-        self.started += 1
-        return executor.submit(self._run.task(work.action, rows), work.result, work.title, after)
+        written = [entry for other in piece.after for entry in self._works[other].result.written]
+        inputs = {
+            k: own + [e for e in written if e.step_key == k] for k, own in piece.inputs.items()
+        }
+        stored = self._written.get(node.key) if piece.of > MAX_PARTITIONS else None
+        task = executor.ready(replace(self._run.task(action, rows), inputs=inputs, stored=stored))
+        body = partial(perform, task)
+        return Errand(node.step.kind, _title(action, piece), body, task.device), after
 
-    def _note(self, future: PrefectFuture[Result]) -> None:
-        name = (work := self._running[future]).node.name
-        try:
-            result = future.result(raise_on_failure=False)
-        except Exception as error:  # the task's own failures come as its state
-            raise TensorprepError(
-                f"A task of '{name}' was lost: {error!r}. Finished work is kept; run again."
-            ) from error
-        _require_success(state := future.state)
-        del self._running[future]
-        self._run.result.merge(result)
-        self._done[work.piece] = state
-        self._tasks.setdefault(name, []).append(state)
+    def _state(self, piece: Piece) -> State[Any]:
+        state = self._works[piece].state
+        assert state
+        return state
 
     def _edges(self, node: Node, after: list[Piece], *, from_all: bool = False) -> list[State[Any]]:
         """For each input, the tasks that computed these rows of it, or else any that it has."""
         found: list[State[Any]] = []
         for above in (given.node for given in node.inputs):
-            own = [self._done[piece] for piece in after if piece.rows.node is above]
+            own = [self._state(piece) for piece in after if piece.rows.node is above]
             cached = (
                 [] if from_all or above.name not in self._cached else [self._cached[above.name]]
             )
@@ -169,29 +153,19 @@ class Dispatcher:
         kind: str,
         title: str,
         body: Callable[[], object],
-        above: list[State[Any]],
+        above: Sequence[State[Any]],
         ending: str = "Completed",
     ) -> State[Any]:
-        self.started += 1
+        self.flight.started += 1
         state: State[Any] = prefect_tasks.task(kind, title, ending)(
             body, wait_for=list(above), return_state=True
         )
-        _require_success(state)
+        require_success(state)
         return state
 
 
-def _await(future: PrefectFuture[Any], ended: queue.SimpleQueue[PrefectFuture[Any]]) -> None:
-    """In a thread: Prefect's timeouts use a signal that can strike inside a lock."""
-    with suppress(BaseException):  # asking for its result raises this again
-        future.wait()
-    ended.put(future)
-
-
-def _require_success(state: State[Any]) -> None:
-    if not state.is_completed():
-        error = (
-            state.data
-            if isinstance(state.data, BaseException)
-            else state.result(raise_on_failure=False)
-        )
-        raise error if isinstance(error, BaseException) else TensorprepError(str(state.message))
+def _title(action: Action, piece: Piece) -> str:
+    node, share = piece.rows.node, f"{piece.number}/{piece.of}"
+    what = {"compute": f" {share}:", "tally": f": fit {share} on", "check": ": spot check of"}
+    how = what.get(action, ": compare" if node.judges_all else ": fit on")
+    return f"{node.name}{how} {counted(len(piece.rows), 'row')}"

@@ -1,8 +1,8 @@
 """Run tasks on a Prefect task runner."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import prefect
 from prefect.client.schemas.objects import RunInput, TaskRunResult
@@ -14,6 +14,15 @@ from tensorprep.tasks import prefect_tasks
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Task
+
+
+class Errand(NamedTuple):
+    """A Prefect task for a worker."""
+
+    kind: str
+    title: str
+    body: Callable[[Result], Result]
+    device: str = "cpu"
 
 
 class Executor:
@@ -45,24 +54,29 @@ class Executor:
         are_related = (node in other.lineage or other in node.lineage for other in running)
         return not (self._branches_only and any(are_related))
 
+    def ready(self, task: Task) -> Task:
+        """To be sent to a worker."""
+        return task.detached(self.sharing, self._lease) if self._lease else task
+
     def submit(
-        self, task: Task, result: Result, title: str, after: list[prefect.State[Any]]
+        self, errand: Errand, result: Result, after: list[prefect.State[Any]]
     ) -> PrefectFuture[Result]:
         """The future gives `result`, filled in; or a copy of it, from another process."""
-        from tensorprep.tasks.worker.perform import perform  # a run without work needs no torch
-
-        task = task.detached(self.sharing, self._lease) if self._lease else task
         # For the UI's graph. These tasks have ended, and not every runner can wait for a state.
         edges: set[RunInput] = {TaskRunResult(id=s.state_details.task_run_id) for s in after}
-        wrapper = prefect_tasks.task(task.rows.node.step.kind, title)
-        return self._start(task, wrapper, {"body": partial(perform, task, result)}, {"body": edges})
+        wrapper, body = prefect_tasks.task(errand.kind, errand.title), partial(errand.body, result)
+        return self._start(errand, wrapper, {"body": body}, {"body": edges})
 
     def new_trouble(self) -> str | None:
         """Asked often while tasks are in flight. It raises once there is no hope for them."""
         return None
 
     def _start(
-        self, task: Task, wrapper: prefect.Task[..., Any], parameters: dict[str, Any], edges: Any
+        self,
+        errand: Errand,
+        wrapper: prefect.Task[..., Any],
+        parameters: dict[str, Any],
+        edges: Any,
     ) -> PrefectFuture[Result]:
         future: PrefectFuture[Result] = self._runner.submit(wrapper, parameters, None, edges)
         return future

@@ -20,6 +20,7 @@ from tensorprep.flows.server.connection import without_retries
 from tensorprep.flows.server.events import announce_versions
 from tensorprep.flows.server.outage import ServerWatch
 from tensorprep.storage.format.records import RunRecord
+from tensorprep.storage.format.version import Version
 
 _SECONDS_BETWEEN_BEATS = 1.5
 _SECONDS_WHILE_DOWN = 30
@@ -51,7 +52,7 @@ class Monitor:
             if state and (state.is_cancelling() or state.is_cancelled()):
                 self._run.stop.set()
 
-    def publish(self, record: RunRecord) -> None:
+    def publish(self, record: RunRecord, version: Version) -> None:
         job, summary = self._run.job, record.summary
         for level, line in log_lines(summary):
             get_run_logger().log(level, "%s", line)
@@ -62,7 +63,7 @@ class Monitor:
         with _harmless():
             if self._progress.lines():
                 self._show_progress(100, self._progress.lines())
-            page = summary_markdown(summary, thumbnails(job.store, job.name, record))
+            page = summary_markdown(summary, thumbnails(job.store, job.name, record, version))
             artifacts.create_markdown_artifact(page, key=summary_key(summary))
 
     def _show_progress(self, percent: float, lines: list[str]) -> None:

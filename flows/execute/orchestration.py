@@ -2,8 +2,9 @@
 
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
-from prefect import get_run_logger
+from prefect import State, get_run_logger
 from prefect.runtime import flow_run
 from rich.console import Console
 
@@ -14,6 +15,7 @@ from tensorprep.flows.execute.monitor import Monitor
 from tensorprep.flows.execute.publish import publish
 from tensorprep.flows.execute.runners import start_executor
 from tensorprep.flows.execute.state import RunState
+from tensorprep.flows.execute.survey import list_source, read_new_images
 from tensorprep.flows.explain import titles
 from tensorprep.flows.explain.progress import Progress
 from tensorprep.flows.explain.reporting import store_report, stored_report, with_stored_report
@@ -37,7 +39,7 @@ class Orchestration:
         self._resources = ExitStack()
         self._executor: Executor | None = None
         self.dispatcher = Dispatcher(run, self._heartbeat)
-        self._progress = Progress(self.dispatcher.rows_done, console)
+        self._progress = Progress(self.dispatcher.flight.rows_done, console)
         self._monitor = Monitor(run, self._progress, server)
 
     def run(self) -> RunRecord:
@@ -49,9 +51,11 @@ class Orchestration:
         run.flow_run_id = flow_run.id
         run.require_device()
         for scans_left in reversed(range(_MAX_SCANS)):
-            self.dispatcher.scan(self._replan)
+            scan = self._scan()
             try:
                 with self._progress:
+                    if run.unread:
+                        self._read_new_images(scan)
                     self._compute()
                 break
             except SourceChangedError as error:
@@ -66,7 +70,7 @@ class Orchestration:
             if job.pipeline.report:
                 self._report()
         finally:  # the version stands, even if its report fails
-            self._monitor.publish(self._record)
+            self._monitor.publish(self._record, self._plan.version)
         return self._record
 
     def _report(self) -> None:
@@ -76,6 +80,16 @@ class Orchestration:
         else:
             self.dispatcher.report("report", partial(store_report, *about), "Completed")
         with_stored_report(self._job, self._record)
+
+    def _scan(self) -> State[Any]:
+        run, flight = self._run, self.dispatcher.flight
+        listing = list_source(run, flight, self._started()) if run.lists_by_tasks else []
+        return self.dispatcher.scan(lambda: self._replan() if run.scan() else None, listing)
+
+    def _read_new_images(self, scan: State[Any]) -> None:
+        flight, expect = self.dispatcher.flight, self._progress.expect
+        tasks = read_new_images(self._run, flight, self._started(), scan, expect)
+        self.dispatcher.scan(self._replan, tasks)
 
     def _replan(self) -> None:
         self._plan = self._run.plan()

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
+from tensorprep.errors import UsageError
 from tensorprep.flows.explain.summary import run_summary
 from tensorprep.flows.plan.graph import Graph, build_graph
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.plan.planner import make_plan
 from tensorprep.flows.plan.spot_checks import sample, suspected_on_failure
 from tensorprep.flows.spec.job import Job
+from tensorprep.storage.backend.scratch import page_rows
 from tensorprep.storage.format.artifact import REJECTED, children_key, rejections_key
 from tensorprep.storage.format.names import new_run_id
 from tensorprep.storage.format.records import RunRecord
@@ -17,6 +19,8 @@ from tensorprep.storage.leases import Lease
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Action, Rows, Stop, Task
+from tensorprep.tasks.sources.paths.files import Files
+from tensorprep.tasks.sources.remote import Objects, list_prefixes
 
 
 class RunState:
@@ -25,6 +29,9 @@ class RunState:
         self.device = job.options.device
         self.flow_run_id: str | None = None
         self.lease: Lease | None = None
+        self.objects: list[Objects] | None = None  # the source's listing, until the scan is done
+        self.unread: list[Files] = []  # the new images that a scan has left to tasks
+        self.guess: Graph | None = None  # from that scan, unless its guesses made it fail
         self._ahead: Plan | None = None
         self._warnings: list[str] = []
         self._spot_checked: dict[str, int] = {}  # rows, by step
@@ -59,10 +66,44 @@ class RunState:
             self.choose_device()
             warm_up([node.step for node in nodes], self.device)
 
+    @property
+    def lists_by_tasks(self) -> bool:
+        """A source that was small last time is not worth a cluster's start."""
+        job = self.job
+        is_large = job.previous is None or job.previous.summary["rows"] > page_rows()
+        is_due = self.objects is None and not self.graph_if_built
+        return bool(job.runner and job.source.url and is_large and is_due)
+
+    def start_scan(self) -> None:
+        self._id = new_run_id()  # "latest" goes by its time
+
+    def scan(self) -> bool:
+        """Whether it is complete. Else tasks have to read the `unread` files first."""
+        job = self.job
+        if self.graph_if_built or self.unread or not (job.runner or job.source.url):
+            return not self.unread
+        if self.objects is None:
+            self.start_scan()
+        if job.source.url and self.objects is None:
+            self.objects = [list_prefixes(job.source.url, [""], deep=True)]
+        try:
+            self.guess = build_graph(job, self.objects, self.unread)
+        except UsageError:
+            if not self.unread:
+                self.objects = None
+                raise
+        if self.guess and not self.unread:
+            self.graph, self.guess, self.objects = self.guess, None, None
+        return not self.unread
+
     @cached_property
     def graph(self) -> Graph:
-        self._id = new_run_id()  # "latest" goes by the time of the scan
-        return build_graph(self.job)
+        if not self.unread:
+            self.start_scan()
+        self.guess = None
+        graph = build_graph(self.job, self.objects)
+        self.objects, self.unread = None, []
+        return graph
 
     @property
     def graph_if_built(self) -> Graph | None:
@@ -72,21 +113,23 @@ class RunState:
         ahead, self._ahead = self._ahead, None
         return ahead or make_plan(self.graph, self.lease.hold if self.lease else None)
 
-    def plan_ahead(self) -> Plan:
-        """Before the flow, which then starts from it."""
-        self._ahead = self.plan()
+    def plan_ahead(self) -> Plan | None:
+        """Before the flow, which then starts from it. None if the scan takes tasks."""
+        self._ahead = None if self.lists_by_tasks or not self.scan() else self.plan()
         return self._ahead
 
     def rescan_because(self, reason: str) -> None:
-        del self.graph
+        vars(self).pop("graph", None)
+        self.objects, self.unread, self.guess = None, [], None
         self._spot_checked.clear()
         self._warnings.append(reason)
         self.stop.clear()
 
-    def task(self, action: Action, rows: Rows) -> Task:
-        reads = {basis: own.read for basis, own in self.graph.scan.by_basis.items()}
+    def task(self, action: Action, rows: Rows, graph: Graph | None = None) -> Task:
+        graph = graph or self.graph
+        reads = {basis: own.read for basis, own in graph.scan.by_basis.items()}
         where = reads, self.job.store, self.device, self.job.options.workers
-        codec = self.graph.codecs[rows.node.root.needs.field] if action == "fit" else None
+        codec = graph.codecs[rows.node.root.needs.field] if action in ("fit", "tally") else None
         return Task(action, rows, *where, self.stop, self.flow_run_id, codec)
 
     def spot_checks(self, plan: Plan) -> Iterator[Rows]:

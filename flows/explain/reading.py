@@ -12,7 +12,7 @@ from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.remarks import UNRELATED
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
-from tensorprep.tasks.sources.base.walk import suffix_of
+from tensorprep.tasks.sources.paths.files import suffix_of
 
 _KINDS_SHOWN = 6
 

@@ -18,22 +18,22 @@ def earlier_thumbnails(store: Store, name: str, version: Version) -> str:
     return found if contains(version.rows.keys, as_keys([keys])).all() else ""
 
 
-def thumbnails(store: Store, name: str, run: RunRecord) -> str:
-    version, _, found = store.index.get(_SPACE, name) or (None, b"", "")
-    if version != run.version and not store.catalog.is_remote:  # downloads are dear
-        keys, found = _drawn(store, name, run)
+def thumbnails(store: Store, name: str, run: RunRecord, version: Version | None = None) -> str:
+    drawn, _, found = store.index.get(_SPACE, name) or (None, b"", "")
+    if drawn != run.version and not store.catalog.is_remote:  # downloads are dear
+        keys, found = _drawn(store, name, run, version)
         store.index.put(_SPACE, {name: (run.version, keys, found)})
     return found
 
 
-def _drawn(store: Store, name: str, run: RunRecord) -> tuple[bytes, str]:
+def _drawn(store: Store, name: str, run: RunRecord, version: Version | None) -> tuple[bytes, str]:
     """With the keys of their rows."""
     from PIL import Image, ImageOps
 
     from tensorprep.tasks.loaders.data import Data
     from tensorprep.tasks.report.pictures import data_url, painter
 
-    if not (paint := painter(data := Data(store, name, run))):
+    if not (paint := painter(data := Data(store, name, run, version=version))):
         return b"", ""
     rows = np.unique(np.linspace(0, len(data) - 1, _COUNT).astype(int)).tolist()
     sheet = Image.new("RGB", (_ACROSS * _SIDE, -(-len(rows) // _ACROSS) * _SIDE), "white")

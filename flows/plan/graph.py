@@ -22,7 +22,9 @@ from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
+from tensorprep.tasks.sources.paths.files import Files
 from tensorprep.tasks.sources.registry import codec_of
+from tensorprep.tasks.sources.remote import Objects
 from tensorprep.tasks.sources.scanning import scan_source
 from tensorprep.tasks.steps.own import is_own_code
 from tensorprep.tasks.steps.registry import step_class, step_specs
@@ -37,9 +39,13 @@ class Graph:
     nodes: list[Node]  # each after its inputs; those to be fitted do not know their rows yet
 
 
-def build_graph(job: Job) -> Graph:
+def build_graph(
+    job: Job, objects: list[Objects] | None = None, unread: list[Files] | None = None
+) -> Graph:
+    """If files end up in `unread`, their keys are guesses, under which nothing may be stored."""
     pipeline, index = job.pipeline, job.store.index
-    scan = without_excluded(scan_source(job.source, index, pipeline.folder), pipeline)
+    scan = scan_source(job.source, index, pipeline.folder, objects, unread)
+    scan = without_excluded(scan, pipeline)
     codecs = {basis: codec_of(own, job.source) for basis, own in scan.by_basis.items()}
     specs = step_specs(pipeline.steps, codecs, job.options.model, job.options.precision)
     table = arrange(scan, job.source.classes, pipeline.split or SplitSpec())

@@ -9,6 +9,8 @@ import numpy as np
 
 from tensorprep.storage.backend.scratch import by_page, picked, where
 from tensorprep.storage.format.artifact import MAX_BYTES
+from tensorprep.storage.index.catalog import Catalog
+from tensorprep.storage.index.locating import Entry, Located
 from tensorprep.storage.joins import are_equal, find, repeats
 from tensorprep.storage.keys import KEY_BYTES, Array, Keys, Positions, groups_of
 from tensorprep.tasks.core.node import Node
@@ -26,10 +28,14 @@ class Piece:
     number: int = 1  # of its partition
     of: int = 1
     after: list["Piece"] = field(default_factory=list)  # they compute its inputs
+    inputs: dict[str, list[Entry]] = field(default_factory=dict)  # those stored so far, by step key
 
 
-def pieces(missing: list[Rows], slots: int) -> list[Piece]:
-    """`missing` has each step's rows. Partition by partition, so that each is soon through."""
+def pieces(missing: list[Rows], slots: int, catalog: Catalog | None = None) -> list[Piece]:
+    """`missing` has each step's rows. Partition by partition, so that each is soon through.
+
+    With the `catalog`, each is told where its inputs lie.
+    """
     missing, numbers = list(filter(len, missing)), dict[Node, Array]()
     counts = {}
     for table in dict.fromkeys(rows.node.work.table for rows in missing):
@@ -41,12 +47,17 @@ def pieces(missing: list[Rows], slots: int) -> list[Piece]:
     for rows in missing:
         node, own_numbers = rows.node, numbers[rows.node]
         makers = {n: _makers(rows.keys(n), by_node[n], numbers[n]) for n in feeding(node, by_node)}
+        stored = _stored_inputs(rows, catalog) if catalog else {}
         for at, chosen in _groups(own_numbers):
             sources = ((n, np.unique(makers[n][chosen]).tolist()) for n in makers)
             after = [
                 made[above, other] for above, others in sources for other in others if other >= 0
             ]
-            made[node, at] = Piece(rows[chosen], at + 1, counts[node.work.table], after)
+            inputs = {
+                key: [own.entries[file] for file in np.unique(own.files[chosen]) if file >= 0]
+                for key, own in stored.items()
+            }
+            made[node, at] = Piece(rows[chosen], at + 1, counts[node.work.table], after, inputs)
     return sorted(made.values(), key=lambda piece: piece.number / piece.of)
 
 
@@ -59,6 +70,18 @@ def feeding(node: Node, among: Container[Node]) -> list[Node]:
         elif not above.stores_rows:
             found += feeding(above, among)
     return list(dict.fromkeys(found))
+
+
+def count_of(rows: int, size: int, slots: int) -> int:
+    """How many partitions so many rows make, if there are to be about `size` in each."""
+    return min(math.ceil(rows / size), max(MAX_PARTITIONS, _PER_SLOT * slots))
+
+
+def _stored_inputs(rows: Rows, catalog: Catalog) -> dict[str, Located]:
+    above = (
+        [] if rows.node.needs.rows == "pool" else [each.node for each in rows.node.stored_inputs]
+    )
+    return {node.key: catalog.locate(*node.address, rows.keys(node)) for node in above}
 
 
 def _makers(wanted: Keys, made: Rows, numbers: Array) -> Array:
@@ -89,8 +112,7 @@ def _partitions(missing: list[Rows], slots: int) -> tuple[Callable[[Positions], 
     busy = where(is_busy) if len(followers) else busy
     asked = (node.needs.task_rows for rows in missing for node in (rows.node, rows.node.root))
     fitting = MAX_BYTES // (max(rows.node.row_bytes for rows in missing) + KEY_BYTES) or 1
-    size = min(filter(None, asked), default=fitting)
-    count = min(math.ceil(len(busy) / size), max(MAX_PARTITIONS, _PER_SLOT * slots))
+    count = count_of(len(busy), min(filter(None, asked), default=fitting), slots)
     starts = busy[-(-np.arange(1, count) * len(busy) // count)]
 
     def numbers(rows: Positions) -> Array:

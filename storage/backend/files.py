@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, TypeAlias, cast
+from typing import IO, Any, TypeAlias, cast
 
 from tensorprep.errors import explained
 from tensorprep.storage.backend.remote import RemotePath
@@ -31,7 +31,8 @@ def cache_folder() -> Path:
 
 
 def stamp(status: os.stat_result) -> Stamp:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    modified = status.st_mtime_ns % 2**63  # so that any date fits into an array
+    return status.st_size, modified, status.st_ctime_ns, status.st_ino
 
 
 def listing(folder: Place, pattern: re.Pattern[str]) -> dict[str, Stamp]:
@@ -89,11 +90,14 @@ def remove(path: Place) -> None:
         path.unlink(missing_ok=True)
 
 
-def is_settled(seen: Stamp) -> bool:
-    """Whether a later write must change this stamp. One in the same clock tick would not."""
+def is_settled(seen: Any) -> Any:
+    """Whether a later write must change this stamp. One in the same clock tick would not.
+
+    Its parts may be arrays.
+    """
     _, modified, changed, _ = seen
     now = time.time_ns()
-    return now - changed > COARSEST_CLOCK_NS and abs(now - modified) > COARSEST_CLOCK_NS
+    return (now - changed > COARSEST_CLOCK_NS) & (abs(now - modified) > COARSEST_CLOCK_NS)
 
 
 @contextmanager

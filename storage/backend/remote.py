@@ -91,10 +91,20 @@ class RemotePath:
             start = len(files._strip_protocol(self.url).rstrip("/")) + 1
             found = files.find(self.url, detail=True)
         return {
-            name[start:]: _stamp(info)
-            for name, info in found.items()
-            if info["type"] == "file" and not name.endswith("/")
+            name[start:]: _stamp(info) for name, info in found.items() if _is_object(name, info)
         }
+
+    def level(self) -> tuple[dict[str, Stamp], list[str]]:
+        """The objects right below this prefix, and the prefixes."""
+        with self._files() as files:
+            start = len(files._strip_protocol(self.url).rstrip("/")) + 1
+            try:
+                found = [(info["name"][start:], info) for info in files.ls(self.url, detail=True)]
+            except FileNotFoundError:
+                found = []
+        objects = {n: _stamp(info) for n, info in found if _is_object(info["name"], info)}
+        prefixes = (name.rstrip("/") for name, info in found if info["type"] != "file")
+        return objects, list(filter(None, prefixes))
 
     @contextmanager
     def open(self, mode: str = "rb") -> Iterator[IO[bytes]]:
@@ -143,6 +153,11 @@ class RemotePath:
                 raise  # not the client's, but of the code that reads the file
             number = errno.EACCES if "Credential" in type(error).__name__ else errno.EIO
             raise OSError(number, str(error)) from error
+
+
+def _is_object(name: str, info: dict[str, Any]) -> bool:
+    """And no marker of a folder."""
+    return bool(info["type"] == "file" and not name.endswith("/"))
 
 
 def _stamp(info: dict[str, Any]) -> Stamp:

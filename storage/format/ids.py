@@ -2,9 +2,10 @@
 
 import zlib
 from abc import abstractmethod
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, overload
 
 import numpy as np
@@ -31,11 +32,11 @@ class Ids(Sequence[str]):
         return (name for page in self._pages() for name in page)
 
     def take(self, positions: Positions) -> "Ids":
-        return Texts(scratch.by_page(lambda rows: _encoded(self.at(rows)), positions))
+        return Texts(scratch.by_page(lambda rows: encoded(self.at(rows)), positions))
 
     def encoded(self, rows: slice) -> Array:
         """In UTF-8, each with a NUL after it."""
-        return _encoded(self[rows])
+        return encoded(self[rows])
 
     def joined(self) -> Array:
         """In UTF-8, with a NUL between each two."""
@@ -159,11 +160,14 @@ class ChildIds(Ids):
         return [f"{parent}#{number}" for parent, number in zip(parents, numbers, strict=True)]
 
 
-def as_ids(names: Sequence[str]) -> Ids:
+def as_ids(names: Iterable[str]) -> Ids:
     if isinstance(names, Ids):
         return names
-    return Texts(scratch.joined(_encoded(names[rows]) for rows in scratch.spans(len(names))))
+    pile, rest = scratch.Pile(encoded([])), iter(names)
+    while page := list(islice(rest, scratch.page_rows())):
+        pile.add(encoded(page))
+    return Texts(pile.array())
 
 
-def _encoded(names: Sequence[str]) -> Array:
+def encoded(names: Sequence[str]) -> Array:
     return np.frombuffer("\0".join([*names, ""]).encode(), np.uint8)

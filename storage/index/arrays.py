@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Array, as_bytes, digest
 
 _FILE_NAME = re.compile(rf"[0-9a-f]{{32}}\.array|{TEMPORARY_NAME.pattern}")
+_SHARE_OF_A_BLOCK = 16  # a smaller array is kept in the index itself
 _UNUSED_NS = 30 * 86400 * 10**9
 
 
@@ -28,9 +29,14 @@ def remember(index: Index, space: str, name: str, about: Any, arrays: Mapping[st
     with suppress(TensorprepError):
         new = {n: (_stored(index, a), a.dtype.str, a.shape) for n, a in arrays.items()}
         index.put(space, {name: (about, new)})
-        for content in {own[0] for own in old.values()} - {own[0] for own in new.values()}:
-            if isinstance(content, str):
-                remove(_path(index, content))
+        _remove_files(index, {own[0] for own in old.values()} - {own[0] for own in new.values()})
+
+
+def forget(index: Index, space: str, names: Iterable[str]) -> None:
+    found = index.some(space, names)
+    index.forget(space, found)
+    with suppress(TensorprepError):
+        _remove_files(index, {own[0] for _, stored in found.values() for own in stored.values()})
 
 
 def recall(index: Index, space: str, name: str) -> tuple[Any, "Recalled"]:
@@ -62,8 +68,14 @@ def unused_files(index: Index) -> list[Path]:
     return [folder / name for name, seen in files if time.time_ns() - seen[1] > _UNUSED_NS]
 
 
+def _remove_files(index: Index, contents: set[bytes | str]) -> None:
+    for name in contents:
+        if isinstance(name, str):
+            remove(_path(index, name))
+
+
 def _stored(index: Index, array: Array) -> bytes | str:
-    if array.nbytes <= scratch.block_bytes():
+    if array.nbytes <= scratch.block_bytes() // _SHARE_OF_A_BLOCK:
         return array.tobytes()
     if not _path(index, name := digest("array", content := as_bytes(array))).exists():
         with atomic_write(_path(index, name), durable=False) as file:

@@ -25,6 +25,10 @@ class Index:
     def some(self, space: str, names: Iterable[str]) -> dict[str, Any]:
         return self._select(space, "AND name = ?", [(name,) for name in names])
 
+    def names(self, space: str) -> list[str]:
+        statement = f"SELECT name FROM {_LAYOUT} WHERE space = ?"
+        return [name for (name,) in self._execute(statement, [(space,)])]
+
     def all(self, space: str) -> dict[str, Any]:
         return self._select(space, "", [()])
 

@@ -25,7 +25,8 @@ from tensorprep.tasks.code.surroundings import environment
 from tensorprep.tasks.code.values import UnhashableError
 from tensorprep.tasks.imports import modules_in, watch
 from tensorprep.tasks.numerics import generator_lock
-from tensorprep.tasks.sources.base.walk import File, walk
+from tensorprep.tasks.sources.base.walk import walk
+from tensorprep.tasks.sources.paths.files import File
 
 # A step may fill a cache, or load its model on first use. That makes it no other step.
 _before_running: dict[tuple[object, ...], str] = {}
@@ -214,4 +215,4 @@ def _is_exempt(function: Any) -> bool:
 
 
 def _files_in(path: Path) -> list[File]:
-    return walk(path, skips=lambda name: bool(_CLUTTER.fullmatch(name))).files
+    return list(walk(path, skips=lambda name: bool(_CLUTTER.fullmatch(name))).files)

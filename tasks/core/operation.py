@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Protocol, Self, cast
 
 import numpy as np
 
@@ -70,6 +70,11 @@ class Fitter(Protocol):
     def add(self, values: Tensor) -> None: ...
 
     def state(self) -> State: ...
+
+
+class MergingFitter(Fitter, Protocol):
+    def merge(self, other: Self) -> None:
+        """As if it had seen the other's rows too."""
 
 
 def on_tensors(

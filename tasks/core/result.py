@@ -3,8 +3,10 @@
 import threading
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 from tensorprep.storage.backend.scratch import Pile
+from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.keys import Keys, as_keys
 
 _lock = threading.Lock()  # a task's threads share its result, and a lock cannot travel with it
@@ -19,6 +21,9 @@ class Result:
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     rejected: dict[str, dict[bytes, str]] = field(default_factory=dict)  # by step key and row key
     notices: Counter[str] = field(default_factory=Counter)  # how many rows each warning is about
+    # These two are for whoever gave the task, and join no sum.
+    written: list[Entry] = field(default_factory=list)
+    found: Any = None  # a part of a listing or of a fit, or what new files hold
 
     def add(self, step: str, keys: Keys) -> None:
         self.keys[step].add(keys)

@@ -64,6 +64,7 @@ class Needs:
     training_only: bool = False  # val and test rows pass through unchanged
     fit: bool = False
     fit_rows: int | None = None  # at most
+    fit_merges: bool = False  # its fitter is a MergingFitter, so tasks can share the rows
     fit_version: int = 1  # raised when it fits in another way; a frozen fit stays as it is
     frozen: bool = False  # its fit stays until a run asks to refit
     view: bool = False  # it stores its `statistics`, which readers apply to its input's rows

@@ -1,7 +1,7 @@
 """One piece of work: a node, some rows, and where their inputs lie."""
 
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -10,13 +10,14 @@ from tensorprep.storage.backend.files import Place
 from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.format.table import Table
 from tensorprep.storage.format.version import column_keys
+from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.keys import Array, Keys, Positions
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Read, detached
 
-Action: TypeAlias = Literal["compute", "fit", "check"]
+Action: TypeAlias = Literal["compute", "fit", "tally", "check"]  # a tally is a part of a fit
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,13 @@ class Task:
     codec: Codec | None = None  # for a fit alone, since it may hold a table's words
     sharing: int = 1  # how many tasks may run on its machine at once
     lease: Place | None = None  # shows another machine that it sees the same store
+    # Listing a step's artifacts for each of thousands of tasks would take ever longer.
+    inputs: dict[str, list[Entry]] = field(default_factory=dict)  # where they lie, by step key
+    stored: list[Entry] | None = None  # given if the step has none of these rows: any of its own
+
+    @property
+    def is_fitting(self) -> bool:
+        return self.action in ("fit", "tally")
 
     def detached(self, sharing: int, lease: Place) -> Self:
         """With its own rows alone, to be sent to another process."""
@@ -84,11 +92,11 @@ class Task:
             code.__getstate__()  # fails here, with its own message
         own, positions = np.unique(rows.positions, return_inverse=True)
         running = node.task_nodes if node.fit or not node.needs.view else []
-        fields = {field for inside in running for field in inside.needs.samples}
+        fields = {name for inside in running for name in inside.needs.samples}
         return replace(
             self,
             rows=replace(rows, table=rows.table.take(own), positions=positions),
-            reads={field: detached(self.reads[field], own) for field in fields},
+            reads={name: detached(self.reads[name], own) for name in fields},
             device=self.device if node.wants_accelerator else "cpu",
             sharing=sharing,
             lease=lease,

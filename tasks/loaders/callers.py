@@ -26,6 +26,13 @@ def running_trainer() -> Any:
     return _caller_in("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
 
+def tell_trainer(batches: int) -> None:
+    """How many of its epoch are done. A checkpoint counts those of another number of ranks."""
+    if trainer := running_trainer():
+        counts = trainer.fit_loop.epoch_loop.batch_progress.current
+        counts.increment_by(batches - counts.ready if counts.ready else 0)
+
+
 def is_under_fabric() -> bool:
     return bool(_frames_in("lightning.fabric.wrappers", "lightning_fabric.wrappers"))
 

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Positions, digest
 from tensorprep.storage.tensor_files.saving import File, load, save
 from tensorprep.tasks.loaders.accelerated import AdaptedInPrepare, batches_to_deal
-from tensorprep.tasks.loaders.callers import rank_and_ranks, running_trainer
+from tensorprep.tasks.loaders.callers import rank_and_ranks, running_trainer, tell_trainer
 from tensorprep.tasks.loaders.casting import cast, casting
 from tensorprep.tasks.loaders.dataset import JoinedBatches, RowDataset, WholeBatches
 from tensorprep.tasks.loaders.order.locality import fetched_ahead
@@ -116,16 +116,30 @@ class Loader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, for `load_state_dict` to go on from the next batch."""
-        epoch, batches = self.epoch, self._place.batches_done
+        epoch, batches, earlier = self.epoch, self._place.own_batches, self._place.earlier
         with suppress(TypeError):  # a user's sampler need have no length
-            if batches and batches == len(self):
-                epoch, batches = epoch + 1, 0
-        return {"epoch": epoch, "batches": batches, "order": self._order()}
+            if 0 < self._place.batches_done == len(self):
+                epoch, batches, earlier = epoch + 1, 0, []
+        state = {"epoch": epoch, "batches": batches, "order": self._order(earlier)}
+        return state | ({"earlier": [*map(list, earlier)]} if earlier else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        saved, own = state["order"], self._order()
+        """With another number of ranks, they share out the rows that the epoch has not had."""
+        saved, batches = state["order"], state["batches"]
+        earlier = [(ranks, taken) for ranks, taken in state.get("earlier", ())]
+        free: tuple[str, ...] = ()
+        if is_reshared := saved["ranks"] != self._order([])["ranks"]:
+            if not (batches or earlier):
+                free = "ranks", "batch_size", "shards"
+            elif isinstance(self.sampler, EpochSampler) and saved["seed"] is not None:
+                free = "ranks", "batch_size"
+                earlier, batches = (
+                    [*earlier, (saved["ranks"], batches * (saved["batch_size"] or 1))],
+                    0,
+                )
+        own = self._order(earlier)
         for setting in ("units", *own):
-            if saved.get(setting) != (value := own.get(setting)):
+            if setting not in free and saved.get(setting) != (value := own.get(setting)):
                 raise UsageError(
                     f"The state was saved with {setting} {saved.get(setting)}, but this "
                     f"loader has {value}. Match it, or start an epoch afresh with set_epoch()."
@@ -137,8 +151,15 @@ class Loader(DataLoader[Any]):
                 "`in_order=True`.",
                 stacklevel=2,
             )
-        self._place.restore(state["epoch"], state["batches"])
+        self._place.restore(state["epoch"], batches, earlier)
         self._rows.set_epoch(self.epoch)
+        if earlier and isinstance(self.sampler, EpochSampler):
+            left = BatchSampler(
+                range(len(self.sampler.order())), self.batch_size or 1, self.drop_last
+            )
+            self._place.skip(len(self) - len(left))
+        if is_reshared:
+            tell_trainer(self._place.batches_done if earlier else len(self))
 
     def capture(self, file: File) -> None:
         """Save the batch that was given last, with its rows' ids and its place in the epoch."""
@@ -163,14 +184,14 @@ class Loader(DataLoader[Any]):
         inputs, targets = from_plain(captured["inputs"]), captured["targets"]
         return inputs if targets is None else [inputs, targets]
 
-    def _order(self) -> dict[str, Any]:
+    def _order(self, earlier: list[tuple[int, int]]) -> dict[str, Any]:
         """The settings that a saved place in an epoch holds for."""
         sampler = self.sampler
         settings = {"version": self._rows.version, "batch_size": self.batch_size}
         if not isinstance(sampler, EpochSampler):
             return settings | {"seed": None, "rows": len(self._rows), "ranks": rank_and_ranks()[1]}
         # An order by artifact also depends on the cache's size, and on what gc has merged.
-        window = sampler.window(0, sampler.ranks)
+        window = sampler.window(0, earlier[0][0] if earlier else sampler.ranks)
         return (
             settings
             | {name: getattr(sampler, name) for name in ("seed", "rows", "ranks", "shuffle")}
@@ -208,7 +229,7 @@ class Loader(DataLoader[Any]):
             self._persistent = engine, draws
         if (self._place.is_restored or running_trainer()) and would_start_over(self._row_sampler):
             draws.catch_up = partial(catch_up, self, epochs=self.epoch)
-        draws.skip = self._place.batches_done
+        draws.skip = self._place.own_batches
         is_unfinished = isinstance(engine.dataset, WholeBatches) and not engine.dataset._finish
         batches: Iterator[Any]
         if draws.is_ours and not (self.num_workers or self.pin_memory):  # torch has nothing to do
@@ -233,7 +254,7 @@ class Loader(DataLoader[Any]):
         place, epoch = self._place, self.epoch
         # A loop that counts its steps never asks past the last batch; a peek asks for just one.
         last = len(self) if isinstance(self.sampler, EpochSampler) and len(self) > 1 else None
-        for number, batch in enumerate(batches, draws.skip + 1):
+        for number, batch in enumerate(batches, place.batches_done + 1):
             batch = self._deliver(batch, is_unfinished)
             self._last = batch, draws.pending.popleft(), epoch, number - 1
             place.epoch, place.batches_done = (epoch + 1, 0) if number == last else (epoch, number)

@@ -26,6 +26,10 @@ def source(name: str, *suffixes: str) -> Callable[[Reader], Reader]:
     return register
 
 
+def suffixes() -> dict[str, tuple[str, ...]]:
+    return {name: own for name, (_, own) in registered.items()}
+
+
 def scan_with(reader: Callable[..., Any], spec: SourceSpec) -> Scan:
     from tensorprep.tasks.sources.memory import scan_memory
 

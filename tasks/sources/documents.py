@@ -18,7 +18,7 @@ from tensorprep.tasks.sources.base.encodings import (
 )
 from tensorprep.tasks.sources.base.scan import Scan, mean_size
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.paths.files import File
 
 EMPTY_TEXT = "the text is empty"
 

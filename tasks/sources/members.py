@@ -1,5 +1,7 @@
 """Put the members of a source's archives into its listing."""
 
+from collections.abc import Sequence
+
 from tensorprep.errors import explained
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
@@ -8,14 +10,15 @@ from tensorprep.tasks.sources.archives.opening import SUFFIX, archive_at, member
 from tensorprep.tasks.sources.arrays import cifar
 from tensorprep.tasks.sources.base.remarks import HIDDEN
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File, Listing, distinct_texts, is_hidden
+from tensorprep.tasks.sources.base.walk import Listing, distinct_texts, is_hidden
+from tensorprep.tasks.sources.paths.files import File, named
 
 
-def archives_among(files: list[File]) -> list[File]:
+def archives_among(files: Sequence[File]) -> list[File]:
     """Less those that a reader takes whole."""
     taken = tuple(suffix for _, suffixes in custom.registered.values() for suffix in suffixes)
-    named = (file for file in files if SUFFIX.search(file.name))
-    return [file for file in named if not (cifar.claims(file) or file.id.lower().endswith(taken))]
+    found = named(files, SUFFIX.search)
+    return [file for file in found if not (cifar.claims(file) or file.id.lower().endswith(taken))]
 
 
 def list_members(listing: Listing, archives: list[File], source: SourceSpec, index: Index) -> None:

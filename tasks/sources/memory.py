@@ -14,7 +14,7 @@ from tensorprep.tasks.sources.arrays.rows import Part, as_array, as_rows, scan_a
 from tensorprep.tasks.sources.base.remarks import Remarks
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.base.split_words import split_in_name
+from tensorprep.tasks.sources.paths.split_words import split_in_name
 from tensorprep.tasks.sources.spool import Spool
 
 

@@ -1,78 +1,79 @@
 """A source behind a URL. Objects are known by ETag and size, and read only if those are new."""
 
-import io
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorprep.errors import UsageError, explained
+from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.files import cache_folder, locked, stamp_of
 from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath, Stamp, is_url
+from tensorprep.storage.format.ids import Ids, Texts, encoded
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.keys import content_key, digest
+from tensorprep.storage.keys import Array, digest
 from tensorprep.storage.store import MARKER
 from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.remarks import HIDDEN
-from tensorprep.tasks.sources.base.walk import File, Listing, distinct_texts, is_hidden
-from tensorprep.tasks.sources.pictures.traits import Examined
+from tensorprep.tasks.sources.base.walk import Listing, distinct_texts, is_hidden
+from tensorprep.tasks.sources.paths.files import Collected, File, as_stamps
 
 
-def list_objects(url: str) -> Listing:
-    with explained(f"read {url}"):
-        found = RemotePath(url).descendants()
-    if not found:
+class Objects(NamedTuple):
+    """A part of a listing, with names from the source's URL on."""
+
+    names: Ids
+    stamps: Array
+    prefixes: list[str]  # that are yet to be listed
+
+
+def list_prefixes(url: str, prefixes: list[str], *, deep: bool) -> Objects:
+    """All below them, or else one level. Each ends with a slash, or is empty."""
+
+    def listed(prefix: str) -> tuple[dict[str, Stamp], list[str]]:
+        place = RemotePath(f"{url}/{prefix}".removesuffix("/"))
+        with explained(f"read {place}"):
+            found, below = (place.descendants(), []) if deep else place.level()
+        own = {prefix + name: seen for name, seen in found.items() if name or not prefix}
+        return own, [f"{prefix}{name}/" for name in below]
+
+    names, stamps, left = scratch.Pile(), scratch.Pile(), list[str]()
+    with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
+        for found, below in pool.map(listed, prefixes):
+            names.add(encoded([*found]))
+            # Without the time, since a copy of the same content keeps its ETag.
+            stamps.add(as_stamps([(size, 0, 0, tag) for size, _, _, tag in found.values()]))
+            left += below
+    return Objects(Texts(names.array()), stamps.array(), left)
+
+
+def list_objects(url: str, parts: list[Objects] | None = None) -> Listing:
+    """In any order. `parts` are what tasks have listed."""
+    parts = parts or [list_prefixes(url, [""], deep=True)]
+    if not any(len(part.names) for part in parts):
         raise UsageError(f"There is nothing at {url}. Check the URL.")
-    stores = tuple(name.removesuffix(MARKER) for name in found if name.endswith(f"/{MARKER}"))
-    listing, hidden = Listing(), set()
-    for name, text in distinct_texts(
-        [name for name in found if not name.startswith(stores)]
-    ).items():
-        parts = name.split("/")
-        depth = next((at for at, part in enumerate(parts) if name and is_hidden(part)), None)
-        if depth is None:
-            size, _, _, tag = found[name]
-            status: Any = SimpleNamespace(st_size=size, tag=tag)
-            path = f"{url}/{name}" if name else url
-            listing.files.append(File(text or RemotePath(url).name, path, status))
-        else:
-            hidden.add("/".join(parts[: depth + 1]))  # a folder counts once, as on a disk
-    listing.files.sort()
-    listing.pass_over(HIDDEN, hidden)
+    unusual = [n for p in parts for n in p.names if not n.isascii() or n.endswith(f"/{MARKER}")]
+    stores = tuple(name.removesuffix(MARKER) for name in unusual if name.endswith(f"/{MARKER}"))
+    texts, found, hidden = distinct_texts(unusual), Collected(url), set()
+    for part in parts:
+        stamps = (
+            seen for rows in scratch.spans(len(part.stamps)) for seen in part.stamps[rows].tolist()
+        )
+        for name, seen in zip(part.names, stamps, strict=True):
+            if name.startswith(stores):
+                continue
+            if not name:
+                found.add(RemotePath(url).name, seen, url)
+            elif any(map(is_hidden, steps := name.split("/"))):  # a folder counts once
+                hidden.add("/".join(steps[: [*map(is_hidden, steps)].index(True) + 1]))
+            else:
+                text = texts.get(name, name)
+                found.add(text, seen, f"{url}/{name}" if text != name else "")
+    (listing := Listing(found.files())).pass_over(HIDDEN, sorted(hidden))
     return listing
 
 
-def examine_images(url: str, files: list[File], index: Index) -> dict[str, Examined]:
-    """The key and the header of each object that is still there, or None if it is no image."""
-    old = index.get("remote image headers", url) or {}
-    known = {f.path: old[f.path] for f in files if old.get(f.path, [None])[0] == _identity(f)}
-
-    def examine(file: File) -> None:
-        from tensorprep.tasks.sources.pictures.headers import read_header
-
-        with explained(f"read {file.path}"):
-            try:
-                # Its start tells if an object of another name is worth downloading.
-                if file.status.st_size > 2**20 and not starts_like_an_image(file.path):
-                    known[file.path] = _identity(file), None
-                    return
-                content = RemotePath(file.path).read_bytes()
-            except FileNotFoundError:
-                return
-        header = read_header(io.BytesIO(content), file.path)
-        known[file.path] = _identity(file), header and (content_key(content), *header)
-
-    pool = ThreadPoolExecutor(TRANSFERS_AT_ONCE)
-    try:
-        list(pool.map(examine, [file for file in files if file.path not in known]))
-    finally:
-        pool.shutdown(cancel_futures=True)
-        if known != old:
-            index.put("remote image headers", {url: known})
-    return {path: examined for path, (_, examined) in known.items()}
-
-
-def mirror(url: str, files: list[File], index: Index) -> Path:
+def mirror(url: str, files: Sequence[File], index: Index) -> Path:
     """A local copy, for the kinds of source whose readers need real files."""
     root = cache_folder() / "sources" / digest(url)
     with locked(root.with_suffix(".lock")), explained(f"copy {url} to {root}"):
@@ -98,8 +99,7 @@ def mirror(url: str, files: list[File], index: Index) -> Path:
 
 
 def _identity(file: File) -> tuple[int, int]:
-    status: Any = file.status
-    return status.st_size, status.tag
+    return file.status.st_size, file.status.st_ino
 
 
 def starts_like_an_image(path: str) -> bool:

@@ -1,50 +1,76 @@
 """Look at a source, whatever its kind."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from tensorprep.errors import NoDataError, UsageError, counted, some, suggest
+from tensorprep.storage.format.ids import as_ids
 from tensorprep.storage.index.database import Index
 from tensorprep.tasks.imports import import_reference
 from tensorprep.tasks.sources import custom
 from tensorprep.tasks.sources.base.remarks import UNRELATED
+from tensorprep.tasks.sources.base.remembered import recalled_scan, remember_scan, request_of
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File, Listing, are_the_bulk, suffix_of, walk
-from tensorprep.tasks.sources.base.wildcards import ignore_pattern
+from tensorprep.tasks.sources.base.walk import Listing, are_the_bulk, in_order, walk_quickly
 from tensorprep.tasks.sources.detection import files_of, is_listed, kind_of, last_resort
 from tensorprep.tasks.sources.fields.files import scan_paired
+from tensorprep.tasks.sources.images.reader import FileBytes
 from tensorprep.tasks.sources.members import archives_among, list_members
 from tensorprep.tasks.sources.objects.hints import Hint, annotations_among
+from tensorprep.tasks.sources.paths.files import File, Files, Paths, named, suffix_of
+from tensorprep.tasks.sources.paths.wildcards import ignore_pattern
 from tensorprep.tasks.sources.pictures.traits import NOT_COLOURS
 from tensorprep.tasks.sources.registry import READERS
-from tensorprep.tasks.sources.remote import list_objects, mirror
+from tensorprep.tasks.sources.remote import Objects, list_objects, mirror
 from tensorprep.tasks.sources.unused import captions_beside, unopened, unused_data
 
 
-def scan_source(source: SourceSpec, index: Index, code_folder: Path) -> Scan:
+def scan_source(
+    source: SourceSpec,
+    index: Index,
+    code_folder: Path,
+    objects: list[Objects] | None = None,
+    unread: list[Files] | None = None,
+) -> Scan:
+    """`objects` are what tasks have listed. For `unread`, see `Listing`."""
     if source.data is not None:
         from tensorprep.tasks.sources.memory import scan_memory
 
         return scan_memory(source.data, source, index)
-    listing = _without_ignored(list_objects(source.url), source) if source.url else None
-    if source.url and listing:
-        if listing.files and not _is_streamed(source, listing.files):
-            copy = {"path": mirror(source.url, listing.files, index), "url": None}
-            mirrored = scan_source(source.model_copy(update=copy), index, code_folder)
-            mirrored.absorb(listing)
-            for own in mirrored.by_basis.values():  # by value: workers have no such copy
-                own.read = partial(own.read)
-            return mirrored
-    elif not source.path.exists():
+    if not (source.url or source.path.exists()):
         raise UsageError(f"The source {source.path} does not exist. Check the path.")
-    if source.type and ":" in source.type:
+    if source.type and ":" in source.type and not source.url:
         return custom.scan_with(import_reference(source.type, code_folder), source)
-    return _scan_listed(source, listing or _without_ignored(walk(source.path), source), index)
+    found = list_objects(source.url, objects) if source.url else walk_quickly(source.path)
+    files, request = Files.of(found.files), request_of(source, "files")
+    state = files.state(), found.rejected, found.passed_over, custom.suffixes()
+    if state[0] and (known := recalled_scan(index, request, state)):
+        return replace(known, read=FileBytes(replace(files.paths, ids=as_ids(known.ids))))
+    listing = _without_ignored(replace(in_order(found), unread=unread), source)
+    if source.url and listing.files and not _is_streamed(source, listing.files):
+        return _scan_mirror(source, listing, index, code_folder)
+    scan = _scan_listed(source, listing, index)
+    # Then it has read nothing but these files, and each row is one of them.
+    paths = getattr(scan.read, "paths", None)
+    is_plain = isinstance(paths, Paths) and paths.root and scan.is_self_contained
+    if state[0] and is_plain and not (unread or scan.fields):
+        remember_scan(index, request, state, scan)
+    return scan
 
 
-def _is_streamed(source: SourceSpec, files: list[File]) -> bool:
+def _scan_mirror(source: SourceSpec, listing: Listing, index: Index, code_folder: Path) -> Scan:
+    copy = {"path": mirror(str(source.url), listing.files, index), "url": None}
+    scan = scan_source(source.model_copy(update=copy), index, code_folder)
+    scan.absorb(listing)
+    for own in scan.by_basis.values():  # by value: workers have no such copy
+        own.read = partial(own.read)
+    return scan
+
+
+def _is_streamed(source: SourceSpec, files: Sequence[File]) -> bool:
     if source.fields or are_the_bulk(archives_among(files), files):
         return False
     return (source.type or kind_of(source, files)) == "images"
@@ -96,7 +122,7 @@ def _scan_inferred(kind: str, source: SourceSpec, listing: Listing, index: Index
         if other not in (None, kind) and is_likelier and not source.describes_a_table():
             return _scan_as(str(other), source, listing, index)
         raise type(error)(f"{error} {hint.warning}") if hint else error from None
-    if not scan.ids and all(NOT_COLOURS in why for _, why in scan.rejected):
+    if not (scan.ids or listing.unread) and all(NOT_COLOURS in why for _, why in scan.rejected):
         return _scan_as("arrays", source.model_copy(update={"type": "arrays"}), listing, index)
     return scan
 
@@ -104,10 +130,8 @@ def _scan_inferred(kind: str, source: SourceSpec, listing: Listing, index: Index
 def _without_ignored(listing: Listing, source: SourceSpec) -> Listing:
     if source.ignore:
         ignored = ignore_pattern(source.ignore).fullmatch
-        listing.pass_over(
-            "set to be ignored", (file.id for file in listing.files if ignored(file.id))
-        )
-        listing.files = [file for file in listing.files if not ignored(file.id)]
+        listing.pass_over("set to be ignored", (file.id for file in named(listing.files, ignored)))
+        listing.files = named(listing.files, lambda name: not ignored(name))
     return listing
 
 
@@ -122,7 +146,7 @@ def _scan_as(
             'give each field wildcards, such as "**/*.png".'
         )
     source.require_only_settings_for(kind, reader.settings)
-    if source.is_folder and not source.url:
+    if source.is_folder and not (source.url or reader.takes_all):
         listing.files = files_of(reader, everything)
         own = {file.id for file in listing.files}
         listing.others = [file for file in everything if file.id not in own]
@@ -146,7 +170,7 @@ def _scan_as(
     return scan
 
 
-def _no_data(source: SourceSpec, kind: str, files: list[File]) -> UsageError:
+def _no_data(source: SourceSpec, kind: str, files: Sequence[File]) -> UsageError:
     found = f", only {counted(len(files), 'other file')} ({some((f.id for f in files), 3)})"
     if not source.is_folder and kind == "text":
         found = "; it is empty"

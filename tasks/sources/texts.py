@@ -2,12 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
 
+from tensorprep.storage.backend.scratch import Pile
 from tensorprep.storage.index.database import Index
+from tensorprep.storage.keys import Positions, as_keys, offsets_of
 from tensorprep.tasks.form import TEXT, Form
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
 from tensorprep.tasks.sources.base.encodings import clean_text, guess_warning, read_text
@@ -16,11 +19,13 @@ from tensorprep.tasks.sources.base.remarks import Remarks
 from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Samples, Scan, position_ids, sample_keys
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
-from tensorprep.tasks.sources.base.walk import File, Listing
+from tensorprep.tasks.sources.base.walk import Listing
 from tensorprep.tasks.sources.documents import examine_documents
 from tensorprep.tasks.sources.layouts import read_layout
+from tensorprep.tasks.sources.paths.files import File
+from tensorprep.tasks.sources.paths.split_words import other_words, split_in_name
 
+_TEXTS_AT_ONCE = 1024
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e|copying)\.txt", re.IGNORECASE)
 
 
@@ -46,9 +51,9 @@ def claims(file: File) -> bool:
 
 
 def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
-    files = listing.files
+    files = list(listing.files)
     if source.whole_files is None and source.is_folder and (splits := _one_for_each_split(files)):
-        listing.others += [file for file in files if file not in splits]
+        listing.others = [*listing.others, *(file for file in files if file not in splits)]
         files, reader = splits, _scan_lines
     elif not source.is_folder and not source.whole_files and not source.pattern:
         reader = _scan_word_list
@@ -59,11 +64,26 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     return remembered_scan(source, files, index, lambda: reader(source, files))
 
 
-def scan_texts(ids: Sequence[str], texts: Sequence[str]) -> Scan:
-    cleaned = [clean_text(text) for text in texts]
-    found = Scan("text", ids, sample_keys(cleaned), lambda rows: [cleaned[row] for row in rows])
-    found.typical_bytes = sum(map(len, cleaned)) // max(len(cleaned), 1)
-    return found
+def scan_texts(ids: Sequence[str], texts: Iterable[str]) -> Scan:
+    """They need not fit in memory together."""
+    content, ends, keys = (
+        Pile(np.empty(0, np.uint8)),
+        Pile(np.zeros(1, np.int64)),
+        Pile(as_keys([])),
+    )
+    cleaned, characters = map(clean_text, texts), 0
+    while some := list(islice(cleaned, _TEXTS_AT_ONCE)):
+        encoded, characters = [text.encode() for text in some], characters + sum(map(len, some))
+        ends.add(offsets_of([*map(len, encoded)])[1:] + len(content))
+        content.add(np.frombuffer(b"".join(encoded), np.uint8))
+        keys.add(sample_keys(encoded))
+    whole, edges = content.array(), ends.array()
+
+    def read(rows: Positions) -> list[str]:
+        view, places = whole.data, zip(edges[rows].tolist(), edges[rows + 1].tolist(), strict=True)
+        return [str(view[start:end], "utf-8") for start, end in places]
+
+    return Scan("text", ids, keys.array(), read, typical_bytes=characters // max(len(keys), 1))
 
 
 def _one_for_each_split(files: list[File]) -> list[File]:

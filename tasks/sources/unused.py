@@ -7,8 +7,8 @@ from typing import Any
 from tensorprep.errors import some
 from tensorprep.tasks.sources.base.remarks import UNRELATED
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.split_words import splits_in_name
-from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.paths.files import File
+from tensorprep.tasks.sources.paths.split_words import splits_in_name
 from tensorprep.tasks.sources.registry import READERS
 
 _ANNOTATIONS = re.compile(r"label|annot|class(es|_)|ground.?truth|caption|split", re.IGNORECASE)

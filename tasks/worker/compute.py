@@ -2,18 +2,22 @@
 
 from contextlib import closing
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 from tensorprep.storage.batch import Batch
 from tensorprep.storage.children import ChildWriter
 from tensorprep.storage.format.artifact import REJECTED, rejections_key
 from tensorprep.storage.format.state import State
+from tensorprep.storage.index.catalog import Catalog
+from tensorprep.storage.index.locating import Entry
+from tensorprep.storage.joins import contains
 from tensorprep.storage.keys import as_keys
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.writer import Origin, RowWriter, write_state
-from tensorprep.tasks.core.operation import as_tensors
+from tensorprep.tasks.core.operation import Fitter, MergingFitter, as_tensors
 from tensorprep.tasks.core.result import Result
-from tensorprep.tasks.core.task import Task
+from tensorprep.tasks.core.task import Rows, Task
 from tensorprep.tasks.devices import processor
 from tensorprep.tasks.worker.producer import Producer
 
@@ -26,12 +30,16 @@ def compute_rows(task: Task, result: Result) -> None:
             write_state(task.store, _origin(task), State(node.step.statistics(None), {}))
         result.add(node.name, rows.keys())
         return
-    # An earlier try, or another run, may have stored some of them since the plan was made.
-    if node.needs.rows != "expand":
-        rows = rows[catalog.locate(*node.address, rows.keys()).is_missing]
     if not len(rows):
         return
-    writer = (ChildWriter if node.needs.rows == "expand" else RowWriter)(task.store, _origin(task))
+    writer: ChildWriter | RowWriter
+    if node.needs.rows == "expand":
+        writer = ChildWriter(task.store, _origin(task))
+    else:
+        stored = catalog.sound(*node.address, "rows") if task.stored is None else task.stored
+        if not len(rows := _still_missing(rows, stored, catalog)):
+            return
+        writer = RowWriter(task.store, _origin(task), stored)
     put_away = writer.put_away if isinstance(writer, ChildWriter) else None
     producer = Producer(replace(task, rows=rows), result, put_away)
     try:
@@ -41,10 +49,12 @@ def compute_rows(task: Task, result: Result) -> None:
                 producer.count(done)
     finally:
         writer.flush()
+        result.written += writer.written
         _store_rejections(task, result)
 
 
 def fit_state(task: Task, result: Result) -> None:
+    """A tally gives its fitter instead of storing a state."""
     node, seen = task.rows.node, 0
     assert task.codec
     producer, fitter = Producer(task, result), node.step.fitter(task.codec)
@@ -56,11 +66,33 @@ def fit_state(task: Task, result: Result) -> None:
             producer.count(done)
             seen += len(done)
     _store_rejections(task, result)
-    if seen == len(task.rows):  # else rows were rejected just now, and the step has another key
-        tensors, metadata = fitter.state()
-        write_state(task.store, _origin(task), State(tensors, {"rows": seen} | metadata))
-        if node.judges_all:
-            result.add(node.name, task.rows.keys())
+    if seen < len(task.rows):  # rows were rejected just now, and the step has another key
+        return
+    if task.action == "tally":
+        result.found = fitter
+        return
+    _store_fit(task, fitter)
+    if node.judges_all:
+        result.add(node.name, task.rows.keys())
+
+
+def merge_tallies(task: Task, tallies: list[MergingFitter]) -> None:
+    """Of all the task's rows."""
+    for other in tallies[1:]:
+        tallies[0].merge(other)
+    _store_fit(task, tallies[0])
+
+
+def _store_fit(task: Task, fitter: Fitter) -> None:
+    tensors, metadata = fitter.state()
+    write_state(task.store, _origin(task), State(tensors, {"rows": len(task.rows)} | metadata))
+
+
+def _still_missing(rows: Rows, stored: list[Entry], catalog: Catalog) -> Rows:
+    """An earlier try, or another run, may have stored artifacts that start with one of them."""
+    keys = rows.keys()
+    are_near = contains(keys, as_keys(entry.first_key for entry in stored))
+    return rows[catalog.locate_in([*compress(stored, are_near)], keys).is_missing]
 
 
 def _store_rejections(task: Task, result: Result) -> None:

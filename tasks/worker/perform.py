@@ -29,7 +29,7 @@ def perform(task: Task, result: Result) -> Result:
         return result
     started = time.monotonic()
     try:
-        (fit_state if task.action == "fit" else compute_rows)(task, result)
+        (fit_state if task.is_fitting else compute_rows)(task, result)
     finally:
         result.seconds[task.rows.node.name] += time.monotonic() - started
     return result

@@ -35,12 +35,12 @@ class Producer:
         self._store_children = put_away
         self._task, self._result, self._device = task, result, torch.device(task.device)
         rows, node = task.rows, task.rows.node
-        self._goal = node.inputs[0] if task.action == "fit" else Input(node)
+        self._goal = node.inputs[0] if task.is_fitting else Input(node)
         self._members: KeyLists | None = None
         if node.needs.rows == "pool":
             self._members = rows.table.members[node.work.basis].take(rows.positions)
         self._stored = {given: self._stored_rows(given) for given in node.stored_inputs}
-        running = node.task_nodes[task.action == "fit" :]
+        running = node.task_nodes[task.is_fitting :]
         self._operations = {node: self._open(node) for node in reversed(running)}
 
     def batches(self) -> Generator[tuple[Rows, Batch], None, None]:
@@ -48,8 +48,8 @@ class Producer:
         task, operations = self._task, self._operations.values()
         size = min((op.batch_size for op in operations if op.batch_size), default=self._fitting())
         threads = task.threads if all(op.threadsafe for op in operations) else None
-        everything = np.arange(len(task.rows))
-        chunks = (everything[start : start + size] for start in range(0, len(everything), size))
+        count = len(task.rows)
+        chunks = (np.arange(start, min(start + size, count)) for start in range(0, count, size))
         with closing(map_in_order(self._produce, chunks, threads or 1)) as produced:
             for rows, batch in produced:
                 if len(rows):
@@ -74,7 +74,8 @@ class Producer:
 
     def _stored_rows(self, given: Input) -> StoredRows:
         keys = self._members.keys if self._members else self._task.rows.keys(given.node)
-        rows = StoredRows(self._task.store, *given.node.address, keys, given.output)
+        likely = self._task.inputs.get(given.node.key)
+        rows = StoredRows(self._task.store, *given.node.address, keys, given.output, likely)
         require_output(given.node.name, given.output, output_names(rows.layout))
         return rows
 

@@ -25,7 +25,8 @@ class Locality:
 
     def window(self, epoch: int) -> tuple[Positions, int] | None:
         """Each row's artifact, and how many to mix at a time; None if all fit at once."""
-        if self.room is None:
+        stored = (e.size for column in self._dataset._columns for e in column._rows.located.entries)
+        if self.room is None or sum(stored) <= self.room // 2:
             return None
         columns = [column._files(self._dataset._rows, epoch) for column in self._dataset._columns]
         sizes = [

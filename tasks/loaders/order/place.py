@@ -14,31 +14,54 @@ class Place:
         self._sampler = sampler
         self.epoch = self.batches_done = 0
         self.is_restored = False
-        self._resume_at = 0
+        self._resume_at, self._goes_on = 0, False
+        self._head_start = 0  # the batches that stand for what other ranks did of this epoch
         self._seen_outside: int | None = None
 
     def move_to(self, epoch: int) -> None:
         if epoch != self.epoch:
             self.epoch, self.batches_done, self._resume_at = epoch, 0, 0
+            if isinstance(self._sampler, EpochSampler):
+                self._sampler.earlier = {}
         self._seen_outside = self._outside_epoch()
         if isinstance(self._sampler, EpochSampler):
             self._sampler.epoch, self._sampler.asked_epoch = epoch, None
 
-    def restore(self, epoch: int, batches_done: int) -> None:
+    @property
+    def earlier(self) -> list[tuple[int, int]]:
+        """See `EpochSampler.earlier`."""
+        is_ours = isinstance(self._sampler, EpochSampler)
+        return list(self._sampler.earlier.get(self.epoch, ())) if is_ours else []
+
+    @property
+    def own_batches(self) -> int:
+        """Those done with this number of ranks."""
+        return self.batches_done - self._head_start * bool(self.earlier)
+
+    def restore(self, epoch: int, batches_done: int, earlier: list[tuple[int, int]]) -> None:
         self.move_to(epoch)
         self.batches_done = self._resume_at = batches_done
-        self.is_restored = True
+        self.is_restored = self._goes_on = True
+        if isinstance(self._sampler, EpochSampler):
+            self._sampler.earlier = {epoch: earlier}
+
+    def skip(self, batches: int) -> None:
+        """After `restore`: count them as done, so that the epoch ends at the loader's length."""
+        self._head_start = batches
+        self.batches_done = self._resume_at = self._resume_at + batches
 
     def rewind(self) -> None:
         """To the batch that a new pass starts at."""
         if self._knows_better_than(running_trainer()):
-            self._resume_at = self.batches_done
+            self._resume_at, self._goes_on = self.batches_done, True
         self.batches_done = self._resume_at
+        if not self._goes_on and isinstance(self._sampler, EpochSampler):
+            self._sampler.earlier = {}
 
     def start_pass(self) -> None:
         asked = self._asked_epoch()
         self.move_to(self.epoch if asked is None else asked)
-        self.batches_done, self._resume_at = self._resume_at, 0
+        self.batches_done, self._resume_at, self._goes_on = self._resume_at, 0, False
 
     def _asked_epoch(self) -> int | None:
         """Loops written for a DistributedSampler, Lightning's too, tell only the sampler."""

@@ -1,13 +1,14 @@
 """The order of an epoch's rows: a pure function of the seed and the epoch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DistributedSampler, Sampler
 
+from tensorprep.storage.backend.scratch import counting, joined, spans
 from tensorprep.storage.keys import Positions, scramble
 from tensorprep.tasks.loaders.callers import is_under_fabric, rank_and_ranks, running_trainer
 from tensorprep.tasks.loaders.dataset import RowDataset
@@ -27,6 +28,8 @@ class EpochSampler(Sampler[int]):
     units: Units | None = None  # then it draws these, and all that it says of rows is of them
     epoch: int = 0
     asked_epoch: int | None = None  # by someone other than its loader
+    # By epoch: the jobs that it was begun in, each as its number of ranks and the draws of each.
+    earlier: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
     _localities: dict[int, Locality] = field(default_factory=dict, repr=False)  # by number of ranks
 
     def __len__(self) -> int:
@@ -52,14 +55,16 @@ class EpochSampler(Sampler[int]):
 
     def order(self) -> Positions:
         """This rank's rows."""
-        owners = np.arange(self._total) % self.ranks
-        return self._shares(owners, self.ranks, [self.rank])[0]
+        left = None
+        for ranks, taken in self.earlier.get(self.epoch, ()):
+            left = self._left(self._dealt(left, ranks, range(ranks)), taken)
+        return self._dealt(left, self.ranks, [self.rank])[0]
 
     def drawn(self, order: Positions) -> Iterator[Any]:
         """As the dataset takes them."""
-        numbers: list[int] = order.tolist()
+        numbers = (number for rows in spans(len(order)) for number in order[rows].tolist())
         if self.units is None:
-            return iter(numbers)
+            return numbers
         permutation = self._permutation if self.shuffle else lambda count, _: np.arange(count)
         return map(self.units.of_epoch(permutation), numbers)
 
@@ -85,25 +90,53 @@ class EpochSampler(Sampler[int]):
 
     @property
     def _total(self) -> int:
-        return math.ceil(self.rows / self.ranks) * self.ranks if self.pad else self.rows
+        return self._padded(self.rows, self.ranks)
+
+    def _padded(self, rows: int, ranks: int) -> int:
+        return math.ceil(rows / ranks) * ranks if self.pad else rows
+
+    def _dealt(self, left: Positions | None, ranks: int, wanted: Iterable[int]) -> list[Positions]:
+        """The rows of the wanted ranks: of a whole epoch, or of what is `left` of one."""
+        total = self._padded(self.rows if left is None else len(left), ranks)
+        if left is not None:  # a stretch each, so that rows of one artifact stay together
+            return [np.array_split(np.resize(left, total), ranks)[rank] for rank in wanted]
+        if self.window(self.epoch, ranks):
+            return self._shares(np.arange(total) % ranks, ranks, [*wanted])
+        draws = self._mixed() if total == self.rows else np.resize(self._mixed(), total)
+        return [draws[rank::ranks] for rank in wanted]
+
+    def _left(self, shares: list[Positions], taken: int) -> Positions:
+        """What the ranks have not had, once each has taken so many."""
+        left = np.concatenate([share[taken:] for share in shares])
+        if self.classes is not None:  # then rows are meant to repeat
+            return left
+        left = left[~np.isin(left, np.concatenate([share[:taken] for share in shares]))]
+        return np.asarray(left[np.sort(np.unique(left, return_index=True)[1])])
+
+    def _draws(self) -> Positions:
+        return counting(self.rows) if self.classes is None else self._balanced(self.classes)
+
+    def _mixed(self) -> Positions:
+        if not self.shuffle:
+            return self._draws()
+        order = self._permutation(self.rows, "order")
+        return order if self.classes is None else self._draws()[order]
 
     def _shares(self, owners: Positions, ranks: int, wanted: list[int]) -> list[Positions]:
         """The rows of the wanted ranks, given the rank that takes each draw of the epoch."""
-        draws = np.arange(self.rows) if self.classes is None else self._balanced(self.classes)
         if window := self.window(self.epoch, ranks):
+            draws = self._draws()
             if ranks > 1:  # a stretch of rows each, whatever layout each rank has seen
                 shift = int(self._permutation(self.rows, "stretch")[0])
                 draws = np.resize(np.roll(np.sort(draws), shift), len(owners))
                 owners = np.sort(owners)
             return [self._by_artifact(draws[owners == rank], *window) for rank in wanted]
-        if self.shuffle:
-            draws = draws[self._permutation(self.rows, "order")]
-        draws = np.resize(draws, len(owners))
+        draws = np.resize(self._mixed(), len(owners))
         return [draws[owners == rank] for rank in wanted]
 
     def _permutation(self, length: int, purpose: str) -> Positions:
-        numbers = np.arange(length, dtype=np.uint64)
-        return np.argsort(scramble(numbers, purpose, self.seed, self.epoch))
+        pages = (np.arange(rows.start, rows.stop, dtype=np.uint64) for rows in spans(length))
+        return np.argsort(joined(scramble(own, purpose, self.seed, self.epoch) for own in pages))
 
     def _by_artifact(self, draws: Positions, files: Positions, at_once: int) -> Positions:
         """Shuffle the artifacts, and then the rows of a few at a time."""

@@ -20,7 +20,8 @@ from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.base.walk import File, Listing
+from tensorprep.tasks.sources.base.walk import Listing
+from tensorprep.tasks.sources.paths.files import File
 
 _BATCH = re.compile(r"data_batch_\d|test_batch|batches\.meta|train|test|meta")
 _ARCHIVE = re.compile(r"cifar-100?-python\.tar(\.gz)?")
@@ -37,7 +38,7 @@ def claims(file: File) -> bool:
 
 def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     # torchvision keeps the archive beside the folder that it unpacked.
-    files = [file for file in listing.files if ".tar" not in file.id] or listing.files
+    files = [file for file in listing.files if ".tar" not in file.id] or [*listing.files]
     if (
         len({file.id.rpartition("/")[0] for file in files}) > 1
         or sum(".tar" in f.id for f in files) > 1

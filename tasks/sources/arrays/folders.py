@@ -14,9 +14,9 @@ from tensorprep.tasks.sources.arrays.pairing import named_arrays, role_of
 from tensorprep.tasks.sources.arrays.rows import LazyRows, Part, as_rows, dtype_of, scan_arrays
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.layouts import read_layout
 from tensorprep.tasks.sources.layouts.tree import stem_of
+from tensorprep.tasks.sources.paths.files import File
 
 TIFF_SUFFIXES = (".tif", ".tiff")
 _PART = re.compile(r"(?<![a-z])(part|shard|chunk|batch)(?![a-z])", re.IGNORECASE)

@@ -17,8 +17,8 @@ from tensorprep.tasks.sources.arrays.rows import as_array, dtype_of
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
 from tensorprep.tasks.sources.base.scan import Samples, Scan, mean_size
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.images.reader import FileBytes
+from tensorprep.tasks.sources.paths.files import File
 
 if TYPE_CHECKING:
     from tensorprep.storage.batch import Values

@@ -20,8 +20,9 @@ from tensorprep.tasks.sources.base.remarks import Remarks
 from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.split_words import split_in_name
-from tensorprep.tasks.sources.base.walk import File, Listing, text_of
+from tensorprep.tasks.sources.base.walk import Listing, text_of
+from tensorprep.tasks.sources.paths.files import File
+from tensorprep.tasks.sources.paths.split_words import split_in_name
 
 _NAME = re.compile(
     r"(?P<stem>.*?)(\.(pt|pth|npy|npz)|(?P<idx>[-.]idx\d-ubyte))(\.gz)?", re.I | re.S
@@ -34,7 +35,7 @@ def claims(file: File) -> bool:
 
 def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     inputs, targets = (_named_file(source, name) for name in (source.inputs, source.targets))
-    files = [inputs] if inputs else listing.files
+    files = [inputs] if inputs else list(listing.files)
     named = {file.path for file in (inputs, targets) if file}
     listing.others = [file for file in listing.others if file.path not in named]
     # torchvision keeps each download beside its unpacked copy.

@@ -7,7 +7,8 @@ from tensorprep.storage.index.database import Index
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File, Listing
+from tensorprep.tasks.sources.base.walk import Listing
+from tensorprep.tasks.sources.paths.files import File
 
 
 @dataclass(frozen=True)
@@ -20,3 +21,4 @@ class Reader:
     # The name of its one field. Such a kind is inferred only where the others find no data, and a
     # table may name its files.
     field: str | None = None
+    takes_all: bool = False  # files, and not just those that it claims

@@ -19,7 +19,8 @@ from tensorprep.storage.keys import digest
 from tensorprep.tasks.sources.archives.opening import file_key, member_status
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.paths.files import File
+from tensorprep.version import __version__
 
 # Raise it whenever the same files and settings would give another scan.
 _SCAN_VERSION = 7
@@ -36,7 +37,7 @@ def remembered_scan(
 
     Of the files `beside` them, the scan may depend on the names.
     """
-    request = digest([_SCAN_VERSION, ascii(source.model_dump())])
+    request = request_of(source, "content")
     content, names = _content(source, files, index), digest([file.id for file in beside])
     if known := recalled_scan(index, request, (content, names)):
         rescanned = cache(lambda: _same(scan_files(), known))
@@ -54,14 +55,18 @@ def _content(source: SourceSpec, files: Sequence[File], index: Index) -> list[tu
         explained(f"read {source.path}"),
         FileMemo(index, "data", source.memo_name, file_key) as memo,
     ):
-        return [(file.id, memo(file.path, _status(file))) for file in files]
+        return [(file.id, memo(file.path, status_now(file))) for file in files]
 
 
-def _status(file: File) -> os.stat_result:
-    """As it is now. A member's takes no look into its archive."""
+def status_now(file: File) -> os.stat_result:
+    """A member's takes no look into its archive."""
     holder = next(path for path in (Path(file.path), *Path(file.path).parents) if path.exists())
     status = os.stat(file.path if holder.is_dir() else holder)
     return status if holder == Path(file.path) else member_status(status, file.status.st_size)
+
+
+def request_of(source: SourceSpec, known_by: str) -> str:
+    return digest([_SCAN_VERSION, __version__, known_by, ascii(source.model_dump())])
 
 
 def remember_scan(index: Index, request: str, state: object, scan: Scan) -> None:

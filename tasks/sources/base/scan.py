@@ -15,7 +15,7 @@ from tensorprep.storage.format.table import ROOT, SPLITS
 from tensorprep.storage.keys import Array, Keys, Positions, as_keys, content_key, row_keys
 from tensorprep.tasks.sources.base.clip import Clip
 from tensorprep.tasks.sources.base.remarks import Remarks
-from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.paths.files import File
 
 Samples: TypeAlias = list[bytes] | list[str] | list[Clip] | Array
 Read: TypeAlias = Callable[[Positions], Samples]

@@ -14,8 +14,8 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.backend.remote import checked_url, is_url
 from tensorprep.tasks.settings import Settings, require_name
 from tensorprep.tasks.sources.archives.opening import SUFFIX
-from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
-from tensorprep.tasks.sources.base.wildcards import path_pattern
+from tensorprep.tasks.sources.paths.split_words import other_words, split_in_name
+from tensorprep.tasks.sources.paths.wildcards import path_pattern
 
 NO_LABELS = "none"
 

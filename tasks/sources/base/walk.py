@@ -4,49 +4,33 @@ import errno
 import os
 import stat
 import unicodedata
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from tensorprep.errors import explained
+from tensorprep.storage.backend.files import stamp
 from tensorprep.storage.store import MARKER
 from tensorprep.tasks.sources.base.remarks import HIDDEN, Remarks
+from tensorprep.tasks.sources.paths.files import Collected, File, Files
 
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 
 
-class File(NamedTuple):
-    id: str
-    path: str
-    status: os.stat_result
-
-    @property
-    def suffix(self) -> str:
-        return suffix_of(self.id)
-
-    @property
-    def name(self) -> str:
-        return self.id.rpartition("/")[2]
-
-
 @dataclass
 class Listing(Remarks):
-    files: list[File] = field(default_factory=list)  # sorted by id
-    others: list[File] = field(default_factory=list)  # of another kind than the source's
+    files: Sequence[File] = ()
+    others: Sequence[File] = ()  # of another kind than the source's
+    # Given by a run whose tasks can read new images: those are then put here, and get guessed keys.
+    unread: list[Files] | None = None
 
     def copy(self) -> "Listing":
         """For a reader, which changes it."""
-        (other := Listing(list(self.files), list(self.others))).absorb(self)
+        (other := Listing(self.files, self.others, self.unread)).absorb(self)
         return other
 
 
-def suffix_of(path: str) -> str:
-    _, dot, suffix = path.rpartition(".")
-    return "" if "/" in suffix or not dot else f".{suffix.lower()}"
-
-
-def are_the_bulk(some: list[File], files: list[File]) -> bool:
+def are_the_bulk(some: Sequence[File], files: Sequence[File]) -> bool:
     """Whether they have nearly all the bytes."""
     own, total = (sum(file.status.st_size for file in part) for part in (some, files))
     return bool(some) and own >= 0.9 * total
@@ -57,12 +41,21 @@ def is_hidden(name: str) -> bool:
 
 
 def walk(root: Path, skips: Callable[[str], bool] = is_hidden) -> Listing:
-    """Follows links, but never into a folder that it is already inside."""
-    listing = Listing()
+    """Its files are in the order of their ids."""
+    return in_order(walk_quickly(root, skips))
+
+
+def in_order(listing: Listing) -> Listing:
+    return replace(listing.copy(), files=Files.of(listing.files).in_order())
+
+
+def walk_quickly(root: Path, skips: Callable[[str], bool] = is_hidden) -> Listing:
+    """In any order. Follows links, but never into a folder that it is already inside."""
     with explained(f"read {root}"):
         status = root.stat()
     if not root.is_dir():
         return Listing([File(text_of(root.name), str(root), status)])
+    listing, found = Listing(), Collected(str(root))
     above = frozenset(_identity(folder.stat()) for folder in (root, *root.resolve().parents))
     folders = [(str(root), "", above)]
     while folders:
@@ -71,6 +64,7 @@ def walk(root: Path, skips: Callable[[str], bool] = is_hidden) -> Listing:
             names = os.listdir(folder)
             if prefix and MARKER in names:  # a store, which must not count as it grows
                 continue
+            is_odd = f"{folder}/" != f"{root}/{prefix}"
             for name, text in distinct_texts(names).items():
                 path = f"{folder}/{name}"
                 if skips(name):
@@ -86,12 +80,12 @@ def walk(root: Path, skips: Callable[[str], bool] = is_hidden) -> Listing:
                         listing.rejected.append((prefix + text, "it is a broken link"))
                     continue
                 if stat.S_ISREG(status.st_mode):
-                    listing.files.append(File(prefix + text, path, status))
+                    found.add(prefix + text, stamp(status), path if is_odd or name != text else "")
                 elif stat.S_ISDIR(status.st_mode) and _identity(status) not in above:
                     folders.append((path, f"{prefix}{text}/", above | {_identity(status)}))
                 else:
                     listing.pass_over(HIDDEN, [prefix + text])
-    listing.files.sort()
+    listing.files = found.files()
     return listing
 
 
@@ -103,6 +97,8 @@ def text_of(name: str) -> str:
 
 
 def distinct_texts(names: list[str]) -> dict[str, str]:
+    if all(map(str.isascii, names)):
+        return dict(zip(names, names, strict=True))
     texts = {name: text_of(name) for name in names}
     if len(set(texts.values())) < len(texts):
         # Linux lets both spellings of one name stand side by side; each needs its own id.

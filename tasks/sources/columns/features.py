@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError, nearly_the_same, some
+from tensorprep.storage.backend import scratch
 from tensorprep.storage.keys import Array, content_key
 from tensorprep.tasks.sources.columns.dates import has_dates, has_day_numbers, read_dates
 from tensorprep.tasks.sources.columns.identifiers import doubt_about, identifies_rows
@@ -35,7 +36,7 @@ class Features:
 def read_features(
     rows: Combined, names: list[str], given: dict[str, str], reader: NumberReader
 ) -> Features:
-    found = Features(np.empty((len(rows), len(names))))
+    found = Features(scratch.empty((len(rows), len(names)), np.float64, order="F"))
     for name in names:
         cells = rows.cells(name)
         if pa.types.is_nested(cells.type):

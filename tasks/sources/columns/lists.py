@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensorprep.storage.backend import scratch
 from tensorprep.tasks.sources.table_formats.raw_table import (
     Cells,
     RawTable,
     as_mask,
+    chunks_of,
     is_list,
     is_null,
     is_text,
@@ -73,17 +75,25 @@ def _in_brackets(cells: Cells) -> Cells:
 def _matrix(cells: Cells) -> np.ndarray | None:
     if not is_list(cells):
         return None
-    is_present = ~is_null(cells)
-    values = cells.drop_null()
-    while is_list(values):
-        if len(pc.unique(pc.list_value_length(values))) != 1:
+    matrix, widths, start = None, set[tuple[int, ...]](), 0
+    for chunk in chunks_of(cells):
+        values, lengths = chunk.drop_null(), list[int]()
+        while len(values) and is_list(values):
+            if len(found := pc.unique(pc.list_value_length(values))) != 1:
+                return None
+            values, lengths = pc.list_flatten(values), [*lengths, found[0].as_py()]
+        is_present, rows = ~is_null(chunk), slice(start, start := start + len(chunk))
+        if not is_present.any():
+            continue
+        widths.add(tuple(lengths))
+        is_numeric = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+        if len(widths) > 1 or not is_numeric:
             return None
-        values = pc.list_flatten(values)
-    if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
-        return None
-    matrix = np.full((len(cells), len(values) // is_present.sum()), np.nan, order="F")
-    numbers = np.asarray(values.cast(pa.float64(), safe=False).fill_null(np.nan))
-    matrix[is_present] = numbers.reshape(is_present.sum(), -1)
+        if matrix is None:
+            matrix = scratch.empty((len(cells), len(values) // is_present.sum()), np.float64, "F")
+            matrix[is_null(cells)] = np.nan
+        numbers = np.asarray(values.cast(pa.float64(), safe=False).fill_null(np.nan))
+        matrix[rows][is_present] = numbers.reshape(is_present.sum(), -1)
     return matrix
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tensorprep.errors import some
 from tensorprep.storage.format.table import TRAIN
 from tensorprep.tasks.sources.base.scan import source_splits, split_anew
-from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
+from tensorprep.tasks.sources.paths.split_words import other_words, split_in_name
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.raw_table import Cells, encode, is_text
 

@@ -9,15 +9,18 @@ from tensorprep.storage.index.database import Index
 from tensorprep.tasks.sources.base.remarks import Rejection
 from tensorprep.tasks.sources.base.scan import Scan, with_fields
 from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
-from tensorprep.tasks.sources.base.walk import File, Listing
+from tensorprep.tasks.sources.base.walk import Listing
 from tensorprep.tasks.sources.fields.pairing import matches, partners
 from tensorprep.tasks.sources.kinds import KINDS, kind_of_suffix
 from tensorprep.tasks.sources.layouts import read_layout
+from tensorprep.tasks.sources.paths.files import File
 
 
 def scan_paired(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     source.require_only_settings_for("files that pair up", {*PIXELS, "pattern", "encoding"})
-    found = matches({name: str(spec.files) for name, spec in source.fields.items()}, listing.files)
+    found = matches(
+        {name: str(spec.files) for name, spec in source.fields.items()}, [*listing.files]
+    )
     first, *others = found
     fitting = {match.file.id for own in found.values() for match in own}
     unrelated = [file for file in listing.files if file.id not in fitting]

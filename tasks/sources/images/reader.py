@@ -1,30 +1,29 @@
 """A folder of image files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+import numpy as np
 
 from tensorprep.errors import SourceChangedError, explained
 from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath, is_url
+from tensorprep.storage.format.ids import Ids
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.index.memo import FileMemo
-from tensorprep.storage.keys import Positions, as_keys
-from tensorprep.tasks.sources.archives.opening import file_key, open_file, read_file
+from tensorprep.storage.keys import KEY, Keys, Positions
+from tensorprep.tasks.sources.archives.opening import read_file
 from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remarks import Rejection
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
-from tensorprep.tasks.sources.base.walk import File, Listing
+from tensorprep.tasks.sources.base.walk import Listing
 from tensorprep.tasks.sources.images.codec import ImageCodec
+from tensorprep.tasks.sources.images.examining import IMAGE_SUFFIXES, Finding, findings
 from tensorprep.tasks.sources.layouts import read_layout
+from tensorprep.tasks.sources.paths.files import File, Files, suffix_of
 from tensorprep.tasks.sources.pictures.consequences import apply_traits, problem_of
-from tensorprep.tasks.sources.pictures.traits import Examined, ImageHeader
-from tensorprep.tasks.sources.remote import examine_images
+from tensorprep.tasks.sources.pictures.traits import ImageHeader
 
-IMAGE_SUFFIXES = {
-    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif",
-    ".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm",
-}  # fmt: skip
 _SKIPPED_SUFFIXES = {
     # Camera raw files look like TIFFs, but would give only their thumbnail.
     ".arw", ".cr2", ".dng", ".nef", ".nrw", ".pef", ".sr2", ".srw", ".3fr", ".erf",
@@ -38,10 +37,15 @@ class FileBytes:
     paths: Sequence[str]
 
     def of(self, positions: Positions) -> "FileBytes":
-        return FileBytes([self.paths[position] for position in positions])
+        paths = self.paths
+        return FileBytes(paths.take(positions) if isinstance(paths, Ids) else self._at(positions))
+
+    def _at(self, positions: Positions) -> list[str]:
+        paths = self.paths
+        return paths.at(positions) if isinstance(paths, Ids) else [paths[at] for at in positions]
 
     def __call__(self, positions: Positions) -> list[bytes]:
-        paths = [self.paths[position] for position in positions]
+        paths = self._at(positions)
         if len(paths) < 2 or not is_url(paths[0]):
             return [*map(_read, paths)]
         with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
@@ -52,11 +56,15 @@ class FileBytes:
 class Sorted:
     """Files sorted into images with their keys and traits, rejections, and all others."""
 
-    images: list[File] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)
-    traits: list[tuple[str, ...]] = field(default_factory=list)
-    rejected: list[Rejection] = field(default_factory=list)
-    others: list[File] = field(default_factory=list)
+    images: Files
+    keys: Keys
+    traits: list[tuple[str, ...]]
+    rejected: list[Rejection]
+    others: list[File]
+
+    def scan(self, rows: Positions) -> Scan:
+        paths = self.images.take(rows).paths
+        return Scan("images", paths.ids, self.keys[rows], FileBytes(paths), rejected=self.rejected)
 
 
 def claims(file: File) -> bool:
@@ -64,78 +72,54 @@ def claims(file: File) -> bool:
 
 
 def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
-    # Images are known by content, not by name.
-    found = sort_files(sorted(listing.files + listing.others), source, index)
-    layout = read_layout([file.id for file in found.images], source, found.others)
-    scan = Scan(
-        "images",
-        [found.images[at].id for at in layout.used],
-        as_keys(found.keys[at] for at in layout.used),
-        FileBytes([found.images[at].path for at in layout.used]),
-        rejected=found.rejected,
-    )
-    listing.others = []  # the layout has told what they are
-    apply_traits(layout.describe(scan), [found.traits[at] for at in layout.used], source, index)
+    """Images are known by content, and so it takes all files."""
+    found = _sorted_out(listing.files, source, index, listing.unread)
+    layout = read_layout(list(found.images.ids), source, found.others)
+    scan = layout.describe(found.scan(np.array(layout.used, np.int64)))
+    apply_traits(scan, [found.traits[at] for at in layout.used], source, index)
     return scan
 
 
-def read_images(files: list[File], source: SourceSpec, index: Index) -> Scan:
+def read_images(files: Sequence[File], source: SourceSpec, index: Index) -> Scan:
     """A row for each, whatever their paths say."""
-    found = sort_files(files, source, index)
-    ids, paths = [file.id for file in found.images], [file.path for file in found.images]
-    rejected = found.rejected + [(file.id, _NOT_AN_IMAGE) for file in found.others]
-    scan = Scan("images", ids, as_keys(found.keys), FileBytes(paths), rejected=rejected)
+    return all_rows(_sorted_out(files, source, index, None), source, index)
+
+
+def all_rows(found: Sorted, source: SourceSpec, index: Index) -> Scan:
+    scan = found.scan(np.arange(len(found.images)))
+    scan.rejected += [(file.id, _NOT_AN_IMAGE) for file in found.others]
     apply_traits(scan, found.traits, source, index)
     return scan
 
 
-def sort_files(files: Sequence[File], source: SourceSpec, index: Index) -> Sorted:
-    found, wanted = Sorted(), list[File]()
-    for file in files:
-        (found.others if file.suffix in _SKIPPED_SUFFIXES else wanted).append(file)
-    for file, examined in _examined(wanted, source, index):
-        if examined is None and file.suffix not in IMAGE_SUFFIXES:
-            found.others.append(file)
-        elif examined is None:
+def sort_out(files: Files, found: Iterable[tuple[File, Finding]], source: SourceSpec) -> Sorted:
+    is_image, keys, traits = np.zeros(len(files), bool), bytearray(), []
+    rejected, others = list[Rejection](), list[File]()
+    for at, (file, finding) in enumerate(found):
+        if finding is None and file.suffix not in IMAGE_SUFFIXES:
+            others.append(file)
+        elif finding is None:
             reason = _NOT_AN_IMAGE if file.status.st_size else "the file is empty"
-            found.rejected.append((file.id, reason))
-        elif problem := problem_of(header := ImageHeader(*examined[1:]), source):
-            found.rejected.append((file.id, problem))
-        else:
-            found.images.append(file)
-            found.keys.append(examined[0])
-            found.traits.append(header.traits)
+            rejected.append((file.id, reason))
+        elif finding and (problem := problem_of(ImageHeader(*finding[1:]), source)):
+            rejected.append((file.id, problem))
+        elif finding:
+            is_image[at] = True
+            keys += finding[0]
+            traits.append(finding[3])
+    images = files.take(np.flatnonzero(is_image))
+    return Sorted(images, np.frombuffer(keys, KEY), traits, rejected, others)
+
+
+def _sorted_out(
+    given: Sequence[File], source: SourceSpec, index: Index, unread: list[Files] | None
+) -> Sorted:
+    files = Files.of(given)
+    is_skipped = np.fromiter((suffix_of(name) in _SKIPPED_SUFFIXES for name in files.ids), bool)
+    wanted = files.take(np.flatnonzero(~is_skipped))
+    found = sort_out(wanted, findings(wanted, source, index, unread), source)
+    found.others[:0] = files.take(np.flatnonzero(is_skipped))
     return found
-
-
-def _examined(
-    files: list[File], source: SourceSpec, index: Index
-) -> Iterator[tuple[File, Examined]]:
-    """Less those that were removed since the listing."""
-    if source.url:
-        examined = examine_images(source.url, files, index)
-        yield from ((file, examined[file.path]) for file in files if file.path in examined)
-        return
-    with FileMemo(index, "image headers", source.memo_name, _examine) as examine:
-        for file in files:
-            try:
-                yield file, examine(file.path, file.status)
-            except FileNotFoundError:
-                continue
-
-
-def _examine(path: str) -> Examined:
-    from tensorprep.tasks.sources.pictures.headers import read_header  # a rerun needs no Pillow
-
-    try:
-        with open_file(path) as file:
-            header = read_header(file, path)
-        return header and (file_key(path), *header)
-    except FileNotFoundError:
-        raise
-    except OSError:
-        with explained(f"read {path}"):
-            raise
 
 
 def _read(path: str) -> bytes:
@@ -146,4 +130,4 @@ def _read(path: str) -> bytes:
             raise SourceChangedError(f"{path} was removed during the run.") from None
 
 
-READER = Reader(claims, scan, ImageCodec, {*PIXELS, "pattern"})
+READER = Reader(claims, scan, ImageCodec, {*PIXELS, "pattern"}, takes_all=True)

@@ -16,7 +16,6 @@ from tensorprep.storage.keys import Positions
 from tensorprep.tasks.sources.base.remarks import Remarks
 from tensorprep.tasks.sources.base.scan import Scan, sample_keys
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.layouts import (
     masks,
     pattern,
@@ -36,6 +35,7 @@ from tensorprep.tasks.sources.layouts.labels import (
     wrappers,
 )
 from tensorprep.tasks.sources.layouts.tree import Tree
+from tensorprep.tasks.sources.paths.files import File
 
 # Each works on what those before it have left.
 LAYOUTS = (masks, split_folders, split_files, split_lists, pattern, stray_splits)

@@ -2,8 +2,8 @@
 
 from tensorprep.errors import counted
 from tensorprep.storage.format.table import TRAIN
-from tensorprep.tasks.sources.base.split_words import splits_in_name
 from tensorprep.tasks.sources.layouts.tree import Tree, stem_of
+from tensorprep.tasks.sources.paths.split_words import splits_in_name
 
 
 def recognise(tree: Tree) -> None:

@@ -15,9 +15,9 @@ from tensorprep.storage.keys import as_keys, content_key
 from tensorprep.tasks.sources.archives.opening import read_file
 from tensorprep.tasks.sources.base.scan import Scan, mean_size
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.images.reader import FileBytes
 from tensorprep.tasks.sources.masks.codec import MaskCodec, fits_a_byte
+from tensorprep.tasks.sources.paths.files import File
 
 _MAX_COLOURS = 256
 

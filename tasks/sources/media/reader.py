@@ -13,7 +13,7 @@ from tensorprep.tasks.sources.base.clip import Clip, Clips
 from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File, Listing
+from tensorprep.tasks.sources.base.walk import Listing
 from tensorprep.tasks.sources.layouts import read_layout
 from tensorprep.tasks.sources.media.codecs import USUAL_RATE, AudioCodec, VideoCodec
 from tensorprep.tasks.sources.media.formats import (
@@ -23,6 +23,7 @@ from tensorprep.tasks.sources.media.formats import (
     format_of,
 )
 from tensorprep.tasks.sources.media.sound import MAX_VALUES, sound_seconds
+from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.raw import read_bytes
 
 _SOUNDS_MEASURED = 16

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorprep.errors import Reject, UsageError, counted
 from tensorprep.tasks.sources.base.encodings import read_text
-from tensorprep.tasks.sources.base.walk import File, text_of
+from tensorprep.tasks.sources.base.walk import text_of
 from tensorprep.tasks.sources.objects.annotation import (
     Annotation,
     Object,
@@ -14,6 +14,7 @@ from tensorprep.tasks.sources.objects.annotation import (
     bounds,
     class_name,
 )
+from tensorprep.tasks.sources.paths.files import File
 
 _MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 

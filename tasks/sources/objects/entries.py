@@ -12,9 +12,9 @@ from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import Positions, as_keys, content_key, digest
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.objects.annotation import Annotation, Parsed
 from tensorprep.tasks.sources.objects.codec import ObjectsCodec
+from tensorprep.tasks.sources.paths.files import File
 
 _VERSION = 1  # raise it whenever the same file would be parsed otherwise
 _FILES_KEPT = 4

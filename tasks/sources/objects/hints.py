@@ -1,13 +1,14 @@
 """Notice annotations in a source that is read without them."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorprep.errors import explained
 from tensorprep.tasks.sources.archives.opening import open_file
-from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.images.reader import claims
 from tensorprep.tasks.sources.layouts.tree import stem_of
+from tensorprep.tasks.sources.paths.files import File, named
 
 _SIGNS = {
     "yolo": (".txt", rb"\A\W*\d+(\.0)?([ \t,]+[01]([.,]\d+)?){4}"),
@@ -22,9 +23,9 @@ class Hint(NamedTuple):
     files: set[str]
 
 
-def annotations_among(files: list[File]) -> Hint | None:
+def annotations_among(files: Sequence[File]) -> Hint | None:
     """Its warning names the `type:` for them."""
-    others = [file for file in files if file.id.lower().endswith((".txt", ".xml", ".json"))]
+    others = [*named(files, lambda name: name.lower().endswith((".txt", ".xml", ".json")))]
     stems = {stem_of(file.id) for file in filter(claims, files)} if others else ()
     for kind, (suffix, sign) in _SIGNS.items() if stems else ():
         own = [file for file in others if file.suffix == suffix]

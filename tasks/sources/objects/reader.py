@@ -14,8 +14,7 @@ from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remarks import Remarks
 from tensorprep.tasks.sources.base.scan import Scan, sample_keys, with_fields
 from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
-from tensorprep.tasks.sources.base.walk import File, Listing, walk
-from tensorprep.tasks.sources.base.wildcards import ignore_pattern
+from tensorprep.tasks.sources.base.walk import Listing, walk
 from tensorprep.tasks.sources.images import reader as pictures
 from tensorprep.tasks.sources.layouts.tree import stem_of
 from tensorprep.tasks.sources.objects import coco, voc, yolo
@@ -23,6 +22,8 @@ from tensorprep.tasks.sources.objects.codec import ObjectsCodec
 from tensorprep.tasks.sources.objects.entries import NO_OBJECTS, Entries, Entry
 from tensorprep.tasks.sources.objects.finding import Images, may_meet, named_alike, unclear
 from tensorprep.tasks.sources.objects.splits import arranged
+from tensorprep.tasks.sources.paths.files import File
+from tensorprep.tasks.sources.paths.wildcards import ignore_pattern
 
 
 @dataclass
@@ -128,7 +129,7 @@ def _scan(
 
 def _files(source: SourceSpec, listing: Listing) -> tuple[list[File], list[File]]:
     """The images and the other files. A source that is one file has its images near it."""
-    own = near = sorted(listing.files + listing.others)
+    own = near = sorted([*listing.files, *listing.others])
     if source.root or not source.is_folder:
         folder = source.path.parent
         folder = folder.parent if folder.name.lower().startswith("annotation") else folder

@@ -6,8 +6,6 @@ from typing import Any
 
 from tensorprep.errors import Reject, UsageError, some
 from tensorprep.tasks.sources.base.encodings import read_text
-from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD
-from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.objects.annotation import (
     Annotation,
     Object,
@@ -15,6 +13,8 @@ from tensorprep.tasks.sources.objects.annotation import (
     bounds,
     class_name,
 )
+from tensorprep.tasks.sources.paths.files import File
+from tensorprep.tasks.sources.paths.split_words import SPLIT_OF_WORD
 
 _NAMES = re.compile(r".*\.(names|labels|ya?ml)|_?(classes|labels|names)\.txt", re.IGNORECASE)
 _MOST_OUTSIDE = 0.5  # of a side; tools overshoot a little, and pixels by far more

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +11,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tensorprep.errors import UsageError
-from tensorprep.tasks.sources.base.encodings import guess_warning, read_text
+from tensorprep.storage.backend.scratch import block_bytes
+from tensorprep.tasks.sources.base.encodings import guess_warning, read_blocks
+from tensorprep.tasks.sources.base.remarks import Rejection
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.paths.files import File
+from tensorprep.tasks.sources.table_formats.blocks import Blocks
 from tensorprep.tasks.sources.table_formats.dialects import (
     BLANKS,
     records,
@@ -22,6 +25,7 @@ from tensorprep.tasks.sources.table_formats.dialects import (
     swallowing_quote,
 )
 from tensorprep.tasks.sources.table_formats.header import ROWS_SAMPLED, Header, Record, find_header
+from tensorprep.tasks.sources.table_formats.packed import stacked
 from tensorprep.tasks.sources.table_formats.raw_table import (
     MAX_COLUMNS,
     Grid,
@@ -35,17 +39,20 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?[^\w\n]*\n', re.IGNORECASE)
 
 
 def read_delimited(file: File, source: SourceSpec) -> RawTable:
-    text, guessed = read_text(file.path, source.encoding)
+    blocks, guessed = read_blocks(file.path, source.encoding)
+    if hint := _EXCEL_HINT.match(first := next(blocks)):
+        first = first[hint.end() - 1 :]
+    text = Blocks(chain([first], blocks))
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    if hint := _EXCEL_HINT.match(text):
-        text = text[hint.end() - 1 :]
-    delimiter = source.delimiter or (hint[1] if hint else sniff(text, file.id, source))
+    delimiter = source.delimiter or (hint[1] if hint else sniff(text.start(2**20), file.id, source))
     if delimiter == BLANKS and not source.delimiter:
-        text = single_spaced(text)
+        text = Blocks(map(single_spaced, text))
     elif len(delimiter) > 1:
-        text, delimiter = text.replace(delimiter, _UNIT_SEPARATOR), _UNIT_SEPARATOR
-    _require_narrow(text, delimiter, file.id)
-    quoted, warnings = source.quoted is not False and '"' in text, []
+        text = Blocks(block.replace(delimiter, _UNIT_SEPARATOR) for block in text)
+        delimiter = _UNIT_SEPARATOR
+    for block, first_line in zip(text, text.first_lines, strict=False):
+        _require_narrow(block, first_line, delimiter, file.id)
+    quoted, warnings = source.quoted is not False and text.has_quotes, []
     is_plain = not quoted or _has_plain_quotes(text, delimiter)
     if not is_plain and source.quoted is None and (line := swallowing_quote(text, delimiter)):
         quoted = delimiter != "\t"  # most programs that write tabs know nothing of quotes
@@ -57,16 +64,19 @@ def read_delimited(file: File, source: SourceSpec) -> RawTable:
             f"{'though' if quoted else 'since'} each line has all its cells. "
             "Set the source's `quoted: false` or `quoted: true`."
         )
-    if quoted and '" ' in text and delimiter != BLANKS:  # padding after a closing quote
+    if quoted and text.has_padded_quotes and delimiter != BLANKS:
         end = f"(?=[{re.escape(delimiter)}\n]|$)"
-        text = re.sub(f'(?<![^{re.escape(delimiter)}\n])( *"(?:[^"]|"")*+") *{end}', r"\1", text)
+        padded = re.compile(f'(?<![^{re.escape(delimiter)}\n])( *"(?:[^"]|"")*+") *{end}')
+        text = Blocks(padded.sub(r"\1", block) for block in text.with_whole_cells())
         is_plain = _has_plain_quotes(text, delimiter)
     try:
         sample = list(islice(records(text, delimiter, quoted), ROWS_SAMPLED))
         header = find_header(sample, file.id, source)
-        is_simple = is_plain or not quoted
-        table = _read_quickly(text, delimiter, quoted, header, file.id) if is_simple else None
-        table = table or _read_patiently(records(text, delimiter, quoted), header, file.id)
+        if is_plain or not quoted:
+            table = stacked(_read_lines(text, delimiter, quoted, header, file.id))
+        else:
+            found = islice(records(text, delimiter, quoted), header.records_above_data, None)
+            table = stacked(_read_patiently(found, header, file.id))
     except csv.Error as error:
         raise UsageError(
             f"{file.id}, {error}: a quotation mark is not closed, or stands inside a cell without "
@@ -80,50 +90,55 @@ def read_delimited(file: File, source: SourceSpec) -> RawTable:
     return table
 
 
-def _require_narrow(text: str, delimiter: str, name: str) -> None:
+def _require_narrow(text: str, first_line: int, delimiter: str, name: str) -> None:
     """Only a line that crosses one of these places can be long enough to fail."""
     end = 0
     for place in range(0, len(text), MAX_COLUMNS):
         if place >= end:
             start, end = text.rfind("\n", 0, place) + 1, text.find("\n", place) + 1 or len(text)
             if text.count(delimiter, start, end) >= MAX_COLUMNS:
-                line = text.count("\n", 0, start) + 1
+                line = text.count("\n", 0, start) + first_line
                 raise too_wide(f"{name}, line {line},")
 
 
-def _has_plain_quotes(text: str, delimiter: str) -> bool:
+def _has_plain_quotes(text: Blocks, delimiter: str) -> bool:
     """Whether each one opens or closes a whole cell on one line, or is doubled inside it."""
     ends = f"\\x{{{ord(delimiter):x}}}\\n"
     cell = f'(?:"(?:[^"\\n]|"")*"|[^"{ends}]*)'
-    whole = pa.array([text.encode()], pa.large_binary())
-    return bool(pc.match_substring_regex(whole, f"^(?:{cell}[{ends}])*{cell}$")[0].as_py())
+    blocks = (pa.array([bytes(block)], pa.large_binary()) for block in text.encoded())
+    whole = f"^(?:{cell}[{ends}])*{cell}$"
+    return all(pc.match_substring_regex(block, whole)[0].as_py() for block in blocks)
 
 
-def _read_quickly(
-    text: str, delimiter: str, has_quotes: bool, header: Header, name: str
-) -> RawTable | None:
-    """For a file where each line is a row. None if rows differ in length."""
+def _read_lines(
+    text: Blocks, delimiter: str, has_quotes: bool, header: Header, name: str
+) -> Iterator[RawTable]:
+    """For a file where each line is a row."""
     numbers = [str(number) for number in range(len(header.titles))]
-    try:
-        parsed = pyarrow.csv.read_csv(
-            pa.BufferReader(text.encode()),
-            pyarrow.csv.ReadOptions(skip_rows=header.records_above_data, column_names=numbers),
-            pyarrow.csv.ParseOptions(
-                delimiter=delimiter, quote_char=has_quotes and '"', ignore_empty_lines=False
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
-        )
-    except ValueError:
-        return None
-    lines = np.arange(len(parsed)) + header.records_above_data + 1
-    return make_table(name, header.titles, parsed.columns, lines, drop_blank=True)
+    for block, first in zip(text.encoded(), text.first_lines, strict=False):
+        above = max(header.records_above_data - first + 1, 0)
+        try:
+            parsed = pyarrow.csv.read_csv(
+                pa.BufferReader(pa.py_buffer(block)),
+                pyarrow.csv.ReadOptions(skip_rows=above, column_names=numbers),
+                pyarrow.csv.ParseOptions(
+                    delimiter=delimiter, quote_char=has_quotes and '"', ignore_empty_lines=False
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
+            )
+        except ValueError:  # its rows differ in length
+            found = records([str(block, "utf-8")], delimiter, has_quotes, first=first)
+            yield from _read_patiently(islice(found, above, None), header, name)
+            continue
+        lines = np.arange(len(parsed)) + first + above
+        yield make_table(name, header.titles, parsed.columns, lines, drop_blank=True)
 
 
-def _read_patiently(found: Iterator[Record], header: Header, name: str) -> RawTable:
-    width = len(header.titles)
+def _read_patiently(found: Iterator[Record], header: Header, name: str) -> Iterator[RawTable]:
+    width, enough = len(header.titles), block_bytes()
     named = max(at + 1 for at, title in enumerate(header.titles) if title.strip())
-    grid, rejected = Grid(width), []
-    for record in islice(found, header.records_above_data, None):
+    grid, rejected, size = Grid(width), [], 0
+    for record in found:
         cells = record.cells
         if len(cells) == width:
             grid.add(record.line, cells)
@@ -132,6 +147,13 @@ def _read_patiently(found: Iterator[Record], header: Header, name: str) -> RawTa
         elif record.filled:
             reason = f"the header has {width} cells, but this line has {len(cells)}"
             rejected.append((f"{name}, line {record.line}", reason))
+        if (size := size + width + sum(map(len, cells))) > enough:
+            yield _table_of(grid, rejected, header, name)
+            grid, rejected, size = Grid(width), [], 0
+    yield _table_of(grid, rejected, header, name)
+
+
+def _table_of(grid: Grid, rejected: list[Rejection], header: Header, name: str) -> RawTable:
     lines = np.array(grid.lines, np.int64)
     table = make_table(name, header.titles, grid.columns(), lines, drop_blank=True)
     table.rejected = rejected

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from tensorprep.errors import UsageError
@@ -16,29 +16,34 @@ _RARE_DELIMITERS = ("::", "^", "~", "\x01")
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
-def records(text: str, delimiter: str, quoted: bool, *, strict: bool = True) -> Iterator[Record]:
+def records(
+    blocks: Iterable[str], delimiter: str, quoted: bool, *, strict: bool = True, first: int = 1
+) -> Iterator[Record]:
+    """`first` is the number of their first line."""
     reader = csv.reader(
-        (line[0] for line in _LINE.finditer(text)),
+        _lines(blocks),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=True,
         strict=strict,
     )
-    line = 1
+    line = first
     try:
         for cells in reader:
             yield Record(line, cells)
-            line = reader.line_num + 1
+            line = reader.line_num + first
     except csv.Error:
         raise csv.Error(f"line {line}") from None
 
 
-def sniff(text: str, name: str, source: SourceSpec) -> str:
+def sniff(start: str, name: str, source: SourceSpec) -> str:
     """The delimiter that cuts the most lines into one number of cells."""
-    start, quoted, scores = text[: 2**20], source.quoted is not False, {}
+    quoted, scores = source.quoted is not False, {}
     whole_lines = start[: start.rfind("\n") + 1]
     for delimiter in _DELIMITERS:
-        is_quoted = quoted and not (delimiter == "\t" and swallowing_quote(whole_lines, delimiter))
+        is_quoted = quoted and not (
+            delimiter == "\t" and swallowing_quote([whole_lines], delimiter)
+        )
         widths = [len(cells) for cells in _sample(start, delimiter, is_quoted)]
         width, lines = max(
             Counter(w for w in widths if w > 1).items(), key=lambda c: c[::-1], default=(0, 0)
@@ -69,20 +74,28 @@ def single_spaced(text: str) -> str:
     return "\n".join(" ".join(line.split()) for line in text.split("\n"))
 
 
-def swallowing_quote(text: str, delimiter: str) -> int | None:
+def swallowing_quote(blocks: Iterable[str], delimiter: str) -> int | None:
     """The line of a quotation mark that does not close there, if all lines are whole rows."""
     mark = re.escape(delimiter)
     # It opens a cell, and is not followed by its closing mark and the cell's end.
     opening = re.compile(f'"(?<![^{mark}\n]")(?!(?:[^"\n]|"")*+" *(?![^{mark}\n]))')
-    if not (stray := opening.search(text)):
-        return None
-    counts = Counter(line[0].count(delimiter) for line in _LINE.finditer(text) if line[0].strip())
-    is_even = len(counts) == 1 and 0 not in counts
-    return text.count("\n", 0, stray.start()) + 1 if is_even else None
+    strays, counts, before = list[int](), set[int](), 0
+    for block in blocks:
+        if not strays and (stray := opening.search(block)):
+            strays.append(before + block.count("\n", 0, stray.start()) + 1)
+        counts |= {line.count(delimiter) for line in _lines([block]) if line.strip()}
+        if len(counts) > 1 or 0 in counts:
+            return None
+        before += block.count("\n")
+    return next(iter(strays), None)
+
+
+def _lines(blocks: Iterable[str]) -> Iterator[str]:
+    return (line[0] for block in blocks for line in _LINE.finditer(block))
 
 
 def _sample(start: str, delimiter: str, quoted: bool) -> list[list[str]]:
-    found = islice(records(start, delimiter, quoted, strict=False), ROWS_SAMPLED)
+    found = islice(records([start], delimiter, quoted, strict=False), ROWS_SAMPLED)
     return [record.cells for record in found if record.filled]
 
 

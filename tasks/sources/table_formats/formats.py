@@ -1,5 +1,6 @@
 """Read a table from a file of any format."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,13 +8,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tensorprep.errors import UsageError, explained
+from tensorprep.storage.backend.scratch import block_bytes
+from tensorprep.storage.keys import Positions
 from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.unreadable import reading
-from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.table_formats.delimited import read_delimited
 from tensorprep.tasks.sources.table_formats.json_tables import read_json
-from tensorprep.tasks.sources.table_formats.raw_table import RawTable, make_table
+from tensorprep.tasks.sources.table_formats.packed import stacked
+from tensorprep.tasks.sources.table_formats.raw_table import Cells, RawTable, make_table
 from tensorprep.tasks.sources.table_formats.spreadsheets import read_spreadsheet
 from tensorprep.tasks.sources.table_formats.values import hub_class_names, table_of_arrow
 
@@ -39,15 +43,34 @@ def read_table(file: File, source: SourceSpec) -> RawTable:
 
 
 def _parquet(file: File) -> RawTable:
-    with reading(file.path), open_file(file.path) as content, pq.ParquetFile(content) as parquet:
-        schema, rows = parquet.schema_arrow, parquet.metadata.num_rows
+    with (
+        reading(file.path),
+        open_file(file.path) as content,
+        pq.ParquetFile(content, buffer_size=2**20, pre_buffer=False) as parquet,
+    ):
+        schema = parquet.schema_arrow
         embedded = [field.name for field in schema if _holds_files(field.type)]
         titles = [title for title in schema.names if title not in embedded]
-        columns = parquet.read(titles).columns
-    table = make_table(file.id, titles, columns, np.arange(rows) + 1, drop_blank=False)
+        table = stacked(
+            make_table(file.id, titles, columns, lines, drop_blank=False)
+            for columns, lines in _batches(parquet, titles)
+        )
     table.embedded = embedded
     table.class_names = hub_class_names(schema)
     return table
+
+
+def _batches(parquet: Any, titles: list[str]) -> Iterator[tuple[list[Cells], Positions]]:
+    """Each with its rows' numbers."""
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    # Repeated values are stored in a few bits.
+    size = sum(max(g.total_byte_size, 8 * g.num_rows * g.num_columns) for g in groups)
+    rows, done = parquet.metadata.num_rows, 0
+    if size <= block_bytes() or not (titles and rows):
+        yield parquet.read(titles).columns, np.arange(rows) + 1
+        return
+    for batch in parquet.iter_batches(rows * block_bytes() // size + 1, columns=titles):
+        yield batch.columns, np.arange(done, done := done + len(batch)) + 1
 
 
 def _holds_files(kind: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from tensorprep.errors import UsageError
 from tensorprep.tasks.sources.base.encodings import guess_warning, read_text
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.table_formats.raw_table import MAX_COLUMNS, RawTable, too_wide
 from tensorprep.tasks.sources.table_formats.values import table_of_values
 

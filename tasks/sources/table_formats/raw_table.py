@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.backend.scratch import spans
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.tasks.sources.base.remarks import Remarks
 
@@ -24,10 +25,11 @@ _ROWS_PER_CHUNK = 20_000
 class RawTable(Remarks):
     name: str
     columns: dict[str, Cells]  # by `column_name`; text is trimmed, and an empty cell is null
-    lines: Positions  # of each row in its file
+    lines: Positions | Cells  # of each row in its file
     delimiter: str | None = None
     class_names: dict[str, list[str]] = field(default_factory=dict)  # by column
     embedded: list[str] = field(default_factory=list)  # columns of files, which are not read yet
+    content: Array | None = None  # the bytes that its columns lie in, if it has been packed
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -140,6 +142,19 @@ def encode(cells: Cells) -> tuple[list[str], Positions]:
     numbers = {word: number for number, word in enumerate(dict.fromkeys(composed))}
     positions = np.asarray(pc.index_in(cells, found).fill_null(-1))
     return list(numbers), np.array([*map(numbers.get, composed), -1], np.int64)[positions]
+
+
+def chunks_of(cells: Cells) -> Iterator[Cells]:
+    """Each small enough to become Python objects."""
+    for chunk in getattr(cells, "chunks", [cells]):
+        yield from (chunk[rows] for rows in spans(len(chunk)) if len(chunk))
+
+
+def words_of(cells: Cells) -> Iterator[str]:
+    """As `encode` spells them, one for each cell. An empty cell gives ""."""
+    for chunk in chunks_of(cells):
+        words, positions = encode(chunk)
+        yield from map([*words, ""].__getitem__, positions.tolist())
 
 
 def _tidy(cells: Cells) -> Cells:

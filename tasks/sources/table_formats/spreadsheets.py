@@ -11,7 +11,7 @@ import numpy as np
 from tensorprep.errors import UsageError, counted, missing_extra, suggest
 from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import File
+from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.table_formats.header import ROWS_SAMPLED, Record, find_header
 from tensorprep.tasks.sources.table_formats.raw_table import Grid, RawTable, make_table
 from tensorprep.tasks.sources.table_formats.values import text_of_value

@@ -18,9 +18,9 @@ from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.unreadable import reading
-from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.kinds import KINDS
 from tensorprep.tasks.sources.media.reader import kind_of_content
+from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.pictures.consequences import apply_traits, problem_of
 from tensorprep.tasks.sources.pictures.formats import sniff
 from tensorprep.tasks.sources.pictures.headers import read_header

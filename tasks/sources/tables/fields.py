@@ -12,8 +12,8 @@ from tensorprep.errors import UsageError, explained
 from tensorprep.tasks.sources.archives.opening import is_file, read_file
 from tensorprep.tasks.sources.base.spec import FieldSpec, SourceSpec
 from tensorprep.tasks.sources.base.unreadable import reading
-from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.columns.lists import written_lists
+from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.spool import SpooledField
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.raw_table import (

@@ -16,11 +16,12 @@ from tensorprep.storage.keys import KEY_BYTES, Array, as_keys
 from tensorprep.tasks.sources.archives.opening import status_of
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.split_words import split_in_name
-from tensorprep.tasks.sources.base.walk import File, text_of, walk
+from tensorprep.tasks.sources.base.walk import text_of, walk
 from tensorprep.tasks.sources.images.reader import FileBytes
 from tensorprep.tasks.sources.kinds import KINDS, kind_of_suffix
 from tensorprep.tasks.sources.layouts import folder_splits
+from tensorprep.tasks.sources.paths.files import File
+from tensorprep.tasks.sources.paths.split_words import split_in_name
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.raw_table import Cells, as_text, is_text
 from tensorprep.tasks.sources.tables.locating import Locator, files_near

@@ -7,9 +7,10 @@ from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import COLUMN_ROLES, DIALECT, PIXELS, SourceSpec
-from tensorprep.tasks.sources.base.split_words import split_in_name
-from tensorprep.tasks.sources.base.walk import File, Listing
+from tensorprep.tasks.sources.base.walk import Listing
 from tensorprep.tasks.sources.kinds import KINDS
+from tensorprep.tasks.sources.paths.files import File
+from tensorprep.tasks.sources.paths.split_words import split_in_name
 from tensorprep.tasks.sources.tables.codec import TableCodec
 
 # Excel keeps a lock file, ~$name.xlsx, beside an open workbook.
@@ -34,13 +35,10 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     beside = [file for file in listing.others if file.suffix in _NAMED_SUFFIXES]
 
     def scan_files() -> Scan:
-        from tensorprep.tasks.sources.table_formats.formats import (
-            read_table,  # a rerun needs no pyarrow
-        )
+        from tensorprep.tasks.sources.tables.folders import read_tables  # a rerun needs no pyarrow
         from tensorprep.tasks.sources.tables.scanning import scan_tables
 
-        tables = [read_table(file, source) for file in files]
-        return scan_tables(tables, files, source, index, beside)
+        return scan_tables(read_tables(files, source, index), files, source, index, beside)
 
     scan = remembered_scan(source, files, index, scan_files, beside)
     listing.others = [file for file in listing.others if file.path not in scan.named_files]

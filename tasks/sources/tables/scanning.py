@@ -1,7 +1,6 @@
 """Give a table's columns their roles, and make a scan of its rows."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,35 +8,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.errors import UsageError, some
+from tensorprep.storage.backend.scratch import block_bytes, by_page, joined, picked, spans, where
+from tensorprep.storage.format.ids import Ids, as_ids
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.keys import Array, Positions
+from tensorprep.storage.joins import repeats
+from tensorprep.storage.keys import Array, Keys, text_keys
 from tensorprep.tasks.sources.base.remarks import UNRELATED
-from tensorprep.tasks.sources.base.scan import Scan, position_ids, sample_keys, with_fields
+from tensorprep.tasks.sources.base.row_keys import keys_of_rows
+from tensorprep.tasks.sources.base.scan import Scan, position_ids, with_fields
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.base.split_words import split_in_name
-from tensorprep.tasks.sources.base.walk import File
 from tensorprep.tasks.sources.columns.features import read_features
 from tensorprep.tasks.sources.columns.labels import read_labels
 from tensorprep.tasks.sources.columns.lists import spread_vectors
 from tensorprep.tasks.sources.columns.numbers import NumberReader
 from tensorprep.tasks.sources.columns.splits import own_splits, split_column, unused_splits
 from tensorprep.tasks.sources.documents import EMPTY_TEXT
+from tensorprep.tasks.sources.paths.files import File
+from tensorprep.tasks.sources.paths.split_words import split_in_name
 from tensorprep.tasks.sources.spool import SpooledField
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.raw_table import (
+    Cells,
     RawTable,
     as_text,
+    chunks_of,
     column_name,
-    encode,
     is_null,
+    words_of,
 )
 from tensorprep.tasks.sources.tables.embedded import EmbeddedFiles
 from tensorprep.tasks.sources.tables.fields import column_field, spooled, whole_columns
 from tensorprep.tasks.sources.tables.named_files import TITLES, NamedFiles, kind_named_in
 from tensorprep.tasks.sources.texts import scan_texts
 
-_ROWS_KEYED_AT_ONCE = 2**16
+_CHUNKS_IN_A_BLOCK = 4
 _IMAGE_WORDS = "image|img|photo|picture"
 
 
@@ -121,9 +126,8 @@ class _Scanner:
             scan.splits, scan.splits_from = splits, splits_from
         # An id that merely happens to be there may be a row number, which sorting would change.
         if by := self._roles["group"] or (self._roles["id"] if self._source.id else None):
-            words, positions = encode(rows.cells(by))
-            alone = scan.keys if scan.contents is None else scan.contents
-            scan.groups = np.where(positions < 0, alone, sample_keys([*words, ""])[positions])
+            alone, cells = scan.keys if scan.contents is None else scan.contents, rows.cells(by)
+            scan.groups = by_page(np.where, is_null(as_text(cells)), alone, _word_keys(cells))
         if self._labels:
             scan.labels, scan.classes, is_absent = read_labels(
                 rows, self._labels, self._source, self._numbers
@@ -155,14 +159,14 @@ class _Scanner:
         is_everywhere = all(role in table.columns for table in self._rows.tables)
         if not is_everywhere or role in self._taken or self._rows.cells(role).type.num_fields:
             return None
-        words, positions = encode(self._rows.cells(role))
-        fits = {
-            "id": len(words) == len(positions),
-            "group": self._file_column is not None,  # elsewhere it may well be a feature
-        }
-        if fits[role]:
+        if role == "id":
+            cells = as_text(self._rows.cells(role))
+            fits = not cells.null_count and not len(repeats(_word_keys(cells))[0])
+        else:
+            fits = self._file_column is not None  # elsewhere a group may well be a feature
+        if fits:
             self._rows.notes.append(f"The column '{role}' gives each row its {role}.")
-        return role if fits[role] else None
+        return role if fits else None
 
     def _find_file_column(self) -> str | None:
         rows, given, kind = self._rows, self._source.image, self._kind
@@ -225,7 +229,8 @@ class _Scanner:
 
     def _with_fields(self, ids: Sequence[str], splits: Array | None) -> Scan:
         scan = with_fields({name: self._field(name, ids, splits) for name in self._source.fields})
-        if len(set(scan.ids)) < len(ids):  # one image may have several captions
+        # One image may have several captions.
+        if scan.ids is not ids and len(repeats(as_ids(scan.ids).keys())[0]):
             scan.ids, scan.ids_are_positions = ids, True
         takes_the_rest = self._held or not all(own.columns for own in self._fields.values())
         if not takes_the_rest and (unused := self._unused_columns(self._in_fields)):
@@ -254,7 +259,8 @@ class _Scanner:
         cells = as_text(self._rows.cells(name))
         self._rows.reject(is_null(cells), if_empty)
         self._rows.notes.append(f"Text: {name}.")
-        return replace(scan_texts(ids, cells.fill_null("").to_pylist()), ids_are_positions=True)
+        texts = (text or "" for chunk in chunks_of(cells) for text in chunk.to_pylist())
+        return replace(scan_texts(ids, texts), ids_are_positions=True)
 
     def _file_field(
         self, column: str, kind: str, source: SourceSpec, ids: Sequence[str], splits: Array | None
@@ -274,24 +280,24 @@ class _Scanner:
         others |= {name for name, kind in self._kinds.items() if kind == "ignore"}
         names = names or [name for name in rows.names if name not in others]
         found = read_features(rows, [*names], self._kinds, self._numbers)
-        starts = range(0, len(rows), _ROWS_KEYED_AT_ONCE)
-        keys = [sample_keys(found.matrix[start : start + _ROWS_KEYED_AT_ONCE]) for start in starts]
+        matrix, name = found.matrix, ascii([self._source.place, names[0]])
+        size = max(block_bytes() // _CHUNKS_IN_A_BLOCK // matrix[:1].nbytes, 1)
+        chunks = (np.ascontiguousarray(matrix[part]) for part in spans(len(rows), size))
         schema = {"columns": [[name, kind] for name, kind in found.kinds.items()]}
-        matrix = found.matrix
         return Scan(
             "table",
             ids,
-            np.concatenate(keys),
-            lambda at: matrix[at],
+            keys_of_rows(chunks, self._index, name),
+            lambda at: np.ascontiguousarray(matrix[at]),
             schema=schema,
             words=found.words,
             ids_are_positions=True,
         )
 
-    def _ids(self, name: str) -> list[str]:
-        words, positions = encode(self._rows.cells(name))
-        self._rows.reject(positions < 0, f"its '{name}' is empty")
-        return [words[at].replace("\0", " ") if at >= 0 else "" for at in positions.tolist()]
+    def _ids(self, name: str) -> Ids:
+        cells = as_text(self._rows.cells(name))
+        self._rows.reject(is_null(cells), f"its '{name}' is empty")
+        return as_ids(word.replace("\0", " ") for word in words_of(cells))
 
     def _reject_unlabelled(self, is_absent: Array, splits: NDArray[np.uint8] | None) -> None:
         """A whole split may go without labels, as a competition's test set does."""
@@ -302,17 +308,20 @@ class _Scanner:
 
     def _without_problems(self, scan: Scan) -> Scan:
         rows = self._rows
+        is_kept = np.ones(len(rows), bool)
+        is_kept[list(rows.problems)] = False
+        kept = where(is_kept)
         if not scan.ids_are_positions:
-            counts = Counter(name for row, name in enumerate(scan.ids) if row not in rows.problems)
-            if repeated := next((name for name, count in counts.items() if count > 1), None):
-                places = [rows.place(row) for row, name in enumerate(scan.ids) if name == repeated]
+            later, first = repeats(picked(as_ids(scan.ids).keys(), kept))
+            if len(later):
+                one, other = (int(kept[own[first.argmin()]]) for own in (first, later))
                 raise UsageError(
-                    f"Two rows have the id '{repeated}': {places[0]} and {places[1]}. Remove one, "
-                    "or set `id:` to a unique column; `group:` keeps related rows in one split."
+                    f"Two rows have the id '{scan.ids[one]}': {rows.place(one)} and "
+                    f"{rows.place(other)}. Remove one, or set `id:` to a unique column; `group:` "
+                    "keeps related rows in one split."
                 )
         if not rows.problems:
             return scan
-        kept: Positions = np.delete(np.arange(len(rows)), list(rows.problems))
         rejected = [
             (
                 rows.place(row) if scan.ids_are_positions else scan.ids[row] or rows.place(row),
@@ -321,3 +330,7 @@ class _Scanner:
             for row, reason in rows.problems.items()
         ]
         return replace(scan.take(kept), rejected=rejected)
+
+
+def _word_keys(cells: Cells) -> Keys:
+    return joined(text_keys(words_of(chunk)) for chunk in chunks_of(cells))

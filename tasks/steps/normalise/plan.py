@@ -121,7 +121,14 @@ class Normalise(Step):
     @property
     def needs(self) -> Needs:
         fit, keep = self.stats == _FIT, not self.is_idle
-        return Needs(task_rows=None, fit=fit, frozen=self.freeze, view=self.is_view, keep=keep)
+        return Needs(
+            task_rows=None,
+            fit=fit,
+            fit_merges=True,
+            frozen=self.freeze,
+            view=self.is_view,
+            keep=keep,
+        )
 
     def open(self, device: torch.device, state: State | None) -> Operation:
         from tensorprep.tasks.steps.normalise.run import Normaliser, halved, over_time

@@ -81,13 +81,18 @@ class Moments:
         values = values.double() / 255 if values.dtype == torch.uint8 else values.double()
         values = values.nan_to_num(torch.nan, torch.nan, torch.nan)
         count = (~values.isnan()).sum(others, keepdim=True).double()
+        mean = values.nansum(others, keepdim=True) / count.clamp(min=1)
+        self._include(count, mean, (values - mean).square_().nansum(others, keepdim=True))
+
+    def merge(self, other: "Moments") -> None:
+        self._include(other.count, other.mean, other._squares)
+
+    def _include(self, count: Tensor, mean: Tensor, squares: Tensor) -> None:
         if self.count.ndim and self.count.shape != count.shape:
             raise UsageError(
                 "A normalise step cannot be fitted on rows that differ in their channels or "
                 "features. Give them one number of those, or set `stats: {mean: M, std: S}`."
             )
-        mean = values.nansum(others, keepdim=True) / count.clamp(min=1)
-        squares = (values - mean).square_().nansum(others, keepdim=True)
         share, step = count / (self.count + count).clamp(min=1), mean - self.mean
         self._squares = self._squares + squares + step.square() * self.count * share
         self.mean, self.count = self.mean + step * share, self.count + count

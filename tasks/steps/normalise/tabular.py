@@ -26,6 +26,12 @@ class TableFit:
         for at, seen in self._seen.items():
             seen.update(values[:, at].nan_to_num(_EMPTY).unique().tolist())
 
+    def merge(self, other: "TableFit") -> None:
+        self._moments.merge(other._moments)
+        self._rows += other._rows
+        for at, seen in self._seen.items():
+            seen |= other._seen[at]
+
     def state(self) -> State:
         names, flagged, hot = self._names, self._flagged(), self._one_hot()
         tensors = self._moments.state().tensors | {

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from tensorprep.errors import suggest
-from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD
+from tensorprep.tasks.sources.paths.split_words import SPLIT_OF_WORD
 
 _TOKEN = re.compile(r"(\*\*/|\*\*|\*|\?|\{[^{}]*\})")
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}

@@ -1,0 +1,1 @@
+"""A source's files, and what their names say."""

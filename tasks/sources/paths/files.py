@@ -1,0 +1,156 @@
+"""Any number of files, held in arrays. They are Python objects only a page at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from tensorprep.storage.backend import scratch
+from tensorprep.storage.backend.files import Stamp, is_settled, stamp
+from tensorprep.storage.format.ids import Ids, Texts, as_ids, encoded
+from tensorprep.storage.keys import Array, Positions, digest
+
+_AT_ONCE = 512  # few enough to be freed before Python's collector looks at them
+STAMP = np.dtype("<i8,<i8,<i8,<u8")
+
+
+class Status(NamedTuple):
+    """As much of `os.stat` as tells a change. An object has its ETag in place of an inode."""
+
+    st_size: int
+    st_mtime_ns: int
+    st_ctime_ns: int
+    st_ino: int
+
+
+class File(NamedTuple):
+    id: str
+    path: str
+    status: Any  # a Status, or what `os.stat` gave
+
+    @property
+    def suffix(self) -> str:
+        return suffix_of(self.id)
+
+    @property
+    def name(self) -> str:
+        return self.id.rpartition("/")[2]
+
+
+@dataclass(frozen=True, eq=False)
+class Paths(Ids):
+    """Of the files with those ids."""
+
+    ids: Ids
+    root: str
+    odd: dict[str, str]  # by id, those that are not just below the root
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def at(self, positions: Positions) -> list[str]:
+        return self.of(self.ids.at(positions))
+
+    def of(self, ids: list[str]) -> list[str]:
+        return [self.odd.get(name) or f"{self.root}/{name}" for name in ids]
+
+    def take(self, positions: Positions) -> "Paths":
+        ids = self.ids.take(positions)
+        odd = {name: self.odd[name] for name in ids if name in self.odd} if self.odd else {}
+        return Paths(ids, self.root, odd)
+
+
+@dataclass(frozen=True, eq=False)
+class Files(Sequence[File]):
+    paths: Paths
+    stamps: Array
+
+    @classmethod
+    def of(cls, files: Sequence[File]) -> "Files":
+        if isinstance(files, Files):
+            return files
+        paths = Paths(as_ids([file.id for file in files]), "", {f.id: f.path for f in files})
+        return cls(paths, as_stamps([stamp(file.status) for file in files]))
+
+    def __len__(self) -> int:
+        return len(self.stamps)
+
+    @overload
+    def __getitem__(self, index: int) -> File: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[File]: ...
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return self[index : index + 1 or None][0]
+        ids, statuses = self.ids[index], map(Status._make, self.stamps[index].tolist())
+        return [*map(File, ids, self.paths.of(ids), statuses)]
+
+    def __iter__(self) -> Iterator[File]:
+        return (file for rows in scratch.spans(len(self), _AT_ONCE) for file in self[rows])
+
+    @property
+    def ids(self) -> Ids:
+        return self.paths.ids
+
+    @property
+    def sizes(self) -> Positions:
+        return self.stamps["f0"]
+
+    def take(self, positions: Positions) -> "Files":
+        if len(positions) == len(self) and scratch.is_run(positions):
+            return self
+        return replace(self, paths=self.paths.take(positions), stamps=self.stamps[positions])
+
+    def in_order(self) -> "Files":
+        """Of their ids."""
+        return self.take(np.argsort(np.array(list(self.ids), object), kind="stable"))
+
+    def state(self) -> str | None:
+        """It changes with any of them. None if one is so new that a write might not show."""
+        if not np.all(is_settled(tuple(self.stamps[part] for part in STAMP.names or ()))):
+            return None
+        return digest(ascii([self.paths.root, self.paths.odd]), self.ids.joined(), self.stamps)
+
+
+class Collected:
+    """Files below a root, one by one."""
+
+    def __init__(self, root: str) -> None:
+        self._root, self._odd = root, dict[str, str]()
+        self._ids, self._stamps = list[str](), list[Stamp]()
+        self._piles = scratch.Pile(), scratch.Pile()
+
+    def add(self, name: str, seen: Stamp, odd_path: str = "") -> None:
+        self._ids.append(name)
+        self._stamps.append(seen)
+        if odd_path:
+            self._odd[name] = odd_path
+        if len(self._ids) == _AT_ONCE:
+            self._pile_up()
+
+    def files(self) -> Files:
+        self._pile_up()
+        ids, stamps = (pile.array() for pile in self._piles)
+        return Files(Paths(Texts(ids), self._root, self._odd), stamps)
+
+    def _pile_up(self) -> None:
+        self._piles[0].add(encoded(self._ids))
+        self._piles[1].add(as_stamps(self._stamps))
+        self._ids, self._stamps = [], []
+
+
+def as_stamps(stamps: list[Stamp]) -> Array:
+    return np.array(stamps, STAMP)
+
+
+def named(files: Sequence[File], is_wanted: Callable[[str], object]) -> Sequence[File]:
+    """Those whose ids pass."""
+    if not isinstance(files, Files):
+        return [file for file in files if is_wanted(file.id)]
+    return files.take(np.flatnonzero(np.fromiter(map(bool, map(is_wanted, files.ids)), bool)))
+
+
+def suffix_of(path: str) -> str:
+    _, dot, suffix = path.rpartition(".")
+    return "" if "/" in suffix or not dot else f".{suffix.lower()}"
