@@ -7,7 +7,18 @@ from contextlib import chdir
 from importlib import import_module
 from pathlib import Path
 
-SUITES = ("photos", "models", "table", "loaders", "scale", "texts", "media", "increments", "device")
+SUITES = (
+    "photos",
+    "models",
+    "table",
+    "loaders",
+    "scale",
+    "rows",
+    "texts",
+    "media",
+    "increments",
+    "device",
+)
 DATA_OF = {"photos": "photos", "models": "photos", "texts": "texts", "media": "media"}
 NO_TELEMETRY = {
     "COCOINDEX_DISABLE_USAGE_TRACKING": "1",

@@ -301,6 +301,33 @@ def artifacts(kind, store=".tensorprep"):
     return sorted(Path(store).glob(f"artifacts/{kind}/**/*.pt"))
 
 
+def pages(store=".tensorprep"):
+    return set(Path(store).glob("pages/*.pt"))
+
+
+def page_rows(count):
+    """So that a few rows cross the edges of pages, and lie in temporary files."""
+    return patch.dict(os.environ, TENSORPREP_PAGE_ROWS=str(count))
+
+
+@contextmanager
+def files_read():
+    """Gives the list of the paths that Python code opens for reading."""
+    paths = []
+
+    def opened(path, mode="r", *rest, real=io.open, **options):
+        paths.extend([str(path)] * (mode in ("r", "rb")))
+        return real(path, mode, *rest, **options)
+
+    with patch("io.open", opened), patch("builtins.open", opened):
+        yield paths
+
+
+def settle():
+    """Files that were written just now are not yet trusted to show a change."""
+    time.sleep(2.05)
+
+
 def first_value(path):
     """Its place in a file of `torch.save`."""
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:

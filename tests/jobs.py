@@ -13,9 +13,10 @@ processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["timm", "tensorprep.flows.flow", "pytest"])
 
 
-def perform(ready, job, *arguments):
+def perform(ready, page_rows, job, *arguments):
     ready.set()
-    job(*arguments)
+    with helpers.page_rows(page_rows):
+        job(*arguments)
 
 
 def pipeline(photos, size=32):

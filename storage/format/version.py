@@ -173,7 +173,8 @@ class Version:
     def table_arrays(self, name: str) -> dict[str, Array]:
         """Those that came with format 2, and have a line for each row of that table."""
         table = self.table(name)
-        bases = filter(None, _bases(self.columns, name))
+        # A plan's lacks those of the steps that are hidden.
+        bases = (basis for basis in _bases(self.columns, name) if basis and basis in table.bases)
         arrays: dict[str, Array] = {f"bases.{b}": as_lines(table.bases[b]) for b in bases}
         if parentage := table.parentage:
             arrays |= {f"parents.{name}": parentage.rows, f"numbers.{name}": parentage.numbers}

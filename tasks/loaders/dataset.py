@@ -182,7 +182,7 @@ class JoinedBatches(WholeBatches):
 
     def _read(self, indices: Positions) -> tuple[Inputs, Tensor]:
         if self._joined:
-            rows, (inputs, targets) = torch.from_numpy(np.ascontiguousarray(indices)), self._joined
+            rows, (inputs, targets) = torch.from_numpy(np.array(indices)), self._joined
             return inputs.index_select(0, rows), targets.index_select(0, rows)
         batch = self._dataset._read(indices)
         self._reads += 1

@@ -89,9 +89,7 @@ def _galleries(findings: Findings) -> list[tuple[str, list[dict[str, str]]]]:
 
 def _class_counts(findings: Findings) -> list[tuple[str, list[int]]]:
     rows = findings.rows
-    counts = [
-        rows.class_counts(rows.splits == SPLITS.index(split)) for split in rows.split_counts()
-    ]
+    counts = [rows.class_counts(SPLITS.index(split)) for split in rows.split_counts()]
     return [(name, [own[name] for own in counts]) for name in [*rows.class_counts()][:_LISTED]]
 
 

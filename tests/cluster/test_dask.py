@@ -1,6 +1,8 @@
 import os
+import re
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -11,7 +13,7 @@ from prefect.task_runners import ProcessPoolTaskRunner
 
 import tensorprep as tp
 from tests import every_step
-from tests.cluster.services import HOST, dask_cluster
+from tests.cluster.services import HOST, Proxy, dask_cluster
 from tests.helpers import (
     artifacts,
     assert_same,
@@ -19,8 +21,10 @@ from tests.helpers import (
     computed,
     eventually,
     gc,
+    page_rows,
     refused,
     small,
+    write_photo,
     write_photos,
 )
 
@@ -29,10 +33,59 @@ pytestmark = pytest.mark.cluster
 
 @pytest.fixture(scope="module")
 def cluster(s3, tmp_path_factory):
-    """Its second worker claims to have a GPU."""
-    envs = {}, {"DASK_DISTRIBUTED__WORKER__RESOURCES__GPU": "1", "GAIN": "3"}
-    with dask_cluster(tmp_path_factory.mktemp("dask"), envs) as running:
-        yield running
+    """Its second worker claims to have a GPU. Its `s3` notes the workers' requests alone."""
+    with Proxy(s3.target) as proxy:
+        own = {"AWS_ENDPOINT_URL": f"http://{HOST}:{proxy.server_port}"}
+        envs = own, own | {"DASK_DISTRIBUTED__WORKER__RESOURCES__GPU": "1", "GAIN": "3"}
+        with dask_cluster(tmp_path_factory.mktemp("dask"), envs) as running:
+            running.s3 = proxy
+            yield running
+        proxy.shutdown()
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"load": {"size": 8}, "normalise": {}},
+        {"load": {"size": 32, "keep": False}, "normalise": {}, "embed": {}},
+    ],
+)
+def test_the_starting_process_reads_no_image(run, server, s3, bucket, cluster, tmp_path, steps):
+    def on_cluster():
+        s3.requests.clear()
+        cluster.s3.requests.clear()
+        with page_rows(64):
+            options = {"store": f"{bucket}/store", "runner": cluster.address, "foreseen": False}
+            data = run(tp.Pipeline(source=f"{bucket}/photos", steps=steps), **options)
+        assert [
+            r.path
+            for r in s3.requests
+            if re.search(r"(/|%2F)photos", r.path) and "store" not in r.path
+        ] == []
+        assert_same(data, run(tp.Pipeline(source=photos, steps=steps), foreseen=False))
+        return data, Counter(r.path for r in cluster.s3.downloaded("/photos/"))
+
+    photos = write_photos(tmp_path / "photos", 600, classes=["a", "b/1", "b/2"])
+    (photos / "a/cut.png").write_bytes((photos / "a/0000.png").read_bytes()[:200])
+    (photos / "notes.md").write_text("no image")
+    s3.files.put(str(photos), f"{bucket}/photos", recursive=True, batch_size=8)
+    data, downloads = on_cluster()
+    assert (computed(data), len(downloads), set(downloads.values())) == (
+        [600] * len(steps),
+        602,
+        {1},
+    )
+    names = Counter(name.split()[0] for name in server.tasks(data.summary["flow_run_id"]))
+    assert (names["list"], names["read"], names["normalise:"]) == (5, 3, 3 * ("embed" not in steps))
+
+    write_photo(photos / "a/new.png", 1000)
+    (photos / "b/1/0001.png").rename(photos / "a/moved.png")
+    s3.files.rm_file(f"{bucket}/photos/b/1/0001.png")
+    for name in ("a/new.png", "a/moved.png"):
+        s3.files.put_file(str(photos / name), f"{bucket}/photos/{name}")
+    data, downloads = on_cluster()
+    assert (computed(data)[0], computed(data)[-1] if "embed" in steps else 1) == (1, 1)
+    assert sorted(downloads.values()) == [1, 1]
 
 
 def test_flowers_from_s3_to_s3(run, server, s3, bucket, cluster, real_data):
@@ -43,7 +96,7 @@ def test_flowers_from_s3_to_s3(run, server, s3, bucket, cluster, real_data):
     assert_same(distant, run(real_data / "flowers"))
     assert computed(run(real_data / "flowers", store=store, name="flowers")) == [0] * 3
     tasks = server.tasks(distant.summary["flow_run_id"])
-    assert (len(tasks), tasks["embed 4/4: 250 rows"]) == (14, "Completed")
+    assert (len(tasks), tasks["embed 4/4: 250 rows"]) == (14 + 1 + 5, "Completed")  # 5 folders
     graph = server.get(f"/flow_runs/{distant.summary['flow_run_id']}/graph-v2")
     assert sum(not node["parents"] for _, node in graph["nodes"]) == 1
 

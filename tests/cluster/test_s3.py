@@ -175,3 +175,26 @@ def test_mistakes_in_urls(s3, bucket):
         assert "hunter2" not in shown.stdout + shown.stderr
         assert "plain URL" in json.loads(shown.stdout)["error"]
     assert "nothing at" in cli("plan", f"{bucket}/absent", code=2).stderr
+
+
+def test_a_new_image_is_downloaded_once(run, s3, bucket, photos):
+    s3.files.put(str(photos), f"{bucket}/photos", recursive=True)
+    s3.requests.clear()
+    data = run(pixels(f"{bucket}/photos"), foreseen=False)
+    assert (len(s3.downloaded("/photos/")), computed(data)) == (24, [24, 24])
+    assert_same(data, run(pixels(photos), store="local"))
+
+
+def test_other_artifacts_cost_a_small_run_no_request(run, s3, bucket, photos, tmp_path):
+    def requests(store):
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)  # as on a second machine
+        s3.requests.clear()
+        run(pixels(photos), store=store, foreseen=False)
+        return len(s3.requests)
+
+    for store in ("alone", "beside"):
+        run(pixels(photos, 8), store=f"{bucket}/{store}", name="other")
+    (name,) = s3.files.find(f"{bucket}/beside/artifacts/load")
+    content, folder = s3.files.cat_file(name), name.rpartition("/")[0]
+    s3.files.pipe({f"{folder}/{number:032x}.pt": content for number in range(2000)}, batch_size=8)
+    assert requests(f"{bucket}/beside") == requests(f"{bucket}/alone")

@@ -21,10 +21,21 @@ from hypothesis.stateful import (
 
 import tensorprep as tp
 from tests import every_step
-from tests.helpers import artifacts, assert_same, command, flip, gc, verify, write_photo
+from tests.helpers import (
+    artifacts,
+    assert_same,
+    command,
+    flip,
+    gc,
+    page_rows,
+    pages,
+    verify,
+    write_photo,
+)
 
 contents, picks, labels = st.integers(0, 9), st.integers(0, 99), st.sampled_from("ab")
 kinds, names = st.sampled_from(["photos", "arrays", "table", "texts"]), st.sampled_from(["p", "q"])
+sizes = st.sampled_from([2, 1, 3, 2**16])  # of pages
 choices = st.fixed_dictionaries(
     {
         "size": st.integers(4, 5),
@@ -119,8 +130,11 @@ class History(RuleBasedStateMachine):
 
     dataset = Dataset
 
-    @initialize(kinds=st.tuples(kinds, kinds), alike=st.booleans(), choice=choices, freeze=picks)
-    def start(self, kinds, alike, choice, freeze):
+    @initialize(
+        kinds=st.tuples(kinds, kinds), alike=st.booleans(), choice=choices, freeze=picks, page=sizes
+    )
+    def start(self, kinds, alike, choice, freeze, page):
+        os.environ["TENSORPREP_PAGE_ROWS"] = str(page)
         os.chdir(tempfile.mkdtemp(dir=self.folder))
         self.datasets = {
             name: self.dataset(name, kinds[0] if alike else kind, choice, freeze % 3 == 2)
@@ -167,6 +181,13 @@ class History(RuleBasedStateMachine):
             how(path)
 
     @precondition(lambda self: self.held)
+    @rule(pick=picks, how=st.sampled_from([flip, Path.unlink]))
+    def damage_a_page(self, pick, how):
+        if paths := sorted(pages() - self.damaged):
+            self.damaged.add(path := paths[pick % len(paths)])
+            how(path)
+
+    @precondition(lambda self: self.held)
     @rule()
     def lose_the_index(self):
         Path(".tensorprep/index.sqlite").unlink(missing_ok=True)
@@ -191,7 +212,8 @@ class History(RuleBasedStateMachine):
         self.held |= dataset.latest
 
         shutil.rmtree("scratch", ignore_errors=True)
-        afresh = tp.run(dataset.pipeline(), store="scratch", quiet=True)
+        with page_rows(2**16):
+            afresh = tp.run(dataset.pipeline(), store="scratch", quiet=True)
         if dataset.freeze:
             data.columns.remove("normalise")
             data.version = afresh.version
@@ -250,7 +272,8 @@ class DagHistory(History):
         dataset.latest = {name}
 
         shutil.rmtree("scratch", ignore_errors=True)
-        afresh = tp.run(dataset.pipeline(), store="scratch", quiet=True)
+        with page_rows(2**16):
+            afresh = tp.run(dataset.pipeline(), store="scratch", quiet=True)
         assert_same(data, afresh, tables=every_step.TABLES)
         for part in ("rejected", "dropped"):
             assert data.summary[part] == afresh.summary[part]
@@ -272,4 +295,5 @@ def test_any_history(server, tmp_path, machine, share):
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(machine, settings=quick)
+    with page_rows(2):  # each history has its own
+        run_state_machine_as_test(machine, settings=quick)

@@ -11,17 +11,35 @@ import torch
 
 import tensorprep as tp
 from tests import every_step, jobs
-from tests.helpers import artifacts, assert_same, computed, counts, gc, verify, write_photos
+from tests.helpers import (
+    artifacts,
+    assert_same,
+    computed,
+    counts,
+    gc,
+    page_rows,
+    pages,
+    verify,
+    write_photos,
+)
 from tests.jobs import processes
 
 pytestmark = pytest.mark.slow
 KILLS = int(os.environ.get("TENSORPREP_TEST_KILLS", "8"))
 
 
+@pytest.fixture(autouse=True)
+def _small_pages():
+    with page_rows(24):
+        yield
+
+
 @contextmanager
 def started(job, *arguments):
     ready = processes.Event()
-    process = processes.Process(target=jobs.perform, args=(ready, job, *arguments))
+    process = processes.Process(
+        target=jobs.perform, args=(ready, os.environ["TENSORPREP_PAGE_ROWS"], job, *arguments)
+    )
     process.start()
     try:
         assert ready.wait(120)
@@ -49,6 +67,7 @@ def test_a_killed_run_keeps_the_last_version_and_its_finished_partitions(run, tm
     write_photos(photos, 900, start=30)
     duration = seconds_for(jobs.run, photos, "whole")
     after = tp.open("photos", store="whole")
+    assert len(pages("whole")) > 20
     for _ in range(KILLS // 2):
         shutil.rmtree(".tensorprep", ignore_errors=True)
         shutil.copytree("start", ".tensorprep")

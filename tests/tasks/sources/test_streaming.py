@@ -1,0 +1,117 @@
+"""A table gives the same rows in blocks of any size, and need not fit in memory."""
+
+import resource
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import tensorprep as tp
+from tensorprep.tasks.sources.base import encodings
+from tests.helpers import assert_same, cli_json, computed, files_read, page_rows, refused, settle
+
+LINES = [f"{n},{n * 37 % 101}.5,café {n % 7},{'ab'[n % 2]}" for n in range(300)]
+HEADER = "id,size,kind,label"
+
+
+def joined(lines=LINES, end="\n"):
+    return end.join([HEADER, *lines, ""])
+
+
+def with_lines(**lines):
+    return joined([lines.get(f"at{n}", line) for n, line in enumerate(LINES)])
+
+
+FILES = {
+    "plain": joined().encode(),
+    "windows": joined(end="\r\n").encode("utf-16"),
+    "old mac": joined(end="\r").encode(),
+    "title and hint": ("sep=;\n" + "A title\n" * 20 + joined().replace(",", ";")).encode(),
+    "late accents": joined([line.replace("é", "e") for line in LINES[:-9]] + LINES[-9:]).encode(
+        "cp1252"
+    ),
+    "ragged": with_lines(at200="1,2", at201="", at250=HEADER).encode(),
+    "late quotes": with_lines(at280='280,1,"a, b",a').encode(),
+    "lines in cells": joined(
+        f'{n},{n % 9},"one\n,""two"" ,\n{n % 3}" ,a' for n in range(300)
+    ).encode(),
+    "wide separator": joined().replace(",", "::").encode(),
+}
+
+
+def table(name="table.csv"):
+    return tp.Pipeline(source=name, steps={"load": {}})
+
+
+@pytest.mark.parametrize("case", FILES)
+def test_a_csv_in_small_blocks(run, case):
+    Path("table.csv").write_bytes(FILES[case])
+    whole = run(table(), store="whole")
+    Path("whole/index.sqlite").unlink()
+    with page_rows(1), patch.object(encodings, "_SAMPLE_BYTES", 300):
+        streamed = tp.plan(table(), store="whole")
+    assert len(whole) >= 297
+    for part in ("version", "rejected", "reading", "notes", "warnings"):
+        assert streamed[part] == whole.summary[part]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("9,1x,a,b", "table.csv, line 252 has '1x'"),
+        ("9,\0,a,b", "NUL character in line 252"),
+        ('9,1,"a"b,c\n8,1', "table.csv, line 252: a quotation mark"),
+    ],
+)
+def test_errors_name_their_line(line, message):
+    Path("table.csv").write_text(with_lines(at250=line))
+    with page_rows(1), refused(message):
+        tp.plan(table())
+
+
+def write_part(number, rows=200, width=3):
+    values = np.random.default_rng(number).random((rows, width + 1))
+    vectors = pa.FixedSizeListArray.from_arrays(values[:, 1:].ravel(), width)
+    words = pa.array([f"w{n % 3}" for n in range(rows)]).dictionary_encode()
+    Path("parts").mkdir(exist_ok=True)
+    content = pa.table({"size": values[:, 0], "vector": vectors, "label": words})
+    pq.write_table(content, f"parts/{number}.parquet", row_group_size=rows // 4)
+
+
+def test_only_the_changed_files_of_a_folder_are_read(run):
+    for number in range(4):
+        write_part(number)
+    settle()
+    with page_rows(8):
+        run(table("parts"))
+        write_part(4)
+        Path("parts/0.parquet").unlink()
+        write_part(2, rows=100)
+        with files_read() as read:
+            data = run(table("parts"))
+    assert {Path(path).name for path in read if ".parquet" in path} == {"2.parquet", "4.parquet"}
+    assert computed(data) == [200]
+    assert_same(data, run(table("parts"), store="afresh"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["table.csv", "parts"])
+def test_a_table_larger_than_the_memory_allowed(source):
+    allowed = 600 * 2**20
+    if source == "parts":
+        for number in range(8):
+            write_part(number, rows=50_000, width=200)
+    else:
+        lines = "".join(f"{n}{f',{n % 97 / 7:.200f}' * 8}\n" for n in range(10_000))
+        with open(source, "w") as file:
+            file.writelines([",".join(f"x{n}" for n in range(9)) + "\n", *[lines] * 40])
+    assert sum(path.stat().st_size for path in Path().rglob("*.*")) > allowed
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_DATA, (allowed, allowed))
+
+    env = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OMP_NUM_THREADS": "2"}  # they reserve no more
+    assert cli_json("plan", source, env=env, preexec_fn=limit)["rows"] == 400_000
