@@ -11,6 +11,7 @@ from tensorprep.storage.keys import Array, Keys, Positions, prefixes
 _PAGES_AT_ONCE = 16
 _MOST_PARTS = 32  # each takes a pass over all keys
 _NO_PART = 255
+_MOST_TABLE_BITS = 25
 _FEW = 8  # a set is sifted by one that is so many times smaller
 
 
@@ -96,7 +97,7 @@ def _parts(keys: Keys, count: int) -> NDArray[np.uint8]:
 
 def _may_be_among(keys: Keys, bits: NDArray[np.uint32]) -> NDArray[np.bool_]:
     """True for all keys with those low bits, and for few others."""
-    last = np.uint32(2 ** min(len(bits).bit_length() + 8, 27) - 1)
+    last = np.uint32(2 ** min(len(bits).bit_length() + 8, _MOST_TABLE_BITS) - 1)
     table, found = np.zeros(last + 1, bool), np.empty(len(keys), bool)
     table[bits & last] = True
     for rows in scratch.spans(len(keys)):

@@ -12,6 +12,7 @@ import secrets
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import IO, Any, Self
 
 from tensorprep.errors import TensorprepError, explained
@@ -73,7 +74,7 @@ class OpenVersion:
         if isinstance(folder := store.root / "leases", RemotePath):
             weakref.finalize(self, (notice := Notice(folder, CLAIM)).withdraw)
             try:
-                notice.claim([version_id], lambda: store.find_run(name).version == version_id)
+                notice.claim([version_id], partial(_is_latest, store, name, version_id))
             except TensorprepError as error:
                 logging.getLogger("tensorprep").warning(
                     "%s gc cannot see this reader, so tag the version if it is read for long.",
@@ -87,6 +88,11 @@ class OpenVersion:
 
     def __reduce__(self) -> Any:
         return OpenVersion, self._arguments
+
+
+def _is_latest(store: Store, name: str, version_id: str) -> bool:
+    """Then a sweep that is under way keeps it anyway."""
+    return (ref := store.ref(name)) is not None and ref.version == version_id
 
 
 @contextmanager

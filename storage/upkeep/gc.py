@@ -89,6 +89,8 @@ class _Collector:
         store = self._store
         leased = leased_keys(store, self._notice, tidy=drop and not self._dry_run)
         retention = Retention.of(store, self._keep)
+        if self._notice:  # a reader of what was the latest version until just now has not waited
+            leased |= leased_keys(store, self._notice, tidy=False)
         kept = set().union(*retention.versions.values())
         spare = [v for v in store.version_ids() if v not in kept]
         in_use = {v for v in spare if v in leased or _is_claimed(store.version_path(v))}

@@ -18,7 +18,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def keys_of_rows(chunks: Iterable[Array], index: Index | None, name: str) -> Keys:
-    """Those that `sample_keys` gives. The chunks have rows of one form, and are not changed."""
+    """Those that `sample_keys` gives. The chunks have rows of one form."""
     index, keys, starts = index or Index(None), scratch.Pile(as_keys([])), dict[str, int]()
     known, stored = recall(index, _SPACE, name)
     old = stored.arrays() if known else None
@@ -44,7 +44,8 @@ def _blocks(chunks: Iterable[Array]) -> Iterator[Array]:
         if chunk[:1].nbytes > _NARROW_BYTES:
             yield chunk
             continue
-        chunk = chunk if rest is None else np.concatenate([rest, chunk])
+        # A copy: a mapped file may change between a block's hash and its rows' keys.
+        chunk = chunk.copy() if rest is None else np.concatenate([rest, chunk])
         *whole, last = cut(_marks(chunk), scratch.page_rows() // _BLOCKS_IN_A_PAGE + 1)
         yield from (chunk[rows] for rows in whole)
         rest = chunk[last]

@@ -1,6 +1,6 @@
 """A table gives the same rows in blocks of any size, and need not fit in memory."""
 
-import resource
+import json
 from pathlib import Path
 from unittest.mock import patch
 
@@ -10,8 +10,17 @@ import pyarrow.parquet as pq
 import pytest
 
 import tensorprep as tp
+from benchmarks.harness import measure
 from tensorprep.tasks.sources.base import encodings
-from tests.helpers import assert_same, cli_json, computed, files_read, page_rows, refused, settle
+from tests.helpers import (
+    COMMAND,
+    assert_same,
+    computed,
+    files_read,
+    page_rows,
+    refused,
+    settle,
+)
 
 LINES = [f"{n},{n * 37 % 101}.5,café {n % 7},{'ab'[n % 2]}" for n in range(300)]
 HEADER = "id,size,kind,label"
@@ -99,19 +108,15 @@ def test_only_the_changed_files_of_a_folder_are_read(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["table.csv", "parts"])
-def test_a_table_larger_than_the_memory_allowed(source):
-    allowed = 600 * 2**20
+def test_a_table_takes_far_less_memory_than_its_size(source):
     if source == "parts":
-        for number in range(8):
+        for number in range(10):
             write_part(number, rows=50_000, width=200)
     else:
-        lines = "".join(f"{n}{f',{n % 97 / 7:.200f}' * 8}\n" for n in range(10_000))
+        lines = "".join(f"{n}{f',{n % 97 / 7:.14f}' * 100}\n" for n in range(10_000))
         with open(source, "w") as file:
-            file.writelines([",".join(f"x{n}" for n in range(9)) + "\n", *[lines] * 40])
-    assert sum(path.stat().st_size for path in Path().rglob("*.*")) > allowed
-
-    def limit():
-        resource.setrlimit(resource.RLIMIT_DATA, (allowed, allowed))
-
-    env = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OMP_NUM_THREADS": "2"}  # they reserve no more
-    assert cli_json("plan", source, env=env, preexec_fn=limit)["rows"] == 400_000
+            file.writelines([",".join(f"x{n}" for n in range(101)) + "\n", *[lines] * 50])
+    size = sum(path.stat().st_size for path in Path().rglob("*.*"))
+    cost = measure(*COMMAND, "plan", source, "--json")
+    assert json.loads(cost.output)["rows"] == 500_000
+    assert cost.megabytes < size / 2e6
