@@ -72,7 +72,7 @@ class OpenVersion:
     def __init__(self, store: Store, name: str, version_id: str) -> None:
         self._arguments = store, name, version_id
         if isinstance(folder := store.root / "leases", RemotePath):
-            weakref.finalize(self, (notice := Notice(folder, CLAIM)).withdraw)
+            weakref.finalize(self, (notice := Notice(folder, CLAIM)).release)
             try:
                 notice.claim([version_id], partial(_is_latest, store, name, version_id))
             except TensorprepError as error:

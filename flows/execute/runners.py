@@ -26,6 +26,7 @@ def start_executor(run: RunState) -> Iterator[Executor]:
             yield Executor(threads, _LOCAL_SLOTS, branches_only=run.device == "cpu")
         return
     assert run.lease
+    run.lease.hold(["workers"])  # they look for its file, and may start before any plan
     if isinstance(given, DaskSpec) or type(given).__name__ == "DaskTaskRunner":
         from tensorprep.flows.execute.dask import start_dask
 

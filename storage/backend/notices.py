@@ -4,14 +4,16 @@ A claim is posted, and then waits until no sweep is posted. A sweep is posted, a
 claims. Since a listing shows every finished write, at least one of the two sees the other.
 """
 
+import atexit
 import logging
-import os
+import queue
 import re
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from typing import Self
 
 from tensorprep.errors import TensorprepError
@@ -29,9 +31,10 @@ _NAME = re.compile(rf"[0-9a-f]{{16}}\.({CLAIM}|{SWEEP}|txt)")
 class Notice:
     def __init__(self, folder: RemotePath, kind: str) -> None:
         self.path = folder / f"{secrets.token_hex(8)}.{kind}"
-        self._content: bytes | None = None
-        self._owner, self._renewed, self._was_broken = os.getpid(), 0.0, False
-        self._lock, self._withdrawn = threading.RLock(), threading.Event()
+        self._content = b""
+        self._renewed, self._was_broken = 0.0, False
+        self._lock, self._ended = threading.Lock(), queue.SimpleQueue[None]()
+        self._keeper, self._is_released = threading.Thread(target=self._keep_up, daemon=True), False
 
     def __enter__(self) -> Self:
         return self
@@ -42,10 +45,12 @@ class Notice:
     def post(self, content: bytes = b"") -> None:
         """It is renewed from now on."""
         with self._lock:
-            is_first, self._content = self._content is None, content
+            self._content = content
             self._write()
-        if is_first:
-            threading.Thread(target=self._keep_up, daemon=True).start()
+        if not self._keeper.ident:
+            _posted.add(self)
+            _withdraw_at_exit()
+            self._keeper.start()
 
     def claim(self, keys: Iterable[str], is_safe: Callable[[], bool] = lambda: False) -> None:
         """Once this returns, gc has either finished or will spare them; so too if it `is_safe`."""
@@ -71,11 +76,16 @@ class Notice:
                 "as when a machine sleeps or is cut off. Nothing is lost; run it again."
             )
 
+    def release(self) -> None:
+        """It never waits, since Python's collector may call it in fsspec's own thread."""
+        self._is_released = True
+        self._ended.put(None)
+
     def withdraw(self) -> None:
-        self._withdrawn.set()
-        if self._content is not None and self._owner == os.getpid():  # and not a fork's
-            with self._lock, suppress(Exception):  # it then lapses
-                self.path.unlink()
+        """In a fork, which has no such thread, it leaves the parent's notice alone."""
+        self.release()
+        if self._keeper.is_alive():
+            self._keeper.join()
 
     def _is_swept(self) -> bool:
         found = posted(self.path.parent, self)
@@ -84,18 +94,43 @@ class Notice:
     def _write(self) -> None:
         started = time.time()
         with atomic_write(self.path) as file:
-            file.write(self._content or b"")
+            file.write(self._content)
         self._was_broken, self._renewed = self.has_lapsed, started
 
     def _keep_up(self) -> None:
-        while not self._withdrawn.wait(LAPSE_SECONDS / _RENEWALS):
-            with self._lock, suppress(TensorprepError):  # there are more tries
-                if not self._withdrawn.is_set():
-                    self._write()
+        while not self._is_released:
+            try:
+                self._ended.get(timeout=LAPSE_SECONDS / _RENEWALS)
+            except queue.Empty:
+                self._renew()
+        with suppress(Exception):  # it then lapses
+            self.path.unlink()
+        _posted.discard(self)
+
+    def _renew(self) -> None:
+        with self._lock, suppress(TensorprepError):  # there are more tries
+            self._write()
+
+
+_posted: set[Notice] = set()  # by this process
+
+
+def _withdraw_all() -> None:
+    for notice in _posted.copy():
+        notice.withdraw()
+
+
+@cache
+def _withdraw_at_exit() -> None:
+    """Registered late, so that it runs before the file system's session is closed."""
+    atexit.register(_withdraw_all)
 
 
 def posted(folder: RemotePath, own: Notice | None) -> dict[str, bool]:
     """Whether each notice is current. The time of one's `own` tells the server's clock."""
+    for notice in _posted.copy():
+        if notice._is_released:
+            notice.withdraw()
     times = {name: seen[1] / 1e9 for name, seen in listing(folder, _NAME).items()}
     now = times.get(own.path.name, 0) if own else time.time()
     return {

@@ -1,5 +1,8 @@
 """On object storage, gc spares what a run or a reader claims, for as long as that is renewed."""
 
+import gc as python_gc
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -34,7 +37,7 @@ def rows(start, **steps):
 
 def cut_off():
     """From now on no notice is renewed."""
-    return patch.object(notices.Notice, "_keep_up", lambda _: None)
+    return patch.object(notices.Notice, "_renew", lambda _: None)
 
 
 def test_a_reader_keeps_its_version_while_it_lives(run, s3, store):
@@ -49,20 +52,23 @@ def test_a_reader_keeps_its_version_while_it_lives(run, s3, store):
     assert (s3.files.find(f"{store}/leases"), verify("--store", store)["ok"]) == ([], True)
 
 
-def test_what_is_not_renewed_lapses(run, s3, store):
-    run(rows(0), store=store)
-    with cut_off():
-        reader = tp.open("data", store=store)
-    s3.files.pipe_file(f"{store}/leases/{'0' * 16}.sweep", b"")  # of a gc that was killed
-    run(rows(100), store=store)
-    time.sleep(2)
-    assert gc("--store", store)["versions_removed"] == [f"data@{reader.version}"]
+def test_what_a_killed_process_leaves_lapses(run, s3, store):
+    first = run(rows(0), store=store).version
+    script = "import os, sys, tensorprep as tp; data = tp.open('data', store=sys.argv[1]); "
+    for ending, left in (("pass", 0), ("os._exit(0)", 1)):
+        subprocess.run([sys.executable, "-c", script + ending, store], check=True)
+        gc("--store", store)
+        assert len(s3.files.find(f"{store}/leases")) == left
+    s3.files.pipe_file(f"{store}/leases/{'0' * 16}.sweep", b"")  # as gc would leave it
+    run(rows(100), store=store)  # it waits until that has lapsed
+    assert gc("--store", store)["versions_removed"] == [f"data@{first}"]
     assert s3.files.find(f"{store}/leases") == []
 
 
 def test_a_run_that_starts_during_a_sweep_waits_for_it(run, store, caplog):
     for start in (0, 100):
         run(rows(start), store=store)
+    python_gc.collect()  # nothing is to have them open
     has_decided, sweep_pages = threading.Event(), _Collector._sweep_pages
 
     def slowly(self, live):
