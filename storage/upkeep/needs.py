@@ -8,7 +8,7 @@ from tensorprep.storage.format.manifest import Manifest
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.index.catalog import Catalog
 from tensorprep.storage.index.locating import Entry
-from tensorprep.storage.keys import Keys, digest
+from tensorprep.storage.keys import Keys
 from tensorprep.storage.store import Store
 
 _SPACE = "artifacts of versions"
@@ -50,14 +50,15 @@ def artifacts_of(
     for column in manifest.columns.values():
         for key in {column.key} | {key for name, key in manifest.spare if name == column.name}:
             stored |= {e.name: e for e in catalog.entries(column.kind, key) if not e.problem}
-    names: dict[str, list[str]]
-    among, names = store.index.get(_SPACE, manifest.id) or (None, {})
-    if among != (now := digest(sorted(stored))):
-        names = {column: [] for column in manifest.columns}
+    names: dict[str, list[str]] | None = store.index.get(_SPACE, manifest.id)
+    if names is None or any(name not in stored for own in names.values() for name in own):
+        names, is_whole = {column: [] for column in manifest.columns}, True
         for need in needs_of(version or manifest.version()):
             own = need.sound(list(stored.values()))
-            used = own if need.keys is None else catalog.locate_in(own, need.keys).used
+            located = None if need.keys is None else catalog.locate_in(own, need.keys)
+            used = located.used if located else own
+            is_whole &= located.is_whole if located else bool(own)
             names[need.column] = [*dict.fromkeys([*names[need.column], *(e.name for e in used)])]
-        if manifest.pages:
-            store.index.put(_SPACE, {manifest.id: (now, names)})
+        if manifest.pages and is_whole:
+            store.index.put(_SPACE, {manifest.id: names})
     return {column: [stored[name] for name in own] for column, own in names.items()}

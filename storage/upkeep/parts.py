@@ -1,14 +1,18 @@
 """Which live rows each artifact of a step answers for, and which artifacts are worth merging."""
 
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorprep.storage.backend.scratch import joined, picked, spans
 from tensorprep.storage.format.artifact import MAX_BYTES
 from tensorprep.storage.index.catalog import Catalog
 from tensorprep.storage.index.locating import Entry, held_rows
-from tensorprep.storage.keys import Keys, offsets_of
+from tensorprep.storage.joins import contains
+from tensorprep.storage.keys import Array, Keys, offsets_of
 
 _SMALL = MAX_BYTES // 4
 _LEAST_LIVE_SHARE = 0.9
@@ -44,12 +48,26 @@ def cover(
     """
     sound = [entry for entry in entries if entry.holds == "rows" and not entry.problem]
     sound.sort(key=lambda e: (e.name not in preferred, -e.rows, e.name))
-    starts, found = offsets_of([entry.rows for entry in sound]), 0
+    if not (located := catalog.locate_in(sound, live)).is_whole:
+        return None
+    pages = ((located.files[rows], located.offsets[rows]) for rows in spans(len(live)))
+    parts = _parts(located.entries, pages)
+    unused = (picked(catalog.keys(p.entry), ~p.is_live) for p in parts if p.share < 1)
+    if contains(live, joined(chain([live[:0]], unused))).any():  # only then is there a choice
+        parts = _parts(sound, (found[1:] for found in held_rows(sound, live, catalog.keys)))
+    if sum(np.count_nonzero(part.is_live) for part in parts) < len(live):
+        return None
+    order = {entry.name: at for at, entry in enumerate(sound)}
+    return sorted((part for part in parts if part.share), key=lambda part: order[part.entry.name])
+
+
+def _parts(entries: list[Entry], chosen: Iterable[Sequence[Array]]) -> list[Part]:
+    """`chosen` has the files and the offsets of some rows at a time."""
+    starts = offsets_of([entry.rows for entry in entries])
     is_chosen = np.zeros(starts[-1], bool)
-    for rows, files, offsets in held_rows(sound, live, catalog.keys):
-        is_chosen[starts[files] + offsets], found = True, found + len(rows)
-    pairs = zip(sound, np.split(is_chosen, starts[1:]), strict=False)
-    return [Part(*pair) for pair in pairs if pair[1].any()] if found == len(live) else None
+    for files, offsets in chosen:
+        is_chosen[starts[files] + offsets] = True
+    return [*map(Part, entries, np.split(is_chosen, starts[1:]))]
 
 
 def is_worth_merging(parts: list[Part]) -> bool:

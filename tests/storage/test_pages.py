@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tensorprep as tp
+from tensorprep.flows.execute import orchestration
 from tensorprep.storage.index import database
 from tensorprep.tasks.sources.base import row_keys
 from tests import every_step
@@ -217,3 +218,17 @@ def test_a_large_fit_is_made_in_parts(run, server, tmp_path):
     training = data["load"][np.equal(data.splits, "train")].double() / 255
     torch.testing.assert_close(data.stats()["std"], training.std((0, 2, 3), correction=0))
     torch.testing.assert_close(data.stats()["mean"], training.mean((0, 2, 3)))
+
+
+@pytest.mark.parametrize("columns", [4, 400])
+def test_an_array_that_is_edited_between_scan_and_load(run, columns):
+    rows = np.random.default_rng(0).random((300, columns), np.float32)
+
+    def edit(plan, real=orchestration.require_room):
+        rows[150, 1] = 7
+        real(plan)
+
+    with patch.object(orchestration, "require_room", edit):
+        data = run(tp.Pipeline(source=rows, steps={"load": {}}), foreseen=False)
+    assert "was changed during the run" in data.summary["warnings"][0]
+    assert_same(data, run(tp.Pipeline(source=rows, steps={"load": {}}), store="afresh"))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class ArrayCodec(Codec):
     name = description = "arrays"
     default_steps = ("load", "normalise")
+    hashes_samples = False  # its scan's `read` checks them, many at a time
 
     @property
     def form(self) -> Form:

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from tensorprep.errors import UsageError, counted, some
+from tensorprep.errors import SourceChangedError, UsageError, counted, some
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.index.database import Index
@@ -91,7 +91,7 @@ def scan_arrays(
     first, lengths = parts[0].inputs, [len(part.inputs) for part in parts]
     starts, dtype = np.cumsum([0, *lengths]), first.dtype.newbyteorder("=")
 
-    def read(rows: Positions) -> Array:
+    def fetch(rows: Positions) -> Array:
         require_unchanged()  # reading a mapped file that has shrunk would kill the process
         if len(parts) == 1:
             return np.ascontiguousarray(first[rows], dtype)
@@ -103,14 +103,20 @@ def scan_arrays(
 
     named = [(part.name, part.split) for part in parts]
     not_finite: list[int] = []
-    keys = keys_of_rows(_chunks(parts, dtype, not_finite), index, ascii(source.place))
+    keyed = keys_of_rows(_chunks(parts, dtype, not_finite), index, ascii(source.place))
+
+    def read(rows: Positions) -> Array:
+        if (samples := keyed.read(fetch, rows)) is None:
+            raise SourceChangedError(f"{source.place} was changed during the run.")
+        return samples
+
     shape, layout = list(first.shape[1:]), source.layout or layout or _layout(first.shape[1:])
     if layout != "plain" and len(layout) != len(shape):
         raise UsageError(f"`layout: {layout}` does not fit rows of shape {shape}.")
     scan = Scan(
         "arrays",
         position_ids(named, lengths),
-        keys,
+        keyed.keys,
         read,
         splits=source_splits(named, lengths),
         schema={"dtype": dtype_of(first), "shape": shape, "layout": layout},

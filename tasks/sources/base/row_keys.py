@@ -1,6 +1,7 @@
 """Key the rows of large arrays. A block that an earlier scan has seen is not keyed again."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,33 +9,61 @@ from tensorprep.storage.backend import scratch
 from tensorprep.storage.format.cuts import cut
 from tensorprep.storage.index.arrays import recall, remember
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.keys import Array, Keys, as_bytes, as_keys, digest
+from tensorprep.storage.joins import are_equal
+from tensorprep.storage.keys import Array, Keys, Positions, as_bytes, as_keys, digest
 from tensorprep.tasks.sources.base.scan import sample_keys
 
 _SPACE = "blocks of rows"
 _NARROW_BYTES = 1024  # a wider row takes as long to hash within a block as alone
-_BLOCKS_IN_A_PAGE = 8
+_BLOCKS_IN_A_PAGE = 32
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-def keys_of_rows(chunks: Iterable[Array], index: Index | None, name: str) -> Keys:
-    """Those that `sample_keys` gives. The chunks have rows of one form."""
-    index, keys, starts = index or Index(None), scratch.Pile(as_keys([])), dict[str, int]()
+@dataclass(frozen=True)
+class RowKeys:
+    keys: Keys  # those that `sample_keys` gives
+    edges: Positions  # of the blocks, if rows are narrow
+    digests: list[str]
+
+    def read(self, fetch: Callable[[Positions], Array], rows: Positions) -> Array | None:
+        """What `fetch` copies, or None if that is not what was keyed."""
+        if not (self.digests and len(rows) > _block_rows() and scratch.is_run(rows)):
+            samples = fetch(rows)
+            return samples if are_equal(sample_keys(samples), self.keys[rows]) else None
+        first, last = np.searchsorted(self.edges, rows[[0, -1]], "right") - 1
+        edges = self.edges[first : last + 2]
+        samples = fetch(np.arange(edges[0], edges[-1]))
+        found = [*map(_digest, np.split(samples, edges[1:-1] - edges[0]))]
+        is_same = found == self.digests[first : last + 1]
+        return samples[rows[0] - edges[0] :][: len(rows)] if is_same else None
+
+
+def keys_of_rows(chunks: Iterable[Array], index: Index | None, name: str) -> RowKeys:
+    """The chunks have rows of one form."""
+    index, keys, edges, digests = index or Index(None), scratch.Pile(as_keys([])), [0], list[str]()
     known, stored = recall(index, _SPACE, name)
     old = stored.arrays() if known else None
     for block in _blocks(chunks):
-        if block[:1].nbytes > _NARROW_BYTES:
-            keys.add(sample_keys(block))
-            continue
-        starts[seen := digest([block.dtype.name, "rows"], block)] = len(keys)
+        if is_narrow := block[:1].nbytes <= _NARROW_BYTES:
+            digests.append(_digest(block))
+            edges.append(edges[-1] + len(block))
+        start = known.get(digests[-1]) if old and is_narrow else None
         keys.add(
-            old["keys"][known[seen] :][: len(block)]
-            if old and seen in known
-            else sample_keys(block)
+            old["keys"][start:][: len(block)] if old and start is not None else sample_keys(block)
         )
-    if starts and len(keys) > scratch.page_rows():
-        remember(index, _SPACE, name, starts, {"keys": keys.array()})
-    return keys.array()
+    if digests and len(keys) > scratch.page_rows():
+        remember(
+            index, _SPACE, name, dict(zip(digests, edges, strict=False)), {"keys": keys.array()}
+        )
+    return RowKeys(keys.array(), np.array(edges), digests)
+
+
+def _digest(block: Array) -> str:
+    return digest([block.dtype.name, "rows"], block)
+
+
+def _block_rows() -> int:
+    return scratch.page_rows() // _BLOCKS_IN_A_PAGE + 1
 
 
 def _blocks(chunks: Iterable[Array]) -> Iterator[Array]:
@@ -46,7 +75,7 @@ def _blocks(chunks: Iterable[Array]) -> Iterator[Array]:
             continue
         # A copy: a mapped file may change between a block's hash and its rows' keys.
         chunk = chunk.copy() if rest is None else np.concatenate([rest, chunk])
-        *whole, last = cut(_marks(chunk), scratch.page_rows() // _BLOCKS_IN_A_PAGE + 1)
+        *whole, last = cut(_marks(chunk), _block_rows())
         yield from (chunk[rows] for rows in whole)
         rest = chunk[last]
     if rest is not None:

@@ -287,7 +287,7 @@ class _Scanner:
         return Scan(
             "table",
             ids,
-            keys_of_rows(chunks, self._index, name),
+            keys_of_rows(chunks, self._index, name).keys,
             lambda at: np.ascontiguousarray(matrix[at]),
             schema=schema,
             words=found.words,
