@@ -14,7 +14,8 @@ def resumable(data):
 def snapshot(data):
     columns = {name: data[name] for name in data.columns}
     loaders = data.loaders(batch_size=4)
-    return {
+    tables = {} if hasattr(data, "parents") else data._run.summary.get("tables", {})
+    return {name: snapshot(data.table(name)) for name in tables} | {
         "facts": [data.version, data.ids, data.splits, data.classes, data.columns],
         "labels": data.labels,
         "columns": {

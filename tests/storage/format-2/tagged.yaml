@@ -1,0 +1,1 @@
+source: {path: tagged.csv, label_separator: "|"}
