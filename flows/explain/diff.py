@@ -41,6 +41,8 @@ def compare(store: Store, before: RunRecord, after: RunRecord) -> dict[str, Any]
     pairs, old_ids, new_ids = _Pairs(len(old), len(new)), old.ids.keys(), new.ids.keys()
     pairs.match(by_page(_both, old_ids, old.keys), by_page(_both, new_ids, new.keys))
     moved, edited = pairs.match(old.keys, new.keys), pairs.match(old_ids, new_ids)
+    if (children := _changed_children(*versions)) and shared:  # a shared page may have a copy
+        children = _changed_children(manifests[0].version(), manifests[1].version())
     named = slice(0 if after.ids_are_positions else None)  # a line's number is no name
     renamed = zip(old.ids.at(moved[0][named]), new.ids.at(moved[1][named]), strict=True)
     return {
@@ -53,7 +55,7 @@ def compare(store: Store, before: RunRecord, after: RunRecord) -> dict[str, Any]
         "relabelled": [*_changes(old, new, pairs.partners, _label_names)],
         "resplit": [*_changes(old, new, pairs.partners, _split_names)],
         "fields": _edited_fields(*versions, edited),
-        "tables": _changed_children(*versions),
+        "tables": children,
         "steps": _step_changes(before, after, *(version.columns for version in versions)),
     }
 

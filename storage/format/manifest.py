@@ -67,8 +67,8 @@ class Manifest:
     def keying(self) -> str:
         """Versions that agree in this need the same stored rows for the same page of rows."""
         reads_labels = any("label" in column.keyed_by for column in self.columns.values())
-        labels = reads_labels and [self.file.metadata["classes"], self.label_form]
-        return digest([self.file.metadata["columns"], labels])
+        # A page leaves out the labels' numbers, and their shape if it has none.
+        return self.id if reads_labels else digest(self.file.metadata["columns"])
 
     @property
     def label_form(self) -> tuple[str, int, bool]:

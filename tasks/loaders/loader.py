@@ -31,6 +31,7 @@ from tensorprep.tasks.loaders.order.own_order import (
 )
 from tensorprep.tasks.loaders.order.place import Place
 from tensorprep.tasks.loaders.order.sampler import EpochSampler
+from tensorprep.tasks.loaders.order.state import read_state, require_same_order
 from tensorprep.tasks.loaders.ragged.shaping import as_plain, from_plain
 from tensorprep.tasks.loaders.ragged.units import rows_of
 
@@ -125,25 +126,11 @@ class Loader(DataLoader[Any]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """With another number of ranks, they share out the rows that the epoch has not had."""
-        saved, batches = state["order"], state["batches"]
-        earlier = [(ranks, taken) for ranks, taken in state.get("earlier", ())]
-        free: tuple[str, ...] = ()
-        if is_reshared := saved["ranks"] != self._order([])["ranks"]:
-            if not (batches or earlier):
-                free = "ranks", "batch_size", "shards"
-            elif isinstance(self.sampler, EpochSampler) and saved["seed"] is not None:
-                free = "ranks", "batch_size"
-                earlier, batches = (
-                    [*earlier, (saved["ranks"], batches * (saved["batch_size"] or 1))],
-                    0,
-                )
-        own = self._order(earlier)
-        for setting in ("units", *own):
-            if setting not in free and saved.get(setting) != (value := own.get(setting)):
-                raise UsageError(
-                    f"The state was saved with {setting} {saved.get(setting)}, but this "
-                    f"loader has {value}. Match it, or start an epoch afresh with set_epoch()."
-                )
+        is_reshared = state["order"]["ranks"] != self._order([])["ranks"]
+        batches, earlier, free = read_state(
+            state, is_reshared, isinstance(self.sampler, EpochSampler)
+        )
+        require_same_order(state["order"], self._order(earlier), free)
         if state["batches"] and (is_unseeded(self._row_sampler) or not self.in_order):
             warnings.warn(
                 "The order of the interrupted epoch cannot be had again, so the rest of it repeats "
@@ -154,10 +141,10 @@ class Loader(DataLoader[Any]):
         self._place.restore(state["epoch"], batches, earlier)
         self._rows.set_epoch(self.epoch)
         if earlier and isinstance(self.sampler, EpochSampler):
-            left = BatchSampler(
-                range(len(self.sampler.order())), self.batch_size or 1, self.drop_last
+            left = range(len(self.sampler.order()))
+            self._place.skip(
+                len(self) - len(BatchSampler(left, self.batch_size or 1, self.drop_last))
             )
-            self._place.skip(len(self) - len(left))
         if is_reshared:
             tell_trainer(self._place.batches_done if earlier else len(self))
 

@@ -53,7 +53,7 @@ def tagged_table():
 
 def parts_with_gaps():
     labels = np.arange(1500) // 100
-    data = {"train": (ROWS[:1500] // 0.2, labels), "test": ROWS[1500:]}
+    data = {"train": (ROWS[:1500] // 0.2, labels), "test": {"x": ROWS[1500:]}}
     steps = {"load": {}, "first": lambda rows: rows[:, 0], "filter": {"min": 0.3}}
     return tp.Pipeline(source=data, steps=steps, exclude=["train:7", "test:99"])
 
@@ -232,3 +232,20 @@ def test_an_array_that_is_edited_between_scan_and_load(run, columns):
         data = run(tp.Pipeline(source=rows, steps={"load": {}}), foreseen=False)
     assert "was changed during the run" in data.summary["warnings"][0]
     assert_same(data, run(tp.Pipeline(source=rows, steps={"load": {}}), store="afresh"))
+
+
+def test_gc_keeps_unlabelled_rows_under_labels_of_each_shape(run):
+    for width in (2, 3):
+        data = {"train": (ROWS[:300], ROWS[:300, :width]), "test": {"x": ROWS[300:600]}}
+        steps = {"load": {}, "own": lambda rows, labels: rows + labels[:, :1]}
+        assert len(run(tp.Pipeline(source=data, steps=steps))) == 600
+    assert (gc(keep=2)["versions_kept"], verify()["ok"]) == (2, True)
+
+
+def test_a_child_that_another_page_has_too_is_not_new(run):
+    steps = {"load": {}, "signs": tp.step(expand=True)(lambda row: [row[:1] > 0.5])}
+    rows = ROWS[:400] / 4
+    for large in (0, 399):
+        rows[large] = 1 + large
+        run(tp.Pipeline(source=rows, steps=steps), foreseen=False)
+    assert command("diff", "data")["tables"] == {}

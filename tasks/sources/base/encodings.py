@@ -102,6 +102,8 @@ def _sample(pieces: Iterator[bytes]) -> bytes:
 
 def _encoding(content: bytes, encoding: str | None) -> tuple[str, str | None]:
     given = None if content.startswith(_MARKS) else encoding
+    if given and (name := codecs.lookup(given).name) in ("utf-16", "utf-32"):
+        given = f"{name}-le"  # it has no mark to say otherwise
     chosen = given or _detected(content)
     return chosen, None if given or chosen in _UNICODE else chosen
 

@@ -6,7 +6,6 @@ from itertools import pairwise
 import numpy as np
 
 from tensorprep.storage.backend.scratch import Pile
-from tensorprep.tasks.sources.base.encodings import MAX_LINE_BYTES
 
 
 class Blocks:
@@ -35,16 +34,3 @@ class Blocks:
 
     def start(self, characters: int) -> str:
         return str(self._content[: 4 * characters].data, "utf-8", "ignore")[:characters]
-
-    def with_whole_cells(self) -> Iterator[str]:
-        """Cut anew, so that each block has an even number of quotation marks if it can."""
-        rest = ""
-        for block in self:
-            end, is_odd = len(text := rest + block), text.count('"') % 2
-            while is_odd and end:
-                start = text.rfind("\n", 0, text.rfind('"', 0, end)) + 1
-                end, is_odd = start, is_odd ^ text.count('"', start, end) % 2
-            end = end if len(text) - end < MAX_LINE_BYTES else len(text)
-            yield text[:end]
-            rest = text[end:]
-        yield rest

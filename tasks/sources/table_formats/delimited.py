@@ -1,8 +1,10 @@
 """Read CSV and its relatives, in whatever dialect they were saved."""
 
+import codecs
 import csv
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 
 import numpy as np
@@ -23,6 +25,7 @@ from tensorprep.tasks.sources.table_formats.dialects import (
     single_spaced,
     sniff,
     swallowing_quote,
+    without_padding,
 )
 from tensorprep.tasks.sources.table_formats.header import ROWS_SAMPLED, Header, Record, find_header
 from tensorprep.tasks.sources.table_formats.packed import stacked
@@ -65,9 +68,7 @@ def read_delimited(file: File, source: SourceSpec) -> RawTable:
             "Set the source's `quoted: false` or `quoted: true`."
         )
     if quoted and text.has_padded_quotes and delimiter != BLANKS:
-        end = f"(?=[{re.escape(delimiter)}\n]|$)"
-        padded = re.compile(f'(?<![^{re.escape(delimiter)}\n])( *"(?:[^"]|"")*+") *{end}')
-        text = Blocks(padded.sub(r"\1", block) for block in text.with_whole_cells())
+        text = Blocks(without_padding(text, delimiter))
         is_plain = _has_plain_quotes(text, delimiter)
     try:
         sample = list(islice(records(text, delimiter, quoted), ROWS_SAMPLED))
@@ -115,23 +116,24 @@ def _read_lines(
 ) -> Iterator[RawTable]:
     """For a file where each line is a row."""
     numbers = [str(number) for number in range(len(header.titles))]
+    dialect = {"delimiter": delimiter, "quote_char": has_quotes and '"'}
     for block, first in zip(text.encoded(), text.first_lines, strict=False):
         above = max(header.records_above_data - first + 1, 0)
-        try:
-            parsed = pyarrow.csv.read_csv(
-                pa.BufferReader(pa.py_buffer(block)),
-                pyarrow.csv.ReadOptions(skip_rows=above, column_names=numbers),
-                pyarrow.csv.ParseOptions(
-                    delimiter=delimiter, quote_char=has_quotes and '"', ignore_empty_lines=False
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
-            )
-        except ValueError:  # its rows differ in length
+        parsed = None
+        with suppress(ValueError):  # its rows differ in length
+            if bytes(block[:3]) != codecs.BOM_UTF8:  # which Arrow would drop here, and nowhere else
+                parsed = pyarrow.csv.read_csv(
+                    pa.BufferReader(pa.py_buffer(block)),
+                    pyarrow.csv.ReadOptions(skip_rows=above, column_names=numbers),
+                    pyarrow.csv.ParseOptions(**dialect, ignore_empty_lines=False),
+                    pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
+                )
+        if parsed is None:
             found = records([str(block, "utf-8")], delimiter, has_quotes, first=first)
             yield from _read_patiently(islice(found, above, None), header, name)
-            continue
-        lines = np.arange(len(parsed)) + first + above
-        yield make_table(name, header.titles, parsed.columns, lines, drop_blank=True)
+        else:
+            lines = np.arange(len(parsed)) + first + above
+            yield make_table(name, header.titles, parsed.columns, lines, drop_blank=True)
 
 
 def _read_patiently(found: Iterator[Record], header: Header, name: str) -> Iterator[RawTable]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from tensorprep.errors import UsageError
+from tensorprep.tasks.sources.base.encodings import MAX_LINE_BYTES
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.table_formats.header import NUMBER, ROWS_SAMPLED, Record
 
@@ -72,6 +73,25 @@ def sniff(start: str, name: str, source: SourceSpec) -> str:
 
 def single_spaced(text: str) -> str:
     return "\n".join(" ".join(line.split()) for line in text.split("\n"))
+
+
+def without_padding(blocks: Iterable[str], delimiter: str) -> Iterator[str]:
+    """After closing quotation marks. A cell may go on in the next block."""
+    mark, done, rest = re.escape(delimiter), "", ""
+    cell = re.compile(f'(?<![^{mark}\n])( *"(?:[^"]|"")*+)(?:(") *(?=[{mark}\n]|$)|\\Z)')
+
+    def unpadded(found: re.Match[str]) -> str:
+        nonlocal rest
+        if found[2] or len(found[0]) > MAX_LINE_BYTES:
+            return found[1] + (found[2] or "")
+        rest = found[0]
+        return ""
+
+    for block in blocks:
+        text, rest = rest + block, ""
+        lines, end, done = (done + cell.sub(unpadded, text)).rpartition("\n")
+        yield lines + end
+    yield done + rest
 
 
 def swallowing_quote(blocks: Iterable[str], delimiter: str) -> int | None:

@@ -47,6 +47,8 @@ FILES = {
     "lines in cells": joined(
         f'{n},{n % 9},"one\n,""two"" ,\n{n % 3}" ,a' for n in range(300)
     ).encode(),
+    "inches": with_lines(at5='5,1,5" disk,a', at200='200,1,"x\ny" ,a').encode(),
+    "joined files": joined(f"\ufeff{line}" for line in LINES).encode(),
     "wide separator": joined().replace(",", "::").encode(),
 }
 
@@ -65,6 +67,12 @@ def test_a_csv_in_small_blocks(run, case):
     assert len(whole) >= 297
     for part in ("version", "rejected", "reading", "notes", "warnings"):
         assert streamed[part] == whole.summary[part]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "UTF32"])
+def test_a_given_encoding_needs_no_mark(encoding):
+    Path("table.csv").write_bytes(joined().encode(encoding)[len("".encode(encoding)) :])
+    assert tp.plan(table({"path": "table.csv", "encoding": encoding}))["rows"] == 300
 
 
 @pytest.mark.parametrize(
