@@ -52,7 +52,7 @@ class Dispatcher:
         for step in steps:
             node, reused = step.node, step.distinct - len(step.missing)
             # A step with `keep: false` has no task of its own to show that it has just run.
-            if reused and node.name not in self._tasks and not self.flight.rows_done(node.name):
+            if reused and node.name not in self._tasks and not self._run.result.keys[node.name]:
                 title, above = titles.cached(node.name, reused), self._edges(node, [])
                 state = self._call(node.step.kind, title, lambda: None, above, "Cached")
                 self._cached[node.name], self._tasks[node.name] = state, [state]

@@ -92,8 +92,8 @@ def read_new_images(
 
         flight.work_off(executor, [*works], note)
     for node in guess.nodes if guess else ():
-        if node.needs.view and node.input:  # it counts the rows that are new to it
-            run.result.add(node.name, run.result.computed(node.input.name))
+        if node.needs.view and node.input:  # these rows are new to it, though it has no work yet
+            run.result.keys[node.name].add(run.result.computed(node.input.name))
     return _states([*works])
 
 
