@@ -14,7 +14,7 @@ from prefect.client.schemas.objects import TERMINAL_STATES
 from prefect.context import SettingsContext, get_settings_context, refresh_global_settings_context
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
-from prefect.settings import get_current_settings, temporary_settings
+from prefect.settings import get_current_settings
 
 from tensorprep.errors import TensorprepError
 from tensorprep.flows.server.discovery import Server
@@ -28,7 +28,7 @@ def connected(server: Server) -> Iterator[None]:
     server.wait_until_ready()
     with ExitStack() as stack:
         if get_current_settings().api.url != server.api_url:
-            stack.enter_context(temporary_settings({"api.url": server.api_url}))
+            stack.enter_context(_with_setting("api", url=server.api_url))
         _require_answer(server)
         yield
 
@@ -83,11 +83,7 @@ def wait_until_recorded(flow_run_id: UUID | None, tasks: int) -> None:
 
 
 def without_retries() -> AbstractContextManager[object]:
-    """`temporary_settings` would read all of the environment again, for a tenth of a second."""
-    now = get_settings_context()
-    client = now.settings.client.model_copy(update={"max_retries": 0})
-    settings = now.settings.model_copy(update={"client": client})
-    return SettingsContext(profile=now.profile, settings=settings)
+    return _with_setting("client", max_retries=0)
 
 
 def impatient_client() -> SyncPrefectClient:
@@ -106,6 +102,14 @@ def unusable(server: Server, error: httpx.HTTPError) -> TensorprepError:
         f"The Prefect server at {server.api_url} does not answer ({cause}). "
         "Start it, or unset PREFECT_API_URL to run without it."
     )
+
+
+def _with_setting(group: str, **values: object) -> AbstractContextManager[object]:
+    """`temporary_settings` would read all of the environment again, for a tenth of a second."""
+    now = get_settings_context()
+    changed = getattr(now.settings, group).model_copy(update=values)
+    settings = now.settings.model_copy(update={group: changed})
+    return SettingsContext(profile=now.profile, settings=settings)
 
 
 def _require_answer(server: Server) -> None:
