@@ -13,7 +13,7 @@ test-slow: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 test-cluster: .venv/installed-dev $(if $(shell command -v weed),,.venv/moto/bin/moto_server)
-	PATH="$$PATH:$(CURDIR)/.venv/moto/bin" $(BIN)/pytest -m cluster
+	PATH="$$PATH:$(CURDIR)/.venv/moto/bin" $(BIN)/pytest -n 2 --dist loadfile -m cluster
 
 # With an empty model cache, so that the download is tried too.
 test-lowest: .venv/lowest/installed

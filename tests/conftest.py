@@ -1,8 +1,10 @@
+import gc
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
+import certifi
 import pytest
 
 # Before Prefect is imported: it reads its settings once.
@@ -10,13 +12,24 @@ HOME = Path(tempfile.mkdtemp(prefix="tensorprep-tests-"))
 for name in [name for name in os.environ if name.startswith("PREFECT_")]:
     del os.environ[name]
 os.environ.pop("TENSORPREP_STORE", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile tensorprep again
+# Each of Prefect's clients loads all certificates, for 50 ms, even to speak plain HTTP.
+(HOME / "one.pem").write_text("".join(certifi.contents().partition("END CERTIFICATE-----")[:2]))
 os.environ.update(
     PREFECT_HOME=str(HOME / "prefect"),
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    PREFECT_API_SSL_CERT_FILE=str(HOME / "one.pem"),
     TENSORPREP_CACHE=str(HOME / "cache"),
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    # Idle threads would spin on the cores that the tests beside this one need.
+    OMP_WAIT_POLICY="PASSIVE",
+    OPENBLAS_NUM_THREADS="1",
 )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imports' objects, which each collection would go through
 
 
 def pytest_unconfigure():
