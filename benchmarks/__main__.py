@@ -12,6 +12,7 @@ SUITES = (
     "models",
     "table",
     "loaders",
+    "search",
     "scale",
     "rows",
     "texts",

@@ -13,8 +13,8 @@ import tensorprep as tp
 from benchmarks.harness import interleaved, print_table, server
 from benchmarks.photos import copy_photos
 from tensorprep.storage.store import Store
+from tensorprep.tasks.data.data import Data
 from tensorprep.tasks.devices import map_in_order
-from tensorprep.tasks.loaders.data import Data
 from tensorprep.tasks.machine import usable_cores
 from tensorprep.tasks.models.card import DEFAULT_TEXT_MODEL, Card
 from tensorprep.tasks.models.onnx.images import exported

@@ -12,6 +12,7 @@ from pydantic import Field
 from rich.console import Console
 
 from tensorprep.errors import CancelledError, TensorprepError, UsageError
+from tensorprep.flows.execute.failures import failure_noted, note_unreadable
 from tensorprep.flows.execute.orchestration import Orchestration
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain import titles
@@ -28,7 +29,7 @@ from tensorprep.flows.spec.job import Job, default_name
 from tensorprep.flows.spec.options import DEVICE_PATTERN, Options
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.format.records import RunRecord
-from tensorprep.tasks.prefect_tasks import state_of
+from tensorprep.tasks.prefect_tasks import failed_deployment, state_of
 from tensorprep.tasks.steps.embed.plan import Precision
 
 AbsolutePath = Annotated[str, Field(pattern=r"^([/~]|\w+://[^@?]+$)")]
@@ -80,17 +81,25 @@ def preprocess(
     """
     try:
         options = Options.among(locals())
-        job = Job.of(target, options)
+        job = _job(target, options)
         usual = os.getenv("TENSORPREP_STORE", "")
         if not (store or job.pipeline.store or os.path.isabs(usual) or is_url(usual)):
             raise UsageError(
                 "A deployment needs the absolute path of a store, since a worker's own folder "
                 "may be temporary. Set the `store` parameter."
             )
-        with ServerWatch() as watch:
-            return Orchestration(RunState(job), make_console(quiet=True), watch).run().summary
+        with failure_noted(run := RunState(job), is_unattended=True), ServerWatch() as watch:
+            return Orchestration(run, make_console(quiet=True), watch).run().summary
     except TensorprepError as error:
-        return state_of(error)
+        return failed_deployment(error)
+
+
+def _job(target: str, options: Options) -> Job:
+    try:
+        return Job.of(target, options)
+    except TensorprepError as error:
+        note_unreadable(target, options, error, flow_run.id)
+        raise
 
 
 class _StaysHere(partial[Any]):
@@ -123,7 +132,7 @@ def run_here(state: RunState, server: Server, console: Console) -> RunRecord:
 
     body = _StaysHere(perform)
 
-    def run(target: str, store: str, name: str) -> Any:
+    def run(target: str, store: str, name: str, pipeline: str | None = None) -> Any:
         return body()
 
     here = flow(description=preprocess.description, **_SETTINGS)(run)

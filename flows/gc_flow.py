@@ -11,7 +11,7 @@ from tensorprep.flows.explain.markdown import literal
 from tensorprep.flows.flow import AbsolutePath
 from tensorprep.flows.spec import durations
 from tensorprep.storage.upkeep.gc import DEFAULT_GRACE, DEFAULT_KEEP
-from tensorprep.tasks.prefect_tasks import state_of
+from tensorprep.tasks.prefect_tasks import failed_deployment
 
 
 @flow(name="tensorprep-gc", flow_run_name="clean up the store", persist_result=False)
@@ -32,7 +32,7 @@ def gc(
     try:
         done = clean_up(store, keep, grace, dry_run)
     except TensorprepError as error:
-        return state_of(error)
+        return failed_deployment(error)
     lines = cleanup_lines(done)
     get_run_logger().info("%s", " ".join(lines))
     artifacts.create_markdown_artifact("\n\n".join(map(literal, lines)), key="tensorprep-gc")

@@ -5,6 +5,7 @@ from contextlib import suppress
 from rich.console import Console
 
 from tensorprep.errors import SourceChangedError, TensorprepError, TransientError
+from tensorprep.flows.execute.failures import failure_noted
 from tensorprep.flows.execute.publish import publish
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain.reporting import store_report, stored_report, with_stored_report
@@ -19,7 +20,7 @@ from tensorprep.tasks.core.task import Task
 
 
 def run_job(run: RunState, console: Console) -> RunRecord:
-    with run.writing():
+    with failure_noted(run), run.writing():
         if record := _run_if_cached(run, console):
             return record
         if server := find_server():

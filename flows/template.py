@@ -67,7 +67,7 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str
         "",
         "# split: {val_from_train: 0.1}   # the source has its own splits; this can add val"
         if scan.splits is not None
-        else "split: {train: 0.8, val: 0.1, test: 0.1, seed: 0}   # growth never moves a row",
+        else "split: {train: 0.8, val: 0.1, test: 0.1, seed: 0}   # few rows? add `stratify: true`",
         "",
         "steps:                  # each step gives one column, and reads the step above",
         *(_steps(codec, options.model) if ROOT in codecs else _annotated(options.model)),

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from rich.console import Console
 
 from tensorprep.errors import TensorprepError
+from tensorprep.flows.execute.failures import failure_noted
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.flow import run_here
 from tensorprep.flows.plan.graph import Graph
@@ -65,7 +66,8 @@ def _outcome(
     run: RunState, server: Callable[[], Server], console: Console
 ) -> RunRecord | TensorprepError:
     try:
-        record = run_here(run, server(), console)
+        with failure_noted(run):
+            record = run_here(run, server(), console)
     except TensorprepError as error:
         return error
     run.warm_up(run.graph.nodes)

@@ -3,8 +3,10 @@
 import json
 import os
 import re
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,9 @@ from tensorprep.storage.backend.remote import RemotePath, checked_url, is_url
 from tensorprep.storage.format import artifact
 from tensorprep.storage.format.manifest import Manifest, write_manifest
 from tensorprep.storage.format.names import (
+    ATTACHMENT,
     LATEST,
+    PREVIEW,
     RUN_ID,
     VERSION_ID,
     checked_name,
@@ -33,7 +37,7 @@ from tensorprep.storage.format.names import (
     require_free_tag,
 )
 from tensorprep.storage.format.pages import Paging
-from tensorprep.storage.format.records import Ref, RunRecord, read_json, write_json
+from tensorprep.storage.format.records import Ref, RunRecord, read_attachment, read_json, write_json
 from tensorprep.storage.format.version import ID_LENGTH, Version
 from tensorprep.storage.index.catalog import Catalog
 from tensorprep.storage.index.database import Index
@@ -43,6 +47,7 @@ from tensorprep.storage.keys import digest
 DEFAULT_STORE = ".tensorprep"
 MARKER = "tensorprep-store.json"
 _VERSION_IDS = "version ids"
+_FAILURE = "failure"
 
 
 class Store:
@@ -85,13 +90,18 @@ class Store:
     def folders(self) -> list[Place]:
         """All that the store writes into."""
         parents = (self.root / part for part in ("refs", "runs", "reports"))
-        own = [parent / name for parent in parents for name in self.names()]
+        own = [parent / name for parent in parents for name in self.all_names()]
         own += [self.catalog.folder / folder for folder in self.catalog.folders()]
         return [self.root, self.root / "versions", self.pages.folder, *own]
 
     def names(self) -> list[str]:
+        """Of the datasets that have had a complete run."""
+        return [name for name in self.all_names() if self.tags(name) or self.run_ids(name)]
+
+    def all_names(self) -> list[str]:
+        """Also of those that have only a preview or a failure, or had."""
         found = {name for part in ("refs", "runs") for name in subfolders(self.root / part)}
-        return [n for n in sorted(found) if is_safe_name(n) and (self.tags(n) or self.run_ids(n))]
+        return list(filter(is_safe_name, sorted(found)))
 
     def tags(self, name: str) -> list[str]:
         """The names of a dataset's refs, "latest" among them."""
@@ -102,15 +112,26 @@ class Store:
         return {tag: ref for tag in self.tags(name) if (ref := self.ref(name, tag))}
 
     def set_tag(self, name: str, version: str | None, tag: str) -> str:
-        """Keep a version under a name of its own. Returns its id."""
-        require_free_tag(tag)
-        with self.lock(), ExitStack() as held:  # or gc might drop the version in between
+        """Keep a version under a name of its own, or go back to it. Returns its id."""
+        if tag != LATEST:
+            require_free_tag(tag)
+        with self.lock(), self._kept_from_gc(name, version) as run:
+            if run.is_preview:
+                raise UsageError("A preview is no version to keep. Run without --limit first.")
+            if tag != LATEST:
+                self.write_ref(name, tag, Ref(run.version, run.id))
+            else:  # as a new record, since "latest" and the history go by their times
+                self._make_latest(name, replace(run, id=new_run_id()))
+        return run.version
+
+    @contextmanager
+    def _kept_from_gc(self, name: str, version: str | None) -> Iterator[RunRecord]:
+        with ExitStack() as held:
             run = self.find_run(name, version)
-            if isinstance(folder := self.root / "leases", RemotePath):
+            if isinstance(folder := self.root / "leases", RemotePath) and not run.is_preview:
                 held.enter_context(Notice(folder, CLAIM)).claim([run.version])
                 run = self.find_run(name, run.version)
-            self.write_ref(name, tag, Ref(run.version, run.id))
-        return run.version
+            yield run
 
     def remove_tag(self, name: str, tag: str) -> None:
         require_free_tag(tag)
@@ -148,7 +169,11 @@ class Store:
         version = version or LATEST
         if ref := self.ref(name, version):
             return self.run(name, ref.run)
-        if not (names := self.names()):
+        if version == PREVIEW and (preview := self.preview(name)):
+            return preview
+        if name not in (names := self.names()):
+            self._explain_absence(name)
+        if not names:
             raise UsageError(
                 f"There are no datasets in {self.root}. Make one with `tensorprep run`, "
                 "or name another store."
@@ -205,27 +230,70 @@ class Store:
         if not is_held:
             write_manifest(self.version_path(version.id), version, paging, flow_run_id)
 
-    def commit(self, name: str, run: RunRecord) -> None:
-        """Record a complete run, and move "latest" to its version."""
+    def commit(self, name: str, run: RunRecord, attachments: Mapping[str, bytes]) -> None:
+        """Record a run. Unless it is a preview, "latest" moves to its version."""
         with self.lock():
-            write_json(self.run_path(name, run.id), run.to_json())
-            try:
-                old = self.ref(name)
-            except DamageError:
-                old = None
-            # A ref from the future was written under a wrong clock, and must not win for ever.
-            if old and run.id < old.run <= new_run_id():
-                return
-            if old is None or old.version != run.version:
-                note = {"version": run.version, "run": run.id, "rows": run.summary["rows"]}
-                write_json(self._runs(name) / f"{run.version}.unannounced.json", note)
-            self.write_ref(name, LATEST, Ref(run.version, run.id))
-            self._yield_to_newer_runs(name, run.id)
-            if old:
+            for file, content in attachments.items():
                 try:
-                    self.run(name, old.run)
-                except DamageError:  # this run's record takes its place
-                    remove(self.run_path(name, old.run))
+                    read_attachment(path := self._runs(name) / file)
+                except DamageError:
+                    with atomic_write(path) as written:
+                        written.write(content)
+            if run.is_preview:
+                write_json(self.run_path(name, PREVIEW), run.to_json())
+                return
+            self._make_latest(name, run)
+            for outdated in (PREVIEW, _FAILURE):
+                remove(self.run_path(name, outdated))
+
+    def _make_latest(self, name: str, run: RunRecord) -> None:
+        write_json(self.run_path(name, run.id), run.to_json())
+        try:
+            old = self.ref(name)
+        except DamageError:
+            old = None
+        # A ref from the future was written under a wrong clock, and must not win for ever.
+        if old and run.id < old.run <= new_run_id():
+            return
+        if old is None or old.version != run.version:
+            note = {"version": run.version, "run": run.id, "rows": run.summary["rows"]}
+            write_json(self._runs(name) / f"{run.version}.unannounced.json", note)
+        self.write_ref(name, LATEST, Ref(run.version, run.id))
+        self._yield_to_newer_runs(name, run.id)
+        if old:
+            try:
+                self.run(name, old.run)
+            except DamageError:  # this run's record takes its place
+                remove(self.run_path(name, old.run))
+
+    def preview(self, name: str) -> RunRecord | None:
+        """The last one since the last complete run."""
+        with suppress(DamageError):
+            return self.run(name, PREVIEW)
+        return None
+
+    def failure(self, name: str) -> dict[str, Any] | None:
+        """Likewise, with the number of `runs` that have failed since."""
+        with suppress(DamageError):
+            return read_json(self.run_path(name, _FAILURE))
+        return None
+
+    def note_failure(self, name: str, error: str, flow_run_id: str | None) -> None:
+        runs = (self.failure(name) or {"runs": 0})["runs"] + 1
+        note = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "error": error}
+        write_json(self.run_path(name, _FAILURE), note | {"runs": runs, "flow_run_id": flow_run_id})
+
+    def attached(self, name: str, run: RunRecord, what: str) -> bytes | None:
+        return (
+            read_attachment(self._runs(name) / file) if (file := run.attached.get(what)) else None
+        )
+
+    def provenance(self, name: str, run: RunRecord) -> dict[str, Any]:
+        """How a version was made. The first release recorded nothing of that."""
+        return dict(json.loads(self.attached(name, run, "provenance") or "{}"))
+
+    def attachments(self, name: str) -> list[Place]:
+        return [self._runs(name) / file for file in listing(self._runs(name), ATTACHMENT)]
 
     def unannounced(self, name: str) -> dict[Place, dict[str, Any]]:
         """The notes that `commit` leaves of new versions, oldest first."""
@@ -254,6 +322,12 @@ class Store:
 
     def run_path(self, name: str, run_id: str) -> Place:
         return self._runs(name) / f"{run_id}.json"
+
+    def _explain_absence(self, name: str) -> None:
+        if failure := self.failure(name):
+            raise UsageError(f"'{name}' has no version, since its runs fail: {failure['error']}")
+        if self.preview(name):
+            raise UsageError(f"'{name}' has only a preview. Name {name}@preview, or run it whole.")
 
     def _mark(self, number: int) -> None:
         with atomic_write(self.root / MARKER) as file:

@@ -16,11 +16,14 @@ from tensorprep.errors import UsageError, some
 from tensorprep.storage.backend.files import atomic_write
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.column import Outputs
+from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.keys import Array
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensor_files.saving import save
 from tensorprep.storage.tensors import pack_texts, to_tensor
-from tensorprep.tasks.loaders.data import Data
+from tensorprep.tasks.data.cells import feature_names
+from tensorprep.tasks.data.data import Data
+from tensorprep.tasks.sources.exports.files import MARK
 
 _Splits: TypeAlias = dict[str, dict[str, Any]]  # inputs, targets and ids, by split
 _VALUES_PER_GROUP = 2**24
@@ -66,10 +69,32 @@ def export(
         "classes": data.classes,
     }
     with atomic_write(path) as file:
-        _WRITERS[file_format](splits, metadata | {"epoch": epoch}, file)
+        about = {"epoch": epoch, MARK: _about(data, column, splits)}
+        _WRITERS[file_format](splits, metadata | about, file)
     if target := data._run.loaders.get("target"):
         metadata["note"] = f"Its targets are the labels. Export '{target}' with --column."
     return metadata | {"path": str(path), "shape": shape, "bytes": path.stat().st_size}
+
+
+def _about(data: Data, column: str, splits: _Splits) -> dict[str, Any]:
+    """All else that it takes to read the file back as it was."""
+    step, table = data._step(column.partition(".")[0]), data._version.table(data[column]._table)
+    earlier, stats = data._provenance.get("exported") or {}, {}
+    for name in (own.name for own in (step, *step.above) if data._statistics(own.name)):
+        stats[name] = {n: v.tolist() if n != "features" else v for n, v in data.stats(name).items()}
+    labels = (table.labels[table.splits == SPLITS.index(split)] for split in splits)
+    targets = (_array(parts["targets"]) for parts in splits.values())
+    return {
+        "features": feature_names(data, column)
+        if step.above or not earlier
+        else earlier["features"],
+        "stats": earlier.get("stats", {}) | stats,
+        "splits": (table.splits + ord("0")).tobytes().decode(),  # in the version's order
+        "dtype": "text"
+        if data[column].dtype is str
+        else str(data[column].dtype).removeprefix("torch."),
+        "has_labels": all(map(partial(np.array_equal, equal_nan=True), labels, targets)),
+    }
 
 
 def _torch(

@@ -1,13 +1,15 @@
 """Thin Prefect tasks. The store is their cache: Prefect's own cannot see a deleted file."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
-from prefect import State, Task
+from prefect import State, Task, get_run_logger
 from prefect.cache_policies import NO_CACHE
 from prefect.states import Cancelled, Completed, Failed
 
 from tensorprep.errors import CancelledError, TensorprepError, TransientError
+from tensorprep.tasks.tracebacks import own_traceback
 
 RETRY_DELAYS = [1.0, 2.0, 4.0]
 
@@ -19,6 +21,7 @@ def task(kind: str, title: str, state_name: str = "Completed") -> Task[..., Any]
         try:
             result = body()
         except TransientError:
+            logging.getLogger("prefect.task_runs").addFilter(_without_our_traceback)
             raise  # only a raised error is retried
         except TensorprepError as error:
             return state_of(error)
@@ -38,6 +41,26 @@ def task(kind: str, title: str, state_name: str = "Completed") -> Task[..., Any]
 
 
 def state_of(error: TensorprepError) -> State[Any]:
-    """An expected failure as a state, so that the UI shows its message and no traceback."""
+    """An expected failure as a state, so that the UI shows its message and no traceback of ours."""
+    if not error.is_logged and (own := own_traceback(error)):
+        get_run_logger().error("%s", own)
+        error.is_logged = True
     ended = Cancelled if isinstance(error, CancelledError) else Failed
     return ended(message=str(error), data=error)
+
+
+def failed_deployment(error: TensorprepError) -> State[Any]:
+    """A deployment's process raises the error of its state again, and would log that as a crash."""
+    logging.getLogger("prefect.flow_runs").addFilter(_is_news)
+    return state_of(error)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    is_ours = record.exc_info and isinstance(record.exc_info[1], TensorprepError)
+    return not (is_ours and record.funcName == "run_flow")
+
+
+def _without_our_traceback(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(record.exc_info[1], TransientError):
+        record.exc_info = None
+    return True

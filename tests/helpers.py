@@ -78,7 +78,7 @@ def said(summary):
 
 def warned(summary):
     """Less what follows from a test's few rows, or from the run before it."""
-    others = "No row falls in|have no training rows|previous version|changes hands"
+    others = "No row falls in|have no training rows|A split lacks|previous version|changes hands"
     return "\n".join(line for line in summary["warnings"] if not re.search(others, line))
 
 
@@ -153,7 +153,7 @@ def example(name):
     return module
 
 
-def cli(*arguments, code=0, env=None, **options):
+def cli(*arguments, code=0, env=None, traceback=False, **options):
     done = subprocess.run(
         [*COMMAND, *map(str, arguments)],
         capture_output=True,
@@ -163,7 +163,7 @@ def cli(*arguments, code=0, env=None, **options):
         **options,
     )
     assert done.returncode == code, done.stdout + done.stderr
-    assert "Traceback" not in done.stderr
+    assert ("Traceback" in done.stderr) == traceback
     return done
 
 

@@ -12,7 +12,7 @@ from tensorprep.flows.explain.thumbnails import earlier_thumbnails
 from tensorprep.flows.explain.warnings import reason_to_fail
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.server.discovery import Server, lost_warning
-from tensorprep.flows.server.events import announce_versions
+from tensorprep.flows.server.events import announce_versions, announce_warnings
 from tensorprep.flows.server.rest import RestError, RestFlowRun
 from tensorprep.storage.format.records import RunRecord
 
@@ -26,7 +26,7 @@ def finish_on(server: Server, run: RunState, plan: Plan) -> RunRecord | None:
         return None
     name = titles.run(job.name, datetime.now())
     try:
-        flow_run = RestFlowRun(server.api_url, titles.FLOW, name, job.parameters)
+        flow_run = RestFlowRun(server.api_url, titles.FLOW, name, job.parameters, job.tags)
     except RestError:
         return None
     run.flow_run_id = flow_run.id
@@ -65,6 +65,7 @@ def _show_tasks(flow_run: RestFlowRun, plan: Plan) -> None:
 def _show_outcome(flow_run: RestFlowRun, plan: Plan, record: RunRecord) -> None:
     job, summary = plan.job, record.summary
     announce_versions(job.store, job.name, flow_run.send_event)
+    announce_warnings(summary, flow_run.send_event)
     flow_run.log(log_lines(summary))
     thumbnails = earlier_thumbnails(job.store, job.name, plan.version)
     flow_run.add_page(summary_key(summary), summary_markdown(summary, thumbnails))

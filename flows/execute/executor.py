@@ -1,13 +1,16 @@
 """Run tasks on a Prefect task runner."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import prefect
 from prefect.client.schemas.objects import RunInput, TaskRunResult
-from prefect.futures import PrefectFuture
-from prefect.task_runners import TaskRunner
+from prefect.futures import PrefectConcurrentFuture, PrefectFuture
+from prefect.task_engine import run_task_sync
+from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from tensorprep.storage.backend.files import Place
 from tensorprep.tasks import prefect_tasks
@@ -80,3 +83,24 @@ class Executor:
     ) -> PrefectFuture[Result]:
         future: PrefectFuture[Result] = self._runner.submit(wrapper, parameters, None, edges)
         return future
+
+
+class InlineExecutor(Executor):
+    """Runs each task on the caller's thread, where a debugger is."""
+
+    def __init__(self) -> None:
+        super().__init__(ThreadPoolTaskRunner(), 1)
+
+    def _start(
+        self,
+        errand: Errand,
+        wrapper: prefect.Task[..., Any],
+        parameters: dict[str, Any],
+        edges: Any,
+    ) -> PrefectFuture[Result]:
+        ended: Future[Any] = Future()
+        own_id = uuid4()
+        ended.set_result(
+            run_task_sync(wrapper, own_id, None, parameters, None, "state", dependencies=edges)
+        )
+        return PrefectConcurrentFuture(own_id, ended)

@@ -13,11 +13,12 @@ from prefect.runtime import flow_run
 from prefect.utilities.asyncutils import run_coro_as_sync
 
 from tensorprep.flows.execute.state import RunState
+from tensorprep.flows.explain import titles
 from tensorprep.flows.explain.markdown import log_lines, summary_key, summary_markdown
 from tensorprep.flows.explain.progress import Progress
 from tensorprep.flows.explain.thumbnails import thumbnails
 from tensorprep.flows.server.connection import without_retries
-from tensorprep.flows.server.events import announce_versions
+from tensorprep.flows.server.events import announce_versions, announce_warnings
 from tensorprep.flows.server.outage import ServerWatch
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
@@ -32,6 +33,16 @@ class Monitor:
         self._bar: Any = None
         self._next_percent = 0.0
         self._last_beat = time.monotonic()
+
+    def introduce(self) -> None:
+        """Only the pipeline file knows the dataset's name, and a deployment has not read it."""
+        job = self._run.job
+        name, tags = (
+            titles.run(job.name, flow_run.scheduled_start_time),
+            {*flow_run.tags, *job.tags},
+        )
+        with _harmless(), get_client(sync_client=True) as client:
+            client.update_flow_run(UUID(flow_run.id), name=name, tags=sorted(tags))
 
     def beat(self) -> None:
         pause = _SECONDS_WHILE_DOWN if self._server.is_down else _SECONDS_BETWEEN_BEATS
@@ -60,6 +71,7 @@ class Monitor:
             return
         with _harmless():
             announce_versions(job.store, job.name, _send_event)
+            announce_warnings(summary, _send_event)
         with _harmless():
             if self._progress.lines():
                 self._show_progress(100, self._progress.lines())

@@ -19,7 +19,7 @@ from tensorprep.flows.execute.survey import list_source, read_new_images
 from tensorprep.flows.explain import titles
 from tensorprep.flows.explain.progress import Progress
 from tensorprep.flows.explain.reporting import store_report, stored_report, with_stored_report
-from tensorprep.flows.explain.terminal import say
+from tensorprep.flows.explain.terminal import make_console, say
 from tensorprep.flows.explain.warnings import reason_to_fail
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.plan.space import require_room
@@ -39,7 +39,8 @@ class Orchestration:
         self._resources = ExitStack()
         self._executor: Executor | None = None
         self.dispatcher = Dispatcher(run, self._heartbeat)
-        self._progress = Progress(self.dispatcher.flight.rows_done, console)
+        bars = make_console(quiet=True) if run.job.options.debug else console  # a prompt may come
+        self._progress = Progress(self.dispatcher.flight.rows_done, bars)
         self._monitor = Monitor(run, self._progress, server)
 
     def run(self) -> RunRecord:
@@ -49,6 +50,7 @@ class Orchestration:
     def _perform(self) -> RunRecord:
         run, job = self._run, self._job
         run.flow_run_id = flow_run.id
+        self._monitor.introduce()
         run.require_device()
         for scans_left in reversed(range(_MAX_SCANS)):
             scan = self._scan()

@@ -36,7 +36,7 @@ def loaders_are_tried(plan: Plan) -> bool:
 def _try_loaders(job: Job, record: RunRecord, version: Version) -> None:
     import torch
 
-    from tensorprep.tasks.loaders.data import Data
+    from tensorprep.tasks.data.data import Data
 
     plainly: dict[str, Any] = {"num_workers": 0, "pin_memory": False, "drop_last": False}
     plainly["batch_size"] = 2  # one row may be an hour of sound

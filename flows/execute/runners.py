@@ -6,7 +6,7 @@ from typing import Any
 
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
-from tensorprep.flows.execute.executor import Executor
+from tensorprep.flows.execute.executor import Executor, InlineExecutor
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.server.connection import shared_with_process
 from tensorprep.flows.spec.runner import DaskSpec
@@ -17,6 +17,10 @@ _LOCAL_SLOTS, _MOST_SLOTS = 2, 8
 @contextmanager
 def start_executor(run: RunState) -> Iterator[Executor]:
     given = run.job.runner
+    if run.job.options.debug:
+        run.choose_device()
+        yield InlineExecutor()
+        return
     if given is None:
         # An accelerator works while the next rows are decoded. On a CPU one task can use all
         # cores, so only another branch runs beside it.

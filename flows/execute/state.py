@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from tensorprep.errors import UsageError
+from tensorprep.flows.execute.provenance import attachments
 from tensorprep.flows.explain.summary import run_summary
 from tensorprep.flows.plan.graph import Graph, build_graph
 from tensorprep.flows.plan.plan import Plan
@@ -14,7 +15,7 @@ from tensorprep.flows.spec.job import Job
 from tensorprep.storage.backend.scratch import page_rows
 from tensorprep.storage.format.artifact import REJECTED, children_key, rejections_key
 from tensorprep.storage.format.names import new_run_id
-from tensorprep.storage.format.records import RunRecord
+from tensorprep.storage.format.records import RunRecord, attachment_name
 from tensorprep.storage.leases import Lease
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
@@ -156,11 +157,15 @@ class RunState:
         return RunRecord(self._id, plan.version.id, self.job.source.place, *parts)
 
     def commit(self, plan: Plan, record: RunRecord) -> None:
-        """Record a complete run, and clear away the damaged files that it has made up for."""
-        catalog = self.job.store.catalog
+        """Record a finished run, and clear away the damaged files that it has made up for."""
+        catalog, files = self.job.store.catalog, {}
+        for what, (content, suffix) in attachments(plan).items():
+            record.attached[what] = attachment_name(content, suffix)
+            files[record.attached[what]] = content
         if self.lease:
             self.lease.require_unbroken()
-        self.job.store.commit(self.job.name, record)
+            self.lease.hold(files)
+        self.job.store.commit(self.job.name, record, files)
         for node in (step.node for step in plan.steps.values()):
             addresses = [node.address, (REJECTED, rejections_key(node.key))]
             addresses += [(node.step.kind, children_key(node.key))] * (node.needs.rows == "expand")

@@ -100,6 +100,8 @@ def read_new_images(
 def _first_tasks(run: RunState, guess: Graph) -> list[Task]:
     """Without rows, for the steps that need nothing but a row's file."""
     nodes, catalog = list(filter(_needs_just_files, stages(guess.nodes)[0])), run.job.store.catalog
+    if guess.whole is not None:  # a preview's rows go by their keys, which are guesses so far
+        return []
     if not nodes or (not catalog.is_remote and lack_of_room(make_plan(guess))):
         return []  # the next plan knows what is really needed
     assert run.lease

@@ -19,8 +19,15 @@ _LEFT_OUT = ("name", "version", "steps")
 
 def list_datasets(store: Store) -> list[dict[str, Any]]:
     datasets = []
-    for name in store.names():
-        history = versions_of(store, name)
+    complete = store.names()
+    for name in store.all_names():
+        history, failure = versions_of(store, name), store.failure(name)
+        if name not in complete:
+            if failure or store.preview(name):
+                datasets.append(
+                    {"name": name, "versions": 0, "failure": failure} | _absence(store, name)
+                )
+            continue
         try:
             run = store.find_run(name)
             used = artifacts_of(store, store.manifest(run.version)).values()
@@ -31,9 +38,14 @@ def list_datasets(store: Store) -> list[dict[str, Any]]:
         datasets.append(
             {"name": name, "version": run.version, "rows": run.summary["rows"], "bytes": size}
             | {"columns": list(run.steps), "versions": len(history), "last_run": _time(run)}
-            | {"source": run.source}
+            | {"source": run.source, "failure": failure}
         )
     return datasets
+
+
+def _absence(store: Store, name: str) -> dict[str, str]:
+    only = f"only a preview, {name}@preview" if store.preview(name) else "no version yet"
+    return {"problem": f"It has {only}."}
 
 
 def describe(store: Store, name: str, wanted: str | None) -> dict[str, Any]:
@@ -57,8 +69,21 @@ def describe(store: Store, name: str, wanted: str | None) -> dict[str, Any]:
         | {part: value for part, value in run.summary.items() if part not in _LEFT_OUT}
         | {"store": str(store.root), "steps": steps, "loaders": run.loaders}
         | {"dropped": dropped_rows(manifest.dropped())}
-        | {"history": versions_of(store, name)}
+        | {"history": versions_of(store, name), "failure": store.failure(name)}
+        | _provenance(store, name, run)
     )
+
+
+def _provenance(store: Store, name: str, run: RunRecord) -> dict[str, Any]:
+    try:
+        found = store.provenance(name, run)
+    except DamageError as error:
+        return {"settings": None, "code": {}, "warnings": [*run.summary["warnings"], str(error)]}
+    return {
+        "settings": found.get("pipeline"),
+        "folder": found.get("folder"),
+        "code": found.get("code", {}),
+    }
 
 
 def versions_of(store: Store, name: str) -> list[dict[str, Any]]:

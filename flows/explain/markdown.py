@@ -16,13 +16,15 @@ _SURELY_NOT_MARKUP = re.compile(r"[^\W_]([^\W_]|[ ,;()'-]|: |\. |\.$| -> )*")
 
 def summary_markdown(summary: Summary, thumbnails: str) -> str:
     splits = ", ".join(f"{split} {rows:,}" for split, rows in summary["splits"].items())
+    version = "preview" if "preview_of" in summary else summary["version"]
     steps = [
         (name, step["computed"], step["reused"], f"{step['seconds']:.1f} s", step["reason"])
         for name, step in summary["steps"].items()
     ]
     parts = [
         f"## {literal(summary['name'])}",
-        f"Version `{summary['version']}` has **{counted(summary['rows'], 'row')}**: {splits}.",
+        f"Version `{version}` has **{counted(summary['rows'], 'row')}**: {splits}.",
+        summary["pipeline"] and f"Its pipeline is {literal(summary['pipeline'])}",
         thumbnails,
         _table(["Step", "Computed", "Reused", "Time", "Why"], steps),
         *(f"**Warning:** {literal(warning)}" for warning in summary["warnings"]),
@@ -44,12 +46,14 @@ def summary_markdown(summary: Summary, thumbnails: str) -> str:
         parts += ["### Tables", _table(["Table", "Rows"], summary["tables"].items())]
     if summary["classes"]:
         parts += ["### Classes", _table(["Class", "Rows"], summary["classes"].items())]
-    call = "tp.open({name!r}, store={store!r}, version={version!r})".format_map(summary)
+    call = "tp.open({name!r}, store={store!r}, version={version!r})".format_map(
+        summary | {"version": version}
+    )
     return "\n\n".join(filter(None, [*parts, f"Open it with {literal(call)}"]))
 
 
 def summary_key(summary: Summary) -> str:
-    return slugify(f"{summary['name']} summary")
+    return slugify(f"{summary['name']} {'preview' if 'preview_of' in summary else 'summary'}")
 
 
 def log_lines(summary: Summary) -> Iterator[tuple[int, str]]:

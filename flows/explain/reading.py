@@ -41,8 +41,9 @@ def reading(
 
 def _splits(scan: Scan, split: SplitSpec | None) -> str:
     if scan.splits is None:
+        is_stratified = bool(split and split.stratify)
         by = (next(iter(scan.by_basis)) or "content") if scan.groups is None else "group"
-        return f"Splits are drawn by each row's {by}."
+        return f"Splits are drawn by each row's {by}{', class by class' * is_stratified}."
     own = f"Splits come from {scan.splits_from}"
     if VAL in scan.splits:
         return f"{own}."

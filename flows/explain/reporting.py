@@ -19,7 +19,7 @@ _FROM_THE_RUN = ("name", "version", "rows", "splits", "classes", "rejected")
 
 def make_report(store: Store, name: str, run: RunRecord) -> tuple[Report, bytes]:
     """The findings, and their page."""
-    from tensorprep.tasks.loaders.data import Data
+    from tensorprep.tasks.data.data import Data
     from tensorprep.tasks.report.findings import Findings
     from tensorprep.tasks.report.page import render
 

@@ -83,7 +83,7 @@ def _summary(plan: Plan, computed: dict[str, Array]) -> Summary:
         "reading": reading(scan, graph.codecs, rows, job.pipeline.split, forms),
         "warnings": warnings_of(plan),
         "notes": list(scan.notes),
-    }
+    } | ({} if graph.whole is None else {"preview_of": len(graph.whole)})
 
 
 def _step(plan: Plan, step: StepPlan, computed: Array) -> dict[str, Any]:

@@ -55,6 +55,8 @@ def headline(summary: Summary) -> str:
     rows = (
         "a filter decides the rows" if summary["rows"] is None else counted(summary["rows"], "row")
     )
+    if whole := summary.get("preview_of"):
+        name, rows = f"{summary['name']}@preview", f"{rows} of {whole:,}"
     tables = "".join(f"; {n:,} in {table}" for table, n in summary.get("tables", {}).items() if n)
     return f"{name}: {rows}{splits and f' ({splits})'}{in_classes}{tables}"
 

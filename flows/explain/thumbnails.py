@@ -30,8 +30,8 @@ def _drawn(store: Store, name: str, run: RunRecord, version: Version | None) -> 
     """With the keys of their rows."""
     from PIL import Image, ImageOps
 
-    from tensorprep.tasks.loaders.data import Data
-    from tensorprep.tasks.report.pictures import data_url, painter
+    from tensorprep.tasks.data.data import Data
+    from tensorprep.tasks.data.pictures import data_url, painter
 
     if not (paint := painter(data := Data(store, name, run, version=version))):
         return b"", ""

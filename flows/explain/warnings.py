@@ -17,7 +17,8 @@ from tensorprep.tasks.sources.base.spec import SplitSpec
 
 def reason_to_fail(plan: Plan) -> str | None:
     by_table = (_too_many_rejected(plan, table) for table in plan.rejected)
-    return next(filter(None, by_table), None) or _nothing_left(plan) or too_many_removed(plan)
+    problem = next(filter(None, by_table), None) or _nothing_left(plan)
+    return problem or (too_many_removed(plan) if plan.graph.whole is None else None)
 
 
 def _nothing_left(plan: Plan) -> str | None:
@@ -26,7 +27,8 @@ def _nothing_left(plan: Plan) -> str | None:
         for name, dropped in reversed(version.dropped.items()):
             if dropped and version.columns[name].table == table:
                 row, reason = dropped[0]
-                return f"No row is left after '{name}'. For {row}, {reason}. Loosen that filter."
+                remedy = "Loosen that filter" + ", or raise --limit" * bool(plan.job.options.limit)
+                return f"No row is left after '{name}'. For {row}, {reason}. {remedy}."
         return f"The step '{table}' gives no rows at all. Check it, and its input."
     return None
 
@@ -35,7 +37,7 @@ def _too_many_rejected(plan: Plan, table: str) -> str | None:
     if not (rows := plan.rejected[table]):
         return None
     rejected, limit = len(rows), plan.job.pipeline.max_rejected
-    total = len(plan.graph.table) + len(plan.graph.scan.rejected)
+    total = len(plan.graph.whole or plan.graph.table) + len(plan.graph.scan.rejected)
     if table != ROOT:
         if table not in plan.sizes:
             return None
@@ -50,10 +52,12 @@ def _too_many_rejected(plan: Plan, table: str) -> str | None:
 
 
 def warnings_of(plan: Plan) -> list[str]:
-    job, scan, rows = plan.job, plan.graph.scan, plan.version.rows
+    """Those of a preview are about all of the source."""
+    job, scan, whole = plan.job, plan.graph.scan, plan.graph.whole
+    rows = plan.version.rows if whole is None else whole
     warnings = [*scan.warnings, *_splits(job, scan, rows), *_classes(job, rows), *_fields(plan)]
     warnings += [warning for step in plan.steps.values() for warning in _step(job, step.node)]
-    return [*warnings, *_non_finite(plan), *drift(plan)]
+    return [*warnings, *_non_finite(plan), *(drift(plan) if whole is None else ())]
 
 
 def _fields(plan: Plan) -> Iterator[str]:
@@ -100,6 +104,7 @@ def _splits(job: Job, scan: Scan, rows: Table) -> Iterator[str]:
     present = rows.split_counts()
     if empty := [split for split in shares if split not in present]:
         yield f"No row falls in {' or '.join(empty)}, so there is no loader for it."
+    yield from _classes_left_out(rows, [split for split in present if split in shares], wanted)
     if own is not None and job.pipeline.split:
         if VAL in own or not wanted.val_from_train:
             remedy = "" if VAL in own else " Its `val_from_train` adds a val split."
@@ -114,6 +119,18 @@ def _splits(job: Job, scan: Scan, rows: Table) -> Iterator[str]:
                 f"Exact duplicates straddle the splits ({counted(len(straddling), 'row')}), "
                 f"such as {rows.ids[later[at]]} and {rows.ids[first[at]]}."
             )
+
+
+def _classes_left_out(rows: Table, drawn: list[str], wanted: SplitSpec) -> Iterator[str]:
+    everywhere, gaps = rows.class_counts(), []
+    for split in (split for split in drawn if split != "train"):
+        counts = rows.class_counts(SPLITS.index(split))
+        if absent := [name for name, count in counts.items() if everywhere[name] and not count]:
+            gaps.append(f"{split} has no row of {some(absent)}")
+    if gaps:
+        remedy = "Add `stratify: true` to `split:`."
+        remedy = "They have too few rows or groups." if wanted.stratify else remedy
+        yield f"A split lacks classes: {'; '.join(gaps)}. {remedy}"
 
 
 def _classes(job: Job, rows: Table) -> Iterator[str]:

@@ -1,22 +1,26 @@
 """Leave out the rows that a pipeline's `exclude:` names."""
 
+import re
 import unicodedata
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from tensorprep.errors import UsageError, counted, some
 from tensorprep.flows.spec.pipeline import Pipeline
 from tensorprep.storage.backend.scratch import where
-from tensorprep.storage.format.ids import as_ids
+from tensorprep.storage.format.ids import Ids, as_ids
 from tensorprep.tasks.sources.base.encodings import read_text
 from tensorprep.tasks.sources.base.scan import Scan
+
+_MOST_MARKS = 8
 
 
 def without_excluded(scan: Scan, pipeline: Pipeline) -> Scan:
     if not pipeline.exclude:
         return scan
-    wanted = _ids(pipeline)
     ids = as_ids(scan.ids)
+    wanted = _ids(pipeline, ids, {name for name, _ in scan.rejected})
     is_named = ids.among(wanted)
     found = {*ids.at(where(is_named)), *(name for name, _ in scan.rejected if name in wanted)}
     kept = where(~is_named)
@@ -33,16 +37,26 @@ def without_excluded(scan: Scan, pipeline: Pipeline) -> Scan:
         )
     return replace(
         scan,
+        excluded=sorted(wanted),
         rejected=[rejection for rejection in scan.rejected if rejection[0] not in found],
         notes=[*scan.notes, f"Excluded {counted(len(found), 'row')}."],
         warnings=warnings,
     )
 
 
-def _ids(pipeline: Pipeline) -> set[str]:
-    names = pipeline.exclude
-    if isinstance(names, Path):
-        if not (path := pipeline.path_to(names)).is_file():
-            raise UsageError(f"There is no file {path}. Give `exclude:` a file, or a list of ids.")
-        names = [line.strip() for line in read_text(path, None)[0].split("\n")]
-    return {unicodedata.normalize("NFC", name) for name in names if name}
+def _ids(pipeline: Pipeline, ids: Ids, rejected: set[str]) -> set[str]:
+    if not isinstance(given := pipeline.exclude, Path):
+        return {unicodedata.normalize("NFC", name) for name in given if name}
+    if not (path := pipeline.path_to(given)).is_file():
+        raise UsageError(f"There is no file {path}. Give `exclude:` a file, or a list of ids.")
+    lines = [*map(_readings, read_text(path, None)[0].split("\n"))]
+    doubtful = {name for readings in lines if len(readings) > 1 for name in readings}
+    known = {*ids.at(where(ids.among(doubtful))), *rejected} if doubtful else set()
+    return {next((name for name in own if name in known), own[-1]) for own in lines} - {""}
+
+
+def _readings(line: str) -> list[str]:
+    """Longest first. A # may start a comment, or be part of an id."""
+    line = unicodedata.normalize("NFC", line.strip())
+    starts = [mark.start() for mark in islice(re.finditer("#", line), _MOST_MARKS)]
+    return [line, *(line[:start].rstrip() for start in reversed(starts))]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tensorprep.flows.plan.exclusion import without_excluded
+from tensorprep.flows.plan.sample import sample_rows
 from tensorprep.flows.plan.wiring import (
     Inputs,
     field_of,
@@ -35,8 +36,10 @@ class Graph:
     job: Job
     scan: Scan
     codecs: dict[str, Codec]  # by basis
-    table: Table  # all that the scan found
+    table: Table  # all that the scan found, before any step has dropped a row
     nodes: list[Node]  # each after its inputs; those to be fitted do not know their rows yet
+    specs: dict[str, StepSpec]  # with the defaults and the options applied
+    whole: Table | None  # of which a preview's table is a sample
 
 
 def build_graph(
@@ -49,6 +52,10 @@ def build_graph(
     codecs = {basis: codec_of(own, job.source) for basis, own in scan.by_basis.items()}
     specs = step_specs(pipeline.steps, codecs, job.options.model, job.options.precision)
     table = arrange(scan, job.source.classes, pipeline.split or SplitSpec())
+    whole = table if job.options.limit else None
+    if job.options.limit:
+        chosen = sample_rows(table, job.options.limit)
+        scan, table = scan.take(chosen), table.take(chosen)
     inputs, scopes = inputs_of(specs), dict[str, Scope]()
     for name, spec in specs.items():
         if inputs[name]:
@@ -59,7 +66,7 @@ def build_graph(
             field = field_of(name, spec, list(scan.fields))
             own = codecs[field], pipeline.folder, index, field, job.source.titles(field)
             scopes[name] = Scope(*own, classes=tuple(table.classes))
-    return Graph(job, scan, codecs, table, _nodes(specs, inputs, scopes))
+    return Graph(job, scan, codecs, table, _nodes(specs, inputs, scopes), specs, whole)
 
 
 def _nodes(specs: dict[str, StepSpec], inputs: Inputs, scopes: dict[str, Scope]) -> list[Node]:

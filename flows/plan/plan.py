@@ -15,7 +15,7 @@ from tensorprep.storage.format.pages import Paging
 from tensorprep.storage.format.table import Table
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.joins import firsts
-from tensorprep.storage.keys import Keys, as_keys
+from tensorprep.storage.keys import Keys, Positions, as_keys
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.task import Rows
 from tensorprep.tasks.sources.base.remarks import Rejection
@@ -85,6 +85,7 @@ class Plan:
     steps: dict[str, StepPlan]
     loaders: dict[str, Any]
     sizes: dict[str, int]  # of the tables whose rows are known, before any was dropped
+    source_rows: Positions  # those of the scan that the version has
 
     @property
     def job(self) -> Job:

@@ -75,7 +75,8 @@ class _Planner:
         sizes = {n: len(self._tables[n]) for n in keyings if self._tables.are_known(keyings[n])}
         rejected = {name: sorted(own) for name, own in self._rejected.items()}
         loaders = loader_settings(self._graph, steps)
-        return Plan(self._graph, rejected, version, paging, steps, loaders, sizes)
+        left = self._tables.left(ROOT)
+        return Plan(self._graph, rejected, version, paging, steps, loaders, sizes, left)
 
     def _keyed(self, node: Node) -> Node:
         """Below its inputs as they are fitted. A fit is the first of its stage."""

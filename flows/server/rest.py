@@ -21,10 +21,12 @@ class RestError(Exception):
 class RestFlowRun:
     """It is Running from the start."""
 
-    def __init__(self, api_url: str, flow: str, name: str, parameters: dict[str, str]) -> None:
+    def __init__(
+        self, api_url: str, flow: str, name: str, parameters: dict[str, str], tags: list[str]
+    ) -> None:
         self._url = urlsplit(api_url.rstrip("/"))
         flow_id = self._post("/flows/", {"name": flow})["id"]
-        run = {"flow_id": flow_id, "name": name, "parameters": parameters}
+        run = {"flow_id": flow_id, "name": name, "parameters": parameters, "tags": tags}
         self.id: str = self._post("/flow_runs/", run | {"state": {"type": "RUNNING"}})["id"]
         self._related = [_resource("flow-run", self.id, name), _resource("flow", flow_id, flow)]
 

@@ -3,7 +3,7 @@
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -14,7 +14,7 @@ from tensorprep.flows.spec.pipeline import FILE_SUFFIXES, Pipeline
 from tensorprep.flows.spec.runner import checked_runner
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.format.manifest import Manifest
-from tensorprep.storage.format.names import MAX_NAME_BYTES, UNSAFE_IN_NAMES, checked_name
+from tensorprep.storage.format.names import MAX_NAME_BYTES, PREVIEW, UNSAFE_IN_NAMES, checked_name
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.store import Store
@@ -44,6 +44,10 @@ class Job:
             root = pipeline.path_to(Path(root))
         store = Store(options.store or root)
         runner = checked_runner(options.runner) if options.runner else pipeline.runner
+        if options.debug:
+            runner, options = None, replace(options, workers=1)
+        if options.limit:
+            pipeline = pipeline.model_copy(update={"report": False})
         if str(store.root) == source.place:
             raise UsageError("The store cannot be the source itself. Name another with --store.")
         chosen = options.name or pipeline.name
@@ -56,7 +60,13 @@ class Job:
     @property
     def parameters(self) -> dict[str, str]:
         """For the UI. A job may hold tensors and functions, so it cannot be one itself."""
-        return {"target": self.source.place, "store": str(self.store.root), "name": self.name}
+        own = {"target": self.source.place, "store": str(self.store.root), "name": self.name}
+        return own | ({"pipeline": self.maker} if self.maker else {})
+
+    @property
+    def tags(self) -> list[str]:
+        """Of its flow run."""
+        return [self.name, *[PREVIEW] * bool(self.options.limit)]
 
     @cached_property
     def previous(self) -> RunRecord | None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from numbers import Integral
 from os import PathLike
 from typing import Any, Self, get_args
 
@@ -25,6 +26,8 @@ class Options:
     workers: int | None = None
     runner: Any = None
     refit: bool = False
+    limit: int | None = None
+    debug: bool = False
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -43,3 +46,5 @@ class Options:
             )
         if self.workers is not None and self.workers < 1:
             raise UsageError(f"workers must be 1 or more, not {self.workers}.")
+        if self.limit is not None and not (isinstance(self.limit, Integral) and self.limit > 0):
+            raise UsageError(f"A preview takes 1 row or more, not {self.limit!r}.")

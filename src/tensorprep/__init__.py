@@ -8,6 +8,7 @@ from tensorprep.version import __version__ as __version__
 if TYPE_CHECKING:
     from tensorprep.api import open as open
     from tensorprep.api import plan as plan
+    from tensorprep.api import preview as preview
     from tensorprep.api import run as run
     from tensorprep.errors import Reject as Reject
     from tensorprep.errors import TensorprepError as TensorprepError
@@ -29,6 +30,7 @@ _HOMES = {
     "load": "storage.tensor_files.saving",
     "open": "api",
     "plan": "api",
+    "preview": "api",
     "run": "api",
     "save": "storage.tensor_files.saving",
     "source": "tasks.sources.custom",

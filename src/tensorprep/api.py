@@ -1,8 +1,9 @@
-"""The functions behind `tp.run`, `tp.plan` and `tp.open`."""
+"""The functions behind `tp.run`, `tp.preview`, `tp.plan` and `tp.open`."""
 
 from __future__ import annotations
 
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorprep.errors import DamageError
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from tensorprep.flows.spec.job import Target
-    from tensorprep.tasks.loaders.data import Data, Run
+    from tensorprep.tasks.data.data import Data, Run
 
 
 def run(
@@ -28,6 +29,8 @@ def run(
     workers: int | None = None,
     runner: Any = None,
     refit: bool = False,
+    limit: int | None = None,
+    debug: bool = False,
     quiet: bool = False,
 ) -> Run:
     """Bring a dataset up to date, computing only the rows that the store lacks.
@@ -46,9 +49,17 @@ def run(
     record = run_job(state := RunState(job), console)
     print_summary(console, record.summary)
 
-    from tensorprep.tasks.loaders.data import Run
+    from tensorprep.tasks.data.data import Run
 
     return Run(job.store, job.name, record, state.graph.nodes)
+
+
+def preview(target: Target, rows: int = 10, **options: Any) -> Run:
+    """Run a sample that is spread over the classes, with `run`'s other arguments.
+
+    "latest" stays where it is. The full run reuses the rows, but fits its own statistics.
+    """
+    return run(target, limit=rows, **options)
 
 
 def plan(target: Target, **options: Any) -> dict[str, Any]:
@@ -63,16 +74,23 @@ def plan(target: Target, **options: Any) -> dict[str, Any]:
 
 
 def open(
-    name: str, *, store: str | PathLike[str] | None = None, version: str | None = None
+    name: str,
+    *,
+    store: str | PathLike[str] | None = None,
+    version: str | None = None,
+    code: str | PathLike[str] | None = None,
 ) -> Data:
-    """Open a dataset's latest version, or the one with a given id or tag. Needs no source."""
-    from tensorprep.storage.store import Store
-    from tensorprep.tasks.loaders.data import Data
+    """Open a dataset's latest version, or the one with a given id or tag. Needs no source.
 
-    opened = Store(store)
+    `code` is the folder from which `transform` is to import your own steps.
+    """
+    from tensorprep.storage.store import Store
+    from tensorprep.tasks.data.data import Data
+
+    opened, folder = Store(store), Path(code).expanduser().resolve() if code else None
     name, _, suffix = name.partition("@")
     run = opened.find_run(name, version or suffix)
     try:
-        return Data(opened, name, run)
+        return Data(opened, name, run, code=folder)
     except DamageError:  # or a run and gc have both passed since
-        return Data(opened, name, opened.find_run(name, version or suffix))
+        return Data(opened, name, opened.find_run(name, version or suffix), code=folder)

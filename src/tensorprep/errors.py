@@ -11,6 +11,7 @@ class TensorprepError(Exception):
     """A run or a read failed."""
 
     exit_code = 1
+    is_logged = False  # the traceback of its cause, which is to be shown once
 
 
 class UsageError(TensorprepError):

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 from tensorprep.errors import DamageError, explained
 from tensorprep.storage.backend.files import Place, atomic_write, require_whole
 from tensorprep.storage.format.table import ROOT
-from tensorprep.storage.keys import digest
+from tensorprep.storage.keys import content_key, digest
 
 Summary: TypeAlias = dict[str, Any]  # the account of a run, as `--json` prints it
 
@@ -57,6 +57,11 @@ class RunRecord:
     loaders: dict[str, Any]
     summary: Summary
     ids_are_positions: bool
+    attached: dict[str, str] = field(default_factory=dict)  # the names of files that runs share
+
+    @property
+    def is_preview(self) -> bool:
+        return "preview_of" in self.summary
 
     def fields_of(self, step: str) -> frozenset[str]:
         """Those that a step reaches, which its key does not tell."""
@@ -70,13 +75,17 @@ class RunRecord:
 
     def to_json(self) -> dict[str, Any]:
         steps = {name: step.to_json() for name, step in self.steps.items()}
-        return vars(self) | {"steps": steps}
+        stored = vars(self) | {"steps": steps}
+        # Inside the summary, where the first release passes over what it does not know.
+        stored["summary"] = self.summary | {"attached": stored.pop("attached")}
+        return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         names = {old: new for new, old in _STORED_AS.items()}
         steps = {n: StepRecord(**_renamed(step, names)) for n, step in stored["steps"].items()}
-        return replace(cls(**stored), steps=steps)
+        attached = stored["summary"].pop("attached", {})
+        return replace(cls(**stored), steps=steps, attached=attached)
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,18 @@ class Ref:
 
     version: str
     run: str
+
+
+def attachment_name(content: bytes, suffix: str) -> str:
+    return f"{content_key(content).hex()}.{suffix}"
+
+
+def read_attachment(path: Place) -> bytes:
+    with explained(f"read {path}"), suppress(FileNotFoundError):
+        if content_key(content := path.read_bytes()).hex() == path.stem:
+            return content
+        require_whole(path, content)
+    raise DamageError(f"{path} is damaged or missing. Run the dataset's pipeline again.")
 
 
 def write_json(path: Place, content: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """A version: which rows a dataset has, and which step made each of its columns."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
@@ -125,6 +125,19 @@ class Version:
         while table != above and (parentage := self.table(table).parentage):
             table, rows = parentage.table, picked(parentage.rows, rows)
         return rows
+
+    def part(self, rows: Positions, splits: Array) -> "Version":
+        """To read from: those rows, in order and in other splits, with their children."""
+        tables, kept = {ROOT: replace(self.rows.take(rows), splits=splits)}, {ROOT: rows}
+        for name, table in self.children.items():
+            assert table.parentage
+            above = table.parentage.table
+            kept[name] = np.flatnonzero(np.isin(table.parentage.rows, kept[above]))
+            own = table.parentage.take(kept[name])
+            own = own._replace(rows=np.searchsorted(kept[above], own.rows))
+            its_splits = tables[above].splits[own.rows]
+            tables[name] = replace(table.take(kept[name]), parentage=own, splits=its_splits)
+        return replace(self, rows=tables.pop(ROOT), children=tables, known_id=self.id)
 
     def is_stored_as(self, other: "Version") -> bool:
         """With its id, and with the very keys that an id leaves out."""

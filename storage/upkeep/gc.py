@@ -95,25 +95,31 @@ class _Collector:
         spare = [v for v in store.version_ids() if v not in kept]
         in_use = {v for v in spare if v in leased or _is_claimed(store.version_path(v))}
         if drop:
-            in_use |= self._drop_versions(retention, [v for v in spare if v not in in_use], in_use)
+            unused = [v for v in spare if v not in in_use]
+            in_use |= self._drop_versions(retention, unused, in_use, leased)
             self._done.versions_kept, self._done.versions_open = len(kept | in_use), len(in_use)
         # A version that a run has claimed may have no manifest yet, but its steps are claimed too.
         live = Live.of(store, kept | in_use, retention)
         live.whole |= leased
         return live
 
-    def _drop_versions(self, retention: Retention, spare: list[str], in_use: set[str]) -> set[str]:
+    def _drop_versions(
+        self, retention: Retention, spare: list[str], in_use: set[str], leased: set[str]
+    ) -> set[str]:
         """Returns those that a reader opened at the last moment."""
         store, opened = self._store, set()
         name_a_fit = {fit.run_id for fit in retention.frozen}
         for name, records in retention.records.items():
             gone = {run.version for run in records} - retention.versions[name] - in_use
             self._done.versions_removed += sorted(f"{name}@{version}" for version in gone)
-            for run_id in retention.spare_runs(store, name, in_use):
+            for run_id in (spare_runs := retention.spare_runs(store, name, in_use)):
                 if run_id not in name_a_fit:
                     self._remove(store.run_path(name, run_id))
                 elif not self._dry_run:
                     set_aside(store, name, run_id)
+            attached = retention.attachments(name, spare_runs) | leased
+            for path in (own for own in store.attachments(name) if own.name not in attached):
+                self._remove(path)
             for run_id, path in set_aside_records(store, name).items():
                 if run_id not in name_a_fit:
                     self._remove(path)

@@ -13,8 +13,8 @@ from tensorprep.storage.upkeep.parts import Part
 from tensorprep.storage.writer import Origin, RowWriter
 
 
-def merge(store: Store, parts: list[Part]) -> list[Entry]:
-    """The new artifacts. The old ones stay."""
+def merge(store: Store, parts: list[Part], into: Store | None = None) -> list[Entry]:
+    """The new artifacts, in the same store or `into` another. The old ones stay."""
     writer = None
     for entry, is_live in parts:
         path, rows = store.catalog.folder / entry.name, np.flatnonzero(is_live)
@@ -26,7 +26,7 @@ def merge(store: Store, parts: list[Part]) -> list[Entry]:
         (gatherer := Gatherer(found.layout, 1)).add(0, found.arrays)
         parts_known = found.metadata.keys() & {part.name for part in fields(Origin)}
         origin = Origin(**{name: found.metadata[name] for name in sorted(parts_known)})
-        writer = writer or RowWriter(store, origin)
+        writer = writer or RowWriter(into or store, origin)
         # In pieces, so that each new file is nearly full.
         for piece in np.array_split(
             rows, min(len(rows), 1 + 16 * entry.size // artifact.MAX_BYTES)

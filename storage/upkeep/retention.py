@@ -22,16 +22,20 @@ class Retention:
     versions: dict[str, set[str]] = field(default_factory=dict)  # those that each one keeps
     pointed_at: set[str] = field(default_factory=set)  # run ids
     frozen: list[FrozenFit] = field(default_factory=list)
+    previews: dict[str, RunRecord] = field(default_factory=dict)  # their work is for the full run
 
     @classmethod
     def of(cls, store: Store, keep: int) -> "Retention":
         """A damaged ref is an error: without it, there is no telling what must stay."""
         found = cls()
-        for name in store.names():
+        for name in store.all_names():
             refs, records = store.refs(name).values(), store.runs(name)
             newest = list(dict.fromkeys(record.version for record in records))[:keep]
             found.records[name] = records
             found.versions[name] = {*newest, *(ref.version for ref in refs)}
+            if preview := store.preview(name):
+                found.previews[name] = preview
+                found.versions[name].add(preview.version)
             found.pointed_at |= {ref.run for ref in refs}
             found.frozen += [fit for fit in frozen_fits(store, name, records) if fit.lasts]
         return found
@@ -41,6 +45,11 @@ class Retention:
         kept = [run for run in self.records[name] if run.version in self.versions[name] | in_use]
         ends = ({run.version: run.id for run in order}.values() for order in (kept, kept[::-1]))
         return sorted(set(store.run_ids(name)).difference(self.pointed_at, *ends))
+
+    def attachments(self, name: str, spare_runs: list[str]) -> set[str]:
+        """Those of the records that stay."""
+        runs, spare = [*self.records[name], self.previews.get(name)], set(spare_runs)
+        return {f for run in runs if run and run.id not in spare for f in run.attached.values()}
 
 
 @dataclass

@@ -8,6 +8,7 @@ from tensorprep.errors import DamageError, counted
 from tensorprep.storage.backend.files import Place
 from tensorprep.storage.format.artifact import STATE
 from tensorprep.storage.format.names import LATEST
+from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.index.catalog import MISSING
 from tensorprep.storage.joins import contains, firsts
 from tensorprep.storage.store import Store
@@ -60,13 +61,24 @@ class _Check:
         for run_id in sorted({*runs, *store.run_ids(name)}):
             path = store.run_path(name, run_id)
             try:
-                version = store.run(name, run_id).version
-                self._names[version].add(f"{name}@{version}")
+                run = store.run(name, run_id)
+                self._names[run.version].add(f"{name}@{run.version}")
+                self._check_attachments(name, run)
             except DamageError:
                 affected = [runs[run_id]] if run_id in runs else []
                 if path.exists() or affected:
                     self._note(path, "it is garbled" if path.exists() else MISSING, *affected)
             self._files += 1
+
+    def _check_attachments(self, name: str, run: RunRecord) -> None:
+        record = self._store.run_path(name, run.id)
+        for what, file in run.attached.items():
+            try:
+                self._store.attached(name, run, what)
+            except DamageError:
+                if record.exists():  # else gc has just dropped both
+                    problem = "it is garbled" if (record.parent / file).exists() else MISSING
+                    self._note(record.parent / file, problem, f"{name}@{run.version}")
 
     def _check_pages(self) -> int:
         """Those of versions are checked again, to say which versions they affect."""

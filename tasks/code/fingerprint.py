@@ -65,6 +65,7 @@ class Fingerprint:
         self._mentions: set[str] = set()  # those of them that were met outside a tokenizer
         self._libraries: list[object] = []  # their modules and classes that code holds or imports
         self._classes: list[type] = []  # the user's
+        self._origins: dict[str, str] = {}  # the module of each file or cell with the user's code
         self._not_found: set[str] = set()  # packages that functions import
         try:
             hashed = [
@@ -159,6 +160,7 @@ class Fingerprint:
             names = [module, code.co_qualname, function.__qualname__]
             return ["library", names, self._hash(held) if self._is_made(function) else None]
         self._note_file(scope)
+        self._origins[code.co_filename] = scope.get("__name__", "")
         for part in syntax.nested(code):
             self._note_words(*part.co_names)
             self._hash([c for c in part.co_consts if isinstance(c, str | tuple | frozenset)])
@@ -243,6 +245,10 @@ class Fingerprint:
             n for n in self._homes & sys.modules.keys() if self._is_users(vars(sys.modules[n]))
         ]
         return [*homes, *self._files, *self._modules], self._modules
+
+    def origins(self) -> dict[str, str]:
+        """The name of the module in each file or notebook cell that was reached."""
+        return self._origins | {path: name for name, path in self._files.items()}
 
     def _note_words(self, *words: str) -> None:
         self._words.update(words)

@@ -22,6 +22,7 @@ from tensorprep.tasks.code.decorator import UNCHECKED, marks_of
 from tensorprep.tasks.code.fingerprint import Fingerprint
 from tensorprep.tasks.code.shipping import pack, unpack
 from tensorprep.tasks.code.surroundings import environment
+from tensorprep.tasks.code.texts import texts_of
 from tensorprep.tasks.code.values import UnhashableError
 from tensorprep.tasks.imports import modules_in, watch
 from tensorprep.tasks.numerics import generator_lock
@@ -147,7 +148,7 @@ class OwnCode:
         self._stamps: list[Stamp] | None = self._file_stamps()
         self._found = found = self._fingerprint()
         self._networks, self.rejects = found.networks, found.rejects
-        self._packed = None
+        self._packed, self.texts = None, texts_of(found.origins())
         self.digest = _before_running.get((found.digest, *self._stamps), found.digest)
         watch(Path(file.path) for path in self._paths for file in _files_in(path))
 

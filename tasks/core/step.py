@@ -199,8 +199,8 @@ class Step(ABC):
         if self.given.dtype in (TEXT, BYTES):
             raise UsageError(f"The step '{self.name}' {does}. Embed its input first.")
 
-    def with_own_code(self, code: OwnCode | None, index: Index) -> Self:
-        """After `from_record`: with the user's code that made its rows."""
+    def with_own_code(self, code: OwnCode | Path | None, index: Index) -> Self:
+        """After `from_record`: with the user's code that made its rows, or that in a folder."""
         return self
 
     @property

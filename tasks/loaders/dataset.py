@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.batch import Values, as_lists
 from tensorprep.storage.column import Column
-from tensorprep.storage.keys import Array, Positions
+from tensorprep.storage.format.table import Table
+from tensorprep.storage.keys import Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
 from tensorprep.tasks.loaders.ragged.shaping import Collate, Shaper
@@ -22,6 +23,12 @@ from tensorprep.tasks.loaders.ragged.units import rows_of
 
 Inputs: TypeAlias = Values | dict[str, Values]
 JOINED_BYTES = 256 * 2**20
+ID = "id"
+
+
+class Selection(NamedTuple):
+    rows: Positions
+    key: str | None  # for a loader's state, unless they are simply a split of the version
 
 
 class RowDataset(Dataset[tuple[Any, Tensor]]):
@@ -30,16 +37,22 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
     def __init__(
         self,
         columns: Column | dict[str, Column],
-        rows: Positions,
-        labels: Array,
+        selection: Selection,
+        table: Table,
         store: Store,
         version: str,
         transform: Callable[[Any], Any] | None = None,
+        with_ids: bool = False,
     ) -> None:
         self.version, self._store, self._is_dict = version, store, isinstance(columns, dict)
         self._named = columns if isinstance(columns, dict) else {columns.name: columns}
         self._columns = list(self._named.values())
-        self._rows, self._labels, self.transform = rows, picked(labels, rows), transform
+        (self._rows, self._selection), self.transform = selection, transform
+        self._labels, self._all_ids, self._with_ids = (
+            picked(table.labels, self._rows),
+            table.ids,
+            with_ids,
+        )
         self.shape_batches(None, is_stacked=False)
         self._own_epoch()
 
@@ -73,8 +86,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         return self._ids(np.arange(len(self)))
 
     def _ids(self, indices: Positions) -> list[str]:
-        everything = self._store.version(self.version).table(self._columns[0]._table).ids
-        return everything.at(self._rows[indices])
+        return self._all_ids.at(self._rows[indices])
 
     def set_epoch(self, epoch: int) -> None:
         if self._owner != os.getpid():  # or ranks that one process started would share it
@@ -139,6 +151,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         replaced = (batch.targets for batch in batches.values() if batch.targets is not None)
         targets = next(replaced, torch.from_numpy(self._labels[indices]))
         inputs = {name: cast(Values, batch.values) for name, batch in batches.items()}
+        inputs |= {ID: self._ids(indices)} if self._with_ids else {}
         return inputs if self._is_dict else inputs[self._columns[0].name], targets
 
     def _finish(self, inputs: Inputs) -> Any:
@@ -153,7 +166,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
 
     def _each(self, function: Callable[[str, Column, Values], Any], inputs: Inputs) -> Any:
         if isinstance(inputs, dict):
-            return {name: function(name, self._named[name], own) for name, own in inputs.items()}
+            return inputs | {n: function(n, column, inputs[n]) for n, column in self._named.items()}
         return function(self._columns[0].name, self._columns[0], inputs)
 
 

@@ -175,6 +175,7 @@ class Loader(DataLoader[Any]):
         """The settings that a saved place in an epoch holds for."""
         sampler = self.sampler
         settings = {"version": self._rows.version, "batch_size": self.batch_size}
+        settings |= {"chosen rows": self._rows._selection} if self._rows._selection else {}
         if not isinstance(sampler, EpochSampler):
             return settings | {"seed": None, "rows": len(self._rows), "ranks": rank_and_ranks()[1]}
         # An order by artifact also depends on the cache's size, and on what gc has merged.

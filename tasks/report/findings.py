@@ -9,7 +9,7 @@ from torch.nn.functional import adaptive_avg_pool2d, normalize
 
 from tensorprep.storage.joins import find
 from tensorprep.storage.keys import Array, Keys, Positions
-from tensorprep.tasks.loaders.data import Data
+from tensorprep.tasks.data.data import Data
 from tensorprep.tasks.report.duplicates import duplicate_groups
 from tensorprep.tasks.report.probes import drift, probe
 from tensorprep.tasks.report.samples import Samples

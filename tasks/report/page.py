@@ -13,8 +13,8 @@ from sklearn.manifold import TSNE
 
 from tensorprep.errors import counted
 from tensorprep.storage.format.table import SPLITS
+from tensorprep.tasks.data.cells import clipped
 from tensorprep.tasks.report.findings import Findings
-from tensorprep.tasks.report.samples import clipped
 from tensorprep.tasks.report.vectors import spread_out
 
 # These bound the page's size, however large the data.

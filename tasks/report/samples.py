@@ -6,10 +6,11 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Array, Positions
-from tensorprep.tasks.loaders.data import Data
-from tensorprep.tasks.report.pictures import are_pictures, as_pixels, data_url, painter
+from tensorprep.tasks.data.cells import clipped
+from tensorprep.tasks.data.data import Data
+from tensorprep.tasks.data.pictures import are_pictures, as_pixels, data_url, painter
 
-_MAX_TEXT, _MAX_VALUES = 240, 8
+_MAX_VALUES = 8
 _BYTES_AT_ONCE = 2**24
 
 
@@ -59,7 +60,3 @@ class Samples:
             numbers = [f"{name} {cell:g}" for (name, kind), cell in cells if kind == "number"]
             value = ", ".join(numbers[:_MAX_VALUES])
         return {"text": clipped(value)} if isinstance(value, str) else {}
-
-
-def clipped(text: str) -> str:
-    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}…"

@@ -7,6 +7,7 @@ from tensorprep.tasks.sources.arrays.npy import NpyCodec
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.exports import reader as exports
 from tensorprep.tasks.sources.images import reader as images
 from tensorprep.tasks.sources.masks.codec import MaskCodec
 from tensorprep.tasks.sources.media import reader as media
@@ -24,6 +25,7 @@ READERS = {
     "audio": media.AUDIO,
     "video": media.VIDEO,
     **objects.READERS,
+    "export": exports.READER,
 }
 FIELD_CODECS: list[type[Codec]] = [BytesCodec, MaskCodec, NpyCodec]  # those of no `type:`
 
@@ -35,4 +37,5 @@ def codec_named(name: str) -> type[Codec]:
 
 def codec_of(scan: Scan, source: SourceSpec) -> Codec:
     kind = codec_named(scan.modality)
-    return kind(scan.schema, source.dialect(), scan.profiles, scan.words, scan.typical_bytes)
+    about = scan.profiles, scan.words, scan.typical_bytes, scan.exported is not None
+    return kind(scan.schema, source.dialect(), *about)

@@ -16,6 +16,7 @@ from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import Listing, are_the_bulk, in_order, walk_quickly
 from tensorprep.tasks.sources.detection import files_of, is_listed, kind_of, last_resort
+from tensorprep.tasks.sources.exports.reader import is_export
 from tensorprep.tasks.sources.fields.files import scan_paired
 from tensorprep.tasks.sources.images.reader import FileBytes
 from tensorprep.tasks.sources.members import archives_among, list_members
@@ -100,6 +101,8 @@ def _scan_listed(source: SourceSpec, listing: Listing, index: Index) -> Scan:
 def _scan_files(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     if source.has_paired_files:
         return scan_paired(source, listing, index)
+    if is_export(source, listing, index):
+        return _scan_as("export", source, listing, index)
     kind = source.type or kind_of(source, listing.files)
     if kind in custom.registered:
         return custom.scan_with(custom.registered[kind][0], source)

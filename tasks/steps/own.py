@@ -65,26 +65,32 @@ class CodeStep(Step):
     def running(self) -> AbstractContextManager[None]:
         return self.own_code.running(self.default_dtype) if self.own_code else nullcontext()
 
-    def with_own_code(self, code: OwnCode | None, index: Index) -> Self:
+    def with_own_code(self, code: OwnCode | Path | None, index: Index) -> Self:
         """The very code that made the column, since any other would give other values."""
         if not (self.location or self.code):
             return self
-        with suppress(UsageError):
-            code = code.as_it_is_now() if code else self._imported()
+        problem = "has changed since this version, or cannot be imported here"
+        try:
+            if code is None or isinstance(code, Path):
+                code = self._imported(code)
+            else:
+                code = code.as_it_is_now()
             if code and self.is_same_code(code, index):
                 return replace(self, own_code=code)
+        except UsageError as error:
+            problem += f" ({str(error).rstrip('.')})"
         raise UsageError(
-            f"The code of the step '{self.name}' has changed since this version, or cannot be "
-            "imported here. Run the pipeline again and use that run, or name a column above the "
-            "step."
+            f"The code of the step '{self.name}' {problem}. Get this version's back with "
+            "`tensorprep show NAME@VERSION --save FOLDER`, and pass `code=FOLDER` to tp.open. "
+            "Or use a new run, or name a column above the step."
         )
 
-    def _imported(self) -> OwnCode | None:
+    def _imported(self, folder: Path | None) -> OwnCode | None:
         from tensorprep.tasks.code.own_code import OwnCode
 
         if not (place := self.location):
             return None
-        folder, arguments = Path(place["folder"]), self.arguments or {}
+        folder, arguments = folder or Path(place["folder"]), self.arguments or {}
         target = import_reference(place["reference"], folder)
         return OwnCode(self.name, target, arguments, folder, place["version"], place["files"])
 

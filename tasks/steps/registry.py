@@ -66,7 +66,7 @@ def step_specs(
     specs = given or {
         _default_name(field, use): step_class(use).spec(use=use)
         for field, codec in codecs.items()
-        for use in codec.default_steps[: 1 if is_annotated and codec.form.has_any_size else None]
+        for use in codec.usual_steps[: 1 if is_annotated and codec.form.has_any_size else None]
     }
     if model not in (None, ""):
         if is_annotated and not given:  # the last step, which a new one would read, may be no image

@@ -198,3 +198,19 @@ def test_other_artifacts_cost_a_small_run_no_request(run, s3, bucket, photos, tm
     content, folder = s3.files.cat_file(name), name.rpartition("/")[0]
     s3.files.pipe({f"{folder}/{number:032x}.pt": content for number in range(2000)}, batch_size=8)
     assert requests(f"{bucket}/beside") == requests(f"{bucket}/alone")
+
+
+def test_a_version_is_copied_there_and_back_and_removed(run, bucket, photos):
+    data = run(pixels(photos))
+    command("copy", "photos", there := f"{bucket}/store")
+    assert_same(tp.open("photos", store=there), data)
+    assert computed(run(pixels(photos), store=there)) == [0, 0]
+    write_photos(photos, 2, start=24)
+    run(pixels(photos), store=there)
+    command("tag", f"photos@{data.version}", "latest", "--store", there)
+    gc("--store", there)
+    command("copy", "photos", "back", "--store", there)
+    assert_same(tp.open("photos", store="back"), data)
+    assert command("show", "photos", "--store", "back")["settings"]["source"]["path"] == str(photos)
+    command("rm", "photos", "--yes", "--store", there)
+    assert command("ls", "--store", there)["datasets"] == []

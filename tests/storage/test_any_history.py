@@ -199,6 +199,20 @@ class History(RuleBasedStateMachine):
         self.held &= self.datasets["p"].latest | self.datasets["q"].latest  # all that it promises
         assert self.damaged or verify()["ok"]
 
+    @rule(name=names, rows=st.integers(4, 5))
+    def preview(self, name, rows):
+        (dataset := self.datasets[name]).write()
+        assert len(tp.preview(dataset.pipeline(), rows, quiet=True)) <= rows
+
+    @precondition(lambda self: self.held and not (self.damaged or self.datasets["p"].freeze))
+    @rule()
+    def move_to_a_copy(self):
+        for name in (name for name, dataset in self.datasets.items() if dataset.latest):
+            command("copy", name, "copy")
+        shutil.rmtree(".tensorprep")
+        os.rename("copy", ".tensorprep")
+        self.held &= self.datasets["p"].latest | self.datasets["q"].latest
+
     @rule(name=names)
     def run(self, name):
         (dataset := self.datasets[name]).write()

@@ -87,7 +87,7 @@ def test_other_damaged_files(run, pipeline, expected, damage, part):
         "manifest": store / f"versions/{shown['version']}.pt",
         "statistics": next(store.glob(f"artifacts/*/{shown['steps']['normalise']['key']}/*")),
         "ref": store / "refs/photos/latest.json",
-        "record": max(store.glob("runs/photos/*")),
+        "record": max(store.glob("runs/photos/*Z-*")),
     }[part]
     DAMAGE[damage](path)
     with pytest.raises(tp.TensorprepError, match=path.name):

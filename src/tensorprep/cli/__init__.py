@@ -15,8 +15,9 @@ from tensorprep.version import __version__
 _COMMANDS = {
     "pipelines": ("run", "plan", "init"),
     "servers": ("watch", "serve", "ui"),
-    "datasets": ("ls", "show", "diff", "tag", "report"),
-    "upkeep": ("verify", "gc"),
+    "datasets": ("ls", "show", "diff", "report"),
+    "searching": ("search",),
+    "upkeep": ("tag", "copy", "rm", "verify", "gc"),
     "files": ("inspect", "export"),
 }
 
@@ -58,4 +59,4 @@ def main() -> None:
     try:
         make_app(sys.argv[1:])(prog_name="tensorprep")
     except TensorprepError as error:
-        fail(error, as_json="--json" in sys.argv)
+        fail(error, as_json="--json" in sys.argv, debug="--debug" in sys.argv)

@@ -1,6 +1,7 @@
-"""The commands `ls`, `show`, `diff`, `tag` and `report`."""
+"""The commands `ls`, `show`, `diff` and `report`."""
 
 import json
+import textwrap
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,8 +10,10 @@ import typer
 from rich.console import Console
 from rich.filesize import decimal
 
+from tensorprep import api
 from tensorprep.cli import options as o
 from tensorprep.cli.output import emit
+from tensorprep.cli.recipe import as_yaml, save_recipe
 from tensorprep.errors import UsageError, counted, some
 from tensorprep.flows.explain import history
 from tensorprep.flows.explain.diff import diff as diff_versions
@@ -33,10 +36,28 @@ def ls(store: o.Store = None, as_json: o.Json = False) -> None:
     emit(found, as_json, _print_datasets)
 
 
-def show(dataset: o.Dataset, store: o.Store = None, as_json: o.Json = False) -> None:
-    """Show a version's steps, fitted values, sizes, rejected and filtered rows, and the history."""
+def show(
+    dataset: o.Dataset,
+    rows: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Print the first N rows instead.")
+    ] = None,
+    save: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Write its pipeline file and your steps' code there."),
+    ] = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Show a version: its steps, fitted values, sizes, rows left out, pipeline and history."""
     name, _, version = dataset.partition("@")
-    emit(history.describe(Store(store), name, version), as_json, _print_version)
+    found = history.describe(Store(store), name, version)
+    if rows:
+        from tensorprep.tasks.data.cells import first_rows
+
+        found["first_rows"] = first_rows(api.open(dataset, store=store), rows)
+    if save:
+        found["saved"] = save_recipe(found, save)
+    emit(found, as_json, _print_parts if rows or save else _print_version)
 
 
 def diff(
@@ -55,35 +76,16 @@ def diff(
     emit(diff_versions(Store(store), name, old, new), as_json, _print_diff)
 
 
-def tag(
-    dataset: o.Dataset,
-    tag: Annotated[str, typer.Argument(help="Such as v1.")],
-    delete: Annotated[bool, typer.Option("--delete", help="Remove the tag.")] = False,
-    store: o.Store = None,
-    as_json: o.Json = False,
-) -> None:
-    """Name a version, which gc then keeps."""
-    (opened := Store(store)).require_present()
-    name, _, version = dataset.partition("@")
-    if delete and version:
-        raise UsageError(f"Name the dataset alone: tensorprep tag {name} {tag} --delete")
-    if delete:
-        opened.remove_tag(name, tag)
-    tagged = None if delete else opened.set_tag(name, version, tag)
-    message = f"{name}@{tag} is {tagged}." if tagged else f"Removed the tag '{tag}' of {name}."
-    done = {"name": name, "tag": tag, "version": tagged}
-    emit(done, as_json, lambda console, _: say(console, message))
-
-
 def report(
     dataset: o.Dataset,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Default: NAME-report.html.")
+        Path | None,
+        typer.Option("--output", "-o", help="The .html file. Default: NAME-report.html."),
     ] = None,
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
-    """Write a page of duplicates, doubtful labels, outliers, drift and a map of the rows."""
+    """Write an HTML page of duplicates, doubtful labels, outliers, drift and a map of the rows."""
     name, _, version = dataset.partition("@")
     opened, path = Store(store), output or Path(f"{name}-report.html")
     if path.suffix.lower() not in (".html", ".htm"):
@@ -106,18 +108,40 @@ def _print_datasets(console: Console, found: dict[str, Any]) -> None:
             d["rows"],
             decimal(d["bytes"]),
             d["versions"],
-            _local(d["last_run"]),
+            f"failed {_local(d['failure']['time'])}" if d["failure"] else _local(d["last_run"]),
         )
         for d in found["datasets"]
         if "problem" not in d
     ]
-    print_table(console, ["name", "latest", ">rows", ">size", ">versions", "last run"], rows)
-    for dataset in (dataset for dataset in found["datasets"] if "problem" in dataset):
-        say(console, f"{dataset['name']}: {dataset['problem']}", "yellow")
+    if rows:
+        print_table(console, ["name", "latest", ">rows", ">size", ">versions", "last run"], rows)
+    for dataset in found["datasets"]:
+        if "problem" in dataset:
+            say(console, f"{dataset['name']}: {dataset['problem']}", "yellow")
+        if failure := dataset.get("failure"):
+            say(console, f"{dataset['name']}: {_failure(failure)}", "red")
+
+
+def _failure(failure: dict[str, Any]) -> str:
+    runs = "The last run" if failure["runs"] == 1 else f"The last {failure['runs']:,} runs"
+    return f"{runs} failed ({_local(failure['time'])}): {failure['error']}"
+
+
+def _print_parts(console: Console, found: dict[str, Any]) -> None:
+    say(console, headline(found), "bold")
+    for row in (row for rows in found.get("first_rows", {}).values() for row in rows):
+        say(console, f"\n{row['id']}", "bold")
+        width = max(map(len, row))
+        for name, text in (item for item in row.items() if item[0] != "id" and item[1]):
+            say(console, f"  {name:{width}}  {' '.join(text.split())}")
+    for path in found.get("saved", ()):
+        say(console, f"Wrote {path}")
 
 
 def _print_version(console: Console, found: dict[str, Any]) -> None:
     say(console, headline(found), "bold")
+    if found["failure"]:
+        say(console, _failure(found["failure"]), "red")
     say(console, f"Source: {found['source']}")
     if found["classes"]:
         say(console, f"Classes: {some((f'{c} {n:,}' for c, n in found['classes'].items()), 20)}")
@@ -142,6 +166,14 @@ def _print_version(console: Console, found: dict[str, Any]) -> None:
             ]
             say(console, f"{name} is fitted on {counted(fitted['rows'], 'row')}{''.join(values)}")
     print_remarks(console, found)
+    if found["settings"]:
+        origin = f", from {found['pipeline']}" if found["pipeline"] else ""
+        say(console, f"\nIts pipeline{origin}:", "bold")
+        say(console, textwrap.indent(as_yaml(found["settings"], _ROWS_SHOWN), "  ").rstrip())
+    if found["code"]:
+        say(console, f"The code of its steps is in {some(found['code'])}; --save writes that out.")
+    if not found["history"]:
+        return
     versions = [
         (v["version"], _local(v["created"]), v["rows"], ", ".join(v["tags"]), v["reason"])
         for v in found["history"]

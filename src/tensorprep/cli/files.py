@@ -30,17 +30,19 @@ def inspect(
 
 def export(
     dataset: o.Dataset,
-    out: Annotated[str, typer.Argument(help="A file, or a folder to name one in.")],
+    out: Annotated[str, typer.Argument(help="The file to write, or a folder to put it in.")],
     column: Annotated[str | None, typer.Option(help="Default: the loaders' column.")] = None,
     file_format: Annotated[
         str | None,
-        typer.Option("--format", help="pt, pt.gz, npz, safetensors or parquet; else by the name."),
+        typer.Option(
+            "--format", help="pt, pt.gz, npz, safetensors or parquet. Default: by OUT, else pt."
+        ),
     ] = None,
-    epoch: Annotated[int, typer.Option(help="Of an augmented column.")] = 0,
+    epoch: Annotated[int, typer.Option(help="Which copy of an augmented column to write.")] = 0,
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
-    """Write a column, with its targets and ids, as one file."""
+    """Write one column as one file, with its targets, ids, classes and fitted values."""
     from tensorprep.tasks.export import export
 
     done = export(api.open(dataset, store=store), out, column, file_format, epoch)

@@ -24,4 +24,10 @@ Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, mps or xpu.")]
 Workers = Annotated[int | None, Option(help="Threads to compute on. Default: one for each core.")]
 Runner = Annotated[str | None, Option(help="local, dask, or the address of a Dask scheduler.")]
 Refit = Annotated[bool, Option("--refit", help="Fit frozen statistics again.")]
-UnusedStore = Annotated[str | None, Option(hidden=True)]  # every command accepts --store
+Limit = Annotated[
+    int | None, Option(metavar="N", help='Preview N rows, spread over the classes; "latest" stays.')
+]
+Debug = Annotated[
+    bool, Option("--debug", help="Run on one thread, and show your own code's traceback.")
+]
+UnusedStore = Annotated[str | None, Option(hidden=True)]  # so that a script can pass it to all

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ from rich.console import Console
 
 from tensorprep.errors import TensorprepError
 from tensorprep.flows.explain.terminal import make_console, say
+from tensorprep.tasks.tracebacks import own_traceback
 
 
 def emit(result: Any, as_json: bool, render: Callable[[Console, Any], None]) -> None:
@@ -24,6 +26,11 @@ def print_error(error: TensorprepError, *, as_json: bool) -> None:
     say(make_console(stderr=True), f"Error: {error}", "red")
 
 
-def fail(error: TensorprepError, *, as_json: bool) -> NoReturn:
+def fail(error: TensorprepError, *, as_json: bool, debug: bool) -> NoReturn:
+    console, own = make_console(stderr=True), own_traceback(error)
+    if debug and (own or error.__cause__):
+        say(console, own or "".join(traceback.format_exception(error.__cause__)).rstrip())
     print_error(error, as_json=as_json)
+    if own and not debug:
+        say(console, "`tensorprep run --debug` shows the traceback.")
     sys.exit(error.exit_code)

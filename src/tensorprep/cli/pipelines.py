@@ -1,5 +1,6 @@
 """The commands `run`, `plan` and `init`."""
 
+import shlex
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -32,6 +33,8 @@ def run(
     workers: o.Workers = None,
     runner: o.Runner = None,
     refit: o.Refit = False,
+    limit: o.Limit = None,
+    debug: o.Debug = False,
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
@@ -43,6 +46,11 @@ def run(
     except KeyboardInterrupt:
         raise CancelledError("Stopped with Ctrl-C; finished work is kept.") from None
     emit(record.summary, as_json, print_summary)
+    if record.is_preview and not as_json:
+        name = shlex.quote(f"{record.summary['name']}@preview")
+        say(
+            make_console(), f'"latest" has not moved. See the rows: tensorprep show {name} --rows 5'
+        )
 
 
 def plan(
@@ -57,6 +65,7 @@ def plan(
     workers: o.Workers = None,
     runner: o.Runner = None,
     refit: o.Refit = False,
+    limit: o.Limit = None,
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:

@@ -1,6 +1,7 @@
 """The commands `ui`, `serve` and `watch`, which keep running until Ctrl-C."""
 
 import json
+import re
 import signal
 import sys
 from contextlib import redirect_stdout, suppress
@@ -53,6 +54,9 @@ def serve(
     timezone: Annotated[
         str | None, typer.Option(help="Such as Europe/Berlin. Default: this machine's.")
     ] = None,
+    notify: Annotated[
+        str | None, typer.Option(metavar="URL", help="Post failures and warnings to this webhook.")
+    ] = None,
     name: o.Name = None,
     model: o.Model = None,
     label: o.Label = None,
@@ -70,6 +74,8 @@ def serve(
     from tensorprep.flows.server.schedule import make_schedule
 
     make_schedule(cron, every, timezone)
+    if notify is not None and not re.fullmatch(r"(?i)https?://[^\s/]+\S*", notify):
+        raise UsageError("--notify takes a webhook's URL, which starts with http:// or https://.")
     options = Options.among(locals())
     job = Job.of(target, options)
     make_plan(build_graph(job))  # a mistake should show now, and not at two in the morning
@@ -81,7 +87,9 @@ def serve(
     when = f"at '{cron}' ({schedule.timezone})" if cron else f"in a moment, then every {every}"
     message = f"{job.name} runs {when}. Watch it at {server.ui_url}/runs\nCtrl-C stops it."
     with suppress(KeyboardInterrupt):
-        serve_job(target, job, schedule, server, lambda: _announce(server, message, as_json))
+        serve_job(
+            target, job, schedule, server, notify, lambda: _announce(server, message, as_json)
+        )
 
 
 def watch(

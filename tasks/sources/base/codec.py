@@ -38,6 +38,11 @@ class Codec(ABC):
     profiles: bool
     words: dict[float, str] = field(default_factory=dict)
     typical_bytes: int = 0
+    is_finished: bool = False  # its values have been through their steps already
+
+    @property
+    def usual_steps(self) -> tuple[str, ...]:
+        return self.default_steps[: 1 if self.is_finished else None]
 
     @property
     def settings(self) -> dict[str, Any] | None:

@@ -40,6 +40,8 @@ class Scan(Remarks):
     ids_are_positions: bool = False
     named_files: set[str] = field(default_factory=set)  # that a table points at, and depends on
     is_self_contained: bool = True  # false if it has looked for any such files
+    excluded: list[str] = field(default_factory=list)  # the ids that the pipeline leaves out
+    exported: dict[str, Any] | None = None  # what an export says of its values, which are finished
     fields: dict[str, "Scan"] = field(default_factory=dict)  # if it has `fields:`; row by row
 
     @property
@@ -79,11 +81,11 @@ def detached(read: Read, rows: Positions) -> Read:
     if hasattr(read, "of"):
         return cast(Read, read.of(rows))
     if isinstance(samples := read(rows), list):
-        return partial(_pick, [s.content() if isinstance(s, Clip) else s for s in samples])
-    return partial(_pick, samples)
+        return partial(pick, [s.content() if isinstance(s, Clip) else s for s in samples])
+    return partial(pick, samples)
 
 
-def _pick(samples: Any, rows: Positions) -> Samples:
+def pick(samples: Any, rows: Positions) -> Samples:
     return samples[rows] if isinstance(samples, np.ndarray) else [samples[row] for row in rows]
 
 

@@ -180,6 +180,11 @@ class SourceSpec(Settings):
         given = set(self.model_dump(exclude_defaults=True)) - _ALWAYS
         if self.label == NO_LABELS:
             given.discard("label")
+        if "group" in given - known and "pattern" in known:
+            raise UsageError(
+                f"`group` names a column, and {self.place} is read as {kind}. To take groups from "
+                'the paths, write a pattern instead, such as `pattern: "{label}/{group}/*"`.'
+            )
         if unused := sorted(given - known):
             raise UsageError(
                 f"{self.place} is read as {kind}, for which `{unused[0]}` has no meaning. "
@@ -282,6 +287,7 @@ class SplitSpec(Settings):
     test: float = Field(0.1, ge=0, lt=1)
     val_from_train: float | None = Field(None, gt=0, lt=1, description="If there is no val.")
     seed: int = 0
+    stratify: bool = Field(False, description="Give each class its share of each split.")
 
     @model_validator(mode="after")
     def _add_up(self) -> Self:

@@ -10,20 +10,18 @@ from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.scratch import by_page
 from tensorprep.storage.format.ids import as_ids
 from tensorprep.storage.format.table import NO_LABEL, TRAIN, VAL, Table
-from tensorprep.storage.keys import Array, Keys, combined, prefixes, scramble
+from tensorprep.storage.keys import Array, Keys, Positions, combined
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.strata import draws, leaders_of, ranked, strata
 
 
 def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Table:
     labels = scratch.filled(len(scan.keys), NO_LABEL) if scan.labels is None else scan.labels
     if classes is not None:
         labels = _renumber(labels, scan.classes, classes)
-    keys = next(keys for keys in (scan.groups, scan.contents, scan.keys) if keys is not None)
-    splits = by_page(partial(_splits, split), keys) if scan.splits is None else scan.splits
-    if split.val_from_train and VAL not in splits:
-        splits = by_page(partial(_with_val, split), keys, splits)
     classes = scan.classes if classes is None else classes
+    splits = _splits(scan, split, strata(labels, classes) if _is_stratified(scan, split) else None)
     bases = {name: own.keys for name, own in scan.by_basis.items()}
     unrevised = {n: own.contents for n, own in scan.by_basis.items() if own.contents is not None}
     keys = scan.keys
@@ -32,20 +30,59 @@ def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Table:
     return Table(as_ids(scan.ids), keys, labels, splits, classes, bases, unrevised=unrevised)
 
 
-def _splits(split: SplitSpec, keys: Keys) -> NDArray[np.uint8]:
+def split_keys(scan: Scan) -> Keys:
+    """Rows with the same one share a split."""
+    return next(keys for keys in (scan.groups, scan.contents, scan.keys) if keys is not None)
+
+
+def _is_stratified(scan: Scan, split: SplitSpec) -> bool:
+    if split.stratify and (scan.labels is None or not scan.classes):
+        raise UsageError("`stratify` needs class labels, which the source lacks. Remove it.")
+    return split.stratify
+
+
+def _splits(scan: Scan, split: SplitSpec, by_class: Positions | None) -> NDArray[np.uint8]:
+    keys, splits = split_keys(scan), scan.splits
+    if splits is None and by_class is None:
+        splits = by_page(partial(_drawn, split), keys)
+    elif splits is None and by_class is not None:
+        splits = _dealt(keys, by_class, draws(keys, "split", split.seed), split.val, split.test)
+    assert splits is not None
+    if not split.val_from_train or VAL in splits:
+        return splits
+    if by_class is None:
+        return by_page(partial(_with_val, split), keys, splits)
+    splits, train = splits.copy(), np.flatnonzero(splits == TRAIN)
+    order = -draws(keys[train], "val from train", split.seed)
+    splits[train] = _dealt(keys[train], by_class[train], order, split.val_from_train, 0)
+    return splits
+
+
+def _drawn(split: SplitSpec, keys: Keys) -> NDArray[np.uint8]:
     """Each row's split depends on that row alone, so that growth never moves one."""
-    draws = _draws(keys, "split", split.seed)
+    own = draws(keys, "split", split.seed)
     bounds = [split.train, 1 - split.test] if split.val else [1 - split.test] * 2
-    return np.add(draws >= bounds[0], draws >= bounds[1], dtype=np.uint8)
+    return np.add(own >= bounds[0], own >= bounds[1], dtype=np.uint8)
 
 
 def _with_val(split: SplitSpec, keys: Keys, splits: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    is_drawn = _draws(keys, "val from train", split.seed) < (split.val_from_train or 0)
+    is_drawn = draws(keys, "val from train", split.seed) < (split.val_from_train or 0)
     return np.where(is_drawn & (splits == TRAIN), np.uint8(VAL), splits)
 
 
-def _draws(keys: Keys, *seeds: object) -> Array:
-    return (scramble(prefixes(keys), *seeds) >> np.uint64(11)) / 2**53
+def _dealt(
+    keys: Keys, by_class: Positions, order: Array, val: float, test: float
+) -> NDArray[np.uint8]:
+    """Each class is cut in the order of the usual draws, so only rows at a cut ever move."""
+    rank, _, count = ranked(by_class, leaders_of(keys), order)
+    # Each split gets one as soon as there are enough: first train, then val, then test.
+    held_out = np.minimum(np.maximum(_share(count, val + test), (val > 0) + (test > 0)), count - 1)
+    in_test = np.minimum(np.maximum(_share(count, test), test > 0), held_out - (val > 0))
+    return np.asarray(np.add(rank >= count - held_out, rank >= count - in_test, dtype=np.uint8))
+
+
+def _share(count: Positions, share: float) -> Positions:
+    return (count * share + 0.5).astype(np.int64)
 
 
 def _renumber(labels: Array, found: list[str], pinned: list[str]) -> Array:

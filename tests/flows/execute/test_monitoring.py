@@ -1,5 +1,6 @@
 import asyncio
 import errno
+import os
 import shutil
 import socket
 from pathlib import Path
@@ -11,7 +12,7 @@ from prefect.settings import temporary_settings
 
 import tensorprep as tp
 from tensorprep.tasks.sources.images import reader
-from tests.helpers import browser_page, cli, computed, eventually, small, write_photos
+from tests.helpers import browser_page, cli, computed, eventually, small, write_lines, write_photos
 
 AWKWARD = r"<img src=x onerror=alert(1)> **b** `c` a\|b | www.example.com [d](e).png"
 
@@ -86,6 +87,13 @@ def test_passing_faults_are_retried(run, server, photos, monkeypatch, faults, st
     (flow_run,) = server.flow_runs(f"flaky{faults}")
     assert (flow_run["state_name"], len(tries)) == (state, min(faults, 4))
 
+    def log():
+        lines = server.post("/logs/filter", logs={"flow_run_id": {"any_": [flow_run["id"]]}})
+        ends = (own for own in lines if not own["task_run_id"] and "Finished in" in own["message"])
+        return any(ends) and str(lines)
+
+    assert "Traceback" not in eventually(log)
+
 
 def test_bad_input_fails_at_once_with_its_cause(server, tmp_path):
     with pytest.raises(tp.TensorprepError) as failure:
@@ -144,3 +152,12 @@ def test_the_ui_shows_the_graph_and_the_summary(server, grown):
         assert shown.inner_text().replace("\\", "") == f"cat/{AWKWARD}".replace("\\", "")
         assert shown.locator("a, img, strong").count() == 0
     assert elsewhere == []
+
+
+def test_a_run_is_tagged_and_names_its_pipeline_file(run, server, photos):
+    file = write_lines("tagged.yaml", ["source: photos", "steps: {load: {size: 8}}"])
+    for options in ({"limit": 2}, {}, {}):  # the last has no work, and does without the engine
+        run(file, **options)
+    runs = server.flow_runs("tagged")
+    assert [own["tags"] for own in runs] == [["preview", "tagged"], ["tagged"], ["tagged"]]
+    assert {own["parameters"]["pipeline"] for own in runs} == {os.path.abspath(file)}

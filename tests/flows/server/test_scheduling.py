@@ -1,10 +1,13 @@
 """Real servers, workers and signals."""
 
+import json
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -130,3 +133,55 @@ def test_a_new_version_triggers_the_training_example(server, run, photos):
         data = run(small(photos), name="triggering")
         (training,) = eventually(lambda: completed(server, "train triggering"))
     assert training["parameters"]["version"] == data.version
+
+
+@pytest.fixture
+def receiver():
+    """A webhook on this machine: its URL, and the texts that it has got."""
+    texts = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            texts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as listening:
+        threading.Thread(target=listening.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{listening.server_port}/hook", texts
+        listening.shutdown()
+
+
+def test_unattended_runs_tell_of_warnings_and_failures(server, photos, receiver):
+    (url, texts), file = receiver, Path("any.yaml").resolve()
+    file.write_text("source: photos\nname: pets\nstore: own\nsteps: {load: {size: 8}}\n")
+    (photos / "cat/{{name}}.png").touch()
+    command = [*COMMAND, "serve", file, "--cron", "0 0 1 1 *", "--notify", url, "--json"]
+    with background(command, stdout=subprocess.PIPE) as serving:
+        read_addresses(serving)
+        deployment = server.get("/deployments/name/tensorprep/pets")
+
+        def told():
+            before = len(texts)
+            run = server.post(f"/deployments/{deployment['id']}/create_flow_run")
+            final_state(server, run)
+            (text,) = eventually(lambda: texts[before:])
+            return server.get(f"/flow_runs/{run['id']}"), text
+
+        run, text = told()
+        assert f"pets@{tp.open('pets', store='own').version} has warnings" in text
+        assert "Rejected 1 row, such as cat/{{name}}.png" in text
+        assert (run["name"].split()[0], run["tags"]) == ("pets", ["pets"])
+        assert run["parameters"]["target"] == str(file)
+        file.write_text("source: [photos")
+        run, text = told()
+        assert "failed" in text
+        assert "Correct the YAML" in text
+        (listed,) = cli_json("ls", "--store", "own")["datasets"]
+        assert (listed["name"], "Correct the YAML" in listed["failure"]["error"]) == ("pets", True)
+    logs = server.post("/logs/filter", logs={"flow_run_id": {"any_": [run["id"]]}})
+    assert "Correct the YAML" in str(logs)
+    assert "Traceback" not in str(logs)
+    assert not [
+        own for own in server.post("/automations/filter") if deployment["id"] in own["name"]
+    ]

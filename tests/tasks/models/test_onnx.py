@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tests.helpers import cli, computed, flip, gc, reasons, small, write_photos
+from tests.helpers import cli, computed, flip, gc, reasons, small, warned, write_photos
 
 INCREMENT = """
 import json, sys, tensorprep as tp
@@ -50,7 +50,7 @@ def test_a_bad_export_means_torch_for_fp32_and_an_error_for_int8(run, photos, ca
         export(torch.nn.Sequential(model, torch.nn.Softplus()).eval(), *arguments, **options)
 
     monkeypatch.setattr(torch.onnx, "export", distorting)
-    (warning,) = run(small(photos)).summary["warnings"]
+    (warning,) = warned(run(small(photos)).summary).splitlines()
     assert warning.startswith("torch, not ONNX Runtime, embedded 24 rows")
     assert "its export differs" in warning
     with pytest.raises(tp.TensorprepError, match="cannot run in int8"):

@@ -7,7 +7,7 @@ from PIL import Image
 
 import tensorprep as tp
 from tensorprep.flows.explain.thumbnails import thumbnails
-from tensorprep.tasks.report.pictures import painter
+from tensorprep.tasks.data.pictures import painter
 from tests.helpers import command
 from tests.media import grey_frames, made, write_sound, write_video, write_voc
 

@@ -3,6 +3,7 @@ import datetime
 import io
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -359,7 +360,7 @@ def test_other_columns_are_named_and_their_effects_warned_of(run):
     assert "old test rows may now be in train" in warnings
     assert "'normalise' has another fit" in warnings
     outcome(id="name")
-    assert "split" not in outcome(header[4:5], id="name")[1].lower()
+    assert not re.search("another split|Splits follow", outcome(header[4:5], id="name")[1])
 
 
 def test_a_negative_label_that_shifts_the_classes_is_warned_of():

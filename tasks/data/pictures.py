@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
 from tensorprep.storage.format.table import ROOT
-from tensorprep.tasks.loaders.data import Data
+from tensorprep.tasks.data.opened import Opened
 from tensorprep.tasks.steps.sound.mel import log_mel
 
 Painter: TypeAlias = Callable[[int, int], Image.Image]  # a row, within a square of that side
@@ -23,7 +23,7 @@ _TINT = 0.5
 _LEAST_SIDE = 4
 
 
-def painter(data: Data) -> Painter | None:
+def painter(data: Opened) -> Painter | None:
     """For the first column that shows anything."""
     if not data.columns:
         return None
@@ -38,6 +38,20 @@ def painter(data: Data) -> Painter | None:
         first = next((n for n in data.columns if data._form(n).content == "spectrogram"), first)
     is_heard = data._form(first).content in ("sound", "spectrogram")
     return partial(_spectrogram, data, first) if is_heard else None
+
+
+def column_painters(data: Opened) -> dict[str, Painter]:
+    """For each column that shows anything. A mask or boxes are laid on their image."""
+    found: dict[str, Painter] = {}
+    for name in data.columns:
+        if data._form(name).content in ("sound", "spectrogram"):
+            found[name] = partial(_spectrogram, data, name)
+        elif _holds_pictures(data, name):
+            found[name] = partial(_image, data, name, [])
+            for marks in _annotations(data, name):
+                shown = marks if marks in data.columns else f"{marks}.boxes"
+                found[shown] = partial(_image, data, name, [marks])
+    return found
 
 
 def data_url(image: Image.Image) -> str:
@@ -58,18 +72,18 @@ def as_pixels(images: Tensor) -> Tensor:
     return ((images - low) / (high - low).clamp(min=1e-12) * 255).byte()
 
 
-def _holds_pictures(data: Data, name: str) -> bool:
+def _holds_pictures(data: Opened, name: str) -> bool:
     is_of_objects = data._form(name.rpartition(".")[0] or name).is_annotation
     return not is_of_objects and are_pictures(data[name])
 
 
-def _groups(data: Data) -> list[str]:
+def _groups(data: Opened) -> list[str]:
     """The columns, and the steps or groups that have them as outputs."""
     names = (part for name in data.columns for part in (name.rpartition(".")[0], name))
     return list(dict.fromkeys(filter(None, names)))
 
 
-def _annotations(data: Data, images: str) -> list[str]:
+def _annotations(data: Opened, images: str) -> list[str]:
     """Those that follow the images' step, or that come from it."""
     steps = {
         name: name.partition(".")[0] for name in _groups(data) if data._form(name).is_annotation
@@ -78,10 +92,10 @@ def _annotations(data: Data, images: str) -> list[str]:
     return [name for name, step in steps.items() if own in (step, data._step(step).leader)]
 
 
-def _frames(data: Data) -> Painter | None:
+def _frames(data: Opened) -> Painter | None:
     """The middle one of each row's."""
     for name, children in data._version.children.items():
-        parents, table = children.parentage, data.table(name)
+        parents, table = children.parentage, data._view(Opened, name)
         if parents and parents.table == ROOT and _holds_pictures(table, table.columns[0]):
             ends = np.searchsorted(parents.rows, np.arange(len(data) + 1))
             middles = ((ends[:-1] + ends[1:]) // 2).clip(max=len(table) - 1)
@@ -93,7 +107,7 @@ def _child(paint: Painter, children: Any, row: int, side: int) -> Image.Image:
     return paint(int(children[row]), side)
 
 
-def _image(data: Data, column: str, annotations: list[str], row: int, side: int) -> Image.Image:
+def _image(data: Opened, column: str, annotations: list[str], row: int, side: int) -> Image.Image:
     pixels = as_pixels(data[column][row][None])[0].expand(3, -1, -1).permute(1, 2, 0)
     image = Image.fromarray(pixels.numpy())
     width, height = image.size
@@ -125,7 +139,7 @@ def _colour(number: int) -> tuple[int, ...]:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618 % 1, 1, 1))
 
 
-def _spectrogram(data: Data, column: str, row: int, side: int) -> Image.Image:
+def _spectrogram(data: Opened, column: str, row: int, side: int) -> Image.Image:
     values, rate = data[column][row].float(), data._form(column).rate
     if rate:
         window = max(rate // 40, 2)

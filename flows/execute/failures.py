@@ -1,0 +1,40 @@
+"""Note a failed run in the store, where `ls` and `show` find it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tensorprep.errors import CancelledError, TensorprepError
+from tensorprep.flows.execute.state import RunState
+from tensorprep.flows.spec.job import default_name
+from tensorprep.flows.spec.options import Options
+from tensorprep.storage.store import Store
+
+
+@contextmanager
+def failure_noted(run: RunState, *, is_unattended: bool = False) -> Iterator[None]:
+    """A mistyped command makes no dataset, so a first run's is noted only if nobody saw it."""
+    try:
+        yield
+    except Exception as error:
+        job = run.job
+        with suppress(TensorprepError):  # the store itself may be what failed
+            is_due = not (job.options.limit or isinstance(error, CancelledError))
+            if is_due and (is_unattended or job.previous):
+                _note(job.store, job.name, error, run.flow_run_id)
+        raise
+
+
+def note_unreadable(target: str, options: Options, error: Exception, flow_run_id: str) -> None:
+    """For a pipeline file that no longer says which dataset it makes."""
+    with suppress(TensorprepError):
+        (store := Store(options.store)).require_present()
+        file = str(Path(target).expanduser().resolve())
+        made = (n for n in store.names() if store.find_run(n).summary.get("pipeline") == file)
+        _note(store, options.name or next(made, default_name(Path(target))), error, flow_run_id)
+
+
+def _note(store: Store, name: str, error: Exception, flow_run_id: str | None) -> None:
+    store.create()
+    told = str(error) if isinstance(error, TensorprepError) else repr(error)
+    store.note_failure(name, told, flow_run_id)

@@ -1,0 +1,46 @@
+"""Give back the pipeline and the code that made a version."""
+
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from tensorprep.errors import DamageError, UsageError, explained
+from tensorprep.tasks.settings import quoted
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        """A pipeline file has YAML 1.2's numbers, such as 1e3, so text like that needs quotes."""
+        style = '"' if data[:1] in "+-.0123456789" or not data.isprintable() else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def as_yaml(settings: dict[str, Any], most_excluded: int | None = None) -> str:
+    excluded = settings.get("exclude", [])
+    shown = settings | ({"exclude": excluded[:most_excluded]} if excluded else {})
+    options: dict[str, Any] = {"default_flow_style": None, "allow_unicode": True, "width": 100}
+    text: str = yaml.dump(shown, Dumper=_Dumper, sort_keys=False, **options)
+    more = len(excluded) - len(shown.get("exclude", ()))
+    return text + f"# {more:,} more rows are excluded; --save and --json have all.\n" * bool(more)
+
+
+def save_recipe(found: dict[str, Any], folder: Path) -> list[str]:
+    """`found` describes the version. No file that differs is overwritten."""
+    if not found["settings"]:
+        raise UsageError("This version has no record of its pipeline. A new run makes one.")
+    about = f"# It made {found['version']}. Relative paths started at {quoted(found['folder'])}.\n"
+    texts = {f"{found['name']}.yaml": about + as_yaml(found["settings"]), **found["code"]}
+    if any(PurePosixPath(name).is_absolute() or ".." in name.split("/") for name in texts):
+        raise DamageError("The version names a file outside its own folder, so nothing is written.")
+    files = {folder / name: text.encode(errors="surrogateescape") for name, text in texts.items()}
+    with explained(f"write to {folder}"):
+        for path in (p for p, content in files.items() if p.exists() and p.read_bytes() != content):
+            raise UsageError(f"{path} exists already, and differs. Name a new folder.")
+        for path, content in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+    return [*map(str, files)]

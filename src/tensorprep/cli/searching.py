@@ -1,0 +1,65 @@
+"""The command `search`."""
+
+import json
+import os
+import sys
+from contextlib import redirect_stdout, suppress
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from tensorprep import api
+from tensorprep.cli import options as o
+from tensorprep.cli.output import emit
+from tensorprep.flows.explain.terminal import print_table
+from tensorprep.tasks.sources.arrays.formats import open_arrays
+
+
+def search(
+    dataset: o.Dataset,
+    query: Annotated[
+        str, typer.Argument(help="A row's id, a file, a text, or a vector as [1, 2] or in a .npy.")
+    ],
+    k: Annotated[int, typer.Option("-k", help="How many rows to find.")] = 5,
+    column: Annotated[str | None, typer.Option(help="Default: a column of embeddings.")] = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Find the rows whose vectors are nearest to a query's, by cosine."""
+    from tensorprep.tasks.data.cells import Cells
+
+    data = api.open(dataset, store=store)
+    if column and (table := data._info(column).table):
+        data = data.table(table)
+    with redirect_stdout(sys.stderr):  # users' steps may print
+        is_id = data._rows.ids.position(query) >= 0
+        found = dict(data.nearest(query if is_id else _parsed(query), k, column))
+    texts = [name for name in data.columns if data[name].dtype is str][:1]
+    rows = [
+        {"id": row["id"], "similarity": found[row["id"]], "label": row["label"]}
+        | {"split": row["split"]}
+        | ({"text": row[texts[0]]} if texts else {})
+        for row in Cells(data, texts).rows(map(data._rows.ids.position, found))
+    ]
+    emit({"name": data.name, "version": data.version, "rows": rows}, as_json, _print_rows)
+
+
+def _parsed(query: str) -> Any:
+    if query.lower().endswith((".npy", ".pt")) and os.path.isfile(query):
+        return open_arrays(query, trust=False)
+    with suppress(ValueError):
+        if isinstance(given := json.loads(query), list | dict):
+            return given
+    return query
+
+
+def _print_rows(console: Console, found: dict[str, Any]) -> None:
+    rows = [row | {"similarity": f"{row['similarity']:.4f}"} for row in found["rows"]]
+    names = [
+        name
+        for name in ("id", "similarity", "label", "split", "text")
+        if any(row.get(name) for row in rows)
+    ]
+    cells = [[" ".join(row[name].split()) for name in names] for row in rows]
+    print_table(console, names, cells)

@@ -1,0 +1,96 @@
+"""Hand one version to another store: its own rows, and no others."""
+
+from dataclasses import replace
+from typing import Any
+
+from tensorprep.errors import DamageError, UsageError, explained
+from tensorprep.storage.backend.files import atomic_write
+from tensorprep.storage.backend.scratch import picked
+from tensorprep.storage.format import artifact
+from tensorprep.storage.format.names import LATEST, new_run_id
+from tensorprep.storage.format.pages import paging_of
+from tensorprep.storage.format.records import RunRecord
+from tensorprep.storage.index.locating import Entry
+from tensorprep.storage.joins import firsts
+from tensorprep.storage.leases import Lease, OpenVersion
+from tensorprep.storage.store import Store
+from tensorprep.storage.upkeep.needs import Need, needs_of
+from tensorprep.storage.upkeep.parts import cover
+
+_TRIES = 3  # gc may be merging the files that are read
+
+
+def copy_version(
+    source: Store, name: str, wanted: str, target: Store, new_name: str | None
+) -> dict[str, Any]:
+    """It becomes the latest one there, once all of it has arrived."""
+    run, copy_name = source.find_run(name, wanted), new_name or name
+    if run.is_preview:
+        raise UsageError("A preview is no version to copy. Run without --limit first.")
+    if (str(source.root), name) == (str(target.root), copy_name):
+        raise UsageError(f"'{name}' is in {target.root} already. Name another store.")
+    if target.ref(copy_name) and not new_name:
+        _require_same_dataset(run, target, name)
+    _claim = OpenVersion(source, name, run.version)
+    paging = paging_of(version := source.version(run.version))
+    attachments = {f: source.attached(name, run, what) or b"" for what, f in run.attached.items()}
+    target.create()
+    target.raise_format(2)
+    with Lease(target) as lease:
+        steps = [column.key for column in version.columns.values()]
+        lease.hold([key for step in steps for key in artifact.held_keys(step)])
+        lease.hold([version.id, *attachments, *(paging.pages if paging else ())])
+        written = [entry for need in needs_of(version) for entry in _meet(need, source, target)]
+        for key in map(artifact.rejections_key, steps):  # or a run there would try those rows again
+            written += _whole_files(source, target, artifact.REJECTED, key, "rows")
+        target.add_version(version, paging, None)
+        lease.require_unbroken()
+        summary = run.summary | {"name": copy_name, "store": str(target.root)}
+        summary.pop("report", None)
+        target.commit(copy_name, replace(run, id=new_run_id(), summary=summary), attachments)
+    if wanted != LATEST and wanted in source.tags(name):
+        target.set_tag(copy_name, run.version, wanted)
+    done = {"name": copy_name, "version": run.version, "store": str(target.root)}
+    return done | {"files": len(written), "bytes": sum(entry.size for entry in written)}
+
+
+def _require_same_dataset(run: RunRecord, target: Store, name: str) -> None:
+    if (other := target.find_run(name).source) != run.source:
+        raise UsageError(
+            f"The name '{name}' belongs to {other} in {target.root}. Choose another with --name, "
+            f"or pass --name {name} to give it to this version."
+        )
+
+
+def _meet(need: Need, source: Store, target: Store) -> list[Entry]:
+    from tensorprep.storage.upkeep.merge import merge  # imports torch
+
+    address, written = (need.kind, need.step_key), list[Entry]()
+    for _ in range(_TRIES + 1):
+        if need.is_met(target.catalog, target.catalog.entries(*address)):
+            return written
+        if need.keys is None:
+            written += _whole_files(source, target, *address, artifact.STATE)
+            continue
+        keys = picked(need.keys, target.catalog.locate(*address, need.keys).is_missing)
+        parts = cover(
+            source.catalog, source.catalog.entries(*address), picked(keys, firsts(keys)), set()
+        )
+        written += merge(source, parts or [], target)
+    raise DamageError(
+        f"Some of '{need.column}' is damaged or missing in {source.root}. "
+        "Run the dataset's pipeline again, and then copy it."
+    )
+
+
+def _whole_files(source: Store, target: Store, kind: str, key: str, holds: str) -> list[Entry]:
+    present = {entry.name.rpartition("/")[2] for entry in target.catalog.sound(kind, key, holds)}
+    written = []
+    for old in (source.catalog.folder / e.name for e in source.catalog.sound(kind, key, holds)):
+        if old.name not in present:
+            with explained(f"read {old}"), artifact.rebuildable(old):
+                artifact.parse_whole(old, content := old.read_bytes())
+            with atomic_write(new := target.catalog.path(kind, key, old.stem)) as file:
+                file.write(content)
+            written.append(target.catalog.add(new))
+    return written

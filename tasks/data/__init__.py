@@ -1,0 +1,1 @@
+"""A version of a dataset, as users read it."""

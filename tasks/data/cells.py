@@ -1,0 +1,107 @@
+"""A row's values in a few words each."""
+
+import math
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import numpy as np
+import torch
+from rich.filesize import decimal
+from torch import Tensor
+
+from tensorprep.errors import some
+from tensorprep.storage.format.table import NO_LABEL, ROOT, SPLITS
+from tensorprep.storage.tensors import dtype_name
+from tensorprep.tasks.data.opened import Opened
+
+_MOST_CHARACTERS, _MOST_VALUES, _MOST_CELLS = 240, 6, 30
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def tables_of(data: Opened) -> dict[str, Opened]:
+    """Its own, and those of its children."""
+    names = (name for name in data._version.children if data._is_above(data._table, name))
+    return {data._table: data} | {name: data._view(Opened, name) for name in names}
+
+
+def first_rows(data: Opened, count: int) -> dict[str, list[dict[str, str]]]:
+    """By table."""
+    return {
+        data.name if name == ROOT else name: Cells(table, table.columns).rows(
+            range(len(table))[:count]
+        )
+        for name, table in tables_of(data).items()
+    }
+
+
+class Cells:
+    def __init__(self, data: Opened, columns: list[str]) -> None:
+        self._data, self._forms = data, {name: data._form(name) for name in columns}
+        has_cells = any(form.columns for form in self._forms.values())
+        self._words = dict(data._provenance.get("words", ())) if has_cells else {}
+        self._features = {name: self._feature_names(name) for name in columns}
+
+    def rows(self, positions: Iterable[int]) -> list[dict[str, str]]:
+        table = self._data._rows
+        return [
+            {"id": table.ids[row], "label": self._label(row), "split": SPLITS[table.splits[row]]}
+            | {name: self._cell(name, self._data[name][row]) for name in self._forms}
+            for row in positions
+        ]
+
+    def _label(self, row: int) -> str:
+        label, classes = self._data._rows.labels[row], self._data.classes
+        if (label == NO_LABEL).all() and label.dtype.kind != "f":
+            return ""
+        if not classes:
+            return _tensor(torch.tensor(label))
+        return some(classes[n] for n in (np.flatnonzero(label > 0) if label.ndim else [label]))
+
+    def _cell(self, name: str, value: Any) -> str:
+        if not isinstance(value, Tensor):
+            return clipped(value) if isinstance(value, str) else decimal(len(value))
+        if self._forms[name].content == "classes":
+            return some((self._data.classes[number] for number in value.tolist()), _MOST_VALUES)
+        if columns := self._forms[name].columns:
+            cells = zip(columns, value.tolist(), strict=True)
+            return some((f"{n}: {self._raw(kind, cell)}" for (n, kind), cell in cells), _MOST_CELLS)
+        if features := self._features[name]:
+            pairs = zip(features, value.tolist(), strict=True)
+            return some((f"{feature}: {own:.3g}" for feature, own in pairs if own), _MOST_CELLS)
+        return _tensor(value)
+
+    def _raw(self, kind: str, cell: float) -> str:
+        if math.isnan(cell):
+            return "(empty)"
+        if kind == "date":
+            return f"{_EPOCH + timedelta(seconds=cell):%Y-%m-%d %H:%M:%S}".removesuffix(" 00:00:00")
+        return self._words.get(cell, "(a category)") if kind == "category" else f"{cell:.15g}"
+
+    def _feature_names(self, name: str) -> list[str] | None:
+        data, step = self._data, name.partition(".")[0]
+        if not data._run.steps[step].references and (export := data._provenance.get("exported")):
+            return list(export["features"] or ())
+        return feature_names(data, name)
+
+
+def feature_names(data: Opened, column: str) -> list[str] | None:
+    """Of the values in a row of a table."""
+    if columns := data._form(column).columns:
+        return [name for name, _ in columns]
+    return data._statistics(column.partition(".")[0]).get("features")
+
+
+def clipped(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"
+
+
+def _tensor(value: Tensor) -> str:
+    form = f"{dtype_name(value)}{list(value.shape)}"
+    if value.ndim < 2:
+        numbers = value.flatten()[:_MOST_VALUES].tolist()
+        first = ", ".join(str(n) if isinstance(n, int) else f"{n:.4g}" for n in numbers)
+        return first if value.numel() <= _MOST_VALUES else f"{form}: {first}, …"
+    if value.is_complex() or not value.numel():
+        return form
+    return f"{form}, from {value.double().min():.4g} to {value.double().max():.4g}"

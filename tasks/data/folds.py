@@ -1,0 +1,63 @@
+"""Cross-validation: the stored rows under other splits."""
+
+import io
+import warnings
+from numbers import Integral
+
+import numpy as np
+
+from tensorprep.errors import UsageError, some
+from tensorprep.storage.format.table import ROOT, TEST, TRAIN, VAL
+from tensorprep.storage.keys import Positions
+from tensorprep.tasks.data.opened import Opened, View
+from tensorprep.tasks.sources.base.strata import draws, leaders_of, ranked, strata
+
+
+def folds(data: View, count: int) -> list[View]:
+    if data._fold:
+        raise UsageError("A fold cannot be divided again. Call folds() on the dataset itself.")
+    version, table = data._version, data._version.rows
+    rows = np.flatnonzero(table.splits != TEST)
+    _, firsts, group, sizes = np.unique(
+        _leaders(data)[rows], return_index=True, return_inverse=True, return_counts=True
+    )
+    if not isinstance(count, Integral) or not 2 <= count <= len(firsts):
+        raise UsageError(
+            f"There can be 2 to {len(firsts):,} folds, which is the number of rows or groups "
+            f"outside test, and not {count!r}."
+        )
+    _warn_of_leaks(data)
+    # Each class is dealt out in turn, the largest groups first.
+    by_class, order = strata(table.labels[rows], table.classes), draws(table.keys[rows], "folds")
+    numbers = ranked(by_class, firsts[group], -sizes[group], order).overall % count
+    made = []
+    for number in range(count):
+        splits = np.where(numbers == number, VAL, TRAIN).astype(np.uint8)
+        fold = data._view(type(data), ROOT, version.part(rows, splits))
+        fold._fold = f"fold {number + 1} of {count}"
+        fold._look_at(data._table)
+        made.append(fold)
+    return made
+
+
+def _leaders(data: Opened) -> Positions:
+    """Equal for the rows of a group, and for exact copies."""
+    if groups := data._store.attached(data.name, data._run, "groups"):
+        return np.asarray(np.load(io.BytesIO(groups)))
+    return leaders_of(data._version.rows.keys)
+
+
+def _warn_of_leaks(data: Opened) -> None:
+    columns = data._version.columns.values()
+    if fitted := [column.name for column in columns if column.fitted and column.rule is None]:
+        warnings.warn(
+            f"The fit of {some(map(repr, fitted))} has seen all training rows, and so most of each "
+            "fold's val rows, though not their labels. The folds' scores may be a little too good.",
+            stacklevel=4,
+        )
+    if not data._run.attached:
+        warnings.warn(
+            "This version does not record its groups. If it has any, run its pipeline again, so "
+            "that the folds keep them together; that computes nothing.",
+            stacklevel=4,
+        )

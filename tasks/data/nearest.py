@@ -1,0 +1,141 @@
+"""Exact search by cosine, a block of rows at a time."""
+
+import os
+import unicodedata
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorprep.errors import UsageError, some
+from tensorprep.storage.backend.scratch import spans
+from tensorprep.storage.column import Column
+from tensorprep.storage.tensors import to_tensor
+from tensorprep.tasks.data.opened import Opened
+from tensorprep.tasks.devices import map_in_order
+from tensorprep.tasks.form import TEXT
+from tensorprep.tasks.machine import usable_cores
+from tensorprep.tasks.numerics import standard_numerics
+from tensorprep.tasks.sources.base.encodings import read_text
+from tensorprep.tasks.sources.kinds import KINDS
+
+_BLOCK_VALUES = 2**20  # so that a block is still in the cache when it is used again
+_MOST_THREADS = 8
+
+
+@standard_numerics()
+def nearest(data: Opened, query: Any, k: int, column: str | None) -> list[tuple[str, float]]:
+    if not isinstance(k, Integral) or k < 1:
+        raise UsageError(f"k is the number of rows to find, 1 or more, and not {k!r}.")
+    name = unicodedata.normalize("NFC", query) if isinstance(query, str) else None
+    own = -1 if name is None else data._rows.ids.position(name)
+    column = _column(data, column, None if own >= 0 else query)
+    values = data[column]
+    vector = values[own] if own >= 0 else _vector(data, column, query)
+    if not (vector.isfinite().all() and vector.any()):
+        raise UsageError("The query's vector is all zeros or has NaN, so nothing is like it.")
+    cosines = _cosines(values, vector.float() / vector.float().norm())
+    if own >= 0:
+        cosines[own] = torch.nan
+    found = cosines.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+    least = found.topk(min(k, len(found))).values[-1]
+    rows = torch.nonzero((found >= least) & found.isfinite())[:, 0]
+    rows = rows[found[rows].argsort(descending=True, stable=True)[:k]]  # equals stay in order
+    return [*zip(data._rows.ids.at(rows.numpy()), found[rows].clamp(-1, 1).tolist(), strict=True)]
+
+
+def _cosines(column: Column, unit: Tensor) -> Tensor:
+    def of_block(rows: slice) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            block = column[rows].float()
+            return torch.as_tensor(block @ unit / block.norm(dim=1).clamp(min=1e-30))
+
+    blocks = spans(len(column), max(_BLOCK_VALUES // len(unit), 1))
+    threads = min(usable_cores(), _MOST_THREADS) if len(column) * len(unit) > _BLOCK_VALUES else 1
+    return torch.cat([*map_in_order(of_block, blocks, threads)])
+
+
+def _column(data: Opened, named: str | None, query: Any) -> str:
+    """The loaders' if it has vectors, else the last; of several fields, one that fits the query."""
+    usable = [name for name in data.columns if _holds_vectors(data, name)]
+    if named in usable:
+        return str(named)
+    if named or not usable:
+        elsewhere = " For those of children, search data.table(...)." * bool(data._version.children)
+        remedy = f"Choose from: {some(usable)}." if usable else "Add an `embed` step."
+        which = f"'{named}' is no column" if named else f"{data.name} has no column"
+        raise UsageError(f"{which} with a vector for each row. {remedy}{elsewhere}")
+    is_sample = isinstance(query, str | bytes | os.PathLike) or hasattr(query, "getbands")
+    is_text = isinstance(query, str) and not os.path.isfile(query)
+    if isinstance(query, str | os.PathLike):
+        is_text |= Path(query).suffix.lower() in KINDS["text"].suffixes
+
+    def merit(name: str) -> tuple[bool, ...]:
+        step = name.partition(".")[0]
+        is_of_one = len(data._run.fields_of(step)) == 1
+        fits = not is_sample or (is_of_one and _reads_text(data, name) == is_text)
+        return fits, not data[name].epochs, name in data._names(None)
+
+    return max(reversed(usable), key=merit)
+
+
+def _holds_vectors(data: Opened, name: str) -> bool:
+    column, is_raw = data[name], data._form(name).columns is not None
+    is_float = isinstance(column.dtype, torch.dtype) and column.dtype.is_floating_point
+    return is_float and len(column.shape) == 2 and not (column._reads_as_list or is_raw)
+
+
+def _reads_text(data: Opened, column: str) -> bool:
+    step = data._step(column.partition(".")[0])
+    return (step, *step.above)[-1].form.dtype == TEXT
+
+
+def _vector(data: Opened, column: str, query: Any) -> Tensor:
+    if isinstance(query, list | tuple) and query and all(isinstance(v, Real) for v in query):
+        query = np.array(query)
+    if isinstance(query, Tensor | np.ndarray):
+        given = query.detach().cpu() if isinstance(query, Tensor) else to_tensor(query)
+        if given.numel() == data[column].shape[1] == max(given.shape, default=1):
+            return given.flatten().float()
+        if data._step(column.partition(".")[0]).above and _takes_arrays(data, column):
+            return _embedded(data, column, given[None])
+        raise UsageError(
+            f"'{column}' has vectors of {data[column].shape[1]:,} values, and the query has the "
+            f"shape {list(given.shape)}."
+        )
+    is_file = isinstance(query, str | os.PathLike) and os.path.isfile(query)
+    if _reads_text(data, column) and (is_file or isinstance(query, os.PathLike)):
+        query = read_text(Path(query), None)[0]
+    elif isinstance(query, str) and not (is_file or _reads_text(data, column)):
+        return _described(data, column, query)
+    return _embedded(data, column, [query])
+
+
+def _takes_arrays(data: Opened, column: str) -> bool:
+    form = data._step(column.partition(".")[0]).above[-1].form
+    return form.dtype != TEXT and not form.resized and form.columns is None
+
+
+def _embedded(data: Opened, column: str, samples: Any) -> Tensor:
+    """The mean, if the sample has several children."""
+    made = data.transform(samples, column)
+    return torch.stack([*made]).float().mean(0)
+
+
+def _described(data: Opened, column: str, text: str) -> Tensor:
+    """Through the text side of a model such as CLIP."""
+    step = data._step(column.partition(".")[0])
+    card = step.above[0].needs.model if step.needs.rows == "pool" else step.needs.model
+    if card and card.library == "transformers":
+        from tensorprep.tasks.models.hf.descriptions import described
+        from tensorprep.tasks.models.loading import load_model
+
+        if (vector := described(load_model(card, torch.device("cpu")), card, text)) is not None:
+            return vector
+    raise UsageError(
+        f"{text[:100]!r} is neither a row's id nor a file, and '{column}' is not made from texts. "
+        "To search images by their description, embed them with a model such as CLIP."
+    )

@@ -1,0 +1,53 @@
+"""Rank rows within their classes, keeping groups together: for splits, folds and previews."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorprep.storage.joins import repeats
+from tensorprep.storage.keys import Array, Keys, Positions, prefixes, scramble
+
+
+class Ranks(NamedTuple):
+    """For each row, of its group."""
+
+    within: Positions  # its stratum
+    overall: Positions  # stratum after stratum
+    groups: Positions  # how many its stratum has
+
+
+def draws(keys: Keys, *seeds: object) -> Array:
+    """From 0 to 1."""
+    return (scramble(prefixes(keys), *seeds) >> np.uint64(11)) / 2**53
+
+
+def leaders_of(keys: Keys) -> Positions:
+    """The first row with each row's key."""
+    leaders, (later, first) = np.arange(len(keys)), repeats(keys)
+    leaders[later] = first
+    return leaders
+
+
+def strata(labels: Array, classes: list[str]) -> Positions:
+    """Each row's rarest class, numbered from the rarest up. Rows without any come last."""
+    if not classes:
+        return np.zeros(len(labels), np.int64)
+    marks = labels > 0 if labels.ndim > 1 else None
+    counts = (
+        np.bincount(labels + 1, minlength=len(classes) + 1)[1:] if marks is None else marks.sum(0)
+    )
+    # By powers of two, so that growth seldom changes which of two classes is the rarer.
+    rarity = np.lexsort((np.array(classes), np.frexp(counts)[1])).argsort()
+    if marks is None:
+        return np.asarray(np.append(rarity, len(classes))[labels])
+    return np.where(marks.any(1), marks[:, rarity.argsort()].argmax(1), len(classes))
+
+
+def ranked(strata: Positions, leaders: Positions, *by: Array) -> Ranks:
+    """A group lies in the least stratum of its rows, and is ranked `by` its leader's values."""
+    firsts, group = np.unique(leaders, return_inverse=True)
+    np.minimum.at(own := strata[firsts], group, strata)
+    overall = np.lexsort((*(values[firsts] for values in reversed(by)), own)).argsort()
+    sizes = np.bincount(own)
+    within = overall - (sizes.cumsum() - sizes)[own]
+    return Ranks(within[group], overall[group], sizes[own][group])

@@ -1,0 +1,1 @@
+"""Files that `tensorprep export` wrote, as a source."""
