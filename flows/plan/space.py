@@ -10,6 +10,7 @@ from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.keys import KEY_BYTES
 from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.form import TEXT
 
 
 def bytes_needed(plan: Plan) -> int:
@@ -48,4 +49,8 @@ def _row_bytes(job: Job, node: Node) -> int:
         largest = max(stored, key=lambda entry: entry.rows)
         if largest.rows > 100:
             return largest.size // largest.rows
-    return node.step.form.nbytes
+    form = node.step.form
+    if form.dtype != TEXT:
+        return form.nbytes
+    # A text's chunks are about as long as the text. Each has an offset too.
+    return (node.step.given if node.needs.rows == "expand" else form).typical_bytes + 8

@@ -71,9 +71,9 @@ def scan_texts(ids: Sequence[str], texts: Iterable[str]) -> Scan:
         Pile(np.zeros(1, np.int64)),
         Pile(as_keys([])),
     )
-    cleaned, characters = map(clean_text, texts), 0
+    cleaned = map(clean_text, texts)
     while some := list(islice(cleaned, _TEXTS_AT_ONCE)):
-        encoded, characters = [text.encode() for text in some], characters + sum(map(len, some))
+        encoded = [text.encode() for text in some]
         ends.add(offsets_of([*map(len, encoded)])[1:] + len(content))
         content.add(np.frombuffer(b"".join(encoded), np.uint8))
         keys.add(sample_keys(encoded))
@@ -83,7 +83,7 @@ def scan_texts(ids: Sequence[str], texts: Iterable[str]) -> Scan:
         view, places = whole.data, zip(edges[rows].tolist(), edges[rows + 1].tolist(), strict=True)
         return [str(view[start:end], "utf-8") for start, end in places]
 
-    return Scan("text", ids, keys.array(), read, typical_bytes=characters // max(len(keys), 1))
+    return Scan("text", ids, keys.array(), read, typical_bytes=len(whole) // max(len(keys), 1))
 
 
 def _one_for_each_split(files: list[File]) -> list[File]:

@@ -43,7 +43,8 @@ class Tokenise(Step):
 
     @property
     def form(self) -> Form:
-        return Form("int64", [VARIES], listed=True)
+        typical = 2 * self.given.typical_bytes  # a token takes 8 bytes, for about 4 of text
+        return Form("int64", [VARIES], listed=True, typical_bytes=typical)
 
     @property
     def needs(self) -> Needs:

@@ -6,7 +6,8 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sklearn.linear_model import LogisticRegression
 
-from tests.helpers import computed, loaded, planned, reasons, warned, write_lines
+import tensorprep as tp
+from tests.helpers import GPT2, artifacts, computed, loaded, planned, reasons, warned, write_lines
 
 DEFAULT_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -117,3 +118,12 @@ def test_banking77(run, real_data):
     accuracy = LogisticRegression(C=10, max_iter=500).fit(*train).score(*test)
     print(f"accuracy {accuracy:.3f}")
     assert accuracy >= 0.90
+
+
+@pytest.mark.parametrize("words", ["a few plain words, ", "汉字"])
+def test_the_space_for_texts_is_foreseen(run, words):
+    steps = {"load": {}} | ({"tokenise": {"model": GPT2}} if words.isascii() else {})
+    pipeline = tp.Pipeline(source=[f"{n} {words * 5}" for n in range(3000)], steps=steps)
+    needed = tp.plan(pipeline)["disk"]["needed"]
+    run(pipeline)
+    assert needed == pytest.approx(sum(path.stat().st_size for path in artifacts("*")), rel=0.3)
