@@ -75,7 +75,8 @@ def _put_back(kernel: Any, precision: str) -> None:
 @contextmanager
 def own_generators() -> Iterator[None]:
     """Transforms draw from the global generators, which the caller gets back as they were."""
-    with generator_lock, torch.random.fork_rng(devices=[]):
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with generator_lock, torch.random.fork_rng(devices=gpus):
         states = np.random.get_state(), random.getstate()
         try:
             yield

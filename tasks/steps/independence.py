@@ -48,7 +48,8 @@ def require_independent(
 
 def _generator_states() -> tuple[object, ...]:
     numpy_state = pickle.dumps(np.random.get_state())
-    return random.getstate(), numpy_state, torch.get_rng_state().tolist()
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return random.getstate(), numpy_state, [s.tolist() for s in (torch.get_rng_state(), *on_gpus)]
 
 
 def _telling_rows(batch: Batch) -> list[int]:
