@@ -13,6 +13,7 @@ from rich.console import Console
 
 from tensorprep.errors import CancelledError, TensorprepError, UsageError
 from tensorprep.flows.execute.failures import failure_noted, note_unreadable
+from tensorprep.flows.execute.monitor import failure_announced
 from tensorprep.flows.execute.orchestration import Orchestration
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain import titles
@@ -28,7 +29,7 @@ from tensorprep.flows.server.outage import ServerWatch, leave_other_server
 from tensorprep.flows.spec.job import Job, default_name
 from tensorprep.flows.spec.options import DEVICE_PATTERN, Options
 from tensorprep.storage.backend.remote import is_url
-from tensorprep.storage.format.records import RunRecord
+from tensorprep.storage.format.records import RunRecord, Summary
 from tensorprep.tasks.prefect_tasks import failed_deployment, state_of
 from tensorprep.tasks.steps.embed.plan import Precision
 
@@ -80,26 +81,26 @@ def preprocess(
         precision: Of every embed step; by default as the pipeline has it.
     """
     try:
-        options = Options.among(locals())
-        job = _job(target, options)
-        usual = os.getenv("TENSORPREP_STORE", "")
-        if not (store or job.pipeline.store or os.path.isabs(usual) or is_url(usual)):
-            raise UsageError(
-                "A deployment needs the absolute path of a store, since a worker's own folder "
-                "may be temporary. Set the `store` parameter."
-            )
-        with failure_noted(run := RunState(job), is_unattended=True), ServerWatch() as watch:
-            return Orchestration(run, make_console(quiet=True), watch).run().summary
+        with failure_announced(name or default_name(Path(target))):
+            return _deployed(target, Options.among(locals()))
     except TensorprepError as error:
         return failed_deployment(error)
 
 
-def _job(target: str, options: Options) -> Job:
+def _deployed(target: str, options: Options) -> Summary:
     try:
-        return Job.of(target, options)
+        job = Job.of(target, options)
     except TensorprepError as error:
         note_unreadable(target, options, error, flow_run.id)
         raise
+    usual = os.getenv("TENSORPREP_STORE", "")
+    if not (options.store or job.pipeline.store or os.path.isabs(usual) or is_url(usual)):
+        raise UsageError(
+            "A deployment needs the absolute path of a store, since a worker's own folder "
+            "may be temporary. Set the `store` parameter."
+        )
+    with failure_noted(run := RunState(job), is_unattended=True), ServerWatch() as watch:
+        return Orchestration(run, make_console(quiet=True), watch).run().summary
 
 
 class _StaysHere(partial[Any]):

@@ -6,7 +6,7 @@ from datetime import datetime
 from tensorprep.flows.execute.publish import publish
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain import titles
-from tensorprep.flows.explain.markdown import log_lines, summary_key, summary_markdown
+from tensorprep.flows.explain.markdown import all_warnings, log_lines, summary_key, summary_markdown
 from tensorprep.flows.explain.reporting import stored_report, with_stored_report
 from tensorprep.flows.explain.thumbnails import earlier_thumbnails
 from tensorprep.flows.explain.warnings import reason_to_fail
@@ -65,7 +65,7 @@ def _show_tasks(flow_run: RestFlowRun, plan: Plan) -> None:
 def _show_outcome(flow_run: RestFlowRun, plan: Plan, record: RunRecord) -> None:
     job, summary = plan.job, record.summary
     announce_versions(job.store, job.name, flow_run.send_event)
-    announce_warnings(summary, flow_run.send_event)
+    announce_warnings(summary, all_warnings(summary), flow_run.send_event)
     flow_run.log(log_lines(summary))
     thumbnails = earlier_thumbnails(job.store, job.name, plan.version)
     flow_run.add_page(summary_key(summary), summary_markdown(summary, thumbnails))

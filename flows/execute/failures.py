@@ -36,5 +36,8 @@ def note_unreadable(target: str, options: Options, error: Exception, flow_run_id
 
 def _note(store: Store, name: str, error: Exception, flow_run_id: str | None) -> None:
     store.create()
-    told = str(error) if isinstance(error, TensorprepError) else repr(error)
-    store.note_failure(name, told, flow_run_id)
+    store.note_failure(name, told(error), flow_run_id)
+
+
+def told(error: Exception) -> str:
+    return str(error) if isinstance(error, TensorprepError) else repr(error)

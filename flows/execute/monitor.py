@@ -12,13 +12,15 @@ from prefect.events.related import related_resources_from_run_context
 from prefect.runtime import flow_run
 from prefect.utilities.asyncutils import run_coro_as_sync
 
+from tensorprep.errors import CancelledError
+from tensorprep.flows.execute.failures import told
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain import titles
-from tensorprep.flows.explain.markdown import log_lines, summary_key, summary_markdown
+from tensorprep.flows.explain.markdown import all_warnings, log_lines, summary_key, summary_markdown
 from tensorprep.flows.explain.progress import Progress
 from tensorprep.flows.explain.thumbnails import thumbnails
 from tensorprep.flows.server.connection import without_retries
-from tensorprep.flows.server.events import announce_versions, announce_warnings
+from tensorprep.flows.server.events import announce_failure, announce_versions, announce_warnings
 from tensorprep.flows.server.outage import ServerWatch
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
@@ -71,7 +73,7 @@ class Monitor:
             return
         with _harmless():
             announce_versions(job.store, job.name, _send_event)
-            announce_warnings(summary, _send_event)
+            announce_warnings(summary, all_warnings(summary), _send_event)
         with _harmless():
             if self._progress.lines():
                 self._show_progress(100, self._progress.lines())
@@ -84,6 +86,17 @@ class Monitor:
             self._bar = artifacts.create_progress_artifact(percent, description=description)
         else:
             artifacts.update_progress_artifact(self._bar, percent, description=description)
+
+
+@contextmanager
+def failure_announced(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, CancelledError):
+            with _harmless(), without_retries():
+                announce_failure(name, told(error), _send_event)
+        raise
 
 
 def _send_event(event: dict[str, Any]) -> None:

@@ -62,8 +62,15 @@ def log_lines(summary: Summary) -> Iterator[tuple[int, str]]:
     for name, step in summary["steps"].items():
         counts = f"{step['computed']} computed, {step['reused']} reused"
         yield logging.INFO, f"{name}: {counts} ({step['reason']})"
-    for warning in summary["warnings"]:
+    for warning in all_warnings(summary):
         yield logging.WARNING, warning
+
+
+def all_warnings(summary: Summary) -> list[str]:
+    """With one for the rejected rows."""
+    rejected, count = summary["rejected"], counted(len(summary["rejected"]), "row")
+    told = [f"Rejected {count}, such as {row['id']}: {row['reason']}." for row in rejected[:1]]
+    return [*summary["warnings"], *told]
 
 
 def literal(value: object) -> str:

@@ -1,21 +1,21 @@
-"""Tell Prefect of warnings, and of new versions, which the store notes until it has heard."""
+"""Tell Prefect of failures, warnings and new versions."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 from uuid import NAMESPACE_URL, UUID, uuid4, uuid5
 
-from tensorprep.errors import counted
 from tensorprep.storage.backend.files import remove, stamp_of
 from tensorprep.storage.format.records import Summary
 from tensorprep.storage.store import Store
 
 NEW_VERSION_EVENT = "tensorprep.version.created"
 WARNED_EVENT = "tensorprep.run.warned"
+FAILED_EVENT = "tensorprep.run.failed"
 
 
 def announce_versions(store: Store, name: str, send: Callable[[dict[str, Any]], object]) -> None:
-    """Oldest first. `send` raises unless the event has arrived."""
+    """Oldest first. The store notes each until `send`, which raises otherwise, has taken it."""
     for path, note in store.unannounced(name).items():
         if stamp_of(store.version_path(note["version"])):  # else gc has dropped it since
             payload = {"name": name, "store": str(store.root)}
@@ -25,15 +25,17 @@ def announce_versions(store: Store, name: str, send: Callable[[dict[str, Any]], 
         remove(path)
 
 
-def announce_warnings(summary: Summary, send: Callable[[dict[str, Any]], object]) -> None:
-    """Rejected rows count as one."""
-    warnings, rejected = list(summary["warnings"]), summary["rejected"]
-    if rejected:
-        example = "{id}: {reason}".format_map(rejected[0])
-        warnings.append(f"Rejected {counted(len(rejected), 'row')}, such as {example}.")
+def announce_warnings(
+    summary: Summary, warnings: list[str], send: Callable[[dict[str, Any]], object]
+) -> None:
     if warnings and "preview_of" not in summary:
         payload = {part: summary[part] for part in ("name", "store", "version")}
         send(_event(WARNED_EVENT, uuid4(), payload | {"warnings": warnings}))
+
+
+def announce_failure(name: str, error: str, send: Callable[[dict[str, Any]], object]) -> None:
+    """Prefect may hold its own event back for 15 minutes, waiting for one that never comes."""
+    send(_event(FAILED_EVENT, uuid4(), {"name": name, "error": error}))
 
 
 def _event(kind: str, own_id: UUID, payload: dict[str, Any]) -> dict[str, Any]:

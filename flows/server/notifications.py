@@ -12,13 +12,14 @@ from prefect.events.schemas.automations import AutomationCore, EventTrigger
 from prefect.exceptions import ObjectNotFound
 
 from tensorprep.flows.server.connection import without_retries
-from tensorprep.flows.server.events import WARNED_EVENT
+from tensorprep.flows.server.events import FAILED_EVENT, WARNED_EVENT
 
 # Jinja templates, which the server fills in: the events, the subject's end and the body.
 _MESSAGES = {
-    "failed": (
-        {"prefect.flow-run.Failed", "prefect.flow-run.Crashed"},
-        "{{ flow_run.name }} failed",
+    "failed": ({FAILED_EVENT}, "{{ deployment.name }} failed", "{{ event.payload.error }}"),
+    "crashed": (
+        {"prefect.flow-run.Crashed"},
+        "{{ deployment.name }} crashed",
         "{{ flow_run.state.message }}",
     ),
     "warned": (

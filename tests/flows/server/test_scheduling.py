@@ -156,26 +156,32 @@ def test_unattended_runs_tell_of_warnings_and_failures(server, photos, receiver)
     (url, texts), file = receiver, Path("any.yaml").resolve()
     file.write_text("source: photos\nname: pets\nstore: own\nsteps: {load: {size: 8}}\n")
     (photos / "cat/{{name}}.png").touch()
-    command = [*COMMAND, "serve", file, "--cron", "0 0 1 1 *", "--notify", url, "--json"]
+    command = [*COMMAND, "serve", file, "--every", "20s", "--notify", url, "--json"]
     with background(command, stdout=subprocess.PIPE) as serving:
         read_addresses(serving)
         deployment = server.get("/deployments/name/tensorprep/pets")
 
-        def told():
-            before = len(texts)
-            run = server.post(f"/deployments/{deployment['id']}/create_flow_run")
-            final_state(server, run)
-            (text,) = eventually(lambda: texts[before:])
-            return server.get(f"/flow_runs/{run['id']}"), text
+        def told(word, state):
+            """By a run that the schedule started."""
+            text = eventually(lambda: [text for text in texts if word in text], 180)[0]
+            ended = eventually(
+                lambda: [
+                    r
+                    for r in server.post(
+                        "/flow_runs/filter", deployments={"name": {"any_": ["pets"]}}
+                    )
+                    if r["state_type"] == state
+                ]
+            )
+            return ended[0], text
 
-        run, text = told()
+        run, text = told("warnings", "COMPLETED")
         assert f"pets@{tp.open('pets', store='own').version} has warnings" in text
         assert "Rejected 1 row, such as cat/{{name}}.png" in text
-        assert (run["name"].split()[0], run["tags"]) == ("pets", ["pets"])
+        assert (run["name"].split()[0], run["tags"]) == ("pets", ["auto-scheduled", "pets"])
         assert run["parameters"]["target"] == str(file)
         file.write_text("source: [photos")
-        run, text = told()
-        assert "failed" in text
+        run, text = told("pets failed", "FAILED")
         assert "Correct the YAML" in text
         (listed,) = cli_json("ls", "--store", "own")["datasets"]
         assert (listed["name"], "Correct the YAML" in listed["failure"]["error"]) == ("pets", True)
