@@ -182,7 +182,8 @@ class Store:
             raise UsageError(f"No dataset '{name}' in {self.root}. {suggest(name, names)}")
         if version == LATEST:
             raise DamageError(f"{self.ref_path(name, LATEST)} is missing. Run its pipeline again.")
-        newest = {run.version: run for run in reversed(self.runs(name))}
+        runs = filter(None, [self.preview(name), *reversed(self.runs(name))])
+        newest = {run.version: run for run in runs}
         matches = [run for run in newest.values() if run.version.startswith(version)]
         if len(matches) != 1 or len(version) < 4:
             known = suggest(version, [*self.tags(name), *reversed(newest)])
@@ -287,10 +288,6 @@ class Store:
         return (
             read_attachment(self._runs(name) / file) if (file := run.attached.get(what)) else None
         )
-
-    def provenance(self, name: str, run: RunRecord) -> dict[str, Any]:
-        """How a version was made. The first release recorded nothing of that."""
-        return dict(json.loads(self.attached(name, run, "provenance") or "{}"))
 
     def attachments(self, name: str) -> list[Place]:
         return [self._runs(name) / file for file in listing(self._runs(name), ATTACHMENT)]

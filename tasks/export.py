@@ -21,7 +21,7 @@ from tensorprep.storage.keys import Array
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensor_files.saving import save
 from tensorprep.storage.tensors import pack_texts, to_tensor
-from tensorprep.tasks.data.cells import feature_names
+from tensorprep.tasks.data.cells import feature_names, raw_cells
 from tensorprep.tasks.data.data import Data
 from tensorprep.tasks.sources.exports.files import MARK
 
@@ -85,14 +85,16 @@ def _about(data: Data, column: str, splits: _Splits) -> dict[str, Any]:
     labels = (table.labels[table.splits == SPLITS.index(split)] for split in splits)
     targets = (_array(parts["targets"]) for parts in splits.values())
     return {
-        "features": feature_names(data, column)
-        if step.above or not earlier
-        else earlier["features"],
+        "features": feature_names(data, column),
         "stats": earlier.get("stats", {}) | stats,
         "splits": (table.splits + ord("0")).tobytes().decode(),  # in the version's order
         "dtype": "text"
         if data[column].dtype is str
         else str(data[column].dtype).removeprefix("torch."),
+        "had_groups": bool(
+            table.parentage or data._attached("groups") or earlier.get("had_groups")
+        ),
+        "cells": raw_cells(data, column),
         "has_labels": all(map(partial(np.array_equal, equal_nan=True), labels, targets)),
     }
 

@@ -63,6 +63,16 @@ def modules_in(folder: Path) -> Iterator[None]:
             sys.meta_path.remove(finder)
 
 
+def prefer(folder: Path) -> None:
+    """Forget modules from elsewhere that the folder has too, so that its own are imported."""
+    own = {path.name.removesuffix(".py") for path in folder.iterdir()} - {"__main__", "tensorprep"}
+    with _lock:
+        for name in [name for name in sys.modules if name.partition(".")[0] in own]:
+            file = getattr(sys.modules[name], "__file__", None)
+            if file and not (is_library_file(file) or Path(file).is_relative_to(folder)):
+                del sys.modules[name]
+
+
 def watch(paths: Iterable[Path]) -> None:
     """Import anew once one of these changes, since a module may hold what it has read."""
     _watched.update({path: stamp_of(path) for path in paths if path not in _watched})

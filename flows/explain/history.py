@@ -1,5 +1,6 @@
 """Describe a store's datasets and versions, from the store alone."""
 
+import json
 from contextlib import suppress
 from typing import Any
 
@@ -76,7 +77,7 @@ def describe(store: Store, name: str, wanted: str | None) -> dict[str, Any]:
 
 def _provenance(store: Store, name: str, run: RunRecord) -> dict[str, Any]:
     try:
-        found = store.provenance(name, run)
+        found = json.loads(store.attached(name, run, "provenance") or "{}")
     except DamageError as error:
         return {"settings": None, "code": {}, "warnings": [*run.summary["warnings"], str(error)]}
     return {

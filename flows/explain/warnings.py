@@ -38,6 +38,8 @@ def _too_many_rejected(plan: Plan, table: str) -> str | None:
         return None
     rejected, limit = len(rows), plan.job.pipeline.max_rejected
     total = len(plan.graph.whole or plan.graph.table) + len(plan.graph.scan.rejected)
+    if not len(plan.version.rows):  # a preview's sample may be rejected whole
+        total = len(plan.graph.table) + len(plan.graph.scan.rejected)
     if table != ROOT:
         if table not in plan.sizes:
             return None
@@ -88,6 +90,11 @@ def _step(job: Job, node: Node) -> Iterator[str]:
             f"The step '{node.name}' names {some(files)}, where a change would go unnoticed. "
             "List what it reads in `files:`; if it reads none of them, give it a `version:`."
         )
+    if node.step.own_code and (files := node.step.own_code.outdated):
+        yield (
+            f"The step '{node.name}' runs other code than {some(files)} now holds, so the version "
+            "cannot give its code back. If you have edited that file, import it again."
+        )
     old = job.previous.steps.get(node.name) if job.previous and not job.options.refit else None
     is_frozen = node.fit and node.needs.frozen and not node.needs.model
     if is_frozen and old and old.is_frozen and old.key != node.key:
@@ -129,7 +136,11 @@ def _classes_left_out(rows: Table, drawn: list[str], wanted: SplitSpec) -> Itera
             gaps.append(f"{split} has no row of {some(absent)}")
     if gaps:
         remedy = "Add `stratify: true` to `split:`."
-        remedy = "They have too few rows or groups." if wanted.stratify else remedy
+        remedy = (
+            "They have too few rows or groups, or the ones meant for it were rejected or filtered."
+            if wanted.stratify
+            else remedy
+        )
         yield f"A split lacks classes: {'; '.join(gaps)}. {remedy}"
 
 

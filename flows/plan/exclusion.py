@@ -58,5 +58,5 @@ def _ids(pipeline: Pipeline, ids: Ids, rejected: set[str]) -> set[str]:
 def _readings(line: str) -> list[str]:
     """Longest first. A # may start a comment, or be part of an id."""
     line = unicodedata.normalize("NFC", line.strip())
-    starts = [mark.start() for mark in islice(re.finditer("#", line), _MOST_MARKS)]
+    starts = [mark.start() for mark in islice(re.finditer(r"(?<!\S)#", line), _MOST_MARKS)]
     return [line, *(line[:start].rstrip() for start in reversed(starts))]

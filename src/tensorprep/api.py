@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensorprep.errors import DamageError
+from tensorprep.errors import DamageError, TensorprepError, UsageError
 
 if TYPE_CHECKING:
     from torch import nn
@@ -43,10 +43,17 @@ def run(
     from tensorprep.flows.run import run_job
     from tensorprep.flows.spec.job import Job
     from tensorprep.flows.spec.options import Options
+    from tensorprep.tasks.tracebacks import own_traceback
 
     options = Options.among(locals())
     job, console = Job.of(target, options), make_console(stderr=True, quiet=quiet)
-    record = run_job(state := RunState(job), console)
+    try:
+        record = run_job(state := RunState(job), console)
+    except TensorprepError as error:
+        if debug and own_traceback(error) and (own := error.__cause__):
+            own.add_note(str(error))
+            raise own from None  # for a debugger to look at afterwards
+        raise
     print_summary(console, record.summary)
 
     from tensorprep.tasks.data.data import Run
@@ -88,6 +95,8 @@ def open(
     from tensorprep.tasks.data.data import Data
 
     opened, folder = Store(store), Path(code).expanduser().resolve() if code else None
+    if folder and not folder.is_dir():
+        raise UsageError(f"There is no folder {folder}. `tensorprep show --save` writes one.")
     name, _, suffix = name.partition("@")
     run = opened.find_run(name, version or suffix)
     try:

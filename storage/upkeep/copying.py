@@ -31,6 +31,12 @@ def copy_version(
         raise UsageError(f"'{name}' is in {target.root} already. Name another store.")
     if target.ref(copy_name) and not new_name:
         _require_same_dataset(run, target, name)
+    tag = wanted if wanted != LATEST and wanted in source.tags(name) else None
+    if tag and (taken := target.ref(copy_name, tag)) and taken.version != run.version:
+        raise UsageError(
+            f"{copy_name}@{tag} is {taken.version} in {target.root}. Delete that tag there, or "
+            f"copy {name}@{run.version}."
+        )
     _claim = OpenVersion(source, name, run.version)
     paging = paging_of(version := source.version(run.version))
     attachments = {f: source.attached(name, run, what) or b"" for what, f in run.attached.items()}
@@ -48,8 +54,8 @@ def copy_version(
         summary = run.summary | {"name": copy_name, "store": str(target.root)}
         summary.pop("report", None)
         target.commit(copy_name, replace(run, id=new_run_id(), summary=summary), attachments)
-    if wanted != LATEST and wanted in source.tags(name):
-        target.set_tag(copy_name, run.version, wanted)
+    if tag:
+        target.set_tag(copy_name, run.version, tag)
     done = {"name": copy_name, "version": run.version, "store": str(target.root)}
     return done | {"files": len(written), "bytes": sum(entry.size for entry in written)}
 

@@ -55,6 +55,7 @@ class Fingerprint:
 
     def __init__(self, root: object, homes: set[str], places: list[Path], *, lenient: bool) -> None:
         self.networks: list[nn.Module] = []  # all that were met on the way
+        self.outdated: set[str] = set()  # files that were edited after they were imported
         self._homes, self._lenient = homes, lenient
         self._done: dict[int, tuple[object, str]] = {}  # holds the object, so its id stays its own
         self._open: dict[int, int] = {}
@@ -172,7 +173,9 @@ class Fingerprint:
             _refuse_lookups_by_name(code, scope)
         names = [name for name in syntax.global_names(code) if not name.endswith("__")]
         reached = {name: scope[name] for name in names if name in scope}
-        text = syntax.function_text(code) or self._hash(code)
+        if not (text := syntax.function_text(code)) and syntax.is_outdated(code):
+            self.outdated.add(code.co_filename)
+        text = text or self._hash(code)
         attributes = {
             k: v for k, v in vars(function).items() if not k.startswith(_FUNCTION_BOOKKEEPING)
         }

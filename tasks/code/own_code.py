@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,7 +24,7 @@ from tensorprep.tasks.code.shipping import pack, unpack
 from tensorprep.tasks.code.surroundings import environment
 from tensorprep.tasks.code.texts import texts_of
 from tensorprep.tasks.code.values import UnhashableError
-from tensorprep.tasks.imports import modules_in, watch
+from tensorprep.tasks.imports import is_library_file, modules_in, watch
 from tensorprep.tasks.numerics import generator_lock
 from tensorprep.tasks.sources.base.walk import walk
 from tensorprep.tasks.sources.paths.files import File
@@ -148,6 +148,7 @@ class OwnCode:
         self._stamps: list[Stamp] | None = self._file_stamps()
         self._found = found = self._fingerprint()
         self._networks, self.rejects = found.networks, found.rejects
+        self.outdated = sorted(filterfalse(is_library_file, found.outdated))
         self._packed, self.texts = None, texts_of(found.origins())
         self.digest = _before_running.get((found.digest, *self._stamps), found.digest)
         watch(Path(file.path) for path in self._paths for file in _files_in(path))

@@ -33,6 +33,14 @@ def function_text(code: CodeType) -> str | None:
     return None
 
 
+def is_outdated(code: CodeType) -> bool:
+    """Whether its file now says something else."""
+    is_on_disk = code.co_filename.endswith(".py") and Path(code.co_filename).is_file()
+    return is_on_disk and not any(
+        _parse(source) and _compiles_to(source, code) for source in _sources(code.co_filename)
+    )
+
+
 def module_digest(path: str) -> str:
     content = Path(path).read_bytes()
     tree = _parse(content) if path.endswith(".py") else None

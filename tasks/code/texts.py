@@ -32,13 +32,17 @@ def _add(texts: dict[str, str], first: Path, depth: int, *, follow: bool) -> Non
     """With its packages, and the modules beside it that it needs in order to be imported."""
     top, waiting = first.parents[min(depth, len(first.parents) - 1)], [first]
     for file in waiting:
-        if (path := file.relative_to(top)).as_posix() in texts or not file.is_file():
+        if (path := file.relative_to(top)).as_posix() in texts or not _is_readable(file):
             continue
         texts[path.as_posix()] = (content := file.read_bytes()).decode(errors="surrogateescape")
         waiting += [top / package / "__init__.py" for package in path.parents[:-1]]
         for name in _imported(content, ".".join(path.parent.parts)) if follow else ():
             own = top.joinpath(*name.split("."))
             waiting += [own.with_suffix(".py"), own / "__init__.py"]
+
+
+def _is_readable(file: Path) -> bool:
+    return os.path.isfile(file) and os.access(file, os.R_OK)
 
 
 @lru_cache(maxsize=64)

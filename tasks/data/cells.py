@@ -38,9 +38,9 @@ def first_rows(data: Opened, count: int) -> dict[str, list[dict[str, str]]]:
 class Cells:
     def __init__(self, data: Opened, columns: list[str]) -> None:
         self._data, self._forms = data, {name: data._form(name) for name in columns}
-        has_cells = any(form.columns for form in self._forms.values())
-        self._words = dict(data._provenance.get("words", ())) if has_cells else {}
-        self._features = {name: self._feature_names(name) for name in columns}
+        self._raw_cells = {name: raw_cells(data, name) for name in columns}
+        self._words = dict(pair for own in self._raw_cells.values() if own for pair in own["words"])
+        self._features = {name: feature_names(data, name) for name in columns}
 
     def rows(self, positions: Iterable[int]) -> list[dict[str, str]]:
         table = self._data._rows
@@ -63,8 +63,8 @@ class Cells:
             return clipped(value) if isinstance(value, str) else decimal(len(value))
         if self._forms[name].content == "classes":
             return some((self._data.classes[number] for number in value.tolist()), _MOST_VALUES)
-        if columns := self._forms[name].columns:
-            cells = zip(columns, value.tolist(), strict=True)
+        if raw := self._raw_cells[name]:
+            cells = zip(raw["columns"], value.tolist(), strict=True)
             return some((f"{n}: {self._raw(kind, cell)}" for (n, kind), cell in cells), _MOST_CELLS)
         if features := self._features[name]:
             pairs = zip(features, value.tolist(), strict=True)
@@ -78,18 +78,24 @@ class Cells:
             return f"{_EPOCH + timedelta(seconds=cell):%Y-%m-%d %H:%M:%S}".removesuffix(" 00:00:00")
         return self._words.get(cell, "(a category)") if kind == "category" else f"{cell:.15g}"
 
-    def _feature_names(self, name: str) -> list[str] | None:
-        data, step = self._data, name.partition(".")[0]
-        if not data._run.steps[step].references and (export := data._provenance.get("exported")):
-            return list(export["features"] or ())
-        return feature_names(data, name)
+
+def raw_cells(data: Opened, column: str) -> dict[str, Any] | None:
+    """If it holds a table's cells: each one's name and type, and the words of the categories."""
+    if columns := data._form(column).columns:
+        return {"columns": columns, "words": data._provenance.get("words", [])}
+    return _exported(data, column).get("cells")
 
 
 def feature_names(data: Opened, column: str) -> list[str] | None:
     """Of the values in a row of a table."""
     if columns := data._form(column).columns:
         return [name for name, _ in columns]
-    return data._statistics(column.partition(".")[0]).get("features")
+    return (_exported(data, column) or data._statistics(column.partition(".")[0])).get("features")
+
+
+def _exported(data: Opened, column: str) -> dict[str, Any]:
+    is_loaded = not data._run.steps[column.partition(".")[0]].references
+    return (is_loaded and data._provenance.get("exported")) or {}
 
 
 def clipped(text: str) -> str:

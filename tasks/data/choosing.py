@@ -22,7 +22,10 @@ def chosen_rows(data: Opened, table: str, split: Split) -> Positions:
         return counting(len(rows))
     if names := _splits_in(split):
         for name in (name for name in names if name not in (present := rows.split_counts())):
-            raise UsageError(f"{data.name} has no rows in '{name}'. {suggest(name, present)}")
+            others = "" if name in SPLITS else " Give several splits, or any ids, as a list."
+            raise UsageError(
+                f"{data.name} has no rows in '{name}'. {suggest(name, present)}{others}"
+            )
         return where(np.isin(rows.splits, [*map(SPLITS.index, names)]))
     if not data._is_above(data._table, table):
         raise UsageError("That column lies in another table. Choose the rows in data.table(...).")
@@ -55,7 +58,7 @@ def _positions(data: Opened, given: Any) -> Positions:
     rows: Array = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
     if rows.ndim == 1 and (rows.dtype.kind in "UO" or not rows.size):
         return np.array([_position(data, str(name)) for name in rows.tolist()], np.int64)
-    if rows.dtype == bool and rows.shape == (len(data),):
+    if rows.dtype in (bool, np.uint8) and rows.shape == (len(data),) and rows.max() <= 1:
         return np.flatnonzero(rows)
     if rows.ndim != 1 or rows.dtype.kind not in "iu":
         raise UsageError(

@@ -42,7 +42,7 @@ class Data(Opened):
         """The ids of the rows that are most like a row, a vector or a new sample, with cosines."""
         from tensorprep.tasks.data.nearest import nearest
 
-        return nearest(self, query, k, column)
+        return nearest(self, query, k, column).rows
 
     def _repr_html_(self) -> str:
         from tensorprep.tasks.data.notebook import as_html

@@ -42,7 +42,7 @@ def folds(data: View, count: int) -> list[View]:
 
 def _leaders(data: Opened) -> Positions:
     """Equal for the rows of a group, and for exact copies."""
-    if groups := data._store.attached(data.name, data._run, "groups"):
+    if groups := data._attached("groups"):
         return np.asarray(np.load(io.BytesIO(groups)))
     return leaders_of(data._version.rows.keys)
 
@@ -53,6 +53,12 @@ def _warn_of_leaks(data: Opened) -> None:
         warnings.warn(
             f"The fit of {some(map(repr, fitted))} has seen all training rows, and so most of each "
             "fold's val rows, though not their labels. The folds' scores may be a little too good.",
+            stacklevel=4,
+        )
+    if (data._provenance.get("exported") or {}).get("had_groups"):
+        warnings.warn(
+            "An export does not keep groups, or which rows are children of one parent, so those "
+            "lie on both sides of these folds. Take the folds from the dataset that was exported.",
             stacklevel=4,
         )
     if not data._run.attached:

@@ -4,7 +4,7 @@ import os
 import unicodedata
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.backend.scratch import spans
 from tensorprep.storage.column import Column
+from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.tensors import to_tensor
 from tensorprep.tasks.data.opened import Opened
 from tensorprep.tasks.devices import map_in_order
@@ -20,18 +21,25 @@ from tensorprep.tasks.form import TEXT
 from tensorprep.tasks.machine import usable_cores
 from tensorprep.tasks.numerics import standard_numerics
 from tensorprep.tasks.sources.base.encodings import read_text
-from tensorprep.tasks.sources.kinds import KINDS
+from tensorprep.tasks.sources.kinds import kind_of_suffix
 
 _BLOCK_VALUES = 2**20  # so that a block is still in the cache when it is used again
 _MOST_THREADS = 8
 
 
+class Found(NamedTuple):
+    table: Opened
+    column: str
+    rows: list[tuple[str, float]]
+
+
 @standard_numerics()
-def nearest(data: Opened, query: Any, k: int, column: str | None) -> list[tuple[str, float]]:
+def nearest(data: Opened, query: Any, k: int, column: str | None) -> Found:
     if not isinstance(k, Integral) or k < 1:
         raise UsageError(f"k is the number of rows to find, 1 or more, and not {k!r}.")
-    name = unicodedata.normalize("NFC", query) if isinstance(query, str) else None
-    own = -1 if name is None else data._rows.ids.position(name)
+    if column and (table := data._info(column).table) != data._table:
+        data = data._view(Opened, table)
+    own = _position(data, query)
     column = _column(data, column, None if own >= 0 else query)
     values = data[column]
     vector = values[own] if own >= 0 else _vector(data, column, query)
@@ -44,7 +52,24 @@ def nearest(data: Opened, query: Any, k: int, column: str | None) -> list[tuple[
     least = found.topk(min(k, len(found))).values[-1]
     rows = torch.nonzero((found >= least) & found.isfinite())[:, 0]
     rows = rows[found[rows].argsort(descending=True, stable=True)[:k]]  # equals stay in order
-    return [*zip(data._rows.ids.at(rows.numpy()), found[rows].clamp(-1, 1).tolist(), strict=True)]
+    pairs = zip(data._rows.ids.at(rows.numpy()), found[rows].clamp(-1, 1).tolist(), strict=True)
+    return Found(data, column, [*pairs])
+
+
+def _position(data: Opened, query: Any) -> int:
+    """Of the row with that id, or -1 for a sample. A mistyped path is not taken for a text."""
+    if not isinstance(query, str | Real):
+        return -1
+    name, version = unicodedata.normalize("NFC", str(query)), data._version
+    if (own := data._rows.ids.position(name)) >= 0 or os.path.isfile(name):
+        return own
+    tables = (table for table in (ROOT, *version.children) if table != data._table)
+    if any(version.table(table).ids.position(name) >= 0 for table in tables):
+        raise UsageError(f"{name!r} is a row of another table. Name one of that table's columns.")
+    is_path = kind_of_suffix(Path(name).suffix.lower()) and ("/" in name or " " not in name)
+    if is_path or not isinstance(query, str):
+        raise UsageError(f"{name!r} is neither a row's id nor a file. Check it.")
+    return -1
 
 
 def _cosines(column: Column, unit: Tensor) -> Tensor:
@@ -64,14 +89,12 @@ def _column(data: Opened, named: str | None, query: Any) -> str:
     if named in usable:
         return str(named)
     if named or not usable:
-        elsewhere = " For those of children, search data.table(...)." * bool(data._version.children)
+        elsewhere = " For those of children, name their column." * bool(data._version.children)
         remedy = f"Choose from: {some(usable)}." if usable else "Add an `embed` step."
         which = f"'{named}' is no column" if named else f"{data.name} has no column"
         raise UsageError(f"{which} with a vector for each row. {remedy}{elsewhere}")
     is_sample = isinstance(query, str | bytes | os.PathLike) or hasattr(query, "getbands")
-    is_text = isinstance(query, str) and not os.path.isfile(query)
-    if isinstance(query, str | os.PathLike):
-        is_text |= Path(query).suffix.lower() in KINDS["text"].suffixes
+    is_text = _file_kind(query) == "text" or (isinstance(query, str) and not os.path.isfile(query))
 
     def merit(name: str) -> tuple[bool, ...]:
         step = name.partition(".")[0]
@@ -80,6 +103,11 @@ def _column(data: Opened, named: str | None, query: Any) -> str:
         return fits, not data[name].epochs, name in data._names(None)
 
     return max(reversed(usable), key=merit)
+
+
+def _file_kind(query: Any) -> str | None:
+    is_file = isinstance(query, str | os.PathLike) and os.path.isfile(query)
+    return kind_of_suffix(Path(query).suffix.lower()) if is_file else None
 
 
 def _holds_vectors(data: Opened, name: str) -> bool:
@@ -107,11 +135,15 @@ def _vector(data: Opened, column: str, query: Any) -> Tensor:
             f"shape {list(given.shape)}."
         )
     is_file = isinstance(query, str | os.PathLike) and os.path.isfile(query)
+    if _reads_text(data, column) and _file_kind(query) not in (None, "text"):
+        raise UsageError(
+            f"'{column}' is made from texts, and {query} is none. Name another column."
+        )
     if _reads_text(data, column) and (is_file or isinstance(query, os.PathLike)):
         query = read_text(Path(query), None)[0]
     elif isinstance(query, str) and not (is_file or _reads_text(data, column)):
         return _described(data, column, query)
-    return _embedded(data, column, [query])
+    return _embedded(data, column, query if hasattr(query, "columns") else [query])
 
 
 def _takes_arrays(data: Opened, column: str) -> bool:
@@ -120,7 +152,7 @@ def _takes_arrays(data: Opened, column: str) -> bool:
 
 
 def _embedded(data: Opened, column: str, samples: Any) -> Tensor:
-    """The mean, if the sample has several children."""
+    """The mean, if there are several, or if the sample has several children."""
     made = data.transform(samples, column)
     return torch.stack([*made]).float().mean(0)
 
@@ -135,7 +167,9 @@ def _described(data: Opened, column: str, text: str) -> Tensor:
 
         if (vector := described(load_model(card, torch.device("cpu")), card, text)) is not None:
             return vector
+    remedy = "Give a vector or a new row, which on the command line is JSON."
+    remedy = "A model such as CLIP finds images by their description." if card else remedy
     raise UsageError(
         f"{text[:100]!r} is neither a row's id nor a file, and '{column}' is not made from texts. "
-        "To search images by their description, embed them with a model such as CLIP."
+        f"{remedy}"
     )

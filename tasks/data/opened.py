@@ -1,5 +1,6 @@
 """The rows and the columns of a version."""
 
+import json
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tensorprep.errors import UsageError, suggest
+from tensorprep.errors import DamageError, UsageError, suggest
 from tensorprep.storage.batch import as_lists
 from tensorprep.storage.class_names import with_numbers
 from tensorprep.storage.column import Column, Outputs
@@ -137,7 +138,14 @@ class Opened:
 
     @cached_property
     def _provenance(self) -> dict[str, Any]:
-        return self._store.provenance(self.name, self._run)
+        return dict(json.loads(self._attached("provenance") or "{}"))
+
+    def _attached(self, what: str) -> bytes | None:
+        store = self._store
+        try:
+            return store.attached(self.name, self._run, what)
+        except DamageError:  # gc keeps only the first and the last record of a version
+            return store.attached(self.name, store.find_run(self.name, self.version), what)
 
     def _look_at(self, table: str) -> None:
         self._table, self._rows = table, self._version.table(table)

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import traceback
+from bdb import BdbQuit
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +14,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field
 
-from tensorprep.errors import TensorprepError, UsageError
+from tensorprep.errors import CancelledError, TensorprepError, UsageError
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import canonical
 from tensorprep.tasks.core.spec import StepSpec, listed
 from tensorprep.tasks.core.step import Scope, Step, detail
-from tensorprep.tasks.imports import import_reference, is_library_file
+from tensorprep.tasks.imports import import_reference, is_library_file, prefer
 
 if TYPE_CHECKING:
     from tensorprep.tasks.code.own_code import OwnCode
@@ -81,8 +82,8 @@ class CodeStep(Step):
             problem += f" ({str(error).rstrip('.')})"
         raise UsageError(
             f"The code of the step '{self.name}' {problem}. Get this version's back with "
-            "`tensorprep show NAME@VERSION --save FOLDER`, and pass `code=FOLDER` to tp.open. "
-            "Or use a new run, or name a column above the step."
+            "`tensorprep show NAME@VERSION --save FOLDER`, and name that folder in tp.open's "
+            "`code=`, or in --code. Or run the pipeline again, and use its new version."
         )
 
     def _imported(self, folder: Path | None) -> OwnCode | None:
@@ -90,6 +91,8 @@ class CodeStep(Step):
 
         if not (place := self.location):
             return None
+        if folder:
+            prefer(folder)
         folder, arguments = folder or Path(place["folder"]), self.arguments or {}
         target = import_reference(place["reference"], folder)
         return OwnCode(self.name, target, arguments, folder, place["version"], place["files"])
@@ -115,6 +118,8 @@ def as_json(value: Any) -> list[Any]:
 
 
 def failure(step: str, where: str, error: Exception, hint: str = "") -> TensorprepError:
+    if isinstance(error, BdbQuit):
+        return CancelledError("The debugger was quit; finished work is kept.")
     frames = traceback.extract_tb(error.__traceback__)
     ours = os.path.dirname(__file__)
     own = [f for f in frames if not (is_library_file(f.filename) or f.filename.startswith(ours))]

@@ -107,3 +107,20 @@ def test_the_traceback_is_the_users_and_comes_once(server, photos):
     write_lines("mine.py", ["def half(rows):", "    breakpoint()", "    return rows"])
     asked = cli("run", "broken.yaml", "--debug", "--limit", 1, input="p rows.shape\n" + "c\n" * 9)
     assert "torch.Size([1, 3, 224, 224])" in asked.stderr
+
+
+def test_a_sample_that_is_all_rejected_tells_why(server, photos):
+    def picky(rows):
+        raise tp.Reject("it is dull")
+
+    with pytest.raises(tp.TensorprepError, match=r"(?s)3 of 3 rows are rejected.*it is dull"):
+        tp.preview(tp.Pipeline(source=photos, steps={"load": {}, "picky": picky}), 3, quiet=True)
+
+
+def test_debug_raises_the_steps_own_exception(server):
+    def faulty(rows):
+        return {}["k"]
+
+    with pytest.raises(KeyError) as raised:
+        tp.run(tp.Pipeline(source=np.eye(3), steps={"load": {}, "faulty": faulty}), debug=True)
+    assert raised.traceback[-1].name == "faulty"

@@ -19,6 +19,7 @@ from tensorprep.flows.run import run_job
 from tensorprep.flows.spec.job import Job
 from tensorprep.flows.spec.options import Options
 from tensorprep.flows.template import write_pipeline
+from tensorprep.storage.format.names import PREVIEW
 
 
 def run(
@@ -42,12 +43,13 @@ def run(
     options = Options.among(locals())
     try:
         with redirect_stdout(sys.stderr):  # users' steps and libraries may print
-            record = run_job(RunState(Job.of(target, options)), make_console(stderr=True))
+            record = run_job(run := RunState(Job.of(target, options)), make_console(stderr=True))
     except KeyboardInterrupt:
         raise CancelledError("Stopped with Ctrl-C; finished work is kept.") from None
     emit(record.summary, as_json, print_summary)
     if record.is_preview and not as_json:
-        name = shlex.quote(f"{record.summary['name']}@preview")
+        is_taken = PREVIEW in run.job.store.tags(run.job.name)  # by a tag
+        name = shlex.quote(f"{run.job.name}@{record.version if is_taken else PREVIEW}")
         say(
             make_console(), f'"latest" has not moved. See the rows: tensorprep show {name} --rows 5'
         )

@@ -6,7 +6,10 @@ from typing import Any
 import yaml
 
 from tensorprep.errors import DamageError, UsageError, explained
+from tensorprep.flows.execute.recipe import PAIRS, PYTHON
 from tensorprep.tasks.settings import quoted
+
+_MOST_INLINE = 100
 
 
 class _Dumper(yaml.SafeDumper):
@@ -15,16 +18,22 @@ class _Dumper(yaml.SafeDumper):
         style = '"' if data[:1] in "+-.0123456789" or not data.isprintable() else None
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
+    def represent_dict(self, data: Any) -> Any:
+        if [*data] == [PYTHON]:  # with a tag, so that the file does not run until that is mended
+            return self.represent_scalar("!given-in-python", data[PYTHON])
+        return self.represent_mapping("tag:yaml.org,2002:map", data.get(PAIRS) or data)
+
 
 _Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_representer(dict, _Dumper.represent_dict)
 
 
 def as_yaml(settings: dict[str, Any], most_excluded: int | None = None) -> str:
-    excluded = settings.get("exclude", [])
+    excluded = settings.get("exclude", ()) if most_excluded else ()
     shown = settings | ({"exclude": excluded[:most_excluded]} if excluded else {})
     options: dict[str, Any] = {"default_flow_style": None, "allow_unicode": True, "width": 100}
     text: str = yaml.dump(shown, Dumper=_Dumper, sort_keys=False, **options)
-    more = len(excluded) - len(shown.get("exclude", ()))
+    more = len(excluded[most_excluded:])
     return text + f"# {more:,} more rows are excluded; --save and --json have all.\n" * bool(more)
 
 
@@ -32,8 +41,12 @@ def save_recipe(found: dict[str, Any], folder: Path) -> list[str]:
     """`found` describes the version. No file that differs is overwritten."""
     if not found["settings"]:
         raise UsageError("This version has no record of its pipeline. A new run makes one.")
-    about = f"# It made {found['version']}. Relative paths started at {quoted(found['folder'])}.\n"
-    texts = {f"{found['name']}.yaml": about + as_yaml(found["settings"]), **found["code"]}
+    about = f"# It made {found['version']}, and lay in {quoted(found['folder'])}.\n"
+    settings, others = dict(found["settings"]), dict(found["code"])
+    if len(excluded := settings.get("exclude", ())) > _MOST_INLINE:
+        settings["exclude"] = f"{found['name']}-excluded.txt"
+        others[settings["exclude"]] = "".join(f"{name}\n" for name in excluded)
+    texts = {f"{found['name']}.yaml": about + as_yaml(settings), **others}
     if any(PurePosixPath(name).is_absolute() or ".." in name.split("/") for name in texts):
         raise DamageError("The version names a file outside its own folder, so nothing is written.")
     files = {folder / name: text.encode(errors="surrogateescape") for name, text in texts.items()}

@@ -12,7 +12,7 @@ from rich.console import Console
 from tensorprep import api
 from tensorprep.cli import options as o
 from tensorprep.cli.output import emit
-from tensorprep.flows.explain.terminal import print_table
+from tensorprep.flows.explain.terminal import print_table, say
 from tensorprep.tasks.sources.arrays.formats import open_arrays
 
 
@@ -23,18 +23,21 @@ def search(
     ],
     k: Annotated[int, typer.Option("-k", help="How many rows to find.")] = 5,
     column: Annotated[str | None, typer.Option(help="Default: a column of embeddings.")] = None,
+    code: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Where `show --save` put your steps.")
+    ] = None,
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
     """Find the rows whose vectors are nearest to a query's, by cosine."""
     from tensorprep.tasks.data.cells import Cells
+    from tensorprep.tasks.data.nearest import nearest
 
-    data = api.open(dataset, store=store)
-    if column and (table := data._info(column).table):
-        data = data.table(table)
+    opened = api.open(dataset, store=store, code=code)
     with redirect_stdout(sys.stderr):  # users' steps may print
-        is_id = data._rows.ids.position(query) >= 0
-        found = dict(data.nearest(query if is_id else _parsed(query), k, column))
+        is_id = opened._rows.ids.position(query) >= 0
+        data, column, pairs = nearest(opened, query if is_id else _parsed(query), k, column)
+    found = dict(pairs)
     texts = [name for name in data.columns if data[name].dtype is str][:1]
     rows = [
         {"id": row["id"], "similarity": found[row["id"]], "label": row["label"]}
@@ -42,7 +45,11 @@ def search(
         | ({"text": row[texts[0]]} if texts else {})
         for row in Cells(data, texts).rows(map(data._rows.ids.position, found))
     ]
-    emit({"name": data.name, "version": data.version, "rows": rows}, as_json, _print_rows)
+    emit(
+        {"name": data.name, "version": data.version, "column": column, "rows": rows},
+        as_json,
+        _print_rows,
+    )
 
 
 def _parsed(query: str) -> Any:
@@ -62,4 +69,5 @@ def _print_rows(console: Console, found: dict[str, Any]) -> None:
         if any(row.get(name) for row in rows)
     ]
     cells = [[" ".join(row[name].split()) for name in names] for row in rows]
+    say(console, "The nearest rows of {name}@{version}, by '{column}':".format_map(found), "bold")
     print_table(console, names, cells)

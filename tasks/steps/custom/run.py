@@ -1,5 +1,6 @@
 """Call the user's function, and check what it returns."""
 
+from bdb import BdbQuit
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -89,6 +90,8 @@ class Caller:
             return attempt(rows)
         except TensorprepError:
             raise
+        except BdbQuit as error:
+            raise failure(self._step.name, "", error) from None
         except Exception as error:
             trouble = error
         kept = []

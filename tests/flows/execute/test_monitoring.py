@@ -92,7 +92,7 @@ def test_passing_faults_are_retried(run, server, photos, monkeypatch, faults, st
         ends = (own for own in lines if not own["task_run_id"] and "Finished in" in own["message"])
         return any(ends) and str(lines)
 
-    assert "Traceback" not in eventually(log)
+    assert "prefect_tasks.py" not in eventually(log)  # as a traceback of ours would have
 
 
 def test_bad_input_fails_at_once_with_its_cause(server, tmp_path):

@@ -90,7 +90,7 @@ def test_comments_in_a_file_of_exclusions(run):
     lines = [
         "# blurred",
         "a/1.png  # too dark",
-        "a/2.png#copy",
+        "a/2.png\t#copy",
         "a/4 #5.png # odd",
         "#b/1.png",
         "#a/3.png",
@@ -100,3 +100,5 @@ def test_comments_in_a_file_of_exclusions(run):
     assert (data.ids, "does not have" in said(data.summary)) == (["a/3.png", "a/6.png"], False)
     excluded = command("show", "set")["settings"]["exclude"]
     assert excluded == ["#b/1.png", "a/1.png", "a/2.png", "a/4 #5.png"]
+    write_lines("out.txt", ["a/1.png#0"])
+    assert "does not have: a/1.png#0" in said(tp.plan(pipeline))

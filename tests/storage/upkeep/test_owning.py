@@ -1,6 +1,9 @@
 """Copying, going back, removing, and what a version records of how it was made."""
 
+import os
 import shutil
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 import torch
 
 import tensorprep as tp
+from tensorprep.tasks.imports import modules_in
 from tests import every_step
 from tests.helpers import (
     PIXELS_ONLY,
@@ -20,6 +24,7 @@ from tests.helpers import (
     gc,
     page_rows,
     refused,
+    said,
     verify,
     write_lines,
     write_photos,
@@ -73,26 +78,31 @@ def test_going_back(run, photos):
     assert torch.equal(run(file).stats()["mean"], good.stats()["mean"])
 
 
-def test_an_edited_step_is_got_back_and_never_run_from_the_store(run):
-    write_lines("mine/__init__.py", [])
-    write_lines("mine/gains.py", ["GAIN = 2"])
+def test_an_edited_step_is_got_back_and_never_run_from_the_store(run, monkeypatch):
+    write_lines("gained/__init__.py", [])
+    write_lines("gained/gains.py", ["GAIN = 2"])
     lines = [
-        "from mine.gains import GAIN",
+        "from gained.gains import GAIN",
         "def scale(rows, plus):",
         "    return rows * GAIN + plus",
     ]
-    write_lines("mine/steps.py", lines)
+    write_lines("gained/steps.py", lines)
     np.save("rows.npy", np.eye(3, dtype="f"))
-    steps = "steps: {load: {}, scale: {use: 'mine.steps:scale', plus: 1}}"
+    steps = "steps: {load: {}, scale: {use: 'gained.steps:scale', plus: 1}}"
     old = run(file := write_lines("p.yaml", ["source: rows.npy", steps])).version
-    write_lines("mine/gains.py", ["GAIN = 3"])
+    write_lines("gained/gains.py", ["GAIN = 3"])
     run(file)
     with refused("has changed since this version.*--save FOLDER"):
         tp.open("p", version=old).transform(torch.ones(1, 3))
     with pytest.raises(tp.TensorprepError, match="exists already, and differs"):
         command("show", f"p@{old}", "--save", ".")
     command("show", f"p@{old}", "--save", "served")
-    assert Path("served/mine/gains.py").read_text() == "GAIN = 2\n"
+    with refused("no folder"):
+        tp.open("p", code="mistyped")
+    monkeypatch.syspath_prepend(os.getcwd())
+    with modules_in(Path("elsewhere")):  # as a server that has imported the edited code itself
+        assert import_module("gained.steps").GAIN == 3
+    assert Path("served/gained/gains.py").read_text() == "GAIN = 2\n"
     assert tp.open("p", version=old, code="served").transform(torch.ones(1, 3)).tolist() == [
         [3] * 3
     ]
@@ -141,3 +151,38 @@ def test_rm_asks_first(run, photos):
     command("rm", "kept", "--yes")
     gc()
     assert artifacts("load") == []
+
+
+def test_a_saved_pipeline_gives_its_version_or_does_not_run(run):
+    lines = ["def remap(rows, table, more=None):", "    return rows + table.get(0, 9)"]
+    write_lines("mine.py", lines)
+    np.save("rows.npy", np.arange(300.0)[:, None])
+    steps = {"load": {}, "remap": {"use": "mine:remap", "table": {0: 1, "1e3": "007"}}}
+    data = run(tp.Pipeline(source="rows.npy", steps=steps, exclude=[*map(str, range(200))]))
+    command("show", "rows", "--save", "saved")
+    assert run("saved/rows.yaml", store="fresh").version == data.version
+    (circle := []).append(circle)
+    for number, more in enumerate([(1, 2), circle, np.eye(2)]):
+        steps["remap"]["more"] = more
+        run(tp.Pipeline(source="rows.npy", steps=steps))
+        command("show", "rows", "--save", number)
+        with refused("given-in-python"):
+            run(f"{number}/rows.yaml")
+
+
+def test_an_open_version_outlives_its_record(run):
+    source = write_lines("t.csv", ["x,kind", *(f"{n},{'ab'[n % 2]}" for n in range(9))])
+    runs = [run(tp.Pipeline(source=source, max_removed=share)) for share in (0.1, 0.2, 0.3)]
+    gc()
+    assert "kind: a" in runs[1]._repr_html_()
+
+
+def test_a_file_that_was_edited_after_its_import_is_told():
+    file = write_lines("late.py", ["def twice(rows):", "    return rows * 2"])
+    (spec := spec_from_file_location("late", file)).loader.exec_module(
+        late := module_from_spec(spec)
+    )
+    pipeline = tp.Pipeline(source=np.eye(3), steps={"load": {}, "twice": late.twice})
+    assert "other code" not in said(tp.plan(pipeline))
+    write_lines(file, ["def twice(rows):", "    return rows * 300"])
+    assert "runs other code than" in said(tp.plan(pipeline))

@@ -39,6 +39,8 @@ def test_each_query_finds_the_column_of_its_field(run, photos):
     assert data.nearest(file.with_suffix(".txt"))[0] == ("dog/0003.png", pytest.approx(1))
     rows = command("search", "photos", "a small cat", "-k", 12)["rows"]
     assert {row["label"] for row in rows} == {"cat"}
+    with refused("neither a row's id nor a file"):
+        data.nearest("dog/mistyped.png")
     with refused("Choose from: embed, meaning"):
         data.nearest("dog/0003.png", column="image")
 
@@ -47,6 +49,7 @@ def test_a_tables_row(run):
     lines = [f"{n},{n * n % 7},{'ab'[n % 2]}" for n in range(30)]
     data = run(write_lines("t.csv", ["x,y,kind", *lines]))
     assert data.nearest({"x": 4, "y": 2, "kind": "a"})[0] == ("4", pytest.approx(1))
+    assert data.nearest(4) == data.nearest("4")
 
 
 def test_images_by_their_description(run, photos):
@@ -71,3 +74,14 @@ def test_images_by_their_description(run, photos):
     best = (scores / model.logit_scale.exp()).max(0)
     expected = data.ids[best.indices], pytest.approx(best.values.item(), abs=1e-4)
     assert data.nearest(words)[0] == expected
+
+
+def test_children(run):
+    @tp.step(expand=True)
+    def both(row):
+        return [row, -row]
+
+    data = run(tp.Pipeline(source=torch.eye(3) + 1, steps={"load": {}, "both": both}))
+    assert {name for name, _ in data.nearest("0#1", k=2, column="both")} == {"1#1", "2#1"}
+    with refused("another table"):
+        data.nearest("0#1")

@@ -45,3 +45,14 @@ def test_each_kind_of_column(run, suffix):
     data = run(tp.Pipeline(source=["é" * n for n in range(1, 20)], steps=steps))
     for column in ("load", "pictures", "parts"):
         assert_reads_back(run, data, column, suffix)
+
+
+def test_raw_cells_stay_readable_and_lost_groups_are_told(run):
+    lines = [f"p{n // 4},{n},{'ab'[n % 2]}" for n in range(40)]
+    run(tp.Pipeline(source={"path": write_lines("t.csv", ["who,x,kind", *lines]), "group": "who"}))
+    back = run(command("export", "t", "cells.npz", "--column", "load")["path"])
+    assert (
+        command("show", "cells", "--rows", 1)["first_rows"]["cells"][0]["load"] == "x: 0, kind: a"
+    )
+    with pytest.warns(UserWarning, match="does not keep groups"):
+        back.folds(2)
