@@ -28,7 +28,8 @@ def test_the_export_agrees_with_torch_and_spares_importing_timm(run, photos, cac
     by_torch = run(small(photos, embed={"runtime": "torch"}), store="torch")
     assert not cache.exists()
     by_onnx = run(small(photos))
-    assert (by_onnx.version, by_onnx.summary["warnings"]) == (by_torch.version, [])
+    assert (by_onnx.version, warned(by_onnx.summary)) == (by_torch.version, "")
+    assert by_onnx.summary["warnings"] == by_torch.summary["warnings"]
     torch.testing.assert_close(by_onnx["embed"][:], by_torch["embed"][:], atol=1e-4, rtol=1e-4)
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
