@@ -143,7 +143,9 @@ def test_two_writers_lose_no_version(run, s3, bucket, photos):
     record = Store(run(pixels(photos), store=bucket).summary["store"]).find_run("photos")
     for _ in range(5):
         runs = [replace(record, id=new_run_id(), version=f"{n:012}") for n in range(4)]
-        writers = [threading.Thread(target=Store(bucket).commit, args=("photos", r)) for r in runs]
+        writers = [
+            threading.Thread(target=Store(bucket).commit, args=("photos", r, {})) for r in runs
+        ]
         for action in (threading.Thread.start, threading.Thread.join):
             for writer in reversed(writers):
                 action(writer)
