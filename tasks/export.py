@@ -20,7 +20,7 @@ from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.keys import Array
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensor_files.saving import save
-from tensorprep.storage.tensors import pack_texts, to_tensor
+from tensorprep.storage.tensors import dtype_name, pack_texts, to_tensor
 from tensorprep.tasks.data.cells import feature_names, raw_cells
 from tensorprep.tasks.data.data import Data
 from tensorprep.tasks.sources.exports.files import MARK
@@ -88,9 +88,7 @@ def _about(data: Data, column: str, splits: _Splits) -> dict[str, Any]:
         "features": feature_names(data, column),
         "stats": earlier.get("stats", {}) | stats,
         "splits": (table.splits + ord("0")).tobytes().decode(),  # in the version's order
-        "dtype": "text"
-        if data[column].dtype is str
-        else str(data[column].dtype).removeprefix("torch."),
+        "dtype": "text" if data[column].dtype is str else dtype_name(data[column]),
         "had_groups": bool(
             table.parentage or data._attached("groups") or earlier.get("had_groups")
         ),

@@ -39,10 +39,8 @@ class Monitor:
     def introduce(self) -> None:
         """Only the pipeline file knows the dataset's name, and a deployment has not read it."""
         job = self._run.job
-        name, tags = (
-            titles.run(job.name, flow_run.scheduled_start_time),
-            {*flow_run.tags, *job.tags},
-        )
+        name = titles.run(job.name, flow_run.scheduled_start_time)
+        tags = {*flow_run.tags, *job.tags}
         with _harmless(), get_client(sync_client=True) as client:
             client.update_flow_run(UUID(flow_run.id), name=name, tags=sorted(tags))
 

@@ -22,13 +22,14 @@ def list_datasets(store: Store) -> list[dict[str, Any]]:
     datasets = []
     complete = store.names()
     for name in store.all_names():
-        history, failure = versions_of(store, name), store.failure(name)
+        failure = store.failure(name)
         if name not in complete:
             if failure or store.preview(name):
                 datasets.append(
                     {"name": name, "versions": 0, "failure": failure} | _absence(store, name)
                 )
             continue
+        history = versions_of(store, name)
         try:
             run = store.find_run(name)
             used = artifacts_of(store, store.manifest(run.version)).values()

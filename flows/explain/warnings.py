@@ -37,9 +37,8 @@ def _too_many_rejected(plan: Plan, table: str) -> str | None:
     if not (rows := plan.rejected[table]):
         return None
     rejected, limit = len(rows), plan.job.pipeline.max_rejected
-    total = len(plan.graph.whole or plan.graph.table) + len(plan.graph.scan.rejected)
-    if not len(plan.version.rows):  # a preview's sample may be rejected whole
-        total = len(plan.graph.table) + len(plan.graph.scan.rejected)
+    whole = plan.graph.whole if len(plan.version.rows) else None  # a sample may be rejected whole
+    total = len(whole or plan.graph.table) + len(plan.graph.scan.rejected)
     if table != ROOT:
         if table not in plan.sizes:
             return None
@@ -135,11 +134,10 @@ def _classes_left_out(rows: Table, drawn: list[str], wanted: SplitSpec) -> Itera
         if absent := [name for name, count in counts.items() if everywhere[name] and not count]:
             gaps.append(f"{split} has no row of {some(absent)}")
     if gaps:
-        remedy = "Add `stratify: true` to `split:`."
         remedy = (
             "They have too few rows or groups, or the ones meant for it were rejected or filtered."
             if wanted.stratify
-            else remedy
+            else "Add `stratify: true` to `split:`."
         )
         yield f"A split lacks classes: {'; '.join(gaps)}. {remedy}"
 

@@ -94,7 +94,7 @@ def _column(data: Opened, named: str | None, query: Any) -> str:
         which = f"'{named}' is no column" if named else f"{data.name} has no column"
         raise UsageError(f"{which} with a vector for each row. {remedy}{elsewhere}")
     is_sample = isinstance(query, str | bytes | os.PathLike) or hasattr(query, "getbands")
-    is_text = _file_kind(query) == "text" or (isinstance(query, str) and not os.path.isfile(query))
+    is_text = _file_kind(query) == "text" or (isinstance(query, str) and not _is_file(query))
 
     def merit(name: str) -> tuple[bool, ...]:
         step = name.partition(".")[0]
@@ -105,9 +105,12 @@ def _column(data: Opened, named: str | None, query: Any) -> str:
     return max(reversed(usable), key=merit)
 
 
+def _is_file(query: Any) -> bool:
+    return isinstance(query, str | os.PathLike) and os.path.isfile(query)
+
+
 def _file_kind(query: Any) -> str | None:
-    is_file = isinstance(query, str | os.PathLike) and os.path.isfile(query)
-    return kind_of_suffix(Path(query).suffix.lower()) if is_file else None
+    return kind_of_suffix(Path(query).suffix.lower()) if _is_file(query) else None
 
 
 def _holds_vectors(data: Opened, name: str) -> bool:
@@ -134,14 +137,14 @@ def _vector(data: Opened, column: str, query: Any) -> Tensor:
             f"'{column}' has vectors of {data[column].shape[1]:,} values, and the query has the "
             f"shape {list(given.shape)}."
         )
-    is_file = isinstance(query, str | os.PathLike) and os.path.isfile(query)
-    if _reads_text(data, column) and _file_kind(query) not in (None, "text"):
-        raise UsageError(
-            f"'{column}' is made from texts, and {query} is none. Name another column."
-        )
-    if _reads_text(data, column) and (is_file or isinstance(query, os.PathLike)):
-        query = read_text(Path(query), None)[0]
-    elif isinstance(query, str) and not (is_file or _reads_text(data, column)):
+    if _reads_text(data, column):
+        if _file_kind(query) not in (None, "text"):
+            raise UsageError(
+                f"'{column}' is made from texts, and {query} is none. Name another column."
+            )
+        if _is_file(query) or isinstance(query, os.PathLike):
+            query = read_text(Path(query), None)[0]
+    elif isinstance(query, str) and not _is_file(query):
         return _described(data, column, query)
     return _embedded(data, column, query if hasattr(query, "columns") else [query])
 

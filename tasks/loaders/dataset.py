@@ -48,11 +48,8 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         self._named = columns if isinstance(columns, dict) else {columns.name: columns}
         self._columns = list(self._named.values())
         (self._rows, self._selection), self.transform = selection, transform
-        self._labels, self._all_ids, self._with_ids = (
-            picked(table.labels, self._rows),
-            table.ids,
-            with_ids,
-        )
+        self._labels = picked(table.labels, self._rows)
+        self._all_ids, self._with_ids = table.ids, with_ids
         self.shape_batches(None, is_stacked=False)
         self._own_epoch()
 

@@ -43,11 +43,12 @@ def _is_stratified(scan: Scan, split: SplitSpec) -> bool:
 
 def _splits(scan: Scan, split: SplitSpec, by_class: Positions | None) -> NDArray[np.uint8]:
     keys, splits = split_keys(scan), scan.splits
-    if splits is None and by_class is None:
-        splits = by_page(partial(_drawn, split), keys)
-    elif splits is None and by_class is not None:
-        splits = _dealt(keys, by_class, draws(keys, "split", split.seed), split.val, split.test)
-    assert splits is not None
+    if splits is None:
+        splits = (
+            by_page(partial(_drawn, split), keys)
+            if by_class is None
+            else _dealt(keys, by_class, draws(keys, "split", split.seed), split.val, split.test)
+        )
     if not split.val_from_train or VAL in splits:
         return splits
     if by_class is None:
