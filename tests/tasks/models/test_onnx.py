@@ -8,13 +8,18 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tests.helpers import cli, computed, flip, gc, reasons, small, warned, write_photos
+from tests.helpers import cli, computed, flip, gc, reasons, small, write_photos
 
 INCREMENT = """
 import json, sys, tensorprep as tp
 run = tp.run("p.yaml", quiet=True)
 print(json.dumps([run.summary["steps"]["embed"]["computed"], "timm" in sys.modules]))
 """
+
+
+def other_warnings(data):
+    """So few photos may leave a class out of a split."""
+    return [line for line in data.summary["warnings"] if not line.startswith("A split lacks")]
 
 
 @pytest.fixture
@@ -28,7 +33,7 @@ def test_the_export_agrees_with_torch_and_spares_importing_timm(run, photos, cac
     by_torch = run(small(photos, embed={"runtime": "torch"}), store="torch")
     assert not cache.exists()
     by_onnx = run(small(photos))
-    assert (by_onnx.version, warned(by_onnx.summary)) == (by_torch.version, "")
+    assert (by_onnx.version, other_warnings(by_onnx)) == (by_torch.version, [])
     assert by_onnx.summary["warnings"] == by_torch.summary["warnings"]
     torch.testing.assert_close(by_onnx["embed"][:], by_torch["embed"][:], atol=1e-4, rtol=1e-4)
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
@@ -51,7 +56,7 @@ def test_a_bad_export_means_torch_for_fp32_and_an_error_for_int8(run, photos, ca
         export(torch.nn.Sequential(model, torch.nn.Softplus()).eval(), *arguments, **options)
 
     monkeypatch.setattr(torch.onnx, "export", distorting)
-    (warning,) = warned(run(small(photos)).summary).splitlines()
+    (warning,) = other_warnings(run(small(photos)))
     assert warning.startswith("torch, not ONNX Runtime, embedded 24 rows")
     assert "its export differs" in warning
     with pytest.raises(tp.TensorprepError, match="cannot run in int8"):

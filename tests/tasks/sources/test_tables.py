@@ -360,7 +360,8 @@ def test_other_columns_are_named_and_their_effects_warned_of(run):
     assert "old test rows may now be in train" in warnings
     assert "'normalise' has another fit" in warnings
     outcome(id="name")
-    assert not re.search("another split|Splits follow", outcome(header[4:5], id="name")[1])
+    gap = r"A split lacks classes: [^.]*\. Add `stratify: true` to `split:`\."
+    assert "split" not in re.sub(gap, "", outcome(header[4:5], id="name")[1]).lower()
 
 
 def test_a_negative_label_that_shifts_the_classes_is_warned_of():
