@@ -1,23 +1,29 @@
 """What a user should hear of how a version differs from the dataset's previous one."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 
-from tensorprep.errors import counted, some
-from tensorprep.flows.explain.change import change_of
+from tensorprep.errors import UsageError, counted, some
+from tensorprep.flows.explain.change import Change, change_of
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import IN_CODE, Job
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.backend.scratch import joined, where
+from tensorprep.storage.format.ids import as_ids
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.table import ROOT, SPLITS, Table
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.joins import contains, find, firsts
-from tensorprep.storage.keys import Positions, text_keys
+from tensorprep.storage.keys import Keys, Positions, text_keys
 from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.splitting import row_keys
+from tensorprep.tasks.sources.scanning import scan_source
 
 _USUAL_LOSS = 0.1
 
@@ -32,44 +38,87 @@ def drift(plan: Plan) -> Iterator[str]:
             "those settings no longer apply. To keep both, run that again, and this with --name."
         )
     if loss := _loss(plan, _USUAL_LOSS):
-        remedy = "If the source is not whole, mend it and run again."
-        limit = " `max_removed` makes such a run fail." * (job.pipeline.max_removed is None)
-        yield f"{loss} {remedy}{limit}"
+        yield f"{loss} If the source is not whole, mend it and run again."
     if change := change_of(plan):
         yield from _read_otherwise(scan, job.previous.summary, change.old, version)
         yield from _changed_rows(scan, change.old.rows, change.new, change.shared)
 
 
 def too_many_removed(plan: Plan) -> str | None:
-    limit = plan.job.pipeline.max_removed
-    if limit is None or not (loss := _loss(plan, limit)):
+    limit = plan.job.max_removed
+    if not (loss := _loss(plan, limit)):
         return None
     return (
-        f'{loss} That is over `max_removed: {limit:g}`, so "latest" stays. Mend the source, or '
-        "raise that setting."
+        f'{loss} That is over `max_removed: {limit:g}`, so "latest" stays. Mend the source. If '
+        "they are meant to go, run once with --max-removed 1 (in Python, max_removed=1)."
     )
 
 
 def _loss(plan: Plan, allowed: float) -> str | None:
-    job, version = plan.job, plan.version
-    if not job.previous or job.previous.version == version.id:
+    """Says how many rows have gone, if over that share. Those that an edit leaves out have not."""
+    job, version, scan = plan.job, plan.version, plan.graph.scan
+    if not job.previous or job.previous.version == version.id or job.has_left_its_source:
         return None
-    before, example = job.previous.summary["rows"], ""
+    change = change_of(plan)
+    before = job.previous.summary["rows"] + (len(_filtered(change.old)) if change else 0)
+    old = change.old.rows if change else None
+    are_named = not (scan.ids_are_positions or job.previous.ids_are_positions)
+    left_out = [*_filtered(version), *_newly_excluded(plan), *_rejected_by_an_edit(plan)]
+    ids = joined([(change.new if change else version.rows).ids.keys(), text_keys(left_out)])
+    lost = _missing(old, version.rows.keys, ids) if old and are_named else []
     # Where a row has no name, an edit cannot be told from a removal.
-    filtered, change = _filtered(version), change_of(plan)
-    before += len(_filtered(change.old)) if change else 0
-    gone = before - len(version.rows) - len(filtered)
-    are_named = not (plan.graph.scan.ids_are_positions or job.previous.ids_are_positions)
-    if change and are_named:
-        old = change.old.rows
-        if len(changed := where(~contains(version.rows.keys, old.keys))):
-            ids = joined([change.new.ids.keys(), text_keys(filtered)])
-            if len(lost := changed[~contains(ids, old.ids.take(changed).keys())]):
-                gone, example = max(gone, len(lost)), f", such as {old.ids[lost[0]]}"
-    if gone <= 0 or gone / before <= allowed:
+    gone = max(before - len(version.rows) - len(left_out), len(lost))
+    if gone <= allowed * before or (change and _is_other_data(plan, change)):
         return None
-    share = f"{gone / before:.0%}"
+    if unedited := _scan_as_before(job):
+        ids = as_ids(unedited.ids).keys()
+        lost = _missing(old, row_keys(unedited), ids) if old and are_named else []
+        if (gone := min(gone, max(before - len(ids), len(lost)))) <= allowed * before:
+            return None
+    share, example = f"{gone / before:.0%}", f", such as {lost[0]}" if lost else ""
     return f"{gone:,} of the previous version's {before:,} rows have gone ({share}){example}."
+
+
+def _missing(old: Table, keys: Keys, ids: Keys) -> Sequence[str]:
+    """The ids of the old rows that are neither among those keys, nor among those hashed ids."""
+    changed = old.ids.take(where(~contains(keys, old.keys)))
+    return changed.take(where(~contains(ids, changed.keys())))
+
+
+def _newly_excluded(plan: Plan) -> set[str]:
+    return {*plan.graph.scan.excluded_keys} - {*plan.job.previous_settings.get("exclude", ())}
+
+
+def _rejected_by_an_edit(plan: Plan) -> set[str]:
+    """The ids of the rows that steps have begun to reject, if any step is new or edited."""
+    assert plan.job.previous
+    previous = plan.job.previous
+    known = [step.settings for step in previous.steps.values()]
+    if all(node.settings in known for node in plan.graph.nodes):
+        return set()
+    by_steps = {*plan.rejected[ROOT]} - {*plan.graph.scan.rejected}
+    return {name for name, _ in by_steps} - {row["id"] for row in previous.summary["rejected"]}
+
+
+def _is_other_data(plan: Plan, change: Change) -> bool:
+    """Whether the source is in memory or in a new place, and most of its rows are new."""
+    source, previous = plan.job.source, plan.job.previous
+    if previous and source.data is None and source.place == previous.source:
+        return False
+    known = change.shared + contains(change.old.rows.keys, change.new.keys).sum()
+    return bool(2 * known < len(plan.version.rows))
+
+
+def _scan_as_before(job: Job) -> Scan | None:
+    """What the source gives under the latest version's settings, if those have been edited."""
+    if not (settings := job.previous_settings.get("source")):
+        return None
+    with suppress(ValidationError, UsageError):
+        place = {name: getattr(job.source, name) for name in ("path", "url", "data")}
+        source = SourceSpec.model_validate(settings | {"path": "."}).model_copy(update=place)
+        if source.model_dump() != job.source.model_dump():
+            return scan_source(source, job.store.index, job.pipeline.folder)
+    return None
 
 
 def _filtered(version: Version) -> list[str]:

@@ -12,6 +12,7 @@ from tensorprep.storage.backend.scratch import where
 from tensorprep.storage.format.ids import Ids, as_ids
 from tensorprep.tasks.sources.base.encodings import read_text
 from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.splitting import row_keys
 
 _MOST_MARKS = 8
 
@@ -22,7 +23,11 @@ def without_excluded(scan: Scan, pipeline: Pipeline) -> Scan:
     ids = as_ids(scan.ids)
     wanted = _ids(pipeline, ids, {name for name, _ in scan.rejected})
     is_named = ids.among(wanted)
-    found = {*ids.at(where(is_named)), *(name for name, _ in scan.rejected if name in wanted)}
+    named = where(is_named)
+    keys = dict(
+        zip(ids.at(named), map(bytes.hex, row_keys(scan.take(named)).tolist()), strict=True)
+    )
+    found = {*keys, *(name for name, _ in scan.rejected if name in wanted)}
     kept = where(~is_named)
     if not len(kept):
         raise UsageError("`exclude:` names every row. Take some out of it.")
@@ -38,6 +43,7 @@ def without_excluded(scan: Scan, pipeline: Pipeline) -> Scan:
     return replace(
         scan,
         excluded=sorted(wanted),
+        excluded_keys=keys,
         rejected=[rejection for rejection in scan.rejected if rejection[0] not in found],
         notes=[*scan.notes, f"Excluded {counted(len(found), 'row')}."],
         warnings=warnings,

@@ -1,5 +1,6 @@
 """A pipeline bound to a store and a name, for one run or plan."""
 
+import json
 import os
 import re
 from contextlib import suppress
@@ -23,6 +24,7 @@ from tensorprep.tasks.sources.base.walk import text_of
 
 Target: TypeAlias = Any  # a path, a Pipeline, or data in memory
 IN_CODE = "tp.Pipeline"
+_MAX_REMOVED = 0.5
 _COMPRESSION = re.compile(r"\.gz$|(?<=\.tar)\.(xz|bz2)$")
 
 
@@ -68,6 +70,10 @@ class Job:
         """Of its flow run."""
         return [self.name, *[PREVIEW] * bool(self.options.limit)]
 
+    @property
+    def max_removed(self) -> float:
+        return _MAX_REMOVED if self.pipeline.max_removed is None else self.pipeline.max_removed
+
     @cached_property
     def previous(self) -> RunRecord | None:
         """The dataset's latest run, or the newest one that can still be read."""
@@ -77,6 +83,25 @@ class Job:
         except DamageError:
             pass
         return next(iter(self.store.runs(self.name)), None)
+
+    @cached_property
+    def previous_provenance(self) -> dict[str, Any]:
+        """What the latest run recorded of how it was made. Empty if there is no such record."""
+        with suppress(DamageError):
+            stored = self.previous and self.store.attached(self.name, self.previous, "provenance")
+            return dict(json.loads(stored or "{}"))
+        return {}
+
+    @property
+    def previous_settings(self) -> dict[str, Any]:
+        """The latest run's pipeline, as JSON."""
+        return dict(self.previous_provenance.get("pipeline", {}))
+
+    @property
+    def has_left_its_source(self) -> bool:
+        """Whether the latest version was made of another source, which is still there."""
+        other = self.previous.source if self.previous else self.source.place
+        return other != self.source.place and (is_url(other) or os.path.exists(other))
 
     @cached_property
     def previous_manifest(self) -> Manifest | None:
@@ -96,11 +121,10 @@ class Job:
         return {}
 
     def _require_own_name(self) -> None:
-        other = self.previous.source if self.previous else None
-        if other and other != self.source.place and (is_url(other) or os.path.exists(other)):
+        if self.previous and self.has_left_its_source:
             raise UsageError(
-                f"The name '{self.name}' belongs to {other} in this store. Choose another with "
-                f"--name, or pass --name {self.name} to give it to this source."
+                f"The name '{self.name}' belongs to {self.previous.source} in this store. Choose "
+                f"another with --name, or pass --name {self.name} to give it to this source."
             )
 
 

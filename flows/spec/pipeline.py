@@ -50,7 +50,10 @@ class Pipeline(Settings):
         None, ge=0, le=1, description="The share of rows that may be rejected."
     )
     max_removed: float | None = Field(
-        None, ge=0, le=1, description="The share of the latest version's rows that may go."
+        None,
+        ge=0,
+        le=1,
+        description="The share of the latest version's rows that may go; else half.",
     )
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)

@@ -41,6 +41,7 @@ class Scan(Remarks):
     named_files: set[str] = field(default_factory=set)  # that a table points at, and depends on
     is_self_contained: bool = True  # false if it has looked for any such files
     excluded: list[str] = field(default_factory=list)  # the ids that the pipeline leaves out
+    excluded_keys: dict[str, str] = field(default_factory=dict)  # of those rows, in hexadecimal
     exported: dict[str, Any] | None = None  # what an export says of its values, which are finished
     fields: dict[str, "Scan"] = field(default_factory=dict)  # if it has `fields:`; row by row
 

@@ -24,10 +24,16 @@ def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Table:
     splits = _splits(scan, split, strata(labels, classes) if _is_stratified(scan, split) else None)
     bases = {name: own.keys for name, own in scan.by_basis.items()}
     unrevised = {n: own.contents for n, own in scan.by_basis.items() if own.contents is not None}
-    keys = scan.keys
-    if len(bases) > 1:
-        keys = by_page(lambda *parts: combined(parts, [*bases]), *bases.values())
-    return Table(as_ids(scan.ids), keys, labels, splits, classes, bases, unrevised=unrevised)
+    ids, keys = as_ids(scan.ids), row_keys(scan)
+    return Table(ids, keys, labels, splits, classes, bases, unrevised=unrevised)
+
+
+def row_keys(scan: Scan) -> Keys:
+    """The keys of all that each row holds, in all its fields."""
+    bases = {name: field.keys for name, field in scan.by_basis.items()}
+    if len(bases) == 1 or not len(scan.keys):
+        return scan.keys
+    return by_page(lambda *parts: combined(parts, [*bases]), *bases.values())
 
 
 def split_keys(scan: Scan) -> Keys:

@@ -33,14 +33,14 @@ def test_rows_that_have_gone(run, photos):
     assert said(run, pixels(), "gone") == []
     shutil.rmtree(photos / "dog")
     write_photos(photos, 20, start=200, classes=["kitten"])
-    (warning,) = said(run, pixels(), "gone")
+    (warning,) = said(run, pixels(max_removed=1), "gone")
     assert warning.startswith("12 of the previous version's 22 rows have gone (55%), such as dog/")
 
 
 def test_an_edit_of_a_table_removes_no_row(run):
     def table(rows, gain):
         Path("t.csv").write_text("x\n" + "".join(f"{gain * n}.5\n" for n in range(rows)))
-        return said(run, tp.Pipeline(source="t.csv", steps={"load": {}}), "gone")
+        return said(run, tp.Pipeline(source="t.csv", steps={"load": {}}, max_removed=1), "gone")
 
     assert table(50, 1) == table(45, 77) == []
     assert table(20, 77)[0].startswith("25 of the previous version's 45 rows")
@@ -58,6 +58,50 @@ def test_max_removed_keeps_the_latest_version(run, photos):
     assert tp.open("photos").version == whole.version
     Path(paths[0].name).rename(paths[0])
     assert len(run(pixels(max_removed=0.25))) == 20
+
+
+def test_half_of_the_rows_may_go_by_default(run, photos):
+    whole = run(pixels())
+    for path in sorted(photos.glob("*/*"))[:13]:
+        path.unlink()
+    for pipeline in (pixels(), pixels({"path": "photos", "ignore": "dog/0023.png"})):
+        with pytest.raises(tp.TensorprepError, match=r"13 of .*max_removed: 0.5.*--max-removed 1"):
+            run(pipeline)
+    assert tp.open("photos").version == whole.version
+    assert len(run(pixels(max_removed=1))) == 11
+
+
+@tp.step(per_row=True)
+def picky(image):
+    if image[0, 0, 0] % 4:
+        raise tp.Reject("it is not wanted")
+    return image
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"exclude": [f"{('cat', 'dog')[n % 2]}/{n:04}.png" for n in range(20)]},
+        {"source": {"path": "photos", "ignore": ["cat", "dog/000*"]}},
+        {"source": "photos/cat"},
+        {"steps": PIXELS_ONLY | {"picky": picky}, "max_rejected": 1},
+    ],
+)
+def test_rows_that_an_edit_leaves_out_are_not_lost(run, photos, edit):
+    settings = {"source": "photos", "name": "photos", "steps": PIXELS_ONLY, "max_removed": 0}
+    run(tp.Pipeline(**settings))
+    data = run(tp.Pipeline(**settings | edit), foreseen=False)
+    assert len(data) <= 12
+    assert "gone" not in " ".join(data.summary["warnings"])
+
+
+def test_a_stump_in_memory_is_a_loss_but_other_data_is_not(run):
+    rows = torch.arange(200.0).view(100, 2)
+    run(rows)
+    assert len(run(tp.Pipeline(source=rows, exclude=[*map(str, range(60))]))) == 40
+    with pytest.raises(tp.TensorprepError, match="30 of the previous version's 40 rows"):
+        run(tp.Pipeline(source=rows[:70], exclude=[*map(str, range(60))]))
+    assert len(run(tp.Pipeline(source=-rows[:10]))) == 10
 
 
 def test_nan_and_infinity_are_counted_for_as_long_as_they_are_there(run):
