@@ -9,9 +9,7 @@ So it puts a task's parts together itself, and has no store and no Prefect.
 
 import copy
 import sys
-import threading
 from argparse import Namespace
-from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -92,6 +90,7 @@ def _ours(model: nn.Module, precision: str, files: list[Path], device: torch.dev
     from tensorprep.tasks.devices import map_in_order, own_stream
     from tensorprep.tasks.models.card import Card
     from tensorprep.tasks.models.inputs import image_inputs
+    from tensorprep.tasks.models.sharing import SharedModel
     from tensorprep.tasks.models.tuning import tuned
     from tensorprep.tasks.numerics import standard_numerics
     from tensorprep.tasks.resize import Resize
@@ -103,15 +102,15 @@ def _ours(model: nn.Module, precision: str, files: list[Path], device: torch.dev
         Engine(card, None, precision, "torch", False, device, None),
         Resize.of(card.inputs),
     )
-    engine.model = tuned(model, AUTOCAST.get(precision)).to(device)
-    size, turn = (4, nullcontext()) if device.type == "cpu" else (128, threading.Lock())
+    engine.model = SharedModel(
+        tuned(model, AUTOCAST.get(precision)).to(device), parallel=device.type == "cpu"
+    )
+    size = 4 if device.type == "cpu" else 128
 
     def embed(batch: list[Path]) -> Tensor:
         pictures = [resize.picture(*decode(path.read_bytes(), path.name, 768)) for path in batch]
         with own_stream(device):
-            images = engine.prepare(torch.stack(pictures))
-            with turn:
-                return engine(images).float().cpu()
+            return engine(torch.stack(pictures)).float().cpu()
 
     @standard_numerics()
     def run() -> Tensor:

@@ -57,6 +57,8 @@ def standardise(values: Tensor, mean: Tensor, std: Tensor) -> Tensor:
         return _scaled(values, scale, shift)
     if values.dtype in (torch.float32, torch.float16, torch.bfloat16):
         mean, std = mean.float(), std.float()
+    elif values.device.type == "mps":  # it has no float64
+        return standardise(values.cpu(), mean, std).to(values.device)
     # Wider types stay in float64 until the mean is off: float32 would flatten a timestamp.
     return ((values.to(mean.dtype) - mean.to(values.device)) / std.to(values.device)).float()
 

@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from dataclasses import replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from tensorprep.tasks.machine import usable_cores
 from tensorprep.tasks.numerics import standard_numerics
 from tensorprep.tasks.sources.base.encodings import read_text
 from tensorprep.tasks.sources.kinds import kind_of_suffix
+from tensorprep.tasks.steps.embed.plan import for_queries
 
 _BLOCK_VALUES = 2**20  # so that a block is still in the cache when it is used again
 _MOST_THREADS = 8
@@ -156,8 +158,16 @@ def _takes_arrays(data: Opened, column: str) -> bool:
 
 def _embedded(data: Opened, column: str, samples: Any) -> Tensor:
     """The mean, if there are several, or if the sample has several children."""
-    made = data.transform(samples, column)
+    made = _for_queries(data).transform(samples, column)
     return torch.stack([*made]).float().mean(0)
+
+
+def _for_queries(data: Opened) -> Opened:
+    """The version with each text model's query prompt in the place of its document prompt."""
+    steps = {name: for_queries(record) for name, record in data._run.steps.items()}
+    view = data._view(Opened, data._table)
+    view._run = replace(data._run, steps=steps)
+    return view
 
 
 def _described(data: Opened, column: str, text: str) -> Tensor:
@@ -168,8 +178,9 @@ def _described(data: Opened, column: str, text: str) -> Tensor:
         from tensorprep.tasks.models.hf.descriptions import described
         from tensorprep.tasks.models.loading import load_model
 
-        if (vector := described(load_model(card, torch.device("cpu")), card, text)) is not None:
-            return vector
+        with load_model(card, torch.device("cpu")).borrowed() as model:
+            if (vector := described(model, card, text)) is not None:
+                return vector
     remedy = "Give a vector or a new row, which on the command line is JSON."
     remedy = "A model such as CLIP finds images by their description." if card else remedy
     raise UsageError(

@@ -1,6 +1,7 @@
 """Build the model that a card names, once for each process and device."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,23 +14,45 @@ from tensorprep.storage.index.database import Index
 from tensorprep.tasks.models import checks, timm_models
 from tensorprep.tasks.models.card import TEXT_LIBRARY, Card
 from tensorprep.tasks.models.files import folder_digest, model_files, read_config
+from tensorprep.tasks.models.sharing import SharedModel
 from tensorprep.tasks.models.tuning import tuned
 from tensorprep.tasks.numerics import generator_lock, standard_numerics
 
 _MODELS_KEPT = 4
-_loaded: dict[tuple[str, torch.device, torch.dtype | None], nn.Module] = {}
+_loaded: dict[tuple[str, torch.device, torch.dtype | None], SharedModel] = {}
+_copies: dict[tuple[str, torch.device], tuple[Hashable, SharedModel]] = {}
 
 
-def load_model(card: Card, device: torch.device, autocast: torch.dtype | None = None) -> nn.Module:
+def load_model(
+    card: Card, device: torch.device, autocast: torch.dtype | None = None
+) -> SharedModel:
     with _own_draws():
-        model = _loaded.pop(place := (card.digest, device, autocast), None)
-        if model is None:
+        shared = _loaded.pop(place := (card.digest, device, autocast), None)
+        if shared is None:
             folds = card.library != "transformers"
             model = tuned(build_model(card), autocast, folds=folds).to(device)
-        _loaded[place] = model
+            # An accelerator gains nothing from two batches at once, and a tokenizer is large.
+            parallel = device.type == "cpu" and card.library != TEXT_LIBRARY
+            shared = SharedModel(model, parallel=parallel)
+        _loaded[place] = shared
         if len(_loaded) > _MODELS_KEPT:
             del _loaded[next(iter(_loaded))]
-        return model
+        return shared
+
+
+def copied_module(
+    network: nn.Module, device: torch.device, step: str, run: Hashable
+) -> SharedModel:
+    """A user's module on the device, once for each run. The original keeps its device and mode."""
+    with generator_lock:
+        kept = _copies.pop(place := (step, device), None)
+        if kept is None or kept[0] != run:
+            del kept  # frees the device's memory first
+            kept = run, SharedModel(copy.deepcopy(network).eval().to(device), parallel=False)
+        _copies[place] = kept
+        if len(_copies) > _MODELS_KEPT:
+            del _copies[next(iter(_copies))]
+        return kept[1]
 
 
 def build_model(card: Card) -> nn.Module:

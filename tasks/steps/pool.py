@@ -58,7 +58,7 @@ class Pool(Step):
                             f"The step '{self.name}' cannot average the children of "
                             f"{rows.ids()[row]}, which differ in shape. Embed or resize them first."
                         )
-                    found.append(torch.stack([*each[start:end]]).double().mean(0).float())
+                    found.append(torch.stack([*each[start:end]]).cpu().double().mean(0).float())
                 return Ragged.of(found) if isinstance(values, Ragged) else torch.stack(found)
 
             if (targets := batch.targets) is not None:

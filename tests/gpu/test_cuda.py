@@ -49,6 +49,19 @@ def test_texts(run):
     assert_same(*on_both(run, texts, {"load": {}, "embed": {"model": MINILM}}))
 
 
+def test_long_texts_in_overlapping_tasks(run):
+    texts = [f"Question {n}: " + "why " * (600 if n % 100 == 0 else n % 9) for n in range(4200)]
+    assert_same(*on_both(run, texts, {"load": {}, "embed": {"model": MINILM}}))
+
+
+def test_augment_after_normalise_draws_as_on_the_cpu(run, photos):
+    augment = {"transforms": ["GaussianNoise"], "eval": ["GaussianNoise"]}
+    gpu, cpu = on_both(run, photos, {"load": {"size": 32}, "normalise": {}, "augment": augment})
+    assert_same(gpu, cpu)
+    paths = [photos / name for name in gpu.ids]
+    torch.testing.assert_close(*(gpu.transform(paths, device=name) for name in ("cuda", "cpu")))
+
+
 def test_sounds(run):
     for n in range(12):
         write_sound(f"sounds/a/{n}.wav", 200 + 50 * n, 0.5 + n % 3 / 4)

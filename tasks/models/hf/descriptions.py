@@ -6,6 +6,7 @@ from torch import Tensor
 from tensorprep.errors import UsageError
 from tensorprep.tasks.models.card import Card
 from tensorprep.tasks.models.hf.base import quietly, transformers
+from tensorprep.tasks.models.pieces import Pieces, Window
 
 
 def described(model: torch.nn.Module, card: Card, text: str) -> Tensor | None:
@@ -23,10 +24,13 @@ def described(model: torch.nn.Module, card: Card, text: str) -> Tensor | None:
         raise UsageError(f"{card.name} has no tokenizer. Save it there with save_pretrained().")
     # SigLIP was trained on padded texts, and CLIP does not look past a text's end.
     length = whole.config.text_config.max_position_embeddings
+    pieces = Pieces(
+        [text], Window(length, lambda texts: [*map(len, tokenizer(texts, verbose=False).input_ids)])
+    )
     tokens = tokenizer(
-        [text], padding="max_length", truncation=True, max_length=length, return_tensors="pt"
+        pieces.texts, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
     )
     with torch.no_grad():
         output = whole.get_text_features(**tokens)
     vectors: Tensor = output if isinstance(output, Tensor) else output.pooler_output
-    return vectors[0].float()
+    return pieces.averaged(vectors.float())[0]

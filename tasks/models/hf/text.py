@@ -1,6 +1,8 @@
 """Text models, through sentence-transformers."""
 
+import math
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -14,6 +16,7 @@ except ImportError:
 
 from tensorprep.tasks.models.files import parts, read_json
 from tensorprep.tasks.models.hf.base import load_whole, quietly
+from tensorprep.tasks.models.pieces import Window
 
 
 class TextModel(nn.Module):
@@ -23,9 +26,10 @@ class TextModel(nn.Module):
             self.model = SentenceTransformer(str(folder), device="cpu", trust_remote_code=False)
         self.max_tokens = self.model.max_seq_length or 0
 
-    def forward(self, texts: list[str]) -> Tensor:
+    def forward(self, texts: list[str], **role: Any) -> Tensor:
+        """`role` may have a `prompt` and a `task`."""
         embeddings: Tensor = self.model.encode(
-            texts, batch_size=len(texts), convert_to_tensor=True, show_progress_bar=False
+            texts, batch_size=len(texts), convert_to_tensor=True, show_progress_bar=False, **role
         )
         return embeddings
 
@@ -37,11 +41,28 @@ class TextModel(nn.Module):
             if loader := classes.get(read_json(part / "config.json").get("model_type")):
                 load_whole(part, loader)
 
-    def count_cut(self, texts: list[str]) -> int:
-        """How many of the texts are longer than the model reads."""
-        limit = self.max_tokens
-        long = [text for text in texts if len(text.encode()) + 8 > limit]  # a token has a byte
-        if not long or not callable(tokenizer := self.model.tokenizer):
-            return 0
-        tokens = tokenizer(long, truncation=True, max_length=limit + 1)["input_ids"]
-        return sum(len(ids) > limit for ids in tokens)
+    def window(self, prompt: str | None = None, task: str | None = None) -> Window | None:
+        """None if the model reads texts of any length."""
+        first = self.model[0]
+        while routes := getattr(first, "sub_modules", None):
+            first = routes[task if task in routes else first.default_route][0]
+        settings = (getattr(first, "processing_kwargs", None) or {}).get("text") or {}
+        limit = settings.get("max_length") or getattr(first, "max_seq_length", None)
+        if limit in (None, math.inf) or not callable(tokenizer := first.tokenizer):
+            return None
+        if prompt is None:
+            prompt = self.model.prompts.get(self.model.default_prompt_name or "", "")
+
+        def bare(texts: list[str]) -> list[int]:
+            options = {"add_special_tokens": False, "truncation": False, "verbose": False}
+            return [*map(len, tokenizer([prompt + text for text in texts], **options)["input_ids"])]
+
+        # What the model adds to any text, such as special tokens or a chat template.
+        probe = first.preprocess(["a"], prompt=prompt)
+        whole = (
+            probe["attention_mask"].sum()
+            if "attention_mask" in probe
+            else probe["input_ids"].numel()
+        )
+        added = max(int(whole) - bare(["a"])[0], tokenizer.num_special_tokens_to_add())
+        return Window(limit, lambda texts: [count + added for count in bare(texts)])

@@ -20,6 +20,7 @@ from tensorprep.tasks.models.onnx.exports import (
     traced,
 )
 from tensorprep.tasks.models.onnx.graph import Graph
+from tensorprep.tasks.models.pieces import Window
 
 _LIBRARIES = ("sentence-transformers", "transformers", "tokenizers")
 _MOST_TOKENS = 512  # models that read more often change their attention with a text's length
@@ -36,17 +37,23 @@ _PROBES = [
 
 
 class TextGraph:
-    def __init__(self, graph: Graph) -> None:
+    """Its tokenizers are never changed once they are made, so threads may share them."""
+
+    def __init__(self, graph: Graph, prompt: str) -> None:
         from tokenizers import Tokenizer
 
-        self._graph, own = graph, graph.session(1).get_modelmeta().custom_metadata_map
-        self._tokenizer = Tokenizer.from_str(own["tokenizer"])
-        self.max_tokens = int(own["max_tokens"])
+        stored = graph.session(1).get_modelmeta().custom_metadata_map
+        self._graph, self._prompt = graph, prompt
+        self._truncating, self._whole = (Tokenizer.from_str(stored["tokenizer"]) for _ in range(2))
+        self._whole.no_truncation()
+        self.window = Window(int(stored["max_tokens"]), self._count)
 
-    def tokenise(self, texts: list[str]) -> tuple[list[list[int]], int]:
-        """With the number of texts that were cut."""
-        found = self._tokenizer.encode_batch(texts)
-        return [each.ids for each in found], sum(bool(each.overflowing) for each in found)
+    def tokenise(self, texts: list[str]) -> list[list[int]]:
+        found = self._truncating.encode_batch_fast([self._prompt + text for text in texts])
+        return [each.ids for each in found]
+
+    def _count(self, texts: list[str]) -> list[int]:
+        return [*map(len, self._whole.encode_batch_fast([self._prompt + text for text in texts]))]
 
     def embed(
         self, tokens: list[list[int]], most: int | None
@@ -58,9 +65,11 @@ class TextGraph:
                 yield rows, self._graph(torch.tensor([tokens[row] for row in rows]))
 
 
-def exported(card: Card) -> TextGraph:
-    versions = [*map(metadata.version, _LIBRARIES)]
-    return _opened(cached_export([card.digest, versions], lambda: _export(card), tries_again=False))
+def exported(card: Card, role: dict[str, str]) -> TextGraph:
+    """It is checked against the model as that is called with `role`."""
+    what = [card.digest, [*map(metadata.version, _LIBRARIES)], *filter(None, [role])]
+    graph = cached_export(what, lambda: _export(card, role), tries_again=False)
+    return _opened(graph, role.get("prompt", ""))
 
 
 _opened = lru_cache(maxsize=2)(TextGraph)
@@ -80,7 +89,7 @@ class _Unpadded(nn.Module):
         return self.model(self._example | features)["sentence_embedding"]
 
 
-def _export(card: Card) -> Graph:
+def _export(card: Card, role: dict[str, str]) -> Graph:
     whole: Any = build_model(card)
     model, limit = whole.model, whole.max_tokens
     if not 0 < limit <= _MOST_TOKENS or sum(p.nbytes for p in model.parameters()) > _MOST_BYTES:
@@ -91,18 +100,19 @@ def _export(card: Card) -> Graph:
         content = traced(module, example["input_ids"], "tokens", axes)
         graph = Graph(content + _with_tokenizer(model.tokenizer, limit))
         specials = " ".join(model.tokenizer.all_special_tokens)
-        _require_same(_opened(graph), whole, [*_PROBES, specials, "a dog and a cat " * limit])
+        probes = [*_PROBES, specials, "a dog and a cat " * limit]
+        _require_same(_opened(graph, role.get("prompt", "")), whole, role, probes)
     return graph
 
 
-def _with_tokenizer(own: Any, limit: int) -> bytes:
+def _with_tokenizer(original: Any, limit: int) -> bytes:
     """To be appended: two protocol buffers in a row read as one."""
     import onnx
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_str(own.backend_tokenizer.to_str())
+    tokenizer = Tokenizer.from_str(original.backend_tokenizer.to_str())
     tokenizer.no_padding()
-    tokenizer.enable_truncation(limit, direction=own.truncation_side)
+    tokenizer.enable_truncation(limit, direction=original.truncation_side)
     addition = onnx.ModelProto()
     onnx.helper.set_model_props(
         addition, {"tokenizer": tokenizer.to_str(), "max_tokens": str(limit)}
@@ -110,10 +120,10 @@ def _with_tokenizer(own: Any, limit: int) -> bytes:
     return bytes(addition.SerializeToString())
 
 
-def _require_same(graph: TextGraph, whole: Any, probes: list[str]) -> None:
-    tokens = graph.tokenise(probes)[0]
-    theirs = [whole.model.preprocess([probe])["input_ids"][0].tolist() for probe in probes]
+def _require_same(graph: TextGraph, whole: Any, role: dict[str, str], probes: list[str]) -> None:
+    tokens = graph.tokenise(probes)
+    theirs = [whole.model.preprocess([probe], **role)["input_ids"][0].tolist() for probe in probes]
     if tokens != theirs or not all(tokens):
         raise ExportError("its tokenizer does not work alone")
     for rows, embeddings in graph.embed(tokens, None):
-        require_agreement(embeddings, whole([probes[row] for row in rows]))
+        require_agreement(embeddings, whole([probes[row] for row in rows], **role))

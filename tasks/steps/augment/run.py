@@ -33,6 +33,7 @@ class Augmenter:
         self.batch_size = max(_BATCH_PIXELS // side**2, 1) if enlarges else None
 
     def __call__(self, values: Tensor, info: RowInfo) -> Tensor:
+        values = values.cpu()  # on a device, transforms would draw from that one's generator
         plain, made = self.each_row(lambda row: (values[row].clone(),), info)
         for (row,) in made:
             self.require_one_form(values[0], plain[0], row)
@@ -75,6 +76,8 @@ class Augmenter:
 def _apply(transforms: list[Callable[..., Any]], row: Row, seed: int) -> Row:
     if transforms:
         torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():  # a user's transform may move its row there
+            torch.cuda.manual_seed_all(seed)
         np.random.seed(seed)
         random.seed(seed)
     for transform in transforms:

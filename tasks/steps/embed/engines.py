@@ -1,10 +1,9 @@
 """Choose what runs an embed step's model, and give it its input in the form that it takes."""
 
-import copy
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from importlib.metadata import PackageNotFoundError
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,30 +13,40 @@ from tensorprep.storage.format.state import State
 from tensorprep.storage.tensors import given_statistics, standardise
 from tensorprep.tasks.devices import upload
 from tensorprep.tasks.models.card import TEXT_LIBRARY, Card
-from tensorprep.tasks.models.loading import load_model
+from tensorprep.tasks.models.loading import copied_module, load_model
 from tensorprep.tasks.models.onnx import images as onnx_images
 from tensorprep.tasks.models.onnx import texts as onnx_texts
 from tensorprep.tasks.models.onnx.exports import ExportError
 from tensorprep.tasks.models.onnx.graph import Graph, is_installed
+from tensorprep.tasks.models.pieces import Pieces
+from tensorprep.tasks.models.sharing import SharedModel
 from tensorprep.tasks.resize import Resize
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _int8_graph = lru_cache(maxsize=2)(Graph)  # or each task would start a session of its own
 
 
+class UserNetwork(NamedTuple):
+    module: torch.nn.Module
+    step: str
+    run: str  # the tasks that have the same share one copy of the module
+
+
 class Engine:
-    """`network` is the user's own. A `state` holds the int8 model."""
+    """A `state` holds the int8 model. A named model is called with the `arguments`."""
 
     def __init__(
         self,
         card: Card,
-        network: Any,
+        network: UserNetwork | None,
         precision: str,
         runtime: str,
         resize: bool,
         device: torch.device,
         state: State | None,
+        arguments: dict[str, Any] | None = None,
     ) -> None:
+        self._arguments = arguments or {}
         self.card, self.precision, self._network = card, precision, network
         needs_cpu = precision == "int8" or (device.type == "mps" and _has_float64(network))
         self.device = torch.device("cpu") if needs_cpu else device
@@ -56,18 +65,18 @@ class Engine:
     def __call__(self, values: Tensor | list[str]) -> Any:
         with torch.no_grad(), self._autocast():
             if not isinstance(values, Tensor):
-                return self.model(values)
+                return self._run(values)
             values = self.prepare(values)
             if graph := self._graph_for(values):
                 return graph(values)
             if values.ndim == 4 and self._network is None:  # the user's may view the usual layout
-                return self.model(values.contiguous(memory_format=torch.channels_last))
-            return self.model(values.contiguous())
+                return self._run(values.contiguous(memory_format=torch.channels_last))
+            return self._run(values.contiguous())
 
     @cached_property
-    def model(self) -> Any:
-        if self._network is not None:  # a copy, since it has to stay on its device and in its mode
-            return copy.deepcopy(self._network).eval().to(self.device)
+    def model(self) -> SharedModel:
+        if network := self._network:
+            return copied_module(network.module, self.device, network.step, network.run)
         return load_model(self.card, self.device, AUTOCAST.get(self.precision))
 
     @cached_property
@@ -75,8 +84,19 @@ class Engine:
         """Many text models are more than an export can hold, which is no cause for a warning."""
         if self._wants_onnx and self.card.library == TEXT_LIBRARY:
             with suppress(ExportError, PackageNotFoundError):
-                return onnx_texts.exported(self.card)
+                return onnx_texts.exported(self.card, self._arguments)
         return None
+
+    def pieces(self, texts: list[str]) -> Pieces:
+        with self.model.borrowed() as model:
+            return Pieces(texts, model.window(**self._arguments))
+
+    def is_any_long(self, texts: list[str]) -> bool:
+        """Whether one of the texts has more tokens than the model reads at once."""
+        if graph := self.text_graph:
+            return graph.window.cuts_any(texts)
+        with self.model.borrowed() as model:
+            return bool((window := model.window(**self._arguments)) and window.cuts_any(texts))
 
     def warm_up(self, shape: list[int] | None) -> None:
         """`shape` is that of its images, if it is known."""
@@ -104,8 +124,13 @@ class Engine:
             values = values.flip(1) if channels == "bgr" else _grey(values)
         if self._network is None:
             return values.float()
-        dtype = next((weights.dtype for weights in self.model.parameters()), torch.float32)
+        parameters = self._network.module.parameters()
+        dtype = next((weights.dtype for weights in parameters), torch.float32)
         return values.to(dtype) if values.is_floating_point() else values
+
+    def _run(self, values: Tensor | list[str]) -> Any:
+        with self.model.borrowed() as model:
+            return model(values, **self._arguments)
 
     def _graph_for(self, images: Tensor) -> Graph | None:
         if self._graph is None and self._wants_onnx and images.ndim == 4:
@@ -126,8 +151,8 @@ class Engine:
         return context
 
 
-def _has_float64(network: Any) -> bool:
-    tensors = () if network is None else network.state_dict().values()
+def _has_float64(network: UserNetwork | None) -> bool:
+    tensors = () if network is None else network.module.state_dict().values()
     return any(getattr(tensor, "dtype", None) == torch.float64 for tensor in tensors)
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import os
+import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
@@ -18,7 +20,7 @@ from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.state import State
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import digest
-from tensorprep.tasks.core.operation import Fitter, Operation
+from tensorprep.tasks.core.operation import Fitter, Operation, as_texts
 from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, detail, transient
 from tensorprep.tasks.core.wishes import Wishes
@@ -28,11 +30,13 @@ from tensorprep.tasks.models.card import DEFAULT_MODELS, TEXT_LIBRARY, Card
 from tensorprep.tasks.models.describe import WrongKindError, describe
 from tensorprep.tasks.settings import quoted
 from tensorprep.tasks.sources.base.codec import Codec
+from tensorprep.tasks.steps.embed.usage import usage_of
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, is_own_code, resolved
 
 if TYPE_CHECKING:
     import torch
 
+    from tensorprep.storage.batch import Batch
     from tensorprep.tasks.code.own_code import OwnCode
     from tensorprep.tasks.steps.embed.engines import Engine
 
@@ -40,6 +44,8 @@ Precision: TypeAlias = Literal["fp32", "bf16", "fp16", "int8"]
 
 _CALIBRATION_ROWS = 64
 _TEXTS_IN_A_TASK = 2048
+_TEXTS_SORTED = 256  # enough for many to have the same length
+_TEXT_BYTES_AT_ONCE = 2**17  # some seconds' work for a CPU
 
 
 class EmbedSpec(CodeSpec):
@@ -49,6 +55,7 @@ class EmbedSpec(CodeSpec):
     precision: Precision = "fp32"
     runtime: Literal["auto", "torch"] = Field("auto", description="auto may use ONNX Runtime.")
     batch_size: PositiveInt | None = Field(None, description="By default chosen for the device.")
+    truncate: bool = Field(False, description="Embed only the start of a long text.")
 
     @field_validator("model", mode="before")
     @classmethod
@@ -66,9 +73,15 @@ class Embed(CodeStep):
     weights: str  # the card's digest
     precision: str
     resize: bool | None = None
+    truncate: bool | None = None
+    document: dict[str, str] | None = None  # the prompt and route for rows, unless the default
+    piece_samples: int | None = None  # of a sound, if the model hears less than most
+    query: dict[str, str] | None = detail()  # the prompt and route for search, unless the rows'
+    in_pieces: bool | None = detail()  # for long texts; versions that lack it truncate
     batch_size: int | None = detail()
     runtime: str = detail()
     card: Card = transient()
+    run: str = transient()  # between runs, a module may change in ways that a `version` hides
 
     @classmethod
     def from_spec(cls, name: str, spec: EmbedSpec, scope: Scope) -> Self:
@@ -78,11 +91,18 @@ class Embed(CodeStep):
             given["location"] = spec.location(spec.model, scope)
         else:
             card = _named_model(name, spec, scope)
-        return cls(name=name, weights=card.digest, card=card, **given)
+            given |= usage_of(card, scope.index)
+        if card.library == TEXT_LIBRARY:
+            given |= {"truncate": spec.truncate or None, "in_pieces": not spec.truncate}
+        elif spec.truncate:
+            raise UsageError(f"`truncate` is for text models. Remove it from '{name}'.")
+        return cls(name=name, weights=card.digest, card=card, run=uuid.uuid4().hex, **given)
 
     @classmethod
     def from_record(cls, record: StepRecord, **transients: Any) -> Self:
-        return super().from_record(record, card=Card(**record.model), **transients)
+        return super().from_record(
+            record, card=Card(**record.model), run=uuid.uuid4().hex, **transients
+        )
 
     @classmethod
     def template(cls, field: Form, model: str | None) -> list[str]:
@@ -122,16 +142,32 @@ class Embed(CodeStep):
     def is_same_code(self, code: OwnCode, index: Index) -> bool:
         return digest(code.settings(index)) == self.weights
 
+    def correction(self) -> Callable[[Batch], bool] | None:
+        """A store may hold long texts under this key that were cut off, and not averaged."""
+        if not self.in_pieces or self.document:
+            return None
+
+        @cache
+        def engine() -> Engine:
+            import torch
+
+            return replace(self, precision="fp32")._engine(torch.device("cpu"), None)
+
+        return lambda batch: engine().is_any_long(as_texts(self.name, batch.values))
+
     def open(self, device: torch.device, state: State | None) -> Operation:
         from tensorprep.tasks.steps.embed.run import Embedder
         from tensorprep.tasks.steps.embed.texts import text_operation
 
+        in_pieces, texts = bool(self.in_pieces), self._texts_at_once
         if graph := (engine := self._engine(device, state)).text_graph:
-            return text_operation(self.name, graph, self.batch_size)
+            rows = min(_TEXTS_SORTED, texts)
+            return text_operation(self.name, graph, self.batch_size, rows, in_pieces=in_pieces)
         sides = (self.origin.form.shape or [])[-2:]
         pixels = 224**2 if self.resize or VARIES in sides else math.prod(sides)
-        embedder = Embedder(self, engine, self.batch_size, pixels)
-        return Operation(embedder, embedder.rows_wanted, embedder.is_threadsafe)
+        embedder = Embedder(self, engine, self.batch_size, pixels, in_pieces=in_pieces)
+        rows = min(embedder.rows_wanted, texts) if device.type == "cpu" else embedder.rows_wanted
+        return Operation(embedder, rows, embedder.is_threadsafe)
 
     def warm_up(self, device: torch.device) -> None:
         if not self.own_code and self.precision != "int8":
@@ -146,12 +182,20 @@ class Embed(CodeStep):
 
         return Calibration(self.name, self._engine(torch.device("cpu"), None))
 
-    def _engine(self, device: torch.device, state: State | None) -> Engine:
-        from tensorprep.tasks.steps.embed.engines import Engine
+    @property
+    def _texts_at_once(self) -> int:
+        """Fewer if they are long, so that finished rows soon reach the disk."""
+        typical = self.given.typical_bytes if self.in_pieces else 0
+        return max(_TEXT_BYTES_AT_ONCE // max(typical, 1), 1)
 
-        network = self.own_code.target if self.own_code else None
+    def _engine(self, device: torch.device, state: State | None) -> Engine:
+        from tensorprep.tasks.steps.embed.engines import Engine, UserNetwork
+
+        network = UserNetwork(self.own_code.target, self.name, self.run) if self.own_code else None
+        arguments = {"piece_samples": self.piece_samples} if self.piece_samples else self.document
+        resize = bool(self.resize)
         return Engine(
-            self.card, network, self.precision, self.runtime, bool(self.resize), device, state
+            self.card, network, self.precision, self.runtime, resize, device, state, arguments
         )
 
     def _require_onnx(self) -> None:
@@ -193,6 +237,13 @@ class Embed(CodeStep):
 def _taken(form: Form) -> str:
     """The kind of model that a field needs."""
     return "text" if form.dtype == TEXT else "sound" if form.content == "sound" else "image"
+
+
+def for_queries(record: StepRecord) -> StepRecord:
+    """The step as a search applies it, which for most steps is as it is."""
+    if record.kind != Embed.kind or (query := record.details.get("query")) is None:
+        return record
+    return replace(record, settings=record.settings | {"document": query})
 
 
 def with_model(specs: dict[str, StepSpec], model: Any) -> dict[str, StepSpec]:

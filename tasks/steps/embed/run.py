@@ -1,8 +1,6 @@
 """Run a model on a batch, in smaller pieces if memory runs out."""
 
-import threading
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,6 +11,8 @@ from tensorprep.storage.batch import Batch
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.tasks.core.operation import RowInfo, as_texts, one_output
+from tensorprep.tasks.models.pieces import Pieces
+from tensorprep.tasks.steps.backoff import Backoff, is_out_of_memory
 from tensorprep.tasks.steps.embed.engines import Engine
 from tensorprep.tasks.steps.independence import require_independent
 from tensorprep.tasks.steps.own import CodeStep
@@ -21,21 +21,30 @@ _BATCHES_SORTED = 8
 
 
 class Embedder:
-    def __init__(self, step: CodeStep, engine: Engine, batch_size: int | None, pixels: int) -> None:
+    def __init__(
+        self,
+        step: CodeStep,
+        engine: Engine,
+        batch_size: int | None,
+        pixels: int,
+        *,
+        in_pieces: bool,
+    ) -> None:
+        self._cuts_texts = in_pieces
         self._step, self._name, self._is_checked = step, step.name, not step.own_code
         self._engine, self._card, self._device = engine, engine.card, engine.device
         self._precision = engine.precision
         self._is_text = self._card.library == "sentence-transformers"
-        # Small batches stay in a CPU's cache; an accelerator wants large ones, one at a time.
+        # Small batches stay in a CPU's cache; an accelerator wants large ones.
         on_cpu = self._device.type == "cpu"
         self.batch_size: int = batch_size or (
             128 if not on_cpu else 32 if self._is_text else _cpu_batch(pixels, engine.precision)
         )
-        self._turn: AbstractContextManager[Any] = nullcontext() if on_cpu else threading.Lock()
+        self._backoff = Backoff(step.name, (self._card.digest, self._precision), self._device)
         if "rate" in self._card.inputs and not batch_size:  # one row may be an hour
             self.batch_size = 1 if on_cpu else 8
         self.rows_wanted = self.batch_size * (_BATCHES_SORTED if self._is_text else 1)
-        self.is_threadsafe = not self._is_text and not step.own_code  # tokenizers are not
+        self.is_threadsafe = not self._is_text and not step.own_code  # those take turns
 
     def __call__(self, batch: Batch, rows: RowInfo) -> Batch:
         if not isinstance(values := one_output(self._name, batch.values), Ragged):
@@ -53,7 +62,11 @@ class Embedder:
         if isinstance(values, Tensor) == self._is_text:
             raise wrong_input(self._name, "text" if self._is_text else "tensors")
         if isinstance(values, Tensor):
-            embeddings = self._checked(values) if self._step.own_code else self._in_pieces(values)
+            embeddings = (
+                self._checked(values, rows)
+                if self._step.own_code
+                else self._in_batches(values, rows)
+            )
             if reason := self._engine.fallback:
                 reason = reason.replace("{", "{{").replace("}", "}}")
                 rows.notice(
@@ -61,15 +74,15 @@ class Embedder:
                     len(values),
                 )
             return embeddings
-        model = self._engine.model
-        rows.notice(cut_notice(self._name, model.max_tokens), model.count_cut(values))
+        pieces = self._engine.pieces(values) if self._cuts_texts else Pieces(values, None)
         # Texts of like length share a batch, which then needs little padding.
-        order = sorted(range(len(values)), key=lambda row: -len(values[row]))
-        return self._in_pieces([values[row] for row in order])[torch.tensor(order).argsort()]
+        order = sorted(range(len(pieces.texts)), key=lambda at: -len(pieces.texts[at]))
+        embeddings = self._in_batches([pieces.texts[at] for at in order], rows)
+        return pieces.averaged(embeddings[torch.tensor(order).argsort()])
 
-    def _checked(self, values: Tensor) -> Tensor:
-        def apply(rows: Positions) -> Batch:
-            return Batch(self._in_pieces(values[rows]))
+    def _checked(self, values: Tensor, rows: RowInfo) -> Tensor:
+        def apply(chosen: Positions) -> Batch:
+            return Batch(self._in_batches(values[chosen], rows))
 
         with self._step.running():
             result = apply(np.arange(len(values)))
@@ -79,31 +92,23 @@ class Embedder:
                 self._is_checked = len(values) > 1
         return cast(Tensor, result.values)
 
-    def _in_pieces(self, values: Tensor | list[str]) -> Tensor:
-        outputs, done = [], 0
-        while done < len(values):
-            piece = values[done : done + self.batch_size]
-            try:
-                with self._turn:
-                    outputs.append(self._embed(piece))
-                done += len(piece)
-            except TensorprepError:
-                raise
-            except Exception as error:
-                if not _is_out_of_memory(error):
-                    raise self._misfit(piece, error) from error
-                if len(piece) == 1:
-                    raise TensorprepError(
-                        f"The step '{self._name}' ran out of memory on {self._device} with a "
-                        "single row. Choose a smaller model or size, or another --device."
-                    ) from error
-                self.batch_size = len(piece) // 2
+    def _in_batches(self, values: Tensor | list[str], rows: RowInfo) -> Tensor:
+        outputs: list[Tensor] = []
+        for output in self._backoff.map(self._embed, values, self.batch_size):
+            outputs.append(output)
+            if not isinstance(values, Tensor):  # long texts may have thousands of pieces
+                rows.stop_if_asked()
         embeddings = torch.cat(outputs)
         require_finite(self._name, embeddings, self._precision)
         return embeddings
 
     def _embed(self, values: Tensor | list[str]) -> Tensor:
-        output = self._engine(values)
+        try:
+            output = self._engine(values)
+        except Exception as error:
+            if isinstance(error, TensorprepError) or is_out_of_memory(error):
+                raise
+            raise self._misfit(values, error) from error
         if not isinstance(output, Tensor) or output.shape[:1] != (len(values),):
             raise UsageError(
                 f"The model of '{self._name}' must return one tensor, a row for each input."
@@ -122,10 +127,6 @@ def wrong_input(step: str, wanted: str) -> UsageError:
     return UsageError(f"The model of '{step}' takes {wanted}. Check its `input:`.")
 
 
-def cut_notice(step: str, tokens: int) -> str:
-    return f"'{step}' cut {{}} of this run to the model's {tokens} tokens."
-
-
 def require_finite(step: str, embeddings: Tensor, precision: str) -> None:
     if not embeddings.isfinite().all():
         raise TensorprepError(
@@ -138,11 +139,3 @@ def _cpu_batch(pixels: int, precision: str) -> int:
     """As many rows as have the pixels of four usual images, or of eight in 16 bits."""
     images = 8 if precision.endswith("16") else 4
     return min(max(images * 224**2 // max(pixels, 1), 1), 64)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # Only CUDA and XPU have an exception of their own for it.
-    return isinstance(error, torch.OutOfMemoryError) or any(
-        words in str(error)
-        for words in ("out of memory", "can't allocate memory", "Failed to allocate")
-    )

@@ -131,7 +131,12 @@ class Normalise(Step):
         )
 
     def open(self, device: torch.device, state: State | None) -> Operation:
-        from tensorprep.tasks.steps.normalise.run import Normaliser, halved, over_time
+        from tensorprep.tasks.steps.normalise.run import (
+            Normaliser,
+            halved,
+            over_time,
+            within_memory,
+        )
         from tensorprep.tasks.steps.normalise.tabular import TableNormaliser
 
         tensors, columns = self._tensors(state), self.given.columns
@@ -141,7 +146,10 @@ class Normalise(Step):
             else TableNormaliser(columns, tensors)
         )
         normalise = over_time(normalise) if self._is_timed else normalise
-        return Operation(on_tensors(self.name, halved(normalise) if self.float16 else normalise))
+        normalise = halved(normalise) if self.float16 else normalise
+        if columns is None:
+            normalise = within_memory(self.name, normalise, device)
+        return Operation(on_tensors(self.name, normalise))
 
     def fitter(self, codec: Codec) -> Fitter:
         from tensorprep.tasks.steps.normalise.run import Moments

@@ -10,6 +10,7 @@ from tensorprep.storage.format.state import State
 from tensorprep.storage.tensors import standardise
 from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.devices import upload
+from tensorprep.tasks.steps.backoff import Backoff
 from tensorprep.tasks.steps.normalise.widths import width_error
 
 _FAR_ABOVE_ONE = 8
@@ -48,6 +49,23 @@ class Normaliser:
         width = values.shape[-mean.ndim] if values.ndim > 1 else 1
         if len(mean) not in (1, width) and not (width == 1 and mean.ndim == 3):  # grey to RGB
             raise width_error(self._name, len(mean), width)
+
+
+def within_memory(
+    step: str, normalise: Callable[[Tensor, RowInfo], Tensor], device: torch.device
+) -> Callable[[Tensor, RowInfo], Tensor]:
+    """A batch that the device cannot hold is done in slices, which are joined on the CPU."""
+    backoff = Backoff(step, "normalise", device)
+
+    def apply(values: Tensor, rows: RowInfo) -> Tensor:
+        def of_slice(piece: Tensor) -> Tensor:
+            result = normalise(piece, rows)
+            return result if len(piece) == len(values) else result.cpu()
+
+        slices = [*backoff.map(of_slice, values, len(values))]
+        return slices[0] if len(slices) == 1 else torch.cat(slices)
+
+    return apply
 
 
 def halved(normalise: Callable[[Tensor, RowInfo], Tensor]) -> Callable[[Tensor, RowInfo], Tensor]:

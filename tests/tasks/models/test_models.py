@@ -14,6 +14,7 @@ from torch.nn.functional import cosine_similarity
 
 import tensorprep as tp
 from tensorprep.tasks.models.tuning import tuned
+from tensorprep.tasks.steps import backoff
 from tests.helpers import RESNET18, RESNET50, command, computed, reasons, refused, small
 
 
@@ -172,6 +173,7 @@ def test_weights_that_are_cast_once_give_what_autocast_gives():
 def test_out_of_memory_halves_the_batch(run, photos, monkeypatch):
     expected, forward = run(small(photos), store="other")["embed"][:], torch.nn.Conv2d.forward
     tried = []
+    monkeypatch.setattr(backoff, "_limits", {})
 
     def short_of_memory(self, values):
         tried.append(len(values))

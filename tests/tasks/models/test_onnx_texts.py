@@ -7,8 +7,8 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 
+import tensorprep as tp
 from tensorprep.tasks.models.card import DEFAULT_TEXT_MODEL
-from tests.helpers import said
 from tests.tasks.models.tiny_models import TEXTS, saved, text_encoder
 
 INCREMENT = """
@@ -20,10 +20,9 @@ AWKWARD = ["Hello", "[SEP] [PAD] x", "\u732b \U0001f642 \u200b", "word " * 300, 
 
 
 def test_the_export_gives_what_encode_gives_in_any_batch(run):
-    data = run(AWKWARD)
+    data = run(tp.Pipeline(source=AWKWARD, steps={"load": {}, "embed": {"truncate": True}}))
     expected = SentenceTransformer(DEFAULT_TEXT_MODEL).encode(AWKWARD, convert_to_tensor=True)
     torch.testing.assert_close(data["embed"][:], expected.cpu(), atol=1e-5, rtol=1e-4)
-    assert "cut 1 row of this run to the model's 256 tokens" in said(data.summary)
     alone = torch.cat([data.transform([text]) for text in AWKWARD])
     torch.testing.assert_close(alone, data["embed"][:], atol=1e-6, rtol=1e-5)
 

@@ -9,6 +9,7 @@ import tensorprep as tp
 from tensorprep.tasks.steps.sound.mel import log_mel
 from tests.helpers import MINILM, counts, refused
 from tests.media import made, tone
+from tests.tasks.models.tiny_models import LAYERS, saved
 
 WAV2VEC2, WHISPER = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
 
@@ -114,3 +115,29 @@ def test_whisper_hears_all_of_a_long_sound(run):
     data = run(sounds(31, embed={"model": WHISPER}))
     halves = data.transform([(half, 16_000) for half in np.split(noise(31), 2)])
     torch.testing.assert_close(data["embed"][0], halves.mean(0), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:At least one mel filter")
+def test_a_model_whose_extractor_cuts_early_hears_all_of_a_sound(run):
+    config = transformers.ASTConfig(**LAYERS, max_length=100)
+    model = saved(transformers.ASTModel(config), transformers.ASTFeatureExtractor(max_length=100))
+    data = run(sounds(3, embed={"model": model}))
+    assert data._run.steps["embed"].settings["piece_samples"] == 99 * 160 + 400
+    thirds = data.transform([(third, 16_000) for third in np.split(noise(3), 3)])
+    torch.testing.assert_close(data["embed"][0], thirds.mean(0))
+
+
+def test_whisper_in_bf16_and_beside_a_seeded_thread(run, monkeypatch):
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
+    sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    whisper = transformers.WhisperModel(transformers.WhisperConfig(**sizes))
+    model = saved(whisper, transformers.WhisperFeatureExtractor())
+    full, half = (run(sounds(1, embed={"model": model, "precision": p})) for p in ("fp32", "bf16"))
+    assert torch.cosine_similarity(full["embed"][:], half["embed"][:]) > 0.999
+    assert full._run.steps["embed"].settings.keys() == {"weights", "precision"}
+
+    kind, state = type(whisper.encoder), torch.get_rng_state()
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *given: [torch.rand([]), forward(*given)][1])
+    torch.testing.assert_close(full.transform([(noise(1), 16_000)]), full["embed"][:])
+    assert torch.equal(torch.get_rng_state(), state)
