@@ -25,7 +25,7 @@ def losses(batches: Iterable[tuple[tp.Packed, torch.Tensor]]) -> Iterator[float]
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
     optimiser = torch.optim.AdamW(model.parameters(), lr=5e-5)
     for packed, targets in batches:
-        loss = model(packed.values, position_ids=packed.positions, labels=targets).loss
+        loss = model(**packed.kwargs, labels=targets).loss
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()

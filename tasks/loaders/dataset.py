@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -18,6 +19,8 @@ from tensorprep.storage.format.table import Table
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
+from tensorprep.tasks.loaders.layout import Part, Place
+from tensorprep.tasks.loaders.moving import joint_transform
 from tensorprep.tasks.loaders.ragged.shaping import Collate, Shaper
 from tensorprep.tasks.loaders.ragged.units import rows_of
 
@@ -47,11 +50,12 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         self.version, self._store, self._is_dict = version, store, isinstance(columns, dict)
         self._named = columns if isinstance(columns, dict) else {columns.name: columns}
         self._columns = list(self._named.values())
-        (self._rows, self._selection), self.transform = selection, transform
+        self._rows, self._selection = selection
         self._labels = picked(table.labels, self._rows)
         self._all_ids, self._with_ids = table.ids, with_ids
         self.shape_batches(None, is_stacked=False)
         self._own_epoch()
+        self.transform = transform
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -69,9 +73,33 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         if isinstance(inputs, dict):
             rows = zip(*inputs.values(), strict=True)
             samples = (dict(zip(inputs, row, strict=True)) for row in rows)
+        if self._joint:
+            return [*starmap(self._joint, zip(samples, targets, strict=True))]
         if self.transform:
             samples = map(self.transform, samples)
         return list(zip(samples, targets, strict=True))
+
+    @property
+    def transform(self) -> Callable[[Any], Any] | None:
+        return self._transform
+
+    @transform.setter
+    def transform(self, transform: Callable[[Any], Any] | None) -> None:
+        self._joint = joint_transform(transform, self._parts) if len(self) else None
+        self._transform = transform
+
+    def _parts(self) -> dict[Place, Part]:
+        """The tensors in each sample."""
+        parts: dict[Place, Part | None] = {
+            (0, name if self._is_dict else None): Part.of(column, self._rows)
+            for name, column in self._named.items()
+        }
+        return {place: part for place, part in (parts | self._target_parts()).items() if part}
+
+    def _target_parts(self) -> dict[Place, Part | None]:
+        """The labels of an array source may be masks, as may the targets that a step gives."""
+        targets = self._read([0])[1]
+        return {(1, None): Part("the labels", tuple(targets.shape[1:]), targets.dtype)}
 
     @property
     def targets(self) -> Tensor:

@@ -24,7 +24,9 @@ from tensorprep.tasks.loaders.casting import cast, casting
 from tensorprep.tasks.loaders.dataset import JoinedBatches, RowDataset, WholeBatches
 from tensorprep.tasks.loaders.order.locality import fetched_ahead
 from tensorprep.tasks.loaders.order.own_order import (
+    GlobalOrder,
     catch_up,
+    has_global_order,
     is_unseeded,
     sampler_of,
     would_start_over,
@@ -39,6 +41,7 @@ _PASSED_ON = (
     "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
     "generator", "prefetch_factor", "persistent_workers", "pin_memory_device", "in_order",
 )  # fmt: skip
+_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}  # it lacks the former
 
 
 class _Draws:
@@ -49,13 +52,17 @@ class _Draws:
         self.is_ours, self.skip = isinstance(sampler, _Slices), 0
         self.pending: deque[Any] = deque()
         self.catch_up: Callable[[Iterable[Any]], None] | None = None
+        self.order: GlobalOrder | None = None
 
     def __iter__(self) -> Iterator[Any]:
         self.pending.clear()
         if self.catch_up:
             self.catch_up(self._sampler)
             self.catch_up = None
-        for draw in islice(self._sampler, self.skip, None):
+        draws = (
+            self.order.draws(self._sampler, again=self.skip > 0) if self.order else self._sampler
+        )
+        for draw in islice(draws, self.skip, None):
             self.pending.append(draw)
             yield draw
 
@@ -93,7 +100,7 @@ class Loader(DataLoader[Any]):
         super().__init__(dataset, *arguments, **options)
         self.device, self.dtype = device, dtype
         self._rows, self._row_sampler = dataset, sampler_of(self.sampler, self.batch_sampler)
-        self._place = Place(self._row_sampler)
+        self._place, self._global_order = Place(self._row_sampler), GlobalOrder()
         self._last: tuple[Any, Any, int, int] | None = None  # batch, draw, epoch and index
         self._joined: JoinedBatches | None = None
         self._persistent: tuple[DataLoader[Any], _Draws] | None = None
@@ -122,6 +129,8 @@ class Loader(DataLoader[Any]):
             if 0 < self._place.batches_done == len(self):
                 epoch, batches, earlier = epoch + 1, 0, []
         state = {"epoch": epoch, "batches": batches, "order": self._order(earlier)}
+        if batches and self._global_order.start:
+            state["generator"] = self._global_order.start
         return state | ({"earlier": [*map(list, earlier)]} if earlier else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -131,7 +140,9 @@ class Loader(DataLoader[Any]):
             state, is_reshared, isinstance(self.sampler, EpochSampler)
         )
         require_same_order(state["order"], self._order(earlier), free)
-        if state["batches"] and (is_unseeded(self._row_sampler) or not self.in_order):
+        self._global_order.start = state.get("generator") if self._has_global_order else None
+        is_lost = is_unseeded(self._row_sampler) and not self._global_order.start
+        if state["batches"] and (is_lost or not self.in_order):
             warnings.warn(
                 "The order of the interrupted epoch cannot be had again, so the rest of it repeats "
                 "some rows and misses others. Give the sampler a seeded `generator`, and keep "
@@ -165,11 +176,16 @@ class Loader(DataLoader[Any]):
 
     def replay(self, file: File) -> Any:
         """A captured batch as it was given, on this loader's device."""
-        captured = load(file, self.device or "cpu")
+        captured = load(file)
         if not isinstance(captured, dict) or "batch_index" not in captured:
             raise UsageError(f"{file} is not a captured batch. Read it with tp.load().")
         inputs, targets = from_plain(captured["inputs"]), captured["targets"]
-        return inputs if targets is None else [inputs, targets]
+        return self._on_device(inputs if targets is None else [inputs, targets])
+
+    @property
+    def _has_global_order(self) -> bool:
+        """Several ranks may each have another, and a checkpoint holds the state of just one."""
+        return rank_and_ranks()[1] == 1 and has_global_order(self._row_sampler, self.batch_sampler)
 
     def _order(self, earlier: list[tuple[int, int]]) -> dict[str, Any]:
         """The settings that a saved place in an epoch holds for."""
@@ -218,6 +234,7 @@ class Loader(DataLoader[Any]):
         if (self._place.is_restored or running_trainer()) and would_start_over(self._row_sampler):
             draws.catch_up = partial(catch_up, self, epochs=self.epoch)
         draws.skip = self._place.own_batches
+        draws.order = self._global_order if self._has_global_order else None
         is_unfinished = isinstance(engine.dataset, WholeBatches) and not engine.dataset._finish
         batches: Iterator[Any]
         if draws.is_ours and not (self.num_workers or self.pin_memory):  # torch has nothing to do
@@ -251,11 +268,18 @@ class Loader(DataLoader[Any]):
             place.epoch, place.batches_done = epoch + 1, 0
 
     def _deliver(self, batch: Any, is_unfinished: bool) -> Any:
-        if self.device is not None:
-            batch = tree_map_only(Tensor, self._to_device, batch)
+        batch = self._on_device(batch)
         if is_unfinished:
             batch[0] = self._rows._finish(batch[0])
         return cast(batch, self.dtype)
 
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=self.pin_memory)
+    def _on_device(self, batch: Any) -> Any:
+        if self.device is None:
+            return batch
+        narrowed = _ON_MPS if torch.device(self.device).type == "mps" else {}
+
+        def sent(tensor: Tensor) -> Tensor:
+            tensor = tensor.to(narrowed[tensor.dtype]) if tensor.dtype in narrowed else tensor
+            return tensor.to(self.device, non_blocking=self.pin_memory)
+
+        return tree_map_only(Tensor, sent, batch)

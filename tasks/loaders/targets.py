@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 from tensorprep.storage.batch import as_lists, moved
 from tensorprep.storage.column import Column
 from tensorprep.tasks.loaders.dataset import Inputs, RowDataset
+from tensorprep.tasks.loaders.layout import Part, Place, is_mask
 from tensorprep.tasks.loaders.ragged.units import rows_of
 
 
@@ -20,7 +21,9 @@ class TargetDataset(RowDataset):
     def __init__(self, target: Column | dict[str, Column], *arguments: Any) -> None:
         self._target = target if isinstance(target, dict) else {"": target}
         self._are_objects = {"boxes", "labels"} <= self._target.keys()
-        self._are_masks = _is_mask(target)
+        self._are_masks = not isinstance(target, dict) and is_mask(
+            target.dtype, len(target._form.shape)
+        )
         super().__init__(*arguments)
 
     def shape_batches(self, pad: float | None, *, is_stacked: bool) -> None:
@@ -35,7 +38,13 @@ class TargetDataset(RowDataset):
     def _has_epochs(self) -> bool:
         return super()._has_epochs or any(column.epochs for column in self._target.values())
 
+    def _target_parts(self) -> dict[Place, Part | None]:
+        return {(1, name or None): Part.of(c, self._rows) for name, c in self._target.items()}
+
     def _read(self, draw: Any) -> tuple[Inputs, Any]:
+        return super()._read(draw)[0], self._targets(draw)
+
+    def _targets(self, draw: Any) -> Any:
         rows, epoch = self._rows[rows_of(draw)], int(self._epoch)
         parts = {
             name: as_lists(column._finish(column._take(rows, epoch).values))
@@ -49,7 +58,7 @@ class TargetDataset(RowDataset):
             ]
         else:
             targets = [own.long() if self._are_masks else own for own in parts[""]]
-        return super()._read(draw)[0], self._collate.targets(targets)
+        return self._collate.targets(targets)
 
     def _completed(self, column: Column, values: Any) -> Any:
         values = super()._completed(column, values)
@@ -73,12 +82,6 @@ class _Collate:
 
     def targets(self, rows: list[Any]) -> Any:
         return default_collate(rows) if self.is_even else rows
-
-
-def _is_mask(target: Column | dict[str, Column]) -> bool:
-    if isinstance(target, dict) or not isinstance(dtype := target.dtype, torch.dtype):
-        return False
-    return not (dtype.is_floating_point or dtype.is_complex) and len(target._form.shape) == 2
 
 
 def _as_shares(values: Tensor) -> Tensor:

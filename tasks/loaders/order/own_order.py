@@ -1,11 +1,47 @@
 """Resume the order of a user's own sampler, whose state is in no checkpoint."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from tensorprep.tasks.numerics import generator_lock
+
+# These take all that they need from the global generator with their first draw.
+_DRAWING_ONCE = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+
+
+class GlobalOrder:
+    """The state of torch's global generator at the start of a pass, as text for a checkpoint."""
+
+    def __init__(self) -> None:
+        self.start: str | None = None
+
+    def draws(self, sampler: Iterable[Any], *, again: bool) -> Iterator[Any]:
+        """With `again`, those of the last pass, and the generator stays as it is."""
+        if not again:
+            self.start = torch.get_rng_state().numpy().tobytes().hex()
+        if not (again and self.start):
+            return iter(sampler)
+        with generator_lock, torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(torch.frombuffer(bytearray.fromhex(self.start), dtype=torch.uint8))
+            first = [*islice(rest := iter(sampler), 1)]
+        return chain(first, rest)
+
+
+def has_global_order(sampler: Any, batch_sampler: Any) -> bool:
+    """Whether the global generator's state at the start of a pass decides all of its order."""
+    is_stock = batch_sampler is None or type(batch_sampler) is BatchSampler
+    return is_stock and type(sampler) in _DRAWING_ONCE and is_unseeded(sampler)
 
 
 def sampler_of(sampler: Any, batch_sampler: Any) -> Any:
@@ -19,7 +55,7 @@ def tell_epoch(sampler: Any, epoch: int) -> None:
 
 
 def is_unseeded(sampler: Any) -> bool:
-    """Whether it draws from torch's global generator, so that its order cannot be had again."""
+    """Whether it draws from torch's global generator."""
     return hasattr(sampler, "generator") and sampler.generator is None
 
 

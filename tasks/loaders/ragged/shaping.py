@@ -27,6 +27,14 @@ class Packed(NamedTuple):
     segments: Tensor
     positions: Tensor  # from 0 in each segment
 
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        """The arguments under which a model of transformers lets no row attend to another.
+
+        It finds the rows by their positions, but only without a cache and an attention mask.
+        """
+        return {"input_ids": self.values, "position_ids": self.positions, "use_cache": False}
+
 
 @dataclass(frozen=True)
 class Shaper:

@@ -289,9 +289,26 @@ def test_the_copy_follows_the_epoch_of_a_users_sampler(data):
         assert None not in rows_in(data, [inputs for inputs, _ in loader], copy=epoch)
 
 
-@pytest.mark.parametrize("options", [{"sampler": td.RandomSampler(range(51))}, {"in_order": False}])
-def test_an_order_that_cannot_be_had_again_resumes_with_a_warning(data, options):
-    first, second = (data.loader("train", batch_size=BATCH, **options) for _ in "ab")
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        td.RandomSampler(range(51)),
+        td.SubsetRandomSampler(range(40)),
+        td.WeightedRandomSampler([1] * 51, 51),
+    ],
+)
+def test_an_unseeded_sampler_resumes_with_the_rows_that_were_left(data, sampler):
+    first, second, third = (data.loader("train", batch_size=BATCH, sampler=sampler) for _ in "abc")
+    next(batches := iter(first))
+    second.load_state_dict(first.state_dict())
+    rest = [inputs for inputs, _ in batches]
+    assert torch.equal(next(iter(second))[0], rest[0])
+    third.load_state_dict(second.state_dict())
+    torch.testing.assert_close([inputs for inputs, _ in third], rest[1:])
+
+
+def test_an_order_that_cannot_be_had_again_resumes_with_a_warning(data):
+    first, second = (data.loader("train", batch_size=BATCH, in_order=False) for _ in "ab")
     next(iter(first))
     with pytest.warns(UserWarning, match="cannot be had again"):
         second.load_state_dict(first.state_dict())

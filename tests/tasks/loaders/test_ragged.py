@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModel
 
 import tensorprep as tp
 from tests.helpers import GPT2, as_rank, command, refused
@@ -192,3 +193,18 @@ def test_rows_that_happen_to_be_alike_are_padded_all_the_same(run):
     steps = {"load": {}, "listed": lambda rows: list(rows)}
     data = run(tp.Pipeline(source=torch.eye(4), steps=steps, split={"train": 1}))
     assert [b.lengths.tolist() for b, _ in data.loader("train", pad=0, budget=8)] == [[4, 4]] * 2
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_packed_texts_do_not_attend_to_each_other(data, family, attention):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(family, vocab_size=END + 1, initializer_range=0.5, **sizes)
+    model = AutoModel.from_config(config, attn_implementation=attention).eval()
+    packed, _ = next(iter(data.loader("train", pack=48, batch_size=2)))
+    assert packed.segments.amax(1).min() > 1
+    states = model(**packed.kwargs).last_hidden_state
+    for found, tokens, segments in zip(states, packed.values, packed.segments, strict=True):
+        for is_text in (segments == number for number in segments.unique()):
+            alone = model(tokens[is_text][None]).last_hidden_state[0]
+            torch.testing.assert_close(found[is_text], alone, atol=1e-3, rtol=1e-3)

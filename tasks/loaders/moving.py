@@ -1,0 +1,156 @@
+"""Have a loader's torchvision transforms move masks and boxes along with their image."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tensorprep.errors import UsageError, some
+from tensorprep.tasks.loaders.layout import Layout, Part, Place
+
+_CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
+_OLD_GEOMETRIC = (
+    "AugMix", "AutoAugment", "CenterCrop", "ElasticTransform", "FiveCrop", "Pad", "RandAugment",
+    "RandomAffine", "RandomCrop", "RandomHorizontalFlip", "RandomPerspective", "RandomResizedCrop",
+    "RandomRotation", "RandomVerticalFlip", "Resize", "TenCrop", "TrivialAugmentWide",
+)  # fmt: skip
+
+
+def joint_transform(
+    transform: Any, find_parts: Callable[[], dict[Place, Part]]
+) -> "JointTransform | None":
+    """None if the transform is to get the inputs alone."""
+    leaves = [leaf for leaf in _leaves(transform) if _torchvision_classes(leaf)]
+    if not leaves or not (layout := Layout.of(parts := find_parts())):
+        return None
+    for leaf in leaves:
+        if not _is_v2(leaf) and (old := _torchvision_classes(leaf).keys() & _OLD_GEOMETRIC):
+            names = some(parts[place].name for place in (*layout.boxes, *layout.masks))
+            raise UsageError(
+                f"torchvision.transforms.{min(old)} would move the image and leave {names} behind. "
+                "Import it from torchvision.transforms.v2, which moves them together."
+            )
+    return JointTransform(transform, layout) if any(map(_is_v2, leaves)) else None
+
+
+class JointTransform:
+    """Takes a sample's inputs and target, and gives both. It drops objects that leave the image."""
+
+    def __init__(self, transform: Any, layout: Layout) -> None:
+        self._transform, self._layout = _adapted(transform), layout
+
+    def __call__(self, inputs: Any, target: Any) -> tuple[Any, Any]:
+        from torchvision import tv_tensors
+
+        layout, values = self._layout, _by_place(inputs, target)
+        image = values[layout.image]
+        size = tuple(image.shape[-2:])
+        moving: dict[str, Any] = {
+            name: tv_tensors.BoundingBoxes(values[place], format="XYXY", canvas_size=size)
+            for place, name in layout.boxes.items()
+        }
+        first = next(iter(moving), None)
+        if first:  # `labels` numbers the objects, which tells those that a transform has dropped
+            moving["labels"] = torch.arange(len(moving[first]))
+        moving |= {str(place): tv_tensors.Mask(values[place]) for place in layout.masks}
+        image, moved = self._transform(
+            (tv_tensors.Image(image) if image.ndim > 2 else image, moving)
+        )
+        values[layout.image] = _plain(image)
+        values |= {place: _plain(moved[str(place)]) for place in layout.masks}
+        for place, name in layout.boxes.items():
+            values[place] = _plain(moved[name])
+        for name in set(layout.boxes.values()):
+            kept = moved["labels"] if name == first else torch.arange(len(moving[name]))
+            values |= self._remaining(values, name, _plain(moved[name]), kept)
+        return _joined(values, 0, inputs), _joined(values, 1, target)
+
+    def _remaining(
+        self, values: dict[Place, Any], name: str, boxes: Tensor, kept: Tensor
+    ) -> dict[Place, Any]:
+        layout = self._layout
+        if len(kept) != len(boxes):
+            raise UsageError(
+                f"The loader's transform drops some of '{name}', and not their labels. Leave "
+                "`labels_getter` at its default."
+            )
+        is_seen = (boxes[:, :2] < boxes[:, 2:]).all(1)
+        return {
+            place: values[place][
+                is_seen if place in (*layout.boxes, *layout.masks) else kept[is_seen]
+            ]
+            for place, column in (layout.boxes | layout.per_object).items()
+            if column == name
+        }
+
+
+def _by_place(*sides: Any) -> dict[Place, Any]:
+    parts = (side.items() if isinstance(side, dict) else [(None, side)] for side in sides)
+    return {(at, key): value for at, items in enumerate(parts) for key, value in items}
+
+
+def _joined(values: dict[Place, Any], side: int, given: Any) -> Any:
+    return (
+        {key: values[side, key] for key in given} if isinstance(given, dict) else values[side, None]
+    )
+
+
+def _plain(value: Any) -> Any:
+    return value.as_subclass(Tensor) if isinstance(value, Tensor) else value
+
+
+class _Leaf(NamedTuple):
+    """A transform of the pair of an image and all that lies on it."""
+
+    transform: Callable[..., Any]
+    takes_both: bool
+
+    def __call__(self, pair: tuple[Any, Any]) -> Any:
+        from torchvision import tv_tensors
+
+        if self.takes_both:
+            return self.transform(*pair)
+        image = self.transform(_plain(pair[0]))
+        is_image = isinstance(image, Tensor) and image.ndim > 2
+        return tv_tensors.Image(image) if is_image else image, pair[1]
+
+
+def _adapted(transform: Any) -> Any:
+    """With the same containers, which pass one value on, around a `_Leaf` for each transform."""
+    if (children := _children(transform)) is None:
+        return _Leaf(transform, _is_v2(transform))
+    if isinstance(transform, nn.Sequential):
+        from torchvision.transforms import Compose
+
+        transform = Compose([])
+    container = copy.copy(transform)
+    vars(container)["transforms"] = [*map(_adapted, children)]
+    return container
+
+
+def _leaves(transform: Any) -> Iterator[Any]:
+    if (children := _children(transform)) is None:
+        yield transform
+    for child in children or ():
+        yield from _leaves(child)
+
+
+def _children(transform: Any) -> list[Any] | None:
+    if isinstance(transform, nn.Sequential):
+        return [*transform]
+    is_container = _torchvision_classes(transform).keys() & _CONTAINERS
+    return [*transform.transforms] if is_container else None
+
+
+def _is_v2(transform: Any) -> bool:
+    """`Lambda` would apply a function that is meant for the image to every value."""
+    classes = _torchvision_classes(transform)
+    return ".v2." in classes.get("Transform", "") and "Lambda" not in classes
+
+
+def _torchvision_classes(transform: Any) -> dict[str, str]:
+    """Their modules by their names, so that a loader without such transforms imports nothing."""
+    kinds = type(transform).__mro__
+    return {k.__name__: k.__module__ for k in kinds if k.__module__.startswith("torchvision.")}
