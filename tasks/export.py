@@ -3,10 +3,11 @@
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -23,24 +24,31 @@ from tensorprep.storage.tensor_files.saving import save
 from tensorprep.storage.tensors import dtype_name, pack_texts, to_tensor
 from tensorprep.tasks.data.cells import feature_names, raw_cells
 from tensorprep.tasks.data.data import Data
+from tensorprep.tasks.loaders.targets import TargetDataset
 from tensorprep.tasks.sources.exports.files import MARK
 
-_Splits: TypeAlias = dict[str, dict[str, Any]]  # inputs, targets and ids, by split
+_Splits: TypeAlias = dict[str, dict[str, Any]]  # inputs, targets, ids and maybe labels, by split
 _VALUES_PER_GROUP = 2**24
 _SAFETENSORS_HEADER_BYTES = 99_000_000  # the format allows 100 million in all
 
 
 def export(
-    data: Data, out: str, column: str | None, file_format: str | None, epoch: int
+    data: Data,
+    out: str,
+    column: str | None,
+    file_format: str | None,
+    epoch: int,
+    target: str | None = None,
 ) -> dict[str, Any]:
-    """`out` is a file, or a folder to name one in."""
+    """`out` is a file, or a folder to name one in. A `target` of "" stands for the labels."""
     if is_url(out):
         raise UsageError("Export to a file on this machine, and upload that.")
     column = column or data._one_column("export")
     if isinstance(data[column], Outputs):
         names = some(data._columns_of(column))
         raise UsageError(f"The step '{column}' has several outputs. Export one of {names}.")
-    if epoch and not data[column].epochs:
+    target = _usual_target(data, column) if target is None else target
+    if epoch and not data.dataset(None, column, target=target)._has_epochs:
         raise UsageError(
             f"The column '{column}' is not augmented, and has no epochs. Drop --epoch."
         )
@@ -56,12 +64,10 @@ def export(
         or str(path.resolve()) == data._run.source
     ):
         raise UsageError(f"{path} is in the store, or is the source. Export to another place.")
-    splits: _Splits = {}
-    for split in data._version.table(data[column]._table).split_counts():
-        dataset = data.dataset(split, column, target="")
-        dataset.set_epoch(epoch)
-        inputs, targets = dataset._read(np.arange(len(dataset)))
-        splits[split] = {"inputs": dataset._finish(inputs), "targets": targets, "ids": dataset.ids}
+    splits = {
+        split: _split(data, split, column, target, epoch)
+        for split in data._version.table(data[column]._table).split_counts()
+    }
     metadata = {
         "name": data.name,
         "version": data.version,
@@ -69,11 +75,39 @@ def export(
         "classes": data.classes,
     }
     with atomic_write(path) as file:
-        about = {"epoch": epoch, MARK: _about(data, column, splits)}
+        about = {"epoch": epoch, MARK: _about(data, column, splits) | _about_target(target, splits)}
         _WRITERS[file_format](splits, metadata | about, file)
-    if target := data._run.loaders.get("target"):
-        metadata["note"] = f"Its targets are the labels. Export '{target}' with --column."
-    return metadata | {"path": str(path), "shape": shape, "bytes": path.stat().st_size}
+    written = {"path": str(path), "shape": shape, "bytes": path.stat().st_size}
+    return metadata | written | {"target": target or None}
+
+
+def _usual_target(data: Data, column: str) -> str:
+    """The loaders' target, unless the column is a part of that, or does not go with it."""
+    target: str = data._run.loaders.get("target") or ""
+    if target and column not in data._columns_of(target):
+        with suppress(UsageError):
+            data.dataset(None, column, target=target)
+            return target
+    return ""
+
+
+def _split(data: Data, split: str, column: str, target: str, epoch: int) -> dict[str, Any]:
+    """The inputs as they are stored, and the targets as a loader gives them."""
+    (dataset := data.dataset(split, column, target="")).set_epoch(epoch)
+    inputs, labels = dataset._read(rows := np.arange(len(dataset)))
+    parts = {"inputs": dataset._finish(inputs), "targets": labels, "ids": dataset.ids}
+    if not target:
+        return parts
+    (with_target := cast(TargetDataset, data.dataset(split, column, target=target))).set_epoch(
+        epoch
+    )
+    targets = with_target._targets(rows)
+    return parts | {"targets": targets, "labels": labels}
+
+
+def _about_target(target: str, splits: _Splits) -> dict[str, Any]:
+    is_tensor = all(isinstance(parts["targets"], Tensor) for parts in splits.values())
+    return {"target": target, "target_is_tensor": is_tensor} if target else {}
 
 
 def _about(data: Data, column: str, splits: _Splits) -> dict[str, Any]:
@@ -83,7 +117,9 @@ def _about(data: Data, column: str, splits: _Splits) -> dict[str, Any]:
     for name in (own.name for own in (step, *step.above) if data._statistics(own.name)):
         stats[name] = {n: v.tolist() if n != "features" else v for n, v in data.stats(name).items()}
     labels = (table.labels[table.splits == SPLITS.index(split)] for split in splits)
-    targets = (_array(parts["targets"]) for parts in splits.values())
+    targets = (
+        _array(parts["labels" if "labels" in parts else "targets"]) for parts in splits.values()
+    )
     return {
         "features": feature_names(data, column),
         "stats": earlier.get("stats", {}) | stats,
@@ -145,19 +181,16 @@ def _parquet(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None
             nested = pa.FixedSizeListArray.from_arrays(nested, size)
         return nested
 
-    tables = [
-        pa.table(
-            {"id": cells(parts["ids"]), "split": [split] * len(parts["ids"])}
-            | {name: cells(parts[name]) for name in ("inputs", "targets")}
-            | (
-                {"shape": [[*row.shape] for row in parts["inputs"]]}
-                if _is_ragged(parts["inputs"])
-                else {}
-            ),
-            metadata={"tensorprep": json.dumps(metadata)},
-        )
-        for split, parts in splits.items()
-    ]
+    def table(split: str, parts: dict[str, Any]) -> Any:
+        columns = {name: values for name, values in _columns(parts).items() if name != "ids"}
+        named = {"id": cells(parts["ids"]), "split": [split] * len(parts["ids"])}
+        named |= {name: cells(values) for name, values in columns.items()}
+        for name in filter(lambda name: _is_ragged(columns[name]), columns):
+            shapes = [[*row.shape] for row in columns[name]]
+            named["shape" if name == "inputs" else f"{name}.shape"] = shapes
+        return pa.table(named, metadata={"tensorprep": json.dumps(metadata)})
+
+    tables = [table(split, parts) for split, parts in splits.items()]
     row = next(iter(splits.values()))["inputs"][0]
     rows = max(_VALUES_PER_GROUP // max(row.numel() if isinstance(row, Tensor) else 256, 1), 1)
     pq.write_table(pa.concat_tables(tables), file, row_group_size=rows)
@@ -167,21 +200,32 @@ def _is_ragged(values: Any) -> bool:
     return isinstance(values, list) and isinstance(values[0], Tensor)
 
 
+def _columns(parts: dict[str, Any]) -> dict[str, Any]:
+    """Targets that are dicts become a column for each of their names, as `targets.boxes`."""
+    if not isinstance(first := parts["targets"][0], dict):
+        return parts
+    columns = {name: values for name, values in parts.items() if name != "targets"}
+    for name, value in first.items():
+        rows = [target[name] for target in parts["targets"]]
+        is_number = isinstance(value, Tensor) and not value.ndim
+        columns[f"targets.{name}"] = torch.stack(rows) if is_number else rows
+    return columns
+
+
 def _flattened(parts: dict[str, Any]) -> dict[str, Any]:
     """Rows that differ in size lie end to end, as they do in an artifact."""
-    inputs, others = parts["inputs"], {name: parts[name] for name in ("targets", "ids")}
-    if _is_ragged(inputs):
-        rows = Ragged.of(inputs)
-        flat = {
-            "values": rows.values,
-            "offsets": to_tensor(rows.offsets),
-            "shapes": to_tensor(rows.shapes),
-        }
-    elif isinstance(inputs[0], bytes):
-        flat = pack_texts(inputs)
-    else:
-        return parts
-    return {f"inputs.{name}": part for name, part in flat.items()} | others
+    flat: dict[str, Any] = {}
+    for name, values in _columns(parts).items():
+        if _is_ragged(values):
+            rows = Ragged.of(values)
+            flat[f"{name}.values"] = rows.values
+            flat[f"{name}.offsets"] = to_tensor(rows.offsets)
+            flat[f"{name}.shapes"] = to_tensor(rows.shapes)
+        elif isinstance(values[0], bytes):
+            flat |= {f"{name}.{part}": tensor for part, tensor in pack_texts(values).items()}
+        else:
+            flat[name] = values
+    return flat
 
 
 def _array(values: Tensor | list[str]) -> Array:

@@ -32,6 +32,9 @@ def export(
     dataset: o.Dataset,
     out: Annotated[str, typer.Argument(help="The file to write, or a folder to put it in.")],
     column: Annotated[str | None, typer.Option(help="Default: the loaders' column.")] = None,
+    target: Annotated[
+        str | None, typer.Option(help="Default: the loaders' target. '' gives the labels.")
+    ] = None,
     file_format: Annotated[
         str | None,
         typer.Option(
@@ -45,8 +48,9 @@ def export(
     """Write one column as one file, with its targets, ids, classes and fitted values."""
     from tensorprep.tasks.export import export
 
-    done = export(api.open(dataset, store=store), out, column, file_format, epoch)
-    message = f"Wrote {done['path']} ({decimal(done['bytes'])}). {done.get('note', '')}".strip()
+    done = export(api.open(dataset, store=store), out, column, file_format, epoch, target)
+    targets = f"'{done['target']}'" if done["target"] else "the labels"
+    message = f"Wrote {done['path']} ({decimal(done['bytes'])}), with {targets} as its targets."
     emit(done, as_json, lambda console, _: say(console, message))
 
 

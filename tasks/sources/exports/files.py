@@ -48,18 +48,22 @@ def _metadata(path: str) -> dict[str, Any]:
         return dict(ptfile.outline(uncompressed(raw)).tree["metadata"])
 
 
-def read_splits(path: str) -> list[Parts]:
-    """In the order of SPLITS. Rows that differ in size, and texts, are a list."""
+def read_splits(path: str, targets: str) -> list[Parts]:
+    """In the order of SPLITS. Rows that differ in size, and texts, are a list.
+
+    `targets` names the part to give as the targets.
+    """
     if path.lower().endswith(".parquet"):
-        return _parquet(path)
+        return _parquet(path, targets)
     is_safetensors = path.lower().endswith(".safetensors")
     stored = _safetensors(path) if is_safetensors else open_arrays(path, trust=False)
     flat = {name.replace(".", "_"): value for name, value in stored.items()}
     flat |= {f"{s}_{name}": v for s in SPLITS if s in stored for name, v in stored[s].items()}
+    names = {"inputs": "inputs", "targets": targets, "ids": "ids"}
     return [
-        {name: _rows(flat, f"{split}_{name}") for name in ("inputs", "targets", "ids")}
+        {name: _rows(flat, f"{split}_{part}") for name, part in names.items()}
         for split in SPLITS
-        if f"{split}_targets" in flat
+        if f"{split}_{targets}" in flat
     ]
 
 
@@ -84,13 +88,14 @@ def _safetensors(path: str) -> dict[str, Any]:
         return texts | {name: opened.get_tensor(name) for name in opened.offset_keys()}
 
 
-def _parquet(path: str) -> list[Parts]:
+def _parquet(path: str, targets: str) -> list[Parts]:
     import pyarrow.compute as pc
     import pyarrow.parquet as pq
 
     whole, found = pq.read_table(path), []
     for table in filter(len, (whole.filter(pc.field("split") == split) for split in SPLITS)):
-        parts = {name: _cells(table[name].combine_chunks()) for name in ("inputs", "targets")}
+        names = {"inputs": "inputs", "targets": targets}
+        parts = {name: _cells(table[part].combine_chunks()) for name, part in names.items()}
         if "shape" in table.column_names:
             parts["inputs"] = [
                 *map(np.ndarray.reshape, parts["inputs"], table["shape"].to_pylist())

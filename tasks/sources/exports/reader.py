@@ -44,18 +44,23 @@ def _read(source: SourceSpec, files: list[File]) -> Scan:
         raise UsageError(f"{source.place} is not a file of `tensorprep export`. Remove `type:`.")
     about = dict(metadata[MARK])
     splits = np.frombuffer(about.pop("splits").encode(), np.uint8) - np.uint8(ord("0"))
+    notes = ["This is an export of '{column}' of {name}@{version}.".format_map(metadata)]
+    target, takes_target = about.get("target"), about.get("target_is_tensor")
+    if target and not takes_target:  # a source's labels are one array
+        notes.append(f"Its target '{target}' is ignored, and its labels are read.")
     with reading(path):
-        parts = read_splits(path)
+        parts = read_splits(path, "labels" if target and not takes_target else "targets")
         if sum(len(own["ids"]) for own in parts) != len(splits):
             raise ValueError(
                 "rows were added or removed since the export. Set the source's `type:`"
             )
     found = _values([own["inputs"] for own in parts], about["dtype"], source)
-    if about["has_labels"]:
+    if about["has_labels"] and not takes_target:
         labels, classes = np.concatenate([own["targets"] for own in parts]), metadata["classes"]
-    else:  # a step has replaced them
+    else:  # a step or the target has replaced them
         targets = [Part("", None, own["targets"], own["targets"]) for own in parts]
-        labels, classes = part_labels(targets, source, metadata["classes"])  # type: ignore[assignment]
+        names = None if takes_target else metadata["classes"]
+        labels, classes = part_labels(targets, source, names)  # type: ignore[assignment]
     found = replace(
         found,
         ids=[name for own in parts for name in own["ids"]],
@@ -65,7 +70,7 @@ def _read(source: SourceSpec, files: list[File]) -> Scan:
         splits=np.sort(splits),
         labels_from="the export",
         splits_from="the export",
-        notes=["This is an export of '{column}' of {name}@{version}.".format_map(metadata)],
+        notes=notes,
         exported=about,
     )
     return found.take(np.argsort(splits, kind="stable").argsort())

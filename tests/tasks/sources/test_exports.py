@@ -1,5 +1,8 @@
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import tensorprep as tp
 from tests.helpers import command, counts, write_lines
@@ -56,3 +59,33 @@ def test_raw_cells_stay_readable_and_lost_groups_are_told(run):
     )
     with pytest.warns(UserWarning, match="does not keep groups"):
         back.folds(2)
+
+
+def test_the_loaders_target_is_exported_in_each_format(run):
+    @tp.step(per_row=True)
+    def notes(row):
+        count = int(row)
+        found = {"boxes": torch.ones(count % 3, 4), "labels": torch.arange(count % 3)}
+        return found | {"mask": torch.full((2, 3), count).byte(), "words": "la" * count}
+
+    source = {"data": (torch.arange(6.0)[:, None], torch.arange(6) % 2)}
+    loaders = {"column": "load", "target": "notes.mask"}
+    steps = {"load": {}, "notes": notes}
+    data = run(tp.Pipeline(source=source, steps=steps, loaders=loaders, split={"train": 1}))
+    for suffix in ("pt", "npz", "safetensors", "parquet"):
+        assert command("export", data.name, f"masks.{suffix}")["target"] == "notes.mask"
+        assert torch.equal(run(f"masks.{suffix}", name="back").labels, data["notes.mask"][:].long())
+        command("export", data.name, f"all.{suffix}", "--target", "notes")
+        back = run(f"all.{suffix}", name="back")
+        assert torch.equal(back.labels, data.labels)
+        assert torch.equal(back["load"][:], data["load"][:])
+    given = next(iter(data.loader(None, target="notes")))[1]
+    for found, target in zip(tp.load("all.pt")["train"]["targets"], given, strict=True):
+        assert found.pop("words") == target.pop("words")
+        torch.testing.assert_close(found, target)
+    assert np.load("all.npz")["train_targets_labels_values"].tolist() == [1, 1, 2, 1, 1, 2]
+    assert load_file("all.safetensors")["train.targets.boxes.shapes"][2].tolist() == [2, 4]
+    assert pq.read_table("all.parquet")["targets.words"][2].as_py() == "lala"
+    assert command("export", data.name, "own.pt", "--column", "notes.mask")["target"] is None
+    command("export", data.name, "labels.pt", "--target", "")
+    assert torch.equal(tp.load("labels.pt")["train"]["targets"], data.labels)
