@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from tensorprep.errors import DamageError, UsageError, explained
-from tensorprep.storage.backend.files import cache_folder, listing, locked
+from tensorprep.storage.backend.files import listing, locked
+from tensorprep.storage.backend.remote_cache import private_cache
 from tensorprep.storage.format import artifact
 from tensorprep.storage.index.catalog import Catalog
 from tensorprep.storage.index.locating import Entry
@@ -33,7 +34,7 @@ def cap() -> int:
 
 def fetch(catalog: Catalog, entry: Entry) -> Array:
     """The artifact's bytes: mapped from its copy, or in memory if it is over the cap."""
-    place, folder = catalog.folder / entry.name, cache_folder() / "artifacts"
+    place, folder = catalog.folder / entry.name, private_cache("artifacts")
     copy = folder / f"{digest([str(place), entry.stamp])}.pt"
     # Whoever wants it next waits here, and downloads nothing.
     with locked(folder / f".{copy.name[:2]}.lock"), explained(f"read {place}"):

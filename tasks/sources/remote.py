@@ -1,14 +1,20 @@
-"""A source behind a URL. Objects are known by ETag and size, and read only if those are new."""
+"""A source behind a URL. Objects are known by a tag of their content, and read only if it is new.
 
+A file without such a tag is hashed on every scan: its size and time could both survive an edit.
+"""
+
+import secrets
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorprep.errors import UsageError, explained
 from tensorprep.storage.backend import scratch
-from tensorprep.storage.backend.files import cache_folder, locked, stamp_of
-from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath, Stamp, is_url
+from tensorprep.storage.backend.files import locked, stamp_of
+from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, UNTAGGED, RemotePath, Stamp, is_url
+from tensorprep.storage.backend.remote_cache import private_cache
 from tensorprep.storage.format.ids import Ids, Texts, encoded
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Array, digest
@@ -34,17 +40,29 @@ def list_prefixes(url: str, prefixes: list[str], *, deep: bool) -> Objects:
         place = RemotePath(f"{url}/{prefix}".removesuffix("/"))
         with explained(f"read {place}"):
             found, below = (place.descendants(), []) if deep else place.level()
-        own = {prefix + name: seen for name, seen in found.items() if name or not prefix}
-        return own, [f"{prefix}{name}/" for name in below]
+        objects = {prefix + name: seen for name, seen in found.items() if name or not prefix}
+        return objects, [f"{prefix}{name}/" for name in below]
 
     names, stamps, left = scratch.Pile(), scratch.Pile(), list[str]()
     with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
         for found, below in pool.map(listed, prefixes):
+            untagged = [name for name, seen in found.items() if seen[3] == UNTAGGED]
+            tags = pool.map(partial(_content_tag, url), untagged)
+            found |= {n: (found[n][0], 0, 0, tag) for n, tag in zip(untagged, tags, strict=True)}
             names.add(encoded([*found]))
             # Without the time, since a copy of the same content keeps its ETag.
             stamps.add(as_stamps([(size, 0, 0, tag) for size, _, _, tag in found.values()]))
             left += below
     return Objects(Texts(names.array()), stamps.array(), left)
+
+
+def _content_tag(url: str, name: str) -> int:
+    if any(map(is_hidden, name.split("/"))):  # it will be passed over
+        return UNTAGGED
+    try:
+        return RemotePath(f"{url}/{name}".removesuffix("/")).content_tag()
+    except OSError:  # it then counts as new, and a reader that needs it reports the trouble
+        return secrets.randbits(64)
 
 
 def list_objects(url: str, parts: list[Objects] | None = None) -> Listing:
@@ -75,7 +93,7 @@ def list_objects(url: str, parts: list[Objects] | None = None) -> Listing:
 
 def mirror(url: str, files: Sequence[File], index: Index) -> Path:
     """A local copy, for the kinds of source whose readers need real files."""
-    root = cache_folder() / "sources" / digest(url)
+    root = private_cache("sources") / digest(url)
     with locked(root.with_suffix(".lock")), explained(f"copy {url} to {root}"):
         known: dict[str, Any] = index.get("mirrors", url) or {}
         for stale in {path for path in root.rglob("*") if path.is_file()} - {
@@ -87,9 +105,9 @@ def mirror(url: str, files: Sequence[File], index: Index) -> Path:
             path = root / file.id
             if known.get(file.id) != (_identity(file), stamp_of(path)):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                partial = path.with_name(f".{path.name}.part")
-                RemotePath(file.path).download(partial)
-                partial.replace(path)
+                unfinished = path.with_name(f".{path.name}.part")
+                RemotePath(file.path).download(unfinished)
+                unfinished.replace(path)
             return _identity(file), stamp_of(path)
 
         with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
