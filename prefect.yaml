@@ -1,4 +1,5 @@
-# Deployments for a process work pool, on workers that have tensorprep installed:
+# Deployments for a process work pool, on workers that have tensorprep installed. First point
+# `prefect` at a server, as with the `export` lines that `tensorprep ui` prints. Then:
 #
 #   export TENSORPREP_SOURCE=/data/photos    # a data folder, a data file or a pipeline file
 #   export TENSORPREP_STORE=/data/store      # both paths must be absolute

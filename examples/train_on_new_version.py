@@ -1,6 +1,8 @@
 """Train a classifier whenever a dataset gets a new version.
 
-Usage: PREFECT_API_URL=http://127.0.0.1:4200/api python examples/train_on_new_version.py NAME
+Usage: python examples/train_on_new_version.py NAME
+
+First paste the two `export` lines that `tensorprep ui` prints.
 """
 
 import sys

@@ -1,13 +1,19 @@
 """The Prefect flow: `preprocess` for deployments, and `run_here` for this process."""
 
 import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import httpx
-from prefect import flow
+from prefect import State, flow, get_client
+from prefect.client.schemas.objects import FlowRun
+from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
+from prefect.states import Cancelled
 from pydantic import Field
 from rich.console import Console
 
@@ -21,11 +27,13 @@ from tensorprep.flows.explain.terminal import make_console, say
 from tensorprep.flows.server.connection import (
     connected,
     console_logs_hidden,
+    pointed_at,
     unusable,
     wait_until_recorded,
 )
-from tensorprep.flows.server.discovery import Server, lost_warning
+from tensorprep.flows.server.discovery import Server, configured_server, lost_warning
 from tensorprep.flows.server.outage import ServerWatch, leave_other_server
+from tensorprep.flows.server.signals import STOPPED, reclaim_sigterm, sigterm_as_interrupt
 from tensorprep.flows.spec.job import Job, default_name
 from tensorprep.flows.spec.options import DEVICE_PATTERN, Options
 from tensorprep.storage.backend.remote import is_url
@@ -42,14 +50,22 @@ def _run_name() -> str:
     return titles.run(name, flow_run.scheduled_start_time)
 
 
-_SETTINGS: dict[str, Any] = {
+def _cancel_if_stopped(flow: object, flow_run: FlowRun, state: State[Any]) -> None:
+    """Prefect takes a signal for a crash if it comes just before the flow's body."""
+    if isinstance(sys.exception(), KeyboardInterrupt | TerminationSignal):
+        with get_client(sync_client=True) as client:
+            client.set_flow_run_state(flow_run.id, Cancelled(message=STOPPED), force=True)
+
+
+SETTINGS: dict[str, Any] = {
     "name": titles.FLOW,
     "persist_result": False,
     "flow_run_name": _run_name,
+    "on_crashed": [_cancel_if_stopped],
 }
 
 
-@flow(**_SETTINGS)
+@flow(**SETTINGS)
 def preprocess(
     target: AbsolutePath,
     store: AbsolutePath | None = None,
@@ -80,11 +96,28 @@ def preprocess(
         type: The kind of source, such as audio or coco; by default it is inferred.
         precision: Of every embed step; by default as the pipeline has it.
     """
+    return as_deployment(partial(run_unattended, target, Options.among(locals())))
+
+
+def as_deployment(body: Callable[[], object]) -> Any:
+    """Call a deployed flow's body, and turn an expected error or a signal into the run's state."""
     try:
-        with failure_announced(name or default_name(Path(target))):
-            return _deployed(target, Options.among(locals()))
+        with ExitStack() as stack:
+            # A supervisor with this setting starts an evicted run again, unless it was cancelled.
+            if not os.getenv("PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR"):
+                stack.enter_context(sigterm_as_interrupt())
+            if server := configured_server():
+                stack.enter_context(pointed_at(server))
+            return body()
     except TensorprepError as error:
         return failed_deployment(error)
+    except KeyboardInterrupt:
+        return failed_deployment(CancelledError(STOPPED))
+
+
+def run_unattended(target: str, options: Options) -> Summary:
+    with failure_announced(options.name or default_name(Path(target))):
+        return _deployed(target, options)
 
 
 def _deployed(target: str, options: Options) -> Summary:
@@ -116,18 +149,19 @@ def run_here(state: RunState, server: Server, console: Console) -> RunRecord:
     outcomes: list[RunRecord | BaseException] = []
 
     def perform() -> Any:
-        if link := server.link(flow_run.id):
-            say(console, f"Follow this run at {link}")
         try:
+            reclaim_sigterm()
+            if link := server.link(flow_run.id):
+                say(console, f"Follow this run at {link}")
             outcomes.append(orchestration.run())
         except TensorprepError as error:
             outcomes.append(error)
             return state_of(error)
         except KeyboardInterrupt as interrupt:
             outcomes.append(interrupt)
-            return state_of(CancelledError("Stopped with Ctrl-C; finished work is kept."))
+            return state_of(CancelledError(STOPPED))
         finally:
-            if not watch.answers(patiently=True):
+            if not watch.answers():
                 watch.give_up()
         return None
 
@@ -136,7 +170,7 @@ def run_here(state: RunState, server: Server, console: Console) -> RunRecord:
     def run(target: str, store: str, name: str, pipeline: str | None = None) -> Any:
         return body()
 
-    here = flow(description=preprocess.description, **_SETTINGS)(run)
+    here = flow(description=preprocess.description, **SETTINGS)(run)
     with connected(server), console_logs_hidden(), watch:
         leave_other_server(server.api_url)
         try:
@@ -147,7 +181,7 @@ def run_here(state: RunState, server: Server, console: Console) -> RunRecord:
         except httpx.HTTPError as error:
             watch.is_down = True
             if not outcomes:
-                raise unusable(server, error) from error
+                raise unusable(server, error) from None
     if not outcomes:
         ending.result()  # raises what was not foreseen
     if isinstance(outcomes[0], BaseException):

@@ -5,13 +5,11 @@ from typing import Annotated, Any
 from prefect import artifacts, flow, get_run_logger
 from pydantic import Field
 
-from tensorprep.errors import TensorprepError
 from tensorprep.flows.cleanup import clean_up, cleanup_lines
 from tensorprep.flows.explain.markdown import literal
-from tensorprep.flows.flow import AbsolutePath
+from tensorprep.flows.flow import AbsolutePath, as_deployment
 from tensorprep.flows.spec import durations
 from tensorprep.storage.upkeep.gc import DEFAULT_GRACE, DEFAULT_KEEP
-from tensorprep.tasks.prefect_tasks import failed_deployment
 
 
 @flow(name="tensorprep-gc", flow_run_name="clean up the store", persist_result=False)
@@ -29,10 +27,11 @@ def gc(
         grace: Files younger than this stay, such as 30m or 2d.
         dry_run: Only say what would be done.
     """
-    try:
-        done = clean_up(store, keep, grace, dry_run)
-    except TensorprepError as error:
-        return failed_deployment(error)
+    return as_deployment(lambda: _clean_up(store, keep, grace, dry_run))
+
+
+def _clean_up(store: str, keep: int, grace: str, dry_run: bool) -> object:
+    done = clean_up(store, keep, grace, dry_run)
     lines = cleanup_lines(done)
     get_run_logger().info("%s", " ".join(lines))
     artifacts.create_markdown_artifact("\n\n".join(map(literal, lines)), key="tensorprep-gc")

@@ -14,13 +14,14 @@ from tensorprep.flows.explain.warnings import reason_to_fail
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.plan.space import require_room
 from tensorprep.flows.server.discovery import Server, find_server, plain_server, temporary_server
+from tensorprep.flows.server.signals import sigterm_deferred
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Task
 
 
 def run_job(run: RunState, console: Console) -> RunRecord:
-    with failure_noted(run), run.writing():
+    with sigterm_deferred(), failure_noted(run), run.writing():
         if record := _run_if_cached(run, console):
             return record
         if server := find_server():

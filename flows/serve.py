@@ -1,22 +1,28 @@
 """Keep a pipeline on a schedule from this process."""
 
+import asyncio
 import os
+import signal
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from prefect import serve
+from prefect import Flow, flow
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.runner import Runner
 from prefect.schedules import Schedule
 from prefect.types.entrypoint import EntrypointType
+from pydantic import Field
 from slugify import slugify
 
-from tensorprep.flows.flow import preprocess
-from tensorprep.flows.server.connection import connected
+from tensorprep.flows.flow import SETTINGS, as_deployment, run_unattended
+from tensorprep.flows.server.connection import connected, shared_with_process
 from tensorprep.flows.server.discovery import Server
 from tensorprep.flows.server.notifications import notifying
 from tensorprep.flows.spec.job import Job
+from tensorprep.flows.spec.options import DEVICE_PATTERN, Options
 from tensorprep.storage.backend.remote import is_url
 
 # A run that falls due while another is going is dropped, so that runs never pile up.
@@ -33,25 +39,55 @@ def serve_job(
     notify: str | None,
     ready: Callable[[], None],
 ) -> None:
-    """Returns on Ctrl-C, leaving the schedule paused."""
+    """Returns on Ctrl-C or SIGTERM, leaving the schedule paused."""
     options = job.options
     if options.store or not job.pipeline.store:  # else each run reads it from the pipeline file
         options = replace(options, store=str(job.store.root))
     if options.model and Path(options.model).exists():
         options = replace(options, model=str(Path(options.model).resolve()))
     target = target if is_url(target) else str(Path(target).expanduser().absolute())
-    parameters = {n: v for n, v in asdict(options).items() if n not in ("limit", "debug")}
     # Where a run notes its failure if it can no longer read the pipeline file.
     os.environ["TENSORPREP_STORE"] = str(job.store.root)
-    with connected(server):
-        deployment: Any = preprocess.to_deployment(
+    with connected(server), shared_with_process():
+        # The runner keeps the flow object, and so ignores the entrypoint, the pull steps and the
+        # job variables that the server has for the deployment.
+        runner = Runner(query_seconds=3, prefetch_seconds=3)
+        deployment: Any = runner.add_flow(
+            _flow_for(target, job.name, options),
             slugify(job.name, allow_unicode=True, lowercase=False) or "data",
             schedule=schedule,
-            parameters={"target": target} | parameters,
+            parameters={"target": target, "name": job.name},
             tags=job.tags,
             concurrency_limit=_ONE_AT_A_TIME,
             entrypoint_type=EntrypointType.MODULE_PATH,
         )
-        with notifying(deployment.apply(), notify):
+        with notifying(deployment, notify):
             ready()
-            serve(deployment, print_starting_message=False, query_seconds=3, prefetch_seconds=3)
+            signal.signal(signal.SIGINT, runner.handle_sigterm)  # it cancels the run in progress
+            asyncio.run(runner.start())
+
+
+def _flow_for(served_target: str, served_name: str, options: Options) -> Flow[..., Any]:
+    """A target, a model, a store or a cluster can bring code with it, so a run may choose none."""
+
+    def served(
+        target: str,
+        name: str,
+        device: Annotated[str, Field(pattern=DEVICE_PATTERN)] = options.device,
+        workers: Annotated[int, Field(ge=1)] | None = options.workers,
+        refit: bool = False,
+    ) -> Any:
+        """Bring the served dataset up to date.
+
+        Args:
+            target: What `tensorprep serve` was given. It cannot be changed.
+            name: The dataset's name. It cannot be changed.
+            device: auto, cpu, cuda, cuda:N, mps or xpu.
+            workers: Threads to compute on; by default one for each core.
+            refit: Fit frozen statistics again.
+        """
+        chosen = replace(options, device=device, workers=workers, refit=refit)
+        return as_deployment(partial(run_unattended, served_target, chosen))
+
+    served.__annotations__ |= {"target": Literal[served_target], "name": Literal[served_name]}
+    return flow(**SETTINGS)(served)

@@ -43,7 +43,7 @@ class _Look(NamedTuple):
 def runs_on_change(
     target: str, options: Options, server: Callable[[], Server], console: Console
 ) -> Iterator[RunRecord | TensorprepError]:
-    """The outcome of a first run, and of one for each change. It ends only with Ctrl-C."""
+    """The outcome of a first run, and of one for each change. It ends only on a signal."""
 
     def look() -> _Look:
         run = None

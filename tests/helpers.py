@@ -223,7 +223,15 @@ class Api:
 
     def __init__(self, addresses):
         self.url, self.ui = addresses["api"], addresses["ui"]
-        self._client = httpx.Client(base_url=self.url, trust_env=False, timeout=30)
+        file = addresses.get("password_file")
+        self.password = file and Path(file).read_text().strip()
+        self.auth = file and tuple(self.password.split(":"))
+        self._client = httpx.Client(base_url=self.url, auth=self.auth, trust_env=False, timeout=30)
+
+    @property
+    def env(self):
+        """Points Prefect's own commands at this server."""
+        return {"PREFECT_API_URL": self.url, "PREFECT_API_AUTH_STRING": self.password}
 
     def get(self, path):
         return self._ask("GET", path)

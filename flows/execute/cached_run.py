@@ -26,7 +26,7 @@ def finish_on(server: Server, run: RunState, plan: Plan) -> RunRecord | None:
         return None
     name = titles.run(job.name, datetime.now())
     try:
-        flow_run = RestFlowRun(server.api_url, titles.FLOW, name, job.parameters, job.tags)
+        flow_run = RestFlowRun(server, titles.FLOW, name, job.parameters, job.tags)
     except RestError:
         return None
     run.flow_run_id = flow_run.id

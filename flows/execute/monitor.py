@@ -19,9 +19,10 @@ from tensorprep.flows.explain import titles
 from tensorprep.flows.explain.markdown import all_warnings, log_lines, summary_key, summary_markdown
 from tensorprep.flows.explain.progress import Progress
 from tensorprep.flows.explain.thumbnails import thumbnails
-from tensorprep.flows.server.connection import without_retries
+from tensorprep.flows.server.connection import cause_of, without_retries
 from tensorprep.flows.server.events import announce_failure, announce_versions, announce_warnings
 from tensorprep.flows.server.outage import ServerWatch
+from tensorprep.flows.server.patience import pause_asked, waiting_when_busy
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
 
@@ -34,7 +35,7 @@ class Monitor:
         self._run, self._progress, self._server = run, progress, server
         self._bar: Any = None
         self._next_percent = 0.0
-        self._last_beat = time.monotonic()
+        self._next_beat = time.monotonic() + _SECONDS_BETWEEN_BEATS
 
     def introduce(self) -> None:
         """Only the pipeline file knows the dataset's name, and a deployment has not read it."""
@@ -45,29 +46,35 @@ class Monitor:
             client.update_flow_run(UUID(flow_run.id), name=name, tags=sorted(tags))
 
     def beat(self) -> None:
-        pause = _SECONDS_WHILE_DOWN if self._server.is_down else _SECONDS_BETWEEN_BEATS
-        if time.monotonic() - self._last_beat >= pause:
-            if self._server.answers():
+        """The caller hands out the tasks, so a busy server only puts off the next beat."""
+        if time.monotonic() < self._next_beat:
+            return
+        pause = _SECONDS_BETWEEN_BEATS
+        try:
+            self._server.glance()
+            with without_retries(), waiting_when_busy(False):
                 self._exchange_news()
-            self._last_beat = time.monotonic()
+        except httpx.HTTPError as error:
+            asked = _SECONDS_WHILE_DOWN if self._server.is_down else pause_asked(error)
+            pause = max(pause, asked or 0)
+        self._next_beat = time.monotonic() + pause
 
     def _exchange_news(self) -> None:
-        with _harmless(), without_retries():
-            percent = 100 * self._progress.share_done
-            if percent >= self._next_percent:  # each update is also a dot in the run's graph
-                self._next_percent = percent + 2
-                self._show_progress(percent, self._progress.lines())
-            # Only a worker passes Cancel on to its process, and a plain run has no worker.
-            with get_client(sync_client=True) as client:
-                state = client.read_flow_run(UUID(flow_run.id)).state
-            if state and (state.is_cancelling() or state.is_cancelled()):
-                self._run.stop.set()
+        percent = 100 * self._progress.share_done
+        if percent >= self._next_percent:  # each update is also a dot in the run's graph
+            self._next_percent = percent + 2
+            self._show_progress(percent, self._progress.lines())
+        # Only a worker passes Cancel on to its process, and a plain run has no worker.
+        with get_client(sync_client=True) as client:
+            state = client.read_flow_run(UUID(flow_run.id)).state
+        if state and (state.is_cancelling() or state.is_cancelled()):
+            self._run.stop.set()
 
     def publish(self, record: RunRecord, version: Version) -> None:
         job, summary = self._run.job, record.summary
         for level, line in log_lines(summary):
             get_run_logger().log(level, "%s", line)
-        if not self._server.answers(patiently=True):
+        if not self._server.answers():
             return
         with _harmless():
             announce_versions(job.store, job.name, _send_event)
@@ -115,4 +122,4 @@ def _harmless() -> Iterator[None]:
     try:
         yield
     except httpx.HTTPError as error:
-        get_run_logger().warning("Cannot update the Prefect UI: %s", error)
+        get_run_logger().warning("Cannot update the Prefect UI: %s", cause_of(error))

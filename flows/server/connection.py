@@ -4,46 +4,67 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from uuid import UUID
 
 import httpx
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import TERMINAL_STATES
-from prefect.context import SettingsContext, get_settings_context, refresh_global_settings_context
+from prefect.context import (
+    SettingsContext,
+    get_settings_context,
+    refresh_global_settings_context,
+)
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
 from prefect.settings import get_current_settings
+from pydantic import SecretStr
 
 from tensorprep.errors import TensorprepError
+from tensorprep.flows.server.busy import BUSY
 from tensorprep.flows.server.discovery import Server
+from tensorprep.flows.server.patience import waiting_when_busy
 
 _RECORDING_SECONDS = 15
-_API_URL = "PREFECT_API_URL"
 
 
 @contextmanager
 def connected(server: Server) -> Iterator[None]:
     server.wait_until_ready()
-    with ExitStack() as stack:
-        if get_current_settings().api.url != server.api_url:
-            stack.enter_context(_with_setting("api", url=server.api_url))
+    with pointed_at(server):
         _require_answer(server)
+        yield
+
+
+@contextmanager
+def pointed_at(server: Server) -> Iterator[None]:
+    """The address and the password hold for this context alone, and are written nowhere."""
+    now = get_settings_context()
+    api = {"url": server.api_url}
+    password = {"auth_string": SecretStr(server.auth_string)} if server.auth_string else {}
+    changes = {"api": now.settings.api.model_copy(update=api | password), "ui_url": server.ui_url}
+    settings = now.settings.model_copy(update=changes)
+    with SettingsContext(profile=now.profile, settings=settings), waiting_when_busy():
         yield
 
 
 @contextmanager
 def shared_with_process() -> Iterator[None]:
     """A task runner's own threads and children see only the environment's server, or start one."""
-    before = os.environ.get(_API_URL)
-    os.environ[_API_URL] = str(get_current_settings().api.url)
+    settings = get_current_settings()
+    shared = {"PREFECT_API_URL": str(settings.api.url)}
+    if settings.api.auth_string:
+        shared["PREFECT_API_AUTH_STRING"] = settings.api.auth_string.get_secret_value()
+    before = {name: os.environ[name] for name in shared if name in os.environ}
+    os.environ.update(shared)
     refresh_global_settings_context()
     try:
         yield
     finally:
-        del os.environ[_API_URL]
-        os.environ.update({} if before is None else {_API_URL: before})
+        for name in shared:
+            del os.environ[name]
+        os.environ.update(before)
         refresh_global_settings_context()
 
 
@@ -83,7 +104,12 @@ def wait_until_recorded(flow_run_id: UUID | None, tasks: int) -> None:
 
 
 def without_retries() -> AbstractContextManager[object]:
-    return _with_setting("client", max_retries=0)
+    """A server that is down fails a request at once. A busy one is still waited for."""
+    # `temporary_settings` would read all of the environment again, for a tenth of a second.
+    now = get_settings_context()
+    client = now.settings.client.model_copy(update={"max_retries": 0})
+    settings = now.settings.model_copy(update={"client": client})
+    return SettingsContext(profile=now.profile, settings=settings)
 
 
 def impatient_client() -> SyncPrefectClient:
@@ -92,24 +118,28 @@ def impatient_client() -> SyncPrefectClient:
 
 def unusable(server: Server, error: httpx.HTTPError) -> TensorprepError:
     status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
-    if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
-        return TensorprepError(
-            f"The Prefect server at {server.api_url} wants other credentials ({status}). Set "
-            "PREFECT_API_AUTH_STRING, or PREFECT_API_KEY for Prefect Cloud."
+    if status in BUSY:
+        problem = f"has been busy for minutes (status {status}). Run again later."
+    elif status not in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+        problem = (
+            f"does not answer ({cause_of(error)}). Start it, or unset PREFECT_API_URL to run "
+            "without it."
         )
-    cause = f"status {status}" if status else str(error) or "timed out"
-    return TensorprepError(
-        f"The Prefect server at {server.api_url} does not answer ({cause}). "
-        "Start it, or unset PREFECT_API_URL to run without it."
-    )
+    elif server.password_file:
+        problem = f"was started with another password than {server.password_file} has. Restart it."
+    else:
+        problem = (
+            f"wants other credentials ({status}). Set PREFECT_API_AUTH_STRING, or PREFECT_API_KEY "
+            "for Prefect Cloud."
+        )
+    return TensorprepError(f"The Prefect server at {server.api_url} {problem}")
 
 
-def _with_setting(group: str, **values: object) -> AbstractContextManager[object]:
-    """`temporary_settings` would read all of the environment again, for a tenth of a second."""
-    now = get_settings_context()
-    changed = getattr(now.settings, group).model_copy(update=values)
-    settings = now.settings.model_copy(update={group: changed})
-    return SettingsContext(profile=now.profile, settings=settings)
+def cause_of(error: httpx.HTTPError) -> str:
+    """The error's own text may quote the URL, with its password."""
+    if isinstance(error, httpx.HTTPStatusError):
+        return f"status {error.response.status_code}"
+    return str(error) or "timed out"
 
 
 def _require_answer(server: Server) -> None:

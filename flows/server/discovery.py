@@ -10,16 +10,27 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from urllib.parse import quote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from tensorprep.errors import TensorprepError, UsageError, explained
+from tensorprep.flows.server.home import (
+    address_file,
+    ensure_password,
+    log_file,
+    open_private,
+    password_file,
+    prefect_home,
+    read_password,
+)
 
 HOST = "127.0.0.1"
 DEFAULT_PORT = 4200
 _START_SECONDS = 180
 _NAMES_A_SERVER = re.compile(r"PREFECT_API_URL|\bapi\.url|\bapi\]|\bapi\s*=", re.IGNORECASE)
+_NAMES_A_PASSWORD = re.compile("auth_string", re.IGNORECASE)
+_SERVER_AUTH = "PREFECT_SERVER_API_AUTH_STRING"
 
 
 @dataclass
@@ -27,13 +38,11 @@ class Server:
     api_url: str
     ui_url: str | None  # None for a temporary server
     process: "subprocess.Popen[bytes] | None" = None  # if this process started it
+    auth_string: str | None = field(default=None, repr=False)  # None leaves it to the settings
+    password_file: Path | None = None  # if the password is the generated one
 
     def __post_init__(self) -> None:
         bypass_proxy(self.api_url)
-
-    @property
-    def log(self) -> Path:
-        return _log_path()
 
     def link(self, flow_run_id: object) -> str | None:
         return f"{self.ui_url}/runs/flow-run/{flow_run_id}" if self.ui_url else None
@@ -49,11 +58,13 @@ class Server:
             time.sleep(0.02)
         if self.process:
             self.stop()
-            raise TensorprepError(f"The Prefect server did not start. Its log is {self.log}.")
+            raise TensorprepError(f"The Prefect server did not start. Its log is {log_file()}.")
 
     def stop(self) -> None:
         if self.process and self.process.poll() is None:
-            self.process.terminate()
+            assert self.process.stdin
+            with suppress(BrokenPipeError):  # closing would not do, since a fork may share the pipe
+                os.write(self.process.stdin.fileno(), b"\n")
             try:
                 self.process.wait(10)
             except subprocess.TimeoutExpired:
@@ -62,18 +73,6 @@ class Server:
 
 
 _temporary: Server | None = None
-
-
-def prefect_home() -> Path:
-    return Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser()
-
-
-def address_file() -> Path:
-    """Where the server of `tensorprep ui` leaves its address. It locks the file while it lives.
-
-    Several hosts may share a home folder, and each has a 127.0.0.1 of its own.
-    """
-    return prefect_home() / f"tensorprep-server@{quote(socket.gethostname(), safe='')}.json"
 
 
 def bypass_proxy(url: str) -> None:
@@ -97,7 +96,7 @@ def plain_server() -> Server | None:
     if url := os.environ.get("PREFECT_API_URL"):
         usual = f"{url.rstrip('/').removesuffix('/api')}/v2"
         ui_url = os.environ.get("PREFECT_UI_URL", usual)
-        return Server(url, ui_url) if url.startswith("http://") else None
+        return _server_at(url, ui_url) if url.startswith("http://") else None
     return None if _may_be_configured() else local_server()
 
 
@@ -119,9 +118,9 @@ def configured_server() -> Server | None:
     if url := settings.api.url:
         # A self-hosted server has its current UI under /v2, unless the settings say otherwise.
         ui_url = settings.ui_url
-        return Server(url, f"{ui_url}/v2" if url.rstrip("/") == f"{ui_url}/api" else ui_url)
+        return _server_at(url, f"{ui_url}/v2" if url.rstrip("/") == f"{ui_url}/api" else ui_url)
     if outer := FlowRunContext.get():
-        return Server(str(outer.client.api_url).rstrip("/"), None)
+        return _server_at(str(outer.client.api_url).rstrip("/"), None)
     return None
 
 
@@ -130,10 +129,14 @@ def local_server() -> Server | None:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            address = json.load(file)["address"]
+            published = json.load(file)
+            address = published["address"]
             # Containers may share a host name too.
             socket.create_connection((HOST, urlsplit(address).port), timeout=2).close()
-            return Server(f"{address}/api", f"{address}/v2")
+            server = Server(f"{address}/api", f"{address}/v2")
+            if published.get("has_generated_password"):
+                server.auth_string, server.password_file = read_password(), password_file()
+            return server
     return None
 
 
@@ -152,36 +155,66 @@ def start_server(port: int, *, temporary: bool = False) -> Server:
         raise UsageError(f"Cannot listen on port {port}: {error}. Choose another --port.") from None
     # -P: modules in the user's folder must not shadow the server's.
     command = [sys.executable, "-P", "-m", "tensorprep.flows.server.process"]
-    with listener, explained(f"write {_log_path()}"):
+    with listener, explained(f"write {log_file()}"):
         address = f"http://{HOST}:{listener.getsockname()[1]}"
         bypass_proxy(address)  # the server is a client of its own
-        prefect_home().mkdir(parents=True, exist_ok=True)
-        with _log_path().open("ab") as log:
+        generated = ensure_password()
+        password = generated if temporary else _chosen_password() or generated
+        with open_private(log_file()) as log:
             process = subprocess.Popen(
                 [*command, str(listener.fileno()), "temporary" if temporary else "lasting"],
+                env=os.environ | {_SERVER_AUTH: password, "PREFECT_API_AUTH_STRING": password},
                 stdin=subprocess.PIPE,  # it ends when this pipe does, even after kill -9
                 stdout=log,
                 stderr=log,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,  # Ctrl-C must leave it time to record the cancellation
             )
-    server = Server(f"{address}/api", None if temporary else f"{address}/v2", process)
+    server = Server(f"{address}/api", None if temporary else f"{address}/v2", process, password)
+    server.password_file = password_file() if password == generated else None
     atexit.register(server.stop)
     return server
 
 
-def _log_path() -> Path:
-    return prefect_home() / "tensorprep-server.log"
+def _server_at(url: str, ui_url: str | None) -> Server:
+    """Our own server if the URL names it. Credentials leave the URL, which gets printed."""
+    url, credentials = _split_credentials(url)
+    local = local_server()
+    if local and url.rstrip("/").replace("//localhost:", f"//{HOST}:") == local.api_url:
+        return replace(local, auth_string=local.auth_string or credentials)
+    return Server(url, ui_url and _split_credentials(ui_url)[0], auth_string=credentials)
+
+
+def _split_credentials(url: str) -> tuple[str, str | None]:
+    """Unlike `urlsplit`, this also copes with a password that holds a slash or a bracket."""
+    if not (parts := re.fullmatch(r"(\w+://)?(.*)@(.*)", url, re.DOTALL)):
+        return url, None
+    user, _, password = parts[2].partition(":")
+    return (parts[1] or "") + parts[3], unquote(f"{user}:{password}")
+
+
+def _chosen_password() -> str | None:
+    """The one that the user's Prefect settings give to servers."""
+    if "prefect" not in sys.modules and not _may_set(_SERVER_AUTH, _NAMES_A_PASSWORD):
+        return None
+    from prefect.settings import get_current_settings
+
+    secret = get_current_settings().server.api.auth_string
+    return secret.get_secret_value() if secret else None
 
 
 def _may_be_configured() -> bool:
-    if os.environ.get("PREFECT_API_URL"):
+    return _may_set("PREFECT_API_URL", _NAMES_A_SERVER)
+
+
+def _may_set(variable: str, in_files: re.Pattern[str]) -> bool:
+    if os.environ.get(variable):
         return True
     profiles = os.environ.get("PREFECT_PROFILES_PATH") or prefect_home() / "profiles.toml"
     for path in (profiles, ".env", "prefect.toml", "pyproject.toml"):
         with suppress(OSError):
             text = Path(path).read_text(errors="replace")
             is_about_prefect = path != "pyproject.toml" or "tool.prefect" in text
-            if is_about_prefect and _NAMES_A_SERVER.search(text):
+            if is_about_prefect and in_files.search(text):
                 return True
     return False

@@ -17,6 +17,7 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 
 from tensorprep.flows.server.connection import impatient_client, without_retries
+from tensorprep.flows.server.patience import pause_asked, waiting_when_busy
 
 _SECONDS_TO_COME_BACK = 2
 _WORKERS = (EventsWorker, APILogWorker)
@@ -28,14 +29,24 @@ class ServerWatch:
         self.is_down = False  # when it was last asked
         self._undo = ExitStack()
 
-    def answers(self, *, patiently: bool = False) -> bool:
+    def answers(self) -> bool:
+        """Whether the server is up. One that is busy or restarting is given time."""
         was_down = self.is_down
         with without_retries():
-            self.is_down = self._client.api_healthcheck() is not None
-        if self.is_down and patiently and not was_down:
-            time.sleep(_SECONDS_TO_COME_BACK)
-            return self.answers()
+            error = self._client.api_healthcheck()
+            if error and not was_down and pause_asked(error) is None:
+                time.sleep(_SECONDS_TO_COME_BACK)
+                error = self._client.api_healthcheck()
+        self.is_down = error is not None
         return not self.is_down
+
+    def glance(self) -> None:
+        """Ask once, without waiting, and raise the error unless the server can take requests."""
+        with without_retries(), waiting_when_busy(False):
+            error = self._client.api_healthcheck()
+        self.is_down = error is not None and pause_asked(error) is None
+        if error:
+            raise error
 
     def give_up(self) -> None:
         """Inside the flow: what Prefect asks of the server from now on fails at once."""

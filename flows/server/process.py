@@ -9,9 +9,15 @@ import socket
 import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import FrameType
 
-from tensorprep.flows.server.discovery import HOST, address_file, prefect_home
+import uvicorn
+
+from tensorprep.flows.server.discovery import HOST
+from tensorprep.flows.server.home import address_file, open_private, prefect_home, read_password
+from tensorprep.flows.server.origins import SameOriginOnly
 from tensorprep.storage.backend.files import locked
 
 _DEFAULTS = {
@@ -27,6 +33,17 @@ _TEMPORARY = {
     "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",  # it imports every integration
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",  # a run's end waits for them all
 }
+_SECONDS_FOR_THE_PARENT = 30
+_is_dismissed = threading.Event()
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """systemd and Slurm signal all processes at once, and the run has yet to record its end."""
+        delay = 0 if _is_dismissed.is_set() else _SECONDS_FOR_THE_PARENT
+        timer = threading.Timer(delay, super().handle_exit, (sig, frame))
+        timer.daemon = True
+        timer.start()
 
 
 def main(listener: socket.socket, temporary: bool) -> None:
@@ -36,13 +53,15 @@ def main(listener: socket.socket, temporary: bool) -> None:
         os.environ.setdefault(name, value)
     os.environ.update(_TEMPORARY if temporary else {"PREFECT_SERVER_UI_API_URL": "/api"})
     os.environ["PREFECT_API_URL"] = f"{address}/api"
+    os.environ["PREFECT_SERVER_CORS_ALLOWED_ORIGINS"] = address
 
     gc.disable()  # starting makes a million lasting objects
-    import uvicorn
     from prefect.server.api.server import create_app
 
+    _protect_database()
     app = create_app(ephemeral=temporary, final=not temporary)  # `final` collects garbage
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
+    config = uvicorn.Config(SameOriginOnly(app), log_level="warning", timeout_graceful_shutdown=2)
+    server = _Server(config)
     with ExitStack() as lifetime, ExitStack() as start_up:
         # Servers share one database, and two must not migrate it at once.
         start_up.enter_context(locked(prefect_home() / "tensorprep-server.lock"))
@@ -60,15 +79,36 @@ def main(listener: socket.socket, temporary: bool) -> None:
         server.run([listener])
 
 
+def _protect_database() -> None:
+    """SQLite gives the database's permissions to the files that it makes beside it."""
+    from prefect.settings import get_current_settings
+    from sqlalchemy import make_url
+
+    secret = get_current_settings().server.database.connection_url
+    url = make_url(secret.get_secret_value() if secret else "sqlite://")
+    path = Path(url.database or "")
+    if url.get_backend_name() != "sqlite" or not path.is_absolute():
+        return
+    if not path.exists():
+        open_private(path).close()
+    elif path.parent == prefect_home().absolute():  # one that lies elsewhere may be shared
+        for suffix in ("", "-wal", "-shm"):
+            with suppress(FileNotFoundError):
+                os.chmod(f"{path}{suffix}", 0o600)
+
+
 def _publish_address(address: str, lifetime: ExitStack) -> None:
-    file = lifetime.enter_context(address_file().open("w"))
-    json.dump({"address": address}, file)
+    address_file().unlink(missing_ok=True)  # whoever has the old file open could lock it
+    file = lifetime.enter_context(open_private(address_file()))
+    is_generated = os.environ["PREFECT_SERVER_API_AUTH_STRING"] == read_password()
+    json.dump({"address": address, "has_generated_password": is_generated}, file)
     file.flush()
     fcntl.flock(file, fcntl.LOCK_EX)
 
 
 def _end_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
+    _is_dismissed.set()
     os.kill(os.getpid(), signal.SIGTERM)
 
 

@@ -1,30 +1,36 @@
 """Record a flow run through Prefect's REST API. Importing its client would take a second."""
 
 import json
+import os
 import time
+from base64 import b64encode
 from collections.abc import Iterable
 from contextlib import closing
 from datetime import UTC, datetime
-from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
+from tensorprep.flows.server.busy import Backoff
+from tensorprep.flows.server.discovery import Server
+
 _SECONDS = 10
-_PAUSES = (0, 0.2, 1, 2)
 
 
 class RestError(Exception):
-    """The server is down or busy, or wants more than a plain request has, such as credentials."""
+    """The server is down, stays busy, or wants more than a plain request has, such as a key."""
 
 
 class RestFlowRun:
     """It is Running from the start."""
 
     def __init__(
-        self, api_url: str, flow: str, name: str, parameters: dict[str, str], tags: list[str]
+        self, server: Server, flow: str, name: str, parameters: dict[str, str], tags: list[str]
     ) -> None:
-        self._url = urlsplit(api_url.rstrip("/"))
+        self._url = urlsplit(server.api_url.rstrip("/"))
+        self._headers = {"Content-Type": "application/json"}
+        if auth_string := server.auth_string or os.environ.get("PREFECT_API_AUTH_STRING"):
+            self._headers["Authorization"] = f"Basic {b64encode(auth_string.encode()).decode()}"
         flow_id = self._post("/flows/", {"name": flow})["id"]
         run = {"flow_id": flow_id, "name": name, "parameters": parameters, "tags": tags}
         self.id: str = self._post("/flow_runs/", run | {"state": {"type": "RUNNING"}})["id"]
@@ -59,23 +65,24 @@ class RestFlowRun:
         )
 
     def _post(self, path: str, body: object) -> Any:
+        backoff = Backoff()
         try:
-            for pause in _PAUSES:
-                time.sleep(pause)
-                status, answer = self._request(path, json.dumps(body))
-                if status != HTTPStatus.SERVICE_UNAVAILABLE:  # as while its database is locked
+            while True:
+                status, retry_after, answer = self._request(path, json.dumps(body))
+                if not (pause := backoff.pause_after(status, retry_after)):
                     break
+                time.sleep(pause)
             if status >= 300:
                 raise RestError(f"status {status}")
             return json.loads(answer or "null")
         except (OSError, HTTPException, ValueError) as error:
             raise RestError(str(error)) from error
 
-    def _request(self, path: str, body: str) -> tuple[int, bytes]:
-        headers = {"Content-Type": "application/json"}
+    def _request(self, path: str, body: str) -> tuple[int, str | None, bytes]:
         with closing(HTTPConnection(self._url.netloc, timeout=_SECONDS)) as connection:
-            connection.request("POST", self._url.path + path, body, headers)
-            return (response := connection.getresponse()).status, response.read()
+            connection.request("POST", self._url.path + path, body, self._headers)
+            response = connection.getresponse()
+            return response.status, response.getheader("Retry-After"), response.read()
 
 
 def _resource(kind: str, own_id: str, name: str) -> dict[str, str]:

@@ -223,4 +223,4 @@ def test_any_prefect_task_runner(run, server, photos):
     assert torch.equal(data["negated"][:], 255 - data["load"][:])
     assert server.tasks(data.summary["flow_run_id"])["negated 1/1: 24 rows"] == "Completed"
     assert not SubprocessASGIServer._instances  # Prefect has started no server of its own
-    assert "PREFECT_API_URL" not in os.environ
+    assert not {"PREFECT_API_URL", "PREFECT_API_AUTH_STRING"} & {*os.environ}

@@ -69,7 +69,8 @@ def test_it_outlives_mistakes_and_its_server_and_ignores_its_own_log(photos, tmp
         assert summary["rows"] == 23
         (found,) = (tmp_path / "home").glob("tensorprep-server@*.json")
         address = json.loads(found.read_text())["address"]
-        second = Api({"api": f"{address}/api", "ui": address})
+        password = tmp_path / "home/tensorprep-server.password"
+        second = Api({"api": f"{address}/api", "ui": address, "password_file": password})
         assert second.tasks(summary["flow_run_id"])["build loaders"] == "Completed"
 
 

@@ -10,6 +10,7 @@ import typer
 
 from tensorprep.cli.output import fail
 from tensorprep.errors import TensorprepError
+from tensorprep.flows.server.signals import sigterm_as_interrupt
 from tensorprep.version import __version__
 
 _COMMANDS = {
@@ -57,6 +58,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        make_app(sys.argv[1:])(prog_name="tensorprep")
+        with sigterm_as_interrupt():
+            make_app(sys.argv[1:])(prog_name="tensorprep")
     except TensorprepError as error:
         fail(error, as_json="--json" in sys.argv, debug="--debug" in sys.argv)

@@ -2,7 +2,7 @@
 
 import json
 import re
-import signal
+import shlex
 import sys
 from contextlib import redirect_stdout, suppress
 from typing import Annotated
@@ -23,6 +23,7 @@ from tensorprep.flows.server.discovery import (
     local_server,
     start_server,
 )
+from tensorprep.flows.server.home import log_file
 from tensorprep.flows.spec.job import Job
 from tensorprep.flows.spec.options import Options
 from tensorprep.storage.format.records import RunRecord
@@ -39,12 +40,12 @@ def ui(port: Port = None, store: o.UnusedStore = None, as_json: o.Json = False) 
         say(make_console(stderr=True), note, "yellow")
     server = local_server() or _started(port)
     state = "Ctrl-C stops it." if server.process else "It was running already."
-    _announce(server, f"The Prefect UI is at {server.ui_url}/runs\n{state}", as_json)
+    lines = [f"The Prefect UI is at {server.ui_url}/runs", *_login(server), *_exports(server)]
+    _announce(server, [*lines, state], as_json)
     if server.process:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             server.process.wait()
-            raise TensorprepError(f"The Prefect server stopped. Its log is {server.log}.")
+            raise TensorprepError(f"The Prefect server stopped. Its log is {log_file()}.")
 
 
 def serve(
@@ -85,11 +86,10 @@ def serve(
 
     schedule = make_schedule(cron, every, timezone)  # an interval starts now
     when = f"at '{cron}' ({schedule.timezone})" if cron else f"in a moment, then every {every}"
-    message = f"{job.name} runs {when}. Watch it at {server.ui_url}/runs\nCtrl-C stops it."
+    where = f"{job.name} runs {when}. Watch it at {server.ui_url}/runs"
+    lines = [where, *_login(server), "Ctrl-C stops it."]
     with suppress(KeyboardInterrupt):
-        serve_job(
-            target, job, schedule, server, notify, lambda: _announce(server, message, as_json)
-        )
+        serve_job(target, job, schedule, server, notify, lambda: _announce(server, lines, as_json))
 
 
 def watch(
@@ -121,11 +121,11 @@ def watch(
         """Asked before each run, since the last one may have stopped."""
         return find_server() or _started(port)
 
-    server()
+    for line in _login(server()):
+        say(console, line)
 
     from tensorprep.flows.watch import runs_on_change
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     results = sys.stdout
     with suppress(KeyboardInterrupt), redirect_stdout(sys.stderr):  # users' steps may print
         for outcome in runs_on_change(target, options, server, console):
@@ -156,7 +156,23 @@ def _started(port: int | None) -> Server:
     return server
 
 
-def _announce(server: Server, message: str, as_json: bool) -> None:
-    addresses = {"ui": server.ui_url, "api": server.api_url}
-    emit(addresses, as_json, lambda console, _: say(console, message))
+def _login(server: Server) -> list[str]:
+    """Names the password's file, since this output may go to a log."""
+    if not server.password_file:
+        return []
+    return [f"To log in to the UI, paste the whole line from {server.password_file}"]
+
+
+def _exports(server: Server) -> list[str]:
+    lines = ["To point `prefect` at it:", f"  export PREFECT_API_URL={server.api_url}"]
+    if server.password_file:
+        file = shlex.quote(str(server.password_file))
+        lines.append(f'  export PREFECT_API_AUTH_STRING="$(cat {file})"')
+    return lines
+
+
+def _announce(server: Server, lines: list[str], as_json: bool) -> None:
+    file = server.password_file and str(server.password_file)
+    addresses = {"ui": server.ui_url, "api": server.api_url, "password_file": file}
+    emit(addresses, as_json, lambda console, _: say(console, "\n".join(lines)))
     sys.stdout.flush()

@@ -121,14 +121,14 @@ def test_inside_a_flow_and_inside_an_event_loop(server, photos):
     async def notebook_cell():
         return tp.run(small(write_photos(photos, 1, start=24)), quiet=True)
 
-    with temporary_settings({"api.url": server.url}):
+    with temporary_settings({"api.url": server.url, "api.auth_string": server.password}):
         assert server.get(f"/flow_runs/{outer()}")["parent_task_run_id"]
     assert computed(asyncio.run(notebook_cell())) == [1] * 3
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
 @pytest.mark.slow
-def test_the_ui_shows_the_graph_and_the_summary(server, grown):
+def test_the_ui_takes_the_password_and_shows_the_graph_and_the_summary(server, grown):
     server.tasks(grown)
     origin, elsewhere = server.ui.removesuffix("/v2"), []
 
@@ -140,8 +140,13 @@ def test_the_ui_shows_the_graph_and_the_summary(server, grown):
 
     with browser_page() as page:
         page.route("**/*", keep_local)
+        page.goto(f"{server.ui}/runs/flow-run/{grown}")
+        (field := page.locator("input[type=password]")).fill("tensorprep:wrong")
+        with page.expect_response(lambda response: response.status == 401):
+            field.press("Enter")
+        field.fill(server.password)
         with page.expect_response(lambda response: "graph-v2" in response.url) as graph:
-            page.goto(f"{server.ui}/runs/flow-run/{grown}")
+            field.press("Enter")
         assert len(graph.value.json()["nodes"]) == 8
         page.locator("canvas").first.wait_for()
         page.get_by_role("tab", name="Artifacts").click()

@@ -2,14 +2,12 @@
 
 import json
 import shutil
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
-from threading import Thread
 
-import httpx
 import pytest
 
 import tensorprep as tp
+from tests.flows.server.proxy import busy_proxy
 from tests.helpers import assert_same, cli, eventually, write_photos
 
 STEPS = "source: photos\nsteps: {load: {size: 32}, normalise: {}, embed: {}}\n"
@@ -81,26 +79,15 @@ def test_a_running_server_shows_the_run(server, pipeline, photos, is_configured)
     assert "data:image/jpeg" not in server.of_run("artifacts", fewer["flow_run_id"])[0]["data"]
 
 
-def test_a_busy_server_is_asked_again(server, pipeline):
-    refused = set()
-
-    class Busy(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body, path = self.rfile.read(int(self.headers["Content-Length"])), self.path[4:]
-            answer = httpx.Response(503)
-            if path in refused:
-                answer = httpx.post(server.url + path, json=json.loads(body), trust_env=False)
-            refused.add(path)
-            self.send_response(answer.status_code)
-            self.end_headers()
-            self.wfile.write(answer.content)
-
-    with HTTPServer(("127.0.0.1", 0), Busy) as proxy:
-        Thread(target=proxy.serve_forever, daemon=True).start()
-        summary = run_lightly(pipeline, PREFECT_API_URL=f"http://127.0.0.1:{proxy.server_port}/api")
-        proxy.shutdown()
-    assert server.get(f"/flow_runs/{summary['flow_run_id']}")["state_name"] == "Completed"
-    assert len(server.tasks(summary["flow_run_id"])) == 5
+def test_a_busy_server_is_waited_for(server, pipeline):
+    with busy_proxy(server, refusals=2) as proxy:
+        url = proxy.url.replace("//", f"//{server.password}@")
+        done = cli("run", pipeline, "--json", env={"PREFECT_API_URL": url})
+    flow_run = json.loads(done.stdout)["flow_run_id"]
+    assert server.get(f"/flow_runs/{flow_run}")["state_name"] == "Completed"
+    assert len(server.tasks(flow_run)) == 5
+    assert "This run is at" in done.stderr
+    assert server.auth[1] not in done.stdout + done.stderr
 
 
 def test_new_loaders_are_tried_and_a_failure_is_shown(server, pipeline, photos):

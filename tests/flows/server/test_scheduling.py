@@ -10,6 +10,7 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import httpx
 import pytest
 
 import tensorprep as tp
@@ -67,6 +68,38 @@ def test_a_schedule_from_nothing_computes_only_added_files(photos, tmp_path):
     assert tp.open("nightly").loader("train").batch_size == 7
 
 
+def test_a_served_deployment_runs_only_its_own_target(server, photos, tmp_path):
+    Path("only.yaml").write_text("source: photos\nsteps: {load: {size: 8}}")
+    Path("other.py").write_text("open('imported', 'w')\ndef same(batch): return batch")
+    (other := tmp_path / "other.yaml").write_text(
+        "source: photos\nsteps: {load: {size: 8}, same: {use: 'other:same'}}"
+    )
+    command = [*COMMAND, "serve", "only.yaml", "--cron", "0 0 29 2 *", "--json"]
+    with background(command, stdout=subprocess.PIPE) as serving:
+        read_addresses(serving)
+        path = f"/deployments/{server.get('/deployments/name/tensorprep/only')['id']}"
+
+        def outcome(**asked):
+            return final_state(server, server.post(f"{path}/create_flow_run", **asked))
+
+        with pytest.raises(httpx.HTTPStatusError, match="409"):
+            outcome(parameters={"target": str(other)})
+        form = server.get(path)["parameter_openapi_schema"]["properties"]
+        assert {*form} == {"target", "name", "device", "workers", "refit"}
+        unchecked = {"enforce_parameter_schema": False}
+        assert outcome(parameters={"target": str(other)}, **unchecked) == "FAILED"
+        assert outcome(parameters={"store": str(tmp_path / "another")}) == "CRASHED"
+
+        script = {"prefect.deployments.steps.run_shell_script": {"script": "touch imported"}}
+        edit = {"entrypoint": "other.py:same", "path": str(tmp_path), "pull_steps": [script]}
+        httpx.patch(server.url + path, json=edit, auth=server.auth).raise_for_status()
+        variables = {"command": "touch imported", "env": {"TENSORPREP_STORE": "another"}}
+        assert outcome(job_variables=variables, parameters={"workers": 1}) == "COMPLETED"
+    assert not Path("imported").exists()
+    assert not Path("another").exists()
+    assert len(tp.open("only").ids) == 24
+
+
 def test_runs_from_before_the_ui_are_listed_with_all_their_tasks(tmp_path):
     env = {"PREFECT_HOME": str(tmp_path / "prefect")}
     Path("early.yaml").write_text(
@@ -81,7 +114,7 @@ def test_runs_from_before_the_ui_are_listed_with_all_their_tasks(tmp_path):
 
 def test_prefect_deploy_and_a_worker(server, photos, tmp_path):
     shutil.copy(ROOT / "prefect.yaml", tmp_path)
-    env = {"PREFECT_API_URL": server.url, "TENSORPREP_SOURCE": str(photos)}
+    env = server.env | {"TENSORPREP_SOURCE": str(photos)}
 
     def prefect(*arguments, store=tmp_path / "store"):
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -127,7 +160,7 @@ def test_a_cancelled_run_keeps_its_work_and_resumes(server, run, tmp_path, way):
 
 def test_a_new_version_triggers_the_training_example(server, run, photos):
     command = [sys.executable, ROOT / "examples/train_on_new_version.py", "triggering"]
-    env = {"PREFECT_API_URL": server.url, "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+    env = server.env | {"PREFECT_RUNNER_POLL_FREQUENCY": "1"}
     with background(command, env):
         eventually(lambda: server.post("/automations/filter"))
         data = run(small(photos), name="triggering")

@@ -90,7 +90,7 @@ def test_a_proxy_is_not_asked_for_our_own_server(home):
     assert not [warning for warning in json.loads(done.stdout)["warnings"] if "server" in warning]
 
 
-def test_a_server_that_wants_credentials(home):
+def test_a_server_with_a_password_of_the_users_choice(home):
     Path("go on").touch()
     with ui_process(home | {"PREFECT_SERVER_API_AUTH_STRING": "me:secret"}):
         for given in ({}, {"PREFECT_API_AUTH_STRING": "me:wrong"}):
