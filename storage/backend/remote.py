@@ -100,14 +100,26 @@ class RemotePath:
 
         Here and in `level`, a stamp may be UNTAGGED.
         """
+        from fsspec import AbstractFileSystem
+
         with self._files() as (files, path):
+            if type(files).find is AbstractFileSystem.find:  # it skips folders that it cannot list
+                found, folders = self.level()
+                for folder in folders:
+                    found |= {f"{folder}/{n}": s for n, s in (self / folder).descendants().items()}
+                return found
             found = files.find(path, detail=True)
         return {_below(path, n): _stamp(info) for n, info in found.items() if _is_object(n, info)}
 
     def level(self) -> tuple[dict[str, Stamp], list[str]]:
         """The objects right below this prefix, and the prefixes."""
-        with self._files() as (_, path):
-            found = [(_below(path, info["name"]), info) for info in self._entries()]
+        with self._files() as (files, path):
+            is_file = not files.async_impl and files.isfile(path)  # FTP lists one as a folder
+            entries = [files.info(path)] if is_file else self._entries()
+            for info in entries:
+                if info["type"] == "link" and files.isfile(info["name"]):
+                    info.update(files.info(info["name"]), name=info["name"])
+        found = [(_below(path, info["name"]), info) for info in entries]
         objects = {n: _stamp(info) for n, info in found if _is_object(info["name"], info)}
         prefixes = (name.rstrip("/") for name, info in found if info["type"] != "file")
         return objects, list(filter(None, prefixes))
@@ -214,7 +226,7 @@ def _is_the_clients(error: Exception) -> bool:
     if type(error).__module__.partition(".")[0] not in ("builtins", "tensorprep"):
         return True
     *_, (origin, _) = traceback.walk_tb(error.__traceback__)
-    return origin.f_globals.get("__name__", "").startswith(("fsspec", "ftplib", "paramiko"))
+    return str(origin.f_globals.get("__name__")).startswith(("fsspec", "ftplib", "paramiko"))
 
 
 def _below(folder: str, path: str) -> str:

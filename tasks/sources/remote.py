@@ -57,7 +57,7 @@ def list_prefixes(url: str, prefixes: list[str], *, deep: bool) -> Objects:
 
 
 def _content_tag(url: str, name: str) -> int:
-    if any(map(is_hidden, name.split("/"))):  # it will be passed over
+    if name and any(map(is_hidden, name.split("/"))):  # it will be passed over
         return UNTAGGED
     try:
         return RemotePath(f"{url}/{name}".removesuffix("/")).content_tag()

@@ -14,7 +14,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import tensorprep as tp
 from tensorprep.storage.backend.remote import RemotePath
-from tests.helpers import PIXELS_ONLY, assert_same, computed, refused, write_photo
+from tests.helpers import PIXELS_ONLY, assert_same, computed, planned, refused, write_photo
 
 LISTINGS = {
     "size alone": lambda _: {},
@@ -108,6 +108,26 @@ def test_a_store_behind_a_host(run, files, photos):
     assert computed(run(pipeline, store="far://host/store")) == [0]
     assert_same(tp.open("photos", store="far://host/store"), run(pipeline))
     assert not [name for name in files.store if name.endswith(".tmp")]
+
+
+@pytest.mark.parametrize("files", ["size alone"], indirect=True)
+def test_one_file_is_a_source_and_no_folder_is_skipped(run, files, monkeypatch):
+    for label in (0, 1):
+        write_table(files, label)
+        pipeline = tp.Pipeline(source="far://host/data/table.csv", steps={"load": {}})
+        assert run(pipeline).labels.sum() == 10 + label
+    files.pipe_file("/data/more/table.csv", b"x,label\n1.5,0")
+
+    listed = type(files).ls
+
+    def ls(self, path, *arguments, **options):
+        if path == "/data/more":
+            raise TimeoutError("timed out")
+        return listed(self, path, *arguments, **options)
+
+    monkeypatch.setattr(type(files), "ls", ls)
+    with pytest.raises(tp.TensorprepError, match="Cannot read far://host/data: timed out"):
+        planned("far://host/data")
 
 
 def test_a_host_that_cannot_be_used():
