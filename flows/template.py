@@ -37,7 +37,7 @@ loaders:                # batches as torchvision's detection models take them
 
 def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str, Any]:
     """The file's path, and how the source was read."""
-    job = Job.of(Pipeline(source=source), options)
+    job = Job.of(Pipeline(source=source), options, publishes=False)
     path = path or Path(f"{job.name}.yaml")
     if path.suffix.lower() not in FILE_SUFFIXES:
         raise UsageError(f"A pipeline file's name ends in .yaml, and {path} does not.")

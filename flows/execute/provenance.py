@@ -8,8 +8,8 @@ import numpy as np
 from tensorprep.flows.execute.recipe import pipeline_settings
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.storage.joins import repeats
-from tensorprep.tasks.sources.base.splitting import split_keys
-from tensorprep.tasks.sources.base.strata import leaders_of
+from tensorprep.tasks.sources.base.splitting import copy_keys, split_keys
+from tensorprep.tasks.sources.base.strata import connected
 
 _MOST_WORDS = 100_000
 
@@ -31,12 +31,12 @@ def attachments(plan: Plan) -> dict[str, tuple[bytes, str]]:
 
 
 def _groups(plan: Plan) -> bytes | None:
-    """The first row of each row's group, unless the rows' own keys tell that."""
+    """The first of the rows that a fold must keep with each, unless the rows' keys tell that."""
     scan, rows = plan.graph.scan, plan.version.rows
-    if scan.groups is None and len(scan.by_basis) == 1:
+    if scan.groups is None and scan.payloads is None and len(scan.by_basis) == 1:
         return None
-    keys = split_keys(scan)[plan.source_rows]
-    if not len(repeats(keys)[0]):
+    ties = [k[plan.source_rows] for k in (split_keys(scan), copy_keys(scan)) if k is not None]
+    if not (ties := [keys for keys in ties if len(repeats(keys)[0])]):
         return None
-    np.save(file := io.BytesIO(), leaders_of(keys).astype(np.min_scalar_type(len(rows))))
+    np.save(file := io.BytesIO(), connected(ties).astype(np.min_scalar_type(len(rows))))
     return file.getvalue()

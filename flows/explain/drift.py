@@ -1,6 +1,5 @@
 """What a user should hear of how a version differs from the dataset's previous one."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,10 +11,8 @@ from tensorprep.errors import UsageError, counted, some
 from tensorprep.flows.explain.change import Change, change_of
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import IN_CODE, Job
-from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.backend.scratch import joined, where
 from tensorprep.storage.format.ids import as_ids
-from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.table import ROOT, SPLITS, Table
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.joins import contains, find, firsts
@@ -32,7 +29,8 @@ def drift(plan: Plan) -> Iterator[str]:
     job, version, scan = plan.job, plan.version, plan.graph.scan
     if not job.previous or job.previous.version == version.id:
         return
-    if maker := _other_maker(job, job.previous):
+    is_other_source = job.maker in (None, IN_CODE) and job.has_left_its_source
+    if maker := job.other_maker or (is_other_source and job.previous.source):
         yield (
             f"The name '{job.name}' changes hands: {maker} made its latest version so far, and "
             "those settings no longer apply. To keep both, run that again, and this with --name."
@@ -125,21 +123,6 @@ def _filtered(version: Version) -> list[str]:
     """The ids of the source's rows that filters have dropped, and that so have not gone."""
     own = (rows for name, rows in version.dropped.items() if version.columns[name].table == ROOT)
     return [name for rows in own for name, _ in rows]
-
-
-def _other_maker(job: Job, previous: RunRecord) -> str | None:
-    """The pipeline or source that had the name, unless it has only moved."""
-    # A record without that entry may come from the file that `init` would write.
-    usual = os.path.abspath(f"{job.name}.yaml")
-    is_usual = job.maker is None and os.path.exists(usual)
-    file = previous.summary.get("pipeline", usual if is_usual else None)
-    if file == IN_CODE != job.maker:
-        return "a tp.Pipeline"
-    if file not in (None, job.maker) and (os.path.exists(file) or job.maker in (None, IN_CODE)):
-        return str(file)
-    source = previous.source
-    is_other = job.maker in (None, IN_CODE) and source != job.source.place
-    return source if is_other and (is_url(source) or os.path.exists(source)) else None
 
 
 def _read_otherwise(

@@ -1,4 +1,4 @@
-"""Things about a plan that a user should hear of."""
+"""What stops a run before its work, and what a user should hear of a plan that is right."""
 
 from collections.abc import Iterator
 
@@ -8,17 +8,82 @@ from tensorprep.errors import counted, nearly_the_same, some
 from tensorprep.flows.explain.drift import drift, too_many_removed
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import Job
+from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.format.table import ROOT, SPLITS, TRAIN, VAL, Table
 from tensorprep.storage.joins import repeats
+from tensorprep.storage.keys import Keys, Positions
 from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.settings import quoted
 from tensorprep.tasks.sources.base.scan import Scan, split_anew
 from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.splitting import copy_keys
+from tensorprep.tasks.sources.base.strata import leaders_of
+
+_MOST_TO_PASTE = 200
 
 
 def reason_to_fail(plan: Plan) -> str | None:
     by_table = (_too_many_rejected(plan, table) for table in plan.rejected)
     problem = next(filter(None, by_table), None) or _nothing_left(plan)
-    return problem or (too_many_removed(plan) if plan.graph.whole is None else None)
+    if problem or plan.graph.whole is not None:  # a preview publishes nothing
+        return problem
+    checks = too_many_removed, _frozen_fit_lost, _classes_alike, _copies_in_two_groups
+    return next(filter(None, (check(plan) for check in checks)), None)
+
+
+def _frozen_fit_lost(plan: Plan) -> str | None:
+    job = plan.job
+    frozen = {} if job.options.refit or not job.previous else job.previous.steps
+    for node in (step.node for step in plan.steps.values()):
+        is_frozen = node.fit and node.needs.frozen and not node.needs.model
+        if is_frozen and (old := frozen.get(node.name)) and old.is_frozen and old.key != node.key:
+            return (
+                f"The frozen fit of '{node.name}' does not belong to its input or settings as they "
+                "are now. Undo that change to keep the fit, or run once with --refit to replace it."
+            )
+    return None
+
+
+def _classes_alike(plan: Plan) -> str | None:
+    classes = plan.version.rows.classes
+    if plan.job.source.classes is not None or not (alike := nearly_the_same(classes)):
+        return None
+    return (
+        f"The classes {alike} may be one. If so, spell them alike. If they are two, give the "
+        f"source `classes: {quoted(classes)}`."
+    )
+
+
+def _copies_in_two_groups(plan: Plan) -> str | None:
+    """Their groups draw their splits, and so may put a test row's copy into train."""
+    scan, rows = plan.graph.scan, plan.version.rows
+    may_be_dropped = any(
+        s.node.needs.rows == "filter" and not s.is_done for s in plan.steps.values()
+    )
+    if scan.splits is not None or scan.groups is None or may_be_dropped:
+        return None
+    if (keys := copy_keys(scan)) is None:
+        return None
+    keys = keys[plan.source_rows]
+    if not len((straddling := _straddling(keys, rows))[0]):
+        return None
+    # Of each sample's copies, those in the most held-out split stay.
+    leaders, highest = leaders_of(keys), rows.splits.copy()
+    np.maximum.at(highest, leaders, rows.splits)
+    spare = rows.ids.at(np.flatnonzero(rows.splits < highest[leaders]))
+    remedy = f", or add these to `exclude: {quoted(spare)}`" * (len(spare) <= _MOST_TO_PASTE)
+    return (
+        f"{rows.ids[straddling[0][0]]} is a copy of {rows.ids[straddling[1][0]]}, but their groups "
+        f"lie in different splits ({counted(len(spare), 'row')} in all). Give such copies one "
+        f"group, or drop them with a `dedupe` step{remedy}."
+    )
+
+
+def _straddling(keys: Keys, rows: Table) -> tuple[Positions, Positions]:
+    """The rows that lie in another split than the first with their key does, and those firsts."""
+    later, first = repeats(keys)
+    differs = rows.splits[later] != rows.splits[first]
+    return later[differs], first[differs]
 
 
 def _nothing_left(plan: Plan) -> str | None:
@@ -56,9 +121,10 @@ def warnings_of(plan: Plan) -> list[str]:
     """Those of a preview are about all of the source."""
     job, scan, whole = plan.job, plan.graph.scan, plan.graph.whole
     rows = plan.version.rows if whole is None else whole
-    warnings = [*scan.warnings, *_splits(job, scan, rows), *_classes(job, rows), *_fields(plan)]
-    warnings += [warning for step in plan.steps.values() for warning in _step(job, step.node)]
-    return [*warnings, *_non_finite(plan), *(drift(plan) if whole is None else ())]
+    warnings = [*scan.warnings, *_splits(job, scan, rows), *_duplicates(plan, rows)]
+    warnings += [*_classes(job, rows), *_fields(plan)]
+    warnings += [warning for step in plan.steps.values() for warning in _step(step.node)]
+    return [*warnings, *(drift(plan) if whole is None else ())]
 
 
 def _fields(plan: Plan) -> Iterator[str]:
@@ -67,39 +133,11 @@ def _fields(plan: Plan) -> Iterator[str]:
         yield f"No step reads the field '{name}'. Add `{name}: {{use: load}}`, or remove it."
 
 
-def _non_finite(plan: Plan) -> Iterator[str]:
-    """For the steps that bring some in. A source tells of its own; a table has empty cells."""
-    shares: dict[str, float] = {}
-    for name, step in plan.steps.items():
-        node, bad = step.node, np.flatnonzero(step.non_finite)
-        above = max((shares[given.node.name] for given in node.inputs), default=0)
-        is_cells = node.step.form.columns is not None
-        own = 0 if is_cells else len(bad) / max(len(step.keys), 1)
-        shares[name] = own if node.stores_rows else above
-        if node.input and own > above:
-            yield (
-                f"The step '{name}' gives NaN or infinity in {len(bad):,} of "
-                f"{counted(len(step.keys), 'row')}, such as {step.everything[bad[:1]].ids()[0]}."
-            )
-
-
-def _step(job: Job, node: Node) -> Iterator[str]:
-    if node.step.own_code and (files := node.step.own_code.undeclared_files()):
-        yield (
-            f"The step '{node.name}' names {some(files)}, where a change would go unnoticed. "
-            "List what it reads in `files:`; if it reads none of them, give it a `version:`."
-        )
+def _step(node: Node) -> Iterator[str]:
     if node.step.own_code and (files := node.step.own_code.outdated):
         yield (
             f"The step '{node.name}' runs other code than {some(files)} now holds, so the version "
             "cannot give its code back. If you have edited that file, import it again."
-        )
-    old = job.previous.steps.get(node.name) if job.previous and not job.options.refit else None
-    is_frozen = node.fit and node.needs.frozen and not node.needs.model
-    if is_frozen and old and old.is_frozen and old.key != node.key:
-        yield (
-            f"The step '{node.name}' has another fit than before, since its input or settings "
-            "have changed. Undo that to get the frozen one back."
         )
 
 
@@ -117,14 +155,21 @@ def _splits(job: Job, scan: Scan, rows: Table) -> Iterator[str]:
             yield f"The source has its own splits, so `split:` is not used.{remedy}"
     elif own is None and not job.pipeline.split and job.source.is_held_out_folder:
         yield split_anew(job.source.path.name)
-    if own is not None or scan.groups is not None:  # else equal rows draw the same split
-        later, first = repeats(rows.keys)
-        if len(straddling := np.flatnonzero(rows.splits[later] != rows.splits[first])):
-            at = straddling[0]
-            yield (
-                f"Exact duplicates straddle the splits ({counted(len(straddling), 'row')}), "
-                f"such as {rows.ids[later[at]]} and {rows.ids[first[at]]}."
-            )
+
+
+def _duplicates(plan: Plan, rows: Table) -> Iterator[str]:
+    """In the source's own splits, or among a table's features under different ids or groups."""
+    scan, keys = plan.graph.scan, rows.keys
+    if scan.splits is None and scan.groups is None:  # then copies draw the same split
+        return
+    if plan.graph.whole is None and (copies := copy_keys(scan)) is not None:
+        keys = picked(copies, plan.source_rows)
+    later, first = _straddling(keys, rows)
+    if len(later):
+        yield (
+            f"Duplicates straddle the splits ({counted(len(later), 'row')}), "
+            f"such as {rows.ids[later[0]]} and {rows.ids[first[0]]}."
+        )
 
 
 def _classes_left_out(rows: Table, drawn: list[str], wanted: SplitSpec) -> Iterator[str]:
@@ -156,8 +201,6 @@ def _classes(job: Job, rows: Table) -> Iterator[str]:
             f"{classes.index('0')}. Pin the order with the source's `classes:`, or leave those "
             "rows out if they have no label."
         )
-    if alike := nearly_the_same(classes):
-        yield f"{alike} are separate classes. If they are one, spell them alike."
     in_train = rows.class_counts(TRAIN)
     if absent := [name for name, count in in_train.items() if not count]:
         yield f"These classes have no training rows: {some(absent)}."

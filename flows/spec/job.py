@@ -24,6 +24,7 @@ from tensorprep.tasks.sources.base.walk import text_of
 
 Target: TypeAlias = Any  # a path, a Pipeline, or data in memory
 IN_CODE = "tp.Pipeline"
+_A_PIPELINE = f"a {IN_CODE}"
 _MAX_REMOVED = 0.5
 _COMPRESSION = re.compile(r"\.gz$|(?<=\.tar)\.(xz|bz2)$")
 
@@ -39,7 +40,8 @@ class Job:
     runner: Any
 
     @classmethod
-    def of(cls, target: Target, options: Options) -> Self:
+    def of(cls, target: Target, options: Options, *, publishes: bool = True) -> Self:
+        """A job that `publishes` no version may have a name that is another pipeline's."""
         pipeline, named_after, maker = _pipeline_of(target)
         source, root = _source_of(pipeline, options), pipeline.store
         if root and "://" not in str(root):
@@ -57,6 +59,8 @@ class Job:
         job = cls(pipeline, options, maker, source, store, name, runner)
         if not chosen:
             job._require_own_name()
+            if publishes and not options.limit:
+                job._require_no_takeover()
         return job
 
     @property
@@ -103,6 +107,21 @@ class Job:
         other = self.previous.source if self.previous else self.source.place
         return other != self.source.place and (is_url(other) or os.path.exists(other))
 
+    @property
+    def other_maker(self) -> str | None:
+        """The pipeline that made the latest version, unless it is this one or has only moved."""
+        if not self.previous:
+            return None
+        # A record without that entry may come from the file that `init` would write.
+        usual = os.path.abspath(f"{self.name}.yaml")
+        is_usual = self.maker is None and os.path.exists(usual)
+        maker = self.previous.summary.get("pipeline", usual if is_usual else None)
+        if maker in (None, self.maker):
+            return None
+        if maker == IN_CODE:
+            return _A_PIPELINE
+        return str(maker) if os.path.exists(maker) or self.maker in (None, IN_CODE) else None
+
     @cached_property
     def previous_manifest(self) -> Manifest | None:
         with suppress(DamageError):
@@ -119,6 +138,16 @@ class Job:
     @cached_property
     def _previous_parts(self) -> dict[frozenset[str], Version]:
         return {}
+
+    def _require_no_takeover(self) -> None:
+        maker = self.other_maker
+        is_moving_to_a_file = maker == _A_PIPELINE and self.maker is not None
+        if maker and not is_moving_to_a_file:
+            raise UsageError(
+                f"The name '{self.name}' belongs to {maker} in this store, whose settings this run "
+                "would drop. Run that instead, or choose another name with --name, or pass "
+                f"--name {self.name} to take it over."
+            )
 
     def _require_own_name(self) -> None:
         if self.previous and self.has_left_its_source:

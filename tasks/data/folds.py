@@ -1,12 +1,11 @@
 """Cross-validation: the stored rows under other splits."""
 
 import io
-import warnings
 from numbers import Integral
 
 import numpy as np
 
-from tensorprep.errors import UsageError, some
+from tensorprep.errors import UsageError
 from tensorprep.storage.format.table import ROOT, TEST, TRAIN, VAL
 from tensorprep.storage.keys import Positions
 from tensorprep.tasks.data.opened import Opened, View
@@ -26,7 +25,7 @@ def folds(data: View, count: int) -> list[View]:
             f"There can be 2 to {len(firsts):,} folds, which is the number of rows or groups "
             f"outside test, and not {count!r}."
         )
-    _warn_of_leaks(data)
+    _require_known_groups(data)
     # Each class is dealt out in turn, the largest groups first.
     by_class, order = strata(table.labels[rows], table.classes), draws(table.keys[rows], "folds")
     numbers = ranked(by_class, firsts[group], -sizes[group], order).overall % count
@@ -34,36 +33,27 @@ def folds(data: View, count: int) -> list[View]:
     for number in range(count):
         splits = np.where(numbers == number, VAL, TRAIN).astype(np.uint8)
         fold = data._view(type(data), ROOT, version.part(rows, splits))
-        fold._fold = f"fold {number + 1} of {count}"
+        fold._fold, fold._fits = f"fold {number + 1} of {count}", {}
         fold._look_at(data._table)
         made.append(fold)
     return made
 
 
 def _leaders(data: Opened) -> Positions:
-    """Equal for the rows of a group, and for exact copies."""
+    """Equal for the rows of a group, and for copies."""
     if groups := data._attached("groups"):
         return np.asarray(np.load(io.BytesIO(groups)))
     return leaders_of(data._version.rows.keys)
 
 
-def _warn_of_leaks(data: Opened) -> None:
-    columns = data._version.columns.values()
-    if fitted := [column.name for column in columns if column.fitted and column.rule is None]:
-        warnings.warn(
-            f"The fit of {some(map(repr, fitted))} has seen all training rows, and so most of each "
-            "fold's val rows, though not their labels. The folds' scores may be a little too good.",
-            stacklevel=4,
-        )
+def _require_known_groups(data: Opened) -> None:
     if (data._provenance.get("exported") or {}).get("had_groups"):
-        warnings.warn(
+        raise UsageError(
             "An export does not keep groups, or which rows are children of one parent, so those "
-            "lie on both sides of these folds. Take the folds from the dataset that was exported.",
-            stacklevel=4,
+            "would lie on both sides of a fold. Take the folds from the dataset that was exported."
         )
     if not data._run.attached:
-        warnings.warn(
-            "This version does not record its groups. If it has any, run its pipeline again, so "
-            "that the folds keep them together; that computes nothing.",
-            stacklevel=4,
+        raise UsageError(
+            "This version does not record its groups, which folds must keep together. Run its "
+            "pipeline again; that computes nothing."
         )

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,8 @@ from tensorprep.storage.column import Column, Outputs
 from tensorprep.storage.format.names import PREVIEW
 from tensorprep.storage.format.outputs import group_of, require_output
 from tensorprep.storage.format.records import RunRecord
-from tensorprep.storage.format.table import ROOT, SPLITS
+from tensorprep.storage.format.state import State
+from tensorprep.storage.format.table import ROOT, SPLITS, TRAIN
 from tensorprep.storage.format.version import ColumnInfo, Version
 from tensorprep.storage.joins import find
 from tensorprep.storage.leases import OpenVersion
@@ -25,6 +27,7 @@ from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.step import Step
+from tensorprep.tasks.data.refitting import RefittedColumn, refitted
 from tensorprep.tasks.form import Form
 from tensorprep.tasks.sources.base.encodings import clean_text
 from tensorprep.tasks.sources.base.scan import sample_keys
@@ -55,6 +58,7 @@ class Opened:
         self._version = version or store.version(run.version)
         self._code = {node.name: node.step.own_code for node in nodes if node.step.own_code}
         self._code_folder, self._fold = code, ""
+        self._fits: dict[str, State] = {}  # a fold's, by step
         self.classes = list(self._version.rows.classes)
         self._look_at(ROOT)
 
@@ -114,6 +118,11 @@ class Opened:
         column = column or self._one_column("transform into")
         self._step(step := column.partition(".")[0])
         code = dict.fromkeys(self._run.steps, self._code_folder) | self._code
+        if any(map(self._is_refitted, [step, *self._steps_above(step)])):
+            raise UsageError(
+                f"A fold has its own fit of '{column}', which transform() cannot apply. Take the "
+                "mean and std from the fold's stats()."
+            )
         made = transform(self._store, column, self._run.steps, code, samples, str(device))
         made = with_numbers(made, self._form(column).class_outputs, self.classes)
 
@@ -151,7 +160,7 @@ class Opened:
         self._table, self._rows = table, self._version.table(table)
         self._opened: dict[tuple[str, str], Column | Outputs] = {}
         infos = (self._version.columns[name] for name in self._run.steps)
-        infos = (info for info in infos if not (self._fold and info.epochs))
+        infos = (info for info in infos if not self._leak_in_fold(info))
         steps = (info.name for info in infos if info.kept and info.table == table)
         self.columns = [column for step in steps for column in self._columns_of(step)]
 
@@ -172,21 +181,68 @@ class Opened:
                 f"The column '{column}' is not stored, because of `keep: false`. "
                 "Read another column, or remove that setting and run again."
             )
-        if self._fold and known[step].epochs:
-            raise UsageError(
-                f"'{column}' is augmented for the version's own training rows, so a fold would be "
-                "validated on augmented rows. Read a column from before the augment step, and give "
-                "the loader a `transform`."
-            )
+        if leak := self._leak_in_fold(known[step]):
+            raise UsageError(leak)
         require_output(step, output if dot else None, self._run.steps[step].outputs)
         return known[step]
+
+    def _leak_in_fold(self, info: ColumnInfo) -> str | None:
+        """Why this fold cannot read a column, if it cannot."""
+        if self._fold and info.epochs:
+            return (
+                f"'{info.name}' is augmented for the version's own training rows, so a fold would "
+                "be validated on augmented rows. Read a column from before the augment step, and "
+                "give the loader a `transform`."
+            )
+        if above := next(filter(self._is_refitted, self._steps_above(info.name)), None):
+            return (
+                f"'{info.name}' was computed from '{above}', whose fit has seen this fold's val "
+                f"rows. Read '{above}', which each fold fits anew, or give that step "
+                "`stats: {mean: [...], std: [...]}` and run again."
+            )
+        if self._is_refitted(info.name) and not self._version.columns[str(info.input)].kept:
+            return (
+                f"Each fold fits '{info.name}' anew, which takes the values of '{info.input}'. "
+                "Remove `keep: false` from that step, and run again."
+            )
+        return None
+
+    def _is_refitted(self, step: str) -> bool:
+        """A model's calibration and a filter's verdicts are fits too, but learn no statistics."""
+        info = self._version.columns[step]
+        return bool(self._fold) and info.fitted and info.kind == "normalise"
+
+    def _steps_above(self, step: str) -> list[str]:
+        """All that its values are computed from."""
+        reached = [step]
+        for name in reached:
+            inputs = (given.partition(".")[0] for given in self._run.steps[name].references)
+            reached += [above for above in inputs if above not in reached]
+        return reached[1:]
+
+    def _fit(self, step: str) -> State | None:
+        """The state that a step was fitted to, which in a fold is the fold's own."""
+        stored = fitted_state(self._store, record := self._run.steps[step])
+        if not (stored and self._is_refitted(step)):
+            return stored
+        if step not in self._fits:
+            table = self._info(step).table
+            training = np.flatnonzero(self._version.table(table).splits == TRAIN)
+            given = self._open(record.references[0], table)
+            self._fits[step] = refitted(self._step(step), stored, given, training)
+        return self._fits[step]
+
+    def _column(self, name: str, table: str) -> Column:
+        place = self._store, self._version, name, self._claim, table
+        if not (self._is_refitted(name.partition(".")[0]) and (fit := self._fit(name))):
+            return Column(*place)
+        given = self._open(self._run.steps[name].references[0], table)
+        return RefittedColumn(*place, step=self._step(name), fit=fit, given=given)
 
     def _open(self, column: str, table: str) -> Any:
         if (column, table) not in self._opened:
             if (names := self._columns_of(column)) == [column]:
-                opened: Column | Outputs = Column(
-                    self._store, self._version, column, self._claim, table
-                )
+                opened: Column | Outputs = self._column(column, table)
             else:
                 opened = Outputs(
                     column, {n[len(column) + 1 :]: self._open(n, table) for n in names}
@@ -223,7 +279,7 @@ class Opened:
         return restored(column, self._run.steps)
 
     def _statistics(self, step: str) -> dict[str, Any]:
-        return self._step(step).statistics(fitted_state(self._store, self._run.steps[step]))
+        return self._step(step).statistics(self._fit(step))
 
     def _form(self, column: str) -> Form:
         step, _, output = column.partition(".")

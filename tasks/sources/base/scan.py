@@ -33,6 +33,7 @@ class Scan(Remarks):
     splits: NDArray[np.uint8] | None = None  # if the source has its own
     groups: Keys | None = None  # what to split by, if not the content
     contents: Keys | None = None  # the keys of the bytes, if some of `keys` are revised
+    payloads: Keys | None = None  # equal for files that differ only in their metadata
     profiles: bool = False  # whether `keys` allow for ICC profiles, which are then applied
     schema: dict[str, Any] = field(default_factory=dict)  # part of the load step's key
     words: dict[float, str] = field(default_factory=dict)  # a table's categories, by their code
@@ -51,7 +52,7 @@ class Scan(Remarks):
         return self.fields if len(self.fields) > 1 else {ROOT: self}
 
     def take(self, kept: Positions) -> "Scan":
-        names = "keys", "labels", "splits", "groups", "contents"
+        names = "keys", "labels", "splits", "groups", "contents", "payloads"
         present = (name for name in names if getattr(self, name) is not None)
         arrays: dict[str, Any] = {name: picked(getattr(self, name), kept) for name in present}
         read = self.read

@@ -10,6 +10,7 @@ from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.scratch import by_page
 from tensorprep.storage.format.ids import as_ids
 from tensorprep.storage.format.table import NO_LABEL, TRAIN, VAL, Table
+from tensorprep.storage.joins import key_order, repeats
 from tensorprep.storage.keys import Array, Keys, Positions, combined
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
@@ -38,7 +39,33 @@ def row_keys(scan: Scan) -> Keys:
 
 def split_keys(scan: Scan) -> Keys:
     """Rows with the same one share a split."""
-    return next(keys for keys in (scan.groups, scan.contents, scan.keys) if keys is not None)
+    if scan.groups is not None:
+        return scan.groups
+    keys = scan.keys if scan.contents is None else scan.contents
+    return keys if scan.payloads is None else least_among_copies(keys, scan.payloads)
+
+
+def copy_keys(scan: Scan) -> Keys | None:
+    """Equal for rows that are copies of one sample, whatever their files' metadata.
+
+    None for a table's features, in which distinct samples may well agree.
+    """
+    fields = scan.by_basis.values()
+    if all(field.modality == "table" for field in fields):
+        return None
+    keys = [field.keys if field.payloads is None else field.payloads for field in fields]
+    return keys[0] if len(keys) == 1 else by_page(lambda *parts: combined(parts), *keys)
+
+
+def least_among_copies(keys: Keys, copies: Keys) -> Keys:
+    """Rows with equal `copies` all get the least of their `keys`. The others keep theirs."""
+    later, first = repeats(copies)
+    if not len(later):
+        return keys
+    rows = np.union1d(later, first)
+    rows, keys = rows[key_order(keys[rows])], keys.copy()
+    keys[rows] = keys[rows[leaders_of(copies[rows])]]
+    return keys
 
 
 def _is_stratified(scan: Scan, split: SplitSpec) -> bool:

@@ -28,6 +28,17 @@ def leaders_of(keys: Keys) -> Positions:
     return leaders
 
 
+def connected(ties: list[Keys]) -> Positions:
+    """The first row that each row is tied to by an equal key of any kind, or through others."""
+    kinds = [leaders_of(keys) for keys in ties]
+    leaders = kinds[0].copy()
+    while any((leaders != leaders[firsts]).any() for firsts in kinds):
+        for firsts in kinds:
+            np.minimum.at(leaders, firsts, leaders.copy())
+            leaders = leaders[leaders[firsts]]
+    return leaders
+
+
 def strata(labels: Array, classes: list[str]) -> Positions:
     """Each row's rarest class, numbered from the rarest up. Rows without any come last."""
     if not classes:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import IO, Literal, TypeAlias
 
 import numpy as np
 
@@ -14,12 +14,12 @@ from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.files import is_settled, stamp
 from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath, is_url
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.index.memo import FileMemo
+from tensorprep.storage.index.memo import FileMemo, hash_content
 from tensorprep.storage.keys import content_key
-from tensorprep.tasks.sources.archives.opening import file_key, open_file
+from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.images.payloads import IMAGE_PAYLOADS, payload_key
 from tensorprep.tasks.sources.paths.files import File, Files
-from tensorprep.tasks.sources.pictures.traits import Examined
 from tensorprep.tasks.sources.remote import starts_like_an_image
 
 IMAGE_SUFFIXES = {
@@ -27,13 +27,15 @@ IMAGE_SUFFIXES = {
     ".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm",
 }  # fmt: skip
 
+# A file's key, its payload's key and its header, as plain values; None if it is no image.
+Examined: TypeAlias = tuple[bytes, bytes, int, int, tuple[str, ...]] | None
 Finding: TypeAlias = Examined | Literal[False]  # the last if the file has gone since the listing
 _AT_ONCE = 1024
 _PEEKED_BYTES = 2**20  # of a larger object, the start tells whether it is worth downloading
 
 
 def image_memo(source: SourceSpec, index: Index, *, adds: bool = False) -> FileMemo[Finding]:
-    return FileMemo(index, "image headers", source.url or source.memo_name, _local, adds=adds)
+    return FileMemo(index, "images", source.url or source.memo_name, _local, adds=adds)
 
 
 def findings(
@@ -73,22 +75,34 @@ def examine(files: list[File], copies: dict[str, str] | None = None) -> Iterator
 
 def _guess(file: File) -> Examined:
     key = content_key(f"unread {file.id}".encode())
-    return (key, 0, 0, ()) if file.suffix in IMAGE_SUFFIXES else None
+    return (key, key, 0, 0, ()) if file.suffix in IMAGE_SUFFIXES else None
+
+
+def image_payload_key(file: IO[bytes]) -> bytes | None:
+    """The key of an image file without its metadata, if its format has any."""
+    from tensorprep.tasks.sources.pictures.formats import sniff
+
+    file.seek(0)
+    return payload_key(file, IMAGE_PAYLOADS.get(sniff(file.read(64))))
+
+
+def _examined(file: IO[bytes], name: str) -> Examined:
+    from tensorprep.tasks.sources.pictures.headers import read_header  # a rerun needs no Pillow
+
+    if not (header := read_header(file, name)):
+        return None
+    file.seek(0)
+    key = hash_content(file)
+    return key, (header.pixels and image_payload_key(file)) or key, *header
 
 
 def _local(path: str) -> Finding:
-    from tensorprep.tasks.sources.pictures.headers import read_header  # a rerun needs no Pillow
-
-    with explained(f"read {path}"), suppress(FileNotFoundError):
-        with open_file(path) as file:
-            header = read_header(file, path)
-        return header and (file_key(path), *header)
+    with explained(f"read {path}"), suppress(FileNotFoundError), open_file(path) as file:
+        return _examined(file, path)
     return False
 
 
 def _remote(file: File, copy: str | None) -> Finding:
-    from tensorprep.tasks.sources.pictures.headers import read_header
-
     with explained(f"read {file.path}"):
         try:
             is_doubtful = file.status.st_size > _PEEKED_BYTES and file.suffix not in IMAGE_SUFFIXES
@@ -97,7 +111,7 @@ def _remote(file: File, copy: str | None) -> Finding:
             content = RemotePath(file.path).read_bytes()
         except FileNotFoundError:
             return False
-    if (header := read_header(io.BytesIO(content), file.path)) and copy:
+    if (found := _examined(io.BytesIO(content), file.path)) and copy:
         with explained(f"write {copy}"):
             Path(copy).write_bytes(content)
-    return header and (content_key(content), *header)
+    return found

@@ -58,13 +58,16 @@ class Sorted:
 
     images: Files
     keys: Keys
+    payloads: Keys
     traits: list[tuple[str, ...]]
     rejected: list[Rejection]
     others: list[File]
 
     def scan(self, rows: Positions) -> Scan:
         paths = self.images.take(rows).paths
-        return Scan("images", paths.ids, self.keys[rows], FileBytes(paths), rejected=self.rejected)
+        scan = Scan("images", paths.ids, self.keys[rows], FileBytes(paths), rejected=self.rejected)
+        scan.payloads = self.payloads[rows]
+        return scan
 
 
 def claims(file: File) -> bool:
@@ -93,7 +96,7 @@ def all_rows(found: Sorted, source: SourceSpec, index: Index) -> Scan:
 
 
 def sort_out(files: Files, found: Iterable[tuple[File, Finding]], source: SourceSpec) -> Sorted:
-    is_image, keys, traits = np.zeros(len(files), bool), bytearray(), []
+    is_image, keys, payloads, traits = np.zeros(len(files), bool), bytearray(), bytearray(), []
     rejected, others = list[Rejection](), list[File]()
     for at, (file, finding) in enumerate(found):
         if finding is None and file.suffix not in IMAGE_SUFFIXES:
@@ -101,14 +104,17 @@ def sort_out(files: Files, found: Iterable[tuple[File, Finding]], source: Source
         elif finding is None:
             reason = _NOT_AN_IMAGE if file.status.st_size else "the file is empty"
             rejected.append((file.id, reason))
-        elif finding and (problem := problem_of(ImageHeader(*finding[1:]), source)):
+        elif finding and (problem := problem_of(ImageHeader(*finding[2:]), source)):
             rejected.append((file.id, problem))
         elif finding:
             is_image[at] = True
             keys += finding[0]
-            traits.append(finding[3])
+            payloads += finding[1]
+            traits.append(finding[4])
     images = files.take(np.flatnonzero(is_image))
-    return Sorted(images, np.frombuffer(keys, KEY), traits, rejected, others)
+    return Sorted(
+        images, np.frombuffer(keys, KEY), np.frombuffer(payloads, KEY), traits, rejected, others
+    )
 
 
 def _sorted_out(

@@ -8,12 +8,14 @@ from functools import partial
 from tensorprep.errors import Reject, explained
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
+from tensorprep.storage.keys import as_keys
 from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.clip import Clip, Clips
 from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import Listing
+from tensorprep.tasks.sources.images.payloads import payload_key
 from tensorprep.tasks.sources.layouts import read_layout
 from tensorprep.tasks.sources.media.codecs import USUAL_RATE, AudioCodec, VideoCodec
 from tensorprep.tasks.sources.media.formats import (
@@ -22,6 +24,7 @@ from tensorprep.tasks.sources.media.formats import (
     VIDEO_SUFFIXES,
     format_of,
 )
+from tensorprep.tasks.sources.media.payloads import media_payload
 from tensorprep.tasks.sources.media.sound import MAX_VALUES, sound_seconds
 from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.raw import read_bytes
@@ -55,7 +58,18 @@ def _read(modality: str, files: list[File], source: SourceSpec, index: Index) ->
     scan = read_bytes(files, source, index)
     pairs = zip(files, scan.keys.tolist(), strict=True)
     clips = [Clip(file.path, key, file.status.st_size) for file, key in pairs]
-    return Scan(modality, scan.ids, scan.keys, Clips(clips))
+    with (
+        explained(f"read {source.path}"),
+        FileMemo(index, "payloads", source.memo_name, _payload_key) as memo,
+    ):
+        pairs = zip(files, scan.keys.tolist(), strict=True)
+        payloads = as_keys(memo(file.path, file.status) or key for file, key in pairs)
+    return Scan(modality, scan.ids, scan.keys, Clips(clips), payloads=payloads)
+
+
+def _payload_key(path: str) -> bytes | None:
+    with open_file(path) as file:
+        return payload_key(file, media_payload)
 
 
 def _seconds(path: str) -> float:

@@ -18,6 +18,7 @@ from tensorprep.tasks.sources.base.remarks import UNRELATED
 from tensorprep.tasks.sources.base.row_keys import keys_of_rows
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, with_fields
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.base.splitting import copy_keys, least_among_copies, split_keys
 from tensorprep.tasks.sources.columns.features import read_features
 from tensorprep.tasks.sources.columns.labels import read_labels
 from tensorprep.tasks.sources.columns.lists import spread_vectors
@@ -126,7 +127,7 @@ class _Scanner:
             scan.splits, scan.splits_from = splits, splits_from
         # An id that merely happens to be there may be a row number, which sorting would change.
         if by := self._roles["group"] or (self._roles["id"] if self._source.id else None):
-            alone, cells = scan.keys if scan.contents is None else scan.contents, rows.cells(by)
+            alone, cells = split_keys(scan), rows.cells(by)
             scan.groups = by_page(np.where, is_null(as_text(cells)), alone, _word_keys(cells))
         if self._labels:
             scan.labels, scan.classes, is_absent = read_labels(
@@ -140,7 +141,11 @@ class _Scanner:
         if scan.splits is None:
             rows.warnings += unused_splits(rows, self._taken)
         scan.notes, scan.warnings = rows.notes + scan.notes, rows.warnings + scan.warnings
-        return self._without_problems(scan)
+        scan = self._without_problems(scan)
+        is_split_by_id = scan.groups is not None and not self._roles["group"] and len(scan.ids)
+        if is_split_by_id and (copies := copy_keys(scan)) is not None:
+            scan.groups = least_among_copies(split_keys(scan), copies)
+        return scan
 
     def _label_columns(self) -> list[str]:
         label = self._source.label

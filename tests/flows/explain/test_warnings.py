@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tests.helpers import PIXELS_ONLY, gc, write_photo, write_photos
+from tests.helpers import PIXELS_ONLY, gc, refused, write_photo, write_photos
 
 
 def pixels(source="photos", **settings):
@@ -97,7 +97,7 @@ def test_rows_that_an_edit_leaves_out_are_not_lost(run, photos, edit):
 
 def test_a_stump_in_memory_is_a_loss_but_other_data_is_not(run):
     rows = torch.arange(200.0).view(100, 2)
-    run(rows)
+    run(tp.Pipeline(source=rows))
     assert len(run(tp.Pipeline(source=rows, exclude=[*map(str, range(60))]))) == 40
     with pytest.raises(tp.TensorprepError, match="30 of the previous version's 40 rows"):
         run(tp.Pipeline(source=rows[:70], exclude=[*map(str, range(60))]))
@@ -124,13 +124,40 @@ def test_empty_cells_are_not_taken_for_nan(run):
     assert said(run, "t.csv", "NaN") == []
 
 
-def test_a_name_that_changes_hands(run, tmp_path):
+def test_a_name_changes_hands_only_when_that_is_asked_for(run, tmp_path):
     torch.save(torch.rand(20, 3), "rows.pt")
     run("rows.pt")
     Path("rows.yaml").write_text("source: rows.pt\nexclude: ['3']\n")
     assert said(run, "rows.yaml", "hands") == []
     Path("rows.yaml").write_text("source: rows.pt\nexclude: ['3', '4']\n")
     assert said(run, "rows.yaml", "hands") == []
-    assert str(tmp_path / "rows.yaml") in said(run, "rows.pt", "hands")[0]
+    for other in ("rows.pt", tp.Pipeline(source="rows.pt")):
+        with refused(r"belongs to .*rows\.yaml.*--name rows"):
+            run(other)
+    assert len(tp.open("rows")) == 18
+    assert len(tp.preview("rows.pt", 4, quiet=True)) == 4
+    assert str(tmp_path / "rows.yaml") in said(run, "rows.pt", "hands", name="rows")[0]
+    run(tp.Pipeline(source="rows.pt", exclude=["3"]))
+    with refused("belongs to a tp.Pipeline"):
+        tp.plan("rows.pt")
     torch.save(torch.rand(20, 3), "other.pt")
-    assert str(tmp_path / "rows.pt") in said(run, "other.pt", "hands", name="rows")[0]
+    assert len(said(run, "other.pt", "hands", name="rows")) == 1
+
+
+def test_a_frozen_fit_is_replaced_only_by_a_refit(run, photos):
+    def frozen(size):
+        steps = {"load": {"size": size}, "normalise": {"stats": "fit", "freeze": True}}
+        return tp.Pipeline(source=photos, steps=steps)
+
+    first = run(frozen(8))
+    with pytest.raises(tp.TensorprepError, match=r"frozen fit of 'normalise'.*--refit"):
+        run(frozen(4))
+    assert run(frozen(8)).version == first.version
+    assert run(frozen(4), refit=True).version == run(frozen(4)).version != first.version
+
+
+def test_classes_that_are_spelled_nearly_alike_have_to_be_confirmed(tmp_path):
+    write_photos(tmp_path / "photos", 8, classes=["Cat", "cat."])
+    assert 'source `classes: ["Cat", "cat."]`' in tp.plan(pixels())["warnings"][-1]
+    confirmed = pixels({"path": "photos", "classes": ["Cat", "cat."]})
+    assert "would fail" not in " ".join(tp.plan(confirmed)["warnings"])

@@ -77,16 +77,54 @@ def test_folds(data):
         data.folds(1)
 
 
-def test_folds_keep_groups_and_say_what_a_fit_has_seen(run):
+def test_folds_keep_groups(run):
     lines = [f"p{n // 4},{n},{n % 2}" for n in range(80)]
     source = {"path": write_lines("t.csv", ["who,x,label", *lines]), "group": "who"}
-    data = run(tp.Pipeline(source=source, exclude=["0", "5"]))
-    with pytest.warns(UserWarning, match="fit of 'normalise' has seen all training rows"):
-        folds = data.folds(3)
+    folds = run(tp.Pipeline(source=source, exclude=["0", "5"])).folds(3)
     for fold in folds:
         train, val = ({int(name) // 4 for name in fold.dataset(s).ids} for s in ("train", "val"))
         assert val
         assert not train & val
+
+
+def test_each_fold_of_a_table_is_standardised_by_its_training_rows(run):
+    kinds = ["rare" if n % 20 == 0 else "ab"[n % 2] for n in range(60)]
+    lines = [f"{n**3 / 7 if n % 9 else ''},{kind},{n % 3}" for n, kind in enumerate(kinds)]
+    data = run(write_lines("t.csv", ["x,kind,label", *lines]))
+    stored, features, unseen = data["normalise"][:], data.stats()["features"], 0
+    for fold in data.folds(4):
+        fold = pickle.loads(pickle.dumps(fold))
+        x, is_train = fold["load"].numpy()[:, 0], np.array(fold.splits) == "train"
+        mean, std = np.nanmean(x[is_train]), np.nanstd(x[is_train])
+        values = fold["normalise"].numpy()
+        assert values.shape[1] == len(features)
+        assert np.allclose(values[:, 0], np.nan_to_num((x - mean) / std), atol=1e-5)
+        assert fold.stats()["mean"].item() == pytest.approx(mean)
+        assert np.array_equal(next(iter(fold.loader("val")))[0], values[~is_train])
+    assert torch.equal(data["normalise"][:], stored)
+
+    kinds[7] = "lone"
+    table = write_lines("u.csv", ["id,kind", *(f"{n},{kind}" for n, kind in enumerate(kinds))])
+    data = run(tp.Pipeline(source={"path": table, "id": "id"}, split={"train": 1}))
+    for fold in data.folds(3):
+        lone = fold["normalise"][:, fold.stats()["features"].index("kind=lone")]
+        assert lone.sum() == lone[np.array(fold.splits) == "train"].sum()
+        unseen += not lone.any()
+    assert unseen == 1
+
+
+@pytest.mark.parametrize("save_as", [None, "float16"])
+def test_each_fold_of_images_is_standardised_by_its_training_rows(run, photos, save_as):
+    steps = {"load": {"size": 8}, "normalise": {"stats": "fit", "save_as": save_as}}
+    data = run(tp.Pipeline(source=photos, steps=steps | {"twice": lambda x: x * 2}))
+    for fold in data.folds(2):
+        images = torch.cat([x for x, _ in fold.loader("train", "normalise")])
+        assert images.dtype == data["normalise"].dtype
+        std, mean = torch.std_mean(images.float(), (0, 2, 3), correction=0)
+        assert torch.allclose(torch.stack([std - 1, mean]), torch.zeros(2, 3), atol=1e-3)
+        assert fold.columns == ["load", "normalise"]
+        with refused("whose fit has seen this fold's val rows"):
+            fold.loaders()
 
 
 def test_a_fold_is_never_validated_on_augmented_rows(run, photos):
