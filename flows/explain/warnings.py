@@ -46,7 +46,8 @@ def _frozen_fit_lost(plan: Plan) -> str | None:
 
 def _classes_alike(plan: Plan) -> str | None:
     classes = plan.version.rows.classes
-    if plan.job.source.classes is not None or not (alike := nearly_the_same(classes)):
+    words = (name for name in classes if len(name) > 1)  # A and a are two letters
+    if plan.job.source.classes is not None or not (alike := nearly_the_same(words)):
         return None
     return (
         f"The classes {alike} may be one. If so, spell them alike. If they are two, give the "

@@ -19,7 +19,7 @@ from tensorprep.storage.format.names import MAX_NAME_BYTES, PREVIEW, UNSAFE_IN_N
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.store import Store
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.spec import SourceSpec, SplitSpec
 from tensorprep.tasks.sources.base.walk import text_of
 
 Target: TypeAlias = Any  # a path, a Pipeline, or data in memory
@@ -139,10 +139,20 @@ class Job:
     def _previous_parts(self) -> dict[frozenset[str], Version]:
         return {}
 
+    @property
+    def _replaces_plain_data(self) -> bool:
+        """Data in memory shares one default name, which only settings for its rows can claim."""
+        before, usual = self.previous_settings, SplitSpec().model_dump(exclude_none=True)
+        chooses_rows = len(before.get("source", ())) > 1 or {"exclude", "keep_splits"} & {*before}
+        is_plain = not chooses_rows and before.get("split", usual) == usual
+        return self.source.data is not None and is_plain
+
     def _require_no_takeover(self) -> None:
+        """A pipeline file may take over from a `tp.Pipeline`, and either from a bare run."""
         maker = self.other_maker
-        is_moving_to_a_file = maker == _A_PIPELINE and self.maker is not None
-        if maker and not is_moving_to_a_file:
+        if maker == _A_PIPELINE and (self.maker or self._replaces_plain_data):
+            return
+        if maker:
             raise UsageError(
                 f"The name '{self.name}' belongs to {maker} in this store, whose settings this run "
                 "would drop. Run that instead, or choose another name with --name, or pass "
