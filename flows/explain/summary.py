@@ -31,7 +31,8 @@ def plan_summary(plan: Plan) -> Summary:
     if any(s.node.needs.rows == "filter" and not s.is_done for s in plan.steps.values()):
         summary["filtered"] = None
     summary["disk"] = {"needed": bytes_needed(plan), "free": bytes_free(plan.job)}
-    if problem := reason_to_fail(plan) or lack_of_room(plan):
+    takeover = None if plan.job.options.limit else plan.job.takeover
+    if problem := takeover or reason_to_fail(plan) or lack_of_room(plan):
         summary["warnings"].append(f"The run would fail: {problem}")
     return summary
 

@@ -59,8 +59,8 @@ class Job:
         job = cls(pipeline, options, maker, source, store, name, runner)
         if not chosen:
             job._require_own_name()
-            if publishes and not options.limit:
-                job._require_no_takeover()
+        if publishes and not options.limit and job.takeover:
+            raise UsageError(job.takeover)
         return job
 
     @property
@@ -147,17 +147,21 @@ class Job:
         is_plain = not chooses_rows and before.get("split", usual) == usual
         return self.source.data is not None and is_plain
 
-    def _require_no_takeover(self) -> None:
-        """A pipeline file may take over from a `tp.Pipeline`, and either from a bare run."""
-        maker = self.other_maker
+    @property
+    def takeover(self) -> str | None:
+        """Says which pipeline has this job's name, unless the name was chosen.
+
+        A pipeline file may take over from a `tp.Pipeline`, and either from a bare run.
+        """
+        if self.options.name or self.pipeline.name or not (maker := self.other_maker):
+            return None
         if maker == _A_PIPELINE and (self.maker or self._replaces_plain_data):
-            return
-        if maker:
-            raise UsageError(
-                f"The name '{self.name}' belongs to {maker} in this store, whose settings this run "
-                "would drop. Run that instead, or choose another name with --name, or pass "
-                f"--name {self.name} to take it over."
-            )
+            return None
+        return (
+            f"The name '{self.name}' belongs to {maker} in this store, whose settings this run "
+            "would drop. Run that instead, or choose another name with --name, or pass "
+            f"--name {self.name} to take it over."
+        )
 
     def _require_own_name(self) -> None:
         if self.previous and self.has_left_its_source:

@@ -77,7 +77,8 @@ def plan(target: Target, **options: Any) -> dict[str, Any]:
     from tensorprep.flows.spec.job import Job
     from tensorprep.flows.spec.options import Options
 
-    return plan_summary(make_plan(build_graph(Job.of(target, Options(**options)))))
+    job = Job.of(target, Options(**options), publishes=False)
+    return plan_summary(make_plan(build_graph(job)))
 
 
 def open(

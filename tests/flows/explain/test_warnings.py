@@ -138,8 +138,7 @@ def test_a_name_changes_hands_only_when_that_is_asked_for(run, tmp_path):
     assert len(tp.preview("rows.pt", 4, quiet=True)) == 4
     assert str(tmp_path / "rows.yaml") in said(run, "rows.pt", "hands", name="rows")[0]
     run(tp.Pipeline(source="rows.pt", exclude=["3"]))
-    with refused("belongs to a tp.Pipeline"):
-        tp.plan("rows.pt")
+    assert "fail: The name 'rows' belongs to a tp.Pipeline" in tp.plan("rows.pt")["warnings"][-1]
     torch.save(torch.rand(20, 3), "other.pt")
     assert len(said(run, "other.pt", "hands", name="rows")) == 1
 
