@@ -102,6 +102,8 @@ def _split(data: Data, split: str, column: str, target: str, epoch: int) -> dict
         epoch
     )
     targets = with_target._targets(rows)
+    if _is_ragged(targets) and -1 not in data[target].shape:  # such as masks at their native size
+        targets = torch.stack(targets)
     return parts | {"targets": targets, "labels": labels}
 
 

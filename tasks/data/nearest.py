@@ -158,16 +158,14 @@ def _takes_arrays(data: Opened, column: str) -> bool:
 
 def _embedded(data: Opened, column: str, samples: Any) -> Tensor:
     """The mean, if there are several, or if the sample has several children."""
-    made = _for_queries(data).transform(samples, column)
-    return torch.stack([*made]).float().mean(0)
-
-
-def _for_queries(data: Opened) -> Opened:
-    """The version with each text model's query prompt in the place of its document prompt."""
+    made = data.transform(samples, column)
     steps = {name: for_queries(record) for name, record in data._run.steps.items()}
-    view = data._view(Opened, data._table)
-    view._run = replace(data._run, steps=steps)
-    return view
+    # Only now with a model's query prompt: the first call checks the steps against stored values.
+    if steps != data._run.steps:
+        view = data._view(Opened, data._table)
+        view._run = replace(data._run, steps=steps)
+        made = view.transform(samples, column)
+    return torch.stack([*made]).float().mean(0)
 
 
 def _described(data: Opened, column: str, text: str) -> Tensor:
