@@ -15,10 +15,9 @@ def pipeline(folder: str) -> tp.Pipeline:
 
 def answer(folder: str, question: str) -> tuple[str, str]:
     """The nearest chunk's document, and its text."""
-    data = tp.run(pipeline(folder))
-    chunks, wanted = data.table("chunk"), data.transform([question], "pool")[0]
-    nearest = int((chunks["embed"][:] @ wanted).argmax())
-    return chunks.parents[nearest], chunks["chunk"][nearest]
+    chunks = tp.run(pipeline(folder)).table("chunk")
+    ((nearest, _),) = chunks.nearest(question, k=1, column="embed")
+    return chunks.parents[chunks.ids.index(nearest)], chunks.row(nearest)["chunk"]
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import tensorprep as tp
-from tests.helpers import command, counts, write_lines
+from tests.helpers import command, counts, refused, write_lines
 
 FORMATS = ["pt", "pt.gz", "npz", "safetensors", "parquet"]
 
@@ -57,7 +57,7 @@ def test_raw_cells_stay_readable_and_lost_groups_are_told(run):
     assert (
         command("show", "cells", "--rows", 1)["first_rows"]["cells"][0]["load"] == "x: 0, kind: a"
     )
-    with pytest.warns(UserWarning, match="does not keep groups"):
+    with refused("does not keep groups"):
         back.folds(2)
 
 
