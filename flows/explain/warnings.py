@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorprep.errors import counted, nearly_the_same, some
 from tensorprep.flows.explain.drift import drift, too_many_removed
+from tensorprep.flows.plan.fits import replaces_frozen_fit
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.backend.scratch import picked
@@ -32,11 +33,8 @@ def reason_to_fail(plan: Plan) -> str | None:
 
 
 def _frozen_fit_lost(plan: Plan) -> str | None:
-    job = plan.job
-    frozen = {} if job.options.refit or not job.previous else job.previous.steps
     for node in (step.node for step in plan.steps.values()):
-        is_frozen = node.fit and node.needs.frozen and not node.needs.model
-        if is_frozen and (old := frozen.get(node.name)) and old.is_frozen and old.key != node.key:
+        if replaces_frozen_fit(plan.job, node):
             return (
                 f"The frozen fit of '{node.name}' does not belong to its input or settings as they "
                 "are now. Undo that change to keep the fit, or run once with --refit to replace it."

@@ -28,6 +28,13 @@ def with_fit(job: Job, rows: Rows) -> Rows:
     return replace(training, node=_fitted(job, rows.node, training))
 
 
+def replaces_frozen_fit(job: Job, node: Node) -> bool:
+    """Whether a step that had a frozen fit is fitted anew, though no refit was asked for."""
+    old = job.previous.steps.get(node.name) if job.previous and not job.options.refit else None
+    is_frozen = node.fit and node.needs.frozen and not node.needs.model
+    return bool(is_frozen and old and old.is_frozen and not _frozen(job, node))
+
+
 def _all_by_preference(rows: Rows) -> Rows:
     """Test rows, then val, then train; and each by their keys, then by their ids."""
     if len(rows) > MAX_COMPARED:

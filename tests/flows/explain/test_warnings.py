@@ -153,6 +153,7 @@ def test_a_frozen_fit_is_replaced_only_by_a_refit(run, photos):
         run(frozen(4))
     assert run(frozen(8)).version == first.version
     assert run(frozen(4), refit=True).version == run(frozen(4)).version != first.version
+    assert run(frozen(8)).version == first.version
 
 
 def test_classes_that_are_spelled_nearly_alike_have_to_be_confirmed(tmp_path):
