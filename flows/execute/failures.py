@@ -1,5 +1,6 @@
 """Note a failed run in the store, where `ls` and `show` find it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -40,4 +41,6 @@ def _note(store: Store, name: str, error: Exception, flow_run_id: str | None) ->
 
 
 def told(error: Exception) -> str:
-    return str(error) if isinstance(error, TensorprepError) else repr(error)
+    """The error as it is stored and announced, without the credentials of a URL that it quotes."""
+    text = str(error) if isinstance(error, TensorprepError) else repr(error)
+    return re.sub(r"://[^\s/]*@", "://", text)

@@ -17,6 +17,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import tensorprep as tp
+from tensorprep.flows.execute.failures import told
 from tensorprep.flows.server.discovery import find_server, start_server
 from tensorprep.flows.server.home import ensure_password, password_file, prefect_home
 from tests.flows.server.proxy import busy_proxy
@@ -130,3 +131,10 @@ def test_a_password_in_the_url_is_in_no_link_or_error(photos, written, meant):
     assert found.auth_string == f"me:{meant or written}"
     assert "s3cret" not in f"{found} {found.link('id')}"
     assert not any(b"s3cret" in path.read_bytes() for path in Path().rglob("*.json"))
+
+
+def test_nor_in_the_note_of_a_failure():
+    request = httpx.Request("GET", "http://me:s3cret@127.0.0.1/api/flows")
+    with pytest.raises(httpx.HTTPStatusError, match="s3cret") as failure:
+        httpx.Response(500, request=request).raise_for_status()
+    assert "'http://127.0.0.1/api/flows" in told(failure.value).replace("\\", "")

@@ -16,6 +16,7 @@ import pytest
 import tensorprep as tp
 from tensorprep.errors import CancelledError
 from tensorprep.flows.server.signals import sigterm_as_interrupt, sigterm_deferred
+from tests.flows.server.proxy import busy_proxy
 from tests.helpers import COMMAND, background, eventually, write_lines
 
 STEPS = """
@@ -74,6 +75,18 @@ def test_a_signal_cancels_the_run_and_keeps_its_rows(server, way, number):
     assert (process.returncode, "Traceback" in said) == (code, False), said
     assert started_run(server, name)["state_type"] == "CANCELLED"
     assert_rows_kept()
+
+
+@pytest.mark.slow
+def test_a_run_that_is_stopped_before_its_body_starts(server):
+    write_pipeline("stopped-early")
+    with busy_proxy(server, lambda route: "set_state" in route, retry_after=60) as proxy:
+        env = server.env | {"PREFECT_API_URL": proxy.url}
+        with background(WAYS["run"][0], env) as process:
+            eventually(lambda: any("set_state" in head for head in proxy.heads))
+            process.terminate()
+            assert process.wait(30) == 1
+    assert started_run(server, "stopped-early")["state_type"] == "CANCELLED"
 
 
 @pytest.mark.slow
