@@ -53,6 +53,12 @@ def _scan(data: Any, source: SourceSpec, index: Index | None = None) -> Scan:
         parts = pair_up(arrays, "the data", source.inputs, source.targets, remarks)
         (scan := scan_arrays(parts, source, index=index)).absorb(remarks)
         return scan
+    if any(map(_is_random, sets.values())):
+        raise UsageError(
+            "The dataset gives other values each time it is read, so each run would store one "
+            "random draw, and deal the rows into other splits. Take its random transforms out, and "
+            "use an `augment` step; or give `list(dataset)` to store one draw."
+        )
     first = next(iter(sets.values()))
     source, classes = _with_keys(first, source)
     spool, parts = Spool(), []
@@ -66,11 +72,6 @@ def _scan(data: Any, source: SourceSpec, index: Index | None = None) -> Scan:
     scan = spool.scan(parts, source, classes or getattr(first, "classes", None))
     if scan.labels is not None:
         scan.labels_from = f"each sample's {source.targets or 'second part'}"
-    if any(map(_is_random, sets.values())):
-        scan.warnings.append(
-            "The dataset gives other values each time it is read, so no run can reuse another's "
-            "work. Take its random transforms out, and use an `augment` step."
-        )
     return scan
 
 
@@ -162,6 +163,8 @@ def _is_random(dataset: Any) -> bool:
 
     return (
         not isinstance(dataset, list | tuple)
+        and hasattr(dataset, "__len__")
+        and hasattr(dataset, "__getitem__")
         and len(dataset) > 0
         and len({first() for _ in range(8)}) > 1
     )

@@ -16,6 +16,7 @@ from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import Listing, are_the_bulk, in_order, walk_quickly
 from tensorprep.tasks.sources.detection import files_of, is_listed, kind_of, last_resort
+from tensorprep.tasks.sources.doubts import UnclearError, question, require_one_reading
 from tensorprep.tasks.sources.exports.reader import is_export
 from tensorprep.tasks.sources.fields.files import scan_paired
 from tensorprep.tasks.sources.images.reader import FileBytes
@@ -26,7 +27,13 @@ from tensorprep.tasks.sources.paths.wildcards import ignore_pattern
 from tensorprep.tasks.sources.pictures.traits import NOT_COLOURS
 from tensorprep.tasks.sources.registry import READERS
 from tensorprep.tasks.sources.remote import Objects, list_objects, mirror
-from tensorprep.tasks.sources.unused import captions_beside, unopened, unused_data
+from tensorprep.tasks.sources.unused import (
+    captions_beside,
+    outnumbered,
+    unopened,
+    unused_data,
+    unused_lists,
+)
 
 
 def scan_source(
@@ -37,6 +44,21 @@ def scan_source(
     unread: list[Files] | None = None,
 ) -> Scan:
     """`objects` are what tasks have listed. For `unread`, see `Listing`."""
+    try:
+        require_one_reading(scan := _scan(source, index, code_folder, objects, unread), source)
+    except UnclearError as error:
+        given = source.model_dump(by_alias=True, exclude_defaults=True)
+        raise UsageError(question(error.doubt, given)) from None
+    return scan
+
+
+def _scan(
+    source: SourceSpec,
+    index: Index,
+    code_folder: Path,
+    objects: list[Objects] | None = None,
+    unread: list[Files] | None = None,
+) -> Scan:
     if source.data is not None:
         from tensorprep.tasks.sources.memory import scan_memory
 
@@ -64,7 +86,7 @@ def scan_source(
 
 def _scan_mirror(source: SourceSpec, listing: Listing, index: Index, code_folder: Path) -> Scan:
     copy = {"path": mirror(str(source.url), listing.files, index), "url": None}
-    scan = scan_source(source.model_copy(update=copy), index, code_folder)
+    scan = _scan(source.model_copy(update=copy), index, code_folder)
     scan.absorb(listing)
     for own in scan.by_basis.values():  # by value: workers have no such copy
         own.read = partial(own.read)
@@ -92,7 +114,7 @@ def _scan_listed(source: SourceSpec, listing: Listing, index: Index) -> Scan:
                 raise
         else:
             if scan.ids:
-                scan.warnings += [unopened(archives)] * is_packed
+                scan.doubts[:0] = [unopened(archives, listing.files)] if is_packed else []
                 return scan
     list_members(listing, archives, source, index)
     return _scan_files(source, _without_ignored(listing, source), index)
@@ -100,7 +122,9 @@ def _scan_listed(source: SourceSpec, listing: Listing, index: Index) -> Scan:
 
 def _scan_files(source: SourceSpec, listing: Listing, index: Index) -> Scan:
     if source.has_paired_files:
-        return scan_paired(source, listing, index)
+        scan = scan_paired(source, listing, index)
+        scan.doubts += unused_lists(scan, listing.files, source)
+        return scan
     if is_export(source, listing, index):
         return _scan_as("export", source, listing, index)
     kind = source.type or kind_of(source, listing.files)
@@ -119,6 +143,8 @@ def _scan_inferred(kind: str, source: SourceSpec, listing: Listing, index: Index
     hint = None if source.url else annotations_among(listing.files)
     try:
         scan = _scan_as(kind, source, listing.copy(), index, hint)
+    except UnclearError:
+        raise
     except UsageError as error:
         other, files = last_resort(listing.files)
         is_likelier = isinstance(error, NoDataError) or are_the_bulk(files, listing.files)
@@ -162,6 +188,7 @@ def _scan_as(
     if field and not scan.fields:
         scan.fields = {field: replace(scan)}
     captions = set() if hint else captions_beside(scan)
+    scan.doubts += [*outnumbered(kind, scan, source), *unused_lists(scan, everything, source)]
     scan.warnings += [hint.warning] if hint else []
     scan.warnings += unused_data(kind, scan, hint.files if hint else captions)
     if captions:

@@ -15,7 +15,7 @@ from tensorprep.tasks.form import TEXT, Form
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
 from tensorprep.tasks.sources.base.encodings import clean_text, guess_warning, read_text
 from tensorprep.tasks.sources.base.reader import Reader
-from tensorprep.tasks.sources.base.remarks import Remarks
+from tensorprep.tasks.sources.base.remarks import Doubt, Remarks
 from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Samples, Scan, position_ids, sample_keys
 from tensorprep.tasks.sources.base.spec import SourceSpec
@@ -106,12 +106,31 @@ def _lines(source: SourceSpec, file: File, remarks: Remarks) -> list[str]:
         remarks.warnings.append(guess_warning(file.id, guessed))
     for mark in "\t;|" if len(lines) > 4 and not source.type else "":
         if all(mark in line for line in lines):
-            remarks.warnings.append(
-                f"Each line of {file.id} has {mark!r}, but is read as one text. If it has "
-                "columns, such as a label, name that of the texts with --text; else set the "
-                "source's `type: text`."
-            )
+            remarks.doubts.append(_as_columns(file, lines, mark))
     return lines
+
+
+def _as_columns(file: File, lines: list[str], mark: str) -> Doubt:
+    rows = [line.split(mark) for line in lines[:_TEXTS_AT_ONCE]]
+    lengths = [sum(map(len, column)) for column in zip(*rows, strict=False)]
+    longest = lengths.index(max(lengths))
+    return (
+        f"Each line of {file.id} has {mark!r}, as in {lines[0][:60]!r}. If it has columns, "
+        "`label:` names that of the labels.",
+        {
+            f"It has columns, and no header; the texts are in column {longest + 1}.": {
+                "text": str(longest + 1),
+                "delimiter": mark,
+                "header": False,
+            },
+            "It has columns, which its first line names.": {
+                "text": rows[0][longest].strip(),
+                "delimiter": mark,
+                "header": True,
+            },
+            "Each whole line is a text.": {"type": "text"},
+        },
+    )
 
 
 def _scan_word_list(source: SourceSpec, files: list[File]) -> Scan:

@@ -6,15 +6,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from tensorprep.errors import UsageError
+from tensorprep.errors import UsageError, counted
 from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.tasks.sources.arrays.formats import open_arrays
 from tensorprep.tasks.sources.arrays.pairing import named_arrays, role_of
 from tensorprep.tasks.sources.arrays.rows import LazyRows, Part, as_rows, dtype_of, scan_arrays
+from tensorprep.tasks.sources.base.remarks import Doubt
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.layouts import read_layout
+from tensorprep.tasks.sources.layouts import Layout, read_layout
 from tensorprep.tasks.sources.layouts.tree import stem_of
 from tensorprep.tasks.sources.paths.files import File
 
@@ -45,20 +46,44 @@ def scan_folder(source: SourceSpec, files: list[File]) -> Scan | None:
     parts = [Part(file.id.removesuffix(file.suffix), None, _array(file, source)) for file in used]
     scan = scan_arrays(parts, source)
     if source.whole_files is None:
-        remark = "Each file holds many rows. If each is one, set the source's `whole_files: true`."
-        (scan.warnings if len(used) > len(layout.classes) else scan.notes).append(remark)
+        scan.notes.append("Each file holds many rows.")
+        if _has_classmates(layout) and not is_part(used[0]):
+            scan.doubts.append(one_row_or_many(used, are_alike=len(shapes) == 1))
     return layout.describe(scan, [len(part.inputs) for part in parts])
+
+
+def is_part(file: File) -> bool:
+    """Whether its name says that it holds some of the rows."""
+    return _PART.search(file.name) is not None
+
+
+def one_row_or_many(files: list[File], *, are_alike: bool) -> Doubt:
+    """The doubt about files that may each be a sample, or a stack of samples."""
+    readings: dict[str, dict[str, Any]] = {}
+    if are_alike:
+        readings["Each file is one row."] = {"whole_files": True}
+    elif files[0].suffix == ".npy":
+        readings["Each file is one row, of its own shape."] = {"fields": {"array": "**/*.npy"}}
+    return (
+        f"Each of {counted(len(files), 'file')}, such as {files[0].id}, may be one row or many.",
+        readings | {"Each holds many rows, along its first axis.": {"whole_files": False}},
+    )
+
+
+def _has_classmates(layout: Layout) -> bool:
+    """Whether several files have the same class and split."""
+    splits = [0] * len(layout.used) if layout.splits is None else layout.splits.tolist()
+    return max(Counter(zip(layout.labels.tolist(), splits, strict=True)).values()) > 1
 
 
 def _are_samples(source: SourceSpec, files: list[File], shapes: set[tuple[int, ...]]) -> bool:
     if files[0].suffix in TIFF_SUFFIXES or len(shapes) > 1:
         return files[0].suffix in TIFF_SUFFIXES
-    if _PART.search(files[0].name):
+    if is_part(files[0]):
         return False
     layout = read_layout([file.id for file in files], source)
     if len(layout.classes) > 1:
-        splits = [0] * len(layout.used) if layout.splits is None else layout.splits.tolist()
-        return max(Counter(zip(layout.labels.tolist(), splits, strict=True)).values()) > 1
+        return _has_classmates(layout)
     (shape,) = shapes
     is_row = len(shape) == 1 or (len(shape) == 3 and 3 in (shape[0], shape[2]) and shape[1] > 8)
     return is_row and len(files) >= _TOO_MANY_FOR_PARTS
@@ -85,10 +110,7 @@ def _scan_samples(source: SourceSpec, files: list[File]) -> Scan:
     scan = scan_arrays([Part(source.place, None, inputs)], source, layout=axes)
     scan.ids, scan.ids_are_positions = [files[at].id for at in layout.used], False
     if source.whole_files is None and not axes:
-        (scan.warnings if first.ndim == 2 else scan.notes).append(  # a matrix may be a part
-            "Each file is taken for one row. Set the source's `whole_files: true` to confirm "
-            "that, or `whole_files: false` if each holds many."
-        )
+        scan.notes.append("Each file is one row; set `whole_files: false` if each holds many.")
     return layout.describe(scan)
 
 

@@ -11,6 +11,7 @@ from tensorprep.errors import UsageError, some, suggest
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.arrays.rows import Part, as_array, as_rows
 from tensorprep.tasks.sources.base.remarks import Remarks
+from tensorprep.tasks.sources.doubts import DRAWN
 from tensorprep.tasks.sources.paths.split_words import SPLIT_OF_WORD, split_in_name, words_of
 
 _ROLES = {
@@ -87,11 +88,22 @@ def pair_up(
         parts.append(_with_rows_first(part) if where.lower().endswith(".mat") else part)
     used = {name for roles in groups.values() for names in roles.values() for name in names}
     if not (inputs and targets) and (unused := _left(arrays, used)):
+        if held := next((name for name in unused if _may_give_splits(name)), None):
+            evidence = (
+                f"The array '{held}' of {where} may give splits, but is not used. To keep them, "
+                "save the rows as x_train, y_train, x_test and so on."
+            )
+            remarks.doubts.append((evidence, DRAWN))
         remarks.warnings.append(
             f"These arrays of {where} are not used: {some(unused, 8)}. To use one, or to confirm "
             "the choice, name the source's `inputs:` and `targets:`."
         )
     return parts
+
+
+def _may_give_splits(name: str) -> bool:
+    """Such as split, test_idx or val_mask."""
+    return bool(split_in_name(name)) or not {"split", "splits"}.isdisjoint(words_of(name))
 
 
 def _left(arrays: dict[str, Any], used: set[str]) -> list[str]:

@@ -11,7 +11,12 @@ from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.index.database import Index
 from tensorprep.tasks.sources.archives.opening import is_file, status_of
 from tensorprep.tasks.sources.arrays.codec import ArrayCodec
-from tensorprep.tasks.sources.arrays.folders import TIFF_SUFFIXES, scan_folder
+from tensorprep.tasks.sources.arrays.folders import (
+    TIFF_SUFFIXES,
+    is_part,
+    one_row_or_many,
+    scan_folder,
+)
 from tensorprep.tasks.sources.arrays.formats import open_arrays
 from tensorprep.tasks.sources.arrays.pairing import named_arrays, pair_up
 from tensorprep.tasks.sources.arrays.rows import Part, as_array, scan_arrays
@@ -64,16 +69,10 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
         scan = scan_arrays(parts, source, require_unchanged=require_unchanged, index=index)
         scan.absorb(remarks)
         is_even = len({len(part.inputs) for part in parts}) == 1
-        if (
-            len(parts) > len(SPLITS)
-            and is_even
-            and source.whole_files is None
-            and scan.labels is None
-        ):
-            scan.warnings.append(
-                "The files have one shape, and each is taken to hold many rows. Set the source's "
-                "`whole_files: true` if each is one row, or `whole_files: false`."
-            )
+        is_told = source.whole_files is not None or source.inputs or is_part(files[0])
+        is_plain = len(parts) == len(files) and scan.labels is None and not remarks.warnings
+        if len(parts) > len(SPLITS) and is_even and is_plain and not is_told:
+            scan.doubts.append(one_row_or_many(files, are_alike=True))
         return scan
 
     return remembered_scan(source, every_file, index, scan_files)

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Rejection: TypeAlias = tuple[str, str]  # a row's id, and the reason
+# Evidence that several readings fit, and the settings that choose each, by what it means.
+Doubt: TypeAlias = tuple[str, dict[str, dict[str, Any]]]
 
 HIDDEN = "hidden or special"
 UNRELATED = "unrelated"
@@ -16,6 +18,7 @@ class Remarks:
     splits_from: str = ""
     rejected: list[Rejection] = field(default_factory=list)
     passed_over: dict[str, list[str]] = field(default_factory=dict)  # files, by what they are
+    doubts: list[Doubt] = field(default_factory=list)  # these stop the run
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -27,6 +30,7 @@ class Remarks:
         self.labels_from = other.labels_from or self.labels_from
         self.splits_from = other.splits_from or self.splits_from
         self.rejected += other.rejected
+        self.doubts += other.doubts
         self.warnings += other.warnings
         self.notes += other.notes
         for kind, names in other.passed_over.items():

@@ -22,8 +22,8 @@ NO_LABELS = "none"
 
 DIALECT = {"encoding", "delimiter", "decimal", "day_first", "quoted", "header", "sheet", "missing"}
 COLUMN_ROLES = ("text", "image", "id", "split", "group")
-PIXELS = {"max_pixels", "bands", "bits", "profiles"}
-_ALWAYS = {"path", "url", "type", "classes", "ignore", "fields"}
+PIXELS = {"max_pixels", "bands", "bits", "alpha", "profiles"}
+_ALWAYS = {"path", "url", "type", "classes", "ignore", "fields", "resplit"}
 
 
 MAX_FIELDS = 32
@@ -77,6 +77,7 @@ class SourceSpec(Settings):
     ignore: list[str] = Field([], description="Files and folders to pass over, with wildcards.")
     fields: dict[str, FieldSpec] = Field({}, max_length=MAX_FIELDS, description="A row's parts.")
     pattern: str | None = Field(None, description="Where a path has {label}, {split} or {group}.")
+    resplit: bool = Field(False, description="Draw splits though some names look like them.")
     whole_files: bool | None = Field(None, description="Whether a text or array file is one row.")
 
     label: str | list[str] | None = Field(None, min_length=1, description="Columns, or `none`.")
@@ -86,6 +87,7 @@ class SourceSpec(Settings):
     max_pixels: int = Field(150_000_000, gt=0, description="Larger images are rejected.")
     bands: list[PositiveInt] | None = Field(None, description="A TIFF's red, green and blue.")
     bits: int | None = Field(None, ge=8, le=16, description="How many a 16-bit image uses.")
+    alpha: bool = Field(False, description="A TIFF's fourth band really is transparency.")
     profiles: bool = Field(True, description="Convert images with an ICC profile to sRGB.")
 
     inputs: str | None = Field(None, description="The key or the file of the input array.")

@@ -7,7 +7,7 @@ from traceback import walk_stack
 
 import pyarrow as pa
 
-from tensorprep.errors import some
+from tensorprep.errors import UsageError, some
 from tensorprep.tasks.sources.table_formats.raw_table import Cells, encode, is_null, is_text
 
 _INSIDE = ("tensorprep.", "contextlib")
@@ -43,9 +43,10 @@ def as_in_training(name: str, cells: Cells, known: list[str] | None, *, are_valu
             continue
         given[at] = word if word in same else min(same)
         if len(same) > 1:
-            _warn(
-                f"The column '{name}' has a value that may stand for any of {some(map(repr, same))}"
-                f", and is taken for {given[at]!r}. Give the file's path, or its cells as text."
+            raise UsageError(
+                f"The column '{name}' has a value that may stand for any of "
+                f"{some(map(repr, same))}. Give the file's path, or its cells as text, with "
+                "'' for an empty one."
             )
     if unseen:
         _warn(

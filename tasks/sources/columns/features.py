@@ -11,16 +11,19 @@ import pyarrow.compute as pc
 from tensorprep.errors import UsageError, nearly_the_same, some
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.keys import Array, content_key
+from tensorprep.tasks.sources.base.remarks import Doubt
 from tensorprep.tasks.sources.columns.dates import has_dates, has_day_numbers, read_dates
-from tensorprep.tasks.sources.columns.identifiers import doubt_about, identifies_rows
+from tensorprep.tasks.sources.columns.identifiers import counts_rows, identifies_rows, names_groups
 from tensorprep.tasks.sources.columns.numbers import NumberReader
+from tensorprep.tasks.sources.doubts import UnclearError
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.raw_table import Cells, as_mask, encode, is_text
 
 MAX_CATEGORIES = 1000
 _FEW = 50
 _MANY_STRAYS = 10
-_ID_WARNING = (
+_FEW_WORDS = 3  # so few may all mean that a number is missing
+_ID_NOTE = (
     "The column '{}' looks like a row's number or id, and is not used. Set it to number, category "
     "or ignore in `columns:`, or name it in `id:`, or in `image:` if it names image files."
 )
@@ -37,6 +40,7 @@ def read_features(
     rows: Combined, names: list[str], given: dict[str, str], reader: NumberReader
 ) -> Features:
     found = Features(scratch.empty((len(rows), len(names)), np.float64, order="F"))
+    ids: list[str] = []
     for name in names:
         cells = rows.cells(name)
         if pa.types.is_nested(cells.type):
@@ -47,9 +51,12 @@ def read_features(
         kind, values = _read(rows, name, cells, given.get(name), reader)
         if name not in given and kind == "number" and values is not None:
             if identifies_rows(name, values):
-                rows.warnings.append(_ID_WARNING.format(name))
+                rows.notes.append(_ID_NOTE.format(name))
                 continue
-            rows.warnings += filter(None, [doubt_about(name, values)])
+            if counts_rows(name, values):
+                rows.counters.append(name)
+                rows.notes.append(f"The column '{name}' counts the rows, and is used as a number.")
+            ids += [name] * names_groups(name, values)
         if kind == "category":
             words, positions = encode(cells)
             if name not in given and _is_like_an_id(len(words), cells):
@@ -59,7 +66,7 @@ def read_features(
                 )
                 continue
             if name not in given and len(words) == len(cells) and identifies_rows(name, positions):
-                rows.warnings.append(_ID_WARNING.format(name))
+                rows.notes.append(_ID_NOTE.format(name))
                 continue
             if alike := nearly_the_same(words):
                 rows.warnings.append(f"The column '{name}' has {alike} as separate categories.")
@@ -74,6 +81,8 @@ def read_features(
             f"To embed a column of text, name it with --text: {some(names) or 'there is none'}. "
             "For a column that names images, set the source's `image:`."
         )
+    if ids:
+        raise UnclearError(_id_doubt(ids))
     found.matrix = found.matrix[:, : len(found.kinds)]
     for kind, plural in (("number", "Numbers"), ("date", "Dates"), ("category", "Categories")):
         names = [name for name in found.kinds if found.kinds[name] == kind]
@@ -89,6 +98,18 @@ def has_leading_zeros(cells: Cells) -> bool:
         return False
     padded = cells.filter(pc.and_not(pc.starts_with(cells, "0"), pc.starts_with(cells, "0.")))
     return bool(as_mask(pc.match_substring_regex(padded, r"^0\d+$")).any())
+
+
+def _id_doubt(names: list[str]) -> Doubt:
+    return (
+        f"Numbers that are named like ids would be used as amounts: {some(map(repr, names))}.",
+        {
+            f"Rows with the same '{names[0]}' must share a split.": {"group": names[0]},
+            "They are categories.": {"columns": dict.fromkeys(names, "category")},
+            "They are no features.": {"columns": dict.fromkeys(names, "ignore")},
+            "They are amounts.": {"columns": dict.fromkeys(names, "number")},
+        },
+    )
 
 
 def _read(
@@ -112,10 +133,14 @@ def _read(
         reader.require_no_strays(name, cells, numbers, f"columns: {{{name}: category}}")
         return "number", numbers.values
     if numbers.found:
-        rows.warnings.append(
-            f"The column '{name}' mixes numbers with more words, and is read as categories. "
-            "Confirm that in `columns:`, or list the words in `missing:`."
-        )
+        words, evidence = pc.unique(strays), f"The column '{name}' mixes numbers with more words"
+        if len(words) <= _FEW_WORDS < len(np.unique(numbers.values[~np.isnan(numbers.values)])):
+            readings = {
+                "The words stand for a missing number.": {"missing": words.to_pylist()},
+                "Each value is a category.": {"columns": {name: "category"}},
+            }
+            raise UnclearError((f"{evidence}: {some(words.to_pylist())}.", readings))
+        rows.notes.append(f"{evidence}, and is read as categories.")
     return "category", None
 
 

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.sources.doubts import UnclearError
 
 _FEWEST_ROWS = 10
 _ID = re.compile(r"(.*[\W_])?(id|uuid|guid)|id[\W_].*|(?!.*(paid|bid|acid|lid|quid))[a-z]{4,}id")
@@ -27,21 +28,39 @@ def identifies_rows(name: str, values: Array) -> bool:
     return is_rising or (is_dense and (len(distinct) == len(values) or _counts_up(values)))
 
 
-def doubt_about(name: str, values: Array) -> str | None:
-    """Of a column of numbers that stays a feature."""
-    if len(values) < 2 * _FEWEST_ROWS or name.endswith("]") or not _are_whole(values):
-        return None
-    if _ID.fullmatch(name):
-        return (
-            f"The column '{name}' is named like an id, but is used as a number. Set it to ignore, "
-            "category or number in `columns:`, or keep its rows together with `group:`."
-        )
-    if values[0] in (0, 1) and (np.diff(values) == 1).all():
-        return (
-            f"The column '{name}' counts the rows, which may give the label away. Set it to "
-            "ignore or number in `columns:`."
-        )
-    return None
+def counts_rows(name: str, values: Array) -> bool:
+    """Whether a column of numbers goes up by one from 0 or 1, whatever its name."""
+    return (
+        _is_long_and_whole(name, values)
+        and values[0] in (0, 1)
+        and bool((np.diff(values) == 1).all())
+    )
+
+
+def require_unsorted(labels: Array, counters: list[str]) -> None:
+    """Stop if neighbouring rows share their class, so that a row's number gives it away."""
+    shares = np.unique(labels, return_counts=True)[1] / len(labels)
+    by_chance = 1 - (shares**2).sum()
+    if (labels[1:] != labels[:-1]).mean() < by_chance / 2:
+        readings = {
+            "It is no feature.": {"columns": dict.fromkeys(counters, "ignore")},
+            "It is an amount, such as a day.": {"columns": dict.fromkeys(counters, "number")},
+        }
+        evidence = f"The column '{counters[0]}' counts the rows, which are sorted by their label."
+        raise UnclearError((f"{evidence} So it gives the label away.", readings))
+
+
+def names_groups(name: str, values: Array) -> bool:
+    """Whether a column of numbers is named like an id, such as a patient's, and is not a flag."""
+    return (
+        bool(_ID.fullmatch(name))
+        and _is_long_and_whole(name, values)
+        and len(np.unique(values)) > 2
+    )
+
+
+def _is_long_and_whole(name: str, values: Array) -> bool:
+    return len(values) >= 2 * _FEWEST_ROWS and not name.endswith("]") and _are_whole(values)
 
 
 def _are_whole(values: Array) -> bool:

@@ -1,4 +1,4 @@
-"""Tell classes from amounts and from lists of tags, and warn where that is a guess."""
+"""Tell classes from amounts and from lists of tags."""
 
 import re
 
@@ -8,13 +8,14 @@ import pyarrow as pa
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.columns.features import has_leading_zeros
 from tensorprep.tasks.sources.columns.numbers import NumberReader
+from tensorprep.tasks.sources.doubts import UnclearError
 from tensorprep.tasks.sources.table_formats.raw_table import Cells
 
 _FEW_CLASSES = 20
 _CLASS_NAME = re.compile("label|class|categor|intent|(?<![a-z])id(?![a-z])")
 
 
-def are_classes(name: str, cells: Cells, reader: NumberReader, warnings: list[str]) -> bool:
+def are_classes(name: str, cells: Cells, reader: NumberReader, notes: list[str]) -> bool:
     if (
         pa.types.is_boolean(cells.type)
         or pa.types.is_temporal(cells.type)
@@ -34,10 +35,10 @@ def are_classes(name: str, cells: Cells, reader: NumberReader, warnings: list[st
     is_named = _CLASS_NAME.search(name)
     is_class = bool(is_named) or not _thin_out(values)
     if not is_named or values[-1] - values[0] >= len(values):
-        warnings.append(
+        notes.append(
             f"The label '{name}' has whole numbers from {values[0]:.0f} to {values[-1]:.0f}, which "
-            f"are taken for {'classes' if is_class else 'amounts'}. Set the source's "
-            "`label_type: class` or `label_type: number`."
+            f"are taken for {'classes' if is_class else 'amounts'}. The source's "
+            f"`label_type: {'number' if is_class else 'class'}` reads them the other way."
         )
     return is_class
 
@@ -48,17 +49,21 @@ def _thin_out(values: Array) -> bool:
     return bool((values < quarter).sum() > 0.9 * quarter > 1.5 * (values > 3 * quarter).sum())
 
 
-def doubts_about_tags(name: str, classes: list[str]) -> list[str]:
+def require_single_classes(name: str, classes: list[str]) -> None:
+    """Stop if some of the classes look like lists of tags."""
     known = set(classes)
     for separator in "|;,/+ ":
         tags = {word: {tag.strip() for tag in word.split(separator)} for word in classes}
         several = [word for word in classes if len(tags[word]) > 1]
         are_few = 2 * len(set().union(*tags.values())) < len(classes)
         mixes = several if are_few or separator == "|" else [w for w in several if tags[w] <= known]
-        if mixes:
-            return [
-                f"The label '{name}' has cells such as {mixes[0][:60]!r}, each read as one class. "
-                f'If they list several, set the source\'s `label_separator: "{separator}"`; else '
-                "`label_type: class`."
-            ]
-    return []
+        # "ace of spades" and "two of hearts" are names.
+        are_names = separator == " " and len(set(map(len, tags.values()))) == 1
+        if mixes and not are_names:
+            readings = {
+                "They list several labels.": {"label_separator": separator},
+                "Each cell is one class.": {"label_type": "class"},
+            }
+            raise UnclearError(
+                (f"The label '{name}' has cells such as {mixes[0][:60]!r}.", readings)
+            )

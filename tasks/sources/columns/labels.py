@@ -8,7 +8,8 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.columns.label_kinds import are_classes, doubts_about_tags
+from tensorprep.tasks.sources.columns.identifiers import require_unsorted
+from tensorprep.tasks.sources.columns.label_kinds import are_classes, require_single_classes
 from tensorprep.tasks.sources.columns.lists import written_lists
 from tensorprep.tasks.sources.columns.numbers import NumberReader
 from tensorprep.tasks.sources.table_formats.combined import Combined
@@ -42,12 +43,14 @@ def read_labels(
         labels, classes = np.array(cells.fill_null(NO_LABEL), np.int64), class_names
         if labels.max() >= len(classes):
             raise UsageError(f"The column '{name}' has classes that its file does not name.")
-    elif _is_class(name, cells, source, reader, rows.warnings):
+    elif _is_class(name, cells, source, reader, rows.notes):
         labels, classes = _classes(cells)
         if not source.label_type and source.classes is None:
-            rows.warnings += doubts_about_tags(name, classes)
+            require_single_classes(name, classes)
     else:
         labels = _amounts(name, cells, reader)
+    if rows.counters and classes and labels.ndim == 1:
+        require_unsorted(labels, rows.counters)
     how = f"{len(classes):,} classes" if classes else "numbers"
     per_row = ", several for each row" if labels.ndim > 1 else ""
     rows.notes.append(f"Label: {', '.join(names)} ({how}{per_row}).")
@@ -56,11 +59,11 @@ def read_labels(
 
 
 def _is_class(
-    name: str, cells: Cells, source: SourceSpec, reader: NumberReader, warnings: list[str]
+    name: str, cells: Cells, source: SourceSpec, reader: NumberReader, notes: list[str]
 ) -> bool:
     if source.label_type or source.classes is not None:
         return source.label_type != "number"
-    return are_classes(name, cells, reader, warnings)
+    return are_classes(name, cells, reader, notes)
 
 
 def _classes(cells: Cells) -> tuple[Array, list[str]]:

@@ -19,12 +19,11 @@ def classes_by_file(file: File, source: SourceSpec) -> dict[str, str]:
         rows = Combined([read_table(file, source)])
         if not {"file_name", "label"} <= set(rows.names) or not len(rows) or split_column(rows, ()):
             return {}
-        warnings = len(rows.warnings)
         labels, classes, _ = read_labels(rows, ["label"], source, NumberReader(rows, source))
         names = as_text(rows.cells("file_name")).to_pylist()
-    except (UsageError, pa.ArrowException):  # the run then warns that the file is not used
+    except (UsageError, pa.ArrowException):  # the run then says that the file is not used
         return {}
-    if not classes or labels.ndim > 1 or len(rows.warnings) > warnings:
+    if not classes or labels.ndim > 1:
         return {}
     pairs = zip(names, labels.tolist(), strict=True)
     return {name: classes[label] for name, label in pairs if name and label >= 0}

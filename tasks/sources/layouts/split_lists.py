@@ -18,14 +18,21 @@ def recognise(tree: Tree) -> None:
         return
     by_end = _by_ends(tree)
     splits: dict[str, int] = {}
+    twice: dict[str, str] = {}
     for file, split in lists.items():
         for line in _lines(file):
             named = by_end.get(line) or by_end.get(line.split()[0], [])  # a label may follow
-            if len(named) > 1 or (named and splits.setdefault(named[0], split) != split):
-                return  # the run then warns that the lists are not used
+            if len(named) > 1:
+                return  # the run then asks what to do with the lists
+            if named and splits.setdefault(named[0], split) != split:
+                twice[named[0]] = in_two_lists(file)
+    if splits and TRAIN not in lists.values():  # they name what is held out, as Speech Commands' do
+        splits = dict.fromkeys(tree.files(), TRAIN) | splits
     unlisted = [name for name in tree.files() if name not in splits]
     if len(unlisted) > len(splits) or len(set(splits.values())) < 2:
         return
+    tree.remove(twice)
+    tree.rejected += twice.items()
     tree.splits, tree.splits_from = splits, f"the lists {some(file.id for file in lists)}"
     tree.notes.append(f"The files of each split are listed in {some(f.id for f in lists)}.")
     tree.leave_out("in no split", unlisted)
@@ -36,6 +43,11 @@ def recognise(tree: Tree) -> None:
             f"In no split's list, and not used: {counted(len(unlisted), 'file')}, such as "
             f"{unlisted[0]}. List them, or the lists themselves, in the source's `ignore:`."
         )
+
+
+def in_two_lists(second: File) -> str:
+    """Why a row that the lists give two splits is rejected."""
+    return f"it is in {second.id} and in another split's list; correct one, or `ignore:` it"
 
 
 def _lists(tree: Tree) -> dict[File, int]:

@@ -13,8 +13,10 @@ from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import as_keys, content_key
 from tensorprep.tasks.sources.archives.opening import read_file
+from tensorprep.tasks.sources.base.remarks import Doubt
 from tensorprep.tasks.sources.base.scan import Scan, mean_size
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.spec import FieldSpec, SourceSpec
+from tensorprep.tasks.sources.doubts import UnclearError
 from tensorprep.tasks.sources.images.reader import FileBytes
 from tensorprep.tasks.sources.masks.codec import MaskCodec, fits_a_byte
 from tensorprep.tasks.sources.paths.files import File
@@ -60,6 +62,10 @@ def held_masks(scan: Scan, source: SourceSpec) -> Scan:
 
 def _described(scan: Scan, traits: Sequence[_Traits], source: SourceSpec) -> Scan:
     ((name, spec),) = source.fields.items()
+    pairs = zip(scan.ids, traits, strict=True)
+    blurred = [row for row, mask in pairs if mask.is_jpeg and len(mask.colours) > 2]
+    if blurred and not spec.colours:  # with them, such a mask is rejected
+        raise UnclearError(_jpeg_doubt(name, spec, blurred))
     numbered = sum(not (own.is_in_colour or own.is_grey or own.problem) for own in traits)
     if not (table := spec.colours) and sum(own.is_in_colour for own in traits) > numbered:
         table = _colour_table(name, traits)
@@ -70,12 +76,19 @@ def _described(scan: Scan, traits: Sequence[_Traits], source: SourceSpec) -> Sca
         )
     is_deep = max(table.values()) > 255 if table else any(own.is_deep for own in traits)
     scan.schema = {"dtype": "int32" if is_deep else "uint8"} | ({"colours": table} if table else {})
-    if jpegs := [row for row, own in zip(scan.ids, traits, strict=True) if own.is_jpeg]:
-        scan.warnings.append(
-            f"JPEG has blurred the values of {counted(len(jpegs), 'mask')}, such as {jpegs[0]}. "
-            "Save them as PNG, or round them in a step of your own."
-        )
     return scan
+
+
+def _jpeg_doubt(field: str, spec: FieldSpec, rows: list[str]) -> Doubt:
+    given = spec.model_dump(by_alias=True, exclude_defaults=True)
+    return (
+        f"JPEG has blurred {counted(len(rows), 'mask')}, such as {rows[0]}, into classes that no "
+        "one drew. Save them as PNG with the right values, or round them in a step of your own.",
+        {
+            "That step gets them as images.": {"fields": {field: given | {"as": "image"}}},
+            "That step gets their bytes.": {"fields": {field: given | {"as": "bytes"}}},
+        },
+    )
 
 
 def _colour_table(field: str, traits: Sequence[_Traits]) -> dict[str, int]:

@@ -8,7 +8,7 @@ from tensorprep.storage.format.table import TRAIN
 from tensorprep.tasks.sources.base.encodings import read_text
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.layouts import pattern
-from tensorprep.tasks.sources.layouts.split_lists import LIST_WORDS
+from tensorprep.tasks.sources.layouts.split_lists import LIST_WORDS, in_two_lists
 from tensorprep.tasks.sources.layouts.tree import Tree, stem_of
 from tensorprep.tasks.sources.objects.finding import Images
 from tensorprep.tasks.sources.paths.files import File
@@ -51,21 +51,19 @@ def _lists(files: list[File], stated: dict[str, int]) -> dict[File, set[int]]:
 
 
 def _from_lists(tree: Tree, lists: dict[File, set[int]]) -> None:
-    images, twice = Images([*tree.files()]), set()
+    images, twice = Images([*tree.files()]), dict[str, str]()
     for file, splits in lists.items():
         lines = read_text(file.path, None)[0].replace("\\", "/").split("\n")
         for line in filter(None, map(str.strip, lines)):
             name = images.nearest(line) or images.nearest(line.split()[0])  # a label may follow
             if name and tree.splits.setdefault(name, min(splits)) not in splits:
-                twice.add(name)
+                twice[name] = in_two_lists(file)
     if tree.splits:
         tree.splits_from = f"the lists {some(file.id for file in lists)}"
         for file in lists:
             tree.make_use_of(file)
-    if twice:
-        tree.warnings.append(
-            f"In the lists of two splits, and used for the first: {some(sorted(twice), 3)}."
-        )
+    tree.remove(twice)
+    tree.rejected += twice.items()
 
 
 def _from_names(

@@ -1,13 +1,13 @@
 """What follows for a row from its image's traits: a rejection, a remark, or another key."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 
 from tensorprep.errors import counted
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import as_keys, content_key
+from tensorprep.tasks.sources.base.remarks import Doubt
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.pictures.traits import (
@@ -28,7 +28,8 @@ _BAND_NOTES = {
     "The source's `bands:` chooses others.",
     SPARE_BAND: "Only the three colour bands are used of {}. `type: arrays` keeps all bands.",
 }
-_DEEP_SAMPLES = 8
+_SAMPLES = 8
+_CRISP = 0.5  # transparency leaves most pixels opaque or clear, and a measurement hardly any
 
 
 def problem_of(header: ImageHeader, source: SourceSpec) -> str | None:
@@ -64,30 +65,50 @@ def apply_traits(
         elif trait in _BAND_NOTES and not source.bands:
             scan.notes.append(_BAND_NOTES[trait].format(images))
         elif trait == ALPHA_BAND and not source.bands:
-            scan.warnings.append(
-                f"The fourth band is taken for transparency in {images}. If it is a measurement, "
-                "such as near infrared, set the source's `bands: [1, 2, 3]` or `type: arrays`."
-            )
-        elif trait == DEEP and not source.bits and 0 < (bits := _bits(scan, having, index)) < 15:
-            scan.warnings.append(
-                f"The 16-bit files ({images}) seem to use only {bits} bits, so that they come out "
-                f"dark and lose detail. Set the source's `bits: {max(bits, 8)}`, or `bits: 16`."
-            )
+            scan.notes.append(f"The fourth band is taken for transparency in {images}.")
+            if not source.alpha and _most("crisp_alpha", scan, having, index) < _CRISP:
+                scan.doubts.append(_fourth_band(images))
+        elif trait == DEEP and not source.bits:
+            bits = int(_most("bits_in_use", scan, having, index))
+            scan.doubts += [_few_bits(images, bits)] if 0 < bits < 15 else []
     scan.schema, scan.profiles = source.decoding(), source.profiles
     if revised := sorted({row for trait in _REVISED for row in rows.get(trait, ())}):
         scan.contents, scan.keys = scan.keys, scan.keys.copy()
         scan.keys[revised] = as_keys(content_key(b"2" + k) for k in scan.keys[revised].tolist())
 
 
-def _bits(scan: Scan, rows: list[int], index: Index) -> int:
-    """How many the brightest of a few images needs. A header cannot tell."""
-    known, found = index.all("bits in use"), {}
-    for row in rows[:: len(rows) // _DEEP_SAMPLES + 1]:
+def _fourth_band(images: str) -> Doubt:
+    return (
+        f"The fourth band of {images}, is marked as transparency, but most of its pixels are "
+        "neither opaque nor clear.",
+        {
+            "It is a measurement, such as near infrared: use the colours.": {"bands": [1, 2, 3]},
+            "It is a measurement: keep all four bands.": {"type": "arrays"},
+            "It is transparency: put the images on white.": {"alpha": True},
+        },
+    )
+
+
+def _few_bits(images: str, bits: int) -> Doubt:
+    likely = max(bits + bits % 2, 8)  # sensors have 10, 12 or 14
+    return (
+        f"The 16-bit files ({images}) seem to use only {bits} bits.",
+        {
+            f"They have {likely} bits, and {2**likely - 1:,} is white.": {"bits": likely},
+            "They have 16 bits, and are dark.": {"bits": 16},
+        },
+    )
+
+
+def _most(measure: str, scan: Scan, rows: list[int], index: Index) -> float:
+    """The highest value that a function of `depth` gives for a few of the images."""
+    known, found = index.all(measure), []
+    for row in rows[:: len(rows) // _SAMPLES + 1]:
         if (key := scan.keys[row].tobytes().hex()) not in known:
-            from tensorprep.tasks.sources.pictures.depth import bits_in_use
+            from tensorprep.tasks.sources.pictures import depth  # a rerun needs no Pillow
 
             (content,) = scan.read(np.array([row]))
-            known[key] = bits_in_use(cast(bytes, content))
-            index.put("bits in use", {key: known[key]})
-        found[key] = known[key]
-    return int(max(found.values()))
+            known[key] = getattr(depth, measure)(content)
+            index.put(measure, {key: known[key]})
+        found.append(known[key])
+    return float(max(found))

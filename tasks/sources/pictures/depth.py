@@ -39,3 +39,12 @@ def bits_in_use(content: bytes) -> int:
             values = np.asarray(open_image(file, "TIFF", ""))
         return int(values.max()).bit_length()
     return 0
+
+
+def crisp_alpha(content: bytes) -> float:
+    """The share of a TIFF's pixels that are wholly opaque or clear; 1 if it cannot be read here."""
+    with suppress(*BAD_CONTENT):
+        alpha = np.asarray(open_image(io.BytesIO(content), "TIFF", "").convert("RGBA"))[..., 3]
+        # A measurement is 0 where there is no data, so clear pixels alone prove nothing.
+        return float(np.isin(alpha, (0, 255)).mean()) if (alpha == 255).any() else 0
+    return 1

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError, suggest
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.sources.doubts import UnclearError
 from tensorprep.tasks.sources.table_formats.raw_table import (
     Cells,
     RawTable,
@@ -24,9 +25,12 @@ _TRUTHS = ("true", "false")
 class Combined:
     def __init__(self, tables: Sequence[RawTable]) -> None:
         self.tables = [table for table in tables if len(table)] or list(tables[:1])
+        for doubt in (doubt for table in tables for doubt in table.doubts):
+            raise UnclearError(doubt)  # nothing can be said of cells that may be misread
         self.lengths = [len(table) for table in self.tables]
         self.names = list(dict.fromkeys(name for t in self.tables for name in t.columns))
         self.problems: dict[int, str] = {}  # the reason for each rejected row
+        self.counters: list[str] = []  # the features that just count the rows
         self.notes = [note for table in tables for note in table.notes]
         self.warnings = [warning for table in tables for warning in table.warnings]
 

@@ -15,7 +15,7 @@ import pyarrow.csv
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.scratch import block_bytes
 from tensorprep.tasks.sources.base.encodings import guess_warning, read_blocks
-from tensorprep.tasks.sources.base.remarks import Rejection
+from tensorprep.tasks.sources.base.remarks import Rejection, Remarks
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.table_formats.blocks import Blocks
@@ -37,6 +37,10 @@ from tensorprep.tasks.sources.table_formats.raw_table import (
     too_wide,
 )
 
+_QUOTES = {
+    "Each line is a row, and quotation marks are ordinary characters.": {"quoted": False},
+    "A quoted cell goes on over several lines.": {"quoted": True},
+}
 _UNIT_SEPARATOR = "\x1f"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[^\w\n]*\n', re.IGNORECASE)
 
@@ -55,18 +59,19 @@ def read_delimited(file: File, source: SourceSpec) -> RawTable:
         delimiter = _UNIT_SEPARATOR
     for block, first_line in zip(text, text.first_lines, strict=False):
         _require_narrow(block, first_line, delimiter, file.id)
-    quoted, warnings = source.quoted is not False and text.has_quotes, []
+    quoted, remarks = source.quoted is not False and text.has_quotes, Remarks()
     is_plain = not quoted or _has_plain_quotes(text, delimiter)
     if not is_plain and source.quoted is None and (line := swallowing_quote(text, delimiter)):
         quoted = delimiter != "\t"  # most programs that write tabs know nothing of quotes
-        reading = (
-            "joins several lines into a cell" if quoted else "is read as an ordinary character"
-        )
-        warnings.append(
-            f"A quotation mark in line {line} of {file.id} {reading}, "
-            f"{'though' if quoted else 'since'} each line has all its cells. "
-            "Set the source's `quoted: false` or `quoted: true`."
-        )
+        place = f"A quotation mark in line {line} of {file.id}"
+        if quoted:
+            evidence = f"{place} would join several lines, though each has all its cells."
+            remarks.doubts.append((evidence, _QUOTES))
+        else:
+            remarks.notes.append(
+                f"{place} is read as an ordinary character, since each line has all its cells. "
+                "`quoted: true` would join lines."
+            )
     if quoted and text.has_padded_quotes and delimiter != BLANKS:
         text = Blocks(without_padding(text, delimiter))
         is_plain = _has_plain_quotes(text, delimiter)
@@ -84,8 +89,8 @@ def read_delimited(file: File, source: SourceSpec) -> RawTable:
             "being doubled. Repair it or, if quotes mean nothing here, set `quoted: false`."
         ) from None
     table.delimiter = delimiter
-    table.notes += header.notes
-    table.warnings += [*header.warnings, *warnings]
+    table.absorb(remarks)
+    table.absorb(header.remarks)
     if guessed:
         table.warnings.append(guess_warning(file.id, guessed))
     return table

@@ -6,19 +6,22 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorprep.errors import UsageError
+from tensorprep.tasks.sources.base.remarks import Doubt, Remarks
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.table_formats.raw_table import column_name
 
 ROWS_SAMPLED = 200
 _MAX_TITLE_ROWS = 30
+_CELLS_FOR_A_WORD = 10
 NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # A number, a date or a file's name.
 _VALUE = re.compile(r"[-+]?\d[\d.,/: -]*|.*\.(jpe?g|png|tiff?|bmp|webp)", re.IGNORECASE)
-_HEADERLESS = (
-    "The first line of {} looks like a row, so the columns are called 1, 2, ... Set the source's "
-    "`header: false` to confirm that, or `header: true`."
-)
+_NO_VALUE = ("na", "n/a", "nan", "null", "none")
+_READINGS = {
+    "It names the columns.": {"header": True},
+    "It is a row; the columns are then called 1, 2, ...": {"header": False},
+}
 
 
 class Record(NamedTuple):
@@ -33,8 +36,7 @@ class Record(NamedTuple):
 class Header(NamedTuple):
     titles: list[str]
     records_above_data: int
-    notes: list[str]
-    warnings: Sequence[str] = ()
+    remarks: Remarks
 
 
 def find_header(sample: Sequence[Record], name: str, source: SourceSpec) -> Header:
@@ -42,23 +44,31 @@ def find_header(sample: Sequence[Record], name: str, source: SourceSpec) -> Head
     if not filled:
         raise UsageError(f"{name} is empty. Give it a header and some rows.")
     if source.header is False:
-        return _numbered(sample, filled[0])
-    warnings = []
+        return _numbered(sample, filled[0], Remarks())
+    remarks = Remarks()
     if source.header is None or source.header is True:
         at = _likeliest(sample, filled, source)
         if source.header is None and not _names_the_settings(sample[at], source):
-            if at == filled[0] and _is_data(sample[at], sample[at + 1 :]):
-                return _numbered(sample, at)._replace(warnings=[_HEADERLESS.format(name)])
-            warnings = _doubts(sample[at], name)
+            columns = _columns(sample[at], sample[at + 1 :])
+            if at == filled[0] and not _counts_up(sample[at]) and _is_data(columns):
+                remarks.notes.append(
+                    f"The first line of {name} is like its other rows, so the columns are called "
+                    "1, 2, ... `header: true` would take it for their names."
+                )
+                return _numbered(sample, at, remarks)
+            remarks.doubts += _doubts(sample[at], columns, name)
         if source.header is None:
             _require_names(sample[at], name)
     elif (at := next((a for a in filled if sample[a].line == source.header), -1)) < 0:
         raise UsageError(f"Line {source.header} of {name} cannot be its header. Check `header:`.")
-    note = f"The header of {name} is line {sample[at].line}; the lines above it are not used."
+    if at > filled[0]:
+        remarks.notes.append(
+            f"The header of {name} is line {sample[at].line}; the lines above it are not used."
+        )
     titles = sample[at].cells
     if _have_row_names(sample[at + 1 : at + 20], len(titles)):
         titles = ["", *titles]
-    return Header(titles, at + 1, [note] if at > filled[0] else [], warnings)
+    return Header(titles, at + 1, remarks)
 
 
 def _have_row_names(rows: Sequence[Record], width: int) -> bool:
@@ -69,8 +79,8 @@ def _have_row_names(rows: Sequence[Record], width: int) -> bool:
     return len(names) == len(rows) and not any("." in n and NUMBER.fullmatch(n) for n in names)
 
 
-def _numbered(sample: Sequence[Record], at: int) -> Header:
-    return Header([str(n + 1) for n in range(len(sample[at].cells))], at, [])
+def _numbered(sample: Sequence[Record], at: int, remarks: Remarks) -> Header:
+    return Header([str(n + 1) for n in range(len(sample[at].cells))], at, remarks)
 
 
 def _names_the_settings(record: Record, source: SourceSpec) -> bool:
@@ -79,21 +89,26 @@ def _names_the_settings(record: Record, source: SourceSpec) -> bool:
     return bool(named) and named <= {*map(column_name, record.cells)}
 
 
-def _is_data(first: Record, below: Sequence[Record]) -> bool:
-    """Whether its cells are like those under them. A word above numbers settles that it is not."""
+def _columns(first: Record, below: Sequence[Record]) -> list[tuple[str, list[str]]]:
+    """Each cell of a line, with the filled cells under it."""
     rows = [record.cells for record in below if len(record.cells) == len(first.cells)]
     # Files that were joined end to end repeat their header.
     rows = [row for row in rows if _folded(row) != _folded(first.cells)]
-    if _counts_up(first):
-        return False
+    return [
+        (top.strip(), [cell.strip() for cell in cells if cell.strip()])
+        for top, *cells in zip(first.cells, *rows, strict=True)
+    ]
+
+
+def _is_data(columns: list[tuple[str, list[str]]]) -> bool:
+    """Whether the top cells are like those below. A word above numbers is a title."""
     votes = 0
-    for top, *cells in zip(first.cells, *rows, strict=True):
-        top, cells = top.strip(), [cell.strip() for cell in cells if cell.strip()]
+    for top, cells in columns:
         numbers = [float(cell) for cell in cells if _PLAIN.fullmatch(cell)]
         if not top or not cells:
             continue
         if top in cells:
-            votes += 2 if NUMBER.fullmatch(top) or len(first.cells) < 3 else 1
+            votes += 2 if NUMBER.fullmatch(top) or len(columns) < 3 else 1
         elif 2 * len(numbers) <= len(cells):
             votes -= 2 * len(set(cells)) <= len(cells)  # one of a few words would come again
         elif not NUMBER.fullmatch(top):
@@ -104,15 +119,21 @@ def _is_data(first: Record, below: Sequence[Record]) -> bool:
     return votes > 1
 
 
-def _doubts(header: Record, name: str) -> list[str]:
-    cells = [cell.strip() for cell in header.cells]
-    odd = [cell for cell in cells if _VALUE.fullmatch(cell)]
-    if not odd or _counts_up(header):
+def _doubts(header: Record, columns: list[tuple[str, list[str]]], name: str) -> list[Doubt]:
+    """For a header that holds a value, unless one of its words stands above a column of values."""
+    odd = [top for top, _ in columns if _VALUE.fullmatch(top)]
+    if not odd or _counts_up(header) or any(_is_title(*column) for column in columns):
         return []
     return [
-        f"Line {header.line} of {name} is taken for its header, though it has {odd[0][:40]!r}. Set "
-        "the source's `header: false` if it is a row, or `header: true`."
+        (f"Line {header.line} of {name} may be its header, but has {odd[0][:40]!r}.", _READINGS)
     ]
+
+
+def _is_title(top: str, cells: list[str]) -> bool:
+    is_word = any(map(str.isalpha, top)) and top.lower() not in _NO_VALUE and top not in cells
+    are_values = 2 * sum(bool(_VALUE.fullmatch(cell)) for cell in cells) > len(cells)
+    are_few_words = len(cells) >= _CELLS_FOR_A_WORD * max(len(set(cells)), 2)  # it would come again
+    return is_word and not _VALUE.fullmatch(top) and (are_values or are_few_words)
 
 
 def _likeliest(sample: Sequence[Record], filled: list[int], source: SourceSpec) -> int:

@@ -21,12 +21,11 @@ def stacked(parts: Iterable[RawTable]) -> RawTable:
     first, second = next(parts := iter(parts)), next(parts, None)
     if second is None:
         return first
-    whole = replace(first, columns={}, rejected=[], notes=[], warnings=[])
+    whole = replace(first, columns={}, rejected=[], notes=[])
 
     def noted(part: RawTable) -> RawTable:
         whole.rejected += part.rejected
         whole.notes += [note for note in part.notes if note not in whole.notes]
-        whole.warnings += [warning for warning in part.warnings if warning not in whole.warnings]
         return part
 
     content = _content(map(noted, chain([first, second], parts)))

@@ -62,7 +62,7 @@ def make_table(
         if title in table.columns:
             while (title := f"{first}.{repeats[first] - 1}") in table.columns:  # as pandas does
                 repeats[first] += 1
-            table.warnings.append(
+            table.notes.append(
                 f"{name} has the column '{first}' again as column {number}, which is called "
                 f"'{title}' here. `columns: {{{title}: ignore}}` leaves it out."
             )

@@ -13,7 +13,7 @@ from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.table_formats.header import ROWS_SAMPLED, Record, find_header
-from tensorprep.tasks.sources.table_formats.raw_table import Grid, RawTable, make_table
+from tensorprep.tasks.sources.table_formats.raw_table import Grid, RawTable, column_name, make_table
 from tensorprep.tasks.sources.table_formats.values import text_of_value
 
 
@@ -51,16 +51,27 @@ def read_spreadsheet(file: File, source: SourceSpec) -> RawTable:
         grid.add(record.line, record.cells + [""] * (width - len(record.cells)))
     titles = header.titles + [""] * (width - len(header.titles))
     table = make_table(file.id, titles, grid.columns(), np.array(grid.lines, int), drop_blank=True)
-    table.notes += header.notes
-    table.warnings += header.warnings
+    table.absorb(header.remarks)
     if any(cells.null_count for cells in table.columns.values()):
         for at, count in _formulas_without_values(file, next(iter(filled))).items():
-            table.warnings.append(
-                f"The column '{[*titles, at + 1][min(at, width)]}' of {file.id} has "
-                f"{counted(count, 'formula')} with no saved value, read as empty. Open the file in "
-                "a spreadsheet program and save it, or set that column to ignore in `columns:`."
-            )
+            if at < width and _is_read(name := column_name(titles[at]), source):
+                evidence = (
+                    f"The column '{name}' of {file.id} has {counted(count, 'formula')} with no "
+                    "saved value. Open the file in a spreadsheet program, and save it."
+                )
+                table.doubts.append((evidence, {"Leave it out.": {"columns": {name: "ignore"}}}))
     return table
+
+
+def _is_read(name: str, source: SourceSpec) -> bool:
+    """Whether the column gives a label, a feature or the like."""
+    kinds = {column_name(title): kind for title, kind in source.columns.items()}
+    is_named = name in map(column_name, source.named_columns())
+    return (
+        bool(name)
+        and kinds.get(name) != "ignore"
+        and (is_named or not (source.text or source.image))
+    )
 
 
 def _formulas_without_values(file: File, title: str) -> Counter[int]:

@@ -17,9 +17,11 @@ from tensorprep.tasks.sources.archives.opening import status_of
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import text_of, walk
+from tensorprep.tasks.sources.doubts import DRAWN
 from tensorprep.tasks.sources.images.reader import FileBytes
 from tensorprep.tasks.sources.kinds import KINDS, kind_of_suffix
-from tensorprep.tasks.sources.layouts import folder_splits
+from tensorprep.tasks.sources.layouts import folder_splits, stray_splits
+from tensorprep.tasks.sources.layouts.tree import Tree
 from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.paths.split_words import split_in_name
 from tensorprep.tasks.sources.table_formats.combined import Combined
@@ -90,15 +92,13 @@ class NamedFiles:
         places = [os.path.relpath(path, self.folders[0]) if path else "" for path in paths]
         if splits is None:
             scan.splits, scan.splits_from = folder_splits(places, self._source)
-        if (
-            splits is None
-            and scan.splits is None
-            and (held := next(filter(split_in_name, places), None))
-        ):
-            scan.warnings.append(
-                f"{TITLES[kind]} such as {held} are named like held-out data, but all are split "
-                "anew. Give the table a column 'split' with train, val or test."
-            )
+        if splits is None and scan.splits is None:
+            stray_splits.recognise(tree := Tree.of(filter(None, places), self._source))
+            scan.warnings += tree.warnings
+            scan.doubts += [
+                (f"{evidence} Or give the table a column 'split'.", DRAWN)
+                for evidence, _ in tree.doubts
+            ]
         return scan
 
     def _listed(self, kind: str) -> list[str]:

@@ -17,6 +17,7 @@ from tensorprep.tasks.sources.columns.lists import spread_vectors
 from tensorprep.tasks.sources.columns.numbers import NumberReader
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.formats import read_table
+from tensorprep.tasks.sources.table_formats.raw_table import column_name
 from tensorprep.tasks.sources.table_formats.values import table_of_values
 
 
@@ -37,7 +38,18 @@ def read_new_rows(
     for name, cells in table.columns.items():
         if kinds.get(name) == "category":
             known = categories.get(name)
-            table.columns[name] = as_in_training(name, cells, known, are_values=are_values)
+            is_parsed = are_values and not _is_as_written(given, name)
+            table.columns[name] = as_in_training(name, cells, known, are_values=is_parsed)
     rows = Combined([table])
     names = [rows.find("transform", name) for name in kinds]
     return read_features(rows, names, kinds, NumberReader(rows, source)).matrix
+
+
+def _is_as_written(given: Any, name: str) -> bool:
+    """Whether that column holds only strings, so that no NaN stands in for a word such as NA."""
+    if isinstance(given, list):
+        pairs = ((title, [cell]) for row in given for title, cell in row.items())
+    else:
+        pairs = given.items() if hasattr(given, "items") else ()
+    cells = [cell for title, column in pairs if column_name(title) == name for cell in column]
+    return bool(cells) and all(isinstance(cell, str) for cell in cells)

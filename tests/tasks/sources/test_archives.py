@@ -22,7 +22,6 @@ from tests.helpers import (
     loaded,
     planned,
     refused,
-    said,
     write_lines,
     write_photo,
     write_photos,
@@ -110,7 +109,8 @@ def test_webdataset_shards(run):
 def test_shards_beside_a_table_are_pointed_out():
     write_tar("shards/00000.tar", {f"{n}.png": photo(n) for n in range(4)})
     write_lines("shards/00000.csv", ["width,height", "1,2", "3,4"])
-    assert "Not opened: 00000.tar" in said(planned("shards"))
+    with refused("Nearly all of the source lies in 00000.tar"):
+        planned("shards")
     assert planned({"path": "shards", "type": "images"})["rows"] == 4
 
 

@@ -102,12 +102,7 @@ def test_parts_stay_parts_until_the_source_says_otherwise():
     for number in range(4):
         save(f"set/part{number}.npy", X[3 * number : 3 * number + 3])
     found = planned("set")
-    assert (found["rows"], found["classes"], "`whole_files: true`" in warned(found)) == (
-        12,
-        {},
-        True,
-    )
-    assert not warned(planned({"path": "set", "whole_files": False}))
+    assert (found["rows"], found["classes"], warned(found)) == (12, {}, "")
     assert loaded({"path": "set", "whole_files": True})["load"].shape == (4, 1, 3, 5)
 
 

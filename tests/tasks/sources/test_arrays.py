@@ -226,7 +226,9 @@ def test_torchvision_datasets(run, photos):
     assert (data.classes, data.labels.tolist()) == (files.classes, files.labels.tolist())
     assert torch.equal(data["load"][:], files["load"][:])
     noisy = ImageFolder(photos, lambda image: torch.rand(2))
-    assert "other values each time" in tp.plan(noisy)["warnings"][0]
+    with refused("other values each time"):
+        tp.plan(noisy)
+    assert tp.plan(list(noisy))["rows"] == len(noisy)
 
 
 def python2_batch(images, labels):

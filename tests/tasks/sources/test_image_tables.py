@@ -101,16 +101,6 @@ def test_numbers_name_images_only_where_that_is_clear():
     assert ("Numbers: rooms." in found["notes"], "`image:`" in warned(found)) == (True, True)
 
 
-def test_held_out_images_are_never_split_anew_unremarked():
-    write_tree("[Train,Test]_1.png")
-    write_lines(
-        "set/metadata.csv", ["file_name,label,split", "Train_1.png,a,train", "Test_1.png,a,test"]
-    )
-    assert "Not used: metadata.csv" in warned(planned("set"))
-    write_lines("set/metadata.csv", ["file_name,label", "Train_1.png,a", "Test_1.png,a"])
-    assert "such as Test_1.png" in warned(planned("set/metadata.csv"))
-
-
 def test_a_name_that_several_files_have_is_rejected():
     write_tree("[day,night]/1.png", "day/[2,3].png")
     write_lines("set/labels.csv", ["photo,label", "1.png,a", "2.png,a", "3.png,b"])

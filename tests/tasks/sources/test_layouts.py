@@ -26,6 +26,10 @@ HALVES = {"train": 2, "test": 2}
         (["[images,drawings]/1.png"], {"drawings": 1, "images": 1}, None),
         (["class_[1,2]/1.png"], {"class_1": 1, "class_2": 1}, None),
         (["[mask,no_mask,with_mask]/1.png"], {"mask": 1, "no_mask": 1, "with_mask": 1}, None),
+        (["[bus,train]/1.png"], {"bus": 1, "train": 1}, None),
+        (["[valid,invalid]/1.png"], {"invalid": 1, "valid": 1}, None),
+        (["[bullet_train,test_tube]/1.png"], {"bullet_train": 1, "test_tube": 1}, None),
+        (["a/[1,2,3,4,5][1,2,3,4].png", "a/driving_test.png"], {"a": 21}, None),
         (["part[1,2]/1.png"], {"part1": 1, "part2": 1}, None),
         (["face_[images,mask]/1.png"], {"face_images": 1, "face_mask": 1}, None),
         (["[,no_]mask_images/1.png"], {"mask_images": 1, "no_mask_images": 1}, None),
@@ -66,16 +70,12 @@ def test_what_is_clear_is_read_without_a_warning(tree, classes, splits):
         (["[a,b]/[1,1_mask].png"], 2, "a/1_mask.png", {"ignore": ["*_mask.png"]}, 2),
         (["labeled/[a,b]/1.png", "unlabeled/1.png"], 2, "`label: none`", {"label": "none"}, 3),
         (["[train,test,extra]/a/1.png"], 2, "not used: extra", {"ignore": ["extra/**"]}, 2),
-        (["[a,b,test]/1.png"], 3, "test/1.png.*`pattern:`", {"ignore": ["/test"]}, 2),
-        (["[bus,train]/1.png"], 2, "train/1.png.*`classes:`", {"classes": ["bus", "train"]}, 2),
-        (["[bullet_train,test_tube]/1.png"], 2, "test_tube", {"ignore": "test_*"}, 1),
-        (["a/[train,test]_1.png"], 2, "test_1.png", {"pattern": "{split}_*"}, 2),
-        (["train/a/[1,test_2].png", "val/a/3.png"], 3, "are in train", {"ignore": "test*"}, 2),
+        (["train/a/[1,test_2].png", "val/a/3.png"], 3, "has them in train", {"ignore": "test*"}, 2),
         (["[cat,dog].[1,2].jpg"], 4, r'cat, dog.*"\{label\}\.\*"', {"pattern": "{label}.*"}, 4),
         (["test/[a,b]/1.png"], 2, "test/a/1.png", {"pattern": "{split}/*/*"}, 2),
     ],
 )
-def test_what_is_unclear_is_warned_of_until_a_setting_settles_it(
+def test_what_is_worth_knowing_is_warned_of_until_a_setting_settles_it(
     tree, rows, warning, settings, rows_then
 ):
     found = planned(write_tree(*tree))
@@ -157,7 +157,19 @@ def test_lists_of_each_splits_files(line):
     assert (found["splits"], found["classes"]) == ({"train": 2, "val": 1}, {"a": 2, "b": 1})
     assert "In no split's list, and not used: 1 file, such as images/a/3.png" in warned(found)
     write_lines("set/meta/test.txt", [line.format("a", 1)])
-    assert "Not used: meta/test.txt" in warned(planned("set"))
+    (rejected,) = planned("set")["rejected"]
+    assert (rejected["id"], "another split's list" in rejected["reason"]) == (
+        "images/a/1.png",
+        True,
+    )
+
+
+def test_lists_of_the_held_out_files_alone():
+    write_tree("[a,b]/[1,2,3].png")
+    write_lines("set/testing_list.txt", ["a/1.png", "b/1.png"])
+    write_lines("set/validation_list.txt", ["a/2.png"])
+    found = planned("set")
+    assert (found["splits"], warned(found)) == ({"train": 3, "val": 1, "test": 2}, "")
 
 
 def test_metadata_for_the_split_that_has_no_class_folders():

@@ -221,11 +221,20 @@ def test_voc(run):
     }
     assert "for 96 x 80 pixels, but the image has 48 x 40" in rejected(data)["JPEGImages/c.jpg"]
     assert "in Annotations/d.xml, the file is no whole XML" in rejected(data)["JPEGImages/d.jpg"]
-    assert "`type: voc`" in said(planned("set"))
+    assert "`type: voc`" in said(planned({"path": "set", "ignore": "Layout"}))
     assert run(pipeline("voc", classes=["x", "red cell", "Z"]))["objects.labels"][0].tolist() == [1]
     fields = {"image": "JPEGImages/*.jpg", "objects": "Annotations/*.xml"}
     paired = run(pipeline(None, fields=fields, ignore="ImageSets"))
     assert (counts(paired), paired.classes) == ({}, ["Z", "red cell"])
+
+
+def test_an_image_in_two_splits_lists_is_rejected():
+    photos("a.jpg", "b.jpg", "c.jpg")
+    write_coco("set/result.json", {f"{name}.jpg": [(2, BOX)] for name in "abc"})
+    write_lines("set/train.txt", "ab")
+    write_lines("set/test.txt", "bc")
+    plan = planned({"path": "set", "type": "coco"})
+    assert (plan["splits"], plan["rejected"][0]["id"]) == ({"train": 1, "test": 1}, "b.jpg")
 
 
 def test_without_a_type(server):

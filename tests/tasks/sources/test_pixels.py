@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageCms, PngImagePlugin
 
 import tensorprep as tp
-from tests.helpers import computed, planned, said, warned, write_photo
+from tests.helpers import computed, planned, refused, said, warned, write_photo
 
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 VALUES = np.random.default_rng(0).integers(0, 4096, (16, 16, 13), np.uint16)
@@ -94,7 +94,8 @@ def deep_png(path, values):
 @pytest.mark.parametrize("write", [deep_png, tifffile.imwrite])
 def test_twelve_bits_in_sixteen(read, write, values):
     write("set/a.img", values)
-    assert "only 12 bits" in warned(planned("set"))
+    with refused("only 12 bits"):
+        planned("set")
     data = read(bits=12)
     assert np.abs(picture(data) - np.atleast_3d(values) * (255 / 4095)).max() <= 0.501
     assert not warned(data.summary)
@@ -127,7 +128,8 @@ def test_bands_that_are_no_colours(read, planar, compression):
 def test_a_fourth_band_that_is_called_alpha(read):
     values = np.full((16, 16, 4), (20, 50, 70, 25), np.uint8)
     tifffile.imwrite("set/a.tif", values, photometric="rgb", extrasamples=["unassalpha"])
-    assert "`bands: [1, 2, 3]`" in warned(planned("set"))
+    with refused(r"bands: \[1, 2, 3\]"):
+        planned("set")
     assert np.array_equal(picture(read(bands=[1, 2, 3])), values[..., :3])
     assert np.array_equal(picture(read(type="arrays")), values)
 

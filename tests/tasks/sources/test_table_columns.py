@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import openpyxl
 import pandas as pd
 import pytest
 import torch
@@ -38,25 +37,25 @@ def table(name="t.csv", **columns):
 def test_ids_and_counters_are_no_features(name, values):
     data = loaded(table(size=SIZES, **{name: list(values)}))
     assert data["load"].shape == (40, 1)
-    assert f"'{name.lower()}' looks like a row's number or id" in warned(data.summary)
+    assert f"'{name.lower()}' looks like a row's number or id" in said(data.summary)
     kept = planned({"path": "t.csv", "columns": {name: "category"}})
     assert (f"Categories: {name.lower()}." in kept["notes"], warned(kept)) == (True, "")
 
 
 @pytest.mark.parametrize(
-    ("name", "values", "warning"),
+    ("name", "values"),
     [
-        ("amount_paid", [100 + n**2 for n in range(40)], ""),
-        ("steps_per_day", [12_000 + n**2 for n in range(40)], ""),
-        ("area", range(50, 90), ""),
-        ("step", range(40), "counts the rows"),
-        ("patient_id", [n // 4 for n in range(40)], "`group:`"),
+        ("amount_paid", [100 + n**2 for n in range(40)]),
+        ("steps_per_day", [12_000 + n**2 for n in range(40)]),
+        ("area", range(50, 90)),
+        ("step", range(40)),
+        ("steroid", [1, 2] * 20),
+        ("test", [n**2 for n in range(40)]),
     ],
 )
-def test_other_numbers_stay(name, values, warning):
-    found = planned(table(**{name: list(values)}))
-    assert found["notes"][0] == f"Numbers: {name}."
-    assert warning in warned(found) if warning else not warned(found)
+def test_other_numbers_stay(name, values):
+    found = planned(table(**{name: list(values)}, label=list("ab") * 20))
+    assert (f"Numbers: {name}." in found["notes"], warned(found)) == (True, "")
 
 
 def test_codes_that_are_mostly_digits_are_left_out():
@@ -66,18 +65,18 @@ def test_codes_that_are_mostly_digits_are_left_out():
 
 
 @pytest.mark.parametrize(
-    ("name", "values", "classes", "warns"),
+    ("name", "values", "classes", "is_noted"),
     [
         ("dust", np.random.default_rng(0).gamma(1.5, 30, 2000).astype(int), 0, True),
         ("age", np.arange(2000) % 80, 80, True),
         ("label", np.arange(2000) % 80, 80, False),
     ],
 )
-def test_many_whole_numbers_as_the_label(name, values, classes, warns):
+def test_many_whole_numbers_as_the_label(name, values, classes, is_noted):
     source = {"path": table(size=SIZES * 50, **{name: values}), "label": name}
     found = planned(source)
-    assert (len(found["classes"]), "`label_type: number`" in warned(found)) == (classes, warns)
-    assert not warned(planned(source | {"label_type": "number"}))
+    assert (len(found["classes"]), "`label_type:" in said(found)) == (classes, is_noted)
+    assert not warned(found)
 
 
 @pytest.mark.parametrize(
@@ -95,12 +94,19 @@ def test_a_written_list_of_labels(cells, settings):
 
 
 @pytest.mark.parametrize(
-    ("cells", "separator"),
-    [(["a", "b", "a b"], " "), (["a|b", "c", "c"], "|"), (["good", "very good", "[none]"], None)],
+    "cells",
+    [
+        ["good", "very good", "[none]"],
+        [
+            f"{rank} of {suit}"
+            for rank in "AKQJ98"
+            for suit in ("hearts", "clubs", "spades", "gems")
+        ],
+    ],
 )
-def test_labels_that_may_be_several(cells, separator):
-    warning = warned(planned(table(size=SIZES[:3], label=cells)))
-    assert f'`label_separator: "{separator}"`' in warning if separator else not warning
+def test_labels_of_several_words(cells):
+    found = planned(table(size=SIZES[: len(cells)], label=cells))
+    assert (len(found["classes"]), warned(found)) == (len(cells), "")
 
 
 def test_vectors_in_any_format_are_their_columns(run):
@@ -204,8 +210,9 @@ def test_what_only_resembles_a_date(cells, kind):
 def test_a_column_of_splits_under_another_name():
     usage = ["Training", "PublicTest", "PrivateTest", "Training"]
     assert loaded(table(size=SIZES[:4], usage=usage)).splits == ["train", "test", "test", "train"]
-    assert "'set' may give splits" in warned(planned(table(set=["train", "extra", "test"])))
-    assert "'is_train' may give splits" in warned(planned(table(size=SIZES[:2], is_train=[0, 1])))
+    for name, splits in {"is_train": ["test", "train"], "is_valid": ["train", "val"]}.items():
+        source = {"path": table(size=SIZES[:2], **{name: [False, True]}), "split": name}
+        assert loaded(source).splits == splits
 
 
 ROWS = [["A1", 5.1, "good"], ["A2", 4.9, "bad"], ["A1", 6.0, "good"], ["A2", 4.0, "good"]]
@@ -254,21 +261,21 @@ def test_other_formats(name, write):
 
 def test_a_table_without_a_header():
     found = planned(write_lines("t.data", joined(",", header=False)))
-    assert (found["rows"], "`header: false`" in warned(found)) == (4, True)
+    assert (found["rows"], "called 1, 2" in said(found), warned(found)) == (4, True, "")
     assert version_of({"path": "t.data", "label": 3}) == version_of(
         {"path": "t.data", "label": 3, "header": False}
     )
     assert planned({"path": "t.data", "header": True})["rows"] == 3
     numbered = {"path": write_lines("t.csv", ["1,a,x", "2,a,y", "1,b,x", "2,b,y"]), "label": 2}
     assert planned(numbered)["classes"] == {"a": 2, "b": 2}
-    unclear = planned(write_lines("t.csv", ["ann,paris,31", "bob,rome,45", "cy,oslo,28"]))
-    assert "taken for its header, though it has '31'" in warned(unclear)
+    years = planned(write_lines("t.csv", ["town,area,2020", "Rome,3,45", "Oslo,4,28"]))
+    assert (years["rows"], warned(years)) == (2, "")
     assert planned(write_lines("t.csv", ["smoker,age", "smoker,31", "never,45"]))["rows"] == 2
 
 
 def test_blanks_part_only_a_table_of_numbers():
     aligned = ['18.0   8  307.0\t"ford torino"', '15.0   8   97.0\t"fiat"']
-    assert planned(write_lines("t.data", aligned))["notes"][0] == "Numbers: 1, 2, 3."
+    assert "Numbers: 1, 2, 3." in planned(write_lines("t.data", aligned))["notes"]
     names = ["full name\tage", "Ann Lee\t31", "Bob Ray\t45"]
     assert "Categories: full name." in planned(write_lines("t.tsv", names))["notes"]
     assert (
@@ -285,7 +292,7 @@ def test_a_label_that_holds_objects():
 def test_a_repeated_column_name():
     data = loaded(write_lines("t.csv", ["a,A,a.1,a", "1,2,3,4", "5,6,7,8"]))
     assert data["load"][0].tolist() == [1, 2, 3, 4]
-    assert "'a' again as column 2, which is called 'a.1'" in warned(data.summary)
+    assert "'a' again as column 2, which is called 'a.1'" in said(data.summary)
 
 
 @pytest.mark.parametrize("last", ['15"', "15"])
@@ -298,16 +305,6 @@ def test_a_stray_quote_in_a_tsv_swallows_no_rows(last):
     assert loaded(source)["load"][:] == texts
     write_lines("t.tsv", ["n\ttext", '1\t"two', 'lines, ""quoted"""'])
     assert loaded(source)["load"][:] == ['two\nlines, "quoted"']
-    write_lines("t.csv", ["n,text", '1,"never', "2,fine", '3,15"'])
-    assert "line 2 of t.csv joins several lines" in warned(planned(source | {"path": "t.csv"}))
-
-
-def test_formulas_without_values_are_warned_of():
-    book = openpyxl.Workbook()
-    for row in (["price", "Total", "note"], [1, "=A2*2", None], [2, "=A3*2", 5]):
-        book.active.append(row)
-    book.save("t.xlsx")
-    assert warned(planned("t.xlsx")).startswith("The column 'Total' of t.xlsx has 2 formulas")
 
 
 def test_other_tables_beside_the_splits():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -370,3 +371,13 @@ def test_a_negative_label_that_shifts_the_classes_is_warned_of():
     pinned = {"data": pair, "classes": ["0", "1", "-100"]}
     assert loaded(pinned).labels[:3].tolist() == [0, 1, 2]
     assert "counts as a class" not in " ".join(tp.plan(tp.Pipeline(source=pinned))["warnings"])
+
+
+def test_an_empty_cell_is_told_from_the_word_na(run):
+    Path("t.csv").write_text("region,size\n" + "EU,1\nNA,2\n,3\n")
+    data = run(tp.Pipeline(source="t.csv", split={"train": 1}))
+    with refused("may stand for any of '', 'NA'"):
+        data.transform(pd.read_csv("t.csv"))
+    as_text = pd.read_csv("t.csv", keep_default_na=False)
+    for samples in (as_text, as_text.to_dict("records")):
+        assert torch.equal(data.transform(samples), data["normalise"][:])

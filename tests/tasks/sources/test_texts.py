@@ -86,12 +86,11 @@ def test_a_file_of_lines_for_each_split_or_class(server):
     assert planned({"path": "names", "whole_files": False})["classes"] == {"Czech": 3, "Irish": 2}
 
 
-def test_lines_with_columns_are_warned_of():
+def test_lines_with_columns_are_a_table():
     for split in ("train", "test"):
         write_lines(
             f"set/{split}.txt", (f"{split} text {n};{'joy' if n % 2 else 'fear'}" for n in range(6))
         )
-    assert "Each line of train.txt has ';'" in warned(planned("set"))
     found = planned({"path": "set", "text": 1, "label": 2})
     assert (found["classes"], found["splits"]) == ({"fear": 6, "joy": 6}, {"train": 6, "test": 6})
 
