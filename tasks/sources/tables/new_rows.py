@@ -1,7 +1,7 @@
 """Read rows that are given to `transform`, as the source's own were read."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ def read_new_rows(
 
 def _is_as_written(given: Any, name: str) -> bool:
     """Whether that column holds only strings, so that no NaN stands in for a word such as NA."""
+    pairs: Iterable[tuple[Any, Any]]
     if isinstance(given, list):
         pairs = ((title, [cell]) for row in given for title, cell in row.items())
     else:
