@@ -83,17 +83,20 @@ def unopened(archives: list[File], files: Sequence[File]) -> Doubt:
 
 
 def outnumbered(kind: str, scan: Scan, source: SourceSpec) -> Iterator[Doubt]:
-    """Sounds and videos give way to any other kind, which may be just a cover or a note."""
-    unused = scan.passed_over.get(UNRELATED, [])
-    if source.type or source.fields or source.describes_a_table() or len(unused) <= len(scan.ids):
+    """Images, sounds or videos that are unused, though there is one for each row or more."""
+    unused, least = scan.passed_over.get(UNRELATED, []), max(len(scan.ids), 1)
+    least += kind == "table"  # it may well have a line for each
+    if source.type or source.fields or source.describes_a_table() or len(unused) < least:
         return
     status: Any = None
-    for other, reader in ((other, reader) for other, reader in READERS.items() if reader.field):
-        if len(names := [n for n in unused if reader.claims(File(n, n, status))]) > len(scan.ids):
+    for other in (
+        other for other in ("images", "audio", "video") if other not in (kind, scan.modality)
+    ):
+        if len(names := [n for n in unused if READERS[other].claims(File(n, n, status))]) >= least:
             yield (
-                f"As {kind}, the source has {counted(len(scan.ids), 'row')}, but it also has "
-                f"{counted(len(names), f'{other} file')}, such as {names[0]}.",
-                {f"It is {other}.": {"type": other}, f"It is {kind}.": {"type": kind}},
+                f"As {kind}, the source has {counted(len(scan.ids), 'row')}. But it also has "
+                f"{counted(len(names), 'file')} of {other}, such as {names[0]}.",
+                {f"Read the {other}.": {"type": other}, f"Read the {kind}.": {"type": kind}},
             )
 
 

@@ -303,7 +303,7 @@ def test_a_stray_quote_in_a_tsv_swallows_no_rows(last):
         "text": "text",
     }
     assert loaded(source)["load"][:] == texts
-    write_lines("t.tsv", ["n\ttext", '1\t"two', 'lines, ""quoted"""'])
+    source["path"] = write_lines("u.tsv", ["n\ttext", '1\t"two', 'lines, ""quoted"""'])
     assert loaded(source)["load"][:] == ['two\nlines, "quoted"']
 
 
