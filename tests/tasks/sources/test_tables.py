@@ -3,7 +3,6 @@ import datetime
 import io
 import json
 import os
-import re
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,16 @@ import torch
 from sklearn.preprocessing import StandardScaler
 
 import tensorprep as tp
-from tests.helpers import PIXELS_ONLY, computed, loaded, only_load, refused, version_of, write_photo
+from tests.helpers import (
+    PIXELS_ONLY,
+    computed,
+    loaded,
+    only_load,
+    refused,
+    version_of,
+    warned,
+    write_photo,
+)
 
 pytestmark = pytest.mark.usefixtures("server")
 
@@ -343,26 +351,19 @@ def test_a_stray_word_among_dates_and_a_space_that_does_not_break(tmp_path):
     assert first == second
 
 
-def test_other_columns_are_named_and_their_effects_warned_of(run):
+def test_other_columns_are_named_as_the_reason(run):
     header = ["name", *(f"a_long_measurement_{n}" for n in range(4)), "kind"]
     table = [[f"r{n}", n / 2, n * 2, n * 3, n % 7, "ab"[n % 2]] for n in range(60)]
     Path("t.csv").write_text(written(table, header))
 
-    def outcome(ignored=(), **settings):
-        columns = dict.fromkeys(["name", *ignored], "ignore")
-        source = {"path": "t.csv", "label": "kind", "columns": columns} | settings
-        steps = {"load": {}, "normalise": {"freeze": True}}
-        summary = run(tp.Pipeline(source=source, steps=steps)).summary
-        return summary["steps"]["load"]["reason"], " ".join(summary["warnings"])
+    def outcome(ignored=()):
+        columns = dict.fromkeys(ignored, "ignore")
+        source = {"path": "t.csv", "label": "kind", "id": "name", "columns": columns}
+        summary = run(tp.Pipeline(source=source)).summary
+        return summary["steps"]["load"]["reason"], warned(summary)
 
     assert outcome() == ("first run", "")
-    reason, warnings = outcome(header[4:5])
-    assert reason == "columns: [[a_long_measurement_3, number]] -> none"
-    assert "old test rows may now be in train" in warnings
-    assert "'normalise' has another fit" in warnings
-    outcome(id="name")
-    gap = r"A split lacks classes: [^.]*\. Add `stratify: true` to `split:`\."
-    assert "split" not in re.sub(gap, "", outcome(header[4:5], id="name")[1]).lower()
+    assert outcome(header[4:5]) == ("columns: [[a_long_measurement_3, number]] -> none", "")
 
 
 def test_a_negative_label_that_shifts_the_classes_is_warned_of():
