@@ -129,8 +129,9 @@ def test_other_kinds_of_source(server, photos):
     write_lines(photos / "labels.csv", ["file,kind", "cat/0000.png,x", "dog/0001.png,y"])
     for folder in ("table", "parquet", "npy", "npz", "pt", "texts", photos):
         settings = {"label": "kind"} if folder == photos else {}
-        own = tp.Pipeline(source={"path": pack(folder), **settings}, steps={"load": {}})
-        assert_same(tp.run(own, name="packed", quiet=True), loaded({"path": folder, **settings}))
+        packed = tp.Pipeline(source={"path": pack(folder), **settings}, steps={"load": {}})
+        data = tp.run(packed, name=Path(folder).name, quiet=True)
+        assert_same(data, loaded({"path": folder, **settings}))
 
 
 def test_a_damaged_member_is_rejected_by_name(photos):

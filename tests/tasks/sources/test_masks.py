@@ -221,5 +221,5 @@ def test_the_usual_steps(run):
         (3, 40, 48),
         torch.float32,
     )
-    assert "Export 'mask' with --column" in command("export", "set", "out.pt")["note"]
+    assert command("export", "set", "out.pt")["target"] == "mask"
     assert (mask.dtype, np.array_equal(mask, VALUES)) == (torch.int64, True)
