@@ -26,6 +26,8 @@ def attachments(plan: Plan) -> dict[str, tuple[bytes, str]]:
         "words": sorted(words)[:_MOST_WORDS],
         "exported": graph.scan.exported,
     }
+    if excluded := graph.scan.excluded_rows:
+        provenance["excluded"] = {name: row.key for name, row in excluded.items()}
     found = {"provenance": (json.dumps(provenance).encode(), "json")}
     return found | ({"groups": (groups, "npy")} if (groups := _groups(plan)) else {})
 

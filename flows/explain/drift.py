@@ -10,6 +10,8 @@ from pydantic import ValidationError
 from tensorprep.errors import UsageError, counted, some
 from tensorprep.flows.explain.change import Change, change_of
 from tensorprep.flows.plan.plan import Plan
+from tensorprep.flows.plan.previous.exclusions import stale_exclusions
+from tensorprep.flows.plan.previous.splits import FEW_EDITS, draws_by_other_keys, leak_by_redrawing
 from tensorprep.flows.spec.job import IN_CODE, Job
 from tensorprep.storage.backend.scratch import joined, where
 from tensorprep.storage.format.ids import as_ids
@@ -39,7 +41,7 @@ def drift(plan: Plan) -> Iterator[str]:
         yield f"{loss} If the source is not whole, mend it and run again."
     if change := change_of(plan):
         yield from _read_otherwise(scan, job.previous.summary, change.old, version)
-        yield from _changed_rows(scan, change.old.rows, change.new, change.shared)
+        yield from _changed_rows(scan, change.old.rows, change.new)
 
 
 def too_many_removed(plan: Plan) -> str | None:
@@ -50,6 +52,24 @@ def too_many_removed(plan: Plan) -> str | None:
         f'{loss} That is over `max_removed: {limit:g}`, so "latest" stays. Mend the source. If '
         "they are meant to go, run once with --max-removed 1 (in Python, max_removed=1)."
     )
+
+
+def rows_mixed_up(plan: Plan) -> str | None:
+    """Says how an edit of the source has undone an exclusion, or would redraw rows' splits."""
+    job, scan, table = plan.job, plan.graph.scan, plan.graph.table
+    is_same_file = job.maker not in (None, IN_CODE) and not job.other_maker
+    if not job.previous or job.previous.version == plan.version.id:
+        return None
+    if job.has_left_its_source and not is_same_file:
+        return None
+    if problem := stale_exclusions(job, scan, table):
+        return problem
+    if not (change := change_of(plan)):
+        return None
+    # Most runs only add rows, and need not read all of the previous version.
+    gone = np.count_nonzero(~contains(table.keys, change.old.rows.keys))
+    is_edited = gone > min(FEW_EDITS, job.previous.summary["rows"] // 2)
+    return leak_by_redrawing(job, scan, table) if is_edited or draws_by_other_keys(job) else None
 
 
 def _loss(plan: Plan, allowed: float) -> str | None:
@@ -84,7 +104,7 @@ def _missing(old: Table, keys: Keys, ids: Keys) -> Sequence[str]:
 
 
 def _newly_excluded(plan: Plan) -> set[str]:
-    return {*plan.graph.scan.excluded_keys} - {*plan.job.previous_settings.get("exclude", ())}
+    return {*plan.graph.scan.excluded_rows} - {*plan.job.previous_settings.get("exclude", ())}
 
 
 def _rejected_by_an_edit(plan: Plan) -> set[str]:
@@ -154,8 +174,7 @@ def _holds_all(new: Table, old: Table) -> bool:
     return is_alike and bool(old.classes) == bool(new.classes) and not moved
 
 
-def _changed_rows(scan: Scan, old: Table, new: Table, shared: int) -> Iterator[str]:
-    """Both versions have so many `shared` rows besides."""
+def _changed_rows(scan: Scan, old: Table, new: Table) -> Iterator[str]:
     numbers = {name: number for number, name in enumerate(new.classes)}
     shifts = [
         f"{name} {number} -> {numbers[name]}"
@@ -171,14 +190,6 @@ def _changed_rows(scan: Scan, old: Table, new: Table, shared: int) -> Iterator[s
         return
     by_content = find(new.keys, old.keys)
     before = _earlier_positions(old, new, by_content, by_id=not scan.ids_are_positions)
-    is_split_by_content = scan.splits is None and scan.groups is None
-    is_rewritten = 2 * (by_content >= 0).sum() + shared < min(len(old), len(new))
-    if scan.ids_are_positions and is_split_by_content and is_rewritten:
-        yield (
-            "Most rows have other values or columns than in the previous version. Splits follow "
-            "the content, so old test rows may now be in train. To keep them apart, name an `id:` "
-            "or `group:` column, or give the source its own splits."
-        )
     if len(moved := np.flatnonzero((before >= 0) & (old.splits[before] != new.splits))):
         row = moved[0]
         yield (

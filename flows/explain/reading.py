@@ -23,6 +23,8 @@ def reading(
     rows: Table,
     split: SplitSpec | None,
     forms: dict[str, Form],
+    *,
+    keeps_splits: bool = False,
 ) -> list[str]:
     """`forms` are those of a loaded row, by basis."""
     kinds = ", ".join(c.description + f" ({name})" * bool(name) for name, c in codecs.items())
@@ -30,6 +32,7 @@ def reading(
     if not rows.classes and all((rows.labels[p] == -1).all() for p in spans(len(rows))):
         labels = "There are no labels."
     lines = [" ".join(filter(None, [f"Read as {kinds}.", labels, _splits(scan, split)]))]
+    lines[0] += " Rows of the previous version keep theirs." * keeps_splits
     if rows.classes:
         lines.append(f"Classes: {some(rows.classes, 8)}.")
     if len(rows):

@@ -81,7 +81,9 @@ def _summary(plan: Plan, computed: dict[str, Array]) -> Summary:
         "filtered": sum(map(len, dropped.values())),
         "dropped": dropped_rows(dropped, _MOST_DROPPED_LISTED),
         "ignored": sum(map(len, scan.passed_over.values())),
-        "reading": reading(scan, graph.codecs, rows, job.pipeline.split, forms),
+        "reading": reading(
+            scan, graph.codecs, rows, job.pipeline.split, forms, keeps_splits=bool(job.keep_splits)
+        ),
         "warnings": warnings_of(plan),
         "notes": list(scan.notes),
     } | ({} if graph.whole is None else {"preview_of": len(graph.whole)})

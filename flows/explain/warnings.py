@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorprep.errors import counted, nearly_the_same, some
-from tensorprep.flows.explain.drift import drift, too_many_removed
+from tensorprep.flows.explain.drift import drift, rows_mixed_up, too_many_removed
+from tensorprep.flows.plan.exclusion import misspelt_exclusion
 from tensorprep.flows.plan.fits import replaces_frozen_fit
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import Job
@@ -28,8 +29,15 @@ def reason_to_fail(plan: Plan) -> str | None:
     problem = next(filter(None, by_table), None) or _nothing_left(plan)
     if problem or plan.graph.whole is not None:  # a preview publishes nothing
         return problem
-    checks = too_many_removed, _frozen_fit_lost, _classes_alike, _copies_in_two_groups
-    return next(filter(None, (check(plan) for check in checks)), None)
+    checks = (
+        too_many_removed,
+        rows_mixed_up,
+        _frozen_fit_lost,
+        _classes_alike,
+        _copies_in_two_groups,
+    )
+    problem = next(filter(None, (check(plan) for check in checks)), None)
+    return problem or misspelt_exclusion(plan.graph.scan)
 
 
 def _frozen_fit_lost(plan: Plan) -> str | None:

@@ -11,7 +11,7 @@ from tensorprep.flows.spec.pipeline import Pipeline
 from tensorprep.storage.backend.scratch import where
 from tensorprep.storage.format.ids import Ids, as_ids
 from tensorprep.tasks.sources.base.encodings import read_text
-from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.scan import Excluded, Scan
 from tensorprep.tasks.sources.base.splitting import row_keys
 
 _MOST_MARKS = 8
@@ -24,10 +24,9 @@ def without_excluded(scan: Scan, pipeline: Pipeline) -> Scan:
     wanted = _ids(pipeline, ids, {name for name, _ in scan.rejected})
     is_named = ids.among(wanted)
     named = where(is_named)
-    keys = dict(
-        zip(ids.at(named), map(bytes.hex, row_keys(scan.take(named)).tolist()), strict=True)
-    )
-    found = {*keys, *(name for name, _ in scan.rejected if name in wanted)}
+    keys = row_keys(scan.take(named)).tolist()
+    rows = {ids[at]: Excluded(keys[n].hex(), at - n) for n, at in enumerate(named.tolist())}
+    found = {*rows, *(name for name, _ in scan.rejected if name in wanted)}
     kept = where(~is_named)
     if not len(kept):
         raise UsageError("`exclude:` names every row. Take some out of it.")
@@ -35,19 +34,42 @@ def without_excluded(scan: Scan, pipeline: Pipeline) -> Scan:
     warnings = list(scan.warnings)
     if unknown := sorted(wanted - found):
         warnings.append(f"`exclude:` names rows that the source does not have: {some(unknown)}.")
-    if scan.ids_are_positions:
-        warnings.append(
-            "`exclude:` goes by position here, so inserting or sorting rows will make it name "
-            "others. Give a table an `id:` column."
-        )
     return replace(
         scan,
         excluded=sorted(wanted),
-        excluded_keys=keys,
+        excluded_rows=rows,
         rejected=[rejection for rejection in scan.rejected if rejection[0] not in found],
         notes=[*scan.notes, f"Excluded {counted(len(found), 'row')}."],
         warnings=warnings,
     )
+
+
+def misspelt_exclusion(scan: Scan) -> str | None:
+    """Says which id names no row but nearly names one, which would then stay in."""
+    if scan.ids_are_positions and not any("#" in name for name in scan.excluded):
+        return None
+    unknown = {_plain(name): name for name in scan.excluded if name not in scan.excluded_rows}
+    parents = {name.rpartition("#")[0]: name for name in unknown.values() if "#" in name}
+    with_folders = {tail: name for plain, name in unknown.items() for tail in _tails(plain)}
+    for row in scan.ids if unknown else ():
+        if row in parents:
+            return (
+                f"`exclude:` leaves out the source's rows, and {parents[row]} is a child of one. "
+                f"Name {row}, or drop the child with a filter."
+            )
+        near = (unknown[tail] for tail in _tails(_plain(row)) if tail in unknown)
+        if name := with_folders.get(_plain(row)) or next(near, None):
+            return f"`exclude:` names {name}, which is no row's id. Write {row}, or take it out."
+    return None
+
+
+def _plain(name: str) -> str:
+    return name.casefold().replace("\\", "/")
+
+
+def _tails(path: str) -> list[str]:
+    """The path, and what is left of it after each of its folders."""
+    return [path.split("/", depth)[-1] for depth in range(path.count("/") + 1)]
 
 
 def _ids(pipeline: Pipeline, ids: Ids, rejected: set[str]) -> set[str]:

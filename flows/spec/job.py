@@ -76,7 +76,13 @@ class Job:
 
     @property
     def max_removed(self) -> float:
-        return _MAX_REMOVED if self.pipeline.max_removed is None else self.pipeline.max_removed
+        shares = self.options.max_removed, self.pipeline.max_removed, _MAX_REMOVED
+        return next(share for share in shares if share is not None)
+
+    @property
+    def keep_splits(self) -> bool | None:
+        asked = self.options.keep_splits
+        return self.pipeline.keep_splits if asked is None else asked
 
     @cached_property
     def previous(self) -> RunRecord | None:

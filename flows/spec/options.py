@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from numbers import Integral
+from numbers import Integral, Real
 from os import PathLike
 from typing import Any, Self, get_args
 
@@ -26,6 +26,8 @@ class Options:
     workers: int | None = None
     runner: Any = None
     refit: bool = False
+    max_removed: float | None = None
+    keep_splits: bool | None = None
     limit: int | None = None
     debug: bool = False
 
@@ -46,5 +48,8 @@ class Options:
             )
         if self.workers is not None and self.workers < 1:
             raise UsageError(f"workers must be 1 or more, not {self.workers}.")
+        share = self.max_removed
+        if share is not None and not (isinstance(share, Real) and 0 <= share <= 1):
+            raise UsageError(f"max_removed is a share from 0 to 1, not {share!r}.")
         if self.limit is not None and not (isinstance(self.limit, Integral) and self.limit > 0):
             raise UsageError(f"A preview takes 1 row or more, not {self.limit!r}.")

@@ -40,6 +40,9 @@ class Pipeline(Settings):
     store: str | Path | None = Field(None, description="The folder or URL of the cached work.")
     runner: Any = Field(None, description="`dask`, its settings, or a Prefect task runner.")
     split: SplitSpec | None = Field(None, description="Used if the source has no splits.")
+    keep_splits: bool | None = Field(
+        None, description="Whether edited rows keep their splits. If unset, such an edit stops."
+    )
     steps: dict[str, AnyStep] | None = Field(None, min_length=1, max_length=MAX_STEPS)
     loaders: LoaderSpec = Field(default_factory=lambda: LoaderSpec())
     exclude: list[str] | Path = Field(

@@ -29,6 +29,8 @@ def run(
     workers: int | None = None,
     runner: Any = None,
     refit: bool = False,
+    max_removed: float | None = None,
+    keep_splits: bool | None = None,
     limit: int | None = None,
     debug: bool = False,
     quiet: bool = False,

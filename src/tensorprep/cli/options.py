@@ -24,6 +24,13 @@ Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, mps or xpu.")]
 Workers = Annotated[int | None, Option(help="Threads to compute on. Default: one for each core.")]
 Runner = Annotated[str | None, Option(help="local, dask, or the address of a Dask scheduler.")]
 Refit = Annotated[bool, Option("--refit", help="Fit frozen statistics again.")]
+MaxRemoved = Annotated[
+    float | None,
+    Option(metavar="SHARE", help="Of the latest version's rows that may go. Default: 0.5; 1: all."),
+]
+KeepSplits = Annotated[
+    bool | None, Option(help="Whether edited rows keep their splits. Default: such an edit stops.")
+]
 Limit = Annotated[
     int | None, Option(metavar="N", help='Preview N rows, spread over the classes; "latest" stays.')
 ]

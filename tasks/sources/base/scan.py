@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,11 @@ from tensorprep.tasks.sources.paths.files import File
 Samples: TypeAlias = list[bytes] | list[str] | list[Clip] | Array
 Read: TypeAlias = Callable[[Positions], Samples]
 NamedSplit: TypeAlias = tuple[str, int | None]  # a part of a source, and the split that it is
+
+
+class Excluded(NamedTuple):
+    key: str  # in hexadecimal
+    place: int  # how many of the remaining rows come before it
 
 
 @dataclass
@@ -42,7 +47,7 @@ class Scan(Remarks):
     named_files: set[str] = field(default_factory=set)  # that a table points at, and depends on
     is_self_contained: bool = True  # false if it has looked for any such files
     excluded: list[str] = field(default_factory=list)  # the ids that the pipeline leaves out
-    excluded_keys: dict[str, str] = field(default_factory=dict)  # of those rows, in hexadecimal
+    excluded_rows: dict[str, Excluded] = field(default_factory=dict)  # those that it had
     exported: dict[str, Any] | None = None  # what an export says of its values, which are finished
     fields: dict[str, "Scan"] = field(default_factory=dict)  # if it has `fields:`; row by row
 

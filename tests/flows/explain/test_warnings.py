@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tests.helpers import PIXELS_ONLY, gc, refused, write_photo, write_photos
+from tests.helpers import PIXELS_ONLY, command, gc, refused, write_photo, write_photos
 
 
 def pixels(source="photos", **settings):
@@ -40,7 +40,12 @@ def test_rows_that_have_gone(run, photos):
 def test_an_edit_of_a_table_removes_no_row(run):
     def table(rows, gain):
         Path("t.csv").write_text("x\n" + "".join(f"{gain * n}.5\n" for n in range(rows)))
-        return said(run, tp.Pipeline(source="t.csv", steps={"load": {}}, max_removed=1), "gone")
+        return said(
+            run,
+            tp.Pipeline(source="t.csv", steps={"load": {}}, keep_splits=False),
+            "gone",
+            max_removed=1,
+        )
 
     assert table(50, 1) == table(45, 77) == []
     assert table(20, 77)[0].startswith("25 of the previous version's 45 rows")
@@ -68,7 +73,11 @@ def test_half_of_the_rows_may_go_by_default(run, photos):
         with pytest.raises(tp.TensorprepError, match=r"13 of .*max_removed: 0.5.*--max-removed 1"):
             run(pipeline)
     assert tp.open("photos").version == whole.version
-    assert len(run(pixels(max_removed=1))) == 11
+    Path("p.yaml").write_text("name: photos\nsource: photos\nsteps: {load: {}}\nmax_removed: 0\n")
+    assert "would fail" in command("plan", "p.yaml")["warnings"][-1]
+    assert command("run", "p.yaml", "--max-removed", 1)["rows"] == 11
+    with refused("from 0 to 1"):
+        tp.plan("p.yaml", max_removed=50)
 
 
 @tp.step(per_row=True)

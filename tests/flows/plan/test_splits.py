@@ -101,4 +101,10 @@ def test_comments_in_a_file_of_exclusions(run):
     excluded = command("show", "set")["settings"]["exclude"]
     assert excluded == ["#b/1.png", "a/1.png", "a/2.png", "a/4 #5.png"]
     write_lines("out.txt", ["a/1.png#0"])
-    assert "does not have: a/1.png#0" in said(tp.plan(pipeline))
+    assert "a/1.png#0 is a child of one" in said(tp.plan(pipeline))
+    for near in ("set/a/3.png", "3.png", "A\\3.PNG"):
+        write_lines("out.txt", [near])
+        assert "is no row's id. Write a/3.png" in said(tp.plan(pipeline))
+    write_lines("out.txt", ["#b/3.png", "c/3.png"])
+    assert tp.plan(pipeline)["warnings"][0].endswith("does not have: c/3.png.")
+    assert "would fail" not in said(tp.plan(pipeline))

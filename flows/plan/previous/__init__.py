@@ -1,0 +1,1 @@
+"""What a plan takes from the dataset's previous version: its rows' splits and exclusions."""
