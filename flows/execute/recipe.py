@@ -26,6 +26,7 @@ def pipeline_settings(graph: Graph) -> dict[str, Any]:
         "name": job.name,
         "source": source | {"path": place},
         "split": split and split.model_dump(exclude_none=True),
+        "keep_splits": job.keep_splits or None,
         "exclude": scan.excluded,
         "steps": {name: _step(name, spec, pipeline) for name, spec in graph.specs.items()},
         "loaders": _plain(pipeline.loaders),

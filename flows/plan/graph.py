@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tensorprep.flows.plan.exclusion import without_excluded
+from tensorprep.flows.plan.previous.splits import with_kept_splits
 from tensorprep.flows.plan.sample import sample_rows
 from tensorprep.flows.plan.wiring import (
     Inputs,
@@ -52,6 +53,7 @@ def build_graph(
     codecs = {basis: codec_of(own, job.source) for basis, own in scan.by_basis.items()}
     specs = step_specs(pipeline.steps, codecs, job.options.model, job.options.precision)
     table = arrange(scan, job.source.classes, pipeline.split or SplitSpec())
+    table = with_kept_splits(job, scan, table)
     whole = table if job.options.limit else None
     if job.options.limit:
         chosen = sample_rows(table, job.options.limit)
