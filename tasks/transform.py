@@ -1,6 +1,6 @@
 """Apply a version's steps, with their fitted values, to new samples."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NoReturn, cast
@@ -36,6 +36,7 @@ def transform(
     code: Mapping[str, Any],
     given: Any,
     device: str,
+    fit_of: Callable[[str], State | None],
 ) -> Nested:
     """As for a test row, past all filters. `code` has the user's own, if this process ran it."""
     goal = _input(column, records, {})
@@ -47,7 +48,7 @@ def transform(
     if not goal.node.step.has_column:
         raise UsageError(f"The step '{column}' only drops rows, and has no column.")
     _require_whole_pools(nodes, records)
-    states = {node: fitted_state(store, records[node.name]) for node in nodes}
+    states = {node: fit_of(node.name) for node in nodes}
     samples = _samples(nodes, records, states, given)
     chosen, operations = choose_device(device), {}
     for node in nodes:

@@ -118,12 +118,10 @@ class Opened:
         column = column or self._one_column("transform into")
         self._step(step := column.partition(".")[0])
         code = dict.fromkeys(self._run.steps, self._code_folder) | self._code
-        if any(map(self._is_refitted, [step, *self._steps_above(step)])):
-            raise UsageError(
-                f"A fold has its own fit of '{column}', which transform() cannot apply. Take the "
-                "mean and std from the fold's stats()."
-            )
-        made = transform(self._store, column, self._run.steps, code, samples, str(device))
+        if any(map(self._is_refitted, self._steps_above(step))):
+            self._info(step)  # it tells why a fold cannot give that column
+        steps = self._run.steps
+        made = transform(self._store, column, steps, code, samples, str(device), self._fit)
         made = with_numbers(made, self._form(column).class_outputs, self.classes)
 
         def as_read(name: str, values: Any) -> Any:

@@ -101,6 +101,8 @@ def test_each_fold_of_a_table_is_standardised_by_its_training_rows(run):
         assert np.allclose(values[:, 0], np.nan_to_num((x - mean) / std), atol=1e-5)
         assert fold.stats()["mean"].item() == pytest.approx(mean)
         assert np.array_equal(next(iter(fold.loader("val")))[0], values[~is_train])
+        made = fold.transform([{"x": 5.0, "kind": "a"}])
+        assert made[0, 0].item() == pytest.approx((5 - mean) / std)
     assert torch.equal(data["normalise"][:], stored)
 
     kinds[7] = "lone"
