@@ -18,7 +18,10 @@ from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.unreadable import reading
+from tensorprep.tasks.sources.images.examining import image_payload_key
+from tensorprep.tasks.sources.images.payloads import payload_key
 from tensorprep.tasks.sources.kinds import KINDS
+from tensorprep.tasks.sources.media.payloads import media_payload
 from tensorprep.tasks.sources.media.reader import kind_of_content
 from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.pictures.consequences import apply_traits, problem_of
@@ -65,8 +68,9 @@ class EmbeddedFiles:
         self, rows: Combined, ids: Sequence[str], kind: str, source: SourceSpec, index: Index
     ) -> Scan:
         """`source` has this field alone."""
-        keys, traits, size = [], [], 0
+        keys, payloads, traits, size = [], [], [], 0
         lacking = "it holds no image bytes" if kind == "image" else "it holds no bytes"
+        payload = media_payload if kind in ("audio", "video") else None
         for row in range(len(rows)):
             (content,) = self(np.array([row]))
             header = read_header(BytesIO(content), rows.place(row)) if kind == "image" else None
@@ -74,9 +78,15 @@ class EmbeddedFiles:
             if problem := problem_of(header, source) if content else lacking:
                 rows.problems.setdefault(row, problem)
             keys.append(content_key(content))
+            if header.pixels:
+                payloads.append(image_payload_key(BytesIO(content)) or keys[-1])
+            else:
+                payloads.append(payload_key(BytesIO(content), payload) or keys[-1])
             traits.append(() if row in rows.problems else header.traits)
             size += len(content)
-        scan = Scan(BYTES, ids, as_keys(keys), self, ids_are_positions=True)
+        scan = Scan(
+            BYTES, ids, as_keys(keys), self, payloads=as_keys(payloads), ids_are_positions=True
+        )
         if kind == "image":
             apply_traits(scan, traits, source, index)
         else:

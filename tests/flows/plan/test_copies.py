@@ -10,6 +10,8 @@ from pathlib import Path
 import av
 import numpy as np
 import pillow_heif
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image, PngImagePlugin
 
@@ -91,6 +93,14 @@ def test_copies_share_a_split_and_other_rows_keep_theirs(write, suffix):
     for after in (by_id, splits("set")):
         assert all(after[f"{n}.{suffix}"] == after[f"{n}t.{suffix}"] for n in range(30))
     assert all(after[f"{n}.{suffix}"] == before[f"{n}.{suffix}"] for n in range(30, 60))
+
+
+def test_copies_in_a_parquet_file_share_a_split():
+    images = [picture("a.png", n // 2, "Rated" * (n % 2)).read_bytes() for n in range(60)]
+    pq.write_table(pa.table({"image": images}), "t.parquet")
+    found = [*splits("t.parquet").values()]
+    assert found[::2] == found[1::2]
+    assert len({*found}) == 3
 
 
 def test_folds_keep_copies_together(run):
