@@ -16,29 +16,44 @@ from tensorprep.errors import UsageError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_streams = threading.local()
 _mps_turn = threading.RLock()
 
 
 def choose_device(name: str) -> torch.device:
-    counts: dict[str, Callable[[], int]] = {
-        "cuda": cuda_count,
-        "mps": torch.mps.device_count,
-        "xpu": torch.xpu.device_count,
-        "cpu": lambda: 1,
-    }
+    """The device to compute on. Choosing a GPU starts CUDA, which no later fork can then use.
+
+    `cuda` becomes the calling thread's current GPU, since other threads would take the first.
+    """
+    counts = _device_counts(_usable_gpus)
     if name == "auto":
-        return torch.device(next(kind for kind, count in counts.items() if count()))
+        name = next(kind for kind, count in counts.items() if count())
+    else:
+        _require_among(counts, name)
+    if name == "cuda":
+        return torch.device(name, torch.cuda.current_device())
+    return torch.device(name)
+
+
+def require_device(name: str) -> None:
+    """Refuse a device that this machine lacks, without starting CUDA."""
+    _require_among(_device_counts(torch.cuda.device_count), name)
+
+
+def _device_counts(gpus: Callable[[], int]) -> dict[str, Callable[[], int]]:
+    others = {"mps": torch.mps.device_count, "xpu": torch.xpu.device_count, "cpu": lambda: 1}
+    return {"cuda": gpus, **others}
+
+
+def _require_among(counts: dict[str, Callable[[], int]], name: str) -> None:
     kind, _, number = name.partition(":")
     if int(number or 0) >= counts[kind]():
         present = ", ".join(f"{n} {kind}" for kind, count in counts.items() if (n := count()))
         raise UsageError(
             f"The device '{name}' is not available; torch finds {present}. Use --device auto."
         )
-    return torch.device(name)
 
 
-def cuda_count() -> int:
+def _usable_gpus() -> int:
     """torch counts through NVML, which also lists devices that this process cannot start."""
     if not torch.cuda.is_available():
         return 0
@@ -56,7 +71,7 @@ def processor() -> str:
 
 
 def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pinned memory, a copy to a GPU runs beside another stream's computing."""
+    """From pinned memory, a copy to a GPU is queued, and the thread goes on."""
     if device.type == "cuda" and values.device.type == "cpu":
         return values.pin_memory().to(device, non_blocking=True)
     if device.type == "mps" and values.dtype == torch.float64:  # which it lacks
@@ -65,16 +80,13 @@ def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def own_stream(device: torch.device) -> AbstractContextManager[Any]:
-    """This thread's CUDA stream, behind whatever put the model on the device."""
-    if device.type == "mps":  # it has one stream, which only one thread may use at a time
+    """Make the device current, with the one stream on which all threads compute there."""
+    if device.type == "mps":  # only one thread may use it at a time
         return _mps_turn
     if device.type != "cuda":
         return nullcontext()
-    streams = vars(_streams)
-    if str(device) not in streams:
-        streams[str(device)] = torch.cuda.Stream(device)
-    streams[str(device)].wait_stream(torch.cuda.default_stream(device))
-    return torch.cuda.stream(streams[str(device)])
+    # torch caches memory for each stream, so more streams would multiply what a run holds.
+    return torch.cuda.stream(torch.cuda.default_stream(device))
 
 
 def map_in_order(

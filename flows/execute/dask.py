@@ -1,5 +1,6 @@
 """Run tasks on a Dask cluster, through prefect-dask."""
 
+import asyncio
 import logging
 import math
 import os
@@ -10,8 +11,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import prefect
+import torch
 from prefect.futures import PrefectFuture
 from prefect.settings import get_current_settings
 
@@ -21,7 +24,6 @@ from tensorprep.flows.server.discovery import HOST, bypass_proxy
 from tensorprep.flows.spec.runner import DaskSpec
 from tensorprep.storage.backend.files import Place
 from tensorprep.tasks.core.result import Result
-from tensorprep.tasks.devices import cuda_count
 from tensorprep.tasks.machine import usable_cores
 from tensorprep.tasks.worker.perform import require_same_release, require_same_store
 from tensorprep.version import __version__
@@ -31,6 +33,11 @@ try:
     from prefect_dask.task_runners import DaskTaskRunner, PrefectDaskFuture
 except ImportError:
     raise missing_extra("`runner: dask`", "prefect-dask", "dask") from None
+
+
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+# A new process takes this one's environment, so the nannies of a cluster take turns.
+_spawning = WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
 
 class DaskExecutor(Executor):
@@ -108,9 +115,12 @@ def start_dask(given: Any, lease: Place) -> Iterator[DaskExecutor]:
         try:
             if spec is not given:
                 runner = given.duplicate()
+            elif spec.address:
+                runner = DaskTaskRunner(address=spec.address)
             else:
-                address = spec.address or stack.enter_context(_cluster(spec)).scheduler_address
-                runner = DaskTaskRunner(address=address)
+                cluster = stack.enter_context(_cluster(spec))
+                login = {"security": cluster.security}
+                runner = DaskTaskRunner(address=cluster.scheduler_address, client_kwargs=login)
             client = stack.enter_context(runner).client
             client.wait_for_workers(1, timeout=spec.wait)
         except (OSError, ImportError, AttributeError, TypeError, ValueError) as error:
@@ -119,6 +129,25 @@ def start_dask(given: Any, lease: Place) -> Iterator[DaskExecutor]:
             ) from error
         _require_reach(client, lease)
         yield DaskExecutor(runner, lease, spec.wait)
+
+
+class _Nanny(distributed.Nanny):
+    """A Dask nanny whose worker sees only its own GPU from its first line on.
+
+    Dask sets a worker's `env` only after the process has imported the user's script, which may
+    have started CUDA on all GPUs by then.
+    """
+
+    async def instantiate(self) -> Any:
+        if (gpu := self.env.get(_VISIBLE_GPUS)) is None:
+            return await super().instantiate()
+        async with _spawning.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            before, os.environ[_VISIBLE_GPUS] = os.environ.get(_VISIBLE_GPUS), gpu
+            try:
+                return await super().instantiate()
+            finally:
+                del os.environ[_VISIBLE_GPUS]
+                os.environ.update({} if before is None else {_VISIBLE_GPUS: before})
 
 
 def _cluster(spec: DaskSpec) -> Any:
@@ -131,22 +160,27 @@ def _cluster(spec: DaskSpec) -> Any:
     gpus = _visible_gpus()
     # A GPU's worker has a second thread, to decode some rows while it embeds others.
     options = [
-        {"env": {"CUDA_VISIBLE_DEVICES": gpu}, "resources": {"GPU": 1}, "nthreads": 2}
-        for gpu in gpus
+        {"env": {_VISIBLE_GPUS: gpu}, "resources": {"GPU": 1}, "nthreads": 2} for gpu in gpus
     ] or [{"nthreads": 1}] * (spec.workers or usable_cores())
-    local = {"host": HOST, "dashboard_address": f"{HOST}:0"}
+    # A scheduler runs any code that it is sent, and every user of the machine can reach this one.
+    security = distributed.Security.temporary()
+    local = {
+        "host": HOST,
+        "dashboard_address": f"{HOST}:0",
+        "security": security,
+        "protocol": "tls",
+    }
     # Dask would count the pages of mapped artifacts, and restart a healthy worker.
     own = local | quiet | {"memory_limit": 0} | spec.options
     workers = {
-        n: {"cls": distributed.Nanny, "options": o | own}
-        for n, o in enumerate(options[: spec.workers])
+        n: {"cls": _Nanny, "options": o | own} for n, o in enumerate(options[: spec.workers])
     }
     scheduler = {"cls": distributed.Scheduler, "options": local | {"port": 0, "dashboard": False}}
-    return distributed.SpecCluster(workers, scheduler, **quiet)
+    return distributed.SpecCluster(workers, scheduler, security=security, **quiet)
 
 
 def _visible_gpus() -> list[str]:
-    count, named = cuda_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    count, named = torch.cuda.device_count(), os.environ.get(_VISIBLE_GPUS)
     return named.split(",")[:count] if named else [str(number) for number in range(count)]
 
 
