@@ -79,6 +79,8 @@ def preprocess(
     refit: bool = False,
     type: str | None = None,
     precision: Precision | None = None,
+    max_removed: Annotated[float, Field(ge=0, le=1)] | None = None,
+    keep_splits: bool | None = None,
 ) -> Any:
     """Load, normalise and embed the rows that the store lacks, then build the loaders.
 
@@ -95,6 +97,8 @@ def preprocess(
         refit: Fit frozen statistics again.
         type: The kind of source, such as audio or coco; by default it is inferred.
         precision: Of every embed step; by default as the pipeline has it.
+        max_removed: The share of the latest version's rows that may go; 1 allows all.
+        keep_splits: Whether rows keep their splits when a table's columns are edited.
     """
     return as_deployment(partial(run_unattended, target, Options.among(locals())))
 

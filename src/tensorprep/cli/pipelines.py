@@ -16,6 +16,7 @@ from tensorprep.errors import CancelledError
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain.terminal import make_console, print_remarks, print_summary, say
 from tensorprep.flows.run import run_job
+from tensorprep.flows.server.signals import STOPPED
 from tensorprep.flows.spec.job import Job
 from tensorprep.flows.spec.options import Options
 from tensorprep.flows.template import write_pipeline
@@ -47,7 +48,7 @@ def run(
         with redirect_stdout(sys.stderr):  # users' steps and libraries may print
             record = run_job(run := RunState(Job.of(target, options)), make_console(stderr=True))
     except KeyboardInterrupt:
-        raise CancelledError("Stopped with Ctrl-C; finished work is kept.") from None
+        raise CancelledError(STOPPED) from None
     emit(record.summary, as_json, print_summary)
     if record.is_preview and not as_json:
         is_taken = PREVIEW in run.job.store.tags(run.job.name)  # by a tag

@@ -67,6 +67,8 @@ def serve(
     device: o.Device = "auto",
     workers: o.Workers = None,
     runner: o.Runner = None,
+    max_removed: o.MaxRemoved = None,
+    keep_splits: o.KeepSplits = None,
     port: Port = None,
     store: o.Store = None,
     as_json: o.Json = False,
@@ -103,6 +105,8 @@ def watch(
     device: o.Device = "auto",
     workers: o.Workers = None,
     runner: o.Runner = None,
+    max_removed: o.MaxRemoved = None,
+    keep_splits: o.KeepSplits = None,
     port: Port = None,
     store: o.Store = None,
     as_json: Annotated[
