@@ -54,10 +54,14 @@ def _run_without_server(run: RunState, console: Console) -> RunRecord:
     with suppress(TransientError, SourceChangedError):  # the flow tries again
         plan = run.plan_ahead()
     if plan:
-        if problem := reason_to_fail(plan):
+        if plan.is_done and not run.job.runner:
+            with suppress(TransientError, SourceChangedError):
+                plan = run.check(plan, lambda check: _perform_here(run.task(*check)))
+        is_settled = not any(run.spot_checks(plan))  # a check may take rejections back
+        if is_settled and (problem := reason_to_fail(plan)):
             raise TensorprepError(problem)
         require_room(plan)
-        if plan.is_done and not (run.job.runner and any(run.spot_checks(plan))):
+        if plan.is_done and is_settled:
             with suppress(TransientError, SourceChangedError):
                 record = _finish_alone(run, plan)
                 say(console, "There was nothing to compute, so no Prefect server was started.")
@@ -69,7 +73,6 @@ def _run_without_server(run: RunState, console: Console) -> RunRecord:
 def _finish_alone(run: RunState, plan: Plan) -> RunRecord:
     """The version's event waits in the store for the dataset's next flow run."""
     job = run.job
-    run.spot_check(plan, lambda rows: _perform_here(run.task("check", rows)))
     record = publish(run, plan)
     if job.pipeline.report and not stored_report(job.store, job.name, record):
         store_report(job.store, job.name, record)

@@ -17,6 +17,7 @@ from tensorprep.flows.execute.failures import failure_noted
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.flow import run_here
 from tensorprep.flows.plan.graph import Graph
+from tensorprep.flows.plan.planner import make_plan
 from tensorprep.flows.server.discovery import Server
 from tensorprep.flows.spec.job import Job
 from tensorprep.flows.spec.options import Options
@@ -58,7 +59,8 @@ def runs_on_change(
         run = found.run
         yield (outcome := _outcome(run, server, console) if isinstance(run, RunState) else run)
         # The run may have scanned again.
-        last = _outline(found.graph) if found.graph else found.seen or str(outcome)
+        made = outcome.version if isinstance(outcome, RunRecord) else None
+        last = _outline(found.graph, made) if found.graph else found.seen or str(outcome)
         found = _next_change(look, last)
 
 
@@ -74,11 +76,14 @@ def _outcome(
     return record
 
 
-def _outline(graph: Graph) -> object:
+def _outline(graph: Graph, version: str | None = None) -> object:
+    """Only a plan looks at the files that the user's steps read, and its version shows them."""
+    has_code = any(node.step.own_code for node in graph.nodes)
+    version = (version or make_plan(graph).version.id) if has_code else None
     rows = graph.table
     arrays = rows.ids.joined(), rows.labels, rows.splits, *rows.bases.values()
     content = digest([rows.classes, [node.key for node in graph.nodes]], *arrays)
-    return graph.job.pipeline, content, graph.scan.rejected
+    return graph.job.pipeline, content, graph.scan.rejected, version
 
 
 def _next_change(look: Callable[[], _Look], last: object) -> _Look:

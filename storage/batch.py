@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tensorprep.storage.format.outputs import group_of, require_output
@@ -42,6 +43,26 @@ class Batch:
     def parts(self) -> list[Values]:
         """The values of each input, or of each output by its name, and then any targets."""
         return _flat(self.values) + ([] if self.targets is None else [self.targets])
+
+    def non_finite(self) -> NDArray[np.bool_]:
+        """Which rows hold a NaN or an infinity, in their values or in any child's."""
+        is_bad = np.zeros(len(self.children), bool)
+        for part in _flat(self.values):
+            values = part.values if isinstance(part, Ragged) else part
+            if not isinstance(values, Tensor) or not (
+                values.is_floating_point() or values.is_complex()
+            ):
+                continue
+            if not values.sum().isfinite():  # which is many times faster than looking at each
+                flags = ~values.isfinite().cpu()
+                if isinstance(part, Ragged):
+                    is_bad[np.searchsorted(part.offsets, np.flatnonzero(flags), "right") - 1] = True
+                else:
+                    is_bad |= flags.unsqueeze(-1).flatten(1).any(1).numpy()
+        if self.counts is None:
+            return is_bad
+        parents = np.repeat(np.arange(len(self)), self.counts)
+        return np.isin(np.arange(len(self)), parents[is_bad])
 
     def output(self, name: str | None, step: str) -> "Batch":
         """One of the outputs of that step, or with None all that it gave."""

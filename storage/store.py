@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorprep.errors import DamageError, UsageError, explained, suggest
+from tensorprep.storage.backend.access import narrow, widest_mode
 from tensorprep.storage.backend.files import (
     Place,
     atomic_write,
@@ -42,12 +43,14 @@ from tensorprep.storage.format.version import ID_LENGTH, Version
 from tensorprep.storage.index.catalog import Catalog
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.page_files import PageFiles
+from tensorprep.storage.index.probes import ProbeFiles
 from tensorprep.storage.keys import digest
 
 DEFAULT_STORE = ".tensorprep"
 MARKER = "tensorprep-store.json"
 _VERSION_IDS = "version ids"
-_FAILURE = "failure"
+FAILURE = "failure"
+_FOLDERS = ("artifacts", "versions", "pages", "probes", "refs", "runs", "reports", "index")
 
 
 class Store:
@@ -60,17 +63,21 @@ class Store:
         self.index = Index(self._index_path())
         self.catalog = Catalog(self.root / "artifacts", self.index)
         self.pages = PageFiles(self.root / "pages", self.index)
+        self.probes = ProbeFiles(self.root / "probes")
 
     def __reduce__(self) -> Any:
         return Store, (str(self.root),)  # another machine has its index in another place
 
-    def create(self) -> None:
-        """Make the store ready for writing."""
+    def create(self, sources: Iterable[Path | None] = (None,)) -> None:
+        """Make the store ready for writing. A new one is no more open than `sources`.
+
+        None stands for data that has no permissions, and makes the store its owner's alone.
+        """
         with self.lock():
             if not stamp_of(self.root / MARKER):
-                # Never hide a folder that has other files.
-                if isinstance(self.root, Path) and os.listdir(self.root) == [".lock"]:
-                    (self.root / ".gitignore").write_text("*\n")
+                if isinstance(self.root, Path):
+                    with explained(f"write {self.root}"):
+                        _close_off(self.root, widest_mode(sources, self.root.stat().st_gid))
                 self._mark(1)
         self.index.path = self._index_path()
 
@@ -92,7 +99,7 @@ class Store:
         parents = (self.root / part for part in ("refs", "runs", "reports"))
         own = [parent / name for parent in parents for name in self.all_names()]
         own += [self.catalog.folder / folder for folder in self.catalog.folders()]
-        return [self.root, self.root / "versions", self.pages.folder, *own]
+        return [self.root, self.root / "versions", self.pages.folder, self.probes.folder, *own]
 
     def names(self) -> list[str]:
         """Of the datasets that have had a complete run."""
@@ -244,7 +251,7 @@ class Store:
                 write_json(self.run_path(name, PREVIEW), run.to_json())
                 return
             self._make_latest(name, run)
-            for outdated in (PREVIEW, _FAILURE):
+            for outdated in (PREVIEW, FAILURE):
                 remove(self.run_path(name, outdated))
 
     def _make_latest(self, name: str, run: RunRecord) -> None:
@@ -276,13 +283,13 @@ class Store:
     def failure(self, name: str) -> dict[str, Any] | None:
         """Likewise, with the number of `runs` that have failed since."""
         with suppress(DamageError):
-            return read_json(self.run_path(name, _FAILURE))
+            return read_json(self.run_path(name, FAILURE))
         return None
 
     def note_failure(self, name: str, error: str, flow_run_id: str | None) -> None:
         runs = (self.failure(name) or {"runs": 0})["runs"] + 1
         note = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "error": error}
-        write_json(self.run_path(name, _FAILURE), note | {"runs": runs, "flow_run_id": flow_run_id})
+        write_json(self.run_path(name, FAILURE), note | {"runs": runs, "flow_run_id": flow_run_id})
 
     def attached(self, name: str, run: RunRecord, what: str) -> bytes | None:
         return (
@@ -348,11 +355,19 @@ class Store:
             if os.access(self.root, os.W_OK) and (not path.exists() or os.access(path, os.W_OK)):
                 return path
         cache = cache_folder()
-        try:
-            cache.mkdir(parents=True, exist_ok=True)
-        except OSError:
-            return None
-        return cache / f"{digest(str(self.root))}.sqlite"
+        return cache / f"{digest(str(self.root))}.sqlite" if cache.is_dir() else None
+
+
+def _close_off(root: Path, mode: int) -> None:
+    """Hide a new store from Git and from other users, but never files that are not its own."""
+    if os.listdir(root) == [".lock"]:
+        (root / ".gitignore").write_text("*\n")
+        with suppress(PermissionError):  # someone else has made the folder
+            narrow(root, mode)
+            return
+    for folder in _FOLDERS:
+        (root / folder).mkdir(mode, exist_ok=True)
+    (root / "index.sqlite").touch(mode & 0o666)
 
 
 def _place(root: str) -> Place:

@@ -1,5 +1,6 @@
 """Write artifacts."""
 
+import io
 import math
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError
+from tensorprep.hiding import with_hidden_arguments
 from tensorprep.storage.backend.files import Place, atomic_write
 from tensorprep.storage.batch import Batch, Values, partwise
 from tensorprep.storage.format import artifact
@@ -119,19 +121,7 @@ def _layout(content: dict[str, Any]) -> Layout:
 
 def _non_finite(batch: Batch) -> dict[str, str]:
     """A bit for each row, if any holds a NaN or an infinity."""
-    is_bad = np.zeros(len(batch), bool)
-    for part in Batch(batch.values).parts():
-        values = part.values if isinstance(part, Ragged) else part
-        if not isinstance(values, Tensor) or not (
-            values.is_floating_point() or values.is_complex()
-        ):
-            continue
-        if not values.sum().isfinite():  # which is many times faster than looking at each
-            flags = ~values.isfinite()
-            if isinstance(part, Ragged):
-                is_bad[np.searchsorted(part.offsets, np.flatnonzero(flags), "right") - 1] = True
-            else:
-                is_bad |= flags.unsqueeze(-1).flatten(1).any(1).numpy()
+    is_bad = batch.non_finite()
     return {"non_finite": np.packbits(is_bad).tobytes().hex()} if is_bad.any() else {}
 
 
@@ -139,6 +129,13 @@ def write_state(store: Store, origin: Origin, state: State) -> None:
     content = {"data": {name: compact(tensor) for name, tensor in state.tensors.items()}}
     key, no_rows = origin.step["key"], np.empty(0, KEY)
     _write_step(store, origin, artifact.STATE, key, content, no_rows, **state.metadata)
+
+
+def rewrite_settings(path: Place, settings: dict[str, Any]) -> None:
+    """Write an artifact again, with other settings in its metadata."""
+    artifact.parse_whole(path, stored := path.read_bytes())  # a new checksum must hide no damage
+    content = torch.load(io.BytesIO(stored), weights_only=True)
+    _save(path, content, content.pop("metadata") | {"params": settings})
 
 
 def torch_save(content: object, file: IO[bytes]) -> None:
@@ -174,13 +171,17 @@ def _write_step(
     is_old = kind in artifact.FORMAT_1_KINDS and (holds != "rows" or is_format_1(_layout(content)))
     metadata["format"] = metadata.get("format", 1 if is_old else 2)
     store.raise_format(2)  # for its place
-    _write(path, content, keys, {"kind": holds, "key": name, **vars(origin), **metadata})
+    about = vars(origin) | {"params": with_hidden_arguments(origin.params)}
+    _write(path, content, keys, {"kind": holds, "key": name, **about, **metadata})
     return store.catalog.add(path)
 
 
 def _write(path: Place, content: dict[str, Any], keys: Keys, metadata: dict[str, Any]) -> None:
     content = content | {"keys": to_tensor(as_lines(keys))}
-    metadata = common_metadata(content.get(DATA, content.get(NAMED))) | metadata
+    _save(path, content, common_metadata(content.get(DATA, content.get(NAMED))) | metadata)
+
+
+def _save(path: Place, content: dict[str, Any], metadata: dict[str, Any]) -> None:
     tensors = {name: (dtype_name(tensor), to_array(tensor)) for name, tensor in leaves(content)}
     metadata["checksum"] = artifact.checksum(metadata, tensors)
     with atomic_write(path) as file:

@@ -3,6 +3,7 @@
 import traceback
 
 from tensorprep.errors import TensorprepError
+from tensorprep.hiding import without_known_secrets
 from tensorprep.tasks.imports import is_library_file
 
 
@@ -14,6 +15,7 @@ def own_traceback(error: BaseException | None) -> str | None:
     while error and step:
         module, file = step.tb_frame.f_globals.get("__name__", ""), step.tb_frame.f_code.co_filename
         if module.partition(".")[0] != "tensorprep" and not is_library_file(file):
-            return "".join(traceback.format_exception(type(error), error, step)).rstrip()
+            lines = traceback.format_exception(type(error), error, step)
+            return without_known_secrets("".join(lines).rstrip())
         step = step.tb_next
     return None

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import takewhile
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,24 +14,27 @@ from tensorprep.storage.children import child_keys
 from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.state import State
 from tensorprep.storage.format.table import NO_EPOCH, NO_LABEL, ROOT
+from tensorprep.storage.format.version import Version
 from tensorprep.storage.keys import KeyLists, Keys, Positions, combined, offsets_of
 from tensorprep.storage.reader import read_state
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Input, Node
-from tensorprep.tasks.core.operation import Operation, RowInfo
+from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.devices import choose_device, own_stream
 from tensorprep.tasks.numerics import standard_numerics
 from tensorprep.tasks.sources.base.scan import Samples, sample_keys
 from tensorprep.tasks.steps.load.plan import Load
 from tensorprep.tasks.steps.registry import restored
+from tensorprep.tasks.worker.applying import Applier
+from tensorprep.tasks.worker.version_check import VersionCheck
 
 _BATCH_ROWS = 256
 
 
 @standard_numerics()
 def transform(
-    store: Store,
+    check: VersionCheck,
     column: str,
     records: Mapping[str, StepRecord],
     code: Mapping[str, Any],
@@ -39,29 +43,33 @@ def transform(
     fit_of: Callable[[str], State | None],
 ) -> Nested:
     """As for a test row, past all filters. `code` has the user's own, if this process ran it."""
-    goal = _input(column, records, {})
-    nodes = goal.node.lineage[::-1]
-    if any(node.needs.labels for node in nodes):
+    store, plain = check.store, _input(column, records, check.version).node
+    if any(node.needs.labels for node in plain.lineage):
         raise UsageError(
             f"'{column}' depends on labels, which new samples lack. Name a step above it."
         )
-    if not goal.node.step.has_column:
+    if not plain.step.has_column:
         raise UsageError(f"The step '{column}' only drops rows, and has no column.")
-    _require_whole_pools(nodes, records)
+    _require_whole_pools(plain.lineage, records, check.version)
+
+    def with_code(step: Step) -> Step:
+        is_skipped = step.needs.training_only
+        return step if is_skipped else step.with_own_code(code.get(step.name), store.index)
+
+    goal = _input(column, records, check.version, with_code)
+    nodes = goal.node.lineage[::-1]
     states = {node: fit_of(node.name) for node in nodes}
     samples = _samples(nodes, records, states, given)
-    chosen, operations = choose_device(device), {}
-    for node in nodes:
-        step = node.step
-        if not node.needs.training_only:
-            operations[node] = step.with_own_code(code.get(step.name), store.index).open(
-                chosen, states[node]
-            )
+    chosen = choose_device(device if any(node.needs.accelerator for node in nodes) else "cpu")
+    appliers = {}
+    for node in (node for node in nodes if not node.needs.training_only):
+        check.require_same_values(node, str(chosen))
+        appliers[node] = Applier(node, node.step.open(chosen, states[node]), by_row=False)
     batches = []
     for start in range(0, len(samples[nodes[0].needs.field]), _BATCH_ROWS):
         chunk = {field: own[start : start + _BATCH_ROWS] for field, own in samples.items()}
         with own_stream(chosen):
-            made = _Pass(chunk, start).through(nodes, operations)
+            made = _Pass(chunk, start, check).through(nodes, appliers)
             batches.append(made.output(goal.output, goal.node.name).on_cpu())
     return Batch.join(batches).values
 
@@ -70,12 +78,26 @@ def fitted_state(store: Store, record: StepRecord) -> State | None:
     return read_state(store, record.kind, record.key) if record.fit else None
 
 
-def _input(reference: str, records: Mapping[str, StepRecord], nodes: dict[str, Node]) -> Input:
-    name, dot, output = reference.partition(".")
-    if name not in nodes:
-        inputs = tuple(_input(above, records, nodes) for above in records[name].references)
-        nodes[name] = Node(restored(name, records), inputs, True, None)
-    return Input(nodes[name], output if dot else None)
+def _input(
+    reference: str,
+    records: Mapping[str, StepRecord],
+    version: Version,
+    finish: Callable[[Step], Step] = lambda step: step,
+) -> Input:
+    """A column of the version, with the nodes that made it."""
+
+    def named(reference: str) -> Input:
+        name, dot, output = reference.partition(".")
+        return Input(node(name), output if dot else None)
+
+    @cache
+    def node(name: str) -> Node:
+        record, column = records[name], version.columns[name]
+        inputs, step = tuple(map(named, record.references)), finish(restored(name, records))
+        is_traced = column.basis == f"@{name}"
+        return Node(step, inputs, column.kept, None, record.fit, 0, is_traced, record.key)
+
+    return named(reference)
 
 
 def _samples(
@@ -121,12 +143,14 @@ def _field(given: Any, load: Load, *, is_alone: bool) -> Any:
     )
 
 
-def _require_whole_pools(nodes: list[Node], records: Mapping[str, StepRecord]) -> None:
+def _require_whole_pools(
+    nodes: list[Node], records: Mapping[str, StepRecord], version: Version
+) -> None:
     """New samples pass all filters, so their mean would not be the one that a run gives."""
     for pool in (node for node in nodes if node.needs.rows == "pool"):
         tables = set(pool.inputs[0].node.result.tables) - {ROOT}
         for name in takewhile(pool.name.__ne__, records):
-            node = _input(name, records, {}).node
+            node = _input(name, records, version).node
             if node.needs.rows == "filter" and node.work.table in tables:
                 raise UsageError(
                     f"'{pool.name}' averages the rows that '{name}' keeps, and transform() applies "
@@ -137,18 +161,24 @@ def _require_whole_pools(nodes: list[Node], records: Mapping[str, StepRecord]) -
 class _Pass:
     """Some samples on their way through the steps. Their keys are as a run's, for the seeds."""
 
-    def __init__(self, samples: dict[str, Samples], start: int) -> None:
+    def __init__(self, samples: dict[str, Samples], start: int, check: VersionCheck) -> None:
+        self._check = check
         self._samples, self._made = samples, dict[Node, tuple[Batch, Keys]]()
         count = len(next(iter(samples.values())))
         self._ids = {ROOT: [f"sample {start + row}" for row in range(count)]}
         self._parents: dict[str, Positions] = {}
 
-    def through(self, nodes: list[Node], operations: dict[Node, Operation]) -> Batch:
+    def through(self, nodes: list[Node], appliers: dict[Node, Applier]) -> Batch:
         for node in nodes:
             batch, keys = self._given(node)
             ids = self._ids[node.work.table]
-            if node in operations:
-                batch = operations[node].apply(batch, _new_rows(ids, keys))
+            if node in appliers:
+                outcome = appliers[node](batch, _new_rows(ids, keys))
+                for row, reason in outcome.rejected.items():
+                    raise UsageError(f"Cannot transform {ids[row]}: {reason}.")
+                for trace in outcome.traces.values():
+                    self._check.require_same_files(node, trace)
+                batch = outcome.made
             if batch.counts is not None:
                 if not batch.counts.all():
                     raise UsageError(
@@ -178,8 +208,5 @@ class _Pass:
 
 
 def _new_rows(ids: list[str], keys: Keys) -> RowInfo:
-    def refuse(row: int, reason: str) -> NoReturn:
-        raise UsageError(f"Cannot transform {ids[row]}: {reason}.") from None
-
     labels, epochs = np.full(len(ids), NO_LABEL), np.full(len(ids), NO_EPOCH)
-    return RowInfo(ids.copy, keys, labels, epochs, lambda *_: None, refuse)
+    return RowInfo(ids.copy, keys, labels, epochs)

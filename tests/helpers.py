@@ -60,7 +60,8 @@ def small(source, **steps):
 def only_load(source):
     """In a store that all tests share, so that a plan can tell the version of known rows."""
     store = Path(os.environ["PREFECT_HOME"]).with_name("loaded")
-    return tp.Pipeline(source=source, steps={"load": {}}, store=store, name="loaded")
+    unrelated = {"max_removed": 1, "keep_splits": False}  # each source replaces the one before
+    return tp.Pipeline(source=source, steps={"load": {}}, store=store, name="loaded", **unrelated)
 
 
 def loaded(source):

@@ -13,6 +13,7 @@ from tensorprep.flows.execute.executor import Errand, Executor
 from tensorprep.flows.execute.flight import Flight, Work, require_success
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain import titles
+from tensorprep.flows.plan.checks.due import Check
 from tensorprep.flows.plan.partitions import MAX_PARTITIONS, Piece, pieces
 from tensorprep.flows.plan.plan import Plan, StepPlan
 from tensorprep.storage.backend.scratch import page_rows
@@ -21,7 +22,7 @@ from tensorprep.storage.joins import contains
 from tensorprep.storage.keys import as_keys
 from tensorprep.tasks import prefect_tasks
 from tensorprep.tasks.core.node import Node
-from tensorprep.tasks.core.task import Action, Rows
+from tensorprep.tasks.core.task import CHECKS, Action, Rows
 
 
 class Dispatcher:
@@ -57,8 +58,8 @@ class Dispatcher:
                 state = self._call(node.step.kind, title, lambda: None, above, "Cached")
                 self._cached[node.name], self._tasks[node.name] = state, [state]
 
-    def spot_check(self, executor: Executor, rows: Rows) -> None:
-        self._work_off(executor, "check", [Piece(rows)])
+    def check(self, executor: Executor, check: Check) -> None:
+        self._work_off(executor, check.action, [Piece(check.rows)])
 
     def compute(self, executor: Executor, steps: list[StepPlan]) -> None:
         """Fit what needs it, then take each partition through the steps."""
@@ -91,7 +92,8 @@ class Dispatcher:
     def _work_off(self, executor: Executor, action: Action, parts: list[Piece]) -> list[Work]:
         def note(work: Work) -> None:
             assert work.state
-            self._tasks.setdefault(work.name, []).append(work.state)
+            if action not in CHECKS:  # no other task waits for one of those
+                self._tasks.setdefault(work.name, []).append(work.state)
             self._written |= {entry.step_key: [entry] for entry in work.result.written[:1]}
             if not executor.is_in_process:
                 self._run.job.store.catalog.remember(work.result.written)
@@ -116,9 +118,7 @@ class Dispatcher:
         if action == "compute":
             if node.name in self._fits:
                 after = [*map(self._state, piece.after), self._fits[node.name]]
-            for above in node.aligned[1:]:  # the tasks before it may have rejected some
-                if above.needs.rows == "map" and (keys := self._run.result.rejected.get(above.key)):
-                    rows = rows[~contains(as_keys(keys), rows.keys(above))]
+            rows = self._still_planned(rows)
         written = [entry for other in piece.after for entry in self._works[other].result.written]
         inputs = {
             k: own + [e for e in written if e.step_key == k] for k, own in piece.inputs.items()
@@ -127,6 +127,16 @@ class Dispatcher:
         task = executor.ready(replace(self._run.task(action, rows), inputs=inputs, stored=stored))
         body = partial(perform, task)
         return Errand(node.step.kind, _title(action, piece), body, task.device), after
+
+    def _still_planned(self, rows: Rows) -> Rows:
+        """Less the rows that the tasks above have rejected, or given other keys."""
+        result = self._run.result
+        for above in (node for node in rows.node.aligned[1:] if node.needs.rows == "map"):
+            for keys in filter(
+                None, (result.rejected.get(above.key), result.rekeyed.get(above.key))
+            ):
+                rows = rows[~contains(as_keys(keys), rows.keys(above))]
+        return rows
 
     def _state(self, piece: Piece) -> State[Any]:
         state = self._works[piece].state
@@ -167,5 +177,6 @@ class Dispatcher:
 def _title(action: Action, piece: Piece) -> str:
     node, share = piece.rows.node, f"{piece.number}/{piece.of}"
     what = {"compute": f" {share}:", "tally": f": fit {share} on", "check": ": spot check of"}
+    what |= {"probe": ": probe with", "retry": ": another try of"}
     how = what.get(action, ": compare" if node.judges_all else ": fit on")
     return f"{node.name}{how} {counted(len(piece.rows), 'row')}"

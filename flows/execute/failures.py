@@ -9,6 +9,7 @@ from tensorprep.errors import CancelledError, TensorprepError
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.spec.job import default_name
 from tensorprep.flows.spec.options import Options
+from tensorprep.hiding import without_known_secrets
 from tensorprep.storage.store import Store
 
 
@@ -41,6 +42,6 @@ def _note(store: Store, name: str, error: Exception, flow_run_id: str | None) ->
 
 
 def told(error: Exception) -> str:
-    """The error as it is stored and announced, without the credentials of a URL that it quotes."""
+    """The error as it is stored and announced, without the secrets that it may quote."""
     text = str(error) if isinstance(error, TensorprepError) else repr(error)
-    return re.sub(r"://[^\s/]*@", "://", text)
+    return without_known_secrets(re.sub(r"://[^\s/]*@", "://", text))

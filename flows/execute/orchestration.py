@@ -1,5 +1,6 @@
 """The body of the flow: scan, compute what is missing, build the loaders, publish."""
 
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -21,6 +22,8 @@ from tensorprep.flows.explain.progress import Progress
 from tensorprep.flows.explain.reporting import store_report, stored_report, with_stored_report
 from tensorprep.flows.explain.terminal import make_console, say
 from tensorprep.flows.explain.warnings import reason_to_fail
+from tensorprep.flows.plan.checks.due import Check
+from tensorprep.flows.plan.checks.traces import require_files_at_rest
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.plan.space import require_room
 from tensorprep.flows.server.outage import ServerWatch
@@ -98,21 +101,25 @@ class Orchestration:
 
     def _compute(self) -> None:
         """What one stage rejects, drops or adds decides the rows of the next, so plan again."""
-        dispatcher = self.dispatcher
+        dispatcher, tries = self.dispatcher, Counter[tuple[str, str]]()
         for _ in range(_MAX_PLANS):
-            plan = self._plan
+            plan = self._plan = self._run.check(self._plan, self._check)
             if problem := reason_to_fail(plan):
                 raise TensorprepError(problem)
             dispatcher.show_cached(steps := plan.stage())
-            self._run.spot_check(plan, lambda rows: dispatcher.spot_check(self._started(), rows))
             if plan.is_done:
                 return
             require_room(plan)
             self._progress.expect({name: len(step.missing) for name, step in plan.steps.items()})
+            require_files_at_rest(steps, tries)
             dispatcher.compute(self._started(), steps)
+            self._run.result.rekeyed.clear()  # the next plan has their keys
             self._replan()
         root = self._job.store.root
         raise TensorprepError(f"Artifacts keep vanishing from {root}. Check its disk.")
+
+    def _check(self, check: Check) -> None:
+        self.dispatcher.check(self._started(), check)
 
     def _started(self) -> Executor:
         """Only once there is work, since a cluster may be slow to start."""

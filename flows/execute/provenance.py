@@ -8,6 +8,8 @@ import numpy as np
 from tensorprep.flows.execute.recipe import pipeline_settings
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.storage.joins import repeats
+from tensorprep.tasks.code.excerpts import excerpts
+from tensorprep.tasks.code.texts import joined
 from tensorprep.tasks.sources.base.splitting import copy_keys, split_keys
 from tensorprep.tasks.sources.base.strata import connected
 
@@ -18,11 +20,13 @@ def attachments(plan: Plan) -> dict[str, tuple[bytes, str]]:
     """The content and the suffix of each."""
     graph = plan.graph
     own_code = (node.step.own_code for node in graph.nodes)
+    sources = joined(code.snapshot for code in own_code if code)
+    pipeline = pipeline_settings(graph)
     words = (pair for scan in graph.scan.by_basis.values() for pair in scan.words.items())
     provenance = {
-        "pipeline": pipeline_settings(graph),
+        "pipeline": pipeline,
         "folder": str(graph.job.pipeline.folder),
-        "code": {name: text for code in own_code if code for name, text in code.texts.items()},
+        "code": excerpts(sources.reaching(pipeline["steps"])),
         "words": sorted(words)[:_MOST_WORDS],
         "exported": graph.scan.exported,
     }

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.spec.pipeline import Pipeline
+from tensorprep.hiding import hidden
 from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.settings import Settings
 from tensorprep.tasks.sources.base.spec import SplitSpec
@@ -49,7 +50,7 @@ def _step(name: str, spec: StepSpec, pipeline: Pipeline) -> dict[str, Any]:
         if setting == "model" and isinstance(value, str):
             value = Path(value) if os.path.isdir(pipeline.folder / value) else value
         own[setting] = _plain([*map(placed, value)] if isinstance(value, list) else placed(value))
-    return {setting: value for setting, value in own.items() if (setting, value) != ("use", name)}
+    return dict(hidden({n: value for n, value in own.items() if (n, value) != ("use", name)}))
 
 
 def _plain(value: Any, inside: tuple[int, ...] = (), *, is_exact: bool = False) -> Any:

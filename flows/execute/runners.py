@@ -18,16 +18,16 @@ _LOCAL_SLOTS, _MOST_SLOTS = 2, 8
 def start_executor(run: RunState) -> Iterator[Executor]:
     given = run.job.runner
     if run.job.options.debug:
-        run.choose_device()
         yield InlineExecutor()
         return
     if given is None:
         # An accelerator works while the next rows are decoded. On a CPU one task can use all
         # cores, so only another branch runs beside it.
-        run.choose_device()
+        graph = run.graph_if_built or run.guess
+        is_on_cpu = all(run.device_for(node) == "cpu" for node in (graph.nodes if graph else ()))
         threads: TaskRunner[Any] = ThreadPoolTaskRunner(max_workers=_LOCAL_SLOTS)
         with threads:
-            yield Executor(threads, _LOCAL_SLOTS, branches_only=run.device == "cpu")
+            yield Executor(threads, _LOCAL_SLOTS, branches_only=is_on_cpu)
         return
     assert run.lease
     run.lease.hold(["workers"])  # they look for its file, and may start before any plan

@@ -1,19 +1,20 @@
 """All that changes while a job runs. Needs neither torch nor Prefect."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 
 from tensorprep.errors import UsageError
 from tensorprep.flows.execute.provenance import attachments
 from tensorprep.flows.explain.summary import run_summary
+from tensorprep.flows.plan.checks.due import Check, Checks
+from tensorprep.flows.plan.checks.spot_checks import suspected_on_failure
 from tensorprep.flows.plan.graph import Graph, build_graph
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.plan.planner import make_plan
-from tensorprep.flows.plan.spot_checks import sample, suspected_on_failure
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.backend.scratch import page_rows
-from tensorprep.storage.format.artifact import REJECTED, children_key, rejections_key
+from tensorprep.storage.format.artifact import REJECTED, children_key, rejections_key, traces_key
 from tensorprep.storage.format.names import new_run_id
 from tensorprep.storage.format.records import RunRecord, attachment_name
 from tensorprep.storage.leases import Lease
@@ -27,7 +28,6 @@ from tensorprep.tasks.sources.remote import Objects, list_prefixes
 class RunState:
     def __init__(self, job: Job) -> None:
         self.job, self.result, self.stop = job, Result(), Stop()
-        self.device = job.options.device
         self.flow_run_id: str | None = None
         self.lease: Lease | None = None
         self.objects: list[Objects] | None = None  # the source's listing, until the scan is done
@@ -35,7 +35,7 @@ class RunState:
         self.guess: Graph | None = None  # from that scan, unless its guesses made it fail
         self._ahead: Plan | None = None
         self._warnings: list[str] = []
-        self._spot_checked: dict[str, int] = {}  # rows, by step
+        self._checks = Checks(self.result)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -44,28 +44,38 @@ class RunState:
         if self.lease or not self.job.source.path.exists():
             yield
             return
-        self.job.store.create()
+        source = self.job.source
+        is_on_disk = source.data is None and not source.url
+        self.job.store.create([*filter(None, [source.path, source.root])] if is_on_disk else [None])
         with Lease(self.job.store) as self.lease:
             yield
 
     def require_device(self) -> None:
-        """Finding the best one takes torch, and can wait until there is work."""
-        if self.device not in ("auto", "cpu"):
-            self.choose_device()
+        """Check a device that the user has named. A runner's workers check their own."""
+        if (name := self.job.options.device) not in ("auto", "cpu") and not self.job.runner:
+            from tensorprep.tasks.devices import require_device
 
-    def choose_device(self) -> None:
+            require_device(name)
+
+    def device_for(self, node: Node) -> str:
+        """The device of a step's tasks. Only a step that can use a GPU makes the run start one."""
+        return self._accelerator if node.wants_accelerator else "cpu"
+
+    @cached_property
+    def _accelerator(self) -> str:
+        if self.job.runner:  # each worker chooses its own
+            return self.job.options.device
         from tensorprep.tasks.devices import choose_device
 
-        if not self.job.runner:  # else each worker chooses its own
-            self.device = str(choose_device(self.device))
+        return str(choose_device(self.job.options.device))
 
     def warm_up(self, nodes: Iterable[Node]) -> None:
         """Load what their steps need, if they are to run in this process."""
         if not self.job.runner:
             from tensorprep.tasks.worker.perform import warm_up
 
-            self.choose_device()
-            warm_up([node.step for node in nodes], self.device)
+            for node in nodes:
+                warm_up(node.step, self.device_for(node))
 
     @property
     def lists_by_tasks(self) -> bool:
@@ -122,35 +132,44 @@ class RunState:
     def rescan_because(self, reason: str) -> None:
         vars(self).pop("graph", None)
         self.objects, self.unread, self.guess = None, [], None
-        self._spot_checked.clear()
+        self._checks.spot_checked.clear()
         self._warnings.append(reason)
         self.stop.clear()
 
     def task(self, action: Action, rows: Rows, graph: Graph | None = None) -> Task:
         graph = graph or self.graph
         reads = {basis: own.read for basis, own in graph.scan.by_basis.items()}
-        where = reads, self.job.store, self.device, self.job.options.workers
+        where = reads, self.job.store, self.device_for(rows.node), self.job.options.workers
         codec = graph.codecs[rows.node.root.needs.field] if action in ("fit", "tally") else None
-        return Task(action, rows, *where, self.stop, self.flow_run_id, codec)
+        return Task(action, rows, *where, self.stop, graph.libraries, self.flow_run_id, codec)
 
-    def spot_checks(self, plan: Plan) -> Iterator[Rows]:
-        """Those that are still due."""
-        due = (step for name, step in plan.steps.items() if name not in self._spot_checked)
-        return filter(len, (sample(plan, step, self.result) for step in due))
+    def spot_checks(self, plan: Plan) -> Iterator[Check]:
+        """The checks of stored rows that are still due."""
+        return self._checks.due(plan)
 
-    def spot_check(self, plan: Plan, run: Callable[[Rows], object]) -> None:
-        """Before a run computes, so that one key never holds old and new values side by side."""
-        for rows in self.spot_checks(plan):
-            with suspected_on_failure(self.job.store.index, rows):
-                run(rows)
-            self._spot_checked[rows.node.name] = len(rows)
+    def check(self, plan: Plan, perform: Callable[[Check], object]) -> Plan:
+        """Make the checks that are due, and give the plan that holds after them.
+
+        They come before a run computes, so that one key never holds old and new values.
+        """
+        while check := next(self._checks.due(plan), None):
+            premise = check.premise(plan)
+            suspected = suspected_on_failure(self.job.store.index, check.rows)
+            with suspected if check.action == "check" else nullcontext():
+                perform(check)
+            self._checks.note(check)
+            if check.premise(plan) != premise:
+                self._ahead = None
+                plan = self.plan()
+        return plan
 
     def record(self, plan: Plan) -> RunRecord:
         """Once all that `plan` needs is done."""
-        if self._spot_checked or self.result.counts:  # code may have filled a cache of its own
+        if self._checks.are_made or self.result.counts:  # code may have filled a cache of its own
             for code in filter(None, (node.step.own_code for node in self.graph.nodes)):
                 code.note_own_changes()
-        summary = run_summary(plan, self.result, self._spot_checked, self.flow_run_id)
+        summary = run_summary(plan, self.result, self._checks.spot_checked, self.flow_run_id)
+        summary["libraries"] = self.graph.libraries
         summary["warnings"][:0] = self._warnings
         steps = {name: step.node.record(step.outputs or ()) for name, step in plan.steps.items()}
         parts = steps, plan.loaders, summary, self.graph.scan.ids_are_positions
@@ -169,6 +188,7 @@ class RunState:
         for node in (step.node for step in plan.steps.values()):
             addresses = [node.address, (REJECTED, rejections_key(node.key))]
             addresses += [(node.step.kind, children_key(node.key))] * (node.needs.rows == "expand")
+            addresses += [(node.step.kind, traces_key(node.key))] * bool(node.step.own_code)
             for entry in (entry for address in addresses for entry in catalog.entries(*address)):
                 if entry.problem and entry.stamp:
                     catalog.remove(entry)

@@ -12,6 +12,7 @@ from tensorprep.errors import counted
 from tensorprep.flows.execute.executor import Errand, Executor
 from tensorprep.flows.execute.flight import Flight, Work
 from tensorprep.flows.execute.state import RunState
+from tensorprep.flows.plan.checks.due import needs_probing
 from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.plan.partitions import count_of
 from tensorprep.flows.plan.planner import make_plan
@@ -20,6 +21,7 @@ from tensorprep.flows.plan.stages import stages
 from tensorprep.storage.backend.files import stamp
 from tensorprep.storage.format.artifact import held_keys
 from tensorprep.storage.joins import contains
+from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.step import FEW_ROWS
@@ -100,6 +102,8 @@ def read_new_images(
 def _first_tasks(run: RunState, guess: Graph) -> list[Task]:
     """Without rows, for the steps that need nothing but a row's file."""
     nodes, catalog = list(filter(_needs_just_files, stages(guess.nodes)[0])), run.job.store.catalog
+    if any(_is_in_doubt(run.job.store, inside, guess) for n in nodes for inside in n.task_nodes):
+        return []
     if guess.whole is not None:  # a preview's rows go by their keys, which are guesses so far
         return []
     if not nodes or (not catalog.is_remote and lack_of_room(make_plan(guess))):
@@ -111,6 +115,13 @@ def _first_tasks(run: RunState, guess: Graph) -> list[Task]:
         task = run.task("compute", Rows(node, guess.table, none, none), guess)
         tasks.append(task if catalog.sound(*node.address, "rows") else replace(task, stored=[]))
     return tasks
+
+
+def _is_in_doubt(store: Store, node: Node, guess: Graph) -> bool:
+    """Whether the step's key may not be the one that a plan gives it."""
+    probe = store.probes.get(node.key)
+    is_ruled_out = probe and probe.rules_out(guess.libraries)
+    return bool(is_ruled_out) or needs_probing(store, node, guess.libraries)
 
 
 def _needs_just_files(node: Node) -> bool:

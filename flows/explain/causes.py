@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tensorprep.errors import counted, some
 from tensorprep.flows.explain.change import previous_with
 from tensorprep.flows.plan.plan import Plan, StepPlan
+from tensorprep.hiding import with_hidden_arguments
 from tensorprep.storage.backend.scratch import joined, picked
 from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.table import ROOT
@@ -23,6 +24,7 @@ _MEANING_OF_DIGESTS = {
     "tokenizer": "its tokenizer changed",
     "code": "its code changed",
     "files": "a file that it reads changed",
+    "generation": "an upgrade changed its values",
 }
 _PART = "part."
 
@@ -116,6 +118,8 @@ def _row_changes(plan: Plan, step: StepPlan, old_name: str, computed: NDArray[np
         f"{{}} for epochs: {column.epochs} -> {node.epochs}": is_known
         & (rows.epochs >= max(column.epochs, 1)),
         "{} with another label or split": is_known,
+        "{} whose files changed": any(above.is_traced for above in node.aligned)
+        & contains(table.keys, picked(rows.table.keys, rows.positions)),
         "{} let in by a filter": is_let_in,
         "edited": is_edited,
         "new": np.ones(len(rows), bool),
@@ -134,7 +138,7 @@ def _row_changes(plan: Plan, step: StepPlan, old_name: str, computed: NDArray[np
 
 
 def _shown_settings(step: StepRecord) -> dict[str, Any]:
-    shown = dict(step.settings)
+    shown = with_hidden_arguments(step.settings)  # an earlier release stored them
     for group in ("arguments", "schema"):  # users know their parts, and not these words
         shown |= {_PART + name: value for name, value in shown.pop(group, {}).items()}
     return shown | ({"model": step.model["name"]} if step.model else {})

@@ -13,6 +13,7 @@ from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.plan.previous.exclusions import stale_exclusions
 from tensorprep.flows.plan.previous.splits import FEW_EDITS, draws_by_other_keys, leak_by_redrawing
 from tensorprep.flows.spec.job import IN_CODE, Job
+from tensorprep.hiding import with_hidden_arguments
 from tensorprep.storage.backend.scratch import joined, where
 from tensorprep.storage.format.ids import as_ids
 from tensorprep.storage.format.table import ROOT, SPLITS, Table
@@ -111,8 +112,8 @@ def _rejected_by_an_edit(plan: Plan) -> set[str]:
     """The ids of the rows that steps have begun to reject, if any step is new or edited."""
     assert plan.job.previous
     previous = plan.job.previous
-    known = [step.settings for step in previous.steps.values()]
-    if all(node.settings in known for node in plan.graph.nodes):
+    known = [with_hidden_arguments(step.settings) for step in previous.steps.values()]
+    if all(with_hidden_arguments(node.settings) in known for node in plan.graph.nodes):
         return set()
     by_steps = {*plan.rejected[ROOT]} - {*plan.graph.scan.rejected}
     return {name for name, _ in by_steps} - {row["id"] for row in previous.summary["rejected"]}

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorprep.errors import DamageError
 from tensorprep.flows.explain.summary import dropped_rows
+from tensorprep.flows.scrub import scrubbed, scrubbed_provenance
 from tensorprep.storage.format import artifact
 from tensorprep.storage.format.manifest import Manifest
 from tensorprep.storage.format.names import LATEST, run_time
@@ -51,7 +52,7 @@ def _absence(store: Store, name: str) -> dict[str, str]:
 
 
 def describe(store: Store, name: str, wanted: str | None) -> dict[str, Any]:
-    run = store.find_run(name, wanted)
+    run = scrubbed(store.find_run(name, wanted), {})[0]
     manifest = store.manifest(run.version)
     columns = _columns(store, manifest)
     steps: dict[str, dict[str, Any]] = {}
@@ -81,6 +82,7 @@ def _provenance(store: Store, name: str, run: RunRecord) -> dict[str, Any]:
         found = json.loads(store.attached(name, run, "provenance") or "{}")
     except DamageError as error:
         return {"settings": None, "code": {}, "warnings": [*run.summary["warnings"], str(error)]}
+    found = found and scrubbed_provenance(run, found)
     return {
         "settings": found.get("pipeline"),
         "folder": found.get("folder"),
@@ -96,7 +98,7 @@ def versions_of(store: Store, name: str) -> list[dict[str, Any]]:
             if ref := store.ref(name, tag):
                 tags.setdefault(ref.version, []).append(tag)
     history: dict[str, dict[str, Any]] = {}
-    for run in store.runs(name):
+    for run in (scrubbed(run, {})[0] for run in store.runs(name)):
         known = {"version": run.version, "tags": tags.get(run.version, []), "last_run": _time(run)}
         reasons = [step["reason"] for step in run.summary["steps"].values() if step["computed"]]
         first = {"created": _time(run), "rows": run.summary["rows"], "reason": "".join(reasons[:1])}

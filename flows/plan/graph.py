@@ -1,7 +1,7 @@
 """Scan a job's source, and settle every default of its steps, which gives each step its key."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tensorprep.flows.plan.exclusion import without_excluded
 from tensorprep.flows.plan.previous.splits import with_kept_splits
@@ -15,6 +15,7 @@ from tensorprep.flows.plan.wiring import (
 )
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.format.table import Table
+from tensorprep.storage.index.probes import Libraries, library_versions
 from tensorprep.tasks.core.node import Input, Node
 from tensorprep.tasks.core.spec import StepSpec
 from tensorprep.tasks.core.step import Scope, Step
@@ -41,6 +42,7 @@ class Graph:
     nodes: list[Node]  # each after its inputs; those to be fitted do not know their rows yet
     specs: dict[str, StepSpec]  # with the defaults and the options applied
     whole: Table | None  # of which a preview's table is a sample
+    libraries: Libraries = field(default_factory=library_versions)
 
 
 def build_graph(
@@ -58,6 +60,7 @@ def build_graph(
     if job.options.limit:
         chosen = sample_rows(table, job.options.limit)
         scan, table = scan.take(chosen), table.take(chosen)
+    file = job.source.path if job.source.path.is_file() else None
     inputs, scopes = inputs_of(specs), dict[str, Scope]()
     for name, spec in specs.items():
         if inputs[name]:
@@ -65,9 +68,9 @@ def build_graph(
             is_own = above.is_below_own_code or is_own_code(specs[first].use)
             scopes[name] = replace(above, is_below_own_code=is_own)
         else:
-            field = field_of(name, spec, list(scan.fields))
-            own = codecs[field], pipeline.folder, index, field, job.source.titles(field)
-            scopes[name] = Scope(*own, classes=tuple(table.classes))
+            basis = field_of(name, spec, list(scan.fields))
+            own = codecs[basis], pipeline.folder, index, basis, job.source.titles(basis)
+            scopes[name] = Scope(*own, classes=tuple(table.classes), source=file)
     return Graph(job, scan, codecs, table, _nodes(specs, inputs, scopes), specs, whole)
 
 

@@ -27,7 +27,6 @@ class StepPlan:
     keys: Keys
     is_first: NDArray[np.bool_]  # of the rows with its key
     needed: NDArray[np.bool_]
-    non_finite: NDArray[np.bool_]  # of the stored rows
     lacks_state: bool = False
     fitted_on: Rows | None = None
     outputs: Sequence[str] | None = None  # their names, once it has stored a row
@@ -38,7 +37,7 @@ class StepPlan:
     def hidden(cls, node: Node, table: Table) -> Self:
         none = np.arange(0)
         rows = Rows(node, table, none, none)
-        return cls(rows, as_keys([]), none > 0, none > 0, none > 0, is_hidden=True, waits=True)
+        return cls(rows, as_keys([]), none > 0, none > 0, is_hidden=True, waits=True)
 
     @property
     def node(self) -> Node:
@@ -73,7 +72,7 @@ class StepPlan:
     def may_change_rows(self) -> bool:
         needs = self.node.needs
         decides = self.is_hidden or needs.rejects or needs.rows in ("filter", "expand")
-        return decides and not self.is_done
+        return (decides or self.node.is_traced) and not self.is_done
 
 
 @dataclass(frozen=True)
@@ -86,6 +85,7 @@ class Plan:
     loaders: dict[str, Any]
     sizes: dict[str, int]  # of the tables whose rows are known, before any was dropped
     source_rows: Positions  # those of the scan that the version has
+    rejected_by_own_code: list[Rows]  # each run tries them again
 
     @property
     def job(self) -> Job:
@@ -104,6 +104,11 @@ class Plan:
         """The steps that no other step reads."""
         read = {given.node.name for step in self.steps.values() for given in step.node.inputs}
         return self.steps.keys() - read
+
+    def can_run(self, step: StepPlan) -> bool:
+        """Whether a step's rows are known, and all fits that its tasks apply are stored."""
+        inside = (self.steps[node.name] for node in step.node.task_nodes)
+        return not (step.is_hidden or any(each.lacks_state for each in inside))
 
     def stage(self) -> list[StepPlan]:
         """The steps that can run now."""

@@ -6,6 +6,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tensorprep.flows.plan.checks.rejections import (
+    made_non_finite,
+    may_hold_forbidden_values,
+    rejected_rows,
+)
+from tensorprep.flows.plan.checks.traces import traced_rows
 from tensorprep.flows.plan.demand import passed_on, with_waits
 from tensorprep.flows.plan.fits import with_fit
 from tensorprep.flows.plan.graph import Graph
@@ -13,8 +19,8 @@ from tensorprep.flows.plan.loaders import loader_settings
 from tensorprep.flows.plan.plan import Plan, StepPlan
 from tensorprep.flows.plan.stages import stages
 from tensorprep.flows.plan.tables import Tables
-from tensorprep.storage.backend.scratch import picked
-from tensorprep.storage.format.artifact import children_key, held_keys
+from tensorprep.storage.backend.scratch import joined, picked
+from tensorprep.storage.format.artifact import children_key, held_keys, traces_key
 from tensorprep.storage.format.outputs import DATA, output_names, require_output
 from tensorprep.storage.format.pages import paging_of
 from tensorprep.storage.format.table import ROOT
@@ -27,7 +33,7 @@ from tensorprep.storage.index.lookup import (
     stored_state,
 )
 from tensorprep.storage.joins import contains, firsts
-from tensorprep.storage.keys import Array, Keys, Positions, as_keys, digest
+from tensorprep.storage.keys import Array, Keys, Positions, digest
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.task import Rows
 from tensorprep.tasks.sources.base.remarks import Rejection
@@ -52,18 +58,20 @@ class _Planner:
         self._held: dict[str, Keys] = {}  # by step: all that its column has to hold
         self._rejected: dict[str, list[Rejection]] = {ROOT: list(graph.scan.rejected)}
         self._dropped: Dropped = {}
+        self._retries: list[Rows] = []
+        self._traces: list[Spare] = []
         self._known_keys: dict[object, tuple[Keys, Array]] = {}
 
     def plan(self) -> Plan:
         for stage in stages(self._graph.nodes):
             nodes = [self._keyed(node) for node in stage]
             self._claim([key for node in nodes for key in held_keys(node.key)])
-            for node in nodes:
+            for node in map(self._linked, nodes):
                 if not self._is_hidden(node):
-                    self._find_rows(node)
+                    self._find_rows(self._traced(node))
                 elif node.needs.rows == "expand":
                     self._tables.hide(node.name)
-            for node in nodes:
+            for node in (self._nodes[node.name] for node in nodes):
                 self._steps[node.name] = step = self._plan_step(node)
                 self._settle_rows(step)
         steps = with_waits(passed_on(self._steps))
@@ -76,18 +84,45 @@ class _Planner:
         rejected = {name: sorted(own) for name, own in self._rejected.items()}
         loaders = loader_settings(self._graph, steps)
         left = self._tables.left(ROOT)
-        return Plan(self._graph, rejected, version, paging, steps, loaders, sizes, left)
+        known = sizes, left, self._retries
+        return Plan(self._graph, rejected, version, paging, steps, loaders, *known)
 
     def _keyed(self, node: Node) -> Node:
-        """Below its inputs as they are fitted. A fit is the first of its stage."""
+        """In its first generation that the installed libraries are not known to contradict."""
+        node, probes = self._linked(node), self._graph.job.store.probes
+        while True:
+            keyed = self._fitted(node)
+            if not ((probe := probes.get(keyed.key)) and probe.rules_out(self._graph.libraries)):
+                self._nodes[node.name] = keyed
+                return keyed
+            node = replace(node, generation=node.generation + 1)
+
+    def _linked(self, node: Node) -> Node:
+        """Below its inputs as the plan has them by now."""
         inputs = tuple(given._replace(node=self._nodes[given.node.name]) for given in node.inputs)
-        node = replace(node, inputs=inputs)
+        self._nodes[node.name] = node if inputs == node.inputs else replace(node, inputs=inputs)
+        return self._nodes[node.name]
+
+    def _fitted(self, node: Node) -> Node:
+        """A fit is the first of its stage, so the rows that it stands on are settled."""
         if node.needs.fit and not self._is_hidden(node):
             self._tables.add_keys(node)
             if len(rows := self._tables.rows(node)):
                 self._fitted_on[node.name] = rows = with_fit(self._graph.job, rows)
-                node = rows.node
-        self._nodes[node.name] = node
+                return rows.node
+        return node
+
+    def _traced(self, node: Node) -> Node:
+        """Give its table the node's keys, which cover any files that its rows read."""
+        self._tables.add_keys(node)
+        if not node.step.own_code:
+            return node
+        inputs = self._tables[node.work.table].bases[node.input_basis]
+        if traced := traced_rows(self._graph.job, node, inputs):
+            self._traces.append(Spare(node.name, traces_key(node.key), traced.stored))
+            if any(traced.texts):
+                self._nodes[node.name] = node = replace(node, is_traced=True)
+                self._tables.add_traces(node, traced.keys, traced.texts)
         return node
 
     def _is_hidden(self, node: Node) -> bool:
@@ -99,12 +134,11 @@ class _Planner:
 
     def _find_rows(self, node: Node) -> None:
         """Drop those that it has rejected, and add its children as far as they are known."""
-        tables = self._tables
-        tables.add_keys(node)
-        if reasons := stored_rejections(self._catalog, node.key):
-            keys = (rows := tables.rows(node)).keys()
-            found = np.flatnonzero(contains(as_keys(reasons), keys))
-            self._reject(rows[found], [reasons[key] for key in keys[found].tolist()])
+        tables, catalog = self._tables, self._catalog
+        if reasons := stored_rejections(catalog, node.key):
+            rows, why = rejected_rows(catalog, tables.rows(node), reasons)
+            self._reject(rows, why)
+            self._retries += [rows] * bool(node.step.own_code and len(rows))
         if node.needs.rows == "pool":
             rows = tables.rows(node)
             childless = rows[rows.table.members[node.work.basis].counts[rows.positions] == 0]
@@ -115,6 +149,13 @@ class _Planner:
             lists, is_known = stored_children(self._catalog, *node.address, rows.keys())
             tables.add_children(rows, lists)
             self._unlisted[node.name] = rows.positions[~is_known]
+        if may_hold_forbidden_values(catalog, node):
+            rows = tables.rows(node)
+            keys, owners = rows.keys(), np.arange(len(rows))
+            if node.needs.rows == "expand":
+                keys, owners = lists.keys, np.repeat(owners, lists.counts)
+            bad = made_non_finite(catalog, rows, keys, owners)
+            self._reject(bad, [node.non_finite_reason] * len(bad))
 
     def _reject(self, rows: Rows, reasons: list[str]) -> None:
         table = rows.node.work.table
@@ -128,7 +169,7 @@ class _Planner:
         rows, catalog = self._tables.rows(node), self._catalog
         keys, is_first = self._keys(rows)
         self._held[node.name] = keys
-        needed, non_finite = np.zeros((2, len(keys)), bool)
+        needed = np.zeros(len(keys), bool)
         lacks_state = node.has_state and not catalog.has_state(*node.address)
         entries: list[Entry] = []
         if node.needs.rows == "expand":
@@ -140,8 +181,7 @@ class _Planner:
             needed = np.isin(rows.positions, np.concatenate([self._unlisted[node.name], lost]))
         elif node.stores_rows:
             located = catalog.locate(*node.address, keys)
-            needed, non_finite = located.is_missing, catalog.non_finite(located, len(keys))
-            entries = located.entries
+            needed, entries = located.is_missing, located.entries
         elif node.judges_all:
             needed |= lacks_state
         outputs = output_names(entries[0].layout or {}) if entries else None
@@ -149,7 +189,7 @@ class _Planner:
             if (known := self._steps[given.node.name].outputs) is not None:
                 require_output(given.node.name, given.output, known)
         fit = lacks_state, self._fitted_on.get(node.name)
-        return StepPlan(rows, keys, is_first, needed, non_finite, *fit, outputs)
+        return StepPlan(rows, keys, is_first, needed, *fit, outputs)
 
     def _keys(self, rows: Rows) -> tuple[Keys, Array]:
         """And which is the first of each. Most steps have those of the step above."""
@@ -186,6 +226,11 @@ class _Planner:
         numbers = stored_numbers(self._catalog, *step.node.address, step.keys)
         return None if numbers is None else {DATA: numbers}
 
+    def _inputs_of_retries(self, node: Node) -> list[Keys]:
+        """The node's rows that a step of the user's has rejected, and reads again in each run."""
+        readers = (r for r in self._retries if any(i.node is node for i in r.node.stored_inputs))
+        return [rows.keys(node) for rows in readers]
+
     def _version(self, steps: dict[str, StepPlan]) -> Version:
         columns = {name: step.node.column() for name, step in steps.items()}
         tables, source, spare = self._tables.kept(), self._graph.table, list[Spare]()
@@ -200,9 +245,13 @@ class _Planner:
                 shown = picked(self._tables[name].keys, is_shown)
             else:
                 shown = picked(step.keys, picked(is_shown, step.everything.positions))
+            if retried := self._inputs_of_retries(node):
+                held = joined([held, *retried])
             if len(shown) < len(held):
                 spare.append(Spare(name, node.key, picked(held, ~contains(shown, held))))
         has_filter = any(column.rule is not None for column in columns.values())
         scanned = digest("scanned", source.ids.joined(), source.keys) if has_filter else None
-        spare = [each for each in spare if len(each.keys)]
+        if traces := {basis: texts for t in tables.values() for basis, texts in t.traces.items()}:
+            scanned = digest([scanned, traces])
+        spare = [each for each in spare + self._traces if len(each.keys)]
         return Version(tables.pop(ROOT), columns, tables, spare, self._dropped, scanned)

@@ -1,6 +1,7 @@
 """A plan's tables, as its steps make them and drop rows from them."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,14 +9,15 @@ from numpy.typing import NDArray
 from tensorprep.storage.backend.scratch import by_page, filled, picked, where
 from tensorprep.storage.format.table import NO_EPOCH, ROOT, Parentage, Table, copies_of
 from tensorprep.storage.format.version import column_keys
-from tensorprep.storage.keys import KeyLists, Positions, combined, offsets_of
+from tensorprep.storage.keys import KeyLists, Keys, Positions, combined, offsets_of
 from tensorprep.tasks.core.node import Keying, Node
 from tensorprep.tasks.core.task import Rows
 
 
 class Tables:
     def __init__(self, source: Table) -> None:
-        self._tables = {ROOT: replace(source, bases=dict(source.bases), members={})}
+        keys: dict[str, Any] = {"bases": dict(source.bases), "unrevised": dict(source.unrevised)}
+        self._tables = {ROOT: replace(source, **keys, members={}, traces={})}
         self._is_left = {ROOT: np.ones(len(source), bool)}
         self._unknown: set[str] = set()
         self._left: dict[str, Positions] = {}
@@ -63,7 +65,16 @@ class Tables:
             self._inherit(work.table, above.result.basis)
         if len(node.bases) > 1:
             parts = (table.bases[basis] for basis in node.bases)
-            table.bases[work.basis] = by_page(lambda *own: combined(own), *parts)
+            table.bases[node.input_basis] = by_page(_combined, *parts)
+            if any(above.is_traced for above in node.aligned):  # files change no row's seeds
+                contents = map(table.contents, node.bases)
+                table.unrevised[node.input_basis] = by_page(_combined, *contents)
+
+    def add_traces(self, node: Node, keys: Keys, texts: list[str]) -> None:
+        """Key a step's rows by the files that they read, too."""
+        table, basis = self._tables[node.work.table], node.work.basis
+        table.bases[basis], table.traces[basis] = keys, texts
+        table.unrevised[basis] = table.contents(node.input_basis)
 
     def add_children(self, parents: Rows, lists: KeyLists) -> None:
         node, counts = parents.node, lists.counts
@@ -100,3 +111,9 @@ class Tables:
             self._inherit(parentage.table, basis)
             parent = self._tables[parentage.table]
             table.bases[basis] = picked(parent.bases[basis], parentage.rows)
+            if basis in parent.unrevised:
+                table.unrevised[basis] = picked(parent.unrevised[basis], parentage.rows)
+
+
+def _combined(*parts: Keys) -> Keys:
+    return combined(parts)

@@ -25,9 +25,12 @@ COARSEST_CLOCK_NS = 2 * 10**9  # FAT's
 
 
 def cache_folder() -> Path:
-    """For what can be made again, and belongs to no store."""
+    """For what can be made again, and belongs to no store. It holds copies of users' data."""
     shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorprep")
-    return Path(os.environ.get("TENSORPREP_CACHE") or shared).expanduser()
+    folder = Path(os.environ.get("TENSORPREP_CACHE") or shared).expanduser()
+    with suppress(OSError):  # whoever writes there says what is wrong
+        folder.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
+    return folder
 
 
 def stamp(status: os.stat_result) -> Stamp:

@@ -46,6 +46,11 @@ def children_key(step_key: str) -> str:
     return digest(["children", step_key])
 
 
+def traces_key(step_key: str) -> str:
+    """Where a step of the user's lists the files that it read for each row."""
+    return digest(["traces", step_key])
+
+
 def rejections_key(step_key: str) -> str:
     """Where a step has the reason for each row that it rejected."""
     return digest(["rejections", _REJECTIONS_VERSION, step_key])
@@ -53,7 +58,7 @@ def rejections_key(step_key: str) -> str:
 
 def held_keys(step_key: str) -> list[str]:
     """All under which a step may have artifacts."""
-    return [step_key, children_key(step_key), rejections_key(step_key)]
+    return [step_key, children_key(step_key), traces_key(step_key), rejections_key(step_key)]
 
 
 def checksum(metadata: Mapping[str, Any], tensors: Mapping[str, tuple[str, Array]]) -> str:

@@ -46,6 +46,7 @@ class Table:
     # Known to a run alone, and by basis:
     unrevised: dict[str, Keys] = field(default_factory=dict)  # where some keys are revised
     members: dict[str, KeyLists] = field(default_factory=dict)  # the children that are pooled
+    traces: dict[str, list[str]] = field(default_factory=dict)  # the files that each row reads
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -68,6 +69,7 @@ class Table:
             parentage=self.parentage and self.parentage.take(positions),
             unrevised={name: picked(own, positions) for name, own in self.unrevised.items()},
             members={name: lists.take(positions) for name, lists in self.members.items()},
+            traces={n: [texts[at] for at in positions] for n, texts in self.traces.items()},
         )
 
     def children(self, parentage: Parentage, keys: Keys, bases: dict[str, Keys]) -> "Table":

@@ -18,7 +18,7 @@ from tensorprep.storage.keys import Array, KeyLists, Keys, Positions, as_keys, o
 
 def stored_numbers(catalog: Catalog, kind: str, step_key: str, keys: Keys) -> Array | None:
     """The number that each of the rows holds, unless some are missing."""
-    found = list(_read(catalog, catalog.sound(kind, step_key, "rows")))
+    found = list(stored_rows(catalog, kind, step_key))
     if not found or ((at := _find(keys, found)) < 0).any():
         return None
     return np.concatenate([each.arrays[DATA] for each in found])[at]
@@ -28,7 +28,7 @@ def stored_children(
     catalog: Catalog, kind: str, step_key: str, parents: Keys
 ) -> tuple[KeyLists, NDArray[np.bool_]]:
     """The keys of each parent's children, and whether they are known."""
-    found = list(_read(catalog, catalog.sound(kind, artifact.children_key(step_key), "rows")))
+    found = list(stored_rows(catalog, kind, artifact.children_key(step_key)))
     counts = [each.arrays["data.shapes"][:, 0] for each in found]
     keys = as_keys(each.arrays["data.values"].tobytes() for each in found)
     at = _find(parents, found)
@@ -38,9 +38,8 @@ def stored_children(
 
 def stored_rejections(catalog: Catalog, step_key: str) -> dict[bytes, str]:
     """The reason for each row that a step has rejected, by the row's key in that step."""
-    entries = catalog.sound(artifact.REJECTED, artifact.rejections_key(step_key), "rows")
     reasons: dict[bytes, str] = {}
-    for found in _read(catalog, entries):
+    for found in stored_rows(catalog, artifact.REJECTED, artifact.rejections_key(step_key)):
         content, offsets = found.arrays["data.utf8"].tobytes(), found.arrays["data.offsets"]
         for key, (start, end) in zip(found.keys.tolist(), pairwise(offsets), strict=True):
             reasons.setdefault(key, content[start:end].decode())
@@ -51,6 +50,11 @@ def stored_state(catalog: Catalog, kind: str, step_key: str) -> dict[str, Array]
     for found in _read(catalog, catalog.sound(kind, step_key, artifact.STATE)):
         return {name.removeprefix("data."): array for name, array in found.arrays.items()}
     return None
+
+
+def stored_rows(catalog: Catalog, kind: str, step_key: str) -> Iterator[artifact.Artifact]:
+    """Each sound artifact of rows under that key, whole."""
+    return _read(catalog, catalog.sound(kind, step_key, "rows"))
 
 
 def _read(catalog: Catalog, entries: list[Entry]) -> Iterator[artifact.Artifact]:

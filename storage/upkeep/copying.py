@@ -1,7 +1,9 @@
 """Hand one version to another store: its own rows, and no others."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 from tensorprep.errors import DamageError, UsageError, explained
 from tensorprep.storage.backend.files import atomic_write
@@ -10,6 +12,7 @@ from tensorprep.storage.format import artifact
 from tensorprep.storage.format.names import LATEST, new_run_id
 from tensorprep.storage.format.pages import paging_of
 from tensorprep.storage.format.records import RunRecord
+from tensorprep.storage.format.version import Version
 from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.joins import firsts
 from tensorprep.storage.leases import Lease, OpenVersion
@@ -17,11 +20,14 @@ from tensorprep.storage.store import Store
 from tensorprep.storage.upkeep.needs import Need, needs_of
 from tensorprep.storage.upkeep.parts import cover
 
+# It takes the secrets out of a record and its attached files, if an earlier release stored some.
+Scrub: TypeAlias = Callable[[RunRecord, dict[str, bytes]], tuple[RunRecord, dict[str, bytes]]]
+
 _TRIES = 3  # gc may be merging the files that are read
 
 
 def copy_version(
-    source: Store, name: str, wanted: str, target: Store, new_name: str | None
+    source: Store, name: str, wanted: str, target: Store, new_name: str | None, scrubbed: Scrub
 ) -> dict[str, Any]:
     """It becomes the latest one there, once all of it has arrived."""
     run, copy_name = source.find_run(name, wanted), new_name or name
@@ -40,12 +46,15 @@ def copy_version(
     _claim = OpenVersion(source, name, run.version)
     paging = paging_of(version := source.version(run.version))
     attachments = {f: source.attached(name, run, what) or b"" for what, f in run.attached.items()}
-    target.create()
+    run, attachments = scrubbed(run, attachments)
+    _require_same_values(version, source, target)
+    target.create([source.root if isinstance(source.root, Path) else None])
     target.raise_format(2)
     with Lease(target) as lease:
         steps = [column.key for column in version.columns.values()]
         lease.hold([key for step in steps for key in artifact.held_keys(step)])
         lease.hold([version.id, *attachments, *(paging.pages if paging else ())])
+        _copy_probes(version, source, target)
         written = [entry for need in needs_of(version) for entry in _meet(need, source, target)]
         for key in map(artifact.rejections_key, steps):  # or a run there would try those rows again
             written += _whole_files(source, target, artifact.REJECTED, key, "rows")
@@ -66,6 +75,34 @@ def _require_same_dataset(run: RunRecord, target: Store, name: str) -> None:
             f"The name '{name}' belongs to {other} in {target.root}. Choose another with --name, "
             f"or pass --name {name} to give it to this version."
         )
+
+
+def _require_same_values(version: Version, source: Store, target: Store) -> None:
+    """A key leaves out the libraries, so two stores may hold other values under one."""
+    for column in version.columns.values():
+        ours, theirs = (store.probes.get(column.key) for store in (source, target))
+        if not (ours and ours.reading and theirs and theirs.reading):
+            continue
+        if ours.specimen == theirs.specimen and not ours.reading.agrees_with(theirs.reading):
+            changes = theirs.changes(ours.agreeing[0]) if ours.agreeing else ""
+            raise UsageError(
+                f"{target.root} holds other values of '{column.name}', which other libraries "
+                f"made ({changes}). Copy to a new store, or run the pipeline on that one."
+            )
+
+
+def _copy_probes(version: Version, source: Store, target: Store) -> None:
+    """With those that lead to a step's generation. Rows that no probe covers get examined."""
+    kinds = {column.key: column.kind for column in version.columns.values()}
+    for key in source.probes.stamps().keys() | kinds.keys():
+        ours, theirs = source.probes.get(key), target.probes.get(key)
+        if key in kinds and not ours and theirs:
+            target.probes.put(key, replace(theirs, agreeing=[]))
+        elif ours and not theirs and (key in kinds or ours.differing or ours.is_outdated):
+            has_rows = key in kinds and target.catalog.entries(kinds[key], key)
+            target.probes.put(
+                key, replace(ours, agreeing=[]) if has_rows or key not in kinds else ours
+            )
 
 
 def _meet(need: Need, source: Store, target: Store) -> list[Entry]:

@@ -192,6 +192,7 @@ class _Collector:
             steps.pop("", None)
         for step_key in steps.keys() - live.whole - live.rejections - incomplete:
             self._sweep_step(step_key, steps[step_key], live)
+        self._sweep_probes(live, steps)
         for folder in self._store.folders():
             for name, seen in listing(folder, TEMPORARY_NAME).items():
                 with if_unclaimed(folder / name) as is_abandoned:
@@ -208,6 +209,16 @@ class _Collector:
                 continue
             self._remove(pages.path(name))
             pages.forget([name])
+
+    def _sweep_probes(self, live: Live, steps: dict[str, list[Entry]]) -> None:
+        """One that rules a step out stays, since it leads to the step's next generation."""
+        probes, in_use = self._store.probes, live.steps | live.whole | live.frozen
+        for key, seen in probes.stamps().items() if live.is_known else ():
+            stamps = [seen, *(entry.stamp for entry in steps.get(key, ()) if entry.stamp)]
+            if key not in in_use and all(map(self._is_old, stamps)):
+                probe = probes.get(key)
+                if not (probe and (probe.differing or probe.is_outdated)):
+                    self._remove(probes.path(key))
 
     def _sweep_step(self, step_key: str, entries: list[Entry], live: Live) -> None:
         catalog, live_rows = self._catalog, live.rows.get(step_key, np.empty(0, KEY))

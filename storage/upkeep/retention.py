@@ -55,6 +55,7 @@ class Retention:
 @dataclass
 class Live:
     rows: dict[str, Keys] = field(default_factory=dict)  # by step key
+    steps: set[str] = field(default_factory=set)  # the keys of all, whether they store or not
     states: set[str] = field(default_factory=set)
     frozen: set[str] = field(default_factory=set)  # states that stay, needed or not
     whole: set[str] = field(default_factory=set)  # steps of which every file stays
@@ -82,6 +83,7 @@ class Live:
             known.update(manifest.row_pages)
             if live.pages is not None:
                 live.pages.update(manifest.pages)
+            live.steps |= {column.key for column in version.columns.values()}
             live.rejections |= {rejections_key(c.key) for c in version.columns.values()}
             for need in needs_of(version):
                 if need.keys is None:

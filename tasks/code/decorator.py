@@ -9,6 +9,7 @@ Files: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 MARK = "__tensorprep_step__"
 UNCHECKED = "__tensorprep_unchecked__"  # apart from the mark, which is hashed
+ALLOWS_NAN = "__tensorprep_allows_nan__"
 
 
 @overload
@@ -21,6 +22,7 @@ def step(
     spot_check: bool = True,
     per_row: bool = False,
     expand: bool = False,
+    allow_nan: bool = False,
 ) -> Callable[[Function], Function]: ...
 def step(
     function: Any = None,
@@ -31,13 +33,16 @@ def step(
     spot_check: bool = True,
     per_row: bool = False,
     expand: bool = False,
+    allow_nan: bool = False,
 ) -> Any:
     """Mark `function(batch, ...)` as a step. It stays an ordinary function.
 
     Arguments named `labels`, `seeds` and `device` are filled in; the others are its parameters.
     With `per_row` it takes one row. With `expand` it takes one, and returns or yields any number.
-    `files` are those that it reads. `version` stands in for what cannot be hashed.
-    Unless it has one, or `spot_check` is off, each run computes a few stored rows again to compare.
+    `files` are those that it reads where Python cannot see it, as through another program.
+    `version` stands in for what cannot be hashed. Unless it has one, or `spot_check` is off, each
+    run computes a few stored rows again to compare. A row that it turns into NaN or infinity is
+    rejected, unless `allow_nan` is set.
     """
     paths = [files] if isinstance(files, str | os.PathLike) else files
 
@@ -48,6 +53,8 @@ def step(
         setattr(function, MARK, marks)
         if not spot_check:
             setattr(function, UNCHECKED, True)
+        if allow_nan:
+            setattr(function, ALLOWS_NAN, True)
         return function
 
     return mark if function is None else mark(function)

@@ -17,10 +17,12 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from tensorprep.errors import Reject
+from tensorprep.hiding import is_secret_name
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.code import roads, syntax
-from tensorprep.tasks.code.decorator import UNCHECKED
+from tensorprep.tasks.code.decorator import ALLOWS_NAN, UNCHECKED
 from tensorprep.tasks.code.surroundings import SURROUNDINGS, environment
+from tensorprep.tasks.code.texts import Reach
 from tensorprep.tasks.code.values import UnhashableError, leaf, parts
 from tensorprep.tasks.imports import is_library_file
 
@@ -31,11 +33,14 @@ _FUNCTION_BOOKKEEPING = (
     "get_compiler_config",
     "aot_compile",
     UNCHECKED,
+    ALLOWS_NAN,
 )
 _CLASS_BOOKKEEPING = ("__", "_abc_")
-_FILE_NAME = re.compile(r"[^\n]{1,400}\.(?!py$)\w{1,12}")
-_LISTS_FOLDERS = {"iterdir", "glob", "rglob", "iglob", "listdir", "scandir", "walk"}
-_ANY_NAME = re.compile(r"[^\n\0]{0,400}\w(?<!\.py)/?")
+# Python itself opens the first kinds of file, and the second too unless one of these reads them.
+_OPENED_BY_PYTHON = r"py|log|out|md|pth?|ckpt|pkl|pickle|joblib|np[yz]"
+_TEXT_FILES = r"txt|[ct]sv|jsonl?|ya?ml|toml|xml"
+_NATIVE_READERS = {"pyarrow", "polars", "duckdb", "tokenizers", "lxml", "cv2", "subprocess"}
+_MOST_SETTINGS = 1000  # a larger collection is data
 _FRAMEWORKS = {"tensorprep", "torch", "torchvision", "timm", "transformers", "numpy", "prefect"}
 # Public names are hashed under the module that they were released in, wherever they are now.
 _RELEASED_AS = {
@@ -55,6 +60,8 @@ class Fingerprint:
 
     def __init__(self, root: object, homes: set[str], places: list[Path], *, lenient: bool) -> None:
         self.networks: list[nn.Module] = []  # all that were met on the way
+        self.codes: list[CodeType] = []  # of the user's functions, and of those inside them
+        self.secrets: set[str] = set()  # the texts that it holds under such names
         self.outdated: set[str] = set()  # files that were edited after they were imported
         self._homes, self._lenient = homes, lenient
         self._done: dict[int, tuple[object, str]] = {}  # holds the object, so its id stays its own
@@ -63,10 +70,11 @@ class Fingerprint:
         self._files: dict[str, str] = {}  # of the other modules that were reached, by name
         self._modules: dict[str, ModuleType] = {}  # those that code holds as objects
         self._words: set[str] = set()  # names and texts, any of which may select an attribute
-        self._mentions: set[str] = set()  # those of them that were met outside a tokenizer
+        self._mentions: set[str] = set()  # those of them that are in no vocabulary
+        self._spoken: set[str] = set()  # those that stand in code, and not in its values
         self._libraries: list[object] = []  # their modules and classes that code holds or imports
         self._classes: list[type] = []  # the user's
-        self._origins: dict[str, str] = {}  # the module of each file or cell with the user's code
+        self.origins: dict[str, Reach] = {}  # of each file or cell with the user's code
         self._not_found: set[str] = set()  # packages that functions import
         try:
             hashed = [
@@ -81,6 +89,8 @@ class Fingerprint:
             raise UnhashableError("it reaches values that are nested too deeply") from None
 
     def _hash(self, value: Any, name: str | None = None) -> Any:
+        if isinstance(value, str) and is_secret_name(name):
+            self.secrets.add(value)
         if isinstance(value, str | PurePath):
             self._note_words(str(value) if isinstance(value, PurePath) else value)
         if value is None or type(value) in (bool, str):
@@ -97,6 +107,9 @@ class Fingerprint:
         return ["hash", self._done[id(value)][1]]
 
     def _describe_or_excuse(self, value: Any) -> Any:
+        mentions = self._mentions
+        if self._is_vocabulary(value):  # it may have "environ" and "glob", yet it reads nothing
+            self._mentions = set()
         try:
             return self._describe(value)
         except UnhashableError as error:
@@ -104,6 +117,13 @@ class Fingerprint:
                 return ["unhashable", type(value).__qualname__]
             error.path = error.path or list(self._path)
             raise
+        finally:
+            self._mentions = mentions
+
+    def _is_vocabulary(self, value: Any) -> bool:
+        if isinstance(value, dict | list | tuple | set | frozenset):
+            return len(value) > _MOST_SETTINGS
+        return "Tokenizer" in type(value).__name__ and not self._is_users(_scope_of(type(value)))
 
     def _describe(self, value: Any) -> Any:
         if (plain := leaf(value)) is not None:
@@ -129,7 +149,7 @@ class Fingerprint:
         if isinstance(value, type):
             return self._class(value)
         if value is os.environ:
-            self._note_words("environ")
+            self._note_code_words("environ")
             return ["environment"]
         if isinstance(value, nn.Module):
             if "_orig_mod" in value._modules:  # torch.compile
@@ -138,14 +158,8 @@ class Fingerprint:
         return self._object(value)
 
     def _object(self, value: Any) -> Any:
-        is_users = self._is_users(_scope_of(type(value)))
-        state, mentions = parts(value, is_users=is_users), self._mentions
-        if "Tokenizer" in type(value).__name__ and not is_users:
-            self._mentions = set()  # its vocabulary has "glob" and "photos", yet it reads no folder
-        try:
-            return ["object", self._hash(type(value)), self._hash(state)]
-        finally:
-            self._mentions = mentions
+        state = parts(value, is_users=self._is_users(_scope_of(type(value))))
+        return ["object", self._hash(type(value)), self._hash(state)]
 
     def _function(self, function: FunctionType) -> Any:
         code, scope = function.__code__, function.__globals__
@@ -156,14 +170,16 @@ class Fingerprint:
             if code.co_qualname.startswith("singledispatch."):
                 return self._hash(dict(vars(function)["registry"]))
             # A library's wrapper, such as torch.no_grad(), may hold a function of the user's.
-            self._note_words(function.__name__)  # it may be getenv under another name
+            self._note_code_words(function.__name__)  # it may be getenv under another name
             module = _RELEASED_AS.get(scope["__name__"], scope["__name__"])
             names = [module, code.co_qualname, function.__qualname__]
             return ["library", names, self._hash(held) if self._is_made(function) else None]
         self._note_file(scope)
-        self._origins[code.co_filename] = scope.get("__name__", "")
+        origin = Reach(scope.get("__name__", ""))
+        self.origins.setdefault(code.co_filename, origin).lines.add(code.co_firstlineno)
         for part in syntax.nested(code):
-            self._note_words(*part.co_names)
+            self.codes.append(part)
+            self._note_code_words(*part.co_names, *(c for c in part.co_consts if type(c) is str))
             self._hash([c for c in part.co_consts if isinstance(c, str | tuple | frozenset)])
         for name, level, wanted in syntax.imports(code):
             self._note_import(name, level, wanted, scope.get("__package__"))
@@ -190,7 +206,7 @@ class Fingerprint:
             self._libraries.append(kind)
             module = _module_of(kind)
             return ["library", _RELEASED_AS.get(module, module), kind.__qualname__]
-        self._note_file(scope)
+        self._note_file(scope, kind.__qualname__)
         self._classes.append(kind)
         members = {
             name: member
@@ -219,13 +235,18 @@ class Fingerprint:
             if not (new := {path: value for path, value in new.items() if path not in found}):
                 return found
             found |= {path: self._hash(new[path], path) for path in sorted(new)}
+            for name, _, word in (path.rpartition(".") for path in new):
+                if name in self._modules:
+                    self._note_file(vars(self._modules[name]), word)
 
     def _texts(self) -> Any:
         return {name: syntax.module_digest(path) for name, path in self._files.items()}
 
     def hints(self) -> list[str]:
         """The words by which the code may read its surroundings, if it does."""
-        return sorted(self._words) if self._words & SURROUNDINGS else []
+        if not self._spoken & SURROUNDINGS:
+            return []
+        return sorted(self._mentions - (SURROUNDINGS - self._spoken))
 
     @property
     def rejects(self) -> bool:
@@ -233,13 +254,24 @@ class Fingerprint:
         return Reject.__name__ in self._words or any(held is Reject for held in self._libraries)
 
     @property
-    def lists_folders(self) -> bool:
-        return bool(self._mentions & _LISTS_FOLDERS)
+    def looks_beside_itself(self) -> bool:
+        """Whether it finds files by its module's place."""
+        return "__file__" in self._spoken
 
     def file_names(self) -> list[str]:
-        """The words that look like the name of a folder that it lists, or of a data file."""
+        """The words that look like the name of a file that a library may open by itself."""
+        held = (
+            getattr(o, "__name__" if isinstance(o, ModuleType) else "__module__", "")
+            for o in self._libraries
+        )
+        packages = {str(name).partition(".")[0] for name in (*held, *self._spoken)}
+        is_native = packages & _NATIVE_READERS or self._spoken & {"read_csv", "from_file", "system"}
+        others = _OPENED_BY_PYTHON + f"|{_TEXT_FILES}" * (not is_native)
         return sorted(
-            filter((_ANY_NAME if self.lists_folders else _FILE_NAME).fullmatch, self._mentions)
+            filter(
+                re.compile(rf"[^\n\0]{{1,400}}\.(?!({others})$)\w{{1,12}}").fullmatch,
+                self._mentions,
+            )
         )
 
     def own_modules(self) -> tuple[list[str], dict[str, ModuleType]]:
@@ -249,18 +281,20 @@ class Fingerprint:
         ]
         return [*homes, *self._files, *self._modules], self._modules
 
-    def origins(self) -> dict[str, str]:
-        """The name of the module in each file or notebook cell that was reached."""
-        return self._origins | {path: name for name, path in self._files.items()}
-
     def _note_words(self, *words: str) -> None:
         self._words.update(words)
         self._mentions.update(words)
 
-    def _note_file(self, scope: Scope) -> None:
+    def _note_code_words(self, *words: str) -> None:
+        self._note_words(*words)
+        self._spoken.update(words)
+
+    def _note_file(self, scope: Scope, *used: str) -> None:
         name, path = scope.get("__name__", ""), scope.get("__file__")
-        if path and name not in (*self._homes, "__main__") and os.path.isfile(path):
-            self._files[name] = path
+        if path and os.path.isfile(path):
+            self.origins.setdefault(path, Reach(name)).names.update(used)
+            if name not in (*self._homes, "__main__"):
+                self._files[name] = path
 
     def _note_module(self, module: ModuleType) -> None:
         if self._is_users(vars(module)):

@@ -14,6 +14,7 @@ from typing import Any, Self
 import torch
 
 from tensorprep.errors import SourceChangedError, UsageError, some
+from tensorprep.hiding import remember_secrets
 from tensorprep.storage.backend.files import Stamp, stamp
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import file_digest
@@ -22,7 +23,8 @@ from tensorprep.tasks.code.decorator import UNCHECKED, marks_of
 from tensorprep.tasks.code.fingerprint import Fingerprint
 from tensorprep.tasks.code.shipping import pack, unpack
 from tensorprep.tasks.code.surroundings import environment
-from tensorprep.tasks.code.texts import texts_of
+from tensorprep.tasks.code.texts import snapshot_of
+from tensorprep.tasks.code.traces import Surroundings
 from tensorprep.tasks.code.values import UnhashableError
 from tensorprep.tasks.imports import is_library_file, modules_in, watch
 from tensorprep.tasks.numerics import generator_lock
@@ -31,7 +33,9 @@ from tensorprep.tasks.sources.paths.files import File
 
 # A step may fill a cache, or load its model on first use. That makes it no other step.
 _before_running: dict[tuple[object, ...], str] = {}
-_SHIPPED = ("_packed", "_hashes", "_step", "_paths", "is_spot_checked", "rejects")
+_with_empty_caches: set[str] = set()  # the digests that such steps had before they ran
+_MOST_NAMED = 16  # more are a list from which each row takes its own
+_SHIPPED = ("_packed", "_hashes", "_step", "_paths", "_secrets", "is_spot_checked", "rejects")
 # What Git, editors and systems leave in a folder. Other hidden files may well be read.
 _CLUTTER = re.compile(
     r"\.(git\w*|hg|svn|idea|vscode|venv|\w*cache|ipynb_checkpoints|DS_Store|Trash.*|nfs\w+|[_#~].*)"
@@ -41,6 +45,8 @@ _CLUTTER = re.compile(
 
 class OwnCode:
     _packed: bytes | None
+    _networks: list[torch.nn.Module]
+    surroundings: Surroundings
 
     def __init__(
         self,
@@ -50,7 +56,10 @@ class OwnCode:
         folder: Path,
         version: str | None = None,
         files: Sequence[str | Path] = (),
+        source: Path | None = None,
     ) -> None:
+        """`source` is the dataset's, which the code may name without reading it."""
+        self._source = source
         self.target, self.arguments, self._step, self._folder = target, arguments, step, folder
         function = _innermost(target)
         marked = marks_of(target)
@@ -58,6 +67,7 @@ class OwnCode:
         self._homes = {getattr(_innermost(f), "__module__", None) or "" for f in _each(target)}
         self._homes.discard("")
         self.is_spot_checked = self._version is None and not any(map(_is_exempt, _each(target)))
+        self.is_unchecked = any(hasattr(getattr(f, "func", f), UNCHECKED) for f in _each(target))
         beside = Path(getattr(function, "__globals__", {}).get("__file__") or folder / "_").parent
         self._beside = beside
         self._paths = [folder / Path(path).expanduser() for path in files]
@@ -67,7 +77,8 @@ class OwnCode:
     def __getstate__(self) -> dict[str, Any]:
         """For a worker: the code by value, and what its key says of files and variables."""
         if self._packed is None:
-            found, live = self._found, (self.target, self.arguments, self._networks)
+            found = self._found
+            live = self.target, self.arguments, self._networks, self.surroundings
             try:
                 self._packed = pack(live, *found.own_modules())
             except Exception as error:  # each class refuses in its own way
@@ -82,9 +93,15 @@ class OwnCode:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _stamps=None)
-        (self.target, self.arguments, self._networks), self._imported = unpack(
-            state["_packed"], state["_hashes"][2]
-        )
+        remember_secrets(state["_secrets"])
+        self._unpack()
+        if any(map(self.surroundings.outdated, self.surroundings.sites())):
+            unpack.cache_clear()  # a worker outlives a run, and so would the code's caches
+            self._unpack()
+
+    def _unpack(self) -> None:
+        live, self._imported = unpack(self._packed, self._hashes[2])
+        self.target, self.arguments, self._networks, self.surroundings = live
 
     def as_it_is_now(self) -> Self:
         other = object.__new__(type(self))
@@ -100,19 +117,6 @@ class OwnCode:
         if self._paths:
             settings["files"] = self._files_digest(index)
         return settings
-
-    def undeclared_files(self) -> list[str]:
-        """A few that it names, and so may read. With a version, the user answers for those."""
-        declared = [path.resolve() for path in self._paths]
-        is_read = os.path.exists if self._found.lists_folders else os.path.isfile
-
-        def is_undeclared(name: str) -> bool:
-            places = (home / os.path.expanduser(name) for home in self._places())
-            files = [place.resolve() for place in places if is_read(place)]
-            return bool(files) and not any(f.is_relative_to(d) for f in files for d in declared)
-
-        names = self._found.file_names() if self._version is None else []
-        return list(islice(filter(is_undeclared, names), 3))
 
     @contextmanager
     def running(self, default_dtype: str | None) -> Iterator[None]:
@@ -142,15 +146,25 @@ class OwnCode:
     def note_own_changes(self) -> None:
         """Call after it has run, so that the next run in this process has the same key."""
         with suppress(UsageError):
-            _before_running[self._fingerprint().digest, *(self._stamps or ())] = self.digest
+            after = self._fingerprint().digest
+            _before_running[after, *(self._stamps or ())] = self.digest
+            if after != self.digest:
+                _with_empty_caches.add(self.digest)
 
     def _look(self) -> None:
         self._stamps: list[Stamp] | None = self._file_stamps()
         self._found = found = self._fingerprint()
         self._networks, self.rejects = found.networks, found.rejects
         self.outdated = sorted(filterfalse(is_library_file, found.outdated))
-        self._packed, self.texts = None, texts_of(found.origins())
+        self._packed, self.snapshot = None, snapshot_of(found.origins)
         self.digest = _before_running.get((found.digest, *self._stamps), found.digest)
+        owners, places = [self.target, *found.codes], (self._paths, self._named_files())
+        traits = found.looks_beside_itself, self.digest in _with_empty_caches
+        self.surroundings = Surroundings(self._step, owners, *places, self._beside, *traits)
+        for site in self.surroundings.sites() if found.digest in _with_empty_caches else ():
+            site.held.clear()
+        self._secrets = found.secrets
+        remember_secrets(found.secrets)
         watch(Path(file.path) for path in self._paths for file in _files_in(path))
 
     def _settle_in(self) -> None:
@@ -185,6 +199,15 @@ class OwnCode:
                 'it a version, as @tp.step(version="1") or `version: 1`, and raise that whenever '
                 "this part changes."
             ) from None
+
+    def _named_files(self) -> list[str]:
+        """The files that it names but does not declare. A version stands in for those."""
+        names = self._found.file_names() if self._version is None else []
+        places = ([home / os.path.expanduser(name) for home in self._places()] for name in names)
+        files = [file for own in places for file in islice(filter(os.path.isfile, own), 1)]
+        declared = [path.resolve() for path in (*self._paths, self._source) if path]
+        files = [file for file in files if not any(map(file.resolve().is_relative_to, declared))]
+        return [*map(str, files)] if len(files) <= _MOST_NAMED else []
 
     def _places(self) -> list[Path]:
         """Where a path in the code may start."""

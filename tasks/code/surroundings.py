@@ -16,7 +16,8 @@ def environment(words: list[str]) -> dict[str, str]:
     if _READS_VARIABLES.intersection(words):
         pieces = {piece for word in words for piece in _PLACEHOLDER.split(word)}
         pieces |= {name for word in words for name in re.findall(r"\$\{?(\w+)", word)}
-        pieces |= {piece.upper() for piece in pieces if "upper" in words}
+        if "upper" in words:
+            pieces |= {piece.upper() for piece in pieces}
         starts = tuple(word for word in words if word.endswith("_") and word.isupper())
         found = {
             n: ascii(v)

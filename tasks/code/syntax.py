@@ -14,7 +14,9 @@ from types import CodeType
 from typing import Any
 
 from tensorprep.storage.keys import content_key
+from tensorprep.tasks.code.hidden_text import without_secrets
 
+_EXCERPT = "# What the steps use of this module. This line ties it to their keys: "
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Documented = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -43,8 +45,42 @@ def is_outdated(code: CodeType) -> bool:
 
 def module_digest(path: str) -> str:
     content = Path(path).read_bytes()
-    tree = _parse(content) if path.endswith(".py") else None
-    return content_key(_plain(copy.deepcopy(tree)).encode() if tree else content).hex()
+    return _text_digest(content) if path.endswith(".py") else content_key(content).hex()
+
+
+def as_excerpt(text: str, whole: str) -> str:
+    """A part of a module that, until it is edited, has the digest of the whole."""
+    return f"{_EXCERPT}{_text_digest(whole.encode())} {_text_digest(text.encode())}\n{text}"
+
+
+def is_excerpt(text: str) -> bool:
+    return text.startswith(_EXCERPT)
+
+
+def names_used(node: ast.stmt | ast.expr) -> set[str]:
+    """The names that a statement or an expression takes from its module."""
+    names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+    with suppress(SyntaxError):  # out of its place, it may lack a `nonlocal` name
+        code = _compile(ast.unparse(node))
+        names.intersection_update(global_names(code))
+    return names
+
+
+def first_line(node: ast.AST) -> int | None:
+    """Where the code of a function starts, which is at its first decorator."""
+    if not isinstance(node, _Function):
+        return None
+    return next(iter(getattr(node, "decorator_list", ())), node).lineno
+
+
+def _text_digest(content: bytes) -> str:
+    if not (tree := _parse(content)):
+        return content_key(content).hex()
+    if content.startswith(_EXCERPT.encode()):
+        header, _, text = content.decode(errors="replace").partition("\n")
+        if header.endswith(f" {_text_digest(without_secrets(text).encode())}"):
+            return header.split()[-2]
+    return content_key(_plain(copy.deepcopy(tree)).encode()).hex()
 
 
 def imports(code: CodeType) -> Iterator[tuple[str, int, tuple[str, ...]]]:
@@ -125,8 +161,10 @@ def _compiled(source: str, *, whole: bool) -> list[CodeType]:
 
 
 def _is_at(node: _Function, code: CodeType) -> bool:
-    first = next(iter(getattr(node, "decorator_list", ())), node)
-    return (getattr(node, "name", "<lambda>"), first.lineno) == (code.co_name, code.co_firstlineno)
+    return (getattr(node, "name", "<lambda>"), first_line(node)) == (
+        code.co_name,
+        code.co_firstlineno,
+    )
 
 
 def _plain(tree: ast.AST) -> str:

@@ -1,44 +1,112 @@
-"""The text of the user's code, to be kept with a version. Nothing ever runs it from there."""
+"""The text of the user's code, of which a version keeps excerpts. Nothing ever runs those."""
 
 import ast
 import linecache
 import os
+import re
 import sys
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
-from importlib.util import resolve_name
+from importlib.util import decode_source, resolve_name
 from pathlib import Path
+from typing import Any, Self
 
 from tensorprep.tasks.imports import is_library_file
 
 NOTEBOOK = "notebook.py"
+_REFERENCE = re.compile(r"([\w.]+):(\w+)[\w.]*")
 
 
-def texts_of(origins: Mapping[str, str]) -> dict[str, str]:
-    """By the path at which each would be imported again. A notebook's cells make one file."""
-    texts, cells = dict[str, str](), []
-    for file, module in origins.items():
+@dataclass
+class Sources:
+    """Whole modules, by the path at which each would be imported again, and what is used there."""
+
+    texts: dict[str, str] = field(default_factory=dict)
+    names: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    lines: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # of functions
+    scripts: set[str] = field(default_factory=lambda: {NOTEBOOK})
+
+    def reaching(self, settings: Any) -> Self:
+        """Also use whatever a JSON value names as `module:name`."""
+        if isinstance(settings, dict | list):
+            for item in [*settings, *settings.values()] if isinstance(settings, dict) else settings:
+                self.reaching(item)
+        elif isinstance(settings, str) and (match := _REFERENCE.fullmatch(settings)):
+            stem = match[1].replace(".", "/")
+            for path in self.texts.keys() & {f"{stem}.py", f"{stem}/__init__.py"}:
+                self.names[path].add(match[2])
+        return self
+
+
+@dataclass(frozen=True)
+class Reach:
+    """A file or a notebook's cell in which code was reached."""
+
+    module: str
+    names: set[str] = field(default_factory=set)
+    lines: set[int] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One step's code as it was when the step was keyed. Its files may be edited later."""
+
+    files: Sources
+    cells: dict[str, tuple[str, Reach]]  # each with its text
+
+
+def snapshot_of(origins: Mapping[str, Reach]) -> Snapshot:
+    sources, cells = Sources(), {}
+    for file, origin in origins.items():
+        module = origin.module
         is_in_notebook = module == "__main__" and not hasattr(sys.modules[module], "__file__")
         if is_in_notebook or not os.path.isfile(file):
-            cells.append("".join(linecache.getlines(file)))
+            cells[file] = "".join(linecache.getlines(file)), origin
         elif not is_library_file(file):
             depth = module.count(".") + (Path(file).name == "__init__.py")
-            _add(texts, Path(os.path.abspath(file)), depth, follow=module != "__main__")
-    return texts | ({NOTEBOOK: "\n\n".join(filter(None, cells))} if any(cells) else {})
+            path = _add(
+                sources.texts, Path(os.path.abspath(file)), depth, follow=module != "__main__"
+            )
+            sources.names[path], sources.lines[path] = origin.names, origin.lines
+            sources.scripts.update([path] * (module == "__main__"))
+    return Snapshot(sources, cells)
 
 
-def _add(texts: dict[str, str], first: Path, depth: int, *, follow: bool) -> None:
-    """With its packages, and the modules beside it that it needs in order to be imported."""
+def joined(snapshots: Iterable[Snapshot]) -> Sources:
+    """The code of several steps. A notebook's cells make one file."""
+    whole, starts = Sources(), dict[str, int]()
+    for snapshot in snapshots:
+        whole.texts |= snapshot.files.texts
+        whole.scripts |= snapshot.files.scripts
+        for path, names in snapshot.files.names.items():
+            whole.names[path] |= names
+            whole.lines[path] |= snapshot.files.lines[path]
+        for cell, (text, origin) in snapshot.cells.items():
+            if text and cell not in starts:
+                starts[cell] = (before := whole.texts.get(NOTEBOOK, "")).count("\n")
+                whole.texts[NOTEBOOK] = f"{before}{text}\n"
+            if text:
+                whole.names[NOTEBOOK] |= origin.names
+                whole.lines[NOTEBOOK] |= {starts[cell] + line for line in origin.lines}
+    return whole
+
+
+def _add(texts: dict[str, str], first: Path, depth: int, *, follow: bool) -> str:
+    """Add a file with its packages and the modules beside it that it imports, and give its path."""
     top, waiting = first.parents[min(depth, len(first.parents) - 1)], [first]
     for file in waiting:
         if (path := file.relative_to(top)).as_posix() in texts or not _is_readable(file):
             continue
-        texts[path.as_posix()] = (content := file.read_bytes()).decode(errors="surrogateescape")
-        waiting += [top / package / "__init__.py" for package in path.parents[:-1]]
-        for name in _imported(content, ".".join(path.parent.parts)) if follow else ():
-            own = top.joinpath(*name.split("."))
-            waiting += [own.with_suffix(".py"), own / "__init__.py"]
+        with suppress(SyntaxError, ValueError):  # a compiled module has no text
+            texts[path.as_posix()] = decode_source(content := file.read_bytes())
+            waiting += [top / package / "__init__.py" for package in path.parents[:-1]]
+            for name in _imported(content, ".".join(path.parent.parts)) if follow else ():
+                module = top.joinpath(*name.split("."))
+                waiting += [module.with_suffix(".py"), module / "__init__.py"]
+    return first.relative_to(top).as_posix()
 
 
 def _is_readable(file: Path) -> bool:

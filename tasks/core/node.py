@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from tensorprep.hiding import with_hidden_arguments
 from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.format.version import ColumnInfo, KeyedBy
@@ -38,6 +39,9 @@ class Node:
     keep: bool
     salt: str | None
     fit: str | None = None  # the hash of the training rows that it is fitted on
+    generation: int = 0  # counts the upgrades that gave other values than the store held
+    is_traced: bool = False  # its rows are keyed by the files that they read, too
+    recorded_key: str | None = None  # if it comes from a version
 
     @property
     def name(self) -> str:
@@ -59,10 +63,13 @@ class Node:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        return self.step.settings() | ({} if self.salt is None else {"salt": self.salt})
+        more = {"salt": self.salt, "generation": self.generation or None}
+        return self.step.settings() | {name: v for name, v in more.items() if v is not None}
 
     @cached_property
     def key(self) -> str:
+        if self.recorded_key:
+            return self.recorded_key
         upstream = self.input_keys or (self.input.key if self.input else None)
         unfitted = digest([self.step.kind, self.step.kind_version, self.settings, upstream])
         return digest([unfitted, self.fit]) if self.fit else unfitted
@@ -77,6 +84,11 @@ class Node:
         """Of all that it reads."""
         return [each.node.result.basis for each in self.inputs] or [*self.needs.samples]
 
+    @property
+    def input_basis(self) -> str:
+        """The basis that keys its rows by their inputs alone."""
+        return f"+{self.name}" if len(self.bases) > 1 else self.bases[0]
+
     @cached_property
     def work(self) -> Keying:
         """Of the rows that it computes."""
@@ -89,7 +101,7 @@ class Node:
             keyed_by.append("label")
         if self.needs.epochs:
             keyed_by.append("epoch")
-        basis = f"+{self.name}" if len(self.bases) > 1 else self.bases[0]
+        basis = f"@{self.name}" if self.is_traced else self.input_basis
         return Keying(tables, basis, tuple(dict.fromkeys(keyed_by)))
 
     @cached_property
@@ -157,6 +169,12 @@ class Node:
         inputs = (each for node in self.task_nodes for each in node.inputs)
         return list(dict.fromkeys(each for each in inputs if each.node.stores_rows))
 
+    @property
+    def non_finite_reason(self) -> str:
+        """Why a row is rejected if the step makes NaN or infinity of finite values."""
+        remedy = " (`allow_nan: true` keeps such rows)" * self.step.can_allow_nan
+        return f"the step '{self.name}' gives NaN or infinity{remedy}"
+
     def column(self) -> ColumnInfo:
         result, step = self.result, self.step
         return ColumnInfo(
@@ -183,7 +201,8 @@ class Node:
         details |= {"freeze": True} if needs.frozen else {}
         names = self.step.kind, self.input.name if self.input else None, self.key
         lists = list[str](self.work.keyed_by), self._references, [*outputs]
-        return StepRecord(*names, self.settings, details, needs.view, self.fit, *lists)
+        settings = with_hidden_arguments(self.settings)
+        return StepRecord(*names, settings, details, needs.view, self.fit, *lists)
 
     @property
     def _references(self) -> list[str]:

@@ -29,11 +29,15 @@ class RowInfo:
     contents: Keys
     labels: Array
     epochs: Positions
-    notice: Callable[[str, int], None]  # a warning with {} for "3 rows", and how many there are
-    reject: Callable[[int, str], None]  # a position in the batch, and the reason
+    # A warning with {} for "3 rows", and how many there are.
+    notice: Callable[[str, int], None] = lambda *_: None
+    reject: Callable[[int, str], None] = lambda *_: None  # a position in the batch, and the reason
     is_spot_check: bool = False  # then these rows have been tried alone before
     stop_if_asked: Callable[[], None] = lambda: None  # for an operation that takes long
     put_away: Callable[[Batch], Batch] = lambda children: children  # see `Operation.streams`
+    # These two are for `in_turn`. The second leaves the rows from a position on for another batch.
+    is_overdue: Callable[[], bool] | None = None
+    postpone: Callable[[int, Exception | None], None] | None = None
 
     def take(self, rows: Positions) -> RowInfo:
         return replace(
@@ -43,6 +47,7 @@ class RowInfo:
             labels=self.labels[rows],
             epochs=self.epochs[rows],
             reject=lambda row, reason: self.reject(int(rows[row]), reason),
+            postpone=None,
         )
 
     def seeds(self, *stream: object) -> Positions:
@@ -62,6 +67,7 @@ class Operation:
     # An expansion that passes its children through `put_away` as they come, and joins what that
     # gives back, need not hold them all.
     streams: bool = False
+    is_row_wise: bool = False  # a batch saves it nothing
 
 
 class Fitter(Protocol):
@@ -75,6 +81,26 @@ class Fitter(Protocol):
 class MergingFitter(Fitter, Protocol):
     def merge(self, other: Self) -> None:
         """As if it had seen the other's rows too."""
+
+
+def in_turn(rows: RowInfo, work: Callable[[int], None]) -> int:
+    """Work on one row after another, and say how many are done.
+
+    It ends early if a stop is asked for, time is up or a row fails, so that those can be stored.
+    """
+    for row in range(count := len(rows.contents)):
+        postpone = rows.postpone if row else None
+        if postpone and rows.is_overdue and rows.is_overdue():
+            postpone(row, None)
+            return row
+        try:
+            work(row)
+        except Exception as error:
+            if not postpone:
+                raise
+            postpone(row, error)
+            return row
+    return count
 
 
 def on_tensors(

@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +15,14 @@ _lock = threading.Lock()  # a task's threads share its result, and a lock cannot
 
 @dataclass
 class Result:
-    """The values themselves are in the store. All is by step name, but for `rejected`."""
+    """The values themselves are in the store. All is by step name, unless it says so."""
 
     counts: Counter[str] = field(default_factory=Counter)
     keys: dict[str, Pile] = field(default_factory=lambda: defaultdict(Pile))
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     rejected: dict[str, dict[bytes, str]] = field(default_factory=dict)  # by step key and row key
+    # By step key: the planned keys of the rows that read other files than the plan expected.
+    rekeyed: dict[str, set[bytes]] = field(default_factory=dict)
     notices: Counter[str] = field(default_factory=Counter)  # how many rows each warning is about
     # These two are for whoever gave the task, and join no sum.
     written: list[Entry] = field(default_factory=list)
@@ -40,6 +43,10 @@ class Result:
         with _lock:
             self.rejected.setdefault(step_key, {}).update(reasons)
 
+    def rekey(self, step_key: str, planned: Collection[bytes]) -> None:
+        if planned:
+            self.rekeyed.setdefault(step_key, set()).update(planned)
+
     def merge(self, other: "Result") -> None:
         for step in other.keys:
             self.keys[step].add(other.computed(step))
@@ -47,5 +54,7 @@ class Result:
             self.seconds[step] += seconds
         for step_key, reasons in other.rejected.items():
             self.reject(step_key, reasons)
+        for step_key, rows in other.rekeyed.items():
+            self.rekey(step_key, rows)
         self.counts.update(other.counts)
         self.notices.update(other.notices)

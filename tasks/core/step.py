@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +25,7 @@ from tensorprep.tasks.sources.base.codec import Codec
 if TYPE_CHECKING:
     import torch
 
+    from tensorprep.storage.batch import Batch
     from tensorprep.tasks.code.own_code import OwnCode
 
 FEW_ROWS = 256
@@ -40,6 +42,7 @@ class Scope:
     titles: tuple[str, ...] = ()  # the field's name and column, if the source has `fields:`
     is_below_own_code: bool = False  # which may have made anything of that field
     classes: tuple[str, ...] = ()
+    source: Path | None = None  # if it is one file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +53,8 @@ class Needs:
     # children, and a pool gives each parent one value for its children's.
     rows: Literal["map", "filter", "expand", "pool"] = "map"
     rejects: bool = False  # it is known to, so fits wait for it and a plan cannot tell the version
+    allows_nan: bool = False  # else a row is rejected if the step makes it NaN or infinite
+    seeded: bool = False  # it draws from its rows' seeds
     field: str = ROOT  # of the source, if it has no input
     # The fields whose raw samples it gets, after its inputs. If it has any, they reach those.
     samples: tuple[str, ...] = ()
@@ -93,6 +98,7 @@ class Step(ABC):
     spec: ClassVar[type[StepSpec]]
     kind_version: ClassVar[int] = 1  # raise it whenever the same input would give other values
     takes_several: ClassVar[bool] = False  # inputs
+    can_allow_nan: ClassVar[bool] = False
     has_column: ClassVar[bool] = True
     reads_source: ClassVar[bool] = False
     is_made_first: ClassVar[bool] = False  # what it imports may change the others' keys
@@ -160,6 +166,10 @@ class Step(ABC):
 
     def fitter(self, codec: Codec) -> Fitter:
         raise NotImplementedError
+
+    def correction(self) -> Callable[[Batch], bool] | None:
+        """A test of its inputs: whether a release without probes gave any of them other values."""
+        return None
 
     def statistics(self, state: State | None) -> dict[str, Any]:
         """Its `mean` and `std` if it has any, and a table's `features` and `categories`."""

@@ -11,13 +11,16 @@ from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.format.table import Table
 from tensorprep.storage.format.version import column_keys
 from tensorprep.storage.index.locating import Entry
+from tensorprep.storage.index.probes import Libraries
 from tensorprep.storage.keys import Array, Keys, Positions
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Read, detached
 
-Action: TypeAlias = Literal["compute", "fit", "tally", "check"]  # a tally is a part of a fit
+# A tally is a part of a fit.
+Action: TypeAlias = Literal["compute", "fit", "tally", "check", "probe", "retry"]
+CHECKS = ("check", "probe", "retry")  # they make sure of what the store holds
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class Task:
     device: str
     threads: int | None  # by default its share of the machine's cores
     stop: Stop
+    libraries: Libraries  # those of the process that runs the flow
     flow_run_id: str | None = None
     codec: Codec | None = None  # for a fit alone, since it may hold a table's words
     sharing: int = 1  # how many tasks may run on its machine at once
@@ -84,6 +88,10 @@ class Task:
     @property
     def is_fitting(self) -> bool:
         return self.action in ("fit", "tally")
+
+    @property
+    def is_checking(self) -> bool:
+        return self.action in CHECKS
 
     def detached(self, sharing: int, lease: Place) -> Self:
         """With its own rows alone, to be sent to another process."""
@@ -97,7 +105,6 @@ class Task:
             self,
             rows=replace(rows, table=rows.table.take(own), positions=positions),
             reads={name: detached(self.reads[name], own) for name in fields},
-            device=self.device if node.wants_accelerator else "cpu",
             sharing=sharing,
             lease=lease,
         )

@@ -33,6 +33,7 @@ from tensorprep.tasks.sources.base.encodings import clean_text
 from tensorprep.tasks.sources.base.scan import sample_keys
 from tensorprep.tasks.steps.registry import restored
 from tensorprep.tasks.transform import fitted_state, transform
+from tensorprep.tasks.worker.version_check import VersionCheck
 
 _OF_ONE_TABLE = ("ids", "labels", "splits", "parents")
 
@@ -121,7 +122,7 @@ class Opened:
         if any(map(self._is_refitted, self._steps_above(step))):
             self._info(step)  # it tells why a fold cannot give that column
         steps = self._run.steps
-        made = transform(self._store, column, steps, code, samples, str(device), self._fit)
+        made = transform(self._check, column, steps, code, samples, str(device), self._fit)
         made = with_numbers(made, self._form(column).class_outputs, self.classes)
 
         def as_read(name: str, values: Any) -> Any:
@@ -134,6 +135,10 @@ class Opened:
         if isinstance(made, dict):
             return {name: as_read(f"{column}.{name}", values) for name, values in made.items()}
         return as_read(column, made)
+
+    @cached_property
+    def _check(self) -> VersionCheck:
+        return VersionCheck(self._store, self._version)
 
     def _view(self, kind: type[View], table: str, version: Version | None = None) -> View:
         """Of another table, or of a part of the version."""
@@ -208,7 +213,8 @@ class Opened:
     def _is_refitted(self, step: str) -> bool:
         """A model's calibration and a filter's verdicts are fits too, but learn no statistics."""
         info = self._version.columns[step]
-        return bool(self._fold) and info.fitted and info.kind == "normalise"
+        learns = info.fitted and info.rule is None and not self._run.steps[step].model
+        return bool(self._fold) and learns
 
     def _steps_above(self, step: str) -> list[str]:
         """All that its values are computed from."""

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.batch import Batch
+from tensorprep.storage.index.probes import STRAYS
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.writer import form_of
 
 _TRIES_IF_DRAWING = 40
-STRAYS = 0.002  # rounding flips the sign of a few gradients, or the last bit of a few pixels
 
 
 def require_independent(

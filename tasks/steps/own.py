@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import Field
 
 from tensorprep.errors import CancelledError, TensorprepError, UsageError
+from tensorprep.hiding import revealed, without_known_secrets
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import canonical
 from tensorprep.tasks.core.spec import StepSpec, listed
@@ -34,7 +35,9 @@ class CodeSpec(StepSpec):
     def own_code(self, name: str, target: Any, arguments: dict[str, Any], scope: Scope) -> OwnCode:
         from tensorprep.tasks.code.own_code import OwnCode
 
-        return OwnCode(name, target, arguments, scope.folder, self.version, self.files)
+        return OwnCode(
+            name, target, arguments, scope.folder, self.version, self.files, scope.source
+        )
 
     def location(self, given: Any, scope: Scope) -> dict[str, Any]:
         """How a later process may find the code again, to transform new samples."""
@@ -93,7 +96,7 @@ class CodeStep(Step):
             return None
         if folder:
             prefer(folder)
-        folder, arguments = folder or Path(place["folder"]), self.arguments or {}
+        folder, arguments = folder or Path(place["folder"]), revealed(self.arguments or {})
         target = import_reference(place["reference"], folder)
         return OwnCode(self.name, target, arguments, folder, place["version"], place["files"])
 
@@ -112,8 +115,8 @@ def resolved(given: Any, scope: Scope) -> Any:
 def as_json(value: Any) -> list[Any]:
     """[value] if JSON gives it back as it is, else []."""
     with suppress(TypeError, ValueError):
-        if (copy := json.loads(canonical(value))) == value:
-            return [copy]
+        if json.loads(canonical(value)) == value:
+            return [json.loads(json.dumps(value))]  # in its own order, which the code's hash covers
     return []
 
 
@@ -124,7 +127,7 @@ def failure(step: str, where: str, error: Exception, hint: str = "") -> Tensorpr
     ours = os.path.dirname(__file__)
     own = [f for f in frames if not (is_library_file(f.filename) or f.filename.startswith(ours))]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    cause = without_known_secrets(f"{type(error).__name__}: {error}")
     return TensorprepError(
-        f"The step '{step}' failed on {where}: {type(error).__name__}: {error}{place}. "
-        f"{hint}Finished work is kept."
+        f"The step '{step}' failed on {where}: {cause}{place}. {hint}Finished work is kept."
     )

@@ -1,13 +1,12 @@
 """Store a step's rows, or its fitted state."""
 
+import time
 from contextlib import closing
 from dataclasses import replace
 from itertools import compress
 from typing import Any
 
-from tensorprep.storage.batch import Batch
 from tensorprep.storage.children import ChildWriter
-from tensorprep.storage.format.artifact import REJECTED, rejections_key
 from tensorprep.storage.format.state import State
 from tensorprep.storage.index.catalog import Catalog
 from tensorprep.storage.index.locating import Entry
@@ -19,7 +18,11 @@ from tensorprep.tasks.core.operation import Fitter, MergingFitter, as_tensors
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Rows, Task
 from tensorprep.tasks.devices import processor
+from tensorprep.tasks.worker.probing import take_probes
 from tensorprep.tasks.worker.producer import Producer
+from tensorprep.tasks.worker.rejections import store_rejections
+
+FLUSH_SECONDS = 20  # the most work that a kill loses, besides the batch in hand
 
 
 def compute_rows(task: Task, result: Result) -> None:
@@ -41,16 +44,26 @@ def compute_rows(task: Task, result: Result) -> None:
             return
         writer = RowWriter(task.store, _origin(task), stored)
     put_away = writer.put_away if isinstance(writer, ChildWriter) else None
-    producer = Producer(replace(task, rows=rows), result, put_away)
+    producer = Producer(task := replace(task, rows=rows), result, put_away)
+    flushed = last = time.monotonic()
     try:
         with closing(producer.batches()) as batches:
-            for done, batch in batches:
-                writer.add(done.keys(), batch)
+            for number, done in enumerate(batches):
+                if not number:
+                    take_probes(task, producer)
+                writer.add(done.keys, done.batch)
                 producer.count(done)
+                now = time.monotonic()
+                if (now - flushed) + (now - last) > FLUSH_SECONDS:  # by the next batch's end
+                    producer.rekeyer.flush()
+                    writer.flush()
+                    flushed = now
+                last = now
     finally:
+        producer.rekeyer.flush()
         writer.flush()
         result.written += writer.written
-        _store_rejections(task, result)
+        store_rejections(task, result)
 
 
 def fit_state(task: Task, result: Result) -> None:
@@ -59,14 +72,16 @@ def fit_state(task: Task, result: Result) -> None:
     assert task.codec
     producer, fitter = Producer(task, result), node.step.fitter(task.codec)
     with closing(producer.batches()) as batches:
-        for done, batch in batches:
-            values = as_tensors(node.name, batch.values)
+        for done in batches:
+            values = as_tensors(node.name, done.batch.values)
             for _, alike in values.by_shape() if isinstance(values, Ragged) else [(None, values)]:
                 fitter.add(alike)
             producer.count(done)
-            seen += len(done)
-    _store_rejections(task, result)
-    if seen < len(task.rows):  # rows were rejected just now, and the step has another key
+            seen += len(done.rows)
+    take_probes(task, producer)
+    producer.rekeyer.flush()
+    store_rejections(task, result)
+    if seen < len(task.rows):  # rows were rejected or rekeyed just now, so the step has another key
         return
     if task.action == "tally":
         result.found = fitter
@@ -93,22 +108,6 @@ def _still_missing(rows: Rows, stored: list[Entry], catalog: Catalog) -> Rows:
     keys = rows.keys()
     are_near = contains(keys, as_keys(entry.first_key for entry in stored))
     return rows[catalog.locate_in([*compress(stored, are_near)], keys).is_missing]
-
-
-def _store_rejections(task: Task, result: Result) -> None:
-    """So that no later run tries those rows again."""
-    for node in {node.key: node for node in task.rows.node.task_nodes}.values():
-        if reasons := result.rejected.get(node.key):
-            origin = Origin(
-                step={"name": node.name, "kind": REJECTED, "key": rejections_key(node.key)},
-                inputs={"step": node.key},
-                description=f"Why the step '{node.name}' rejected these rows",
-                flow_run_id=task.flow_run_id,
-            )
-            (writer := RowWriter(task.store, origin)).add(
-                as_keys(reasons), Batch([*reasons.values()])
-            )
-            writer.flush()
 
 
 def _origin(task: Task) -> Origin:

@@ -14,6 +14,8 @@ from tensorprep.tasks.devices import choose_device
 from tensorprep.tasks.machine import usable_cores
 from tensorprep.tasks.numerics import standard_numerics
 from tensorprep.tasks.worker.compute import compute_rows, fit_state
+from tensorprep.tasks.worker.probing import probe_step, require_same_libraries
+from tensorprep.tasks.worker.rejections import retry_rejected
 from tensorprep.tasks.worker.spot_check import check_rows
 
 
@@ -24,9 +26,10 @@ def perform(task: Task, result: Result) -> Result:
         require_same_store(task.lease)
     threads = task.threads or max(usable_cores() // task.sharing, 1)
     task = replace(task, device=str(choose_device(task.device)), threads=threads)
-    if task.action == "check":
-        check_rows(task)
+    if task.is_checking:
+        {"check": check_rows, "probe": probe_step, "retry": retry_rejected}[task.action](task)
         return result
+    require_same_libraries(task)
     started = time.monotonic()
     try:
         (fit_state if task.is_fitting else compute_rows)(task, result)
@@ -36,10 +39,9 @@ def perform(task: Task, result: Result) -> Result:
 
 
 @standard_numerics()
-def warm_up(steps: list[Step], device: str) -> None:
-    for step in steps:
-        with suppress(Exception):  # its task meets the fault again, and reports it
-            step.warm_up(choose_device(device))
+def warm_up(step: Step, device: str) -> None:
+    with suppress(Exception):  # its task meets the fault again, and reports it
+        step.warm_up(choose_device(device))
 
 
 def require_same_store(lease: Place) -> None:

@@ -1,9 +1,10 @@
 """Produce a step's rows in batches, from the nearest stored step above it or from the source."""
 
+import time
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,18 +13,29 @@ from tensorprep.errors import CancelledError, SourceChangedError
 from tensorprep.storage.batch import Batch, Values
 from tensorprep.storage.format.outputs import output_names, require_output
 from tensorprep.storage.format.table import NO_EPOCH
-from tensorprep.storage.keys import KeyLists, Positions, runs_at
+from tensorprep.storage.keys import KeyLists, Keys, Positions, as_keys, runs_at
 from tensorprep.storage.reader import StoredRows, read_state
+from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Input, Node
 from tensorprep.tasks.core.operation import Operation, RowInfo
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Rows, Task
 from tensorprep.tasks.devices import map_in_order, own_stream
 from tensorprep.tasks.sources.base.scan import sample_keys
+from tensorprep.tasks.worker.applying import Applier
+from tensorprep.tasks.worker.pacing import BATCH_SECONDS, Pace
+from tensorprep.tasks.worker.rekeying import Rekeyer
 
 _BATCH_BYTES = 2 * 2**20
 _MAX_BATCH_ROWS = 2**14
+_FIRST_ROWS = 32
 _CPU = torch.device("cpu")
+
+
+class Produced(NamedTuple):
+    rows: Rows
+    keys: Keys  # under which the step holds them
+    batch: Batch
 
 
 class Producer:
@@ -40,26 +52,47 @@ class Producer:
         if node.needs.rows == "pool":
             self._members = rows.table.members[node.work.basis].take(rows.positions)
         self._stored = {given: self._stored_rows(given) for given in node.stored_inputs}
-        running = node.task_nodes[task.is_fitting :]
-        self._operations = {node: self._open(node) for node in reversed(running)}
+        by_row = self._rekeys = task.action not in ("check", "retry")
+        self._appliers = {
+            inside: Applier(inside, open_step(task.store, inside, self._device), by_row=by_row)
+            for inside in reversed(node.task_nodes[task.is_fitting :])
+        }
+        self.rekeyer = Rekeyer(task, result)
+        self.first_inputs: dict[Node, Batch] = {}
+        self._pace, self._error = self._paced(), cast(Exception | None, None)
 
-    def batches(self) -> Generator[tuple[Rows, Batch], None, None]:
-        """Each batch with the rows in it; rejected rows are left out."""
-        task, operations = self._task, self._operations.values()
-        size = min((op.batch_size for op in operations if op.batch_size), default=self._fitting())
-        threads = task.threads if all(op.threadsafe for op in operations) else None
-        count = len(task.rows)
-        chunks = (np.arange(start, min(start + size, count)) for start in range(0, count, size))
-        with closing(map_in_order(self._produce, chunks, threads or 1)) as produced:
-            for rows, batch in produced:
-                if len(rows):
-                    yield rows, batch
+    def operation(self, node: Node) -> Operation:
+        return self._appliers[node].operation
+
+    def batches(self) -> Generator[Produced, None, None]:
+        """Rejected rows are left out, and so are those that need another plan."""
+        is_threadsafe = all(
+            applier.operation.threadsafe and not node.step.own_code
+            for node, applier in self._appliers.items()
+        )
+        threads = self._task.threads if is_threadsafe else None
+        with closing(map_in_order(self._produce, self._pace, threads or 1)) as batches:
+            for produced in batches:
+                if len(produced.rows):
+                    yield produced
+                if self._error:
+                    raise self._error
                 self._stop_if_asked()
 
-    def count(self, done: Rows) -> None:
-        for node in self._operations:
+    def count(self, done: Produced) -> None:
+        for node in self._appliers:
             if not node.needs.view:  # a view's own task counts it
-                self._result.add(node.name, done.keys(node))
+                is_goal = node is done.rows.node
+                self._result.add(node.name, done.keys if is_goal else done.rows.keys(node))
+
+    def _paced(self) -> Pace:
+        operations = {node: applier.operation for node, applier in self._appliers.items()}
+        sizes = (operation.batch_size for operation in operations.values())
+        most = min(filter(None, sizes), default=self._fitting())
+        # Nothing foretells how long the user's code takes.
+        untimed = [op for n, op in operations.items() if n.step.own_code and not op.batch_size]
+        first = min((1 if op.is_row_wise else _FIRST_ROWS for op in untimed), default=None)
+        return Pace(len(self._task.rows), most, first)
 
     def _stop_if_asked(self) -> None:
         if self._task.stop.is_set():
@@ -84,30 +117,29 @@ class Producer:
         stored = sum(rows.row_bytes for rows in self._stored.values())
         stored *= int(self._members.counts.max()) if self._members else 1
         row_bytes = max(self._task.rows.node.row_bytes, stored)
-        most = min(
-            [_MAX_BATCH_ROWS, *filter(None, (op.most_rows for op in self._operations.values()))]
-        )
+        limits = (applier.operation.most_rows for applier in self._appliers.values())
+        most = min([_MAX_BATCH_ROWS, *filter(None, limits)])
         return int(np.clip(_BATCH_BYTES // row_bytes, 1, most))
 
-    def _open(self, node: Node) -> Operation:
-        state = read_state(self._task.store, *node.address) if node.fit else None
-        return node.step.open(self._device, state)
-
-    def _produce(self, chunk: Positions) -> tuple[Rows, Batch]:
+    def _produce(self, chunk: Positions) -> Produced:
         made: dict[Node, Batch] = {}
-        for node in self._operations:
+        keys = None
+        for node in self._appliers:
             rows = self._task.rows[chunk]
             given = [self._given(each, made, chunk) for each in node.inputs]
             batch = Batch.beside(given + [self._samples(node, f, rows) for f in node.needs.samples])
+            self.first_inputs.setdefault(node, batch)
             with own_stream(self._device if node.inputs else _CPU):
-                batch, kept = self._apply(node, rows, batch)
+                batch, kept, keys = self._apply(node, chunk, batch)
                 if len(kept) < len(chunk):
                     chunk, made = chunk[kept], {n: done.take(kept) for n, done in made.items()}
             if not len(chunk):
-                return rows[:0], batch
+                return Produced(rows[:0], as_keys([]), batch)
             made[node] = batch
+        rows = self._task.rows[chunk]
         with own_stream(self._device):
-            return self._task.rows[chunk], self._given(self._goal, made, chunk).on_cpu()
+            batch = self._given(self._goal, made, chunk).on_cpu()
+        return Produced(rows, rows.keys() if keys is None else keys, batch)
 
     def _samples(self, node: Node, field: str, rows: Rows) -> Batch:
         samples = self._task.reads[field](rows.positions)
@@ -128,24 +160,46 @@ class Producer:
         children = self._stored[given].take(runs_at(members.offsets, chunk))
         return replace(children, counts=members.offsets[chunk + 1] - members.offsets[chunk])
 
-    def _apply(self, node: Node, rows: Rows, batch: Batch) -> tuple[Batch, Positions]:
-        """What the node gives, and for which of the rows."""
-        rejected: dict[int, str] = {}
-        info = RowInfo(
+    def _apply(
+        self, node: Node, chunk: Positions, batch: Batch
+    ) -> tuple[Batch, Positions, Keys | None]:
+        """What the node gives, for which of the rows, and their keys if they read files."""
+        rows = self._task.rows[chunk]
+        outcome = self._appliers[node](batch, self._row_info(node, rows))
+        batch, kept, keys = outcome.made, outcome.kept, None
+        if outcome.rows < len(chunk):
+            self._pace.go_on_at(int(chunk[outcome.rows]))
+            self._error = outcome.error
+        if outcome.rejected:
+            planned = rows.keys(node).tolist()
+            self._result.reject(node.key, {planned[at]: r for at, r in outcome.rejected.items()})
+        if self._rekeys and len(kept) and (outcome.traces or node.is_traced):
+            traces = [outcome.traces.get(at, {}) for at in kept.tolist()]
+            self.rekeyer.add_linked(node, self._appliers[node].take_linked())
+            keys = self.rekeyer.keys(node, rows[kept], traces)
+        if keys is not None and node is not rows.node:
+            # The keys of the steps below follow from these, so the next plan takes such rows up.
+            as_planned = np.flatnonzero(keys == rows[kept].keys(node))
+            batch, kept, keys = batch.take(as_planned), kept[as_planned], None
+        if node.needs.rows == "expand" and not self.operation(node).streams:
+            batch = replace(self._put_away(batch.children), counts=batch.counts)
+        return batch, kept, keys
+
+    def _row_info(self, node: Node, rows: Rows) -> RowInfo:
+        stop, deadline = self._task.stop, time.monotonic() + BATCH_SECONDS
+        return RowInfo(
             rows.ids,
             rows.table.contents(node.work.basis)[rows.positions],
             rows.labels,
             rows.epochs if node.epochs else np.full(len(rows), NO_EPOCH),
             self._result.notice,
-            rejected.__setitem__,
-            self._task.action == "check",
-            self._stop_if_asked,
-            self._stream,
+            is_spot_check=self._task.is_checking,
+            stop_if_asked=self._stop_if_asked,
+            put_away=self._stream,
+            is_overdue=lambda: stop.is_set() or time.monotonic() > deadline,
         )
-        batch = self._operations[node].apply(batch, info)
-        if node.needs.rows == "expand" and not self._operations[node].streams:
-            batch = replace(self._put_away(batch.children), counts=batch.counts)
-        if rejected:
-            keys = rows.keys(node)
-            self._result.reject(node.key, {keys[at].tobytes(): why for at, why in rejected.items()})
-        return batch, np.delete(np.arange(len(rows)), list(rejected))
+
+
+def open_step(store: Store, node: Node, device: torch.device) -> Operation:
+    """The step's operation, with its fitted state."""
+    return node.step.open(device, read_state(store, *node.address) if node.fit else None)

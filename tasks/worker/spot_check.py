@@ -1,5 +1,6 @@
-"""Compute a few stored rows again, to catch what an own step reads that its key does not cover."""
+"""Compute a few stored rows again, to catch what a step depends on that its key does not cover."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,34 +14,52 @@ from tensorprep.storage.batch import Batch
 from tensorprep.storage.format import artifact
 from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.index.lookup import stored_children
+from tensorprep.storage.index.probes import STRAYS
 from tensorprep.storage.keys import Keys
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.reader import StoredRows
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
-from tensorprep.tasks.core.task import Task
+from tensorprep.tasks.core.task import Rows, Task
 from tensorprep.tasks.devices import processor
 from tensorprep.tasks.numerics import own_generators
-from tensorprep.tasks.steps.independence import STRAYS, agree
+from tensorprep.tasks.steps.independence import agree
 from tensorprep.tasks.worker.producer import Producer
 
 
-def check_rows(task: Task) -> None:
-    """Stores nothing, and counts nothing."""
-    node, producer = task.rows.node, Producer(task, Result())
-    with own_generators():
+def check_rows(task: Task) -> Producer | None:
+    """Raise StaleError if a stored row comes out otherwise now. It stores and counts nothing."""
+    node, rows = task.rows.node, _with_all_children(task)
+    if not len(rows):
+        return None
+    producer = Producer(task := replace(task, rows=rows), Result())
+    # That holds a lock, for which the threads of built-in steps would wait in vain.
+    has_code = any(inside.step.own_code for inside in node.task_nodes)
+    with own_generators() if has_code else nullcontext():
         made = list(producer.batches())
     if not made:  # their files are rejected now
-        return
-    ids = [name for done, _ in made for name in done.ids()]
-    keys = np.concatenate([done.keys() for done, _ in made])
-    stored, entries = _stored(task, keys)
+        return None
+    ids = [name for done in made for name in done.rows.ids()]
+    stored, entries = _stored(task, np.concatenate([done.rows.keys() for done in made]))
     samples = [part.values if isinstance(part, Ragged) else part for part in stored.parts()]
-    fresh = (batch[at : at + 1] for _, batch in made for at in range(len(batch)))
+    fresh = (done.batch[at : at + 1] for done in made for at in range(len(done.batch)))
     for at, (name, new) in enumerate(zip(ids, fresh, strict=True)):
         exact = at in entries and _rounds_alike(task, entries[at])
         if not agree(stored[at : at + 1], new, partial(_are_close, samples, exact)):
             raise _stale(node, name)
+    return producer
+
+
+def _with_all_children(task: Task) -> Rows:
+    """The task's rows, less the parents of children that were rejected, and that gc has taken."""
+    rows, catalog = task.rows, task.store.catalog
+    if rows.node.needs.rows != "expand" or not len(rows):
+        return rows
+    lists, is_whole = stored_children(catalog, *rows.node.address, rows.keys())
+    if len(lists.keys):
+        is_gone = catalog.locate(*rows.node.address, lists.keys).is_missing
+        is_whole[np.repeat(np.arange(len(rows)), lists.counts)[is_gone]] = False
+    return rows[is_whole]
 
 
 def _stored(task: Task, keys: Keys) -> tuple[Batch, dict[int, Entry]]:
@@ -65,6 +84,8 @@ def _rounds_alike(task: Task, entry: Entry) -> bool:
         made = artifact.read(path, keys_only=True).metadata
     on_cpus = not node.wants_accelerator or made["device"] == task.device == "cpu"
     is_full = not any(inside.needs.low_precision for inside in node.task_nodes)
+    # An upgrade of a built-in step's library may resize pixels with other rounding.
+    is_full &= bool(node.step.own_code) or node.step.form.dtype != "uint8"
     return on_cpus and is_full and made.get("processor") in (None, processor())
 
 
@@ -90,13 +111,14 @@ def _are_close(samples: list[Any], exact: bool, part: int, old: Tensor, new: Ten
 
 
 def _stale(node: Node, row: str) -> StaleError:
-    own = [n for n in node.lineage if n.step.own_code and n.step.own_code.is_spot_checked]
+    own = [n for n in node.lineage if n.step.own_code and n.step.own_code.is_spot_checked] or [node]
     inside = [step.name for step in own[1:] if step in node.task_nodes]
     others = f", or {some(map(repr, inside))} above it," if inside else ""
     return StaleError(
         f"The step '{own[0].name}'{others} now gives other values for the row {row} than "
         "it did. It depends on something that its key does not cover, such as a "
-        "file, another program, a library's version or unseeded weights. To compute it anew, list "
+        "file that Python does not open itself, another program,"
+        " a library's version or unseeded weights. To compute it anew, list "
         "what it reads in @tp.step(files=[...]) or `files:`, or change its `salt`. "
         "@tp.step(spot_check=False) turns this check off."
     )

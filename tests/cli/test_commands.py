@@ -28,12 +28,12 @@ def test_a_user_without_a_server(photos, tmp_path):
     )
     assert {"name", "version", "rejected", "ignored", "warnings"} < set(first)
 
-    again = cli("run", photos, env=offline)
+    again = cli("run", photos, "--name", "photos", env=offline)
     assert "no Prefect server was started" in again.stderr
     assert f"photos@{first['version']}: 24 rows" in again.stdout
     write_photos(photos, 2, start=24)
     Path(".tensorprep/index.sqlite").unlink()
-    plan = cli("plan", photos, env=offline)
+    plan = cli("plan", photos, "--name", "photos", env=offline)
     assert plan.stdout.count("2 new rows") == 3
     assert "numpy" in imported(plan.stderr)
     assert not {"torch", "prefect"} & (imported(again.stderr) | imported(plan.stderr))

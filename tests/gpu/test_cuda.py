@@ -41,7 +41,7 @@ def test_images_on_many_threads(run, tmp_path, model):
     assert_same(gpu, cpu)
     for path in artifacts("embed", "cuda"):
         stored = torch.load(path, weights_only=True)
-        assert (stored["data"].device.type, stored["metadata"]["device"]) == ("cpu", "cuda")
+        assert (stored["data"].device.type, stored["metadata"]["device"]) == ("cpu", "cuda:0")
 
 
 def test_texts(run):

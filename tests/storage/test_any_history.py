@@ -25,6 +25,7 @@ from tests.helpers import (
     artifacts,
     assert_same,
     command,
+    counts,
     flip,
     gc,
     page_rows,
@@ -44,6 +45,9 @@ choices = st.fixed_dictionaries(
         "gain": st.integers(1, 2),
     }
 )
+
+
+ANY_EDIT = {"max_removed": 1, "keep_splits": False}
 
 
 def mine(batch, labels, gain):
@@ -97,7 +101,16 @@ class Dataset:
         steps["normalise"] = {"freeze": self.freeze}
         if self.kind == "table":
             steps["normalise"]["input"] = "load"
-        return tp.Pipeline(source=self.name, steps=steps)
+        return tp.Pipeline(source=self.name, steps=steps, **ANY_EDIT)
+
+    def run(self, how, *arguments):
+        """A frozen fit whose input has changed stops a run until it is fitted again."""
+        try:
+            return how(self.pipeline(), *arguments, quiet=True)
+        except tp.TensorprepError as error:
+            assert self.freeze
+            assert "frozen fit" in str(error)
+            return how(self.pipeline(), *arguments, quiet=True, refit=True)
 
     def needs(self, data):
         """By stored step, each row as the steps down to it and what they read of it."""
@@ -202,7 +215,7 @@ class History(RuleBasedStateMachine):
     @rule(name=names, rows=st.integers(4, 5))
     def preview(self, name, rows):
         (dataset := self.datasets[name]).write()
-        assert len(tp.preview(dataset.pipeline(), rows, quiet=True)) <= rows
+        assert len(dataset.run(tp.preview, rows)) <= rows
 
     @precondition(lambda self: self.held and not (self.damaged or self.datasets["p"].freeze))
     @rule()
@@ -216,7 +229,7 @@ class History(RuleBasedStateMachine):
     @rule(name=names)
     def run(self, name):
         (dataset := self.datasets[name]).write()
-        data = tp.run(dataset.pipeline(), quiet=True)
+        data = dataset.run(tp.run)
         needs, shown = dataset.needs(data), command("show", name)["steps"]
         for step, rows in needs.items():
             if (extra := data.summary["steps"][step]["computed"] - len(rows - self.held)) > 0:
@@ -254,7 +267,7 @@ class Dag(Dataset):
             every_step.write_row(self.path(number, label), *parts)
 
     def pipeline(self):
-        return every_step.pipeline(self.name, **self.choice)
+        return every_step.pipeline(self.name, **self.choice).model_copy(update=ANY_EDIT)
 
 
 class DagHistory(History):
@@ -296,8 +309,85 @@ class DagHistory(History):
         )
 
 
+WORDS = [f"w{n}" for n in range(6)]
+
+
+@tp.step(expand=True)
+def words(text):
+    return text.split()
+
+
+@tp.step(per_row=True)
+def weigh(word):
+    """It rejects a child until its file has come, and makes infinity of a file that holds 0."""
+    if not os.path.exists(f"weights/{word}"):
+        raise tp.Reject("it has no weight")
+    return torch.tensor(1.0) / int(Path(f"weights/{word}").read_text())
+
+
+class SideFileHistory(RuleBasedStateMachine):
+    """Children that are rejected or read files, through edits, gc, copies and damage."""
+
+    @initialize(page=sizes, keep=st.booleans())
+    def start(self, page, keep):
+        os.environ["TENSORPREP_PAGE_ROWS"] = str(page)
+        os.chdir(tempfile.mkdtemp(dir=History.folder))
+        Path("weights").mkdir()
+        for word in ["always", *WORDS[:3]]:
+            Path("weights", word).write_text("1")
+        self.texts, self.keep = ["always w0 w5", "always w1 w4 w2"], keep
+        self.run()
+
+    @rule(chosen=st.lists(st.sampled_from(WORDS), max_size=3))
+    def add_a_text(self, chosen):
+        self.texts.append(" ".join(["always", *chosen]))
+
+    @rule(word=st.sampled_from(WORDS), weight=st.none() | st.integers(0, 3))
+    def change_a_file(self, word, weight):
+        Path("weights", word).unlink(missing_ok=True)
+        if weight is not None:
+            Path("weights", word).write_text(str(weight))
+
+    @rule(pick=picks)
+    def lose_a_file(self, pick):
+        paths = [*artifacts("*"), *sorted(Path(".tensorprep/probes").iterdir())]
+        paths[pick % len(paths)].unlink()
+        self.run()
+
+    @rule(how=st.sampled_from(["gc", "copy"]))
+    def clean_up(self, how):
+        version = self.run()
+        if how == "gc":
+            gc()
+        else:
+            command("copy", "data", "copy")
+            shutil.rmtree(".tensorprep")
+            os.rename("copy", ".tensorprep")
+        again = tp.run(self.pipeline(), quiet=True)
+        assert (again.version, counts(again), verify()["ok"]) == (version, {}, True)
+
+    @rule()
+    def compare(self):
+        self.run()
+
+    def pipeline(self):
+        steps = {"load": {}, "words": words, "weigh": {"use": weigh, "keep": self.keep}}
+        steps |= {"twice": lambda batch: batch * 2, "pool": {}}
+        return tp.Pipeline(source=self.texts, steps=steps, max_rejected=1, split={"train": 1})
+
+    def run(self):
+        data = tp.run(self.pipeline(), quiet=True)
+        shutil.rmtree("scratch", ignore_errors=True)
+        afresh = tp.run(self.pipeline(), store="scratch", quiet=True)
+        assert_same(data, afresh, tables=["words"])
+        assert data.summary["rejected"] == afresh.summary["rejected"]
+        return data.version
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("machine", "share"), [(History, 1), (DagHistory, 3)])
+@pytest.mark.parametrize(
+    ("machine", "share"), [(History, 1), (DagHistory, 3), (SideFileHistory, 3)]
+)
 def test_any_history(server, tmp_path, machine, share):
     History.folder = tmp_path
     quick = settings(

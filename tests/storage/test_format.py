@@ -138,7 +138,8 @@ def test_a_file_that_decodes_better_is_computed_alone_and_keeps_its_split(run, m
 @pytest.mark.parametrize(("name", "why"), [("wrapped", "only wrap"), ("counted", "'passengerid'")])
 def test_a_corrected_reading_says_why_once(run, name, why, monkeypatch):
     monkeypatch.chdir("misread")
-    first, second = (said(run(f"{name}.yaml", store="store", name=name).summary) for _ in range(2))
+    options = {"store": "store", "name": name, "keep_splits": True}  # a column is dropped
+    first, second = (said(run(f"{name}.yaml", **options).summary) for _ in range(2))
     assert re.search(f"older tensorprep.*{why}", first)
     assert "older tensorprep" not in second
 

@@ -39,7 +39,8 @@ def test_its_rows_and_pages_are_reused_and_are_what_a_new_run_gives(run, pinned,
     with page_rows(6):
         again = run(f"{name}.yaml", store="store", name=name)
     assert (set(computed(again)), again.summary["rejected"]) == ({0}, pinned[name]["rejected"])
-    assert pages("store") == before
+    # The one new page lists the inputs of the rows that a step rejected, which are now kept.
+    assert (before - pages("store"), len(pages("store") - before)) == (set(), int(name == "pairs"))
     assert_equal(snapshot(again), pinned[name]["snapshot"])
     fresh = run(f"{name}.yaml", store="new", foreseen=False)
     assert_same(again, fresh, tables=again.summary["tables"])

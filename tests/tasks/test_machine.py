@@ -1,12 +1,17 @@
 """Devices and limits that this machine lacks, as fakes."""
 
 import os
+import subprocess
+import sys
+import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
 import tensorprep as tp
+from tensorprep.tasks import devices
 from tests.helpers import refused
 
 GIB = 2**30
@@ -27,6 +32,73 @@ def test_a_cuda_device_that_is_counted_but_does_not_start(run, monkeypatch, is_a
     assert set(run(pipeline)["where"][:]) == {"cpu"}
     with refused("'cuda' is not available"):
         run(pipeline, device="cuda")
+
+
+def test_a_run_with_no_step_for_a_gpu_leaves_cuda_alone(run, monkeypatch):
+    started = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    for name in ("is_available", "init", "current_device"):  # each starts the driver
+        monkeypatch.setattr(torch.cuda, name, lambda name=name: started.append(name))
+    steps = {"load": {}, "twice": lambda batch: batch * 2, "normalise": {}}
+    for device in ("auto", "cuda"):
+        pipeline = tp.Pipeline(source=torch.rand(20, 2), steps=steps, name=device)
+        assert run(pipeline, device=device).transform(torch.ones(1, 2)).shape == (1, 2)
+    assert started == []
+
+
+def test_cuda_is_the_callers_gpu_on_every_thread_and_has_one_stream(monkeypatch):
+    caller, entered = threading.get_ident(), []
+    fakes = {
+        "is_available": lambda: True,
+        "init": lambda: None,
+        "device_count": lambda: 4,
+        "current_device": lambda: 2 if threading.get_ident() == caller else 0,
+        "default_stream": lambda device: f"the stream of {device}",
+        "stream": lambda stream: nullcontext(entered.append(stream)),
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    chosen = str(devices.choose_device("auto"))
+
+    def task():
+        with devices.own_stream(devices.choose_device(chosen)):
+            pass
+
+    for _ in range(3):
+        (thread := threading.Thread(target=task)).start()
+        thread.join()
+    assert entered == ["the stream of cuda:2"] * 3
+
+
+PINNED = """
+import os
+import torch
+
+seen_on_import = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+if __name__ == "__main__":
+    import distributed
+    from tensorprep.flows.execute.dask import _cluster
+    from tensorprep.flows.spec.runner import DaskSpec
+
+    torch.cuda.device_count = lambda: 2
+    with _cluster(DaskSpec()) as cluster, distributed.Client(cluster) as client:
+        client.wait_for_workers(2)
+        seen = client.run(lambda: __import__("sys").modules["__main__"].seen_on_import)
+        try:
+            distributed.Client(cluster.scheduler_address, timeout=2)
+        except (OSError, TypeError):
+            print("It takes a certificate.")
+    print(sorted(seen.values()), os.environ["CUDA_VISIBLE_DEVICES"])
+"""
+
+
+@pytest.mark.cluster
+def test_a_local_cluster_is_closed_and_pins_its_gpus_before_the_script_is_imported():
+    Path("script.py").write_text(PINNED)
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "5,7"}
+    printed = subprocess.check_output([sys.executable, "script.py"], env=env, text=True)
+    assert printed.splitlines() == ["It takes a certificate.", "['5', '7'] 5,7"]
 
 
 @pytest.mark.parametrize(

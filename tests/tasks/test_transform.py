@@ -43,7 +43,7 @@ def test_words_that_pandas_reads_as_values(run, options):
 
 def test_nan_that_may_be_either_of_two_categories(run):
     data = run(table(region=["EU", "NA", ""]))
-    with pytest.warns(UserWarning, match="'region'.*any of '', 'NA'"):
+    with pytest.raises(tp.TensorprepError, match=r"'region'.*any of '', 'NA'"):
         data.transform(pd.read_csv("t.csv"))
 
 

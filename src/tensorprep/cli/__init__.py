@@ -18,7 +18,7 @@ _COMMANDS = {
     "servers": ("watch", "serve", "ui"),
     "datasets": ("ls", "show", "diff", "report"),
     "searching": ("search",),
-    "upkeep": ("tag", "copy", "rm", "verify", "gc"),
+    "upkeep": ("tag", "copy", "rm", "verify", "scrub", "gc"),
     "files": ("inspect", "export"),
 }
 

@@ -19,6 +19,7 @@ from tensorprep.flows.explain import history
 from tensorprep.flows.explain.diff import diff as diff_versions
 from tensorprep.flows.explain.reporting import headlines, make_report
 from tensorprep.flows.explain.terminal import headline, print_remarks, print_table, say
+from tensorprep.hiding import HIDDEN
 from tensorprep.storage.backend.files import atomic_write
 from tensorprep.storage.store import Store
 
@@ -135,7 +136,11 @@ def _print_parts(console: Console, found: dict[str, Any]) -> None:
         for name, text in (item for item in row.items() if item[0] != "id" and item[1]):
             say(console, f"  {name:{width}}  {' '.join(text.split())}")
     for path in found.get("saved", ()):
-        say(console, f"Wrote {path}")
+        is_whole = HIDDEN not in Path(path).read_text(errors="replace")
+        say(
+            console,
+            f"Wrote {path}" + f". Fill in the secrets that it shows as {HIDDEN}." * (not is_whole),
+        )
 
 
 def _print_version(console: Console, found: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ import yaml
 
 from tensorprep.errors import DamageError, UsageError, explained
 from tensorprep.flows.execute.recipe import PAIRS, PYTHON
+from tensorprep.hiding import HIDDEN
 from tensorprep.tasks.settings import quoted
 
 _MOST_INLINE = 100
@@ -15,6 +16,8 @@ _MOST_INLINE = 100
 class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
         """A pipeline file has YAML 1.2's numbers, such as 1e3, so text like that needs quotes."""
+        if HIDDEN in data:  # with a tag, so that the file does not run until that is filled in
+            return self.represent_scalar("!hidden", data)
         style = '"' if data[:1] in "+-.0123456789" or not data.isprintable() else None
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 

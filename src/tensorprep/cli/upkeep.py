@@ -1,4 +1,4 @@
-"""The commands `tag`, `copy`, `rm`, `verify` and `gc`."""
+"""The commands `tag`, `copy`, `rm`, `verify`, `scrub` and `gc`."""
 
 import sys
 from contextlib import redirect_stdout, suppress
@@ -13,6 +13,7 @@ from tensorprep.cli.output import emit
 from tensorprep.errors import CancelledError, UsageError, counted, some
 from tensorprep.flows.cleanup import clean_up, cleanup_lines
 from tensorprep.flows.explain.terminal import plain, say
+from tensorprep.flows.scrub import scrub_store, scrubbed
 from tensorprep.storage.format.names import LATEST
 from tensorprep.storage.store import Store
 from tensorprep.storage.upkeep.copying import copy_version
@@ -53,7 +54,7 @@ def copy(
     own_name, _, version = dataset.partition("@")
     if not target.strip():
         raise UsageError("Name the folder or the URL of the store to copy to.")
-    done = copy_version(Store(store), own_name, version, Store(target), name)
+    done = copy_version(Store(store), own_name, version, Store(target), name, scrubbed)
     message = "{name}@{version} is the latest in {store}.".format_map(done)
     message += f" Copied {decimal(done['bytes'])}." if done["files"] else " It had all the rows."
     emit(done, as_json, lambda console, _: say(console, message))
@@ -93,6 +94,18 @@ def verify(store: o.Store = None, as_json: o.Json = False) -> None:
     (opened := Store(store)).require_present()
     emit(found := verify_store(opened), as_json, _print_problems)
     raise typer.Exit(0 if found["ok"] else 1)
+
+
+def scrub(store: o.Store = None, as_json: o.Json = False) -> None:
+    """Remove the secrets and the unused code that an earlier release has left in a store."""
+    done = scrub_store(Store(store))
+    message = "The store holds no such text."
+    if done["files"]:
+        message = (
+            f"Rewrote or removed {counted(len(done['files']), 'file')}. Copies and backups of the "
+            "store may still hold that text, so replace any key or password that was in it."
+        )
+    emit(done, as_json, lambda console, _: say(console, message))
 
 
 def gc(

@@ -1,6 +1,6 @@
 """What is unusual about an image file."""
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 PROFILE = "profile"  # a colour profile other than sRGB
 DEEP = "deep"  # 16 bits
@@ -19,7 +19,3 @@ class ImageHeader(NamedTuple):
     pixels: int
     bands: int = 0  # of a TIFF
     traits: tuple[str, ...] = ()
-
-
-# A file's key and then its header, as plain values for the index; None if it is no image.
-Examined: TypeAlias = tuple[bytes, int, int, tuple[str, ...]] | None

@@ -6,11 +6,11 @@ import inspect
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import ConfigDict, PositiveInt
+from pydantic import ConfigDict, Field, PositiveInt
 
 from tensorprep.errors import UsageError, counted, suggest
 from tensorprep.storage.format.state import State
-from tensorprep.tasks.code.decorator import marks_of
+from tensorprep.tasks.code.decorator import ALLOWS_NAN, marks_of
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.step import Needs, Scope, detail
 from tensorprep.tasks.core.wishes import Wishes
@@ -29,17 +29,19 @@ class CustomSpec(CodeSpec):
     model_config = ConfigDict(extra="allow")
 
     batch_size: PositiveInt | None = None
+    allow_nan: bool = Field(False, description="Keep rows that it turns into NaN or infinity.")
 
 
 class Custom(CodeStep):
     kind = "custom"
     spec = CustomSpec
-    takes_several = True
+    takes_several = can_allow_nan = True
 
     calls: Literal["per_row", "expand"] | None = None  # else it takes a batch
     classes: list[str] | None = None  # if it is given their numbers
     asks: list[str] = detail()
     batch_size: int | None = detail()
+    allow_nan: bool = detail(False)
 
     @classmethod
     def from_spec(cls, name: str, spec: CustomSpec, scope: Scope) -> Self:
@@ -51,6 +53,7 @@ class Custom(CodeStep):
             arguments={key: plain for key, value in arguments.items() for plain in as_json(value)},
             classes=list(scope.classes),
             batch_size=spec.batch_size,
+            allow_nan=spec.allow_nan or hasattr(getattr(function, "func", function), ALLOWS_NAN),
             location=spec.location(spec.use, scope),
         )
         return step.holding(spec.own_code(name, function, arguments, scope), scope.index)
@@ -70,6 +73,8 @@ class Custom(CodeStep):
         return Needs(
             rows="expand" if self.calls == "expand" else "map",
             rejects=bool(self.own_code and self.own_code.rejects),
+            allows_nan=self.allow_nan,
+            seeded="seeds" in self.asks,
             accelerator="device" in self.asks,
             labels="labels" in self.asks,
         )
@@ -78,9 +83,8 @@ class Custom(CodeStep):
         from tensorprep.tasks.steps.custom.run import Caller
 
         size = self.batch_size or (1 if self.calls == "expand" else None)  # a row may give much
-        return Operation(
-            Caller(self, self.asks, self.calls, self.classes, device), size, threadsafe=False
-        )
+        caller = Caller(self, self.asks, self.calls, self.classes, device)
+        return Operation(caller, size, threadsafe=False, is_row_wise=bool(self.calls))
 
 
 def _asked_for(step: str, function: Any, arguments: dict[str, Any], inputs: int) -> list[str]:

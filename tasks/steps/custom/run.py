@@ -12,17 +12,20 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import Reject, TensorprepError, UsageError
+from tensorprep.hiding import without_known_secrets
 from tensorprep.storage.batch import Batch, Nested, as_lists, moved, partwise
 from tensorprep.storage.class_names import with_numbers
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import to_tensor
-from tensorprep.tasks.core.operation import RowInfo
+from tensorprep.tasks.core.operation import RowInfo, in_turn
 from tensorprep.tasks.devices import upload
 from tensorprep.tasks.sources.base.encodings import clean_text
 from tensorprep.tasks.steps.custom import returned
 from tensorprep.tasks.steps.independence import require_independent
 from tensorprep.tasks.steps.own import CodeStep, failure
+
+_RECHECK_GROWTH = 16
 
 
 class Caller:
@@ -37,7 +40,7 @@ class Caller:
         assert step.own_code
         self._step, self._code, self._asks, self._calls = step, step.own_code, asks, calls
         self._device = device if "device" in self._asks else torch.device("cpu")
-        self._classes, self._is_checked = classes, False
+        self._classes, self._rows_to_check = classes, 1
 
     def __call__(self, batch: Batch, info: RowInfo) -> Batch:
         rejected: dict[int, str] = {}
@@ -45,10 +48,12 @@ class Caller:
             batch = replace(batch, values=self._numbered(batch.values, self._classes))
         with self._step.running():
             result = self._call(batch, replace(info, reject=rejected.__setitem__))
-            kept = np.delete(np.arange(len(batch)), list(rejected))
-            if len(kept) and not (self._is_checked or info.is_spot_check):
-                self._check(batch.take(kept) if rejected else batch, info.take(kept), result)
-                self._is_checked = len(kept) > 1 or bool(self._calls)
+            kept = np.delete(np.arange(len(batch)), list(rejected))[: len(result)]
+            if len(kept) >= self._rows_to_check and not info.is_spot_check:
+                self._check(batch.take(kept), info.take(kept), result)
+                # Batches start small, and a larger one may show what those could not.
+                can_mix = len(kept) == 1 and not self._calls
+                self._rows_to_check = 2 if can_mix else _RECHECK_GROWTH * len(kept)
         for row, reason in rejected.items():
             info.reject(row, reason)
         return result
@@ -96,6 +101,7 @@ class Caller:
             trouble = error
         kept = []
         for row in rows.tolist():
+            info.stop_if_asked()
             with self._blamed(batch, info, row):
                 attempt(np.array([row]))
                 kept.append(row)
@@ -109,12 +115,15 @@ class Caller:
         inputs, asked = self._arguments(batch, info, np.arange(len(batch)))
         gather = returned.children if self._calls == "expand" else returned.one
         results: dict[int, list[returned.Row]] = {}
-        for row in range(len(batch)):
+
+        def call(row: int) -> None:
             own = {name: value if name == "device" else value[row] for name, value in asked.items()}
             with self._blamed(batch, info, row):
                 given = partwise(itemgetter(row), inputs)
                 result = self._code.target(*given, **self._code.arguments, **own)
                 results[row] = gather(self._step.name, result)
+
+        in_turn(info, call)
         counts = np.array([len(rows) for rows in results.values()], np.int64)
         owners = np.repeat(np.array([*results], np.int64), counts)
         rows = [row for own in results.values() for row in own]
@@ -140,7 +149,8 @@ class Caller:
         try:
             yield
         except Reject as rejection:
-            reason = clean_text(str(rejection)) or f"the step '{self._step.name}' rejected it"
+            reason = without_known_secrets(clean_text(str(rejection)))
+            reason = reason or f"the step '{self._step.name}' rejected it"
             info.reject(row, reason)
         except UsageError as error:
             raise UsageError(f"{error} (The row is {info.ids()[row]}.)") from None

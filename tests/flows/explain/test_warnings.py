@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tests.helpers import PIXELS_ONLY, command, gc, refused, write_photo, write_photos
+from tests.helpers import PIXELS_ONLY, command, refused, write_photo, write_photos
 
 
 def pixels(source="photos", **settings):
@@ -111,21 +111,6 @@ def test_a_stump_in_memory_is_a_loss_but_other_data_is_not(run):
     with pytest.raises(tp.TensorprepError, match="30 of the previous version's 40 rows"):
         run(tp.Pipeline(source=rows[:70], exclude=[*map(str, range(60))]))
     assert len(run(tp.Pipeline(source=-rows[:10]))) == 10
-
-
-def test_nan_and_infinity_are_counted_for_as_long_as_they_are_there(run):
-    def warnings(start, stop):
-        steps = {"load": {}, "log": lambda x: x.log(), "twice": lambda x: x * 2}
-        source = torch.arange(start, stop, dtype=torch.float32)[:, None]
-        found = run(tp.Pipeline(source=source, steps=steps)).summary["warnings"]
-        return [warning for warning in found if "NaN" in warning]
-
-    assert warnings(-5, 5) == ["The step 'log' gives NaN or infinity in 6 of 10 rows, such as 0."]
-    assert "in 3 of 12 rows" in warnings(-2, 10)[0]
-    assert gc()["files_merged"]
-    Path(".tensorprep/index.sqlite").unlink()
-    assert "in 3 of 12 rows" in warnings(-2, 10)[0]
-    assert warnings(1, 10) == []
 
 
 def test_empty_cells_are_not_taken_for_nan(run):

@@ -188,8 +188,8 @@ def test_mistakes_that_a_plan_finds(steps, message):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda row: {"a" if row < 5 else "b": row}, "gave {a: .*} for 0, but {b: .*} for 4"),
-        (lambda row: row if row < 5 else row[None], "rank 1 for 0, but float32 of rank 2 for 4"),
+        (lambda row: {"a" if row < 5 else "b": row}, "gave {a: .*} for 1, but {b: .*} for 4"),
+        (lambda row: row if row < 5 else row[None], "rank 1 for 1, but float32 of rank 2 for 4"),
         (lambda row: None, "To leave a row out, raise tp.Reject"),
         (lambda row: {"a.b": row}, "Name each output"),
     ],

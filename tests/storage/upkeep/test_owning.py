@@ -102,7 +102,7 @@ def test_an_edited_step_is_got_back_and_never_run_from_the_store(run, monkeypatc
     monkeypatch.syspath_prepend(os.getcwd())
     with modules_in(Path("elsewhere")):  # as a server that has imported the edited code itself
         assert import_module("gained.steps").GAIN == 3
-    assert Path("served/gained/gains.py").read_text() == "GAIN = 2\n"
+    assert Path("served/gained/gains.py").read_text().splitlines()[1:] == ["GAIN = 2"]
     assert tp.open("p", version=old, code="served").transform(torch.ones(1, 3)).tolist() == [
         [3] * 3
     ]

@@ -119,7 +119,7 @@ def test_gc_merges_under_an_open_version(run, photos):
     for path in sorted(photos.glob("*/00*"))[:20]:
         path.unlink()
     expected = run(pixels(photos, **steps), store="fresh")
-    latest = run(pixels(photos, **steps))
+    latest = run(pixels(photos, **steps), max_removed=1)
     whole = run(pixels(photos, **steps), store="fresh")["load"][:]
     dataset = training.dataset(column="load")
     first_row = dataset[0][0]
@@ -173,7 +173,7 @@ def test_a_frozen_fit_lasts_as_long_as_its_dataset(run, photos):
     frozen(8)
     write_photos(photos, 8, start=24)
     fitted = {8: frozen(8, refit=True)}
-    fitted[9] = frozen(9)
+    fitted[9] = frozen(9, refit=True)
     for turn, size in enumerate((8, 9, 8)):
         gc(keep=0)
         assert len(command("show", "photos")["history"]) == 1

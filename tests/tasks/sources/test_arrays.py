@@ -177,7 +177,7 @@ def test_a_fit_follows_the_training_rows_unless_frozen(run):
     assert torch.equal(frozen["normalise"][:40], first["normalise"][:])
     grown = run(fitted(slice(60), freeze=True))
     assert computed(grown) == [10, 10]
-    assert computed(run(fitted(slice(60), freeze=True, save_as="float16"))) == [0, 60]
+    assert computed(run(fitted(slice(60), freeze=True, save_as="float16"), refit=True)) == [0, 60]
     back = run(fitted(slice(60), freeze=True))
     assert (computed(back), back.version) == ([0, 0], grown.version)
     refitted = run(fitted(slice(60), freeze=True), refit=True)

@@ -1,5 +1,7 @@
 import functools
+import os
 import random
+import string
 import sys
 from pathlib import Path
 
@@ -9,10 +11,10 @@ import timm
 import torch
 from prefect.task_runners import ProcessPoolTaskRunner
 from torch import nn
-from transformers import AutoTokenizer
+from transformers import GPT2Tokenizer
 
 import tensorprep as tp
-from tests.helpers import MINILM, cli_json, computed, example, reasons, small, write_photos
+from tests.helpers import cli_json, computed, example, reasons, small, write_photos
 
 STEPS = """
 import tensorprep as tp
@@ -276,29 +278,21 @@ def test_declared_files_are_in_the_key(run, tmp_path):
     assert reasons(data)[1] == "a file that it reads changed"
 
 
-@pytest.mark.parametrize("kind", [str, Path])
-def test_a_file_that_is_named_but_not_declared_is_warned_of(kind):
-    def warnings(**settings):
-        step = {"use": lambda b, w: b * torch.load(w), "w": kind("models/w.pt"), **settings}
-        return [w for w in tp.plan(rows(mine=step))["warnings"] if "unnoticed" in w]
-
-    Path("models").mkdir()
-    torch.save(torch.ones(1), "models/w.pt")
-    assert "'mine' names models/w.pt" in warnings()[0]
-    assert (
-        warnings(files=["models"]) == warnings(files=["models/w.pt"]) == warnings(version=1) == []
-    )
-
-
-def test_a_tokenizers_words_name_no_files():
-    def warnings(function):
-        return [w for w in tp.plan(rows(mine=function))["warnings"] if "unnoticed" in w]
-
-    tokenizer = AutoTokenizer.from_pretrained(MINILM)
-    Path("photos").mkdir()
-    assert warnings(lambda b: b + len(tokenizer)) == []
-    (warning,) = warnings(lambda b: b + len(tokenizer) + len(list(Path("photos").glob("*"))))
-    assert "'mine' names photos, where" in warning
+@pytest.mark.parametrize("vocabulary", ["tokenizer", "dict", "few words"])
+def test_a_vocabulary_names_no_variables(version_of, monkeypatch, vocabulary):
+    words = ["environ", "getenv", "argv", "_", *string.ascii_uppercase]
+    if vocabulary == "few words":
+        before = version_of(pipeline := rows(mine=lambda b: b + len(words)))
+    else:
+        known = {word: n for n, word in enumerate(words + [f"a{n}" for n in range(30_000)])}
+        known = known if vocabulary == "dict" else GPT2Tokenizer(vocab=known, merges=[])
+        pipeline = rows(mine=lambda b: b + len(known) + int(os.getenv("MY_GAIN", "0")))
+        before = version_of(pipeline)
+    monkeypatch.setenv("SOME_JOB_ID", "2")
+    monkeypatch.setattr(sys, "argv", ["train.py", "--other"])
+    assert version_of(pipeline) == before
+    monkeypatch.setenv("MY_GAIN", "2")
+    assert (version_of(pipeline) == before) == (vocabulary == "few words")
 
 
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1)])

@@ -1,5 +1,6 @@
 """Whatever road a change takes into an own step, the old tensors do not come back."""
 
+import os
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -12,7 +13,6 @@ import tensorprep as tp
 from tests import jobs
 from tests.helpers import artifacts, cli, cli_json, computed, refused
 
-GAIN = "Path('gain').read_text()"
 # For each road: the files, with {n} for what changes, and whether the key follows it.
 ROADS = {
     "sys.path": (
@@ -54,13 +54,13 @@ ROADS = {
             "conf/a": "{n}",
             "steps.py": "def mine(b): return b * int(next(Path('conf').iterdir()).read_text())",
         },
-        False,
+        True,
     ),
     "program": (
         {
-            "gain": "{n}",
+            "level": "{n}",
             "steps.py": "import subprocess\n"
-            "def mine(b): return b * int(subprocess.check_output('cat gain', shell=True))",
+            "def mine(b): return b * int(subprocess.check_output('cat level', shell=True))",
         },
         False,
     ),
@@ -111,7 +111,13 @@ def test_random_weights_that_are_made_at_first_use(afresh):
 
 
 def gain():
-    return float(Path("gain").read_text())
+    """Python raises no audit event for this, so no trace has it."""
+    return float(os.readlink("gain"))
+
+
+def set_gain(value):
+    Path("gain").unlink(missing_ok=True)
+    Path("gain").symlink_to(value)
 
 
 def scaled(batch):
@@ -125,7 +131,7 @@ def rows(count=40, **steps):
 
 @pytest.fixture(autouse=True)
 def _gain(_own_folder):
-    Path("gain").write_text("1")
+    set_gain("1")
 
 
 def test_a_spot_check_costs_a_few_rows_and_leaves_no_trace(run, server):
@@ -162,7 +168,7 @@ def test_a_spot_check_costs_a_few_rows_and_leaves_no_trace(run, server):
 )
 def test_a_stale_step_stops_the_run_before_it_adds_rows(run, steps):
     first, stored = run(rows(**steps)), artifacts("*")
-    Path("gain").write_text("1.01")
+    set_gain("1.01")
     with refused(r"'mine' now gives other values for the row \d+ "):
         run(rows(50, **steps))
     assert (tp.open("data").version, artifacts("*")) == (first.version, stored)
@@ -174,7 +180,7 @@ def test_rows_that_outlive_the_input_that_they_were_made_from(run):
         return rows(mine={"use": scaled, "keep": keep}, normalise={"stats": stats})
 
     run(pipeline(False))
-    Path("gain").write_text("2")
+    set_gain("2")
     for _ in range(2):
         with refused("'mine' now gives other values"):
             run(pipeline(True))
@@ -204,7 +210,7 @@ def test_a_spot_check_leaves_the_callers_random_numbers_alone(run):
 def test_a_row_that_failed_is_checked_again(run):
     pipeline = rows(mine=lambda batch: torch.where(batch <= 3, batch * gain(), batch))
     run(pipeline)
-    Path("gain").write_text("2")
+    set_gain("2")
     with refused("other values"):
         for _ in range(100):
             tp.run(pipeline, quiet=True)
@@ -215,9 +221,9 @@ def test_a_row_that_failed_is_checked_again(run):
 
 def test_rounding_passes(run, monkeypatch):
     run(rows(mine=scaled))
-    Path("gain").write_text("1.00001")
+    set_gain("1.00001")
     assert computed(run(rows(mine=scaled))) == [0, 0]
-    Path("gain").write_text("1.005")
+    set_gain("1.005")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
     assert computed(run(rows(mine=scaled))) == [0, 0]
 
@@ -228,20 +234,20 @@ def test_the_check_can_be_turned_off_at_no_cost(run):
 
     versioned = {"use": scaled, "version": 1}
     run(rows(mine=tp.step(mine), vouched=versioned))
-    Path("gain").write_text("2")
+    set_gain("2")
     assert computed(run(rows(mine=tp.step(spot_check=False)(mine), vouched=versioned))) == [0] * 3
 
 
 @pytest.mark.slow
 def test_the_check_runs_on_a_worker_and_without_a_server(run, tmp_path):
     torch.save(torch.ones(8, 1), "rows.pt")
-    write({"steps.py": f"def mine(b): return b * float({GAIN})"}, 0)
+    write({"steps.py": "import os\ndef mine(b): return b * float(os.readlink('gain'))"}, 0)
     Path("p.yaml").write_text("source: rows.pt\nsteps: {load: {}, mine: {use: 'steps:mine'}}")
     run("p.yaml")
     alone = {"PREFECT_HOME": str(tmp_path / "no server")}
     unchanged = cli_json("run", "p.yaml", env=alone)
     assert (unchanged["flow_run_id"], unchanged["steps"]["mine"]["spot_checked"]) == (None, 4)
-    Path("gain").write_text("2")
+    set_gain("2")
     assert "other values" in cli("run", "p.yaml", env=alone, code=2).stderr
     with refused("other values"):
         run("p.yaml", runner=ProcessPoolTaskRunner(max_workers=1))
@@ -249,14 +255,8 @@ def test_the_check_runs_on_a_worker_and_without_a_server(run, tmp_path):
 
 def test_clutter_in_a_declared_folder_changes_nothing(run):
     Path("conf/.git").mkdir(parents=True)
-    pipeline = rows(mine={"use": scaled, "files": ["conf", "gain"]})
+    pipeline = rows(mine={"use": scaled, "files": ["conf"]})
     run(pipeline)
     for name in (".git/HEAD", ".DS_Store", "._a", ".a.txt.swp"):
         Path("conf", name).touch()
     assert computed(run(pipeline)) == [0, 0]
-
-
-def test_a_folder_that_is_listed_but_not_declared_is_warned_of():
-    Path("conf").mkdir()
-    warnings = tp.plan(rows(mine=lambda b: b * len(list(Path("conf").iterdir()))))["warnings"]
-    assert any("'mine' names conf, where" in warning for warning in warnings)

@@ -1,0 +1,1 @@
+"""What a run makes sure of before it trusts stored rows."""

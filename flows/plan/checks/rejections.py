@@ -1,0 +1,46 @@
+"""Find the rows that a plan leaves out of a step because of what the store holds."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorprep.storage.index.catalog import Catalog
+from tensorprep.storage.joins import contains
+from tensorprep.storage.keys import Keys, Positions, as_keys
+from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.task import Rows
+
+
+def rejected_rows(
+    catalog: Catalog, rows: Rows, reasons: dict[bytes, str]
+) -> tuple[Rows, list[str]]:
+    """Those with a stored reason. The user's code is asked again, which takes its stored inputs."""
+    rows = rows[np.flatnonzero(contains(as_keys(reasons), rows.keys()))]
+    for given in rows.node.stored_inputs if rows.node.step.own_code else ():
+        if len(rows):
+            rows = rows[~catalog.locate(*given.node.address, rows.keys(given.node)).is_missing]
+    return rows, [reasons[key] for key in rows.keys().tolist()]
+
+
+def may_hold_forbidden_values(catalog: Catalog, node: Node) -> bool:
+    """Whether a step has stored NaN or infinity, as one does that allowed them at the time."""
+    if not (node.inputs and node.stores_rows) or node.needs.rows == "pool":
+        return False
+    for inside in node.task_nodes:
+        is_unknown = not inside.inputs and "float" in str(inside.step.form.dtype)
+        if inside.needs.allows_nan or is_unknown:
+            return False
+    return any(entry.has_non_finite for entry in catalog.sound(*node.address, "rows"))
+
+
+def made_non_finite(catalog: Catalog, rows: Rows, keys: Keys, owners: Positions) -> Rows:
+    """The rows with finite inputs whose stored values are not. `owners` has each key's row."""
+    rows = rows[np.unique(owners[_non_finite(catalog, rows.node, keys)])]
+    for above in (given.node for given in rows.node.stored_inputs):
+        if len(rows):
+            located = catalog.locate(*above.address, rows.keys(above))
+            rows = rows[~(located.is_missing | catalog.non_finite(located, len(rows)))]
+    return rows
+
+
+def _non_finite(catalog: Catalog, node: Node, keys: Keys) -> NDArray[np.bool_]:
+    return catalog.non_finite(catalog.locate(*node.address, keys), len(keys))

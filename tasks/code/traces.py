@@ -1,0 +1,206 @@
+"""Turn the files that the user's code opens into a trace: what a row's value depends on.
+
+A trace maps each entry, such as `file:gains/7.txt`, to a hash of what it held.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path, PurePath
+from typing import Any, Literal
+
+from tensorprep.errors import SourceChangedError, UsageError
+from tensorprep.storage.backend.files import Stamp, is_settled
+from tensorprep.storage.index.memo import hash_file
+from tensorprep.storage.index.traces import UNCHANGED, Trace, link_to
+from tensorprep.storage.keys import digest
+from tensorprep.tasks.code.opened_files import Activity, Opening, Use, stamp_at
+from tensorprep.tasks.imports import watch
+
+_ABSENT = "absent"
+_BESIDE = "<module>"  # stands for the folder of the step's module, which may move
+_MOST_LISTED = 16  # more held files go into a trace of their own, to which rows link
+_UNLISTED = {"__pycache__", ".tensorprep", ".DS_Store"}
+
+
+@dataclass
+class Site:
+    """A place where the code opens files. Running the same rows twice tells what they are to it."""
+
+    owner: object  # kept, so that its id stays its own
+    step: str  # the first that came there
+    # It reads them for each row, or holds them in memory for later rows, or has just made them.
+    role: Literal["unknown", "read", "held", "output"] = "unknown"
+    held: dict[tuple[str, Use], str] = field(default_factory=dict)  # with their hashes
+
+
+# These last as long as the process, as the code's own caches do.
+_sites: dict[int, dict[object, Site]] = defaultdict(dict)  # by the id of their owner
+_outputs: dict[str, set[str]] = defaultdict(set)  # by step
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What it takes to trace a step."""
+
+    step: str
+    owners: list[Any]  # what was given as the step, and the code of each function that it reaches
+    declared: list[Path]  # the step's key covers these already
+    named: list[str]  # data files that the code names, and may open where Python cannot see it
+    beside: Path
+    is_movable: bool  # it finds files through `__file__`
+    fills_caches: bool  # as an earlier run in this process has shown
+
+    def state_of(self, entry: str, hash_of: Callable[[str], bytes] | None = None) -> str:
+        """The hash of what an entry of a trace holds now."""
+        use, _, path = entry.partition(":")
+        if path.startswith(_BESIDE):
+            path = f"{self.beside}{path.removeprefix(_BESIDE)}"
+        try:
+            if use == "exists":
+                return "present" if stamp_at(path) else _ABSENT
+            if use == "folder":
+                return digest(sorted({*os.listdir(path)} - _UNLISTED))
+            return (hash_of or _hash)(path).hex()
+        except (OSError, ValueError):
+            return _ABSENT
+
+    def entry_of(self, path: str, use: Use = "file") -> str:
+        if self.is_movable and Path(path).is_relative_to(self.beside):
+            path = f"{_BESIDE}/{Path(path).relative_to(self.beside)}"
+        return f"{use}:{path}"
+
+    def sites(self) -> Iterator[Site]:
+        """Also those that other steps have come to, since steps may share a cache."""
+        return (site for owner in self.owners for site in _sites.get(id(owner), {}).values())
+
+    def outdated(self, site: Site) -> list[str]:
+        """The files held at a site that have changed since they were read."""
+        held = site.held.items()
+        return [at[0] for at, state in held if self.state_of(self.entry_of(*at)) != state]
+
+
+class Tracer:
+    """Gives the traces of one task's calls. Unless it `links`, each lists all of its files."""
+
+    def __init__(self, around: Surroundings, *, links: bool) -> None:
+        self._around, self._outputs, self._links = around, _outputs[around.step], links
+        self._declared = [path.resolve() for path in around.declared]
+        self._owners = {id(owner) for owner in around.owners}
+        self._named = {path: seen for path in around.named if (seen := stamp_at(path))}
+        self._held: Trace | None = None  # what all further rows depend on
+        self.linked: list[Trace] = []  # those to which other traces link
+
+    def note(self, activity: Activity) -> None:
+        """Call after each call of the code. Until more is known, its files count as held."""
+        self._outputs |= activity.written
+        activity.openings[:] = (o for o in activity.openings if self._counts(o.path))
+        for opening in activity.openings:
+            if self._named and opening.use == "file":  # Python opens it, so it needs no guess
+                whole = os.path.abspath(opening.path)
+                self._named = {p: s for p, s in self._named.items() if os.path.abspath(p) != whole}
+            if (site := self._site(opening)).role in ("unknown", "held"):
+                entry = self._around.entry_of(opening.path, opening.use)
+                site.held[opening.path, opening.use] = state = self._around.state_of(entry)
+                if self._held is not None:
+                    self._held[entry] = state
+
+    def is_unclear(self, activity: Activity) -> bool:
+        """Whether the code has opened a file at a place whose role is not yet known."""
+        return any(self._site(opening).role == "unknown" for opening in activity.openings)
+
+    def learn(self, first: Activity, again: Activity, *, is_telling: bool) -> None:
+        """Settle the roles of the places in `first`, by what the same rows opened `again`.
+
+        Only one row that succeeds `is_telling` of a place that reads for each row: a cache keeps
+        no failure, and may be too small for a batch.
+        """
+        for opening in {self._place(opening): opening for opening in first.openings}.values():
+            if (site := self._site(opening)).role != "unknown":
+                continue
+            place = self._place(opening)
+            was, now = ({o for o in a.openings if self._place(o) == place} for a in (first, again))
+            later = {o for o in again.openings if o.site == opening.site} - was
+            if any(new.seen and not is_settled(new.seen) for new in later):
+                site.role = "output"
+            elif not was <= now:
+                site.role = "held"
+                watch(Path(path).absolute() for path, _ in site.held)
+            elif is_telling:
+                site.role = "read"
+            if site.role in ("read", "output"):
+                site.held.clear()
+                self._held = None
+
+    def let_go(self, activity: Activity) -> None:
+        """Call for a rejected row: what it opened twice in vain is in no cache."""
+        for opening in activity.openings:
+            if (site := self._site(opening)).role == "unknown":
+                site.held.pop((opening.path, opening.use), None)
+                self._held = None
+
+    def read_in(self, activity: Activity) -> Trace:
+        """What one call has read for its own rows."""
+        trace = {}
+        for opening in activity.openings:
+            if self._site(opening).role == "read" and self._counts(opening.path):
+                entry = self._around.entry_of(opening.path, opening.use)
+                trace[entry] = self._around.state_of(entry)
+                if opening.use == "file" and stamp_at(opening.path) != opening.seen:
+                    raise SourceChangedError(
+                        f"{opening.path} was changed while the step '{self._around.step}' read it."
+                    )
+        return trace
+
+    def common(self) -> Trace:
+        """What any row so far may depend on: the files in memory, and those opened unseen."""
+        if self._held is None:
+            self._held = self._all_held()
+        if self._links and len(self._held) > _MOST_LISTED:
+            self.linked.append(self._held)
+            self._held = {link_to(self._held): UNCHANGED}
+        for path, seen in self._named.items():
+            if stamp_at(path) != seen:
+                self._outputs.add(os.path.abspath(path))
+        named = map(self._around.entry_of, filter(self._counts, self._named))
+        return self._held | {entry: self._around.state_of(entry) for entry in named}
+
+    def _all_held(self) -> Trace:
+        around, trace = self._around, Trace()
+        for site in around.sites():
+            if outdated := [*filter(self._counts, around.outdated(site))]:
+                if site.step != around.step and not around.fills_caches:
+                    continue  # it shares a function with that step, but not its cache
+                raise UsageError(
+                    f"{outdated[0]} has changed, but the step '{around.step}' still holds what it "
+                    "read from it earlier. Empty that cache, or start Python again."
+                )
+            trace |= {around.entry_of(*at): s for at, s in site.held.items() if self._counts(at[0])}
+        return trace
+
+    def _counts(self, path: str) -> bool:
+        if os.path.abspath(path) in self._outputs:
+            return False
+        whole = Path(path).resolve() if self._declared else PurePath()
+        return not any(map(whole.is_relative_to, self._declared))
+
+    def _site(self, opening: Opening) -> Site:
+        owner = opening.owner if id(opening.owner) in self._owners else self._around.owners[0]
+        return _sites[id(owner)].setdefault(self._place(opening), Site(owner, self._around.step))
+
+    @staticmethod
+    def _place(opening: Opening) -> object:
+        """A file that is missing may be asked for again where one that was found is cached."""
+        return opening.site, opening.seen is None
+
+
+def _hash(path: str) -> bytes:
+    seen = stamp_at(path)
+    return _remembered_hash(path, seen) if seen and is_settled(seen) else hash_file(path)
+
+
+@lru_cache(2**16)
+def _remembered_hash(path: str, _seen: Stamp) -> bytes:
+    return hash_file(path)
