@@ -61,9 +61,8 @@ def rows_mixed_up(plan: Plan) -> str | None:
     is_same_file = job.maker not in (None, IN_CODE) and not job.other_maker
     if not job.previous or job.previous.version == plan.version.id:
         return None
-    if job.has_left_its_source and not is_same_file:
-        return None
-    if problem := stale_exclusions(job, scan, table):
+    is_same_data = is_same_file or not job.has_left_its_source
+    if is_same_data and (problem := stale_exclusions(job, scan, table)):
         return problem
     if not (change := change_of(plan)):
         return None

@@ -149,7 +149,8 @@ class Job:
     def _replaces_plain_data(self) -> bool:
         """Data in memory shares one default name, which only settings for its rows can claim."""
         before, usual = self.previous_settings, SplitSpec().model_dump(exclude_none=True)
-        chooses_rows = len(before.get("source", ())) > 1 or {"exclude", "keep_splits"} & {*before}
+        choices = {*before.get("source", ())} - {"path", "label", "text", "type"}
+        chooses_rows = choices or {"exclude", "keep_splits"} & {*before}
         is_plain = not chooses_rows and before.get("split", usual) == usual
         return self.source.data is not None and is_plain
 
@@ -163,10 +164,12 @@ class Job:
             return None
         if maker == _A_PIPELINE and (self.maker or self._replaces_plain_data):
             return None
+        has_moved = maker != _A_PIPELINE and not os.path.exists(maker)
         return (
             f"The name '{self.name}' belongs to {maker} in this store, whose settings this run "
-            "would drop. Run that instead, or choose another name with --name, or pass "
-            f"--name {self.name} to take it over."
+            f"would drop. {'That file has moved or gone. ' * has_moved}Run that pipeline instead, "
+            f"or choose another name with --name (in Python, name=), or pass --name {self.name} to "
+            "take it over."
         )
 
     def _require_own_name(self) -> None:

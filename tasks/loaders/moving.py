@@ -64,18 +64,23 @@ class JointTransform:
             values[place] = _plain(moved[name])
         for name in set(layout.boxes.values()):
             kept = moved["labels"] if name == first else torch.arange(len(moving[name]))
-            values |= self._remaining(values, name, _plain(moved[name]), kept)
+            values |= self._remaining(values, name, moved[name], kept)
         return _joined(values, 0, inputs), _joined(values, 1, target)
 
     def _remaining(
         self, values: dict[Place, Any], name: str, boxes: Tensor, kept: Tensor
     ) -> dict[Place, Any]:
+        from torchvision.transforms.v2.functional import convert_bounding_box_format
+        from torchvision.tv_tensors import BoundingBoxes, BoundingBoxFormat
+
         layout = self._layout
         if len(kept) != len(boxes):
             raise UsageError(
                 f"The loader's transform drops some of '{name}', and not their labels. Leave "
                 "`labels_getter` at its default."
             )
+        if isinstance(boxes, BoundingBoxes):  # a transform may have changed their format
+            boxes = _plain(convert_bounding_box_format(boxes, new_format=BoundingBoxFormat.XYXY))
         is_seen = (boxes[:, :2] < boxes[:, 2:]).all(1)
         return {
             place: values[place][

@@ -1,6 +1,7 @@
 """On object storage, gc spares what a run or a reader claims, for as long as that is renewed."""
 
 import gc as python_gc
+import os
 import subprocess
 import sys
 import threading
@@ -93,7 +94,7 @@ def test_a_run_that_starts_during_a_sweep_waits_for_it(run, store, caplog):
 def test_a_sweep_during_a_run_spares_what_it_reuses(run, store):
     @tp.step(version=1)
     def meddle(batch):
-        if len(batch) == 100 and not Path("swept").exists():
+        if not os.access("swept", os.F_OK):
             Path("swept").touch()
             time.sleep(LAPSE + 2)
             assert clean_up(store, 1, "0", False)["steps_in_use"] == 1

@@ -128,12 +128,12 @@ def test_a_fault_at_each_request_costs_no_file(run, s3, bucket, photos, tmp_path
 
 
 def test_a_frozen_fit_outlives_gc_in_a_bucket(run, bucket, photos):
-    def frozen(size):
+    def frozen(size, **options):
         steps = {"load": {"size": size}, "normalise": {"freeze": True}}
-        return run(tp.Pipeline(source=photos, steps=steps), store=bucket).stats()["mean"]
+        return run(tp.Pipeline(source=photos, steps=steps), store=bucket, **options).stats()["mean"]
 
     first = frozen(8)
-    frozen(9)
+    frozen(9, refit=True)
     assert len(gc("--store", bucket)["versions_removed"]) == 1
     write_photos(photos, 8, start=24)
     assert torch.equal(frozen(8), first)

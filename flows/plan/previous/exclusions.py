@@ -33,7 +33,9 @@ def stale_exclusions(job: Job, scan: Scan, table: Table) -> str | None:
         for name in doubtful
         if scan.ids_are_positions and _has_shifted(scan.excluded_rows[name].place, pairing, table)
     ]
-    if not (stale := [*dict.fromkeys([*back, *shifted])]):
+    has_gained_ids = job.previous and job.previous.ids_are_positions and not scan.ids_are_positions
+    renamed = [name for name in recorded if has_gained_ids and name not in now]
+    if not (stale := [*dict.fromkeys([*back, *shifted, *renamed])]):
         return None
     stay = [name for name in scan.excluded if name not in stale or now.get(name, "") in meant]
     lost = [name for name in stale if name not in back and known[name] not in now.values()]

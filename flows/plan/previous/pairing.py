@@ -17,6 +17,7 @@ from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.steps.registry import restored
 
 _MOST = 0.75  # the share of rows that settles whether a column is as it was, or tells rows apart
+_MOST_CORRECTED = 16  # columns that are tried as the one in which cells were corrected
 
 
 @dataclass(frozen=True)
@@ -93,13 +94,21 @@ def _by_cells(was: Array, now: Array, by_id: Positions, old: Table) -> Positions
         return row_keys(np.ascontiguousarray(cells[:, columns]), "cells")
 
     was, now, rows = was.view(np.uint64), now.view(np.uint64), where(by_id >= 0)  # NaN equals NaN
-    is_in_place = (was[by_id[rows]] == now[rows]).all(0) & (was != was[0]).any(0)
+    is_in_place = (was[by_id[rows]] == now[rows]).all(0) & (was != was[0]).any(0) & (len(rows) > 0)
     if is_in_place.any() and firsts(keys(was, is_in_place)).mean() > _MOST:
         return by_id
     fewer, more = sorted((was.T, now.T), key=np.size)
-    is_alike = np.array([np.isin(a, b).mean() > _MOST for a, b in zip(fewer, more, strict=True)])
+    likeness = np.array([np.isin(a, b).mean() for a, b in zip(fewer, more, strict=True)])
+    is_alike = likeness > _MOST
     is_telling = is_alike.any() and firsts(keys(was, is_alike)).mean() > _MOST
     if is_telling and _covers(before := _in_turn(keys(now, is_alike), keys(was, is_alike)), old):
+        # A row with a corrected cell is known by its other cells. The likeliest columns go first.
+        for column in [at for at in np.argsort(likeness) if is_alike[at]][:_MOST_CORRECTED]:
+            rest = is_alike & (np.arange(len(is_alike)) != column)
+            left, free = where(before < 0), np.setdiff1d(np.arange(len(was)), before)
+            if rest.any() and len(left) and len(free) and firsts(keys(was, rest)).mean() > _MOST:
+                at = _in_turn(keys(now[left], rest), keys(was[free], rest))
+                before[left[at >= 0]] = free[at[at >= 0]]
         return before
     return by_id if is_in_place.any() and len(was) == len(now) else np.full(len(now), -1)
 

@@ -22,7 +22,12 @@ def with_kept_splits(job: Job, scan: Scan, table: Table) -> Table:
     """Under `keep_splits`, the previous version's rows keep their splits, and others join them."""
     if not (job.keep_splits and _are_drawn(job, scan) and (pairing := paired(job, scan, table))):
         return table
-    if _is_unrecognised(scan, pairing):
+    if _changed_split_settings(job):
+        raise UsageError(
+            "`split:` has changed, but `keep_splits: true` holds every row where it is. Undo that "
+            f"change, or draw all splits anew with {_REDRAW} (--no-keep-splits) for one run."
+        )
+    if _is_unrecognised(job, scan, pairing):
         raise UsageError(_unrecognised(pairing))
     rows = _drawn_rows(scan, pairing, table)
     splits, keys = table.splits.copy(), split_keys(scan)
@@ -48,12 +53,14 @@ def leak_by_redrawing(job: Job, scan: Scan, table: Table) -> str | None:
     is_rekeyed = draws_by_other_keys(job)
     if (scan.groups is not None and not is_rekeyed) or not (pairing := paired(job, scan, table)):
         return None
-    if _is_unrecognised(scan, pairing):
+    if job.has_left_its_source and not _have_like_columns(pairing):  # it is other data
+        return None
+    if _is_unrecognised(job, scan, pairing) and not job.has_left_its_source:
         return _unrecognised(pairing)
     old, before, rows = pairing.old, pairing.before, _drawn_rows(scan, pairing, table)
     if not is_rekeyed:
         rows, half = rows[old.keys[before[rows]] != table.keys[rows]], len(old) // 2
-        if len(rows) <= (min if pairing.new_columns else max)(FEW_EDITS, half):
+        if len(rows) <= (min(FEW_EDITS, half) if pairing.new_columns else FEW_EDITS):
             return None
     was = old.splits[before[rows]]
     if not len(moved := np.flatnonzero(was != table.splits[rows])):
@@ -90,21 +97,39 @@ def _drawn_rows(scan: Scan, pairing: Pairing, table: Table) -> Positions:
     return np.asarray(rows[(table.splits[rows] != TEST) & (was != TEST)])
 
 
+def _changed_split_settings(job: Job) -> set[str]:
+    now = (job.pipeline.split or SplitSpec()).model_dump(exclude_none=True)
+    before = job.previous_settings.get("split", now)
+    return {name for name in now | before if now.get(name) != before.get(name)}
+
+
 def _asks_for_other_splits(job: Job) -> bool:
+    """Other shares alone move only some rows, and so excuse no edit that moves them all."""
     if not (before := job.previous_settings):
         return False
-    split = (job.pipeline.split or SplitSpec()).model_dump(exclude_none=True)
+    changed = _changed_split_settings(job)
     are_grouped_alike = all(
         before["source"].get(name) == getattr(job.source, name) for name in ("group", "pattern")
     )
-    return before.get("split") != split or not are_grouped_alike
+    is_redrawn = {"seed", "stratify"} & changed or (changed and before.get("keep_splits"))
+    return bool(is_redrawn) or not are_grouped_alike
 
 
-def _is_unrecognised(scan: Scan, pairing: Pairing) -> bool:
-    """Whether a table with much the same columns may hold its old rows, though few are found."""
+def _have_like_columns(pairing: Pairing) -> bool:
     old, new = pairing.old_columns, pairing.new_columns
+    return 2 * len({*old} & {*new}) >= min(len(old), len(new)) > 0
+
+
+def _is_unrecognised(job: Job, scan: Scan, pairing: Pairing) -> bool:
+    """Whether the source may hold its old rows with other values, though few are found."""
     fewer = min(len(pairing.old), len(pairing.before))
-    is_alike = 2 * len({*old} & {*new}) >= min(len(old), len(new)) > 0
+    # Unrelated texts and arrays in memory share the default name.
+    is_same_file = (
+        job.source.data is None and job.previous and job.previous.source == job.source.place
+    )
+    is_alike = (
+        _have_like_columns(pairing) if pairing.new_columns else is_same_file or job.keep_splits
+    )
     is_by_content = scan.ids_are_positions and scan.groups is None and pairing.old.splits.any()
     return bool(is_alike and is_by_content and fewer > max(2 * len(pairing.rows), FEW_EDITS))
 

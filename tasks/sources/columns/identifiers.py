@@ -8,7 +8,9 @@ from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.doubts import UnclearError
 
 _FEWEST_ROWS = 10
-_ID = re.compile(r"(.*[\W_])?(id|uuid|guid)|id[\W_].*|(?!.*(paid|bid|acid|lid|quid))[a-z]{4,}id")
+_ID = re.compile(
+    r"(.*[\W_])?(id|uuid|guid)|id[\W_].*|(?!.*(paid|bid|acid|lid|quid|oid))[a-z]{4,}id"
+)
 _COUNTER = re.compile(
     r"(.*[\W_])?(no|nr|idx|index|num)\.?|.*(id|number)|#|sno|slno|row.?(names?|num(ber)?)?|level_0"
 )

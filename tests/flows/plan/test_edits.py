@@ -21,6 +21,7 @@ EDITS = {
     "some cells": lambda t: t.assign(x=t.x.where(t.index % 3 > 0)),
     "renamed and added": lambda t: t.rename(columns={"x": "width"}).assign(z=1.5),
     "added and sorted": lambda t: t.assign(z=1.5).sort_values("x").iloc[5:],
+    "corrected and cut": lambda t: t.assign(y=t.y + 100 * (t.index < 24)).drop(index=50),
 }
 
 
@@ -148,3 +149,32 @@ def test_an_exclusion_stays_with_its_file(run, photos):
     (photos / "cat/copy.png").unlink()
     (photos / "cat/0000.png").rename(photos / "dog/moved.png")
     assert pasted(stop(excluding(ids, photos))) == ["cat/copy.png", "dog/moved.png"]
+
+
+def test_an_id_and_a_column_that_come_in_one_edit(run):
+    rows, steps = written(table()), {"load": {}}
+    before = splits_by_row(rows, run(tp.Pipeline(source="t.csv", steps=steps, exclude=[])))
+    rows = written(rows.assign(tag=[f"p{n}" for n in range(120)], z=1.5))
+    pipeline = tp.Pipeline(source={"path": "t.csv", "id": "tag"}, steps=steps)
+    assert "would move" in stop(pipeline)
+    assert splits_by_row(rows, run(pipeline, keep_splits=True)) == before
+
+
+def test_other_shares_or_another_file_excuse_no_new_column(run):
+    def pipeline(file="t.csv", **settings):
+        return tp.Pipeline(source=file, steps={"load": {}}, name="t", **settings)
+
+    rows, shares = written(table()), {"train": 0.75, "val": 0.15, "test": 0.1}
+    run(pipeline())
+    rows.assign(z=1.5).to_csv("t2.csv", index=False)
+    assert "would move" in stop(pipeline("t2.csv"))
+    written(rows.assign(z=1.5))
+    assert "would move" in stop(pipeline(split=shares))
+    assert "`split:` has changed" in stop(pipeline(split=shares, keep_splits=True))
+
+
+def test_texts_that_are_all_rewritten_and_shifted(run):
+    texts = [f"Text {n}" for n in range(60)]
+    run(pipeline := tp.Pipeline(source=write_lines("t.txt", texts), steps={"load": {}}))
+    write_lines("t.txt", [text.lower() for text in texts[1:]])
+    assert "can be recognised" in stop(pipeline)
