@@ -94,6 +94,13 @@ def test_all_of_an_object_goes_when_it_leaves_the_picture(data, tidying):
         assert torch.equal(target["masks"] > 0, inputs["scene.image"][:1] > 0)
 
 
+def test_boxes_in_another_format_all_stay(data):
+    transform = v2.ConvertBoundingBoxFormat("XYWH")
+    plain, sized = (first_batch(data, t, target="objects")[1] for t in (None, transform))
+    for corners, sizes in zip(plain, sized, strict=True):
+        assert torch.equal(sizes["boxes"][:, 2:], corners["boxes"][:, 2:] - corners["boxes"][:, :2])
+
+
 def test_a_random_crop_by_the_boxes(data):
     torch.manual_seed(0)
     images, targets = first_batch(data, v2.RandomIoUCrop(), target="objects")
