@@ -173,8 +173,12 @@ def test_other_shares_or_another_file_excuse_no_new_column(run):
     assert "`split:` has changed" in stop(pipeline(split=shares, keep_splits=True))
 
 
-def test_texts_that_are_all_rewritten_and_shifted(run):
-    texts = [f"Text {n}" for n in range(60)]
-    run(pipeline := tp.Pipeline(source=write_lines("t.txt", texts), steps={"load": {}}))
-    write_lines("t.txt", [text.lower() for text in texts[1:]])
-    assert "can be recognised" in stop(pipeline)
+@pytest.mark.parametrize(
+    ("path", "message"), [("texts", "can be recognised"), ("texts/t.txt", "60 rows have gone")]
+)
+def test_texts_that_are_all_rewritten_and_shifted(run, path, message):
+    Path("texts").mkdir()
+    write_lines("texts/t.txt", texts := [f"Text {n}" for n in range(60)])
+    run(pipeline := tp.Pipeline(source={"path": path, "whole_files": False}, steps={"load": {}}))
+    write_lines("texts/t.txt", [text.lower() for text in texts[1:]])
+    assert message in stop(pipeline)
