@@ -57,7 +57,7 @@ def _run_without_server(run: RunState, console: Console) -> RunRecord:
         if plan.is_done and not run.job.runner:
             with suppress(TransientError, SourceChangedError):
                 plan = run.check(plan, lambda check: _perform_here(run.task(*check)))
-        is_settled = not any(run.spot_checks(plan))  # a check may take rejections back
+        is_settled = not any(run.due_checks(plan))  # a check may take rejections back
         if is_settled and (problem := reason_to_fail(plan)):
             raise TensorprepError(problem)
         require_room(plan)

@@ -98,9 +98,8 @@ def _split(data: Data, split: str, column: str, target: str, epoch: int) -> dict
     parts = {"inputs": dataset._finish(inputs), "targets": labels, "ids": dataset.ids}
     if not target:
         return parts
-    (with_target := cast(TargetDataset, data.dataset(split, column, target=target))).set_epoch(
-        epoch
-    )
+    with_target = cast(TargetDataset, data.dataset(split, column, target=target))
+    with_target.set_epoch(epoch)
     targets = with_target._targets(rows)
     if _is_ragged(targets) and -1 not in data[target].shape:  # such as masks at their native size
         targets = torch.stack(targets)

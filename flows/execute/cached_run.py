@@ -20,7 +20,7 @@ from tensorprep.storage.format.records import RunRecord
 def finish_on(server: Server, run: RunState, plan: Plan) -> RunRecord | None:
     """As a flow run that shows every step as cached. None if that takes the engine."""
     job = run.job
-    if not plan.is_done or reason_to_fail(plan) or any(run.spot_checks(plan)):
+    if not plan.is_done or reason_to_fail(plan) or any(run.due_checks(plan)):
         return None
     if job.pipeline.report and not stored_report(job.store, job.name, run.record(plan)):
         return None

@@ -20,6 +20,7 @@ from prefect.settings import get_current_settings
 
 from tensorprep.errors import TensorprepError, UsageError, missing_extra
 from tensorprep.flows.execute.executor import Errand, Executor
+from tensorprep.flows.server.connection import in_environment
 from tensorprep.flows.server.discovery import HOST, bypass_proxy
 from tensorprep.flows.spec.runner import DaskSpec
 from tensorprep.storage.backend.files import Place
@@ -142,12 +143,8 @@ class _Nanny(distributed.Nanny):
         if (gpu := self.env.get(_VISIBLE_GPUS)) is None:
             return await super().instantiate()
         async with _spawning.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-            before, os.environ[_VISIBLE_GPUS] = os.environ.get(_VISIBLE_GPUS), gpu
-            try:
+            with in_environment({_VISIBLE_GPUS: gpu}):
                 return await super().instantiate()
-            finally:
-                del os.environ[_VISIBLE_GPUS]
-                os.environ.update({} if before is None else {_VISIBLE_GPUS: before})
 
 
 def _cluster(spec: DaskSpec) -> Any:

@@ -143,7 +143,7 @@ class RunState:
         codec = graph.codecs[rows.node.root.needs.field] if action in ("fit", "tally") else None
         return Task(action, rows, *where, self.stop, graph.libraries, self.flow_run_id, codec)
 
-    def spot_checks(self, plan: Plan) -> Iterator[Check]:
+    def due_checks(self, plan: Plan) -> Iterator[Check]:
         """The checks of stored rows that are still due."""
         return self._checks.due(plan)
 

@@ -22,7 +22,7 @@ from tensorprep.storage.joins import contains, find, firsts
 from tensorprep.storage.keys import Keys, Positions, text_keys
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.splitting import row_keys
+from tensorprep.tasks.sources.base.splitting import whole_row_keys
 from tensorprep.tasks.sources.scanning import scan_source
 
 _USUAL_LOSS = 0.1
@@ -90,7 +90,7 @@ def _loss(plan: Plan, allowed: float) -> str | None:
         return None
     if unedited := _scan_as_before(job):
         ids = as_ids(unedited.ids).keys()
-        lost = _missing(old, row_keys(unedited), ids) if old and are_named else []
+        lost = _missing(old, whole_row_keys(unedited), ids) if old and are_named else []
         if (gone := min(gone, max(before - len(ids), len(lost)))) <= allowed * before:
             return None
     share, example = f"{gone / before:.0%}", f", such as {lost[0]}" if lost else ""

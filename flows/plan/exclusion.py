@@ -12,7 +12,7 @@ from tensorprep.storage.backend.scratch import where
 from tensorprep.storage.format.ids import Ids, as_ids
 from tensorprep.tasks.sources.base.encodings import read_text
 from tensorprep.tasks.sources.base.scan import Excluded, Scan
-from tensorprep.tasks.sources.base.splitting import row_keys
+from tensorprep.tasks.sources.base.splitting import whole_row_keys
 
 _MOST_MARKS = 8
 
@@ -24,7 +24,7 @@ def without_excluded(scan: Scan, pipeline: Pipeline) -> Scan:
     wanted = _ids(pipeline, ids, {name for name, _ in scan.rejected})
     is_named = ids.among(wanted)
     named = where(is_named)
-    keys = row_keys(scan.take(named)).tolist()
+    keys = whole_row_keys(scan.take(named)).tolist()
     rows = {ids[at]: Excluded(keys[n].hex(), at - n) for n, at in enumerate(named.tolist())}
     found = {*rows, *(name for name, _ in scan.rejected if name in wanted)}
     kept = where(~is_named)

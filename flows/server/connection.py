@@ -40,13 +40,24 @@ def connected(server: Server) -> Iterator[None]:
 @contextmanager
 def pointed_at(server: Server) -> Iterator[None]:
     """The address and the password hold for this context alone, and are written nowhere."""
-    now = get_settings_context()
-    api = {"url": server.api_url}
-    password = {"auth_string": SecretStr(server.auth_string)} if server.auth_string else {}
-    changes = {"api": now.settings.api.model_copy(update=api | password), "ui_url": server.ui_url}
-    settings = now.settings.model_copy(update=changes)
-    with SettingsContext(profile=now.profile, settings=settings), waiting_when_busy():
+    api: dict[str, object] = {"url": server.api_url}
+    if server.auth_string:
+        api["auth_string"] = SecretStr(server.auth_string)
+    with _with_settings("api", api, ui_url=server.ui_url), waiting_when_busy():
         yield
+
+
+@contextmanager
+def in_environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set environment variables for the length of a block, and leave all others alone."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @contextmanager
@@ -56,15 +67,11 @@ def shared_with_process() -> Iterator[None]:
     shared = {"PREFECT_API_URL": str(settings.api.url)}
     if settings.api.auth_string:
         shared["PREFECT_API_AUTH_STRING"] = settings.api.auth_string.get_secret_value()
-    before = {name: os.environ[name] for name in shared if name in os.environ}
-    os.environ.update(shared)
-    refresh_global_settings_context()
     try:
-        yield
+        with in_environment(shared):
+            refresh_global_settings_context()
+            yield
     finally:
-        for name in shared:
-            del os.environ[name]
-        os.environ.update(before)
         refresh_global_settings_context()
 
 
@@ -105,11 +112,7 @@ def wait_until_recorded(flow_run_id: UUID | None, tasks: int) -> None:
 
 def without_retries() -> AbstractContextManager[object]:
     """A server that is down fails a request at once. A busy one is still waited for."""
-    # `temporary_settings` would read all of the environment again, for a tenth of a second.
-    now = get_settings_context()
-    client = now.settings.client.model_copy(update={"max_retries": 0})
-    settings = now.settings.model_copy(update={"client": client})
-    return SettingsContext(profile=now.profile, settings=settings)
+    return _with_settings("client", {"max_retries": 0})
 
 
 def impatient_client() -> SyncPrefectClient:
@@ -149,3 +152,13 @@ def _require_answer(server: Server) -> None:
             client.request("POST", "/flows/count", json={})  # the health check takes no credentials
         except httpx.HTTPError as error:
             raise unusable(server, error) from None
+
+
+def _with_settings(
+    group: str, values: dict[str, object], **ungrouped: object
+) -> AbstractContextManager[object]:
+    """`temporary_settings` would read all of the environment again, for a tenth of a second."""
+    now = get_settings_context()
+    changed = getattr(now.settings, group).model_copy(update=values)
+    settings = now.settings.model_copy(update={group: changed, **ungrouped})
+    return SettingsContext(profile=now.profile, settings=settings)

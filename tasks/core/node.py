@@ -157,6 +157,11 @@ class Node:
         """This node, then those above it that store no rows, and so run inside its tasks."""
         return self._with(i.node.task_nodes for i in self.inputs if not i.node.stores_rows)
 
+    @property
+    def runs_own_code(self) -> bool:
+        """Whether its tasks call any code of the user's."""
+        return any(node.step.own_code for node in self.task_nodes)
+
     @cached_property
     def aligned(self) -> list["Node"]:
         """This node, and those above it that hold one value for each of its rows."""

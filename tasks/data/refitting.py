@@ -54,7 +54,7 @@ class RefittedColumn(Column):
             return super()._take(rows, epoch, spans)
         values = self._given._finish(self._given._take(rows, epoch, spans).values)
         keys, unknown = np.zeros(len(rows), KEY), np.full(len(rows), -1)
-        about = RowInfo(list, keys, unknown, unknown, lambda *_: None, lambda *_: None)
+        about = RowInfo(list, keys, unknown, unknown)
         return self._step.open(torch.device("cpu"), self._fit).apply(Batch(values), about)
 
     def _files(self, rows: Positions, epoch: int) -> tuple[Positions, list[Entry]]:

@@ -26,9 +26,8 @@ def retry_rejected(task: Task) -> None:
         for _ in Producer(task, tried := Result()).batches():
             pass
     old, keys = stored_rejections(catalog, node.key), set(task.rows.keys().tolist())
-    new = {key: why for key, why in old.items() if key not in keys} | tried.rejected.get(
-        node.key, {}
-    )
+    new = {key: why for key, why in old.items() if key not in keys}
+    new |= tried.rejected.get(node.key, {})
     if new != old:
         for entry in catalog.entries(REJECTED, rejections_key(node.key)):
             catalog.remove(entry)

@@ -34,8 +34,7 @@ def check_rows(task: Task) -> Producer | None:
         return None
     producer = Producer(task := replace(task, rows=rows), Result())
     # That holds a lock, for which the threads of built-in steps would wait in vain.
-    has_code = any(inside.step.own_code for inside in node.task_nodes)
-    with own_generators() if has_code else nullcontext():
+    with own_generators() if node.runs_own_code else nullcontext():
         made = list(producer.batches())
     if not made:  # their files are rejected now
         return None
@@ -117,8 +116,7 @@ def _stale(node: Node, row: str) -> StaleError:
     return StaleError(
         f"The step '{own[0].name}'{others} now gives other values for the row {row} than "
         "it did. It depends on something that its key does not cover, such as a "
-        "file that Python does not open itself, another program,"
-        " a library's version or unseeded weights. To compute it anew, list "
-        "what it reads in @tp.step(files=[...]) or `files:`, or change its `salt`. "
-        "@tp.step(spot_check=False) turns this check off."
+        "file that Python does not open itself, another program, a library's version or unseeded "
+        "weights. To compute it anew, list what it reads in @tp.step(files=[...]) or `files:`, "
+        "or change its `salt`. @tp.step(spot_check=False) turns this check off."
     )

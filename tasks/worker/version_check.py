@@ -36,13 +36,14 @@ class VersionCheck:
         if node.key in self._sound:
             return
         probe, libraries = self.store.probes.get(node.key), self._libraries
-        has_code = any(inside.step.own_code for inside in node.task_nodes)
-        if has_code or not (probe and probe.agreeing == [libraries] and not probe.differing):
+        if node.runs_own_code or not (
+            probe and probe.agreeing == [libraries] and not probe.differing
+        ):
             is_same = not probe or (
                 libraries not in probe.differing and matches(self.store, node, probe, device)
             )
             if not (is_same and self._rows_agree(node, device)):
-                upgrades = probe and not has_code and probe.changes(libraries)
+                upgrades = probe and not node.runs_own_code and probe.changes(libraries)
                 raise StaleError(
                     f"The step '{node.name}' now gives other values than this version holds. "
                     f"{f'Libraries have changed: {upgrades}' if upgrades else _UNSEEN}. {_REMEDY}"

@@ -76,17 +76,18 @@ class Checks:
         if not step.node.stores_rows:
             return step.everything[:0]
         is_reused = reused_rows(plan, step, self._result)
-        if any(node.step.own_code for node in step.node.task_nodes):  # it may be dear
+        if step.node.runs_own_code:  # it may be dear
             return step.everything[spread(is_reused)]
         return step.everything[spread(is_reused, _PROBED_ROWS)]
 
 
 def _has_untried_rows(plan: Plan, node: Node) -> bool:
     """Whether this dataset's rows may come from other libraries, which others' rows have passed."""
-    previous, probe = plan.job.previous, plan.job.store.probes.get(node.key)
+    previous = plan.job.previous
     if previous and any(step.key == node.key for step in previous.steps.values()):
         before = previous.summary.get("libraries")
         return before is None or (before != plan.graph.libraries and not node.step.own_code)
+    probe = plan.job.store.probes.get(node.key)
     return bool(probe and len(probe.agreeing) > 1 and not node.step.own_code)
 
 

@@ -25,11 +25,11 @@ def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Table:
     splits = _splits(scan, split, strata(labels, classes) if _is_stratified(scan, split) else None)
     bases = {name: own.keys for name, own in scan.by_basis.items()}
     unrevised = {n: own.contents for n, own in scan.by_basis.items() if own.contents is not None}
-    ids, keys = as_ids(scan.ids), row_keys(scan)
+    ids, keys = as_ids(scan.ids), whole_row_keys(scan)
     return Table(ids, keys, labels, splits, classes, bases, unrevised=unrevised)
 
 
-def row_keys(scan: Scan) -> Keys:
+def whole_row_keys(scan: Scan) -> Keys:
     """The keys of all that each row holds, in all its fields."""
     bases = {name: field.keys for name, field in scan.by_basis.items()}
     if len(bases) == 1 or not len(scan.keys):

@@ -30,7 +30,7 @@ class Embedder:
         *,
         in_pieces: bool,
     ) -> None:
-        self._cuts_texts = in_pieces
+        self._in_pieces = in_pieces
         self._step, self._name, self._is_checked = step, step.name, not step.own_code
         self._engine, self._card, self._device = engine, engine.card, engine.device
         self._precision = engine.precision
@@ -74,7 +74,7 @@ class Embedder:
                     len(values),
                 )
             return embeddings
-        pieces = self._engine.pieces(values) if self._cuts_texts else Pieces(values, None)
+        pieces = self._engine.pieces(values) if self._in_pieces else Pieces(values, None)
         # Texts of like length share a batch, which then needs little padding.
         order = sorted(range(len(pieces.texts)), key=lambda at: -len(pieces.texts[at]))
         embeddings = self._in_batches([pieces.texts[at] for at in order], rows)
