@@ -11,7 +11,12 @@ from tensorprep.errors import UsageError, counted, some
 from tensorprep.flows.explain.change import Change, change_of
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.plan.previous.exclusions import stale_exclusions
-from tensorprep.flows.plan.previous.splits import FEW_EDITS, draws_by_other_keys, leak_by_redrawing
+from tensorprep.flows.plan.previous.splits import (
+    FEW_EDITS,
+    draws_by_other_keys,
+    leak_by_redrawing,
+    may_be_renumbered,
+)
 from tensorprep.flows.spec.job import IN_CODE, Job
 from tensorprep.hiding import with_hidden_arguments
 from tensorprep.storage.backend.scratch import joined, where
@@ -69,7 +74,8 @@ def rows_mixed_up(plan: Plan) -> str | None:
     # Most runs only add rows, and need not read all of the previous version.
     gone = np.count_nonzero(~contains(table.keys, change.old.rows.keys))
     is_edited = gone > min(FEW_EDITS, job.previous.summary["rows"] // 2)
-    return leak_by_redrawing(job, scan, table) if is_edited or draws_by_other_keys(job) else None
+    may_move = is_edited or draws_by_other_keys(job) or may_be_renumbered(job, scan)
+    return leak_by_redrawing(job, scan, table) if may_move else None
 
 
 def _loss(plan: Plan, allowed: float) -> str | None:

@@ -42,6 +42,8 @@ def paired(job: Job, scan: Scan, new: Table) -> Pairing | None:
     old_columns = [name for name, _ in restored(load, job.previous.steps).form.columns or ()]
     new_columns = [name for name, _ in field.schema.get("columns", ())]
     by_id, before = find(new.ids.keys(), old.ids.keys()), _in_turn(new.keys, old.keys)
+    if scan.draw_keys is not None and len(scan.draw_keys) == len(new):  # as an older release had it
+        before = _either(before, _in_turn(scan.draw_keys, old.keys))
     if not (scan.ids_are_positions or job.previous.ids_are_positions):
         return Pairing(old, _either(by_id, before), old_columns, new_columns)
     is_unedited = (before >= 0).sum() == min(len(old), len(new))

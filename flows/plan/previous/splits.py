@@ -59,7 +59,10 @@ def leak_by_redrawing(job: Job, scan: Scan, table: Table) -> str | None:
         return _unrecognised(pairing)
     old, before, rows = pairing.old, pairing.before, _drawn_rows(scan, pairing, table)
     if not is_rekeyed:
-        rows, half = rows[old.keys[before[rows]] != table.keys[rows]], len(old) // 2
+        is_edited, half = old.keys[before[rows]] != table.keys[rows], len(old) // 2
+        if may_be_renumbered(job, scan):
+            is_edited |= old.splits[before[rows]] != table.splits[rows]
+        rows = rows[is_edited]
         if len(rows) <= (min(FEW_EDITS, half) if pairing.new_columns else FEW_EDITS):
             return None
     was = old.splits[before[rows]]
@@ -81,6 +84,13 @@ def draws_by_other_keys(job: Job) -> bool:
     return bool(
         before.get("keep_splits") or (before and before["source"].get("id") != job.source.id)
     )
+
+
+def may_be_renumbered(job: Job, scan: Scan) -> bool:
+    """Whether a table's splits follow a counter of its rows, which their keys leave out."""
+    split = job.pipeline.split
+    is_steady = not ((split and split.stratify) or _changed_split_settings(job))
+    return scan.modality == "table" and scan.draw_keys is not None and is_steady
 
 
 def _are_drawn(job: Job, scan: Scan) -> bool:

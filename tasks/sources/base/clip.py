@@ -4,15 +4,19 @@ import io
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO
 
 from tensorprep.errors import Reject, SourceChangedError, explained
+from tensorprep.storage.backend.files import Stamp, is_settled, stamp
 from tensorprep.storage.index.memo import hash_content
 from tensorprep.storage.keys import Positions, content_key
-from tensorprep.tasks.sources.archives.opening import open_file
+from tensorprep.tasks.sources.archives.opening import open_file, status_of
 
 _HELD_BYTES = 2**17
+# Clips that need no second hash. A long recording may be opened for each of a thousand parts.
+_vouched: set[tuple["Clip", Stamp]] = set()
+_MOST_VOUCHED = 2**14
 
 
 @dataclass(frozen=True)
@@ -22,11 +26,16 @@ class Clip:
     path: str
     key: bytes
     size: int
+    in_memory: bytes | None = None  # for a process that cannot reach the file
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
+        if self.in_memory is not None:
+            yield io.BytesIO(self.in_memory)
+            return
         with explained(f"read {self.path}"):
             try:
+                seen = found if is_settled(found := stamp(status_of(self.path))) else None
                 file = open_file(self.path)
             except FileNotFoundError:
                 raise SourceChangedError(f"{self.path} was removed during the run.") from None
@@ -38,18 +47,26 @@ class Clip:
                 try:
                     yield file
                 except Reject:
-                    self._require_unchanged(file)
+                    self._require_unchanged(file, seen)
                     raise
-                self._require_unchanged(file)
+                self._require_unchanged(file, seen)
 
-    def content(self) -> bytes:
+    def held(self) -> "Clip":
+        """The same clip, with its content in memory."""
         with self.open() as file:
-            return file.read()
+            return replace(self, in_memory=file.read())
 
-    def _require_unchanged(self, file: IO[bytes]) -> None:
+    def _require_unchanged(self, file: IO[bytes], seen: Stamp | None) -> None:
+        """`seen` is its stamp from before it was opened, if any write must change that."""
+        if seen and (self, seen) in _vouched and stamp(status_of(self.path)) == seen:
+            return
         file.seek(0, os.SEEK_END)  # empties its buffer, which a library's own reads go past
         file.seek(0)
         self._require(hash_content(file))
+        if seen:
+            if len(_vouched) >= _MOST_VOUCHED:
+                _vouched.clear()
+            _vouched.add((self, seen))
 
     def _require(self, key: bytes) -> None:
         if key != self.key:

@@ -23,7 +23,7 @@ from tensorprep.tasks.sources.paths.files import File
 from tensorprep.version import __version__
 
 # Raise it whenever the same files and settings would give another scan.
-_SCAN_VERSION = 9
+_SCAN_VERSION = 10
 
 
 def remembered_scan(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -12,12 +12,29 @@ from tensorprep.errors import UsageError, some
 from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.format.ids import Counted, Ids
 from tensorprep.storage.format.table import ROOT, SPLITS
-from tensorprep.storage.keys import Array, Keys, Positions, as_keys, content_key, row_keys
+from tensorprep.storage.keys import (
+    Array,
+    Keys,
+    Positions,
+    as_keys,
+    canonical,
+    content_key,
+    row_keys,
+)
 from tensorprep.tasks.sources.base.clip import Clip
 from tensorprep.tasks.sources.base.remarks import Remarks
 from tensorprep.tasks.sources.paths.files import File
 
-Samples: TypeAlias = list[bytes] | list[str] | list[Clip] | Array
+
+@dataclass(frozen=True)
+class Amended:
+    """A sample with what the rest of its source says about it, such as the part that is meant."""
+
+    sample: Any
+    amendment: dict[str, Any]  # JSON, which its codec reads
+
+
+Samples: TypeAlias = list[bytes] | list[str] | list[Clip] | list[Amended] | Array
 Read: TypeAlias = Callable[[Positions], Samples]
 NamedSplit: TypeAlias = tuple[str, int | None]  # a part of a source, and the split that it is
 
@@ -38,7 +55,11 @@ class Scan(Remarks):
     splits: NDArray[np.uint8] | None = None  # if the source has its own
     groups: Keys | None = None  # what to split by, if not the content
     contents: Keys | None = None  # the keys of the bytes, if some of `keys` are revised
+    draw_keys: Keys | None = None  # what drawn splits follow, so that no correction moves a row
     payloads: Keys | None = None  # equal for files that differ only in their metadata
+    # For annotations: the width and height that each row's are for, or 0, and the corners of a box
+    # around its boxes. NaN where there is nothing to settle.
+    frames: Array | None = None
     profiles: bool = False  # whether `keys` allow for ICC profiles, which are then applied
     schema: dict[str, Any] = field(default_factory=dict)  # part of the load step's key
     words: dict[float, str] = field(default_factory=dict)  # a table's categories, by their code
@@ -56,8 +77,30 @@ class Scan(Remarks):
         """A single field goes without its name, which so changes no key and no version."""
         return self.fields if len(self.fields) > 1 else {ROOT: self}
 
+    @property
+    def drawn_by(self) -> Keys:
+        """The key from which each row draws its split, unless it has a group or a copy."""
+        return next(keys for keys in (self.draw_keys, self.contents, self.keys) if keys is not None)
+
+    def revise(self, rows: Sequence[int]) -> None:
+        """Give new keys to rows that an earlier release decoded wrongly. Their splits stay."""
+        if len(rows):
+            self.contents, self.keys = self.keys, self.keys.copy()
+            self.keys[rows] = as_keys(content_key(b"2" + key) for key in self.keys[rows].tolist())
+
+    def amend(self, amendments: dict[int, dict[str, Any]]) -> None:
+        """Have some rows read as `Amended` samples. They get new keys, and their splits stay."""
+        if not (rows := [*amendments]):
+            return
+        kind = _AmendedFiles if hasattr(self.read, "of") else _AmendedRead
+        self.draw_keys, self.read = self.drawn_by, kind(self.read, amendments)
+        for name in ("keys", "contents", "payloads"):
+            if (keys := getattr(self, name)) is not None:
+                setattr(self, name, keys := keys.copy())
+                keys[rows] = as_keys(map(_amended_key, keys[rows].tolist(), amendments.values()))
+
     def take(self, kept: Positions) -> "Scan":
-        names = "keys", "labels", "splits", "groups", "contents", "payloads"
+        names = "keys", "labels", "splits", "groups", "contents", "draw_keys", "payloads", "frames"
         present = (name for name in names if getattr(self, name) is not None)
         arrays: dict[str, Any] = {name: picked(getattr(self, name), kept) for name in present}
         read = self.read
@@ -71,6 +114,23 @@ class Scan(Remarks):
             fields={name: own.take(kept) for name, own in self.fields.items()},
             **arrays,
         )
+
+
+@dataclass(frozen=True)
+class _AmendedRead:
+    read: Read
+    amendments: dict[int, dict[str, Any]]  # by row
+
+    def __call__(self, rows: Positions) -> Samples:
+        pairs = zip(self.read(rows), map(self.amendments.get, rows.tolist()), strict=True)
+        return cast(Samples, [Amended(sample, how) if how else sample for sample, how in pairs])
+
+
+class _AmendedFiles(_AmendedRead):
+    def of(self, rows: Positions) -> "_AmendedFiles":
+        places = enumerate(rows.tolist())
+        kept = {at: self.amendments[row] for at, row in places if row in self.amendments}
+        return _AmendedFiles(cast(Any, self.read).of(rows), kept)
 
 
 def with_fields(fields: dict[str, Scan]) -> Scan:
@@ -88,7 +148,14 @@ def detached(read: Read, rows: Positions) -> Read:
     if hasattr(read, "of"):
         return cast(Read, read.of(rows))
     if isinstance(samples := read(rows), list):
-        return partial(pick, [s.content() if isinstance(s, Clip) else s for s in samples])
+        held = cache(Clip.held)  # many rows may be parts of one recording
+
+        def by_value(sample: Any) -> Any:
+            if isinstance(sample, Amended):
+                return replace(sample, sample=by_value(sample.sample))
+            return held(sample) if isinstance(sample, Clip) else sample
+
+        return partial(pick, [*map(by_value, samples)])
     return partial(pick, samples)
 
 
@@ -102,10 +169,24 @@ def sample_keys(samples: Samples) -> Keys:
     return as_keys(map(_sample_key, samples))
 
 
-def _sample_key(sample: str | bytes | Clip) -> bytes:
+def _amended_key(key: bytes, amendment: dict[str, Any]) -> bytes:
+    return content_key(key + canonical(amendment))
+
+
+def _sample_key(sample: str | bytes | Clip | Amended) -> bytes:
+    if isinstance(sample, Amended):
+        return _amended_key(_sample_key(sample.sample), sample.amendment)
     if isinstance(sample, Clip):
         return sample.key
     return content_key(sample.encode() if isinstance(sample, str) else sample)
+
+
+def unwrapped(sample: Any) -> tuple[Any, dict[str, Any]]:
+    """A sample as its file has it, and all its amendments as one, which may be empty."""
+    if not isinstance(sample, Amended):
+        return sample, {}
+    plain, earlier = unwrapped(sample.sample)
+    return plain, earlier | sample.amendment
 
 
 def mean_size(files: Collection[File]) -> int:

@@ -23,6 +23,7 @@ NO_LABELS = "none"
 DIALECT = {"encoding", "delimiter", "decimal", "day_first", "quoted", "header", "sheet", "missing"}
 COLUMN_ROLES = ("text", "image", "id", "split", "group")
 PIXELS = {"max_pixels", "bands", "bits", "alpha", "profiles"}
+ANNOTATIONS = {"boxes", "keypoints", "upright", "difficult", "encoding"}
 _ALWAYS = {"path", "url", "type", "classes", "ignore", "fields", "resplit"}
 
 
@@ -87,8 +88,13 @@ class SourceSpec(Settings):
     max_pixels: int = Field(150_000_000, gt=0, description="Larger images are rejected.")
     bands: list[PositiveInt] | None = Field(None, description="A TIFF's red, green and blue.")
     bits: int | None = Field(None, ge=8, le=16, description="How many a 16-bit image uses.")
-    alpha: bool = Field(False, description="A TIFF's fourth band really is transparency.")
+    alpha: bool = Field(False, description="The fourth band really is transparency.")
     profiles: bool = Field(True, description="Convert images with an ICC profile to sRGB.")
+
+    boxes: Literal["xywh", "xyxy", "cxcywh"] | None = Field(None, description="A box's numbers.")
+    keypoints: bool | None = Field(None, description="Whether YOLO's long lines are no polygons.")
+    upright: bool | None = Field(None, description="Whether turned photos were annotated upright.")
+    difficult: bool = Field(False, description="Give Pascal VOC's flag of each object too.")
 
     inputs: str | None = Field(None, description="The key or the file of the input array.")
     targets: str | None = Field(None, description="The key or the file of the target array.")
@@ -166,6 +172,12 @@ class SourceSpec(Settings):
         titles = [*labels, *(getattr(self, role) for role in COLUMN_ROLES)]
         return [title for title in titles if title and title != NO_LABELS]
 
+    def text_columns(self) -> list[str]:
+        """The titles of the columns that may be read as texts, and so are kept as written."""
+        fields = ((name, spec) for name, spec in self.fields.items() if spec.kind in (None, "text"))
+        titles = (title for name, spec in fields for title in spec.columns(name))
+        return [self.text] if self.text else [*titles]
+
     def describes_a_table(self) -> bool:
         return bool(self.named_columns() or self.dialect().keys() - {"encoding"})
 
@@ -203,6 +215,10 @@ class SourceSpec(Settings):
         is_settings = isinstance(given, dict) and (
             set(given) <= {"data", "classes", "options"}
             or (isinstance(given.get("fields"), dict | list) and "data" in given)
+            or (
+                "data" in given
+                and any(isinstance(given.get(name), int) for name in cls.model_fields)
+            )
             or any(isinstance(value, str | os.PathLike) for value in given.values())
         )
         if not is_settings:

@@ -41,7 +41,7 @@ def split_keys(scan: Scan) -> Keys:
     """Rows with the same one share a split."""
     if scan.groups is not None:
         return scan.groups
-    keys = scan.keys if scan.contents is None else scan.contents
+    keys = scan.drawn_by
     return keys if scan.payloads is None else least_among_copies(keys, scan.payloads)
 
 

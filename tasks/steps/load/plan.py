@@ -53,6 +53,7 @@ class Load(Sizing):
     modality: str = detail()
     dialect: dict[str, Any] = detail({})
     profiles: bool = detail(False)  # the first release applied none
+    is_from_old_release: bool = detail(True)  # see `Codec`
     followed: list[str] = detail([])  # the step of those images, and its field
     options: dict[str, Any] = transient({})
 
@@ -67,7 +68,7 @@ class Load(Sizing):
         read: dict[str, Any] = {"dtype": codec.form.dtype, "shape": codec.form.shape or []}
         read |= {"dialect": codec.dialect, "profiles": codec.profiles, "options": options}
         read |= {"field": scope.field, "typical_bytes": codec.typical_bytes}
-        read["titles"] = list(scope.titles)
+        read |= {"titles": list(scope.titles), "is_from_old_release": False}
         read["read_as"] = None if codec.name in _FORMAT_1_CODECS else codec.name
         read["codec_version"] = codec.version if codec.version > 1 else None
         return cls(name=name, schema=codec.settings, modality=codec.name, **spec.geometry(), **read)
@@ -108,7 +109,8 @@ class Load(Sizing):
 
     @property
     def codec(self) -> Codec:
-        return codec_named(self.modality)(self.schema or {}, self.dialect, self.profiles)
+        kind, is_old = codec_named(self.modality), self.is_from_old_release
+        return kind(self.schema or {}, self.dialect, self.profiles, is_from_old_release=is_old)
 
     def details(self) -> dict[str, Any]:
         return super().details() | {"row_bytes": self.form.nbytes}  # the first release reads it

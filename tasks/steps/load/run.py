@@ -1,5 +1,6 @@
 """Decode samples. One that cannot be decoded is rejected."""
 
+import io
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -55,7 +56,7 @@ class Decoder:
 
     def _view(self, image: bytes | None, name: str) -> View | None:
         if image is not None:
-            return self._sizer.view(*outline(image, name))
+            return self._sizer.view(*outline(io.BytesIO(image), name))
         return self._follows and self._sizer.view((self._follows[2], self._follows[1]), UPRIGHT)
 
 
