@@ -29,7 +29,7 @@ from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.data.refitting import RefittedColumn, refitted
 from tensorprep.tasks.form import Form
-from tensorprep.tasks.sources.base.encodings import clean_text
+from tensorprep.tasks.sources.base.encodings import clean_text, encodable
 from tensorprep.tasks.sources.base.scan import sample_keys
 from tensorprep.tasks.steps.registry import restored
 from tensorprep.tasks.transform import fitted_state, transform
@@ -99,8 +99,9 @@ class Opened:
     def row(self, id: str | int) -> Mapping[str, Any]:
         """One row's `id`, `label`, `split` and columns. A text is also found by its words."""
         position = self._rows.ids.position(unicodedata.normalize("NFC", str(id)))
-        if position < 0:
-            position = int(find(sample_keys([clean_text(str(id))]), self._rows.keys)[0])
+        for text in (encodable(str(id)), clean_text(str(id))):
+            if position < 0:
+                position = int(find(sample_keys([text]), self._rows.keys)[0])
         if position < 0:
             raise KeyError(f"{self.name} has no row {id!r}; `ids` lists those that it has.")
         return _Row(self, position)

@@ -13,14 +13,14 @@ from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Positions, as_keys, offsets_of
 from tensorprep.tasks.form import TEXT, Form
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
-from tensorprep.tasks.sources.base.encodings import clean_text, guess_warning, read_text
+from tensorprep.tasks.sources.base.encodings import clean_text, encodable, guess_note, read_text
 from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remarks import Doubt, Remarks
 from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Samples, Scan, position_ids, sample_keys
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import Listing
-from tensorprep.tasks.sources.documents import examine_documents
+from tensorprep.tasks.sources.documents import examine_documents, with_plain_keys
 from tensorprep.tasks.sources.layouts import read_layout
 from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.paths.split_words import other_words, split_in_name
@@ -40,7 +40,7 @@ class TextCodec(Codec):
 
     def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
         require_batch(given)
-        return [clean_text(text) for text in given]
+        return [*map(clean_text if self.is_from_old_release else encodable, given)]
 
     def decode(self, samples: Samples) -> list[str]:
         return cast(list[str], samples)
@@ -71,19 +71,24 @@ def scan_texts(ids: Sequence[str], texts: Iterable[str]) -> Scan:
         Pile(np.zeros(1, np.int64)),
         Pile(as_keys([])),
     )
-    cleaned = map(clean_text, texts)
-    while some := list(islice(cleaned, _TEXTS_AT_ONCE)):
-        encoded = [text.encode() for text in some]
+    plain_keys, texts = Pile(as_keys([])), iter(texts)
+    while some := list(islice(texts, _TEXTS_AT_ONCE)):
+        encoded, cleaned = (
+            [text.encode(errors="replace") for text in some],
+            [*map(clean_text, some)],
+        )
         ends.add(offsets_of([*map(len, encoded)])[1:] + len(content))
         content.add(np.frombuffer(b"".join(encoded), np.uint8))
-        keys.add(sample_keys(encoded))
+        keys.add(exact := sample_keys(encoded))
+        plain_keys.add(exact if cleaned == some else sample_keys(cleaned))
     whole, edges = content.array(), ends.array()
 
     def read(rows: Positions) -> list[str]:
         view, places = whole.data, zip(edges[rows].tolist(), edges[rows + 1].tolist(), strict=True)
         return [str(view[start:end], "utf-8") for start, end in places]
 
-    return Scan("text", ids, keys.array(), read, typical_bytes=len(whole) // max(len(keys), 1))
+    scan = Scan("text", ids, keys.array(), read, typical_bytes=len(whole) // max(len(keys), 1))
+    return with_plain_keys(scan, plain_keys.array())
 
 
 def _one_for_each_split(files: list[File]) -> list[File]:
@@ -101,11 +106,11 @@ def _one_for_each_split(files: list[File]) -> list[File]:
 
 def _lines(source: SourceSpec, file: File, remarks: Remarks) -> list[str]:
     text, guessed = read_text(file.path, source.encoding)
-    lines = [line for line in map(clean_text, text.split("\n")) if line]
+    lines = [line for line in text.split("\n") if line.strip()]
     if guessed:
-        remarks.warnings.append(guess_warning(file.id, guessed))
+        remarks.notes.append(guess_note(file.id, guessed))
     for mark in "\t;|" if len(lines) > 4 and not source.type else "":
-        if all(mark in line for line in lines):
+        if all(mark in line.strip() for line in lines):
             remarks.doubts.append(_as_columns(file, lines, mark))
     return lines
 
@@ -135,8 +140,10 @@ def _as_columns(file: File, lines: list[str], mark: str) -> Doubt:
 
 def _scan_word_list(source: SourceSpec, files: list[File]) -> Scan:
     lines = _lines(source, files[0], remarks := Remarks())
-    words = list(dict.fromkeys(lines))
-    (found := scan_texts(words, words)).absorb(remarks)
+    words: dict[str, str] = {}  # by id
+    for line in dict.fromkeys(lines):
+        words[ascii(line) if (name := clean_text(line)) in words else name] = line
+    (found := scan_texts([*words], words.values())).absorb(remarks)
     if repeats := len(lines) - len(words):
         found.notes.append(f"Lines that repeat an earlier one are left out: {repeats:,}.")
     return found

@@ -8,6 +8,7 @@ import torch
 
 from tensorprep.errors import StaleError
 from tensorprep.storage.backend.scratch import joined, spans
+from tensorprep.storage.format.artifact import children_key
 from tensorprep.storage.index.probes import Probe, library_versions
 from tensorprep.storage.reader import StoredRows
 from tensorprep.storage.store import Store
@@ -103,7 +104,8 @@ def _is_corrected(task: Task) -> bool:
     node, catalog = task.rows.node, task.store.catalog
     if not (is_affected := node.step.correction()):
         return False
-    if not (entries := catalog.sound(*node.address, "rows")):
+    by_input = children_key(node.key) if node.needs.rows == "expand" else node.key
+    if not (entries := catalog.sound(node.step.kind, by_input, "rows")):
         return False
     (given,) = node.inputs
     keys = joined(map(catalog.keys, entries))

@@ -15,12 +15,16 @@ from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.unreadable import reading
 
 MAX_LINE_BYTES = 128 * 2**20
-_PIECE_BYTES, _SAMPLE_BYTES = 2**20, 2**24
+_PIECE_BYTES, _SAMPLE_BYTES = 2**20, 2**22
 _COPIES_IN_MEMORY = 3  # at the least: the bytes, the text and its rows
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# With more code pages to choose from, short files in these two are misread.
-_CODE_PAGES = ("cp1252", "cp949")
+_WESTERN, _KOREAN = "cp1252", "cp949"
+_OTHERS = ("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874", "cp932")
+_CHOICES = (*_UNICODE, _WESTERN, _KOREAN, *_OTHERS, "gb18030", "big5hkscs")
+_LEAST_LEAD = 0.01  # in chardet's confidence; a few accents score less under any code page
+_WORD = re.compile(rb"[\x40-\xff]+")
+_UNIT = re.compile(rb"[a-z]{1,2}[\xb2\xb3]|[\xb0\xb5][a-zA-Z]{1,3}")  # m³ and °C look Cyrillic
 
 
 class UndecodableError(UsageError):
@@ -36,23 +40,28 @@ def read_text(
 ) -> tuple[str, str | None]:
     """The text with \\n for every line end, and the encoding if it had to be guessed."""
     pieces = list(_within_memory(_pieces(path, has_lines), path))
-    chosen, guessed = _encoding(b"".join(pieces), encoding)
+    chosen, guessed = _encoding(iter(pieces), encoding, path)
     return "".join(_decoded(pieces, chosen, path)), guessed
 
 
 def read_blocks(path: str | Path, encoding: str | None) -> tuple[Iterator[str], str | None]:
     """As `read_text`, for a file of any size: in blocks of whole lines."""
-    chosen, guessed = _encoding(_sample(_pieces(path, has_lines=True)), encoding)
+    chosen, guessed = _encoding(_pieces(path, has_lines=True), encoding, path)
     return _decoded(_pieces(path, has_lines=True), chosen, path), guessed
 
 
 def clean_text(text: str) -> str:
-    """So that padding and the spelling of accents make no other row."""
-    return unicodedata.normalize("NFC", text.strip()).encode(errors="replace").decode()
+    """A text without its padding, and with one spelling of its accents."""
+    return encodable(unicodedata.normalize("NFC", text.strip()))
 
 
-def guess_warning(name: str, encoding: str) -> str:
-    return f"{name} is not UTF-8, and was read as {encoding}. If that is wrong, set `encoding:`."
+def encodable(text: str) -> str:
+    """A text with ? for each half of a surrogate pair, which UTF-8 cannot hold."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def guess_note(name: str, encoding: str) -> str:
+    return f"{name} is not UTF-8, and was read as {encoding}. `encoding:` names another."
 
 
 def _pieces(path: str | Path, has_lines: bool) -> Iterator[bytes]:
@@ -83,29 +92,51 @@ def _within_memory(pieces: Iterator[bytes], path: str | Path) -> Iterator[bytes]
         yield piece
 
 
-def _sample(pieces: Iterator[bytes]) -> bytes:
-    """A file's start, and as many of its later lines that are not ASCII."""
-    sample, rest = bytearray(), bytearray()
-    for piece in pieces:
-        if len(sample) >= (1 if b"\0" in piece else 2) * _SAMPLE_BYTES:
-            return bytes(sample[: len(sample) // 4 * 4] if b"\0" in piece else sample)  # UTF-16
-        if not (end := max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1):
-            rest += piece
-            continue
-        lines, rest = rest + piece[:end], bytearray(piece[end:])
-        if len(sample) < _SAMPLE_BYTES:
-            sample += lines
-        elif not lines.isascii():
-            sample += b"".join(line for line in lines.splitlines(True) if not line.isascii())
-    return bytes(sample + rest)
+def _encoding(
+    pieces: Iterator[bytes], given: str | None, path: str | Path
+) -> tuple[str, str | None]:
+    """The encoding to read a file in, and the same again if it is a guessed code page."""
+    import chardet  # a rerun needs none
+
+    sample = next(pieces, b"")
+    if given and not sample.startswith(_MARKS):
+        name = codecs.lookup(given).name
+        return f"{name}-le" if name in ("utf-16", "utf-32") else given, None
+    if not (sample.startswith(_MARKS) or b"\0" in sample):
+        sample = _telling_words(chain([sample], pieces))
+    ranking = chardet.detect_all(
+        sample,
+        ignore_threshold=True,
+        max_bytes=2**30,
+        include_encodings=_CHOICES,
+        compat_names=False,
+    )
+    scores = {found["encoding"] or "utf-8": found["confidence"] for found in ranking}
+    best, western = next(iter(scores)), scores.get(_WESTERN, 0)
+    if best in _UNICODE:
+        return best, None
+    text, usual = (sample.decode(name, "replace") for name in (best, _WESTERN))
+    if text == usual or scores[best] <= max(2 * western, western + _LEAST_LEAD):
+        return _WESTERN, _WESTERN
+    if best != _KOREAN:  # among the others, chardet is too often wrong to go by
+        raise UndecodableError(
+            f"{path} is not UTF-8. If it has words such as {text[:40].strip()!r}, set the source's "
+            f"`encoding: {best}`; if such as {usual[:40].strip()!r}, `encoding: {_WESTERN}`."
+        )
+    return best, best
 
 
-def _encoding(content: bytes, encoding: str | None) -> tuple[str, str | None]:
-    given = None if content.startswith(_MARKS) else encoding
-    if given and (name := codecs.lookup(given).name) in ("utf-16", "utf-32"):
-        given = f"{name}-le"  # it has no mark to say otherwise
-    chosen = given or _detected(content)
-    return chosen, None if given or chosen in _UNICODE else chosen
+def _telling_words(pieces: Iterator[bytes]) -> bytes:
+    """A file's first words that are not ASCII, each once. Digits and repeats drown the evidence."""
+    words, rest, size = dict[bytes, None](), b"", 0
+    for piece in chain(pieces, [b" "]):
+        if not (piece := rest + piece).isascii():
+            *whole, rest = _WORD.findall(piece + b"a")  # the last may go on in the next piece
+            words |= dict.fromkeys(word for word in whole if not word.isascii())
+            rest, size = rest[:-1], size + len(piece)
+        if size > _SAMPLE_BYTES and words:
+            break
+    return b" ".join([word for word in words if not _UNIT.fullmatch(word)] or [*words][:1])
 
 
 def _decoded(pieces: Iterable[bytes], encoding: str, path: str | Path) -> Iterator[str]:
@@ -137,13 +168,3 @@ def _decoded(pieces: Iterable[bytes], encoding: str, path: str | Path) -> Iterat
             )
         yield text if lines else text.lstrip("\ufeff")
         held, size, lines = [rest], 0, lines + text.count("\n") * bool(piece)
-
-
-def _detected(content: bytes) -> str:
-    import chardet  # a rerun needs none
-
-    choices = _UNICODE + _CODE_PAGES
-    found = chardet.detect(
-        content, max_bytes=len(content) + 1, include_encodings=choices, compat_names=False
-    )
-    return found["encoding"] or "utf-8"

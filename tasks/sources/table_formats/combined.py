@@ -1,6 +1,6 @@
 """The tables of one or more files, as one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from tensorprep.tasks.sources.table_formats.raw_table import (
     Cells,
     RawTable,
     as_text,
+    chunks_of,
     column_name,
     is_list,
     is_text,
@@ -30,7 +31,7 @@ class Combined:
         self.lengths = [len(table) for table in self.tables]
         self.names = list(dict.fromkeys(name for t in self.tables for name in t.columns))
         self.problems: dict[int, str] = {}  # the reason for each rejected row
-        self.counters: list[str] = []  # the features that just count the rows
+        self.counters: dict[str, Array] = {}  # the features that may just count the rows
         self.notes = [note for table in tables for note in table.notes]
         self.warnings = [warning for table in tables for warning in table.warnings]
 
@@ -66,6 +67,12 @@ class Combined:
             part = part if part.type == kind else as_text(part).cast(kind)
             chunks += getattr(part, "chunks", [part])
         return _one_spelling_of_truth(pa.chunked_array(chunks, kind))
+
+    def texts(self, name: str) -> Iterator[str]:
+        """A column's cells as they are written, with "" for an empty one."""
+        for table in self.tables:
+            cells = as_text(table.written.get(name, table.columns[name]))
+            yield from (text or "" for chunk in chunks_of(cells) for text in chunk.to_pylist())
 
     def place(self, row: int) -> str:
         """Where a row stands, for a message."""

@@ -3,9 +3,11 @@
 import codecs
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +16,15 @@ import pyarrow.csv
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.scratch import block_bytes
-from tensorprep.tasks.sources.base.encodings import guess_warning, read_blocks
-from tensorprep.tasks.sources.base.remarks import Rejection, Remarks
+from tensorprep.storage.keys import Positions
+from tensorprep.tasks.sources.base.encodings import guess_note, read_blocks
+from tensorprep.tasks.sources.base.remarks import Remarks
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.table_formats.blocks import Blocks
 from tensorprep.tasks.sources.table_formats.dialects import (
     BLANKS,
+    UNQUOTED_DELIMITERS,
     records,
     single_spaced,
     sniff,
@@ -31,6 +35,7 @@ from tensorprep.tasks.sources.table_formats.header import ROWS_SAMPLED, Header, 
 from tensorprep.tasks.sources.table_formats.packed import stacked
 from tensorprep.tasks.sources.table_formats.raw_table import (
     MAX_COLUMNS,
+    Cells,
     Grid,
     RawTable,
     make_table,
@@ -41,6 +46,7 @@ _QUOTES = {
     "Each line is a row, and quotation marks are ordinary characters.": {"quoted": False},
     "A quoted cell goes on over several lines.": {"quoted": True},
 }
+_Make: TypeAlias = Callable[[list[Cells], Positions], RawTable]  # from columns and their lines
 _UNIT_SEPARATOR = "\x1f"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[^\w\n]*\n', re.IGNORECASE)
 
@@ -62,7 +68,7 @@ def read_delimited(file: File, source: SourceSpec) -> RawTable:
     quoted, remarks = source.quoted is not False and text.has_quotes, Remarks()
     is_plain = not quoted or _has_plain_quotes(text, delimiter)
     if not is_plain and source.quoted is None and (line := swallowing_quote(text, delimiter)):
-        quoted = delimiter != "\t"  # most programs that write tabs know nothing of quotes
+        quoted = delimiter not in UNQUOTED_DELIMITERS
         place = f"A quotation mark in line {line} of {file.id}"
         if quoted:
             evidence = f"{place} would join several lines, though each has all its cells."
@@ -72,17 +78,20 @@ def read_delimited(file: File, source: SourceSpec) -> RawTable:
                 f"{place} is read as an ordinary character, since each line has all its cells. "
                 "`quoted: true` would join lines."
             )
-    if quoted and text.has_padded_quotes and delimiter != BLANKS:
-        text = Blocks(without_padding(text, delimiter))
+    # Padding inside quotation marks belongs to a text. All other padding must then go first.
+    texts = source.text_columns() if quoted and _quotes_padding(text, delimiter) else []
+    if quoted and (texts or text.has_padded_quotes) and delimiter != BLANKS:
+        text = Blocks(without_padding(text, delimiter, everywhere=bool(texts)))
         is_plain = _has_plain_quotes(text, delimiter)
     try:
         sample = list(islice(records(text, delimiter, quoted), ROWS_SAMPLED))
         header = find_header(sample, file.id, source)
+        make = partial(make_table, file.id, header.titles, drop_blank=True, texts=texts)
         if is_plain or not quoted:
-            table = stacked(_read_lines(text, delimiter, quoted, header, file.id))
+            table = stacked(_read_lines(text, delimiter, quoted, header, make))
         else:
             found = islice(records(text, delimiter, quoted), header.records_above_data, None)
-            table = stacked(_read_patiently(found, header, file.id))
+            table = stacked(_read_patiently(found, header, make))
     except csv.Error as error:
         raise UsageError(
             f"{file.id}, {error}: a quotation mark is not closed, or stands inside a cell without "
@@ -92,7 +101,7 @@ def read_delimited(file: File, source: SourceSpec) -> RawTable:
     table.absorb(remarks)
     table.absorb(header.remarks)
     if guessed:
-        table.warnings.append(guess_warning(file.id, guessed))
+        table.notes.append(guess_note(file.id, guessed))
     return table
 
 
@@ -111,13 +120,22 @@ def _has_plain_quotes(text: Blocks, delimiter: str) -> bool:
     """Whether each one opens or closes a whole cell on one line, or is doubled inside it."""
     ends = f"\\x{{{ord(delimiter):x}}}\\n"
     cell = f'(?:"(?:[^"\\n]|"")*"|[^"{ends}]*)'
-    blocks = (pa.array([bytes(block)], pa.large_binary()) for block in text.encoded())
-    whole = f"^(?:{cell}[{ends}])*{cell}$"
-    return all(pc.match_substring_regex(block, whole)[0].as_py() for block in blocks)
+    return all(_matches(text, f"^(?:{cell}[{ends}])*{cell}$"))
+
+
+def _quotes_padding(text: Blocks, delimiter: str) -> bool:
+    """Whether a quoted cell may start or end with white space."""
+    end, space = f"[\\x{{{ord(delimiter):x}}}\\n]", r"[\s\x0b\x1c-\x1f\x{85}\pZ]"
+    return any(_matches(text, f'(^|{end}) *"{space}|{space}" *({end}|$)'))
+
+
+def _matches(text: Blocks, pattern: str) -> Iterator[bool]:
+    blocks = (pa.array([bytes(block)], pa.large_string()) for block in text.encoded())
+    return (pc.match_substring_regex(block, pattern)[0].as_py() for block in blocks)
 
 
 def _read_lines(
-    text: Blocks, delimiter: str, has_quotes: bool, header: Header, name: str
+    text: Blocks, delimiter: str, has_quotes: bool, header: Header, make: _Make
 ) -> Iterator[RawTable]:
     """For a file where each line is a row."""
     numbers = [str(number) for number in range(len(header.titles))]
@@ -135,13 +153,13 @@ def _read_lines(
                 )
         if parsed is None:
             found = records([str(block, "utf-8")], delimiter, has_quotes, first=first)
-            yield from _read_patiently(islice(found, above, None), header, name)
+            yield from _read_patiently(islice(found, above, None), header, make)
         else:
             lines = np.arange(len(parsed)) + first + above
-            yield make_table(name, header.titles, parsed.columns, lines, drop_blank=True)
+            yield make(parsed.columns, lines)
 
 
-def _read_patiently(found: Iterator[Record], header: Header, name: str) -> Iterator[RawTable]:
+def _read_patiently(found: Iterator[Record], header: Header, make: _Make) -> Iterator[RawTable]:
     width, enough = len(header.titles), block_bytes()
     named = max(at + 1 for at, title in enumerate(header.titles) if title.strip())
     grid, rejected, size = Grid(width), [], 0
@@ -153,15 +171,14 @@ def _read_patiently(found: Iterator[Record], header: Header, name: str) -> Itera
             grid.add(record.line, [*cells, *[""] * width][:width])
         elif record.filled:
             reason = f"the header has {width} cells, but this line has {len(cells)}"
-            rejected.append((f"{name}, line {record.line}", reason))
+            rejected.append((record.line, reason))
         if (size := size + width + sum(map(len, cells))) > enough:
-            yield _table_of(grid, rejected, header, name)
+            yield _table_of(grid, rejected, make)
             grid, rejected, size = Grid(width), [], 0
-    yield _table_of(grid, rejected, header, name)
+    yield _table_of(grid, rejected, make)
 
 
-def _table_of(grid: Grid, rejected: list[Rejection], header: Header, name: str) -> RawTable:
-    lines = np.array(grid.lines, np.int64)
-    table = make_table(name, header.titles, grid.columns(), lines, drop_blank=True)
-    table.rejected = rejected
+def _table_of(grid: Grid, rejected: list[tuple[int, str]], make: _Make) -> RawTable:
+    table = make(grid.columns(), np.array(grid.lines, np.int64))
+    table.rejected = [(f"{table.name}, line {line}", reason) for line, reason in rejected]
     return table

@@ -13,6 +13,7 @@ from tensorprep.tasks.sources.table_formats.header import NUMBER, ROWS_SAMPLED, 
 
 BLANKS = " "
 _DELIMITERS = ("\t", ";", ",", "|")
+UNQUOTED_DELIMITERS = ("\t", "|")  # most programs that write these know nothing of quotes
 _RARE_DELIMITERS = ("::", "^", "~", "\x01")
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
@@ -43,7 +44,7 @@ def sniff(start: str, name: str, source: SourceSpec) -> str:
     whole_lines = start[: start.rfind("\n") + 1]
     for delimiter in _DELIMITERS:
         is_quoted = quoted and not (
-            delimiter == "\t" and swallowing_quote([whole_lines], delimiter)
+            delimiter in UNQUOTED_DELIMITERS and swallowing_quote([whole_lines], delimiter)
         )
         widths = [len(cells) for cells in _sample(start, delimiter, is_quoted)]
         width, lines = max(
@@ -75,13 +76,17 @@ def single_spaced(text: str) -> str:
     return "\n".join(" ".join(line.split()) for line in text.split("\n"))
 
 
-def without_padding(blocks: Iterable[str], delimiter: str) -> Iterator[str]:
-    """After closing quotation marks. A cell may go on in the next block."""
-    mark, done, rest = re.escape(delimiter), "", ""
-    cell = re.compile(f'(?<![^{mark}\n])( *"(?:[^"]|"")*+)(?:(") *(?=[{mark}\n]|$)|\\Z)')
+def without_padding(blocks: Iterable[str], delimiter: str, *, everywhere: bool) -> Iterator[str]:
+    """Drop the blanks after closing quotation marks and, if `everywhere`, around unquoted cells."""
+    mark, done, rest = re.escape(delimiter), "", ""  # a cell may go on in the next block
+    quoted = f'( *"(?:[^"]|"")*+)(?:(") *(?=[{mark}\n]|$)|\\Z)'
+    unquoted = f"|[^{mark}\n]+" if everywhere else ""
+    cell = re.compile(f"(?<![^{mark}\n])(?:{quoted}{unquoted})")
 
     def unpadded(found: re.Match[str]) -> str:
         nonlocal rest
+        if found[1] is None:
+            return found[0] if found[0].lstrip().startswith('"') else found[0].strip()
         if found[2] or len(found[0]) > MAX_LINE_BYTES:
             return found[1] + (found[2] or "")
         rest = found[0]
@@ -95,7 +100,7 @@ def without_padding(blocks: Iterable[str], delimiter: str) -> Iterator[str]:
 
 
 def swallowing_quote(blocks: Iterable[str], delimiter: str) -> int | None:
-    """The line of a quotation mark that does not close there, if all lines are whole rows."""
+    """The line of a quotation mark that does not close there, though the lines are whole rows."""
     mark = re.escape(delimiter)
     # It opens a cell, and is not followed by its closing mark and the cell's end.
     opening = re.compile(f'"(?<![^{mark}\n]")(?!(?:[^"\n]|"")*+" *(?![^{mark}\n]))')
@@ -104,10 +109,26 @@ def swallowing_quote(blocks: Iterable[str], delimiter: str) -> int | None:
         if not strays and (stray := opening.search(block)):
             strays.append(before + block.count("\n", 0, stray.start()) + 1)
         counts |= {line.count(delimiter) for line in _lines([block]) if line.strip()}
-        if len(counts) > 1 or 0 in counts:
-            return None
+        if len(counts) > 1 or 0 in counts:  # as with a title, or a delimiter in a quoted cell
+            return _joining_quote(blocks, delimiter)
         before += block.count("\n")
     return next(iter(strays), None)
+
+
+def _joining_quote(blocks: Iterable[str], delimiter: str) -> int | None:
+    """The line of the first cell with line ends, if the lines of all such cells are whole rows."""
+    widths, joined, first = Counter[int](), set[int](), None
+    for record in records(blocks, delimiter, quoted=True, strict=False):
+        if not any("\n" in cell for cell in record.cells):
+            widths[len(record.cells)] += bool(record.filled)
+            continue
+        cells = (f'"{cell}"' if "\n" in cell else "x" for cell in record.cells)
+        lines = delimiter.join(cells).split("\n")
+        joined |= {line.count(delimiter) + 1 for line in lines if line.strip()}
+        if len(joined) > 1 or joined == {1}:
+            return None
+        first = first or record.line
+    return first if joined == {width for width, _ in widths.most_common(1)} else None
 
 
 def _lines(blocks: Iterable[str]) -> Iterator[str]:

@@ -28,11 +28,11 @@ def read_table(file: File, source: SourceSpec) -> RawTable:
         with open_file(file.path) as content:
             start = content.read(6)
         if start[:4] == b"PAR1" or name.endswith(".parquet"):
-            return _parquet(file)
+            return _parquet(file, source.text_columns())
         if name.endswith((".feather", ".arrow")):
             opened = pa.ipc.open_file if start == b"ARROW1" else pa.ipc.open_stream
             with reading(file.path), open_file(file.path) as content:
-                return table_of_arrow(file.id, opened(content).read_all())
+                return table_of_arrow(file.id, opened(content).read_all(), source.text_columns())
         if start[:4] == b"PK\x03\x04" or name.endswith(".xlsx"):
             return read_spreadsheet(file, source)
     if start[:4] == b"\xd0\xcf\x11\xe0":
@@ -42,7 +42,7 @@ def read_table(file: File, source: SourceSpec) -> RawTable:
     return read_delimited(file, source)
 
 
-def _parquet(file: File) -> RawTable:
+def _parquet(file: File, texts: list[str]) -> RawTable:
     with (
         reading(file.path),
         open_file(file.path) as content,
@@ -52,7 +52,7 @@ def _parquet(file: File) -> RawTable:
         embedded = [field.name for field in schema if _holds_files(field.type)]
         titles = [title for title in schema.names if title not in embedded]
         table = stacked(
-            make_table(file.id, titles, columns, lines, drop_blank=False)
+            make_table(file.id, titles, columns, lines, drop_blank=False, texts=texts)
             for columns, lines in _batches(parquet, titles)
         )
     table.embedded = embedded

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from tensorprep.errors import UsageError
-from tensorprep.tasks.sources.base.encodings import guess_warning, read_text
+from tensorprep.tasks.sources.base.encodings import guess_note, read_text
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.table_formats.raw_table import MAX_COLUMNS, RawTable, too_wide
@@ -19,9 +19,12 @@ def read_json(file: File, source: SourceSpec) -> RawTable:
     if text.lstrip().startswith("[") or file.id.lower().removesuffix(".gz").endswith(".json"):
         with suppress(ValueError, RecursionError):
             values = _table_in(json.loads(text), file.id)
-    table = _lines(text, file.id) if values is None else table_of_values(file.id, values)
+    if values is None:
+        table = _lines(text, file.id, source.text_columns())
+    else:
+        table = table_of_values(file.id, values, texts=source.text_columns())
     if guessed:
-        table.warnings.append(guess_warning(file.id, guessed))
+        table.notes.append(guess_note(file.id, guessed))
     return table
 
 
@@ -58,7 +61,7 @@ def _is_list_of(item: type, value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(one, item) for one in value)
 
 
-def _lines(text: str, name: str) -> RawTable:
+def _lines(text: str, name: str, texts: list[str]) -> RawTable:
     rows, lines, rejected = [], [], []
     for number, line in enumerate(text.split("\n"), 1):
         try:
@@ -77,6 +80,6 @@ def _lines(text: str, name: str) -> RawTable:
             f"{name} is neither whole JSON nor JSON Lines. Save one list of objects, or one "
             "object on each line."
         )
-    table = table_of_values(name, rows, lines)
+    table = table_of_values(name, rows, lines, texts)
     table.rejected = rejected
     return table

@@ -13,7 +13,7 @@ from tensorprep.storage.backend import scratch
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.table_formats.raw_table import RawTable
 
-_LINES = ""  # no column has this name
+_LINES, _WRITTEN = "", " "  # no column has the first name, or one that starts with the second
 
 
 def stacked(parts: Iterable[RawTable]) -> RawTable:
@@ -41,18 +41,21 @@ def unpacked(about: dict[str, Any], content: Array) -> RawTable:
     arrow = pa.ipc.open_stream(pa.py_buffer(content)).read_all()
     columns = dict(zip(arrow.column_names, arrow.columns, strict=True))
     lines = columns.pop(_LINES)
-    return RawTable(columns=columns, lines=lines, content=content, **about)
+    written = {name[1:]: columns.pop(name) for name in [*columns] if name.startswith(_WRITTEN)}
+    return RawTable(columns=columns, lines=lines, written=written, content=content, **about)
 
 
 def _about(table: RawTable) -> dict[str, Any]:
-    names = {each.name for each in fields(table)} - {"columns", "lines", "content"}
+    names = {each.name for each in fields(table)} - {"columns", "lines", "written", "content"}
     return {name: getattr(table, name) for name in names}
 
 
 def _content(parts: Iterable[RawTable]) -> Array:
     sink, writer = _Sink(), None
     for part in parts:
-        arrow = pa.table(part.columns | {_LINES: pa.array(np.asarray(part.lines, np.int64))})
+        written = {_WRITTEN + name: cells for name, cells in part.written.items()}
+        lines = pa.array(np.asarray(part.lines, np.int64))
+        arrow = pa.table(part.columns | written | {_LINES: lines})
         writer = writer or pa.ipc.new_stream(sink, arrow.schema)
         writer.write_table(arrow)
     assert writer

@@ -19,6 +19,7 @@ Cells: TypeAlias = Any  # a pyarrow array or chunked array
 
 MAX_COLUMNS = 1_000_000
 _ROWS_PER_CHUNK = 20_000
+_MOST_SLICES = 16
 
 
 @dataclass
@@ -26,6 +27,7 @@ class RawTable(Remarks):
     name: str
     columns: dict[str, Cells]  # by `column_name`; text is trimmed, and an empty cell is null
     lines: Positions | Cells  # of each row in its file
+    written: dict[str, Cells] = field(default_factory=dict)  # columns of texts, untrimmed
     delimiter: str | None = None
     class_names: dict[str, list[str]] = field(default_factory=dict)  # by column
     embedded: list[str] = field(default_factory=list)  # columns of files, which are not read yet
@@ -33,6 +35,23 @@ class RawTable(Remarks):
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    def remove(self, rows: Array) -> None:
+        """Take out the rows at which a mask is true."""
+        if not rows.any():
+            return
+        edges = np.flatnonzero(np.diff(rows, prepend=True, append=True)).reshape(-1, 2).tolist()
+
+        def kept(cells: Cells) -> Cells:
+            if len(edges) > _MOST_SLICES:
+                return cells.filter(~rows)
+            whole = cells if hasattr(cells, "chunks") else pa.chunked_array([cells])
+            parts = [chunk for start, end in edges for chunk in whole[start:end].chunks]
+            return pa.chunked_array(parts, cells.type)  # no copy of what may lie in a file
+
+        self.columns = {title: kept(cells) for title, cells in self.columns.items()}
+        self.written = {title: kept(cells) for title, cells in self.written.items()}
+        self.lines, self.content = np.asarray(self.lines)[~rows], None
 
 
 def column_name(title: object) -> str:
@@ -54,10 +73,12 @@ def make_table(
     lines: Positions,
     *,
     drop_blank: bool,
+    texts: Sequence[str] = (),
 ) -> RawTable:
-    table, repeats = RawTable(name, {}, lines), Counter[str]()
-    for number, (title, cells) in enumerate(zip(map(column_name, titles), columns, strict=True), 1):
-        cells = _tidy(cells)
+    """The columns that `texts` names are also kept as they are written."""
+    table, repeats, exact = RawTable(name, {}, lines), Counter[str](), {*map(column_name, texts)}
+    for number, (title, given) in enumerate(zip(map(column_name, titles), columns, strict=True), 1):
+        cells = _trimmed(given := _plain(given))
         repeats[first := title] += 1
         if title in table.columns:
             while (title := f"{first}.{repeats[first] - 1}") in table.columns:  # as pandas does
@@ -68,6 +89,8 @@ def make_table(
             )
         if title and not title.startswith(("unnamed: ", "__index_level_")):  # pandas' row numbers
             table.columns[title] = cells
+            if title in exact and is_text(given):
+                table.written[title] = given
         elif cells.null_count < len(cells):
             table.notes.append(f"Column {number} of {name} has no name, and is not used.")
     if drop_blank and table.columns:
@@ -76,11 +99,7 @@ def make_table(
             is_blank &= is_null(cells)
             if is_header.any():  # files that were joined end to end repeat it
                 is_header &= is_text(cells) and as_mask(pc.equal(pc.utf8_lower(cells), title))
-        if (unwanted := is_blank | (is_header & (len(table.columns) > 1))).any():
-            table.columns = {
-                title: cells.filter(~unwanted) for title, cells in table.columns.items()
-            }
-            table.lines = lines[~unwanted]
+        table.remove(is_blank | (is_header & (len(table.columns) > 1)))
     return table
 
 
@@ -157,11 +176,15 @@ def words_of(cells: Cells) -> Iterator[str]:
         yield from map([*words, ""].__getitem__, positions.tolist())
 
 
-def _tidy(cells: Cells) -> Cells:
+def _plain(cells: Cells) -> Cells:
     if pa.types.is_dictionary(cells.type):
         cells = cells.cast(cells.type.value_type)
     if pa.types.is_null(cells.type) or pa.types.is_string_view(cells.type):
         cells = cells.cast(pa.string())
+    return cells
+
+
+def _trimmed(cells: Cells) -> Cells:
     if not is_text(cells):
         return cells
     cells = pc.utf8_trim_whitespace(cells)

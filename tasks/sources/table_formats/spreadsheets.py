@@ -50,7 +50,8 @@ def read_spreadsheet(file: File, source: SourceSpec) -> RawTable:
     for record in records[header.records_above_data :]:
         grid.add(record.line, record.cells + [""] * (width - len(record.cells)))
     titles = header.titles + [""] * (width - len(header.titles))
-    table = make_table(file.id, titles, grid.columns(), np.array(grid.lines, int), drop_blank=True)
+    lines, texts = np.array(grid.lines, int), source.text_columns()
+    table = make_table(file.id, titles, grid.columns(), lines, drop_blank=True, texts=texts)
     table.absorb(header.remarks)
     if any(cells.null_count for cells in table.columns.values()):
         for at, count in _formulas_without_values(file, next(iter(filled))).items():

@@ -18,15 +18,17 @@ from tensorprep.tasks.sources.table_formats.raw_table import (
 )
 
 
-def table_of_values(name: str, values: Any, lines: Sequence[int] | None = None) -> RawTable:
+def table_of_values(
+    name: str, values: Any, lines: Sequence[int] | None = None, texts: Sequence[str] = ()
+) -> RawTable:
     """From a list of dicts, a dict of lists, a data frame or a Hugging Face Dataset."""
     if hasattr(values, "with_format"):
         arrow = values.with_format("arrow")[:]
         return table_of_arrow(
-            name, arrow.replace_schema_metadata(values.features.arrow_schema.metadata)
+            name, arrow.replace_schema_metadata(values.features.arrow_schema.metadata), texts
         )
     if hasattr(values, "__arrow_c_stream__") and not hasattr(values, "items"):
-        return table_of_arrow(name, pa.table(values))
+        return table_of_arrow(name, pa.table(values), texts)
     if isinstance(values, list):
         rows = [{column_name(key): value for key, value in row.items()} for row in values]
         titles = dict.fromkeys(key for row in rows for key in row)
@@ -35,7 +37,7 @@ def table_of_values(name: str, values: Any, lines: Sequence[int] | None = None) 
     if len({len(cells) for cells in columns}) > 1:
         raise UsageError(f"The columns of {name} differ in length. Give each a value for each row.")
     numbers = np.arange(len(columns[0]) if columns else 0) + 1 if lines is None else np.array(lines)
-    return make_table(name, list(values), columns, numbers, drop_blank=False)
+    return make_table(name, list(values), columns, numbers, drop_blank=False, texts=texts)
 
 
 def _cells(values: Iterable[Any]) -> Cells:
@@ -61,9 +63,11 @@ def text_of_value(value: Any) -> str:
     return "" if value is None else str(value).encode(errors="replace").decode()
 
 
-def table_of_arrow(name: str, arrow: Any) -> RawTable:
+def table_of_arrow(name: str, arrow: Any, texts: Sequence[str]) -> RawTable:
     lines = np.arange(arrow.num_rows) + 1
-    table = make_table(name, arrow.column_names, arrow.columns, lines, drop_blank=False)
+    table = make_table(
+        name, arrow.column_names, arrow.columns, lines, drop_blank=False, texts=texts
+    )
     table.class_names = hub_class_names(arrow.schema)
     return table
 

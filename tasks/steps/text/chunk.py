@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -20,6 +21,11 @@ from tensorprep.tasks.steps.text.tokenizer import TokenizerCard, TokenizerSpec
 
 if TYPE_CHECKING:
     import torch
+
+    from tensorprep.storage.batch import Batch
+    from tensorprep.tasks.steps.text.cutting import Cutter
+
+_FORMER_SENTENCE_END = re.compile(r"[.!?…][\"'’”)\]]*\s+(?![a-z])|[。！？]\s*")  # noqa: RUF001
 
 
 class ChunkSpec(TokenizerSpec):
@@ -65,17 +71,32 @@ class Chunk(Step):
     def needs(self) -> Needs:
         return Needs(rows="expand")
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
-        from tensorprep.storage.batch import Batch
-        from tensorprep.tasks.steps.text.cutting import Cutter
+    def correction(self) -> Callable[[Batch], bool]:
+        """A store may hold texts under this key that were cut by fewer marks for a sentence."""
 
-        cutter = Cutter(self.name, TokenizerCard(**self.card).open(), self.tokens, self.overlap)
+        def is_cut_otherwise(batch: Batch) -> bool:
+            cutter, texts = self._cutter(), as_texts(self.name, batch.values)
+            return any(
+                cutter(t) != cutter(t, _FORMER_SENTENCE_END) for t in texts if not t.isascii()
+            )
+
+        return is_cut_otherwise
+
+    def open(self, device: torch.device, state: State | None) -> Operation:
+
+        cutter = self._cutter()
 
         def chunk(batch: Batch, rows: RowInfo) -> Batch:
             each = [cutter(text) for text in as_texts(self.name, batch.values)]
             return batch.expanded([piece for own in each for piece in own], [*map(len, each)])
 
         return Operation(chunk)
+
+    def _cutter(self) -> Cutter:
+        from tensorprep.tasks.steps.text.cutting import Cutter
+
+        tokenizer = TokenizerCard(**self.card).open()
+        return Cutter(self.name, tokenizer, self.tokens, self.overlap)
 
     def _with(self, card: TokenizerCard) -> Self:
         return replace(self, tokenizer=card.digest, card=asdict(card), find=None)

@@ -6,20 +6,22 @@ long is cut at its highest gap, and so are its halves.
 
 import re
 import zlib
+from typing import Any
 
 import numpy as np
+import regex
 from tokenizers import Tokenizer
 
 from tensorprep.storage.keys import Positions
 from tensorprep.tasks.core.operation import require_few_children
 
-# Each ends where the next piece would start, and the best come first.
-_GAPS = [
-    re.compile(r"\n[^\S\n]*\n\s*"),
-    re.compile(r"[.!?…][\"'’”)\]]*\s+(?![a-z])|[。！？]\s*"),  # noqa: RUF001
-    re.compile(r"\n\s*"),
-    re.compile(r"\s+"),
-]
+_CLOSING = r"""(?:(?!\})[\p{Pe}\p{Pf}"'])*"""  # a brace closes code
+# Unicode's full stops are in numbers and abbreviations too. Its other marks need no space.
+SENTENCE_END = regex.compile(
+    rf"[\p{{SB=ATerm}}!?…]{_CLOSING}\s+(?!\p{{SB=Lower}})|(?![!?])\p{{SB=STerm}}+{_CLOSING}\s*"
+)
+_PARAGRAPH_END, _LINE_END = re.compile(r"\n[^\S\n]*\n\s*"), re.compile(r"\n\s*")
+_WORD_END = re.compile(r"\s+")
 _HASHED = 32  # characters
 _LEAST_SHARE = 4  # a piece has a quarter of the room at least, where a gap allows
 
@@ -29,9 +31,9 @@ class Cutter:
         self._step, self._tokenizer, self._tokens, self._overlap = step, tokenizer, tokens, overlap
         self._room = max(tokens - overlap - tokenizer.num_special_tokens_to_add(False), 1)
 
-    def __call__(self, text: str) -> list[str]:
+    def __call__(self, text: str, sentence_end: Any = SENTENCE_END) -> list[str]:
         offsets = self._tokenizer.encode(text, add_special_tokens=False).offsets
-        whole = _Text(text, np.array([end for _, end in offsets], np.int64))
+        whole = _Text(text, np.array([end for _, end in offsets], np.int64), sentence_end)
         require_few_children(self._step, len(offsets) // self._room)
         pieces, waiting = [], [(0, len(text))]
         while waiting:
@@ -54,8 +56,10 @@ class Cutter:
 
 
 class _Text:
-    def __init__(self, text: str, token_ends: Positions) -> None:
+    def __init__(self, text: str, token_ends: Positions, sentence_end: Any) -> None:
         self._text, self._ends = text, token_ends
+        # Each ends where the next piece would start, and the best come first.
+        self._kinds = [_PARAGRAPH_END, sentence_end, _LINE_END, _WORD_END]
         self._ranked: dict[int, tuple[Positions, Positions, Positions]] = {}
 
     def tokens_in(self, start: int, end: int) -> int:
@@ -68,7 +72,7 @@ class _Text:
         if (first := self._ends.searchsorted(start, "right") - tokens) <= 0:
             return 0
         earliest = int(self._ends[first - 1])
-        word = _GAPS[-1].search(self._text, earliest, start)
+        word = _WORD_END.search(self._text, earliest, start)
         return word.end() if word else earliest
 
     def best_cut(self, start: int, end: int, margin: int) -> int | None:
@@ -87,8 +91,8 @@ class _Text:
         """Their places, the number of tokens before each, and their hashes."""
         if kind not in self._ranked:
             text, places = self._text, np.unique(self._ends)  # the last kind is between tokens
-            if kind < len(_GAPS):
-                places = np.array([gap.end() for gap in _GAPS[kind].finditer(text)], np.int64)
+            if kind < len(self._kinds):
+                places = np.array([gap.end() for gap in self._kinds[kind].finditer(text)], np.int64)
             before = (text[max(at - _HASHED, 0) : at].encode() for at in places.tolist())
             hashes = np.fromiter(map(zlib.crc32, before), np.int64)
             self._ranked[kind] = places, self._ends.searchsorted(places, "right"), hashes

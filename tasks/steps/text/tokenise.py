@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict
-from itertools import chain
-from typing import TYPE_CHECKING, Any, Self
+from itertools import chain, compress
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,8 +20,34 @@ from tensorprep.tasks.steps.text.tokenizer import TokenizerCard, TokenizerSpec
 
 if TYPE_CHECKING:
     import torch
+    from tokenizers import Tokenizer
+
+    from tensorprep.storage.batch import Batch
 
 _CHARACTERS_AT_ONCE = 2**22  # the tokenizer holds some 25 bytes for each
+
+
+class _Frame(NamedTuple):
+    """The special tokens that a tokenizer puts around each text."""
+
+    start: list[int]
+    end: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> Self:
+        sample = tokenizer.encode("a")
+        is_added = [*map(bool, sample.special_tokens_mask), False]
+        first = is_added.index(False)
+        return cls(sample.ids[:first], list(compress(sample.ids[first:], is_added[first:])))
+
+    def once(self, ids: list[int]) -> list[int]:
+        """An encoded text, less the added tokens that the text has already."""
+        start, end = len(self.start), len(self.end)
+        text = ids[start : len(ids) - end]
+        if not text:
+            return ids
+        before = [] if text[:start] == self.start else self.start
+        return before + text + ([] if text[len(text) - end :] == self.end else self.end)
 
 
 class Tokenise(Step):
@@ -54,6 +81,19 @@ class Tokenise(Step):
     def end_token(self) -> int | None:
         return TokenizerCard(**self.card).end_token
 
+    def correction(self) -> Callable[[Batch], bool]:
+        """A store may hold texts under this key that got a second BOS or EOS."""
+
+        def has_doubled(batch: Batch) -> bool:
+            frame = _Frame.of(tokenizer := TokenizerCard(**self.card).open())
+            ends = [str(tokenizer.id_to_token(token)) for token in frame.start + frame.end]
+            texts = [
+                text for text in as_texts(self.name, batch.values) if any(e in text for e in ends)
+            ]
+            return any(frame.once(e.ids) != e.ids for e in tokenizer.encode_batch_fast(texts))
+
+        return has_doubled
+
     def open(self, device: torch.device, state: State | None) -> Operation:
         import torch
 
@@ -61,9 +101,10 @@ class Tokenise(Step):
         from tensorprep.storage.ragged import Ragged
 
         tokenizer = TokenizerCard(**self.card).open()
+        frame = _Frame.of(tokenizer)
 
         def encoded(texts: list[str]) -> Ragged:
-            rows = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
+            rows = [frame.once(encoding.ids) for encoding in tokenizer.encode_batch_fast(texts)]
             lengths = np.fromiter(map(len, rows), np.int64)
             values = np.fromiter(chain.from_iterable(rows), np.int64, lengths.sum())
             return Ragged(torch.from_numpy(values), lengths[:, None])

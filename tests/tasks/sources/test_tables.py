@@ -137,9 +137,10 @@ def test_the_clean_files_values(run):
         data.transform({"city": ["Köln"], "size": [1]})
 
 
-def test_a_guessed_code_page_is_warned_of():
+def test_another_code_page_has_to_be_named():
     russian = "n,kind\n1,Москва\n2,Омск\n".encode("cp1251")
-    assert "set `encoding:`" in " ".join(read(russian).summary["warnings"])
+    with refused("such as 'Москва Омск', set the source's `encoding: cp1251`"):
+        read(russian)
     assert read(russian, encoding="cp1251").classes == ["Москва", "Омск"]
     with refused("not utf-8 text .line 2.*`encoding:`"):
         read(russian, encoding="utf-8")

@@ -49,7 +49,7 @@ def test_word_lists_and_folders(run):
     assert words.ids == ["cat", "café", "null"]
     for name, text in {
         "a/1.txt": "cat\n",
-        "b/2.TXT": "café",
+        "b/2.TXT": " cafe\u0301 ",
         "b/3.txt": " ",
         "README.txt": "hi",
     }.items():

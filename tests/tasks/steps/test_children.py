@@ -137,7 +137,7 @@ def test_tiles_cover_an_image_at_its_own_size(run):
 def test_tokens_are_the_tokenizers_own_and_never_cut(run):
     from transformers import AutoTokenizer
 
-    texts = ["Café 猫 <|endoftext|> [SEP]", "word " * 3000 + "end"]
+    texts = ["Café 猫 <|endoftext|> [SEP] b", "word " * 3000 + "end"]
     steps = {"load": {}} | {
         name: {"use": "tokenise", "model": model, "input": "load"}
         for name, model in {"gpt": GPT2, "bert": MINILM}.items()
