@@ -15,7 +15,7 @@ from tensorprep.tasks.sources.masks.codec import mask_file
 from tensorprep.tasks.sources.masks.reader import held_masks, read_masks
 from tensorprep.tasks.sources.media.codecs import sound_file
 from tensorprep.tasks.sources.media.formats import AUDIO_SUFFIXES, VIDEO_SUFFIXES
-from tensorprep.tasks.sources.media.reader import read_audio, read_video
+from tensorprep.tasks.sources.media.reader import held_audio, read_audio, read_video
 from tensorprep.tasks.sources.objects.reader import read_objects
 from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.raw import content_of, read_bytes
@@ -42,7 +42,7 @@ KINDS = {
     "mask": FileKind(read_masks, IMAGE_SUFFIXES, held_masks, mask_file),
     "text": FileKind(read_documents, {".txt", ".text", ".caption", ".md"}),
     "objects": FileKind(read_objects, {".xml"}),
-    "audio": FileKind(read_audio, AUDIO_SUFFIXES, _as("audio"), sound_file),
+    "audio": FileKind(read_audio, AUDIO_SUFFIXES, held_audio, sound_file),
     "video": FileKind(read_video, VIDEO_SUFFIXES, _as("video"), content_of),
     "array": FileKind(read_arrays, {".npy"}),
     "bytes": FileKind(read_bytes),

@@ -8,6 +8,7 @@ from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.doubts import UnclearError
 
 _FEWEST_ROWS = 10
+_LEAST_UNBROKEN = 0.8  # of the steps from one row to the next
 _ID = re.compile(
     r"(.*[\W_])?(id|uuid|guid)|id[\W_].*|(?!.*(paid|bid|acid|lid|quid|oid))[a-z]{4,}id"
 )
@@ -30,25 +31,33 @@ def identifies_rows(name: str, values: Array) -> bool:
     return is_rising or (is_dense and (len(distinct) == len(values) or _counts_up(values)))
 
 
-def counts_rows(name: str, values: Array) -> bool:
-    """Whether a column of numbers goes up by one from 0 or 1, whatever its name."""
-    return (
-        _is_long_and_whole(name, values)
-        and values[0] in (0, 1)
-        and bool((np.diff(values) == 1).all())
-    )
+def counts_rows(name: str, values: Array, files: Array) -> bool:
+    """Whether numbers go up by one from 0 or 1, though some rows have gone or files start anew."""
+    if not (_is_long_and_whole(name, values) and values.min() in (0, 1)):
+        return False
+    steps = np.diff(values)[np.diff(files) == 0]
+    if len(steps) and (steps < 0).all():
+        steps = -steps
+    return bool(len(steps) and (steps > 0).all() and (steps == 1).mean() >= _LEAST_UNBROKEN)
 
 
-def require_unsorted(labels: Array, counters: list[str]) -> None:
-    """Stop if neighbouring rows share their class, so that a row's number gives it away."""
+def was_shuffled(name: str, values: Array) -> bool:
+    """Whether numbers would count the rows in another order, as a rank does too."""
+    is_in_range = _is_long_and_whole(name, values) and values.min() in (0, 1)
+    return is_in_range and bool((np.diff(np.sort(values)) == 1).all())
+
+
+def require_unsorted(labels: Array, name: str, counter: Array) -> None:
+    """Stop if rows with neighbouring numbers share their class, so that a number gives it away."""
+    labels = labels[np.argsort(counter, kind="stable")]
     shares = np.unique(labels, return_counts=True)[1] / len(labels)
     by_chance = 1 - (shares**2).sum()
     if (labels[1:] != labels[:-1]).mean() < by_chance / 2:
         readings = {
-            "It is no feature.": {"columns": dict.fromkeys(counters, "ignore")},
-            "It is an amount, such as a day.": {"columns": dict.fromkeys(counters, "number")},
+            "It is no feature.": {"columns": {name: "ignore"}},
+            "It is an amount, such as a day or a rank.": {"columns": {name: "number"}},
         }
-        evidence = f"The column '{counters[0]}' counts the rows, which are sorted by their label."
+        evidence = f"The column '{name}' counts the rows in the order of their labels."
         raise UnclearError((f"{evidence} So it gives the label away.", readings))
 
 

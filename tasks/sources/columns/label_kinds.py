@@ -22,12 +22,19 @@ def are_classes(name: str, cells: Cells, reader: NumberReader, notes: list[str])
         or has_leading_zeros(cells)
     ):
         return True
-    numbers = reader.read(name, cells)
+    try:
+        numbers = reader.read(name, cells)
+    except UnclearError as error:  # its units differ
+        raise UnclearError(
+            (error.doubt[0], {"They are classes.": {"label_type": "class"}})
+        ) from None
     if numbers.found <= numbers.strays.sum():
         return True
     values = np.unique(numbers.values[~np.isnan(numbers.values)])
     if (values != np.rint(values)).any():
         return False
+    if numbers.unit:  # such as "3 stars" or "256 GB"
+        return len(values) <= _FEW_CLASSES
     # Class numbers are few, or else count up from about zero and repeat.
     is_dense = bool(0 <= values[0] <= 1 and values[-1] < 2 * len(values) <= numbers.found)
     if len(values) <= _FEW_CLASSES or not is_dense:

@@ -49,8 +49,8 @@ def read_labels(
             require_single_classes(name, classes)
     else:
         labels = _amounts(name, cells, reader)
-    if rows.counters and classes and labels.ndim == 1:
-        require_unsorted(labels, rows.counters)
+    for counter, values in rows.counters.items() if classes and labels.ndim == 1 else ():
+        require_unsorted(labels, counter, values)
     how = f"{len(classes):,} classes" if classes else "numbers"
     per_row = ", several for each row" if labels.ndim > 1 else ""
     rows.notes.append(f"Label: {', '.join(names)} ({how}{per_row}).")

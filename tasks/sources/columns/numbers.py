@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.columns.units import require_one_currency, without_unit
 from tensorprep.tasks.sources.table_formats.combined import Combined
 from tensorprep.tasks.sources.table_formats.raw_table import Cells, as_mask, is_null, is_text
 
@@ -37,6 +38,7 @@ _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 class Numbers:
     values: Array  # float64, with NaN for what is missing or is no number
     strays: Array  # true for the cells that are neither numbers nor missing
+    unit: str | None = None  # that the cells have after or before their numbers
 
     @property
     def found(self) -> int:
@@ -76,19 +78,22 @@ class NumberReader:
             with suppress(pa.ArrowInvalid):  # a later cell is not
                 return _numbers(cells.cast(pa.float64()), np.zeros(len(cells), bool))
         words = pc.unique(cells)
-        bare = self._bare(words)
+        bare, unit = without_unit(name, self._bare(words))
         mark = self._mark(name, bare)
         is_number = pc.match_substring_regex(bare, _PATTERNS[mark])
+        if 2 * as_mask(is_number).sum() > len(words):
+            require_one_currency(name, words.filter(is_number))
         digits = pc.replace_substring_regex(bare, f"{_SPACES}|\\{',' if mark == '.' else '.'}", "")
         values = pc.if_else(is_number, pc.replace_substring(digits, ",", "."), None).cast(
             pa.float64()
         )
         values = pc.if_else(pc.ends_with(words, "%"), pc.divide(values, 100), values)
         positions = np.asarray(pc.index_in(cells, words))
-        return _numbers(values.take(positions), (~as_mask(is_number) & ~is_null(bare))[positions])
+        strays = (~as_mask(is_number) & ~is_null(bare))[positions]
+        return replace(_numbers(values.take(positions), strays), unit=unit)
 
     def _bare(self, words: Cells) -> Cells:
-        """Without units, with a plain minus sign, and null for the words that mean `missing`."""
+        """Without $ or %, with a plain minus sign, and null for the words that mean `missing`."""
         words = pc.if_else(pc.is_in(pc.utf8_lower(words), self._missing), None, words)
         bare = pc.replace_substring_regex(pc.replace_substring(words, "\u2212", "-"), _UNITS, "")
         return pc.replace_substring_regex(pc.utf8_trim_whitespace(bare), r"^\((.*\d)\)$", r"-\1")

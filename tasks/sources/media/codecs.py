@@ -16,7 +16,7 @@ from tensorprep.tasks.sources.archives.opening import file_key, status_of
 from tensorprep.tasks.sources.arrays.rows import as_array
 from tensorprep.tasks.sources.base.clip import Clip, opened
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
-from tensorprep.tasks.sources.base.scan import Samples
+from tensorprep.tasks.sources.base.scan import Samples, unwrapped
 from tensorprep.tasks.sources.base.view import View
 from tensorprep.tasks.sources.media.formats import library
 from tensorprep.tasks.sources.media.sound import decode_sound
@@ -40,8 +40,9 @@ class AudioCodec(Codec):
         return _as_clips(given, sound_file)
 
     def decode_row(self, sample: Any, view: View | None, notice: Callable[[str], None]) -> Array:
-        with opened(sample) as file:
-            return decode_sound(file, self._rate, self._length)
+        clip, part = unwrapped(sample)
+        with opened(clip) as file:
+            return decode_sound(file, self._rate, self._length, **part)
 
     @property
     def _rate(self) -> int:

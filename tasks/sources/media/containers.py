@@ -12,7 +12,7 @@ _STATE_THEIR_LENGTH = ("mov", "matroska", "avi", "flv")
 
 @contextmanager
 def open_container(file: IO[bytes], format_name: str) -> Iterator[Any]:
-    av = library("av", "Reading video, M4A, or an MP3 that does not state its length")
+    av = library("av", "Reading video, M4A, a rare codec, or an MP3 that states no length")
     try:
         with av.open(file, "r", format=format_name, metadata_errors="ignore") as container:
             yield container

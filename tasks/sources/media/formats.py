@@ -9,7 +9,8 @@ from tensorprep.errors import Reject, missing_extra
 
 AUDIO_SUFFIXES = {
     ".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".m4a", ".m4b", ".aac", ".aif",
-    ".aiff", ".aifc", ".au", ".caf", ".sph", ".wma", ".mka",
+    ".aiff", ".aifc", ".au", ".caf", ".sph", ".wma", ".mka", ".amr", ".ac3", ".wv", ".ape", ".tta",
+    ".w64",
 }  # fmt: skip
 VIDEO_SUFFIXES = {
     ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".ts",
@@ -30,10 +31,19 @@ _FORMATS = {
     "ogg": rb"OggS",
     "flv": rb"FLV",
     "asf": rb"\x30\x26\xb2\x75",
+    "amr": rb"#!AMR",
+    "ac3": rb"\x0b\x77",
+    "wv": rb"wvpk",
+    "ape": rb"MAC ",
+    "tta": rb"TTA1",
     "gif": rb"GIF8[79]a",
     "mpeg": rb"\0\0\x01\xba",
     "mpegts": rb"G.{187}G|....G.{191}G",
 }
+RARE_SOUNDS = ("amr", "ac3", "wv", "ape", "tta")
+# libsndfile knows these containers, but not every codec in them.
+_ALSO_FFMPEGS = {b"RIFF": "wav", b"RF64": "wav", b"FORM": "aiff", b"caff": "caf", b".snd": "au"}
+_ALSO_FFMPEGS |= {b"NIST": "nistsphere", b"riff": "w64", b"OggS": "ogg"}
 _SIGNATURES = {name: re.compile(pattern, re.DOTALL) for name, pattern in _FORMATS.items()}
 _LIBRARIES = {"soundfile": "audio", "soxr": "audio", "av": "video"}
 _XING = re.compile(rb"\xff.{12,37}(?:Xing|Info)...[\x03\x07\x0b\x0f]....(....)", re.DOTALL)
@@ -56,6 +66,14 @@ def format_of(file: IO[bytes]) -> str:
     elif name == SOUNDFILE and (stated := _XING.match(start)):
         rest = -file.tell() + file.seek(0, os.SEEK_END)
         name = name if rest + len(start) < int.from_bytes(stated[1]) + _MOST_TAG_BYTES else "mp3"
+    file.seek(0)
+    return name
+
+
+def ffmpeg_format_of(file: IO[bytes]) -> str | None:
+    """FFmpeg's name for the container of a file that libsndfile cannot open."""
+    file.seek(0)
+    name = _ALSO_FFMPEGS.get(file.read(4))
     file.seek(0)
     return name
 

@@ -3,13 +3,17 @@
 import io
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from typing import cast
 
-from tensorprep.errors import Reject, explained
+import numpy as np
+
+from tensorprep.errors import Reject, counted, explained
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
-from tensorprep.storage.keys import as_keys
-from tensorprep.tasks.sources.archives.opening import open_file
+from tensorprep.storage.keys import Array, as_keys
+from tensorprep.tasks.sources.archives.opening import open_file, status_of
 from tensorprep.tasks.sources.base.clip import Clip, Clips
 from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.scan import Scan
@@ -20,26 +24,54 @@ from tensorprep.tasks.sources.layouts import read_layout
 from tensorprep.tasks.sources.media.codecs import USUAL_RATE, AudioCodec, VideoCodec
 from tensorprep.tasks.sources.media.formats import (
     AUDIO_SUFFIXES,
+    RARE_SOUNDS,
     SOUNDFILE,
     VIDEO_SUFFIXES,
     format_of,
 )
 from tensorprep.tasks.sources.media.payloads import media_payload
-from tensorprep.tasks.sources.media.sound import MAX_VALUES, sound_seconds
+from tensorprep.tasks.sources.media.sound import MAX_VALUES, sound_traits
 from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.raw import read_bytes
 
-_SOUNDS_MEASURED = 16
+_TRAITS = "traits of sounds"
 
 
 def read_audio(files: list[File], source: SourceSpec, index: Index) -> Scan:
     scan = _read(AudioCodec.name, files, source, index)
     with (
         explained(f"read {source.path}"),
-        FileMemo(index, "sounds", source.memo_name, _seconds) as memo,
+        FileMemo(index, _TRAITS, source.memo_name, _traits) as memo,
     ):
-        seconds = [memo(f.path, f.status) for f in files[:: len(files) // _SOUNDS_MEASURED + 1]]
-    scan.typical_bytes = 4 * int(min(USUAL_RATE * sum(seconds) / max(len(seconds), 1), MAX_VALUES))
+        traits = [memo(file.path, file.status) for file in files]
+    seconds = sum(seconds for seconds, _ in traits) / max(len(traits), 1)
+    scan.typical_bytes = 4 * int(min(USUAL_RATE * seconds, MAX_VALUES))
+    return _with_mends(scan, [mend for _, mend in traits])
+
+
+def held_audio(scan: Scan, source: SourceSpec) -> Scan:
+    """Make a scan of audio from one of the files' contents."""
+    contents = (cast(bytes, scan.read(np.array([row]))[0]) for row in range(len(scan.ids)))
+    mends = [sound_traits(io.BytesIO(content))[1] for content in contents]
+    return _with_mends(replace(scan, modality=AudioCodec.name), mends)
+
+
+def seconds_of(clips: list[Clip], source: SourceSpec, index: Index) -> Array:
+    """The length of each clip of `read_audio`, or 0 if its header has none."""
+    with (
+        explained(f"read {source.path}"),
+        FileMemo(index, _TRAITS, source.memo_name, _traits, adds=True) as memo,
+    ):
+        known = {path: memo(path, status_of(path))[0] for path in {clip.path for clip in clips}}
+    return np.array([known[clip.path] for clip in clips], float)
+
+
+def _with_mends(scan: Scan, mends: list[str]) -> Scan:
+    """Say what decoding mends. Earlier releases did not, and so those rows have other keys."""
+    for mend in dict.fromkeys(filter(None, mends)):
+        example = scan.ids[mends.index(mend)]
+        scan.notes.append(f"{mend}: {counted(mends.count(mend), 'sound')}, such as {example}.")
+    scan.revise([row for row, mend in enumerate(mends) if mend])
     return scan
 
 
@@ -49,7 +81,7 @@ def read_video(files: list[File], source: SourceSpec, index: Index) -> Scan:
 
 def kind_of_content(content: bytes) -> str | None:
     with suppress(Reject):
-        is_audio = format_of(io.BytesIO(content)) in (SOUNDFILE, "aac", "mp3")
+        is_audio = format_of(io.BytesIO(content)) in (SOUNDFILE, "aac", "mp3", *RARE_SOUNDS)
         return "audio" if is_audio or content[8:11] in (b"M4A", b"M4B") else "video"
     return None
 
@@ -72,9 +104,9 @@ def _payload_key(path: str) -> bytes | None:
         return payload_key(file, media_payload)
 
 
-def _seconds(path: str) -> float:
+def _traits(path: str) -> tuple[float, str]:
     with open_file(path) as file:
-        return sound_seconds(file)
+        return sound_traits(file)
 
 
 def _scan(

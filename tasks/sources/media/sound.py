@@ -3,22 +3,34 @@
 import io
 import os
 import re
+import sys
 import threading
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
+from importlib.util import find_spec
 from itertools import chain, islice, pairwise
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from tensorprep.errors import Reject
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.sources.media.channels import inverted_channels, mono
 from tensorprep.tasks.sources.media.containers import decoded, open_container, stated_seconds
-from tensorprep.tasks.sources.media.formats import CUT_SHORT, SOUNDFILE, format_of, library
+from tensorprep.tasks.sources.media.formats import (
+    CUT_SHORT,
+    RARE_SOUNDS,
+    SOUNDFILE,
+    ffmpeg_format_of,
+    format_of,
+    library,
+)
+from tensorprep.tasks.sources.media.wav_header import finished
 
 MAX_VALUES = 2**29  # 2 GiB, or nine hours at 16 kHz
 _NO_SOUND = "the file holds no sound"
+_BY_FFMPEG = "Decoded by FFmpeg, since libsndfile lacks the codec"
 _BLOCK = 2**17
 _UNKNOWN_LENGTH = 0x7FFF0000  # from there on, as a program states it that writes to a pipe
 _turn, _FRAMES_IN_A_TURN = threading.Lock(), 256
@@ -26,57 +38,129 @@ _LEAST_GAP = 0.1  # seconds; a shorter one is a clock's rounding
 _MP3_SLACK = 2 * 1152  # two frames
 _LACKING = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
 
-# The rate, the seconds that the header states or 0, and blocks of [time, channels].
-_Sound: TypeAlias = tuple[int, float, Generator[Array, None, None]]
+_LEAST_DELAY = 0.04  # seconds between the starts of a video and of its sound: about a frame
+_RUN_UP = 0.5  # seconds; after a jump, a decoder needs some frames to be right
+_SEEK_EXACTLY = ("mov", "matroska")
+_BLOCKS_JUDGED = 8
 
 
-def decode_sound(file: IO[bytes], rate: int, length: int | None) -> Array:
-    """Cut or padded to `length`, if there is one."""
+class _Sound(NamedTuple):
+    rate: int
+    seconds: float  # that the header states, or 0
+    is_mono: bool
+    blocks: Generator[Array, None, None]  # of [time, channels]
+    start: float = 0  # the time of the first block, by the video's clock if there is one
+    mend: str = ""  # what is done about a flaw of the file
+
+
+def decode_sound(
+    file: IO[bytes], rate: int, length: int | None, start: float = 0, seconds: float | None = None
+) -> Array:
+    """The `seconds` from `start` on, or all from there; cut or padded to `length`, if any."""
     pieces, count = [], 0
-    with _opened(file) as (own_rate, seconds, blocks), closing(blocks):
-        _require_short(length or seconds * rate)
-        for piece in _resampled(map(_mono, blocks), own_rate, rate):
+    with _opened(file, max(start - _RUN_UP, 0)) as sound, closing(sound.blocks):
+        _require_short(length or (seconds or sound.seconds - start) * rate)
+        first = round((start - sound.start) * sound.rate)
+        part = _cut(mono(sound.blocks), first, seconds and round(seconds * sound.rate))
+        for piece in _resampled(part, sound.rate, rate):
             pieces.append(piece)
             _require_short(count := count + len(piece))
             if length and count >= length:
                 break
     if not count:
-        raise Reject(_NO_SOUND)
+        raise Reject(f"{_NO_SOUND} after {start:g} s" if start else _NO_SOUND)
     wave = np.concatenate([*pieces, np.zeros(max((length or 0) - count, 0), np.float32)])[:length]
     if not np.isfinite(wave.sum()):
         raise Reject("the sound has values that are NaN or infinite")
     return wave
 
 
-def sound_seconds(file: IO[bytes]) -> float:
-    """As the header has it; 0 if that is unknown."""
-    try:
-        with _opened(file) as (_, seconds, _):
-            return seconds
-    except Reject:
-        return 0
+def sound_traits(file: IO[bytes]) -> tuple[float, str]:
+    """The seconds that a file's header states, or 0; and what decoding mends, if anything."""
+    with suppress(Reject), _opened(file, 0) as sound, closing(sound.blocks):
+        if sound.mend or sound.is_mono:
+            return sound.seconds, sound.mend
+        verdicts = map(inverted_channels, islice(sound.blocks, _BLOCKS_JUDGED))
+        cancels = next((found for found in verdicts if found is not None), None)
+        return sound.seconds, "A channel that would cancel another is inverted" * bool(cancels)
+    return 0, ""
 
 
 @contextmanager
-def _opened(file: IO[bytes]) -> Iterator[_Sound]:
-    if (format_name := format_of(file)) != SOUNDFILE:
-        with open_container(file, format_name) as container:
-            if not (stream := container.streams.best("audio")) or not stream.codec_context:
-                raise Reject(_NO_SOUND)
-            frames = decoded(container, stream)
-            if not (first := next(frames, None)):  # it has the true rate, which a header may not
-                raise Reject(_NO_SOUND)
-            yield first.rate, stated_seconds(container) or 0, _gathered(chain([first], frames))
-        return
-    soundfile = library("soundfile", "Reading audio")
-    try:
-        with soundfile.SoundFile(_descriptor(file)) as sound:
-            # Else soundfile seeks after each block, which garbles what follows in an MP3.
-            sound.seekable = lambda: False
-            seconds = sound.frames / sound.samplerate if sound.frames < 2**62 else 0
-            yield sound.samplerate, seconds, _blocks(sound)
-    except soundfile.LibsndfileError as error:
-        raise Reject(f"the file cannot be decoded: {error.error_string.rstrip('.')}") from error
+def _opened(file: IO[bytes], start: float) -> Iterator[_Sound]:
+    """Its blocks begin at `start` or earlier."""
+    mend = ""
+    if (format_name := format_of(file)) == SOUNDFILE:
+        soundfile, whole = library("soundfile", "Reading audio"), finished(file)
+        sound = None
+        try:
+            with soundfile.SoundFile(_descriptor(whole)) as sound:
+                mend = "Read past the length in an unfinished header" * (whole is not file)
+                yield _of_soundfile(sound, start)._replace(mend=mend)
+                return
+        except soundfile.LibsndfileError as error:
+            if sound is not None or not (other := ffmpeg_format_of(file)) or not find_spec("av"):
+                raise Reject(
+                    f"the file cannot be decoded: {error.error_string.rstrip('.')}"
+                ) from error
+        format_name, mend = other, _BY_FFMPEG
+    with open_container(file, format_name) as container:
+        found = _of_container(container, start)
+        yield found._replace(mend=found.mend or mend or _BY_FFMPEG * (format_name in RARE_SOUNDS))
+
+
+def _of_soundfile(sound: Any, start: float) -> _Sound:
+    rate, is_stated = sound.samplerate, sound.frames < 2**62
+    # In Vorbis, libsndfile may land on another sample than it says.
+    can_seek = start and is_stated and sound.seekable() and sound.subtype != "VORBIS"
+    first = sound.seek(min(int(start * rate), sound.frames)) if can_seek else 0
+    # Else soundfile seeks after each block, which garbles what follows in an MP3.
+    sound.seekable = lambda: False
+    seconds = sound.frames / rate * is_stated
+    return _Sound(rate, seconds, sound.channels == 1, _blocks(sound, first), first / rate)
+
+
+def _of_container(container: Any, start: float) -> _Sound:
+    if not (stream := container.streams.best("audio")) or not stream.codec_context:
+        raise Reject(_NO_SOUND)
+    frames = decoded(container, stream)
+    if not (first := next(frames, None)):  # it has the true rate, which a header may not
+        raise Reject(_NO_SOUND)
+    origin, shown = first.time or 0, _start_of_video(container)
+    is_apart = shown is not None and first.time is not None and abs(origin - shown) > _LEAST_DELAY
+    origin = shown if is_apart else origin
+    if start and first.time is not None and container.format.name.startswith(_SEEK_EXACTLY):
+        container.seek(int((origin + start) / stream.time_base), stream=stream)
+        if not (first := next(frames := decoded(container, stream), None)):
+            raise Reject(f"{_NO_SOUND} after {start:g} s")
+    return _Sound(
+        first.rate,
+        stated_seconds(container) or 0,
+        first.layout.nb_channels == 1,
+        _gathered(chain([first], frames)),
+        (first.time or 0) - origin,
+        "Moved to start with the video's first frame" * is_apart,
+    )
+
+
+def _start_of_video(container: Any) -> Any:
+    """The time of the first frame in seconds, or None if there is no video or no such time."""
+    video = container.streams.best("video")
+    if not video or video.start_time is None or video.disposition & video.disposition.attached_pic:
+        return None
+    return None if container.format.name == "avi" else float(video.start_time * video.time_base)
+
+
+def _cut(blocks: Iterator[Array], first: int, count: float | None) -> Iterator[Array]:
+    """So many values from the `first` on. There is silence before the blocks start."""
+    silence = (np.zeros(min(left, _BLOCK), np.float32) for left in range(-first, 0, -_BLOCK))
+    skipped, left = max(first, 0), sys.maxsize if count is None else int(count)
+    for block in chain(silence, blocks):
+        if len(part := block[skipped:][:left]):
+            yield part
+        skipped, left = max(skipped - len(block), 0), left - len(part)
+        if not left:
+            return
 
 
 def _descriptor(file: IO[bytes]) -> Any:
@@ -88,9 +172,8 @@ def _descriptor(file: IO[bytes]) -> Any:
     return os.dup(file.fileno())
 
 
-def _blocks(sound: Any) -> Generator[Array, None, None]:
+def _blocks(sound: Any, count: int) -> Generator[Array, None, None]:
     """libsndfile reads what there is of a file that is cut short, and only makes a note of it."""
-    count = 0
     sizes = ((int(stated), int(held)) for stated, held in _LACKING.findall(sound.extra_info))
     if any(held + 1 < stated < _UNKNOWN_LENGTH for stated, held in sizes):
         raise Reject(CUT_SHORT)
@@ -132,16 +215,6 @@ def _some_of(frames: Iterator[Any]) -> list[Any]:
     """Threads take turns. PyAV frees the GIL for each tiny frame, and they would fight over it."""
     with _turn:
         return list(islice(frames, _FRAMES_IN_A_TURN))
-
-
-def _mono(block: Array) -> Array:
-    """Several times faster than `mean`, which is slow over a short last axis."""
-    first, *others = block.T
-    total = first.astype(np.float32)
-    for channel in others:
-        total += channel
-    total *= 1 / block.shape[1] / (2**15 if block.dtype == np.int16 else 1)
-    return np.asarray(total)
 
 
 def _resampled(blocks: Iterator[Array], old: int, new: int) -> Iterator[Array]:

@@ -24,7 +24,7 @@ class TableCodec(Codec):
     def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
         from tensorprep.tasks.sources.tables.new_rows import read_new_rows
 
-        return read_new_rows(given, dict(self.schema["columns"]), self.dialect, categories)
+        return read_new_rows(given, self.schema, self.dialect, categories)
 
     def decode(self, samples: Samples) -> "Tensor":
         from tensorprep.storage.tensors import to_tensor

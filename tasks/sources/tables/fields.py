@@ -67,9 +67,11 @@ def column_field(
     return ColumnField("text" if _has_words(cells) else "features", [column])
 
 
-def spooled(name: str, kind: str, cells: Cells, folders: Iterable[Path]) -> SpooledField:
+def spooled(
+    name: str, kind: str, cells: Cells, folders: Iterable[Path], source: SourceSpec
+) -> SpooledField:
     """A column of lists, of bytes, or of the paths of files, which start at each row's folder."""
-    field = SpooledField(kind)
+    field = SpooledField(kind, source)
     if kind == "array":
         cells = written_lists(cells)
     if kind == "array" and is_text(cells):

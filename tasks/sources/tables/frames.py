@@ -18,14 +18,15 @@ def scan_frames(
     frames: dict[str, Any], source: SourceSpec, held: dict[str, SpooledField] | None = None
 ) -> Scan:
     names = sorted(frames, key=lambda name: split_in_name(name) or 0)
-    tables = [_table(name, frames[name]) for name in names]
+    tables = [_table(name, frames[name], source.text_columns()) for name in names]
     return scan_tables(tables, [], source, Index(None), held=held)
 
 
-def _table(name: str, data: Any) -> RawTable:
+def _table(name: str, data: Any, texts: list[str]) -> RawTable:
     if not is_pair(data):
-        return table_of_values(name, data)
-    table, labels = table_of_values(name, data[0]), table_of_values(name, {"label": data[1]})
+        return table_of_values(name, data, texts=texts)
+    table = table_of_values(name, data[0], texts=texts)
+    labels = table_of_values(name, {"label": data[1]})
     if len(labels) != len(table) or "label" in table.columns:
         raise UsageError(
             f"In {name}, a frame needs one target for each row, and no column 'label' of its own. "

@@ -22,9 +22,9 @@ from tensorprep.tasks.sources.table_formats.values import table_of_values
 
 
 def read_new_rows(
-    given: Any, kinds: dict[str, Any], dialect: dict[str, Any], categories: dict[str, list[str]]
+    given: Any, schema: dict[str, Any], dialect: dict[str, Any], categories: dict[str, list[str]]
 ) -> Array:
-    source = SourceSpec(path=Path(), **dialect)
+    source, kinds = SourceSpec(path=Path(), **dialect), dict(schema["columns"])
     if isinstance(given, str | os.PathLike):
         table = read_table(walk(Path(given)).files[0], source)
     elif isinstance(given, Mapping) and any(np.ndim(value) == 0 for value in given.values()):
@@ -42,7 +42,14 @@ def read_new_rows(
             table.columns[name] = as_in_training(name, cells, known, are_values=is_parsed)
     rows = Combined([table])
     names = [rows.find("transform", name) for name in kinds]
-    return read_features(rows, names, kinds, NumberReader(rows, source)).matrix
+    found = read_features(rows, names, kinds, NumberReader(rows, source))
+    for name, unit in found.units.items():
+        if unit != (known := schema.get("units", {}).get(name)):
+            raise UsageError(
+                f"The column '{name}' is in {unit}, but the source's is "
+                f"{f'in {known}' if known else 'without a unit'}. Convert it."
+            )
+    return found.matrix
 
 
 def _is_as_written(given: Any, name: str) -> bool:

@@ -46,6 +46,6 @@ def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
 
 
 _LABELS = {"label", "label_type", "label_separator"}
-_SETTINGS = {*DIALECT, *COLUMN_ROLES, *PIXELS, *_LABELS, "columns", "root"}
+_SETTINGS = {*DIALECT, *COLUMN_ROLES, *PIXELS, *_LABELS, "columns", "root", "upright"}
 _LIKELY = (".feather", ".arrow", ".psv", ".data", ".dat", ".json", ".txt")
 READER = Reader(claims, scan, TableCodec, _SETTINGS, _LIKELY)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.joins import repeats
 from tensorprep.storage.keys import Array, Keys, text_keys
+from tensorprep.tasks.sources.base.clip import Clip
 from tensorprep.tasks.sources.base.remarks import UNRELATED
 from tensorprep.tasks.sources.base.row_keys import keys_of_rows
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, with_fields
@@ -24,7 +26,9 @@ from tensorprep.tasks.sources.columns.labels import read_labels
 from tensorprep.tasks.sources.columns.lists import spread_vectors
 from tensorprep.tasks.sources.columns.numbers import NumberReader
 from tensorprep.tasks.sources.columns.splits import own_splits, split_column, unused_splits
+from tensorprep.tasks.sources.columns.totals import remove_totals
 from tensorprep.tasks.sources.documents import EMPTY_TEXT
+from tensorprep.tasks.sources.media.reader import seconds_of
 from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.paths.split_words import split_in_name
 from tensorprep.tasks.sources.spool import SpooledField
@@ -41,6 +45,7 @@ from tensorprep.tasks.sources.table_formats.raw_table import (
 from tensorprep.tasks.sources.tables.embedded import EmbeddedFiles
 from tensorprep.tasks.sources.tables.fields import column_field, spooled, whole_columns
 from tensorprep.tasks.sources.tables.named_files import TITLES, NamedFiles, kind_named_in
+from tensorprep.tasks.sources.tables.segments import Segments
 from tensorprep.tasks.sources.texts import scan_texts
 
 _CHUNKS_IN_A_BLOCK = 4
@@ -64,7 +69,12 @@ def scan_tables(
     if not (source.text or source.image):
         whole = {"label", *map(column_name, [*source.named_columns(), *source.columns])}
         whole |= whole_columns(source)
+        has_features = not source.fields or any(
+            spec.kind in (None, "features") for spec in source.fields.values()
+        )
         for table in tables:
+            if has_features and not (held or table.embedded):  # those go by the rows' places
+                remove_totals(table, source)
             spread_vectors(table, whole)
     rows = Combined(tables)
     if not len(rows):
@@ -100,6 +110,7 @@ class _Scanner:
     ) -> None:
         self._rows, self._files, self._source, self._index = rows, files, source, index
         self._named, self._held = named, held
+        self._timing: list[str | None] = []  # the columns that cut recordings
         self._fields = {
             name: column_field(name, spec, rows, named, files)
             for name, spec in source.fields.items()
@@ -217,9 +228,10 @@ class _Scanner:
         kind = self._kind
         if column not in rows.names and kind == "image" and not source.image:
             kind = EmbeddedFiles(self._files, column).kind() or kind
+        scan = self._file_field(column, kind, source, ids, splits)
         if kind != "image" and (unused := self._unused_columns({column})):
             rows.notes.append(f"To read {some(unused)} too, name the columns in `fields:`.")
-        return self._file_field(column, kind, source, ids, splits)
+        return scan
 
     def _point_out_files(self) -> None:
         for name, cells in self._rows.tables[0].columns.items():
@@ -229,7 +241,7 @@ class _Scanner:
                 )
 
     def _unused_columns(self, used: set[str]) -> list[str]:
-        taken = {*used, *self._labels, *self._roles.values()}
+        taken = {*used, *self._timing, *self._labels, *self._roles.values()}
         return [name for name in self._rows.names if name not in taken]
 
     def _with_fields(self, ids: Sequence[str], splits: Array | None) -> Scan:
@@ -253,7 +265,7 @@ class _Scanner:
             return self._file_field(columns[0], kind, source.for_field(name), ids, splits)
         if columns and kind:
             folders = (self._named.folders[file] for file in rows.files)
-            self._held[name] = spooled(name, kind, rows.cells(columns[0]), folders)
+            self._held[name] = spooled(name, kind, rows.cells(columns[0]), folders, source)
         if not self._held[name].rows:
             raise UsageError(f"No row has a value for the field '{name}'. Check it, and `root:`.")
         scan, is_lacking = self._held[name].scan(len(rows), source.for_field(name))
@@ -264,8 +276,7 @@ class _Scanner:
         cells = as_text(self._rows.cells(name))
         self._rows.reject(is_null(cells), if_empty)
         self._rows.notes.append(f"Text: {name}.")
-        texts = (text or "" for chunk in chunks_of(cells) for text in chunk.to_pylist())
-        return replace(scan_texts(ids, texts), ids_are_positions=True)
+        return replace(scan_texts(ids, self._rows.texts(name)), ids_are_positions=True)
 
     def _file_field(
         self, column: str, kind: str, source: SourceSpec, ids: Sequence[str], splits: Array | None
@@ -273,10 +284,26 @@ class _Scanner:
         rows, title = self._rows, TITLES.get(kind, "Files")
         rows.notes.append(f"{title}: {column}.")
         if column in rows.names:
-            return self._named.scan(column, kind, source, splits, self._index)
+            scan = self._named.scan(column, kind, source, splits, self._index)
+            return self._in_parts(scan, ids, source) if kind in ("audio", "video") else scan
         if lacking := [t.name for t in rows.tables if column not in map(column_name, t.embedded)]:
             raise UsageError(f"{some(lacking)} lacks the {title.lower()} '{column}'. Move it away.")
         return EmbeddedFiles(self._files, column).scan(rows, ids, kind, source, self._index)
+
+    def _in_parts(self, scan: Scan, ids: Sequence[str], source: SourceSpec) -> Scan:
+        """A scan of recordings, with each row cut to the part that its line names."""
+        ignored = {name for name, kind in self._kinds.items() if kind == "ignore"}
+        segments = Segments(self._rows, scan.ids, {*ignored, *self._labels}, self._numbers)
+        if not segments.column or len(self._rows.problems) == len(self._rows):
+            return scan
+        if scan.modality == "video":
+            segments.require_none()
+            return scan
+        clips = cast(list[Clip], scan.read(np.arange(len(self._rows))))
+        scan.amend(segments.spans(seconds_of(clips, source, self._index)))
+        self._timing += segments.columns
+        is_named_twice = len({*scan.ids}) < len(scan.ids)
+        return replace(scan, ids=ids, ids_are_positions=True) if is_named_twice else scan
 
     def _features(self, ids: Sequence[str], names: Sequence[str] = ()) -> Scan:
         """Of these columns, or else of all that have no other use."""
@@ -288,16 +315,22 @@ class _Scanner:
         matrix, name = found.matrix, ascii([self._source.place, names[0]])
         size = max(block_bytes() // _CHUNKS_IN_A_BLOCK // matrix[:1].nbytes, 1)
         chunks = (np.ascontiguousarray(matrix[part]) for part in spans(len(rows), size))
-        schema = {"columns": [[name, kind] for name, kind in found.kinds.items()]}
-        return Scan(
+        schema: dict[str, Any] = {"columns": [[name, kind] for name, kind in found.kinds.items()]}
+        scan = Scan(
             "table",
             ids,
             keys_of_rows(chunks, self._index, name).keys,
             lambda at: np.ascontiguousarray(matrix[at]),
-            schema=schema,
+            schema=schema | ({"units": found.units} if found.units else {}),
             words=found.words,
             ids_are_positions=True,
         )
+        if not found.draws_by_matrix:
+            chunks = (
+                np.stack([c[part] for c in found.drawing], 1) for part in spans(len(rows), size)
+            )
+            scan.draw_keys = keys_of_rows(chunks, self._index, f"draws of {name}").keys
+        return scan
 
     def _ids(self, name: str) -> Ids:
         cells = as_text(self._rows.cells(name))

@@ -128,7 +128,7 @@ def test_a_gap_in_time_is_silence():
 
 def test_too_long_a_sound_is_refused_by_its_header(monkeypatch):
     monkeypatch.setattr(sound, "MAX_VALUES", 7999)
-    monkeypatch.setattr(sound, "_mono", None)
+    monkeypatch.setattr(sound, "mono", None)
     with pytest.raises(Reject, match="set `seconds`"):
         decoded(write_sound("a.wav"))
 
@@ -142,7 +142,7 @@ def test_an_edit_while_it_is_read_is_noticed():
     content = write_sound("a.wav").read_bytes()
     write_sound("a.wav", 441)
     with pytest.raises(SourceChangedError):
-        Clip("a.wav", content_key(content), len(content)).content()
+        Clip("a.wav", content_key(content), len(content)).held()
 
 
 def test_class_folders(run):

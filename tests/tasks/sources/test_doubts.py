@@ -165,9 +165,10 @@ def test_masks_that_jpeg_has_blurred():
     (mask := Image.new("L", (8, 8))).save("set/masks/1.jpg")
     source = {"path": "set", "fields": {"image": "images/*", "mask": "masks/*"}}
     assert planned(source)["rows"] == 1
-    mask.paste(255, (1, 1, 4, 6))
+    mask.paste(1, (1, 1, 4, 6))
+    mask.paste(9, (4, 1, 8, 6))
     mask.save("set/masks/1.jpg")
-    assert rows(readings(source, "JPEG has blurred 1 mask")) == [1, 1]
+    assert rows(readings(source, "JPEG or smoothing has blurred 1 mask")) == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -198,7 +199,7 @@ def test_an_unused_table_raises_no_doubt():
     assert planned("set")["rows"] == 2
 
 
-@pytest.mark.parametrize("mark", ",|")
+@pytest.mark.parametrize("mark", ",;")
 def test_a_quotation_mark_that_may_join_lines(mark):
     lines = ["n,text", '1,"never', "2,fine", '3,15"']
     source = {"path": write_lines("t.csv", [n.replace(",", mark) for n in lines]), "text": "text"}
@@ -220,8 +221,10 @@ def test_labels_that_may_be_several(mark):
     assert [len(plan["classes"]) for plan in plans] == [2, 3]
 
 
-def test_a_counter_in_a_sorted_table():
-    plans = readings(table(sample=range(40), label=sorted("ab" * 20)), "'sample' counts the rows")
+def test_a_counter_of_a_table_that_was_once_sorted():
+    order = [n * 7 % 40 for n in range(40)]
+    shuffled = table(sample=order, label=["ab"[n >= 20] for n in order])
+    plans = readings(shuffled, "'sample' counts the rows")
     assert_said(plans, "Numbers: size.", "Numbers: size, sample.")
 
 

@@ -51,7 +51,7 @@ def test_each_kind_of_column(run, suffix):
 
 
 def test_raw_cells_stay_readable_and_lost_groups_are_told(run):
-    lines = [f"p{n // 4},{n},{'ab'[n % 2]}" for n in range(40)]
+    lines = [f"p{n // 4},{2 * n},{'ab'[n % 2]}" for n in range(40)]
     run(tp.Pipeline(source={"path": write_lines("t.csv", ["who,x,kind", *lines]), "group": "who"}))
     back = run(command("export", "t", "cells.npz", "--column", "load")["path"])
     assert (

@@ -1,0 +1,168 @@
+"""A row holds the sound that its file, or its line of a manifest, means."""
+
+import json
+import pickle
+import struct
+from fractions import Fraction
+from functools import partial
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import soundfile
+
+import tensorprep as tp
+from tensorprep.storage.index.database import Index
+from tensorprep.storage.index.memo import hash_file
+from tensorprep.tasks.sources.base import clip
+from tensorprep.tasks.sources.base.scan import detached, sample_keys
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.scanning import scan_source
+from tests.helpers import counts, refused, said, settle, write_lines
+from tests.media import grey_frames, made, tone, write_encoded, write_sound, write_video
+from tests.tasks.sources.test_audio import decoded, loads, pitch
+
+PITCHES = [300, 500, 700, 900]
+
+
+def write_scale(path, rate=16_000):
+    """Two seconds of each pitch."""
+    values = np.concatenate([tone(hertz, 2, rate) for hertz in PITCHES])
+    if not path.endswith(("m4a", "mka")):
+        subtype = {"format": "OGG", "subtype": "OPUS"} if path.endswith("opus") else {}
+        soundfile.write(made(path), values, rate, **subtype)
+        return
+    with av.open(made(path), "w") as file:
+        stream = file.add_stream("aac" if path.endswith("m4a") else "flac", rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(values[None], "flt", "mono")
+        frame.rate, frame.pts = rate, 0
+        file.mux([*stream.encode(frame), *stream.encode()])
+
+
+def manifest(*rows, **source):
+    write_lines("set/list.jsonl", map(json.dumps, rows))
+    return loads({"path": "set/list.jsonl", "type": "audio"} | source)
+
+
+def scanned(path, **settings):
+    return scan_source(SourceSpec(path=path, **settings), Index(None), Path())
+
+
+@pytest.mark.parametrize(
+    ("name", "rate"),
+    [
+        ("a.wav", 44_100),
+        *((f"a.{end}", 16_000) for end in ("flac", "mp3", "ogg", "opus", "m4a", "mka")),
+    ],
+)
+def test_a_manifest_names_parts(run, name, rate):
+    write_scale(f"set/{name}", rate)
+    data = run(manifest(*({"file": name, "offset": 2 * n, "duration": 1.5} for n in range(4))))
+    parts = decoded(f"set/{name}")[: 4 * 32_000].reshape(4, -1)[:, :24_000]
+    assert [pitch(wave) for wave in data["load"]] == PITCHES
+    assert np.abs(np.stack(data["load"][:]) - parts)[:, 200:-200].max() < 0.02
+    assert len(set(data.splits)) == 1
+
+
+def test_starts_and_ends_and_what_an_edit_computes(run):
+    write_scale("set/a.wav")
+    rows = [{"file": "a.wav", "start_ms": 2000 * n, "end_ms": 2000 * n + 1000} for n in range(5)]
+    data = run(manifest(*rows))
+    assert [(pitch(wave), len(wave)) for wave in data["load"]] == [(p, 16_000) for p in PITCHES]
+    assert "name no part of its file" in data.summary["rejected"][0]["reason"]
+    rows[1]["end_ms"] = None
+    data = run(manifest(*rows))
+    assert (counts(data), len(data["load"][1])) == ({"load": 1}, 6 * 16_000)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [{"offset": 0, "duration": 0.51}, {"offset": 31, "duration": 0.5}, {"start": 0.2, "end": 0.3}],
+)
+def test_a_line_that_means_its_whole_file_keeps_its_key(times):
+    write_sound("set/a.wav")
+    manifest({"file": "a.wav"} | times)
+    assert scanned("set/list.jsonl", type="audio").keys.tolist() == [hash_file("set/a.wav")]
+
+
+def test_parts_of_one_recording_hash_it_once_and_can_be_sent(monkeypatch):
+    write_scale("set/a.wav")
+    manifest(*({"file": "a.wav", "offset": n, "duration": 1} for n in range(8)))
+    settle()
+    scan, hashed, real = scanned("set/list.jsonl", type="audio"), [], clip.hash_content
+    monkeypatch.setattr(clip, "hash_content", lambda file: hashed.append(1) or real(file))
+    for part in scan.read(rows := np.arange(8)):
+        part.sample.held()
+    sent = pickle.dumps(detached(partial(scan.read), rows))
+    assert (len(hashed), round(len(sent) / Path("set/a.wav").stat().st_size)) == (1, 1)
+    assert np.array_equal(sample_keys(pickle.loads(sent)(rows)), scan.keys)
+
+
+def test_parts_of_videos_stop_the_run():
+    write_video("set/a.mp4", grey_frames(10))
+    with refused("'offset' names parts of videos"):
+        tp.plan(manifest({"file": "a.mp4", "offset": 0.5}, type="video"))
+
+
+@pytest.mark.parametrize(
+    ("gains", "left"), [([1, -0.8], 0.9), ([1, -1, 1, -1], 1), ([1, 0], 0.5), ([1, -0.2], 0.4)]
+)
+def test_channels_never_cancel(gains, left):
+    wave = np.r_[np.zeros(150_000), tone(seconds=10)]
+    soundfile.write(made("set/a.flac"), np.outer(wave, gains), 16_000)
+    np.testing.assert_allclose(decoded("set/a.flac"), left * wave, atol=1e-3)
+    scan, is_mended = scanned("set"), left > 0.5
+    assert (scan.keys.tolist() != [hash_file("set/a.flac")]) == is_mended
+    assert scan.drawn_by.tolist() == [hash_file("set/a.flac")]
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "delay"),
+    [("a.mkv", "flac", 0.5), ("a.mov", "pcm_s16le", 1), ("a.mkv", "flac", -0.5)],
+)
+def test_sound_keeps_the_frames_clock(name, codec, delay):
+    with av.open(name, "w") as file:
+        video, sound = file.add_stream("mpeg4", 10), file.add_stream(codec, 16_000, layout="mono")
+        video.width, video.height = 48, 32
+        for n, pixels in enumerate(grey_frames(20), round(10 * max(-delay, 0))):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame.pts, frame.time_base = n, Fraction(1, 10)
+            file.mux(video.encode(frame))
+        values = np.r_[np.zeros(16_000, "f4"), tone(seconds=1)]
+        frame = av.AudioFrame.from_ndarray(values[None], "flt", "mono")
+        frame.rate, frame.pts = 16_000, round(16_000 * max(delay, 0))
+        frame.time_base = Fraction(1, 16_000)
+        file.mux([*video.encode(), *sound.encode(frame), *sound.encode()])
+    start = np.argmax(np.abs(decoded(name)) > 0.01) / 16_000
+    assert start == pytest.approx(1 + delay, abs=0.005)
+
+
+@pytest.mark.parametrize(("subtype", "stated"), [("FLOAT", 0), ("PCM_U8", 0), ("PCM_24", 3000)])
+def test_a_wav_whose_header_is_unfinished(subtype, stated):
+    whole = decoded(path := write_sound("set/a.wav", subtype=subtype))
+    content = bytearray(path.read_bytes())
+    at = content.index(b"data") + 4
+    struct.pack_into("<I", content, 4, at - 4 + stated)
+    struct.pack_into("<I", content, at, stated)
+    path.write_bytes(content)
+    assert np.array_equal(decoded(path), whole)
+    assert "unfinished header: 1 sound" in scanned("set").notes[0]
+
+
+@pytest.mark.parametrize(
+    "tail", [b"LIST\0\x08\0\0" + bytes(2048), b"ID3" + b"\1" * 2048, bytes(4096)]
+)
+def test_what_follows_a_wavs_samples_is_no_sound(tail):
+    (path := write_sound("a.wav")).write_bytes(path.read_bytes() + tail)
+    assert len(decoded(path)) == 8000
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "rate"),
+    [("a.wav", "g722", 16_000), ("a.wv", "wavpack", 16_000), ("a.ac3", "ac3", 48_000)],
+)
+def test_what_only_ffmpeg_decodes(run, name, codec, rate):
+    write_encoded(f"set/{name}", codec, seconds=1, rate=rate)
+    data = run(loads("set"))
+    assert (pitch(data["load"][0]), "Decoded by FFmpeg" in said(data.summary)) == (440, True)
