@@ -63,11 +63,12 @@ def write_video(path, frames, times=None, hertz=None, setup=None, codec="libx264
     return path
 
 
-def write_coco(path, images, categories=None):
+def write_coco(path, images, categories=None, size=None):
     """`images` has, by file name, each object's category, bbox and any further keys."""
     content = {"images": [], "annotations": []}
     for number, (name, objects) in enumerate(images.items()):
         content["images"].append({"id": 3 * number + 1, "file_name": name})
+        content["images"][-1].update(zip(("width", "height"), size or (), strict=False))
         content["annotations"] += [
             {"image_id": 3 * number + 1, "category_id": category, "bbox": box, **dict(*more)}
             for category, box, *more in objects

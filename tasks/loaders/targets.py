@@ -56,6 +56,7 @@ class TargetDataset(RowDataset):
             targets = [
                 dict(zip(parts, own, strict=True)) for own in zip(*parts.values(), strict=True)
             ]
+            targets = [*map(_without_crowds, targets)] if self._are_objects else targets
         else:
             targets = [own.long() if self._are_masks else own for own in parts[""]]
         return self._collate.targets(targets)
@@ -82,6 +83,16 @@ class _Collate:
 
     def targets(self, rows: list[Any]) -> Any:
         return default_collate(rows) if self.is_even else rows
+
+
+def _without_crowds(objects: dict[str, Any]) -> dict[str, Any]:
+    """One box around a crowd would teach a model to find it as one object."""
+    if "iscrowd" not in objects or (is_single := objects["iscrowd"] == 0).all():
+        return objects
+    return {
+        name: part[is_single] if getattr(part, "shape", ())[:1] == is_single.shape else part
+        for name, part in objects.items()
+    }
 
 
 def _as_shares(values: Tensor) -> Tensor:

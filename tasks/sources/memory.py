@@ -61,7 +61,7 @@ def _scan(data: Any, source: SourceSpec, index: Index | None = None) -> Scan:
         )
     first = next(iter(sets.values()))
     source, classes = _with_keys(first, source)
-    spool, parts = Spool(), []
+    spool, parts = Spool(source), []
     for name, dataset in sorted(sets.items(), key=lambda item: split_in_name(item[0]) or 0):
         start, targets = len(spool), []
         for sample, target in _samples(dataset, source):

@@ -19,6 +19,7 @@ from tensorprep.tasks.sources.detection import files_of, is_listed, kind_of, las
 from tensorprep.tasks.sources.doubts import UnclearError, question, require_one_reading
 from tensorprep.tasks.sources.exports.reader import is_export
 from tensorprep.tasks.sources.fields.files import scan_paired
+from tensorprep.tasks.sources.fields.orientation import laid_on_photos
 from tensorprep.tasks.sources.images.reader import FileBytes
 from tensorprep.tasks.sources.members import archives_among, list_members
 from tensorprep.tasks.sources.objects.hints import Hint, annotations_among
@@ -46,10 +47,10 @@ def scan_source(
     """`objects` are what tasks have listed. For `unread`, see `Listing`."""
     try:
         require_one_reading(scan := _scan(source, index, code_folder, objects, unread), source)
+        return laid_on_photos(scan, source, index)
     except UnclearError as error:
         given = source.model_dump(by_alias=True, exclude_defaults=True)
         raise UsageError(question(error.doubt, given)) from None
-    return scan
 
 
 def _scan(

@@ -2,12 +2,14 @@
 
 import io
 import math
+import shutil
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.keys import Array, as_keys, content_key, offsets_of
@@ -16,8 +18,12 @@ from tensorprep.tasks.sources.arrays.npy import NpyCodec, as_npy, npy_schema
 from tensorprep.tasks.sources.arrays.rows import Part, as_array, dtype_of, part_labels, scan_arrays
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, source_splits
 from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.view import TURNS, UPRIGHT, turned
+from tensorprep.tasks.sources.doubts import UnclearError
 from tensorprep.tasks.sources.kinds import KINDS
-from tensorprep.tasks.sources.pictures.decode import to_rgb
+from tensorprep.tasks.sources.pictures.consequences import few_bits
+from tensorprep.tasks.sources.pictures.decode import as_shown, orientation
+from tensorprep.tasks.sources.pictures.profiles import transform_of
 from tensorprep.tasks.sources.raw import BytesCodec
 from tensorprep.tasks.sources.texts import scan_texts
 
@@ -27,7 +33,14 @@ _PICTURE = "a picture"
 class Spool:
     """Each sample is read once, into a file: a Dataset may be slow, random or beyond memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, source: SourceSpec, *, has_followers: bool = False) -> None:
+        """With `has_followers`, pictures keep their orientation, for masks to turn with them."""
+        self._source, self._has_followers = source, has_followers
+        self._shown: Spool | None = (
+            None  # as their files give them, once that differs for a picture
+        )
+        self._turns: dict[int, int] = {}  # by row
+        self._brightest = 0  # of its 16-bit pictures
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  (a mapping outlives it)
         self._texts: list[str] = []
         self._shapes: list[tuple[int, ...]] = []
@@ -41,8 +54,35 @@ class Spool:
             self._require_like_first("text", np.dtype(str))
             self._texts.append(sample)
             return
-        if is_picture := isinstance(sample, Image.Image):
-            sample = sample if sample.mode == "L" else to_rgb(sample)
+        if isinstance(sample, Image.Image):
+            self._add_picture(sample)
+        else:
+            self._add_array(sample, is_picture=False)
+
+    def _add_picture(self, image: Image.Image) -> None:
+        bits, profiles = self._source.bits, self._source.profiles and bool(transform_of(image))
+        plain = shown = as_shown(image, None, profiles=False)
+        if is_deep := image.mode.startswith("I"):
+            self._brightest = max(self._brightest, int(np.asarray(image).max()))
+        if profiles or (is_deep and bits):
+            shown = as_shown(image, bits, profiles=profiles)
+        turn = turn if (turn := orientation(image)) in TURNS else UPRIGHT
+        if self._shown is None and (shown is not plain or turn != UPRIGHT):
+            self._shown = self._copy()
+        self._add_array(plain, is_picture=True)
+        if self._shown is not None:
+            if self._has_followers and turn != UPRIGHT:
+                self._shown._turns[len(self._shown)], turn = turn, UPRIGHT
+            self._shown._add_array(turned(np.asarray(shown), turn), is_picture=True)
+
+    def _copy(self) -> "Spool":
+        other = Spool(self._source)
+        self._file.seek(0)
+        shutil.copyfileobj(self._file, other._file)
+        other._shapes, other._first = [*self._shapes], self._first
+        return other
+
+    def _add_array(self, sample: Any, *, is_picture: bool) -> None:
         if is_bytes := isinstance(sample, bytes):
             sample = np.frombuffer(sample, np.uint8)
         array = as_array(sample)
@@ -57,11 +97,23 @@ class Spool:
 
     def scan(self, parts: list[Part], source: SourceSpec, classes: Any) -> Scan:
         """`parts` have the positions of their samples as inputs."""
+        if not self._source.bits:
+            for doubt in few_bits("in memory", self._brightest.bit_length()):
+                raise UnclearError(doubt)
+        scan = self._scan([*map(replace, parts)], source, classes)
+        if self._shown is not None:
+            scan = replace(self._shown._scan(parts, source, classes), draw_keys=scan.keys)
+        if self._first and self._first[0] == _PICTURE:  # for `transform` to do the same
+            scan.profiles = self._source.profiles
+            scan.schema |= self._source.model_dump(include={"bits"}, exclude_none=True)
+        return scan
+
+    def _scan(self, parts: list[Part], source: SourceSpec, classes: Any) -> Scan:
         classes = [str(name) for name in classes] if isinstance(classes, list | tuple) else None
         if self._first is None:
             raise UsageError("The data has no rows.")
         self._file.flush()
-        if len(set(self._shapes)) == 1 and self._first[0] != BYTES:
+        if len(set(self._shapes)) == 1 and self._first[0] != BYTES and not self._turns:
             rows = np.asarray(
                 np.memmap(self._file, self._first[1], "r", 0, (len(self), *self._shapes[0]))
             )
@@ -91,9 +143,8 @@ class Spool:
         modality, encode = _AS_FILES.get(form, (NpyCodec.name, as_npy))
 
         def as_file(row: int) -> bytes:
-            return encode(
-                np.asarray(values[starts[row] : starts[row + 1]]).reshape(self._shapes[row])
-            )
+            sample = np.asarray(values[starts[row] : starts[row + 1]]).reshape(self._shapes[row])
+            return _as_png(sample, self._turns[row]) if row in self._turns else encode(sample)
 
         keys = as_keys(content_key(as_file(row)) for row in range(len(self)))
         scan = Scan(modality, ids, keys, lambda rows: [as_file(row) for row in rows])
@@ -116,11 +167,18 @@ def _as_ppm(pixels: Array) -> bytes:
     return file.getvalue()
 
 
+def _as_png(pixels: Array, turn: int) -> bytes:
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = turn
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", compress_level=0, exif=exif)
+    return file.getvalue()
+
+
 class SpooledField:
     """A field whose values no table's cell can hold. Some rows may lack one."""
 
-    def __init__(self, kind: str | None) -> None:
-        self._spool, self.rows = Spool(), list[int]()
+    def __init__(self, kind: str | None, source: SourceSpec) -> None:
+        has_masks = any(spec.kind == "mask" for spec in source.fields.values())
+        self._spool, self.rows = Spool(source, has_followers=has_masks), list[int]()
         self._is_image, self._kind = kind == "image", KINDS.get(kind or "")
 
     def add(self, row: int, value: Any) -> None:

@@ -27,6 +27,8 @@ class ArrayCodec(Codec):
 
     def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
         require_batch(given)
+        if isinstance(given, list | tuple) and not self.is_from_old_release:
+            given = [*map(self._shown, given)]
         rows, dtype, shape = as_array(as_rows(given)[:]), self.schema["dtype"], self.schema["shape"]
         if list(rows.shape[1:]) != shape:
             raise UsageError(f"Rows must have the shape {shape}, not {list(rows.shape[1:])}.")
@@ -36,6 +38,19 @@ class ArrayCodec(Codec):
         if dtype in ("float32", "float64") and dtype_of(rows) not in ("uint8", "bfloat16"):
             return rows.astype(dtype)
         raise UsageError(f"Rows must be {dtype}, as the source's are, not {dtype_of(rows)}.")
+
+    def _shown(self, sample: Any) -> Any:
+        """A PIL image as a run would have stored it, and any other sample as it is."""
+        from PIL import Image, ImageOps
+
+        from tensorprep.tasks.sources.pictures.decode import as_shown
+
+        if not isinstance(sample, Image.Image):
+            return sample
+        if sample.mode != "L" and self.schema["shape"][-1:] != [3]:  # the source was no pictures
+            return sample
+        upright = ImageOps.exif_transpose(sample)
+        return as_shown(upright, self.schema.get("bits"), profiles=self.profiles)
 
     def decode(self, samples: Samples) -> "Tensor":
         import torch

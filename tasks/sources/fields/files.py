@@ -8,7 +8,7 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.index.database import Index
 from tensorprep.tasks.sources.base.remarks import Rejection
 from tensorprep.tasks.sources.base.scan import Scan, with_fields
-from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
+from tensorprep.tasks.sources.base.spec import ANNOTATIONS, PIXELS, SourceSpec
 from tensorprep.tasks.sources.base.walk import Listing
 from tensorprep.tasks.sources.fields.pairing import matches, partners
 from tensorprep.tasks.sources.kinds import KINDS, kind_of_suffix
@@ -17,7 +17,7 @@ from tensorprep.tasks.sources.paths.files import File
 
 
 def scan_paired(source: SourceSpec, listing: Listing, index: Index) -> Scan:
-    source.require_only_settings_for("files that pair up", {*PIXELS, "pattern", "encoding"})
+    source.require_only_settings_for("files that pair up", {*PIXELS, *ANNOTATIONS, "pattern"})
     found = matches(
         {name: str(spec.files) for name, spec in source.fields.items()}, [*listing.files]
     )

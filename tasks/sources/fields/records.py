@@ -29,7 +29,7 @@ def scan_records(data: Any, source: SourceSpec) -> Scan:
         if spec.kind != "features"
         for key in spec.columns(name)
     }
-    held = {name: SpooledField(source.fields[name].kind) for name in keys.values()}
+    held = {name: SpooledField(source.fields[name].kind, source) for name in keys.values()}
     named = {*source.named_columns(), "label"}
     named |= {key for name, spec in source.fields.items() for key in spec.columns(name)}
     frames, row = {}, 0

@@ -39,15 +39,14 @@ class ImageCodec(Codec):
     def _as_file(self, image: Any) -> bytes:
         from PIL import Image, ImageOps
 
-        from tensorprep.tasks.sources.pictures.decode import to_rgb
-        from tensorprep.tasks.sources.pictures.profiles import in_srgb
+        from tensorprep.tasks.sources.pictures.decode import as_shown
 
         if isinstance(image, bytes):
             return image
         if isinstance(image, Image.Image):
             upright = ImageOps.exif_transpose(image)
-            rgb = to_rgb(upright, bits=self.schema.get("bits"))
-            (in_srgb(upright, rgb) if self.profiles else rgb).save(file := io.BytesIO(), "PPM")
+            shown = as_shown(upright, self.schema.get("bits"), profiles=self.profiles)
+            shown.convert("RGB").save(file := io.BytesIO(), "PPM")
             return file.getvalue()
         if not isinstance(image, str | os.PathLike):
             raise UsageError(

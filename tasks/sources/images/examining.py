@@ -35,7 +35,7 @@ _PEEKED_BYTES = 2**20  # of a larger object, the start tells whether it is worth
 
 
 def image_memo(source: SourceSpec, index: Index, *, adds: bool = False) -> FileMemo[Finding]:
-    return FileMemo(index, "images", source.url or source.memo_name, _local, adds=adds)
+    return FileMemo(index, "image files", source.url or source.memo_name, _local, adds=adds)
 
 
 def findings(

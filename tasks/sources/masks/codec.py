@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorprep.errors import Reject
+from tensorprep.errors import Reject, UsageError
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.form import VARIES, Form
 from tensorprep.tasks.sources.arrays.npy import as_npy
 from tensorprep.tasks.sources.arrays.rows import as_array
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
-from tensorprep.tasks.sources.base.scan import Samples
+from tensorprep.tasks.sources.base.scan import Amended, Samples, unwrapped
 from tensorprep.tasks.sources.base.view import UPRIGHT, View
+from tensorprep.tasks.sources.masks.blur import blurred, drawn_colours, sharpened
+from tensorprep.tasks.sources.masks.traits import fits_a_byte, traits_of
 from tensorprep.tasks.sources.raw import content_of
 
 if TYPE_CHECKING:
@@ -35,12 +37,23 @@ class MaskCodec(Codec):
 
     def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
         require_batch(given)
-        return [*map(mask_file, given)]
+        files = [*map(mask_file, given)]
+        if not (rows := blurred(masks := [*map(traits_of, files)])):
+            return files
+        if not (drawn := drawn_colours(masks, self.schema.get("colours"))):
+            raise UsageError(
+                f"The mask of sample {rows[0]} is blurred. Save it as PNG, unsmoothed."
+            )
+        return [Amended(file, {"drawn": drawn}) for file in files]
 
     def decode_row(self, sample: Any, view: View | None, notice: Callable[[str], None]) -> Array:
         from tensorprep.tasks.sources.masks.values import read_mask
 
-        values = (mask := read_mask(sample)).upright(self._values(mask))
+        content, amendment = unwrapped(sample)
+        mask = read_mask(content)
+        if drawn := amendment.get("drawn"):
+            mask = mask.painted(sharpened(mask.colours, drawn))
+        values = mask.upright(self._values(mask))
         if not view:
             return values
         size = values.shape[1], values.shape[0]
@@ -50,7 +63,9 @@ class MaskCodec(Codec):
                 f"the file has {size[0]} x {size[1]} pixels, but the image has "
                 f"{view.size[0]} x {view.size[1]}"
             )
-        return view.pixels(values, UPRIGHT if mask.is_oriented else turn)
+        return view.pixels(
+            values, UPRIGHT if mask.is_oriented or amendment.get("upright") else turn
+        )
 
     def _values(self, mask: Mask) -> Array:
         if table := self.schema.get("colours"):
@@ -66,13 +81,11 @@ class MaskCodec(Codec):
         return mask.numbers
 
 
-def fits_a_byte(numbers: Array) -> bool:
-    return bool(numbers.min() >= 0 and numbers.max() <= 255)
-
-
 def mask_file(mask: Any) -> bytes:
     """From a path, a file's bytes, a PIL image or an array."""
     from PIL import Image
+
+    from tensorprep.tasks.sources.pictures.decode import orientation
 
     if hasattr(mask, "ndim"):
         return as_npy(as_array(mask))
@@ -80,5 +93,6 @@ def mask_file(mask: Any) -> bytes:
         return content_of(mask)
     if mask.mode in ("I", "F"):
         return as_npy(np.asarray(mask))
-    mask.save(file := io.BytesIO(), "PNG", compress_level=1)
+    tags = {"exif": mask.getexif()} if orientation(mask) not in (None, UPRIGHT) else {}
+    mask.save(file := io.BytesIO(), "PNG", compress_level=1, **tags)
     return file.getvalue()

@@ -1,7 +1,7 @@
 """The numbers or colours in a mask's file, as they were saved."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -41,6 +41,12 @@ class Mask:
             return tuple(range(most + 1))
         return tuple({(r << 16 | g << 8 | b) * (a > 0) for _, (r, g, b, a) in cast(Any, found)})
 
+    def painted(self, colours: Array) -> "Mask":
+        """The same mask with other `colours`."""
+        pixels = np.dstack([colours >> 16, colours >> 8, colours]).astype(np.uint8)
+        numbers = None if np.ptp(pixels, axis=2).any() else pixels[..., 0]
+        return replace(self, numbers=numbers, image=Image.fromarray(pixels))
+
     def upright(self, values: Array) -> Array:
         return turned(values, self.turn)
 
@@ -57,7 +63,7 @@ def read_mask(content: bytes) -> Mask:
         raise Reject(f"the file cannot be decoded: {error}") from error
     turn = turn if (turn := orientation(image)) in TURNS else UPRIGHT
     is_deep = image.mode.startswith(("I", "F"))
-    is_oriented = outline(content, "a mask")[1] != UPRIGHT
+    is_oriented = outline(io.BytesIO(content), "a mask")[1] != UPRIGHT
     return Mask(_numbers(image, content), None if is_deep else image, turn, is_oriented)
 
 

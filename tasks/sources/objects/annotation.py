@@ -3,11 +3,15 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import Any, NamedTuple, TypeVar
 
 from tensorprep.errors import Reject
 from tensorprep.tasks.sources.base.encodings import clean_text
+
+Key = TypeVar("Key")
 
 
 class Object(NamedTuple):
@@ -21,6 +25,7 @@ class Annotation(NamedTuple):
     """A sample is JSON with the `objects`, and with the `size` that their places are meant for.
 
     That is a width and a height, "unit" for shares of the upright image, or null if it is not said.
+    If any object is marked as difficult, `difficult` has a flag for each.
     """
 
     image: str = ""  # as the annotations name it, if they do
@@ -28,15 +33,28 @@ class Annotation(NamedTuple):
     counts: dict[str, int] = {}  # by class  # noqa: RUF012
     flat: int = 0  # boxes of no area, which the sample lacks
     problem: str | None = None
+    frame: tuple[float, ...] = (math.nan,) * 6  # as in a scan's `frames`
 
     @classmethod
-    def of(cls, objects: list[Object], size: Any, image: str = "") -> "Annotation":
+    def of(
+        cls, objects: list[Object], size: Any, image: str = "", difficult: Sequence[bool] = ()
+    ) -> "Annotation":
         if not all(math.isfinite(place) for own in objects for place in own.box):
             raise Reject("a box is not four finite numbers")
-        kept = [own for own in objects if own.box[0] < own.box[2] and own.box[1] < own.box[3]]
-        content = {"size": size if kept else None, "objects": kept}
-        sample = json.dumps(content, separators=(",", ":"))
-        return cls(image, sample, dict(Counter(own.name for own in kept)), len(objects) - len(kept))
+        has_area = [own.box[0] < own.box[2] and own.box[1] < own.box[3] for own in objects]
+        if not (kept := [*compress(objects, has_area)]):
+            if objects:
+                raise Reject("no box has an area, though the image is said to show something")
+            return cls(image)
+        content: dict[str, Any] = {"size": size, "objects": kept}
+        if any(difficult):
+            content["difficult"] = [*compress(difficult, has_area)]
+        around = bounds([own.box for own in kept])
+        if min(around[2:]) <= 0 or (size == "unit" and max(around[:2]) >= 1):
+            raise Reject("its boxes all lie outside it")
+        counts, flat = dict(Counter(own.name for own in kept)), len(objects) - len(kept)
+        found = cls(image, json.dumps(content, separators=(",", ":")), counts, flat)
+        return found if size == "unit" else found._replace(frame=(*(size or (0, 0)), *around))
 
 
 @dataclass
@@ -46,6 +64,17 @@ class Parsed:
     annotations: list[Annotation] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)  # if it lists them
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    evidence: dict[str, int] = field(default_factory=dict)  # of how the whole set is written
+
+
+def distinct(names: dict[Key, str]) -> dict[Key, str]:
+    """Classes that share a name stay apart: each later one gets its number after it."""
+    taken, found = set[str](), {}
+    for number, name in names.items():
+        found[number] = f"{name} ({number})" if name in taken else name
+        taken.add(name)
+    return found
 
 
 def class_name(given: Any) -> str:

@@ -1,21 +1,28 @@
 """COCO's JSON files, each with the objects of many images."""
 
 import json
+import math
+import os
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 from tensorprep.errors import Reject, UsageError, counted
 from tensorprep.tasks.sources.base.encodings import read_text
+from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.walk import text_of
 from tensorprep.tasks.sources.objects.annotation import (
     Annotation,
-    Object,
     Parsed,
     bounds,
     class_name,
+    distinct,
 )
+from tensorprep.tasks.sources.objects.boxes import Reading, Written, evidence_of, reading_of
 from tensorprep.tasks.sources.paths.files import File
 
+_Image: TypeAlias = tuple[list[Written], list[int] | None]
+
+_ORDER = "xywh"
 _MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 
 
@@ -31,8 +38,8 @@ def annotation_files(files: list[File]) -> list[File]:
     return sorted(instances + [f for f in found if f.id.removesuffix(f.name) not in folders])
 
 
-def parse(path: str) -> Parsed:
-    text = read_text(path, None, has_lines=False)[0]
+def parse(source: SourceSpec, path: str) -> Parsed:
+    text = read_text(path, source.encoding, has_lines=False)[0]
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -41,7 +48,7 @@ def parse(path: str) -> Parsed:
         raise UsageError(f"{path} is not valid JSON: {error}. Save it again.") from None
     del text
     try:
-        return _parsed(content, path) if _has_objects(content) else Parsed()
+        return _parsed(content, path, source.boxes) if _has_objects(content) else Parsed()
     except (*_MISSHAPEN, Reject) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise UsageError(
@@ -57,8 +64,8 @@ def _has_objects(content: Any) -> bool:
     return not found or any("bbox" in own or "segmentation" in own for own in found)
 
 
-def _parsed(content: dict[str, Any], path: str) -> Parsed:
-    names = {_id(own["id"]): class_name(own["name"]) for own in content["categories"]}
+def _parsed(content: dict[str, Any], path: str, order: str | None) -> Parsed:
+    names = _names(content, path)
     by_image = defaultdict(list)
     for own in content["annotations"]:
         by_image[_id(own["image_id"])].append(own)
@@ -67,8 +74,11 @@ def _parsed(content: dict[str, Any], path: str) -> Parsed:
         twice = Counter(ids).most_common(1)[0][0]
         raise UsageError(f"Two images in {path} have the id {twice}. Give each its own.")
     pairs = zip(ids, content["images"], strict=True)
-    parsed = Parsed([_annotation(image, by_image.pop(at, []), names) for at, image in pairs])
-    parsed.classes = [names[number] for number in sorted(names, key=lambda n: (len(n), n))]
+    images = [(image, _written(image, by_image.pop(at, []), names)) for at, image in pairs]
+    evidence = evidence_of([written for _, written in images if not isinstance(written, str)])
+    reading = reading_of(Counter(evidence), _ORDER, order, os.path.basename(path))
+    parsed = Parsed([_annotation(*image, reading) for image in images], [*names.values()])
+    parsed.notes = reading.note(_ORDER, os.path.basename(path))
     if strays := sum(map(len, by_image.values())):
         parsed.warnings.append(
             f"Not used: {counted(strays, 'annotation')} in {path}, whose image_id no image has, "
@@ -82,20 +92,46 @@ def _id(given: Any) -> str:
     return str(int(given) if isinstance(given, float) else given)
 
 
-def _annotation(image: dict[str, Any], given: list[Any], names: dict[str, str]) -> Annotation:
-    name = text_of(str(image.get("file_name") or image["coco_url"]).strip()).replace("\\", "/")
+def _names(content: dict[str, Any], path: str) -> dict[str, str]:
+    """Each category's name by its id, in the order of the ids."""
+    names: dict[str, str] = {}
+    for category in content["categories"]:
+        number, name = _id(category["id"]), class_name(category["name"])
+        if names.setdefault(number, name) != name:
+            raise UsageError(
+                f"The categories '{names[number]}' and '{name}' in {path} both have the id "
+                f"{number}. Give each its own, in its annotations too."
+            )
+    # Roboflow lists a group of classes as category 0, which may be named like one of them.
+    is_group = any(own.get("supercategory") == names.get("0", "") for own in content["categories"])
+    is_repeated = is_group and [*names.values()].count(names.get("0", "")) > 1
+    if is_repeated and all(_id(own.get("category_id")) != "0" for own in content["annotations"]):
+        del names["0"]
+    return distinct(dict(sorted(names.items(), key=lambda item: (len(item[0]), item[0]))))
+
+
+def _written(image: dict[str, Any], given: list[Any], names: dict[str, str]) -> _Image | str:
+    """An image's objects and its size, or why they cannot be read."""
     try:
         size = [int(float(image.get(side) or 0)) for side in ("width", "height")]
-        return Annotation.of(
-            [_object(own, names) for own in given], size if all(size) else None, name
-        )
+        return [_object(own, names) for own in given], size if all(size) else None
+    except Reject as reason:
+        return str(reason)
+    except _MISSHAPEN:
+        return "a bbox, a segmentation or the image's size is malformed"
+
+
+def _annotation(image: dict[str, Any], written: _Image | str, reading: Reading) -> Annotation:
+    name = text_of(str(image.get("file_name") or image["coco_url"]).strip()).replace("\\", "/")
+    if isinstance(written, str):
+        return Annotation(name, problem=written)
+    try:
+        return reading.annotation(*written, name)
     except Reject as reason:
         return Annotation(name, problem=str(reason))
-    except _MISSHAPEN:
-        return Annotation(name, problem="a bbox, a segmentation or the image's size is malformed")
 
 
-def _object(given: dict[str, Any], names: dict[str, str]) -> Object:
+def _object(given: dict[str, Any], names: dict[str, str]) -> Written:
     if (category := _id(given.get("category_id"))) not in names:
         raise Reject(f"the category_id {category} is none of the categories")
     outline = given.get("segmentation") or None
@@ -104,11 +140,17 @@ def _object(given: dict[str, Any], names: dict[str, str]) -> Object:
     elif outline:
         polygons = outline if isinstance(outline[0], list) else [outline]
         outline = [[*map(float, own)] for own in polygons if own] or None
-    if given.get("bbox"):
-        left, top, width, height = map(float, given["bbox"])
-        box = [left, top, left + width, top + height]
-    elif isinstance(outline, list):
-        box = bounds(outline)
-    else:
+    numbers = [*map(float, given.get("bbox") or ())] or None
+    if not (numbers or isinstance(outline, list)):
         raise Reject("an object has no bbox")
-    return Object(names[category], box, outline, bool(int(given.get("iscrowd") or 0)))
+    if len(numbers or bounds(cast(Any, outline))) != 4:
+        raise ValueError
+    area, more = given.get("area"), given.get("attributes")
+    return Written(
+        names[category],
+        numbers,
+        outline,
+        bool(int(given.get("iscrowd") or 0)),
+        area if isinstance(area, int | float) else math.nan,
+        float(more.get("rotation") or 0) if isinstance(more, dict) else 0,  # as CVAT has it
+    )

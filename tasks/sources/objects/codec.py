@@ -12,14 +12,14 @@ from tensorprep.errors import Reject, UsageError
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.form import VARIES, Form
 from tensorprep.tasks.sources.base.codec import Codec, require_batch
-from tensorprep.tasks.sources.base.scan import Samples
+from tensorprep.tasks.sources.base.scan import Samples, unwrapped
 from tensorprep.tasks.sources.base.view import UPRIGHT, View, turned_size
 from tensorprep.tasks.sources.objects.annotation import Annotation, Object, class_name
 from tensorprep.tasks.sources.objects.outlines import mask_of
 
 
 class ObjectsCodec(Codec):
-    """Its schema says `marks_crowds` if the format does."""
+    """Its schema says `marks_crowds` if the format does, and `marks_difficult` if asked to."""
 
     name = description = "objects"
     default_steps = ("load",)
@@ -36,13 +36,17 @@ class ObjectsCodec(Codec):
             outputs["masks"] = Form("uint8", [VARIES] * 3, listed=True)
         if self.schema.get("marks_crowds") and self.schema.get("crowds", True):
             outputs["iscrowd"] = Form("int64", [VARIES], listed=True)
+        if self.schema.get("marks_difficult"):
+            outputs["difficult"] = Form("int64", [VARIES], listed=True)
         return Form(listed=True, content="objects", outputs=outputs)
 
     def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
         require_batch(given)
         try:
             return [Annotation.of(_objects(**own), None).sample for own in given]
-        except (TypeError, ValueError, Reject):
+        except Reject as reason:
+            raise UsageError(f"Cannot transform an image's objects: {reason}.") from None
+        except (TypeError, ValueError):
             raise UsageError(
                 'Give an image\'s objects as {"boxes": [[left, top, right, bottom], ...], '
                 '"labels": ["a class", ...]}.'
@@ -52,10 +56,11 @@ class ObjectsCodec(Codec):
         self, sample: Any, view: View | None, notice: Callable[[str], None]
     ) -> dict[str, Any]:
         assert view
-        content = json.loads(sample)
+        text, amendment = unwrapped(sample)
+        content = json.loads(text)
         objects = [Object(*own) for own in content["objects"]]
         objects = [own for own in objects if self.schema["crowds"] or not own.is_crowd]
-        size, turn, unit = _frame(content["size"], view)
+        size, turn, unit = _frame(content["size"], view, amendment.get("upright"))
         corners = np.array([own.box for own in objects]).reshape(-1, 4) * np.tile(unit, 2)
         boxes = view.boxes(corners, turn).astype(np.float32)
         if not (is_seen := (boxes[:, :2] < boxes[:, 2:]).all(1)).all():
@@ -63,6 +68,7 @@ class ObjectsCodec(Codec):
         objects = [objects[at] for at in np.flatnonzero(is_seen)]
         row = {"boxes": boxes[is_seen], "labels": [own.name for own in objects]}
         row["iscrowd"] = np.array([own.is_crowd for own in objects], np.int64)
+        row["difficult"] = np.array(content.get("difficult") or [0] * len(boxes), np.int64)[is_seen]
         if self.schema["masks"]:
             masks = row["masks"] = np.empty((len(objects), view.down.kept, view.across.kept), "u1")
             for mask, own in zip(masks, objects, strict=True):
@@ -73,13 +79,12 @@ class ObjectsCodec(Codec):
 def _objects(boxes: Any, labels: Any) -> list[Object]:
     if not all(isinstance(name, str) for name in labels):
         raise TypeError
-    corners = np.asarray(boxes, float).reshape(-1, 4).tolist()
+    corners = np.sort(np.asarray(boxes, float).reshape(-1, 2, 2), axis=1).reshape(-1, 4).tolist()
     return [Object(class_name(name), box) for name, box in zip(labels, corners, strict=True)]
 
 
-def _frame(stated: Any, view: View) -> tuple[tuple[int, int], int, Array]:
+def _frame(stated: Any, view: View, is_upright: bool | None) -> tuple[tuple[int, int], int, Array]:
     """The size that the places are meant for, the turn that they need, and their unit in pixels."""
-
     if stated == "unit":
         return view.size, UPRIGHT, np.array(view.size)
     size = (stated[0], stated[1]) if stated else turned_size(view.size, view.turn)
@@ -88,6 +93,9 @@ def _frame(stated: Any, view: View) -> tuple[tuple[int, int], int, Array]:
             f"the places are for {size[0]} x {size[1]} pixels, but the image has "
             f"{view.size[0]} x {view.size[1]}"
         )
+    if is_upright is not None:
+        turn = UPRIGHT if is_upright else view.turn
+        size = turned_size(view.size, turn)
     return size, turn, np.ones(2)
 
 

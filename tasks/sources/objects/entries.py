@@ -6,17 +6,19 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorprep.errors import SourceChangedError, UsageError, counted, explained, some
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import Positions, as_keys, content_key, digest
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.spec import ANNOTATIONS, SourceSpec
 from tensorprep.tasks.sources.objects.annotation import Annotation, Parsed
 from tensorprep.tasks.sources.objects.codec import ObjectsCodec
 from tensorprep.tasks.sources.paths.files import File
 
-_VERSION = 1  # raise it whenever the same file would be parsed otherwise
+_VERSION = 2  # raise it whenever the same file would be parsed otherwise
 _FILES_KEPT = 4
 
 
@@ -30,13 +32,14 @@ class Entry(NamedTuple):
     counts: dict[str, int]
     flat: int
     problem: str | None
+    frame: tuple[float, ...]
 
 
-NO_OBJECTS = Entry(None, 0, "", content_key(Annotation().sample.encode()), {}, 0, None)
+NO_OBJECTS = Entry(None, 0, "", content_key(Annotation().sample.encode()), *Annotation()[2:])
 
 
 class Entries:
-    """`how` is all that decides what `parse` gives, besides the file."""
+    """`how` is all that decides what `parse` gives, besides the file and the source's settings."""
 
     def __init__(
         self,
@@ -49,17 +52,19 @@ class Entries:
         self._parse, self._lock = lru_cache(_FILES_KEPT)(parse), threading.Lock()
         self.by_file: dict[File, list[Entry]] = {}
         self.classes: list[str] = []  # those that the files list
-        self._warnings: list[str] = []
-        topic = f"annotations {digest([_VERSION, how])}"
+        self.evidence, self.notes, self._warnings = Counter[str](), list[str](), list[str]()
+        topic = f"annotations {digest([_VERSION, how, source.model_dump(include=ANNOTATIONS)])}"
         with (
             explained(f"read {source.path}"),
             FileMemo(index, topic, source.memo_name, self._examine) as memo,
         ):
             for file in files:
-                entries, classes, warnings = memo(file.path, file.status)
+                entries, classes, warnings, notes, evidence = memo(file.path, file.status)
                 self.by_file[file] = [Entry(file, at, *own) for at, own in enumerate(entries)]
                 self.classes += classes
                 self._warnings += warnings
+                self.notes += notes
+                self.evidence.update(evidence)
 
     def scan(self, ids: Sequence[str], entries: Sequence[Entry]) -> Scan:
         def read(rows: Positions) -> list[str]:
@@ -67,7 +72,8 @@ class Entries:
                 return [self._sample(entries[row]) for row in rows]
 
         scan = Scan(ObjectsCodec.name, ids, as_keys(entry.key for entry in entries), read)
-        counts = Counter[str]()
+        scan.frames = np.array([entry.frame for entry in entries], float).reshape(-1, 6)
+        scan.notes, counts = [*self.notes], Counter[str]()
         for entry in entries:
             counts.update(entry.counts)
         are_numbers = all(name.isdecimal() and len(name) < 6 for name in counts)
@@ -92,7 +98,7 @@ class Entries:
         entries = [
             (own.image, content_key(own.sample.encode()), *own[2:]) for own in parsed.annotations
         ]
-        return entries, parsed.classes, parsed.warnings
+        return entries, parsed.classes, parsed.warnings, parsed.notes, parsed.evidence
 
     def _sample(self, entry: Entry) -> str:
         if entry.file is None:

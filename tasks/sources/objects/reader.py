@@ -3,8 +3,8 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
 from tensorprep.tasks.sources.base.walk import Listing, walk
 from tensorprep.tasks.sources.images import reader as pictures
 from tensorprep.tasks.sources.layouts.tree import stem_of
-from tensorprep.tasks.sources.objects import coco, voc, yolo
+from tensorprep.tasks.sources.objects import coco, voc, yolo, yolo_lines
+from tensorprep.tasks.sources.objects.boxes import Reading, reading_of
 from tensorprep.tasks.sources.objects.codec import ObjectsCodec
 from tensorprep.tasks.sources.objects.entries import NO_OBJECTS, Entries, Entry
 from tensorprep.tasks.sources.objects.finding import Images, may_meet, named_alike, unclear
@@ -38,18 +39,21 @@ class _Found(Remarks):
 def read_objects(files: list[File], source: SourceSpec, index: Index) -> Scan:
     """As one of a source's `fields:`, with a file of Pascal VOC's or YOLO's for each row."""
     if files[0].suffix == ".xml":
-        entries = Entries(files, voc.parse, "voc", source, index)
+        entries = _voc_entries(files, source, index)
     else:
-        entries = _yolo_entries(files, yolo.read_config([], source.classes)[0], source, index)
+        entries = _yolo_entries(files, yolo.read_config([], source)[0], source, index)
     each = {file.id: own[0] for file, own in entries.by_file.items()}
     sound = {name: entry for name, entry in each.items() if not entry.problem}
     scan = entries.scan([*sound], [*sound.values()])
+    scan.schema = _marks(source) if files[0].suffix == ".xml" else {}
     scan.rejected = [(name, entry.problem) for name, entry in each.items() if entry.problem]
     return scan
 
 
 def _coco(images: list[File], others: list[File], source: SourceSpec, index: Index) -> _Found:
-    entries = Entries(coco.annotation_files(others), coco.parse, "coco", source, index)
+    entries = Entries(
+        coco.annotation_files(others), partial(coco.parse, source), "coco", source, index
+    )
     found, known = _Found(entries, schema={"marks_crowds": True}), Images([f.id for f in images])
     found.used = [*filter(coco.is_json, others)]
     found.pass_over("other JSON", (f.id for f in found.used if not entries.by_file.get(f)))
@@ -62,12 +66,28 @@ def _coco(images: list[File], others: list[File], source: SourceSpec, index: Ind
 
 def _voc(images: list[File], others: list[File], source: SourceSpec, index: Index) -> _Found:
     pairs = named_alike([file for file in others if file.suffix == ".xml"], images)
-    return _paired(pairs, Entries([*pairs.values()], voc.parse, "voc", source, index))
+    found = _paired(pairs, _voc_entries([*pairs.values()], source, index))
+    return replace(found, schema=_marks(source))
+
+
+def _marks(source: SourceSpec) -> dict[str, bool]:
+    return {"marks_difficult": True} if source.difficult else {}
+
+
+def _voc_entries(files: list[File], source: SourceSpec, index: Index) -> Entries:
+    @cache
+    def read(reading: Reading) -> Entries:
+        return Entries(files, partial(voc.parse, source, reading), ["voc", reading], source, index)
+
+    evidence = read(Reading(voc.ORDER)).evidence
+    entries = read(reading := reading_of(evidence, voc.ORDER, source.boxes, "the .xml files"))
+    entries.notes += reading.note(voc.ORDER, "the .xml files")
+    return entries
 
 
 def _yolo(images: list[File], others: list[File], source: SourceSpec, index: Index) -> _Found:
     pairs = named_alike([file for file in others if file.suffix == ".txt"], images)
-    config, used = yolo.read_config(sorted(set(others) - {*pairs.values()}), source.classes)
+    config, used = yolo.read_config(sorted(set(others) - {*pairs.values()}), source)
     found = _paired(pairs, _yolo_entries([*pairs.values()], config, source, index))
     found.used, found.splits = found.used + used, config.splits
     # An image that shows nothing needs no file, but a folder with none at all is not annotated.
@@ -80,12 +100,23 @@ def _yolo(images: list[File], others: list[File], source: SourceSpec, index: Ind
 def _yolo_entries(
     files: list[File], config: yolo.Config, source: SourceSpec, index: Index
 ) -> Entries:
-    how = ["yolo", [*config.names.items()], config.has_keypoints]
-    entries = Entries(files, config.parse, how, source, index)
-    numbers = (
-        int(n) for own in entries.by_file.values() for n in own[0].counts if not config.names
-    )
-    entries.classes = [*config.names.values(), *map(str, range(max(numbers, default=-1) + 1))]
+    @cache
+    def read(form: yolo_lines.Form, reading: Reading) -> Entries:
+        how = ["yolo", [*config.names.items()], form, reading]
+        return Entries(files, partial(config.parse, form, reading), how, source, index)
+
+    usual, place = Reading(yolo.ORDER), "the .txt files"
+    given = (config.has_keypoints or None) if source.keypoints is None else source.keypoints
+    form = yolo_lines.form_of(read("boxes" if given else "polygons", usual).evidence, given)
+    order = reading_of(read(form, usual).evidence, yolo.ORDER, source.boxes, place).order
+    entries = read(form, Reading(order))
+    entries.notes += Reading(order).note(yolo.ORDER, place)
+    if form == "boxes" and not given:
+        entries.notes.append(
+            "YOLO's long lines are read as boxes, and their keypoints are not used."
+        )
+    used = (int(n) for own in entries.by_file.values() for n in own[0].counts if not config.names)
+    entries.classes = [*config.names.values(), *map(str, range(max(used, default=-1) + 1))]
     return entries
 
 
@@ -174,11 +205,12 @@ def _sound_rows(found: _Found, images: set[str], source: SourceSpec) -> dict[str
     return rows
 
 
+_SETTINGS = {*PIXELS, "pattern", "root", "boxes", "encoding"}
 READERS = {
-    name: Reader(pictures.claims, partial(_scan, *how), ObjectsCodec, {*PIXELS, "pattern", "root"})
-    for name, how in {
-        "coco": (_coco, "annotations in COCO's JSON"),
-        "yolo": (_yolo, "YOLO's .txt files"),
-        "voc": (_voc, "Pascal VOC's .xml files"),
+    name: Reader(pictures.claims, partial(_scan, find, wanted), ObjectsCodec, _SETTINGS | more)
+    for name, (find, wanted, more) in {
+        "coco": (_coco, "annotations in COCO's JSON", {"upright"}),
+        "yolo": (_yolo, "YOLO's .txt files", {"keypoints"}),
+        "voc": (_voc, "Pascal VOC's .xml files", {"upright", "difficult"}),
     }.items()
 }

@@ -1,17 +1,23 @@
 """Pascal VOC's XML files, one for each image."""
 
+import math
+from dataclasses import replace
 from xml.etree import ElementTree
 
 from tensorprep.errors import Reject, UsageError
 from tensorprep.tasks.sources.base.encodings import read_text
-from tensorprep.tasks.sources.objects.annotation import Annotation, Object, Parsed, class_name
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.objects.annotation import Annotation, Parsed, class_name
+from tensorprep.tasks.sources.objects.boxes import Reading, Written, evidence_of
 
-_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+ORDER = "xyxy"
+_CORNERS, _TURNED = ("xmin", "ymin", "xmax", "ymax"), ("cx", "cy", "w", "h", "angle")
 
 
-def parse(path: str) -> Parsed:
+def parse(source: SourceSpec, reading: Reading, path: str) -> Parsed:
+    parsed = Parsed()
     try:
-        root = ElementTree.fromstring(read_text(path, None)[0].lstrip())
+        root = ElementTree.fromstring(read_text(path, source.encoding)[0].lstrip())
         for element in root.iter():
             element.tag = element.tag.rpartition("}")[2].lower()
         if root.tag != "annotation":
@@ -19,20 +25,36 @@ def parse(path: str) -> Parsed:
         size = [
             round(_number(root.findtext(f"size/{side}") or "0")) for side in ("width", "height")
         ]
-        objects = [_object(own) for own in root.findall("object")]
-        return Parsed([Annotation.of(objects, size if all(size) else None)])
+        objects = [_object(own, source.difficult) for own in root.findall("object")]
+        parsed.evidence = evidence_of([image := (objects, size if all(size) else None)])
+        annotation = reading.annotation(*image)
     except (ElementTree.ParseError, UsageError) as error:
-        return Parsed([Annotation(problem=f"the file is no whole XML text ({error})")])
+        annotation = Annotation(problem=f"the file is no whole XML text ({error})")
     except (ValueError, OverflowError):
-        return Parsed([Annotation(problem="a bndbox or the size is not all numbers")])
+        annotation = Annotation(problem="a bndbox or the size is not all numbers")
     except Reject as reason:
-        return Parsed([Annotation(problem=str(reason))])
+        annotation = Annotation(problem=str(reason))
+    return replace(parsed, annotations=[annotation])
 
 
-def _object(element: ElementTree.Element) -> Object:
+def _object(element: ElementTree.Element, tells_difficult: bool) -> Written:
     """Its corners are taken as they are written, as torchvision takes them."""
-    box = [_number(element.findtext(f"bndbox/{corner}") or "") for corner in _CORNERS]
-    return Object(class_name(element.findtext("name")), box)
+    if element.find("bndbox") is None and element.find("robndbox") is not None:  # roLabelImg's
+        x, y, width, height, angle = (
+            _number(element.findtext(f"robndbox/{n}") or "") for n in _TURNED
+        )
+        box, degrees = (
+            [x - width / 2, y - height / 2, x + width / 2, y + height / 2],
+            math.degrees(angle),
+        )
+    else:
+        box = [_number(element.findtext(f"bndbox/{corner}") or "") for corner in _CORNERS]
+        degrees = _number(element.findtext("attributes/attribute[name='rotation']/value") or "0")
+    flag = (element.findtext("difficult") or "").strip().lower()
+    is_difficult = tells_difficult and flag in ("1", "true")
+    return Written(
+        class_name(element.findtext("name")), box, degrees=degrees, is_difficult=is_difficult
+    )
 
 
 def _number(text: str) -> float:

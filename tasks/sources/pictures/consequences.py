@@ -6,7 +6,6 @@ import numpy as np
 
 from tensorprep.errors import counted
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.keys import as_keys, content_key
 from tensorprep.tasks.sources.base.remarks import Doubt
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
@@ -16,6 +15,7 @@ from tensorprep.tasks.sources.pictures.traits import (
     MANY_BANDS,
     NOT_COLOURS,
     PLAIN_BANDS,
+    PNG_ALPHA,
     PROFILE,
     SPARE_BAND,
     ImageHeader,
@@ -67,37 +67,40 @@ def apply_traits(
         elif trait == ALPHA_BAND and not source.bands:
             scan.notes.append(f"The fourth band is taken for transparency in {images}.")
             if not source.alpha and _most("crisp_alpha", scan, having, index) < _CRISP:
-                scan.doubts.append(_fourth_band(images))
+                scan.doubts.append(_fourth_band(images, can_keep=True))
+        elif trait == PNG_ALPHA and not (source.bands or source.alpha):
+            if not _most("looks_like_alpha", scan, having, index):
+                scan.doubts.append(_fourth_band(images, can_keep=False))
         elif trait == DEEP and not source.bits:
             bits = int(_most("bits_in_use", scan, having, index))
-            scan.doubts += [_few_bits(images, bits)] if 0 < bits < 15 else []
+            scan.doubts += few_bits(images, bits)
     scan.schema, scan.profiles = source.decoding(), source.profiles
-    if revised := sorted({row for trait in _REVISED for row in rows.get(trait, ())}):
-        scan.contents, scan.keys = scan.keys, scan.keys.copy()
-        scan.keys[revised] = as_keys(content_key(b"2" + k) for k in scan.keys[revised].tolist())
+    revised = (*_REVISED, PNG_ALPHA) if source.bands else _REVISED
+    scan.revise(sorted({row for trait in revised for row in rows.get(trait, ())}))
 
 
-def _fourth_band(images: str) -> Doubt:
+def _fourth_band(images: str, *, can_keep: bool) -> Doubt:
+    arrays = {"It is a measurement: keep all four bands.": {"type": "arrays"}}
     return (
         f"The fourth band of {images}, is marked as transparency, but most of its pixels are "
         "neither opaque nor clear.",
         {
             "It is a measurement, such as near infrared: use the colours.": {"bands": [1, 2, 3]},
-            "It is a measurement: keep all four bands.": {"type": "arrays"},
+            **(arrays if can_keep else {}),
             "It is transparency: put the images on white.": {"alpha": True},
         },
     )
 
 
-def _few_bits(images: str, bits: int) -> Doubt:
+def few_bits(images: str, bits: int) -> list[Doubt]:
+    """The doubt about 16-bit images whose brightest value has so many bits, if there is one."""
     likely = max(bits + bits % 2, 8)  # sensors have 10, 12 or 14
-    return (
-        f"The 16-bit files ({images}) seem to use only {bits} bits.",
-        {
-            f"They have {likely} bits, and {2**likely - 1:,} is white.": {"bits": likely},
-            "They have 16 bits, and are dark.": {"bits": 16},
-        },
-    )
+    readings = {
+        f"They have {likely} bits, and {2**likely - 1:,} is white.": {"bits": likely},
+        "They have 16 bits, and are dark.": {"bits": 16},
+    }
+    evidence = f"The 16-bit files ({images}) seem to use only {bits} bits."
+    return [(evidence, readings)] if 0 < bits < 15 else []
 
 
 def _most(measure: str, scan: Scan, rows: list[int], index: Index) -> float:

@@ -13,7 +13,7 @@ from tensorprep.errors import Reject
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.pictures.depth import PNG_BIT_DEPTH_AT, deep_png_values, is_deep_png
 from tensorprep.tasks.sources.pictures.formats import BAD_CONTENT, open_image, sniff
-from tensorprep.tasks.sources.pictures.profiles import in_srgb
+from tensorprep.tasks.sources.pictures.profiles import in_srgb, transform_of
 from tensorprep.tasks.sources.pictures.tiffs import tiff_bands, tiff_header
 from tensorprep.tasks.sources.pictures.traits import DEEP, MANY_BANDS, NOT_COLOURS, PLAIN_BANDS
 
@@ -56,7 +56,10 @@ def decode(
                 width, height = upright.size
             else:
                 image, full_size = _loaded(content, image_format, name, enough)
-                upright, turn = to_rgb(image, content, bits), orientation(image)
+                turn = orientation(image)
+                if bands and (image_format, image.mode) == ("PNG", "RGBA"):
+                    image = Image.merge("RGB", [image.getchannel(b - 1) for b in (bands * 3)[:3]])
+                upright = to_rgb(image, content, bits)
                 upright = in_srgb(image, upright) if profiles else upright
                 width, height = full_size if image_format == "JPEG" else upright.size
     except BAD_CONTENT as error:
@@ -136,6 +139,14 @@ def to_rgb(image: Image.Image, content: bytes = b"", bits: int | None = None) ->
         white = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def as_shown(image: Image.Image, bits: int | None, *, profiles: bool) -> Image.Image:
+    """A PIL image in the colours that its file would give, not yet turned. Grey stays grey."""
+    shown = image if image.mode == "L" else to_rgb(image, bits=bits)
+    if profiles and transform_of(image):
+        return in_srgb(image, shown.convert("RGB")).convert(shown.mode)
+    return shown
 
 
 def _to_8_bits(values: Array, depth: int, bits: int | None) -> Array:

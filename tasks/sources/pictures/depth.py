@@ -11,6 +11,7 @@ from tensorprep.tasks.sources.pictures.formats import BAD_CONTENT, open_image, s
 from tensorprep.tasks.sources.pictures.tiffs import tiff_bands, tiff_header
 
 PNG_BIT_DEPTH_AT = 24
+_OPAQUE_SHARE = 0.01  # of the pixels; a measurement hardly ever reaches its top
 _DEEP_GREY_OR_RGB = (b"\x10\0", b"\x10\2")
 
 
@@ -48,3 +49,13 @@ def crisp_alpha(content: bytes) -> float:
         # A measurement is 0 where there is no data, so clear pixels alone prove nothing.
         return float(np.isin(alpha, (0, 255)).mean()) if (alpha == 255).any() else 0
     return 1
+
+
+def looks_like_alpha(content: bytes) -> bool:
+    """Whether a PNG's fourth band is in part opaque, mostly clear, or an even fade."""
+    with suppress(*BAD_CONTENT):
+        alpha = np.asarray(open_image(io.BytesIO(content), "PNG", "").getchannel("A"), np.int16)
+        bends = (np.abs(np.diff(alpha, 2, axis)).sum() / alpha.size for axis in (0, 1))
+        is_crisp = (alpha == 255).mean() > _OPAQUE_SHARE or (alpha == 0).mean() > 0.5
+        return bool(is_crisp or max(bends) < 1)
+    return True

@@ -1,6 +1,7 @@
 """Read an image file's size and traits without decoding it."""
 
 import io
+import re
 from contextlib import suppress
 from typing import IO
 
@@ -14,11 +15,13 @@ from tensorprep.tasks.sources.pictures.traits import (
     DEEP,
     MANY_BANDS,
     PLAIN_BANDS,
+    PNG_ALPHA,
     PROFILE,
     ImageHeader,
 )
 
 _WEAK_SIGNATURES = ("BMP", "PPM")  # text may begin so too
+_PNG_TAGS = re.compile(b"eXIf|Raw profile type exif|XML:com.adobe.xmp|(tEXt|zTXt|iTXt)exif")
 
 
 def read_header(file: IO[bytes], name: str) -> ImageHeader | None:
@@ -37,19 +40,22 @@ def read_header(file: IO[bytes], name: str) -> ImageHeader | None:
             file.read()  # raises again if the disk is at fault, and not the header
         return None if image_format in _WEAK_SIGNATURES else header
     found = {PROFILE: transform_of(image) is not None, DEEP: is_deep_png(start)}
+    found[PNG_ALPHA] = (image_format, image.mode) == ("PNG", "RGBA")
     traits = header.traits + tuple(trait for trait in found if found[trait])
-    return ImageHeader(image.width * image.height, header.bands, traits)
+    return ImageHeader(image.width * image.height, 4 if found[PNG_ALPHA] else header.bands, traits)
 
 
-def outline(content: bytes, name: str) -> tuple[tuple[int, int], int]:
+def outline(file: IO[bytes], name: str) -> tuple[tuple[int, int], int]:
     """An image's upright size and its orientation, from its header."""
-    if image_format := sniff(content[:64]):
+    if image_format := sniff(start := file.read(64)):
+        # To find out that a PNG has no tags, Pillow would decode it.
+        has_tags = image_format != "PNG" or _PNG_TAGS.search(start + file.read())
         with suppress(*BAD_CONTENT):
             if image_format == "TIFF":
-                size, turn = tiff_outline(io.BytesIO(content))
+                size, turn = tiff_outline(file)
             else:
-                image = open_image(io.BytesIO(content), image_format, name)
-                size, turn = image.size, orientation(image)
+                image = open_image(file, image_format, name)
+                size, turn = image.size, orientation(image) if has_tags else UPRIGHT
             turn = int(turn) if turn in TURNS else UPRIGHT
             return turned_size(size, turn), turn
     raise BadImageError("it is not a whole image in a supported format")

@@ -17,8 +17,9 @@ COLOURS = np.zeros((256, 3), np.uint8)
 COLOURS[[1, 2, 255]] = (128, 0, 0), (0, 128, 0), (224, 224, 192)
 
 
-def pipeline(image=None, mask=None, steps=None, **settings):
+def pipeline(image=None, mask=None, steps=None, upright=False, **settings):
     source = {"path": "set", "fields": {"image": "images/*", "mask": mask or "masks/*"}}
+    source["upright"] = upright
     own = {"image": {"use": "load", **(image or {})}, "mask": {"use": "load"}} | (steps or {})
     return tp.Pipeline(source=source, steps=own, split={"train": 1}, max_rejected=0.9, **settings)
 

@@ -250,7 +250,7 @@ def test_without_a_type(server):
     assert (image.shape, target["labels"].tolist()) == ((3, 40, 48), [1])
 
 
-def write_white_boxes():
+def write_white_boxes(size=(48, 40)):
     """Each photo has its object in white, and another orientation."""
     pixels = np.zeros((40, 48, 3), np.uint8)
     pixels[4:20, 12:28] = 255
@@ -260,7 +260,7 @@ def write_white_boxes():
     outline = {"segmentation": [[12, 4, 28, 4, 28, 20, 12, 20]]}
     corner = (2, [0, 0, 1, 1], {"segmentation": [[0, 0, 1, 0, 1, 1]]})
     rows = {f"{turn}.png": [corner, (17, [12, 4, 16, 16], outline)] for turn in range(1, 9)}
-    write_coco("set/train/all.json", rows)
+    write_coco("set/train/all.json", rows, size=size)
 
 
 def assert_on_the_white(image, objects):
@@ -283,7 +283,7 @@ def test_objects_follow_their_images_turn_resize_and_crop(run, image):
 
 
 def test_a_stated_size_tells_annotations_of_the_upright_image(run):
-    write_white_boxes()
+    write_white_boxes(size=None)
     content = json.loads(Path("set/train/all.json").read_text())
     content["images"][5] |= {"width": 40, "height": 48}
     Path("set/train/all.json").write_text(json.dumps(content))

@@ -75,7 +75,7 @@ def test_pictures_in_memory_are_transformed_as_they_were_stored(run):
     for image in images:
         image.info["icc_profile"] = red_for_blue()
     data = run(tp.Pipeline(source={"data": images}, steps={"load": {"size": 16}}))
-    assert picture(data)[8, 8].tolist() == [200, 120, 40]
+    assert picture(data)[8, 8].tolist() == [40, 120, 200]
     assert torch.equal(data.transform(images), data["load"][:])
 
 
@@ -151,3 +151,53 @@ def test_a_png_with_megabytes_of_metadata(read):
     (info := PngImagePlugin.PngInfo()).add_text("history", "edit " * 2**20, zip=True)
     write_photo("set/a.png", 1, pnginfo=info)
     assert computed(read()) == [1]
+
+
+def oriented(path, turn, size):
+    (exif := Image.Exif())[0x0112] = turn
+    return Image.open(write_photo(path, int(Path(path).stem), size, exif=exif))
+
+
+@pytest.mark.parametrize("turns", [[1, 3] * 10, [1, 6, 5, 8] * 5])
+def test_a_pil_image_gives_what_its_file_gives_and_keeps_its_split(run, turns):
+    def loads(source, **settings):
+        return run(tp.Pipeline(source=source, steps={"load": settings}))
+
+    images = [oriented(f"set/{n:02}.png", turn, (20, 16)) for n, turn in enumerate(turns)]
+    plain = loads({"data": [Image.fromarray(np.asarray(image)) for image in images]})
+    held = loads({"data": images}, **({"size": "native"} if 6 in turns else {}))
+    for ours, theirs in zip(held["load"], loads("set", size="native")["load"], strict=True):
+        assert torch.equal(ours, theirs)
+    assert held.splits == plain.splits
+    assert torch.equal(held.transform(images[1:2])[0], held["load"][1])
+    assert computed(held) == [20 if 6 in turns else 10]
+
+
+def test_a_mask_turns_with_its_pil_image(run):
+    images = [oriented(f"{n}.png", turn, (20, 16)) for n, turn in enumerate([1, 6, 3])]
+    rows = [{"image": image, "mask": np.asarray(image)[..., 0] // 128} for image in images]
+    steps = {"image": {"use": "load"}, "mask": {"use": "load"}}
+    data = run(tp.Pipeline(source={"data": rows, "fields": ["image", "mask"]}, steps=steps))
+    for image, mask in zip(data["image"], data["mask"], strict=True):
+        assert torch.equal(image[0] // 128, mask)
+    assert data["mask"][1].shape == (20, 16)
+
+
+def test_pil_images_of_twelve_bits(run):
+    images = [Image.fromarray(VALUES[..., band]) for band in range(3)]
+    with refused("bits: 12"):
+        planned({"data": images})
+    data = run(tp.Pipeline(source={"data": images, "bits": 12}, steps={"load": {}}))
+    assert np.array_equal(data["load"][0][0], np.rint(VALUES[..., 0] / 4095 * 255))
+    assert torch.equal(data.transform(images), data["load"][:])
+
+
+def test_a_pngs_fourth_band_that_is_a_measurement(read):
+    bands = (VALUES[..., :4] // 20).astype(np.uint8)
+    Image.fromarray(bands).save("set/a.png")
+    with refused("(?s)fourth band of 1 image.*bands: .1, 2, 3."):
+        read()
+    assert np.array_equal(picture(read(bands=[4, 2, 3])), bands[..., [3, 1, 2]])
+    bands[..., 3] = np.arange(1, 254, 16)
+    Image.fromarray(bands).save("set/a.png")
+    assert picture(read())[:, 0].min() > 250

@@ -1,0 +1,186 @@
+"""Tell what a box's four numbers mean, from its outline, its area, its photo and all the others."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorprep.errors import Reject
+from tensorprep.tasks.sources.base.remarks import Doubt
+from tensorprep.tasks.sources.doubts import UnclearError
+from tensorprep.tasks.sources.objects.annotation import Annotation, Object, bounds
+
+ORDERS = {
+    "xywh": "a corner and a size",
+    "xyxy": "two corners",
+    "cxcywh": "a centre and a size",
+}
+UNIT = [1, 1]  # the size of a photo, in shares of its sides
+MOST_OUTSIDE = 0.5  # of a side; tools overshoot a little, and pixels by far more
+_MOST = 0.8  # the share of the boxes that outlines or areas must bear out
+_SAME_BOX, _SAME_AREA, _OVERSHOOT = 0.7, 0.02, 0.02
+_FEWEST_MISFITS, _MISFIT_SHARE, _PROOF = 3, 0.03, 8
+
+
+class Written(NamedTuple):
+    """An object as its file has it."""
+
+    name: str
+    numbers: list[float] | None  # of its box; without them, its outline gives the box
+    outline: list[list[float]] | dict[str, object] | None = None
+    is_crowd: bool = False
+    area: float = np.nan
+    degrees: float = 0  # by which its box is turned about the centre
+    is_difficult: bool = False
+
+
+class Reading(NamedTuple):
+    order: str
+    is_flipped: bool = False  # y counts from the bottom
+    in_shares: bool = False  # most boxes are, and so is one of only 0 and 1
+
+    def note(self, usual: str, place: str) -> list[str]:
+        """Says how it departs from the format's own, if it does."""
+        ways = [f"as {ORDERS[self.order]}"] * (self.order != usual)
+        ways += ["with y from the bottom, as their outlines show"] * self.is_flipped
+        ways += ["in shares of the photo's sides"] * self.in_shares
+        return [f"The boxes of {place} are read {', and '.join(ways)}."] * bool(ways)
+
+    def annotation(
+        self, objects: list[Written], size: list[int] | None, image: str = ""
+    ) -> Annotation:
+        """One image's objects, with their corners in order. It raises if one contradicts itself."""
+        numbers = [number for own in objects for number in own.numbers or ()]
+        in_shares = size is not UNIT and _are_shares(numbers, by_default=self.in_shares)
+        sides = size or UNIT
+        found = [self._object(own, sides, sides if in_shares else UNIT) for own in objects]
+        frame = "unit" if size is UNIT or (in_shares and not size) else size
+        return Annotation.of(found, frame, image, [own.is_difficult for own in objects])
+
+    def _object(self, written: Written, size: list[int], unit: list[int]) -> Object:
+        outline = written.outline
+        around = _bounds(outline, size)
+        if isinstance(outline, list) and around and around != bounds(outline):  # it is in shares
+            outline = [[x * size[at % 2] for at, x in enumerate(polygon)] for polygon in outline]
+        if written.numbers is None:
+            assert isinstance(outline, list)
+            return Object(written.name, bounds(outline), outline, written.is_crowd)
+        numbers = [number * unit[at % 2] for at, number in enumerate(written.numbers)]
+        left, top, right, bottom = _corners(self.order, *numbers)
+        if self.is_flipped:
+            top, bottom = size[1] - bottom, size[1] - top
+        box = [*sorted([left, right]), *sorted([top, bottom])]
+        box[1:3] = box[2], box[1]
+        if written.degrees % 180 and not (around and _overlap(box, around) > _SAME_BOX):
+            box = _hull(box, written.degrees)
+        is_flat = box[0] == box[2] or box[1] == box[3]
+        if around and not is_flat and _overlap(box, around, of_smaller=True) < 0.25:
+            raise Reject(f"the box of a {written.name} misses its own outline")
+        return Object(written.name, box, outline, written.is_crowd)
+
+
+def evidence_of(images: Sequence[tuple[list[Written], list[int] | None]]) -> dict[str, int]:
+    """Count the boxes that each order would fit, given each image's objects and its size."""
+    unknown = [np.nan] * 4
+    rows = [
+        [*own.numbers, *(size or unknown[:2]), own.area, *(_bounds(own.outline, size) or unknown)]
+        for objects, size in images
+        for own in objects
+        if own.numbers and not own.degrees
+    ]
+    if not rows:
+        return {}
+    numbers, size, area, around = np.split(np.array(rows, float).T, [4, 6, 7])
+    in_shares = (np.abs(numbers - 0.5) <= 0.5 + MOST_OUTSIDE).all(0) & (numbers % 1 > 0).any(0)
+    unit = np.where(in_shares, np.nan_to_num(size, nan=1), 1)
+    size, numbers = np.where(in_shares, unit, size), numbers * np.tile(unit, (2, 1))
+    found = {"boxes": np.ones(len(rows)), "shares": in_shares}
+    found |= {"outlines": np.isfinite(around[0]), "areas": area[0] > 0}
+    for order in ORDERS:
+        box = np.array(_corners(order, *numbers))
+        sides, slack = box[2:] - box[:2], _OVERSHOOT * size + (size > 1)
+        found[f"{order} misfits"] = (
+            (sides < 0) | (box[:2] < -slack) | (box[2:] > size + slack)
+        ).any(0)
+        areas = np.abs(sides.prod(0)) / [np.ones(len(rows)), unit.prod(0)]
+        found[f"{order} areas"] = np.isclose(areas, area, rtol=_SAME_AREA, atol=0).any(0)
+        flipped = [box[0], size[1] - box[3], box[2], size[1] - box[1]]
+        found[f"{order} outlines"] = _overlap(box, around) > _SAME_BOX
+        found[f"{order} flipped"] = _overlap(flipped, around) > _SAME_BOX
+    return {name: count for name, marks in found.items() if (count := int(marks.sum()))}
+
+
+def reading_of(evidence: Counter[str], usual: str, given: str | None, place: str) -> Reading:
+    """The format's `usual` order, unless the evidence or the source's `boxes:` says otherwise."""
+    in_shares, orders = 2 * evidence["shares"] > evidence["boxes"], [given or usual, *ORDERS]
+    for way in ("outlines", "flipped"):
+        for order in orders[: 1 if given else None]:
+            if evidence[f"{order} {way}"] >= _MOST * evidence["outlines"] > 0:
+                return Reading(order, way == "flipped", in_shares)
+    if given:
+        return Reading(given, in_shares=in_shares)
+    count, misfits = evidence["boxes"], {order: evidence[f"{order} misfits"] for order in ORDERS}
+    by_area = [o for o in ORDERS if evidence[f"{o} areas"] >= _MOST * evidence["areas"] > 0]
+    if by_area and usual not in by_area and misfits[by_area[0]] <= misfits[usual]:
+        return Reading(by_area[0], in_shares=in_shares)
+    is_doubtful = misfits[usual] >= max(min(_FEWEST_MISFITS, count), 2, _MISFIT_SHARE * count)
+    rivals = [order for order in ORDERS if 10 * misfits[order] <= misfits[usual]]
+    if not (is_doubtful and rivals):
+        return Reading(usual, in_shares=in_shares)
+    is_proven = misfits[usual] >= max(_PROOF, count / 2) and rivals[0] in (by_area or rivals)
+    if len(rivals) == 1 and is_proven:
+        return Reading(rivals[0], in_shares=in_shares)
+    what = f"{misfits[usual]:,} of the {count:,} boxes in {place}"
+    raise UnclearError(_order_doubt(what, usual, rivals))
+
+
+def _order_doubt(boxes: str, usual: str, rivals: list[str]) -> Doubt:
+    """The doubt about some boxes that do not fit their photos."""
+    readings = {f"Their numbers are {ORDERS[order]}.": {"boxes": order} for order in rivals}
+    return (
+        f"Read as {ORDERS[usual]}, {boxes} run backwards, or beyond their photos' pixels.",
+        readings | {"They do: cut them at the edge.": {"boxes": usual}},
+    )
+
+
+def _corners(order: str, x: Any, y: Any, third: Any, fourth: Any) -> list[Any]:
+    if order == "cxcywh":
+        return [x - third / 2, y - fourth / 2, x + third / 2, y + fourth / 2]
+    return [x, y, third, fourth] if order == "xyxy" else [x, y, x + third, y + fourth]
+
+
+def _are_shares(numbers: list[float], *, by_default: bool) -> bool:
+    """No one draws a box within the first pixel."""
+    fit = bool(numbers) and all(-MOST_OUTSIDE <= number <= 1 + MOST_OUTSIDE for number in numbers)
+    return fit and (by_default or any(number % 1 for number in numbers))
+
+
+def _bounds(outline: object, size: list[int] | None) -> list[float] | None:
+    """Those of some polygons, in pixels. Converters fill in flat ones where there are none."""
+    if not isinstance(outline, list) or min(map(len, outline)) < 2:
+        return None
+    box = bounds(outline)
+    if size and _are_shares(box, by_default=False):
+        box = [place * size[at % 2] for at, place in enumerate(box)]
+    is_dummy = box[0] == box[2] or box[1] == box[3] or box == [0, 0, 1, 1]
+    return None if is_dummy else box
+
+
+def _overlap(one: Any, other: Any, *, of_smaller: bool = False) -> Any:
+    """The area that two boxes share, as a share of the larger. Their corners may be arrays."""
+    across, down = (
+        np.maximum(np.minimum(one[at + 2], other[at + 2]) - np.maximum(one[at], other[at]), 0)
+        for at in (0, 1)
+    )
+    areas = ((box[2] - box[0]) * (box[3] - box[1]) for box in (one, other))
+    return across * down / (np.minimum if of_smaller else np.maximum)(*areas)
+
+
+def _hull(box: list[float], degrees: float) -> list[float]:
+    """The upright box around one that is turned about its centre."""
+    cosine, sine = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    width, height = box[2] - box[0], box[3] - box[1]
+    sides = width * cosine + height * sine, width * sine + height * cosine
+    return _corners("cxcywh", box[0] + width / 2, box[1] + height / 2, *sides)
