@@ -21,7 +21,7 @@ from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.view import TURNS, UPRIGHT, turned
 from tensorprep.tasks.sources.doubts import UnclearError
 from tensorprep.tasks.sources.kinds import KINDS
-from tensorprep.tasks.sources.pictures.consequences import few_bits
+from tensorprep.tasks.sources.pictures.consequences import doubts_about_bits
 from tensorprep.tasks.sources.pictures.decode import as_shown, orientation
 from tensorprep.tasks.sources.pictures.profiles import transform_of
 from tensorprep.tasks.sources.raw import BytesCodec
@@ -60,6 +60,7 @@ class Spool:
             self._add_array(sample, is_picture=False)
 
     def _add_picture(self, image: Image.Image) -> None:
+        image.load()  # which turns a TIFF, and clears its orientation
         bits, profiles = self._source.bits, self._source.profiles and bool(transform_of(image))
         plain = shown = as_shown(image, None, profiles=False)
         if is_deep := image.mode.startswith("I"):
@@ -98,7 +99,7 @@ class Spool:
     def scan(self, parts: list[Part], source: SourceSpec, classes: Any) -> Scan:
         """`parts` have the positions of their samples as inputs."""
         if not self._source.bits:
-            for doubt in few_bits("in memory", self._brightest.bit_length()):
+            for doubt in doubts_about_bits("in memory", self._brightest.bit_length()):
                 raise UnclearError(doubt)
         scan = self._scan([*map(replace, parts)], source, classes)
         if self._shown is not None:

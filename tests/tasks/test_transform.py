@@ -13,7 +13,7 @@ import tensorprep as tp
 def table(**columns):
     lines = [",".join(columns)]
     lines += [",".join(words[n % len(words)] for words in columns.values()) for n in range(120)]
-    Path("t.csv").write_text("\n".join(f"{line},{n or 'x'}" for n, line in enumerate(lines)))
+    Path("t.csv").write_text("\n".join(f"{line},{2 * n or 'x'}" for n, line in enumerate(lines)))
     source = {"path": "t.csv", "columns": dict.fromkeys(columns, "category")}
     return tp.Pipeline(source=source)
 

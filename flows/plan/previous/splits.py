@@ -90,7 +90,7 @@ def may_be_renumbered(job: Job, scan: Scan) -> bool:
     """Whether a table's splits follow a counter of its rows, which their keys leave out."""
     split = job.pipeline.split
     is_steady = not ((split and split.stratify) or _changed_split_settings(job))
-    return scan.modality == "table" and scan.draw_keys is not None and is_steady
+    return "columns" in scan.schema and scan.draw_keys is not None and is_steady
 
 
 def _are_drawn(job: Job, scan: Scan) -> bool:

@@ -39,7 +39,7 @@ class Codec(ABC):
     words: dict[float, str] = field(default_factory=dict)
     typical_bytes: int = 0
     is_finished: bool = False  # its values have been through their steps already
-    # That stripped texts and left PIL images unturned, and so `transform` does for its versions.
+    # Old releases stripped texts and did not turn PIL images. `transform` follows the version.
     is_from_old_release: bool = False
 
     @property

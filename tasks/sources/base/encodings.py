@@ -4,7 +4,7 @@ import codecs
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 
 from tensorprep.errors import UsageError, explained
@@ -15,16 +15,18 @@ from tensorprep.tasks.sources.archives.opening import open_file
 from tensorprep.tasks.sources.base.unreadable import reading
 
 MAX_LINE_BYTES = 128 * 2**20
-_PIECE_BYTES, _SAMPLE_BYTES = 2**20, 2**22
+_PIECE_BYTES, _PIECES_SEEN = 2**20, 4
 _COPIES_IN_MEMORY = 3  # at the least: the bytes, the text and its rows
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _WESTERN, _KOREAN = "cp1252", "cp949"
 _OTHERS = ("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874", "cp932")
 _CHOICES = (*_UNICODE, _WESTERN, _KOREAN, *_OTHERS, "gb18030", "big5hkscs")
-_LEAST_LEAD = 0.01  # in chardet's confidence; a few accents score less under any code page
+_LEAST_LEAD = 0.02  # in chardet's confidence; a few accents score less under any code page
 _WORD = re.compile(rb"[\x40-\xff]+")
-_UNIT = re.compile(rb"[a-z]{1,2}[\xb2\xb3]|[\xb0\xb5][a-zA-Z]{1,3}")  # m³ and °C look Cyrillic
+# chardet takes à, m³, °C and Acme™ for Cyrillic, and misses Polish ń, ż and ł.
+_SYMBOL = re.compile(rb"[\xe0\xe8]|[a-z]{0,2}[\x80-\xbf\xd7]|[\xb0\xb5].{1,3}|\w+[\x99\xa9\xae]")
+_POLISH = re.compile(rb"[a-z]\xf1(?![aeiou\xe1-\xfa])|[a-z\xf3][\x9f\xbf]|[\xb3\xb9][a-z]")
 
 
 class UndecodableError(UsageError):
@@ -103,7 +105,11 @@ def _encoding(
         name = codecs.lookup(given).name
         return f"{name}-le" if name in ("utf-16", "utf-32") else given, None
     if not (sample.startswith(_MARKS) or b"\0" in sample):
-        sample = _telling_words(chain([sample], pieces))
+        # Digits, repeats and lone symbols drown the evidence.
+        telling = (piece for piece in chain([sample], pieces) if not piece.isascii())
+        start = b"".join(islice(telling, _PIECES_SEEN))
+        words = [word for word in dict.fromkeys(_WORD.findall(start)) if not word.isascii()]
+        sample = b" ".join([*filterfalse(_SYMBOL.fullmatch, words)] or words[:1])
     ranking = chardet.detect_all(
         sample,
         ignore_threshold=True,
@@ -115,8 +121,11 @@ def _encoding(
     best, western = next(iter(scores)), scores.get(_WESTERN, 0)
     if best in _UNICODE:
         return best, None
+    lead = _LEAST_LEAD if len(sample) < 4 or re.search(b"[A-Za-z]{2}", sample) else 0
+    if scores[best] <= max(2 * western, western + lead):
+        best = "cp1250" if _POLISH.search(sample) else _WESTERN
     text, usual = (sample.decode(name, "replace") for name in (best, _WESTERN))
-    if text == usual or scores[best] <= max(2 * western, western + _LEAST_LEAD):
+    if text == usual:
         return _WESTERN, _WESTERN
     if best != _KOREAN:  # among the others, chardet is too often wrong to go by
         raise UndecodableError(
@@ -124,19 +133,6 @@ def _encoding(
             f"`encoding: {best}`; if such as {usual[:40].strip()!r}, `encoding: {_WESTERN}`."
         )
     return best, best
-
-
-def _telling_words(pieces: Iterator[bytes]) -> bytes:
-    """A file's first words that are not ASCII, each once. Digits and repeats drown the evidence."""
-    words, rest, size = dict[bytes, None](), b"", 0
-    for piece in chain(pieces, [b" "]):
-        if not (piece := rest + piece).isascii():
-            *whole, rest = _WORD.findall(piece + b"a")  # the last may go on in the next piece
-            words |= dict.fromkeys(word for word in whole if not word.isascii())
-            rest, size = rest[:-1], size + len(piece)
-        if size > _SAMPLE_BYTES and words:
-            break
-    return b" ".join([word for word in words if not _UNIT.fullmatch(word)] or [*words][:1])
 
 
 def _decoded(pieces: Iterable[bytes], encoding: str, path: str | Path) -> Iterator[str]:

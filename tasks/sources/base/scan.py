@@ -57,9 +57,9 @@ class Scan(Remarks):
     contents: Keys | None = None  # the keys of the bytes, if some of `keys` are revised
     draw_keys: Keys | None = None  # what drawn splits follow, so that no correction moves a row
     payloads: Keys | None = None  # equal for files that differ only in their metadata
-    # For annotations: the width and height that each row's are for, or 0, and the corners of a box
-    # around its boxes. NaN where there is nothing to settle.
-    frames: Array | None = None
+    # For each row of annotations: the width and height that they are for, or 0; then the left,
+    # top, right and bottom of all its boxes. NaN where there is nothing to settle.
+    extents: Array | None = None
     profiles: bool = False  # whether `keys` allow for ICC profiles, which are then applied
     schema: dict[str, Any] = field(default_factory=dict)  # part of the load step's key
     words: dict[float, str] = field(default_factory=dict)  # a table's categories, by their code
@@ -100,7 +100,7 @@ class Scan(Remarks):
                 keys[rows] = as_keys(map(_amended_key, keys[rows].tolist(), amendments.values()))
 
     def take(self, kept: Positions) -> "Scan":
-        names = "keys", "labels", "splits", "groups", "contents", "draw_keys", "payloads", "frames"
+        names = "keys", "labels", "splits", "groups", "contents", "draw_keys", "payloads", "extents"
         present = (name for name in names if getattr(self, name) is not None)
         arrays: dict[str, Any] = {name: picked(getattr(self, name), kept) for name in present}
         read = self.read

@@ -8,7 +8,7 @@ from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.doubts import UnclearError
 
 _FEWEST_ROWS = 10
-_LEAST_UNBROKEN = 0.8  # of the steps from one row to the next
+_LEAST_UNBROKEN = 0.8  # of the rows
 _ID = re.compile(
     r"(.*[\W_])?(id|uuid|guid)|id[\W_].*|(?!.*(paid|bid|acid|lid|quid|oid))[a-z]{4,}id"
 )
@@ -36,9 +36,10 @@ def counts_rows(name: str, values: Array, files: Array) -> bool:
     if not (_is_long_and_whole(name, values) and values.min() in (0, 1)):
         return False
     steps = np.diff(values)[np.diff(files) == 0]
-    if len(steps) and (steps < 0).all():
-        steps = -steps
-    return bool(len(steps) and (steps > 0).all() and (steps == 1).mean() >= _LEAST_UNBROKEN)
+    if not len(steps) or max((steps == 1).mean(), (steps == -1).mean()) < _LEAST_UNBROKEN:
+        return False
+    # Hours and months go up by one too, but come round again.
+    return len(np.unique(values + files * (values.max() + 1))) >= _LEAST_UNBROKEN * len(values)
 
 
 def was_shuffled(name: str, values: Array) -> bool:

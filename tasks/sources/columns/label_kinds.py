@@ -31,10 +31,10 @@ def are_classes(name: str, cells: Cells, reader: NumberReader, notes: list[str])
     if numbers.found <= numbers.strays.sum():
         return True
     values = np.unique(numbers.values[~np.isnan(numbers.values)])
+    if numbers.unit:  # such as "3 stars" or "0.5 mg"
+        return len(values) <= min(_FEW_CLASSES, numbers.found / 2)
     if (values != np.rint(values)).any():
         return False
-    if numbers.unit:  # such as "3 stars" or "256 GB"
-        return len(values) <= _FEW_CLASSES
     # Class numbers are few, or else count up from about zero and repeat.
     is_dense = bool(0 <= values[0] <= 1 and values[-1] < 2 * len(values) <= numbers.found)
     if len(values) <= _FEW_CLASSES or not is_dense:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -38,23 +38,30 @@ def remove_totals(table: RawTable, source: SourceSpec) -> None:
 def _totals(table: RawTable, source: SourceSpec) -> Positions:
     columns, last = [*table.columns.values()][:_COLUMNS_COMPARED], len(table) - 1
     tail = max(len(table) - _LAST_LINES, _FEWEST_SUMMED)
-    at_end = tail + _saying(f"{_TOTAL}|{_MEAN}", [cells[tail:] for cells in columns])
-    averages = _saying(_MEAN, columns) if len(at_end) else at_end
-    means = len(averages) > 0 and averages[0] >= tail  # elsewhere the word is a category
+    ends = [cells[tail:] for cells in columns]
+    at_end, plain = (tail + _saying(_TOTAL, ends, alone=alone) for alone in (False, True))
+    means = tail + _saying(_MEAN, ends, alone=True)
+    if len(means) and _saying(_MEAN, columns, alone=True)[0] < tail:  # it is a category
+        means = means[:0]
     anywhere = _saying(_TOTAL, columns[:_CAPTION_COLUMNS])
     # Total may be a firm's name. So lines inside the table count only if all of them add up.
-    for lines in np.union1d(anywhere, at_end), at_end, at_end[-1:]:
-        fits, filled = _fitting(table, source, lines, means=means)
-        if len(lines) and ((fits > 0) & (2 * fits >= filled)).all():
-            return lines
-    only = np.array([last])
-    if anywhere.tolist() == [last] and len(_saying(_TOTAL, columns[:1], alone=True)):
-        return only[_fitting(table, source, only)[1] > 0]  # rows may have been filtered out since
+    for totals in np.union1d(anywhere, at_end), at_end:
+        found = _Comparison.of(table, source, lines := np.union1d(totals, means))
+        is_named = (len(totals) > 1) | (found.sums > 1)
+        is_total = (found.sums > 0) & ((1 + is_named) * found.sums >= found.filled)
+        is_greatest = (found.greatest == found.filled) & (found.filled > 0)
+        # If rows have been filtered out since, a total is still more than any that are left.
+        is_total |= np.isin(lines, plain) & ((found.sums > 0) | is_greatest)
+        is_total &= np.isin(lines, totals)
+        if is_total.sum() == len(totals):
+            is_mean = (found.means == found.filled) & (found.filled > (not len(totals)))
+            if len(lines := lines[is_total | (is_mean & np.isin(lines, means))]):
+                return np.asarray(lines)
     is_blank = any(cells.null_count == 1 and not cells[last].is_valid for cells in columns)
     if is_blank and last >= _FEWEST_UNCAPTIONED:
-        fits, filled = _fitting(table, source, only)
-        return np.asarray(only[(fits > 0) & (fits == filled)])
-    return only[:0]
+        found = _Comparison.of(table, source, np.array([last]))
+        return last + np.flatnonzero((found.sums > 0) & (found.sums == found.filled))
+    return np.empty(0, np.int64)
 
 
 def _saying(words: str, columns: list[Cells], *, alone: bool = False) -> Positions:
@@ -64,25 +71,32 @@ def _saying(words: str, columns: list[Cells], *, alone: bool = False) -> Positio
     return np.flatnonzero(np.any([*map(as_mask, found)], axis=0))
 
 
-def _fitting(
-    table: RawTable, source: SourceSpec, lines: Positions, *, means: bool = False
-) -> tuple[Array, Array]:
-    """For each line, how many of its numbers sum up other rows, and how many it has."""
-    fits, filled = np.zeros((2, len(lines)), int)
-    for values in _amounts(table, source) if len(lines) else ():
-        stated, is_sample = values[lines], ~np.isnan(values)
-        is_sample[lines] = False
-        part, samples = np.searchsorted(lines, np.flatnonzero(is_sample)), values[is_sample]
-        filled += ~np.isnan(stated)
-        if np.count_nonzero(samples) < _FEWEST_SUMMED:
-            continue
-        sums, counts = (np.bincount(part, weights, len(lines) + 1) for weights in (samples, None))
-        sums = np.where(counts < _FEWEST_SUMMED - (len(lines) > _LAST_LINES), np.nan, sums)
-        expected: list[Any] = [sums[:-1], sums[1:]]  # of the rows just above, and just below
-        expected += [samples.sum(), samples.mean() if means and np.ptp(samples) else np.nan]
-        is_equal = [np.isclose(stated, value, rtol=_ROUNDING, atol=0) for value in expected]
-        fits += np.any(is_equal, axis=0) & (stated != 0)
-    return fits, filled
+class _Comparison(NamedTuple):
+    """For each of some lines, how many of its numbers relate to the other rows in each way."""
+
+    filled: Array
+    sums: Array  # of all other rows, or of those just above or below
+    means: Array
+    greatest: Array  # by far, in their column
+
+    @classmethod
+    def of(cls, table: RawTable, source: SourceSpec, lines: Positions) -> Self:
+        counts = np.zeros((4, len(lines)), int)
+        for values in _amounts(table, source) if len(lines) else ():
+            stated, is_sample = values[lines], ~np.isnan(values)
+            is_sample[lines] = False
+            counts[0] += ~np.isnan(stated)
+            if np.count_nonzero(samples := values[is_sample]) < _FEWEST_SUMMED:
+                continue
+            part = np.searchsorted(lines, np.flatnonzero(is_sample))
+            sums, sizes = (np.bincount(part, each, len(lines) + 1) for each in (samples, None))
+            sums = np.where(sizes < _FEWEST_SUMMED - (len(lines) > _LAST_LINES), np.nan, sums)
+            is_sum = [
+                np.isclose(stated, s, _ROUNDING, 0) for s in (sums[:-1], sums[1:], samples.sum())
+            ]
+            is_mean = np.isclose(stated, samples.mean(), _ROUNDING, 0.5 * (stated % 1 == 0))
+            counts[1:] += [np.any(is_sum, 0) & (stated != 0), is_mean, stated > 2 * samples.max()]
+        return cls(*counts)
 
 
 def _amounts(table: RawTable, source: SourceSpec) -> Iterator[Array]:

@@ -1,12 +1,14 @@
 """Tell a number with a unit, such as 39.1 mm, from a name that has digits, such as 12B."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorprep.errors import some
 from tensorprep.tasks.sources.doubts import UnclearError
-from tensorprep.tasks.sources.table_formats.raw_table import Cells, as_mask
+from tensorprep.tasks.sources.table_formats.raw_table import Cells, as_mask, is_null
 
 _CURRENCIES = "USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|BRL|RUB|PLN|SEK|Rs\\.?"
 _SYMBOLS = (
@@ -22,7 +24,10 @@ _WITH_UNIT = (
 )
 _EXPONENT = r"\d[eE]\d$"
 _SIGNS = "[$€£¥₩₹]"
-_FEW_VALUES = 10  # so few, as in "1 week" and "6 months", make good categories
+_COUNTED = re.compile(
+    "(?![ap]\\.?m\\.?$)[^A-Z]+"
+)  # as in "3 rooms", but not "3 pm" or "3 Broadway"
+_FEW_VALUES = 16  # so few, as in "1 week", "6 months" and "never", make good categories
 
 
 def without_unit(name: str, words: Cells) -> tuple[Cells, str | None]:
@@ -43,7 +48,11 @@ def without_unit(name: str, words: Cells) -> tuple[Cells, str | None]:
             raise _several(name, spellings)
         return words, None
     has_fractions = any("." in number or "," in number for number in numbers[has_unit])
-    if not (are_known or has_fractions or (gaps[has_unit] != "").all()):
+    is_word = (gaps[has_unit] != "").all() and _COUNTED.fullmatch(spellings[0])
+    has_others = (~has_unit & ~is_null(words) & (numbers != "0")).any()
+    if not has_fractions and (
+        not (are_known or is_word) or (has_others and len(words) <= _FEW_VALUES)
+    ):
         return words, None
     # Beside "1.2k", a bare 900 may well be in another unit, and so becomes a stray.
     is_bare = is_amount & ~has_unit & (numbers != "0") & (not are_known)
@@ -62,7 +71,7 @@ def _singular(unit: str) -> str:
     """Case tells mW from MW, but not kg from KG."""
     unit = unit.removesuffix(".")
     unit = unit if unit[:1] == "M" and len(unit) < 4 and unit != "MM" else unit.lower()
-    return unit.removesuffix("s") if len(unit) > 2 else unit
+    return re.sub("(?<=[a-z][a-oq-z])s$", "", unit)
 
 
 def _several(name: str, units: list[str]) -> UnclearError:

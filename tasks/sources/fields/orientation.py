@@ -31,20 +31,22 @@ _READINGS = {
 def laid_on_photos(scan: Scan, source: SourceSpec, index: Index) -> Scan:
     """Amend the annotations that need it, and reject rows whose boxes all miss their photo."""
     photos = next((field for field in scan.fields.values() if field.modality == "images"), None)
-    drawn = {n: f for n, f in scan.fields.items() if f.frames is not None and len(f.frames)}
-    if not (photos and drawn) or all(np.isnan(cast(Array, f.frames)).all() for f in drawn.values()):
+    drawn = {n: f for n, f in scan.fields.items() if f.extents is not None and len(f.extents)}
+    if not (photos and drawn) or all(
+        np.isnan(cast(Array, f.extents)).all() for f in drawn.values()
+    ):
         return scan
     outlines, is_missed = _outlines(photos, source, index), np.zeros(len(scan.ids), bool)
     for name, field in drawn.items():
-        frames = cast(Array, field.frames)
-        is_upright, by_default = _are_upright(scan, name, frames, outlines, source.upright)
+        extents = cast(Array, field.extents)
+        is_upright, by_default = _are_upright(scan, name, extents, outlines, source.upright)
         differing = np.flatnonzero(is_upright != by_default).tolist()
         field.amend({row: {"upright": bool(is_upright[row])} for row in differing})
         size = np.where(is_upright[:, None], outlines[:, :2], _stored(outlines))
-        is_for_photo = (frames[:, 0] == 0) | (np.sort(frames[:, :2]) == np.sort(size)).all(1)
-        is_missed |= is_for_photo & (frames[:, 2:4] >= size).any(1)
+        is_for_photo = (extents[:, 0] == 0) | (np.sort(extents[:, :2]) == np.sort(size)).all(1)
+        is_missed |= is_for_photo & (extents[:, 2:4] >= size).any(1)
         if not source.boxes:
-            _require_inside(name, frames, size)
+            _require_inside(name, extents, size)
     if not is_missed.any():
         return scan
     rows = np.flatnonzero(is_missed).tolist()
@@ -53,10 +55,15 @@ def laid_on_photos(scan: Scan, source: SourceSpec, index: Index) -> Scan:
 
 
 def _are_upright(
-    scan: Scan, name: str, frames: Array, outlines: Array, given: bool | None
+    scan: Scan, name: str, extents: Array, outlines: Array, given: bool | None
 ) -> tuple[Array, Array]:
     """For each row: as the whole set tells it, and as its own size alone would."""
-    stated, reach, shown, stored = frames[:, :2], frames[:, 4:], outlines[:, :2], _stored(outlines)
+    stated, reach, shown, stored = (
+        extents[:, :2],
+        extents[:, 4:],
+        outlines[:, :2],
+        _stored(outlines),
+    )
     is_turned = (outlines[:, 2] > UPRIGHT) & ~np.isnan(stated[:, 0])
     is_sideways = is_turned & (shown != stored).any(1)
     by_size = [is_sideways & (stated == size).all(1) for size in (stored, shown)]
@@ -84,10 +91,10 @@ def _are_upright(
     return is_upright, by_default
 
 
-def _require_inside(name: str, frames: Array, size: Array) -> None:
+def _require_inside(name: str, extents: Array, size: Array) -> None:
     """Boxes whose files state a size were checked against that."""
-    is_unsized = frames[:, 0] == 0
-    count = (is_unsized & (frames[:, 4:] > _OVERSHOOT * size).any(1)).sum()
+    is_unsized = extents[:, 0] == 0
+    count = (is_unsized & (extents[:, 4:] > _OVERSHOOT * size).any(1)).sum()
     if count >= max(_FEWEST_MISFITS, is_unsized.sum() / 2):
         readings = {
             "Their numbers are two corners, as in Pascal VOC.": {"boxes": "xyxy"},

@@ -17,7 +17,7 @@ from tensorprep.tasks.sources.base.codec import Codec, require_batch
 from tensorprep.tasks.sources.base.scan import Amended, Samples, unwrapped
 from tensorprep.tasks.sources.base.view import UPRIGHT, View
 from tensorprep.tasks.sources.masks.blur import blurred, drawn_colours, sharpened
-from tensorprep.tasks.sources.masks.traits import fits_a_byte, traits_of
+from tensorprep.tasks.sources.masks.traits import fits_a_byte, listed_in, traits_of
 from tensorprep.tasks.sources.raw import content_of
 
 if TYPE_CHECKING:
@@ -38,13 +38,15 @@ class MaskCodec(Codec):
     def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
         require_batch(given)
         files = [*map(mask_file, given)]
-        if not (rows := blurred(masks := [*map(traits_of, files)])):
+        masks, listed = [*map(traits_of, files)], listed_in(self.schema.get("colours"))
+        if not (rows := blurred(masks, listed)):
             return files
-        if not (drawn := drawn_colours(masks, self.schema.get("colours"))):
+        if not (drawn := drawn_colours(masks, listed)):
             raise UsageError(
                 f"The mask of sample {rows[0]} is blurred. Save it as PNG, unsmoothed."
             )
-        return [Amended(file, {"drawn": drawn}) for file in files]
+        amendment = {"drawn": drawn, "are_listed": bool(listed)}
+        return [Amended(file, amendment if at in rows else {}) for at, file in enumerate(files)]
 
     def decode_row(self, sample: Any, view: View | None, notice: Callable[[str], None]) -> Array:
         from tensorprep.tasks.sources.masks.values import read_mask
@@ -52,7 +54,7 @@ class MaskCodec(Codec):
         content, amendment = unwrapped(sample)
         mask = read_mask(content)
         if drawn := amendment.get("drawn"):
-            mask = mask.painted(sharpened(mask.colours, drawn))
+            mask = mask.painted(sharpened(mask.colours, drawn, are_listed=amendment["are_listed"]))
         values = mask.upright(self._values(mask))
         if not view:
             return values
@@ -93,6 +95,7 @@ def mask_file(mask: Any) -> bytes:
         return content_of(mask)
     if mask.mode in ("I", "F"):
         return as_npy(np.asarray(mask))
+    mask.load()  # which turns a TIFF, and clears its orientation
     tags = {"exif": mask.getexif()} if orientation(mask) not in (None, UPRIGHT) else {}
     mask.save(file := io.BytesIO(), "PNG", compress_level=1, **tags)
     return file.getvalue()

@@ -20,8 +20,16 @@ from tensorprep.tasks.sources.doubts import UnclearError
 from tensorprep.tasks.sources.images.reader import FileBytes
 from tensorprep.tasks.sources.masks.blur import blurred, drawn_colours
 from tensorprep.tasks.sources.masks.codec import MaskCodec
-from tensorprep.tasks.sources.masks.traits import MAX_COLOURS, Traits, are_grey, traits_of
+from tensorprep.tasks.sources.masks.traits import (
+    MAX_COLOURS,
+    Traits,
+    are_grey,
+    listed_in,
+    traits_of,
+)
 from tensorprep.tasks.sources.paths.files import File
+
+_FEW_COLOURS = 16
 
 
 def read_masks(files: list[File], source: SourceSpec, index: Index) -> Scan:
@@ -60,7 +68,9 @@ def _examine(max_pixels: int, path: str) -> tuple[Any, ...]:
 def _described(scan: Scan, masks: Sequence[Traits], source: SourceSpec) -> Scan:
     ((name, spec),) = source.fields.items()
     sizes = [mask.size or (np.nan, np.nan) for mask in masks]
-    scan.frames = np.pad(np.reshape(sizes, (-1, 2)) * 1.0, [(0, 0), (0, 4)], constant_values=np.nan)
+    scan.extents = np.pad(
+        np.reshape(sizes, (-1, 2)) * 1.0, [(0, 0), (0, 4)], constant_values=np.nan
+    )
     masks = _sharpened(scan, masks, name, spec)
     numbered = sum(not (mask.is_in_colour or mask.is_grey or mask.problem) for mask in masks)
     are_in_colour = sum(mask.is_in_colour for mask in masks) > numbered
@@ -79,11 +89,11 @@ def _described(scan: Scan, masks: Sequence[Traits], source: SourceSpec) -> Scan:
 
 def _sharpened(scan: Scan, masks: Sequence[Traits], name: str, spec: FieldSpec) -> Sequence[Traits]:
     """Amend the rows that are blurred, and give the traits that all masks then have."""
-    if not (rows := blurred(masks)):
+    if not (rows := blurred(masks, listed := listed_in(spec.colours))):
         return masks
     example = f"{counted(len(rows), 'mask')}, such as {scan.ids[rows[0]]}"
-    if (drawn := drawn_colours(masks, spec.colours)) is None:
-        if spec.colours:  # such a mask is then rejected
+    if (drawn := drawn_colours(masks, listed)) is None:
+        if listed:  # such a mask is then rejected
             return masks
         raise UnclearError(_blur_doubt(masks, example, name, spec))
     is_grey = are_grey(drawn)
@@ -91,8 +101,11 @@ def _sharpened(scan: Scan, masks: Sequence[Traits], name: str, spec: FieldSpec) 
         f"JPEG or smoothing has blurred {example}. Each pixel gets the nearest of "
         f"{some((str(c & 255) if is_grey else _hex(c) for c in drawn), len(drawn))}."
     )
-    rows = [row for row, mask in enumerate(masks) if not {*mask.colours} <= {*drawn}]
-    scan.amend({row: {"drawn": drawn} for row in rows})
+    shifted = (
+        row for row, mask in enumerate(masks) if mask.is_lossy and {*mask.colours} - {*drawn}
+    )
+    rows = sorted({*rows, *shifted})
+    scan.amend({row: {"drawn": drawn, "are_listed": bool(listed)} for row in rows})
     sharp = dict.fromkeys(rows, Traits(b"", None, tuple(drawn), not is_grey))
     return [sharp.get(row, mask) for row, mask in enumerate(masks)]
 
@@ -102,9 +115,14 @@ def _blur_doubt(masks: Sequence[Traits], example: str, name: str, spec: FieldSpe
         "That step gets them as images.": _with(name, spec, {"as": "image"}),
         "That step gets their bytes.": _with(name, spec, {"as": "bytes"}),
     }
-    if likely := drawn_colours(masks, None, rare=1):
+    if likely := drawn_colours(masks, is_a_guess=True):
         colours = {"colours": _numbered(likely)}
         readings["Or these are all the classes: take the nearest."] = _with(name, spec, colours)
+    every = sorted(set().union(*(mask.colours for mask in masks)))
+    if len(every) <= _FEW_COLOURS and not any(mask.is_lossy for mask in masks):
+        readings["Or each is a class, and some are thin."] = _with(
+            name, spec, {"colours": _numbered(every)}
+        )
     return (
         f"JPEG or smoothing has blurred {example}, into classes that no one drew. Save them as PNG "
         "with the right values, or round them in a step of your own.",
@@ -129,7 +147,8 @@ def _disagree(masks: Sequence[Traits], name: str, spec: FieldSpec) -> bool:
         return True
     shared = [value for value, colours in colours_of.items() if len(colours) > 1]
     # An editor gives a file just the colours that it shows. A fuller palette is a way to paint.
-    if shared and any(mask.has_spare_colours for mask in with_palette):
+    are_random = len(values_of) > 2 * len(colours_of) + 2
+    if shared and (are_random or any(mask.has_spare_colours for mask in with_palette)):
         by_number = {_hex(colour): min(values) for colour, values in sorted(values_of.items())}
         raise UnclearError(
             (

@@ -71,6 +71,11 @@ def fits_a_byte(numbers: Array) -> bool:
     return bool(numbers.min() >= 0 and numbers.max() <= 255)
 
 
+def listed_in(table: dict[str, int] | None) -> list[int]:
+    """The colours of a field's `colours:`."""
+    return [int(colour[1:], 16) for colour in table or ()]
+
+
 def are_grey(colours: Any) -> bool:
     return all(colour % GREY_STEP == 0 for colour in colours)
 

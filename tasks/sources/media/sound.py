@@ -41,7 +41,6 @@ _LACKING = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)"
 _LEAST_DELAY = 0.04  # seconds between the starts of a video and of its sound: about a frame
 _RUN_UP = 0.5  # seconds; after a jump, a decoder needs some frames to be right
 _SEEK_EXACTLY = ("mov", "matroska")
-_BLOCKS_JUDGED = 8
 
 
 class _Sound(NamedTuple):
@@ -80,9 +79,8 @@ def sound_traits(file: IO[bytes]) -> tuple[float, str]:
     with suppress(Reject), _opened(file, 0) as sound, closing(sound.blocks):
         if sound.mend or sound.is_mono:
             return sound.seconds, sound.mend
-        verdicts = map(inverted_channels, islice(sound.blocks, _BLOCKS_JUDGED))
-        cancels = next((found for found in verdicts if found is not None), None)
-        return sound.seconds, "A channel that would cancel another is inverted" * bool(cancels)
+        cancels = any(map(inverted_channels, sound.blocks))  # of the very blocks that are mixed
+        return sound.seconds, "A channel that would cancel another is inverted" * cancels
     return 0, ""
 
 

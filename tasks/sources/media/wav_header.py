@@ -6,9 +6,9 @@ import re
 import struct
 from typing import IO, Any
 
-_FOLLOWS_DATA = re.compile(rb"\0?(?:[ -~]{4}(....)|ID3|TAG|APETAGEX|\0{64})", re.DOTALL)
-_LEAST_LEFT = 1024  # bytes; fewer after a stated length are padding
-_MOST_CHUNKS = 64
+_CHUNK = re.compile(rb"\0{0,3}[ -~\xa9]{4}(....)", re.DOTALL)
+_TAGS = (b"ID3", b"TAG", b"APETAGEX")
+_MOST_CHUNKS, _PADDING = 64, 1024
 
 
 def finished(file: IO[bytes]) -> IO[bytes]:
@@ -31,11 +31,13 @@ def _unfinished_length(file: IO[bytes]) -> int | None:
         if kind != b"data":
             start += 8 + size + size % 2
             continue
-        if (left := end - file.seek(min(start + 8 + size, end))) <= _LEAST_LEFT * bool(size):
-            break
-        follower = _FOLLOWS_DATA.match(file.read(65))
-        is_chunk = follower and follower[1] and int.from_bytes(follower[1], "little") <= left
-        return None if is_chunk or (size and follower and not follower[1]) else start + 4
+        left = end - file.seek(min(start + 8 + size, end))
+        chunk = _CHUNK.match(head := file.read(12))
+        file.seek(max(end - _PADDING, 0))
+        is_tag = head.startswith(_TAGS) or (chunk and int.from_bytes(chunk[1], "little") <= left)
+        # After a stated length, a shorter or an even rest is likelier junk than sound.
+        is_junk = left <= size or (size and len({*file.read()}) == 1)
+        return None if is_tag or is_junk else start + 4
     return None
 
 

@@ -33,7 +33,7 @@ class Annotation(NamedTuple):
     counts: dict[str, int] = {}  # by class  # noqa: RUF012
     flat: int = 0  # boxes of no area, which the sample lacks
     problem: str | None = None
-    frame: tuple[float, ...] = (math.nan,) * 6  # as in a scan's `frames`
+    extent: tuple[float, ...] = (math.nan,) * 6  # as in a scan's `extents`
 
     @classmethod
     def of(
@@ -54,7 +54,7 @@ class Annotation(NamedTuple):
             raise Reject("its boxes all lie outside it")
         counts, flat = dict(Counter(own.name for own in kept)), len(objects) - len(kept)
         found = cls(image, json.dumps(content, separators=(",", ":")), counts, flat)
-        return found if size == "unit" else found._replace(frame=(*(size or (0, 0)), *around))
+        return found if size == "unit" else found._replace(extent=(*(size or (0, 0)), *around))
 
 
 @dataclass

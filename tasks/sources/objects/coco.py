@@ -151,6 +151,13 @@ def _object(given: dict[str, Any], names: dict[str, str]) -> Written:
         numbers,
         outline,
         bool(int(given.get("iscrowd") or 0)),
-        area if isinstance(area, int | float) else math.nan,
-        float(more.get("rotation") or 0) if isinstance(more, dict) else 0,  # as CVAT has it
+        _number(area, math.nan),
+        _number(more.get("rotation"), 0) if isinstance(more, dict) else 0,  # as CVAT has it
     )
+
+
+def _number(given: Any, otherwise: float) -> float:
+    try:
+        return float(given)
+    except (TypeError, ValueError):
+        return otherwise

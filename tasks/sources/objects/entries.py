@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     counts: dict[str, int]
     flat: int
     problem: str | None
-    frame: tuple[float, ...]
+    extent: tuple[float, ...]
 
 
 NO_OBJECTS = Entry(None, 0, "", content_key(Annotation().sample.encode()), *Annotation()[2:])
@@ -72,7 +72,7 @@ class Entries:
                 return [self._sample(entries[row]) for row in rows]
 
         scan = Scan(ObjectsCodec.name, ids, as_keys(entry.key for entry in entries), read)
-        scan.frames = np.array([entry.frame for entry in entries], float).reshape(-1, 6)
+        scan.extents = np.array([entry.extent for entry in entries], float).reshape(-1, 6)
         scan.notes, counts = [*self.notes], Counter[str]()
         for entry in entries:
             counts.update(entry.counts)

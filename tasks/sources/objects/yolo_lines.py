@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from tensorprep.tasks.sources.doubts import UnclearError
 
 # `even` and `odd` are polygons without and with a confidence, in a set that has few of the other.
@@ -15,7 +17,7 @@ Form: TypeAlias = Literal["boxes", "polygons", "even", "odd"]
 LONGEST_BOX = 5  # numbers after the class, with a confidence
 _MOST = 0.8
 _MARGIN = 0.1  # of a box's side; a point may lie a little outside
-_FEWEST_LINES = 3
+_FEWEST_LINES, _MANY_CORNERS = 3, 8
 _FEW_CORNERS = ("6", "8")  # numbers in a triangle, and in a turned box
 
 
@@ -23,12 +25,12 @@ def evidence_of(lines: Iterable[list[float]]) -> Counter[str]:
     """Count the long lines that look like a box with points, and those of each length."""
     found = Counter[str]()
     for numbers in lines:
-        is_inside = any(_lie_in_box(numbers, step) for step in (2, 3))
+        is_inside = any(_lie_in_box(numbers, step) for step in (2, 3)) and not _is_outline(numbers)
         marks = {
             "long": True,
             f"length {len(numbers)}": True,
             "odd": len(numbers) % 2,
-            "flagged": _is_flagged(numbers),
+            "flagged": _has_flags_or_id(numbers),
             "inside": is_inside,
             "apart": is_inside and _has_size_apart(numbers),
         }
@@ -65,7 +67,7 @@ def form_of(evidence: Counter[str], has_keypoints: bool | None) -> Form:
     return "polygons"
 
 
-def _is_flagged(numbers: list[float]) -> bool:
+def _has_flags_or_id(numbers: list[float]) -> bool:
     """Whether each point has a visibility of 0, 1 or 2, or a tracker's id follows the box."""
     if min(numbers[2:4]) <= 0:
         return False
@@ -88,3 +90,15 @@ def _has_size_apart(numbers: list[float]) -> bool:
     """Whether the size, taken for a point, lies far from the box, unlike a polygon's corner."""
     x, y, width, height, *_ = numbers
     return abs(width - x) > width or abs(height - y) > height
+
+
+def _is_outline(numbers: list[float]) -> bool:
+    """Whether the numbers, taken as points, go round: closed, convex, or in many even steps."""
+    points = np.reshape(numbers[: len(numbers) // 2 * 2], (-1, 2))
+    edges = np.roll(points, -1, 0) - points
+    lengths, following = np.hypot(*edges.T), np.roll(edges, -1, 0)
+    turns = np.sign(edges[:, 0] * following[:, 1] - edges[:, 1] * following[:, 0])
+    may_be_convex = len(points) == 4 or (len(points) > 4 and not _has_size_apart(numbers))
+    is_convex = may_be_convex and not {1, -1} <= {*turns} and turns.any()
+    is_even = len(points) >= _MANY_CORNERS and lengths.max() < 4 * np.median(lengths)
+    return bool(not lengths[-1] or is_convex or is_even)

@@ -73,7 +73,7 @@ def apply_traits(
                 scan.doubts.append(_fourth_band(images, can_keep=False))
         elif trait == DEEP and not source.bits:
             bits = int(_most("bits_in_use", scan, having, index))
-            scan.doubts += few_bits(images, bits)
+            scan.doubts += doubts_about_bits(images, bits)
     scan.schema, scan.profiles = source.decoding(), source.profiles
     revised = (*_REVISED, PNG_ALPHA) if source.bands else _REVISED
     scan.revise(sorted({row for trait in revised for row in rows.get(trait, ())}))
@@ -92,7 +92,7 @@ def _fourth_band(images: str, *, can_keep: bool) -> Doubt:
     )
 
 
-def few_bits(images: str, bits: int) -> list[Doubt]:
+def doubts_about_bits(images: str, bits: int) -> list[Doubt]:
     """The doubt about 16-bit images whose brightest value has so many bits, if there is one."""
     likely = max(bits + bits % 2, 8)  # sensors have 10, 12 or 14
     readings = {

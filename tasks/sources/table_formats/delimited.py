@@ -24,7 +24,7 @@ from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.table_formats.blocks import Blocks
 from tensorprep.tasks.sources.table_formats.dialects import (
     BLANKS,
-    UNQUOTED_DELIMITERS,
+    ignores_quotes,
     records,
     single_spaced,
     sniff,
@@ -68,7 +68,7 @@ def read_delimited(file: File, source: SourceSpec) -> RawTable:
     quoted, remarks = source.quoted is not False and text.has_quotes, Remarks()
     is_plain = not quoted or _has_plain_quotes(text, delimiter)
     if not is_plain and source.quoted is None and (line := swallowing_quote(text, delimiter)):
-        quoted = delimiter not in UNQUOTED_DELIMITERS
+        quoted = not ignores_quotes(text, delimiter)
         place = f"A quotation mark in line {line} of {file.id}"
         if quoted:
             evidence = f"{place} would join several lines, though each has all its cells."

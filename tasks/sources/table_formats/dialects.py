@@ -13,7 +13,7 @@ from tensorprep.tasks.sources.table_formats.header import NUMBER, ROWS_SAMPLED, 
 
 BLANKS = " "
 _DELIMITERS = ("\t", ";", ",", "|")
-UNQUOTED_DELIMITERS = ("\t", "|")  # most programs that write these know nothing of quotes
+_UNQUOTED_DELIMITERS = ("\t", "|")  # most programs that write these know nothing of quotes
 _RARE_DELIMITERS = ("::", "^", "~", "\x01")
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
@@ -44,7 +44,7 @@ def sniff(start: str, name: str, source: SourceSpec) -> str:
     whole_lines = start[: start.rfind("\n") + 1]
     for delimiter in _DELIMITERS:
         is_quoted = quoted and not (
-            delimiter in UNQUOTED_DELIMITERS and swallowing_quote([whole_lines], delimiter)
+            ignores_quotes([whole_lines], delimiter) and swallowing_quote([whole_lines], delimiter)
         )
         widths = [len(cells) for cells in _sample(start, delimiter, is_quoted)]
         width, lines = max(
@@ -99,6 +99,18 @@ def without_padding(blocks: Iterable[str], delimiter: str, *, everywhere: bool) 
     yield done + rest
 
 
+def ignores_quotes(blocks: Iterable[str], delimiter: str) -> bool:
+    """Whether the program that wrote a text is likely to know nothing of quoted cells."""
+    return delimiter in _UNQUOTED_DELIMITERS and not _escapes(blocks, delimiter)
+
+
+def _escapes(blocks: Iterable[str], delimiter: str) -> bool:
+    """Whether some cell is quoted for a delimiter or a doubled quotation mark in it."""
+    mark = re.escape(delimiter)
+    cell = f'"(?<![^{mark}\n]")[^"{mark}\n]*+(?:""|{mark})(?:[^"\n]|"")*+"(?![^{mark}\n])'
+    return any(map(re.compile(cell).search, blocks))
+
+
 def swallowing_quote(blocks: Iterable[str], delimiter: str) -> int | None:
     """The line of a quotation mark that does not close there, though the lines are whole rows."""
     mark = re.escape(delimiter)
@@ -118,6 +130,8 @@ def swallowing_quote(blocks: Iterable[str], delimiter: str) -> int | None:
 def _joining_quote(blocks: Iterable[str], delimiter: str) -> int | None:
     """The line of the first cell with line ends, if the lines of all such cells are whole rows."""
     widths, joined, first = Counter[int](), set[int](), None
+    # Two lines may each have a row's delimiters by chance, which a careful writer then quotes.
+    fewest = 3 if _escapes(blocks, delimiter) else 2
     for record in records(blocks, delimiter, quoted=True, strict=False):
         if not any("\n" in cell for cell in record.cells):
             widths[len(record.cells)] += bool(record.filled)
@@ -127,7 +141,7 @@ def _joining_quote(blocks: Iterable[str], delimiter: str) -> int | None:
         joined |= {line.count(delimiter) + 1 for line in lines if line.strip()}
         if len(joined) > 1 or joined == {1}:
             return None
-        first = first or record.line
+        first = first or (record.line if len(lines) >= fewest else None)
     return first if joined == {width for width, _ in widths.most_common(1)} else None
 
 

@@ -9,11 +9,14 @@ from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.columns.numbers import NumberReader
 from tensorprep.tasks.sources.doubts import UnclearError
 from tensorprep.tasks.sources.table_formats.combined import Combined
+from tensorprep.tasks.sources.table_formats.raw_table import as_text
 
-_UNIT = r"([ _]?time)?([ _](s|secs?|seconds|ms))?"
+_UNIT = r"([ _]?time)?([ _]\(?(s|secs?|seconds|ms)\)?)?"
 _OFFSET, _START, _END, _DURATION = (
-    re.compile(f"({words}){_UNIT}") for words in ("offset", "start|begin", "end|stop", "duration")
+    re.compile(f"({words}){_UNIT}")
+    for words in ("offset", "start|begin|onset", "end|stop", "duration|dur|length")
 )
+_MOST = 0.8  # of the rows
 _SLACK = 0.05  # seconds; manifests round their times
 _MOST_OVER = 0.5
 
@@ -26,33 +29,39 @@ class Segments:
     ) -> None:
         self._rows, self._reader = rows, reader
         self._names = [name for name in rows.names if name not in taken]
-        self.column = self._find(_OFFSET) or self._find(_START)
+        start, offset = self._find(_START), self._find(_OFFSET)
+        if offset and self._find(_DURATION) and start != "onset":  # else the offset is the end
+            start = None
+        self.column, end = start or offset, self._find(_END) or (start and offset)
         if not self.column:
             return
-        self._starts = np.nan_to_num(self._seconds(self.column))
-        self.columns = [self.column, self._find(_END), self._find(_DURATION)]
-        ends, durations = map(self._seconds, self.columns[1:])
-        self._lengths = np.where(np.isnan(durations), ends - self._starts, durations)
-        self._are_shared = len({*zip(paths, self._starts.tolist(), strict=True)}) > len({*paths})
+        starts = as_text(rows.cells(self.column, everywhere=False)).to_pylist()
+        self._are_shared = len({*zip(paths, starts, strict=True)}) > len({*paths})
         # A start often tells where a clip was cut from, as in AudioSet and UrbanSound8K.
-        if not (self._are_shared or _OFFSET.fullmatch(self.column)):
+        if start and not self._are_shared:
             self.column = None
+            return
+        self.columns = [self.column, end, self._find(_DURATION)]
+        self._starts, ends, durations = map(self._seconds, self.columns)
+        self._lengths = np.where(np.isnan(ends), durations, ends - self._starts)
 
     def require_none(self) -> None:
         """Stop if lines name parts of videos."""
-        if self.column and self._starts.any():
+        if self.column and (self._starts > 0).any():
             evidence = f"The column '{self.column}' names parts of videos. Cut the files to those."
             whole = {"columns": {self.column: "ignore"}}
             raise UnclearError((evidence, {"Each line means its whole file.": whole}))
 
     def spans(self, whole: Array) -> dict[int, dict[str, float | None]]:
         """The `start` and `seconds` of each row that is a part of its file's `whole` seconds."""
-        starts, lengths = self._starts, self._lengths
-        is_as_long = (whole > 0) & ~(np.abs(lengths - whole) > _SLACK)
-        are_cut = not self._are_shared and is_as_long.all() and not np.isnan(lengths).any()
-        is_part = ~(is_as_long & (starts == 0)) & (not are_cut)
+        starts, lengths = np.nan_to_num(self._starts), self._lengths
+        is_as_long = (whole > 0) & (np.abs(lengths - whole) <= _SLACK)
         is_over = (whole > 0) & (starts + np.nan_to_num(lengths) > whole + _MOST_OVER)
-        is_wrong = is_part & (is_over | (starts < 0) | (lengths <= 0))
+        is_whole = (starts == 0) & (is_as_long | np.isnan(lengths))
+        if not self._are_shared:  # the files may have been cut already
+            is_whole |= (is_as_long.mean() >= _MOST) | ((starts == 0) & (is_over | (lengths <= 0)))
+        is_part = ~is_whole
+        is_wrong = is_part & (is_over | ~(self._starts >= 0) | (lengths <= 0))
         self._rows.reject(
             is_wrong,
             f"its '{self.column}' and length, in seconds, name no part of its file; if the column "
@@ -74,4 +83,6 @@ class Segments:
         cells = self._rows.cells(name, everywhere=False)
         numbers = self._reader.read(name, cells)
         self._reader.require_no_strays(name, cells, numbers, f"columns: {{{name}: ignore}}")
-        return numbers.values / (1000 if name.endswith("ms") or numbers.unit == "ms" else 1)
+        return numbers.values / (
+            1000 if name.endswith(("ms", "ms)")) or numbers.unit == "ms" else 1
+        )

@@ -116,6 +116,38 @@ def test_a_row_that_contradicts_itself_is_rejected_and_no_other_is_computed(run)
     assert (data["objects.boxes"][0].tolist(), counts(data)) == ([BOXES[0]], {"objects": 1})
 
 
+@pytest.mark.parametrize("witness", ["outline", "area"])
+def test_one_box_in_another_order_is_rejected(run, witness):
+    coco(
+        [
+            (FORMS["xywh" if n else "xyxy"](*box), WITNESSES[witness](*box))
+            for n, box in enumerate(BOXES)
+        ]
+    )
+    assert [*rejected(run(pipeline("coco")))] == ["0.png"]
+
+
+@pytest.mark.parametrize("outline", [[[20, 22, 16, 16]], [[1, 1, 3, 1, 3, 3]], [[0] * 8]])
+def test_a_stand_in_for_an_outline_is_no_evidence(run, outline):
+    coco([(FORMS["xywh"](*box), {"segmentation": outline}) for box in BOXES])
+    assert_boxes(run(pipeline("coco")), BOXES)
+
+
+def test_vocs_boxes_that_were_drawn_backwards(run):
+    photos(10)
+    for n, (left, top, right, bottom) in enumerate(BOXES):
+        write_voc(f"set/{n}.xml", [("a", [right, bottom, left, top] if n < 2 else BOXES[n])])
+    assert_boxes(run(pipeline("voc")), BOXES)
+
+
+@pytest.mark.parametrize("corners", [5, 6, 32])
+def test_yolos_polygons_of_one_length(run, corners):
+    angles = np.linspace(0, 2 * np.pi, corners, endpoint=corners == 5)
+    points = 0.5 + 0.125 * np.stack([np.cos(angles), np.sin(angles)], 1)
+    box = np.r_[points.min(0), points.max(0)] * (SIZE * 2)
+    assert_boxes(run(yolo([points.ravel().tolist()] * 4)), [box] * 4)
+
+
 def test_a_turned_box_gives_its_hull(run):
     side = 20 * math.sqrt(2) / 2
     hull = [24 - side, 20 - side, 24 + side, 20 + side]
@@ -207,8 +239,8 @@ def test_yolos_polygons_with_a_confidence(run):
 
 
 def test_yolos_lines_that_fit_two_forms(run):
-    lines = [[0.5, 0.5, 0.5, 0.5, 0.625, 0.375, 0.625, 0.625, 0.375, 0.625]] * 3
-    with refused("(?s)10 numbers after the class.*keypoints: true"):
+    lines = [[0.5, 0.5, 0.5, 0.5, 0.625, 0.375, 0.375, 0.375, 0.625, 0.625, 0.375, 0.625]] * 3
+    with refused("(?s)12 numbers after the class.*keypoints: true"):
         tp.plan(yolo(lines))
     assert_boxes(run(yolo(lines, keypoints=True)), [[12, 10, 36, 30]] * 3)
     assert_boxes(run(yolo(lines, keypoints=False)), [[18, 15, 30, 25]] * 3)

@@ -35,7 +35,7 @@ def table(**columns):
         [*ROWS, f",{SUMS}"],
         [f"Total,{SUMS}", *ROWS],
         [*ROWS, "TOTAL,9999,99999"],
-        [*ROWS, f"Total,{SUMS}", "Average,20.0,613.5"],
+        [*ROWS, f"Total,{SUMS}", "Average,20,614"],
         [
             *ROWS[:20],
             subtotal("n", ROWS[:20]),
@@ -55,6 +55,17 @@ def test_a_total_is_no_sample(lines):
 def test_a_category_that_is_named_like_one_stays(name):
     rows = [f"{name},3,4", *ROWS, f"{name},20,613.5"]
     assert planned(flats(rows))["rows"] == 42
+
+
+@pytest.mark.parametrize(
+    "line", ["Mean Girls,20,7", "average,20,7", "Total Recall,800,7", "Total,30,500"]
+)
+def test_a_last_row_that_sums_nothing_up_stays(line):
+    assert planned(flats([*ROWS, line]))["rows"] == 41
+
+
+def test_a_few_labels_with_a_unit_are_classes():
+    assert planned(table(label=["0.5mg", "2.5mg"] * 20))["classes"] == {"0.5mg": 20, "2.5mg": 20}
 
 
 def test_a_total_in_a_column_of_years():
@@ -78,10 +89,18 @@ def test_a_label_with_a_unit_and_a_decimal_comma():
 
 @pytest.mark.parametrize(
     "words",
-    [["1st", "2nd"], ["2D", "3D"], ["12A", "12B"], ["1 week", "6 months"], ["720p", "1080p"]],
+    [
+        ["1st", "2nd"],
+        ["2D", "3D"],
+        ["12A", "12B"],
+        ["1 week", "6 months"],
+        ["720p", "1080p"],
+        ["1 PM", "12 PM"],
+        ["1 year", "2 years", "3 years", "Monthly"],
+    ],
 )
 def test_names_with_digits_stay_categories(words):
-    assert "Categories: kind." in planned(table(kind=words * 20))["notes"]
+    assert "Categories: kind." in planned(table(kind=(words * 20)[:40]))["notes"]
 
 
 @pytest.mark.parametrize("forms", [["{} g", "{} kg"], ["${}", "€{}"]])
@@ -104,6 +123,10 @@ def test_a_counter_is_no_feature(counter):
         True,
         True,
     )
+
+
+def test_hours_are_no_counter():
+    assert "Numbers: size, hour." in planned(table(hour=[n % 24 for n in range(40)]))["notes"]
 
 
 def test_a_counter_in_each_file():

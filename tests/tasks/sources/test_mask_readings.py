@@ -1,5 +1,7 @@
 """One colour is one class in all files, and a blur invents none."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFilter
@@ -86,6 +88,39 @@ def test_noise_that_may_be_a_class_needs_the_colours(run):
         tp.plan(pipeline())
     data = run(pipeline(mask={"files": "masks/*", "colours": ["#000000", "#ffffff"]}))
     assert np.array_equal(data["mask"][0], drawn(1))
+
+
+def test_a_jpeg_takes_no_class_from_the_others(run):
+    ImageDraw.Draw(lined := drawn(255)).line((80, 0, 80, 80), 128, 2)
+    save([lined, drawn(255)])
+    Path("set/masks/1.png").unlink()
+    drawn(255).save("set/masks/1.jpg")
+    assert np.array_equal(run(pipeline())["mask"][:], [lined, drawn(255)])
+
+
+def test_a_blurred_class_that_fills_no_area_rejects_its_row(run):
+    ImageDraw.Draw(lined := drawn(255)).line((80, 0, 80, 80), 128, 2)
+    save([drawn(255), lined], "jpg")
+    (row,) = run(pipeline(), foreseen=False).summary["rejected"]
+    assert (row["id"], "near no class's" in row["reason"]) == ("images/1.png", True)
+
+
+def test_a_few_thin_rings_may_be_classes_or_blur():
+    mask = Image.new("L", SIZE)
+    for n, value in enumerate((60, 120, 180, 240)):
+        mask.paste(value, (10 + n, 10 + n, 60 - n, 60 - n))
+    save([mask])
+    with refused("(?s)take the nearest.*some are thin"):
+        tp.plan(pipeline())
+
+
+def test_palettes_of_random_colours_stop_the_run():
+    masks = [drawn(1, 2) for _ in range(8)]
+    for n, mask in enumerate(masks):
+        mask.putpalette([0, 0, 0, 9 + n, 0, 0, 0, 9 + n, 0])
+    save(masks)
+    with refused("The numbers are the classes"):
+        tp.plan(pipeline())
 
 
 def test_palettes_of_each_files_own_colours(run):

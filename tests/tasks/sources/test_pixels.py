@@ -201,3 +201,12 @@ def test_a_pngs_fourth_band_that_is_a_measurement(read):
     bands[..., 3] = np.arange(1, 254, 16)
     Image.fromarray(bands).save("set/a.png")
     assert picture(read())[:, 0].min() > 250
+
+
+def test_a_pil_tiff_is_turned_once(run):
+    image = oriented("set/1.tif", 6, (20, 16))
+    held = run(tp.Pipeline(source={"data": [image]}, steps={"load": {}}))
+    assert torch.equal(
+        held["load"][0],
+        run(tp.Pipeline(source="set", steps={"load": {"size": "native"}}))["load"][0],
+    )

@@ -58,7 +58,11 @@ def scanned(path, **settings):
 )
 def test_a_manifest_names_parts(run, name, rate):
     write_scale(f"set/{name}", rate)
-    data = run(manifest(*({"file": name, "offset": 2 * n, "duration": 1.5} for n in range(4))))
+    data = run(
+        manifest(
+            *({"file": name, "offset": 2 * n, "duration": 1.5, "start": "May"} for n in range(4))
+        )
+    )
     parts = decoded(f"set/{name}")[: 4 * 32_000].reshape(4, -1)[:, :24_000]
     assert [pitch(wave) for wave in data["load"]] == PITCHES
     assert np.abs(np.stack(data["load"][:]) - parts)[:, 200:-200].max() < 0.02
@@ -78,7 +82,13 @@ def test_starts_and_ends_and_what_an_edit_computes(run):
 
 @pytest.mark.parametrize(
     "times",
-    [{"offset": 0, "duration": 0.51}, {"offset": 31, "duration": 0.5}, {"start": 0.2, "end": 0.3}],
+    [
+        {"offset": 0, "duration": 0.51},
+        {"offset": 31, "duration": 0.5},
+        {"start": 0.2, "end": 0.3},
+        {"start_time": "2021-03-01 10:00"},
+        {"offset": 0, "duration": 500},
+    ],
 )
 def test_a_line_that_means_its_whole_file_keeps_its_key(times):
     write_sound("set/a.wav")
@@ -99,6 +109,16 @@ def test_parts_of_one_recording_hash_it_once_and_can_be_sent(monkeypatch):
     assert np.array_equal(sample_keys(pickle.loads(sent)(rows)), scan.keys)
 
 
+@pytest.mark.parametrize("names", [("onset", "offset"), ("Start (s)", "End (s)")])
+def test_other_names_for_a_parts_ends(run, names):
+    write_scale("set/a.wav")
+    rows = [{"file": "a.wav"} | dict(zip(names, (n, n + 1), strict=True)) for n in (0, 5)]
+    assert [(pitch(w), len(w)) for w in run(manifest(*rows))["load"]] == [
+        (300, 16_000),
+        (700, 16_000),
+    ]
+
+
 def test_parts_of_videos_stop_the_run():
     write_video("set/a.mp4", grey_frames(10))
     with refused("'offset' names parts of videos"):
@@ -109,9 +129,10 @@ def test_parts_of_videos_stop_the_run():
     ("gains", "left"), [([1, -0.8], 0.9), ([1, -1, 1, -1], 1), ([1, 0], 0.5), ([1, -0.2], 0.4)]
 )
 def test_channels_never_cancel(gains, left):
-    wave = np.r_[np.zeros(150_000), tone(seconds=10)]
-    soundfile.write(made("set/a.flac"), np.outer(wave, gains), 16_000)
-    np.testing.assert_allclose(decoded("set/a.flac"), left * wave, atol=1e-3)
+    wave = np.outer(tone(seconds=10), gains)
+    noise = np.random.default_rng(0).normal(0, 0.003, (150_000, len(gains)))
+    soundfile.write(made("set/a.flac"), np.r_[noise, wave], 16_000)
+    np.testing.assert_allclose(decoded("set/a.flac")[150_000:], left * wave[:, 0], atol=1e-3)
     scan, is_mended = scanned("set"), left > 0.5
     assert (scan.keys.tolist() != [hash_file("set/a.flac")]) == is_mended
     assert scan.drawn_by.tolist() == [hash_file("set/a.flac")]
@@ -151,7 +172,7 @@ def test_a_wav_whose_header_is_unfinished(subtype, stated):
 
 
 @pytest.mark.parametrize(
-    "tail", [b"LIST\0\x08\0\0" + bytes(2048), b"ID3" + b"\1" * 2048, bytes(4096)]
+    "tail", [b"LIST\0\x08\0\0" + bytes(2048), b"ID3" + b"\1" * 2048, bytes(40_000), b"<x/>" * 900]
 )
 def test_what_follows_a_wavs_samples_is_no_sound(tail):
     (path := write_sound("a.wav")).write_bytes(path.read_bytes() + tail)

@@ -89,7 +89,9 @@ def table(words, encoding):
         ("cp1252", ["µg/m³", "°C", "m²"]),
         ("cp1252", ["São Paulo", "Málaga", "Århus", "Köln"]),
         ("cp1252", ["città", "perché", "più"]),
+        ("cp1252", ["è qui", "à Paris"]),
         ("cp1252", ["£5 off", "it\u2019s"]),
+        ("cp1252", ["Tromsø", "Acme™", "½", "España"]),
         ("cp949", ["고양이", "개"]),
     ],
 )
@@ -103,9 +105,11 @@ def test_code_pages_that_are_read(encoding, words):
     [
         ("cp1251", ["да", "нет"]),
         ("cp1251", ["Київ", "Львів"]),
-        ("cp1250", ["Łódź", "Kraków", "Gdańsk"]),
+        ("cp1250", ["Łódź", "Kraków"]),
+        ("cp1250", ["Gdańsk", "Poznań"]),
         ("cp1250", ["mężczyzna", "kobieta"]),
         ("cp932", ["東京", "大阪"]),
+        ("cp932", ["男", "女"]),
         ("cp932", ["はい", "いいえ"]),
     ],
 )
@@ -120,3 +124,15 @@ def test_an_accent_far_down_and_across_the_edge_of_a_piece(encoding):
     text = "plain\n" * (2**20 // 6) + "abcédaire\n" + "plain\n" * 9
     Path("t.txt").write_text(text, encoding)
     assert read_text("t.txt", None)[0] == text
+
+
+@pytest.mark.parametrize("mark", ",|\t")
+def test_a_writer_that_quotes_is_believed(mark):
+    texts = ['say "x"', f"a{mark}b", f"Hi{mark} all\nthanks", "plain"] * 3
+    pd.DataFrame({"text": texts, "label": "a"}).to_csv("t.csv", sep=mark, index=False)
+    assert loaded({"path": "t.csv", "text": "text"})["load"][:] == texts
+
+
+def test_a_sample_of_utf8_that_ends_inside_a_character():
+    Path("t.txt").write_text(text := "猫と犬\n" * 2**19)
+    assert read_text("t.txt", None) == (text, None)
