@@ -36,9 +36,8 @@ class Spool:
     def __init__(self, source: SourceSpec, *, has_followers: bool = False) -> None:
         """With `has_followers`, pictures keep their orientation, for masks to turn with them."""
         self._source, self._has_followers = source, has_followers
-        self._shown: Spool | None = (
-            None  # as their files give them, once that differs for a picture
-        )
+        # The pictures as their files would give them, from the first for which that differs.
+        self._shown: Spool | None = None
         self._turns: dict[int, int] = {}  # by row
         self._brightest = 0  # of its 16-bit pictures
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  (a mapping outlives it)

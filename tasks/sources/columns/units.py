@@ -24,9 +24,8 @@ _WITH_UNIT = (
 )
 _EXPONENT = r"\d[eE]\d$"
 _SIGNS = "[$€£¥₩₹]"
-_COUNTED = re.compile(
-    "(?![ap]\\.?m\\.?$)[^A-Z]+"
-)  # as in "3 rooms", but not "3 pm" or "3 Broadway"
+# A word for what is counted, as in "3 rooms", but not in "3 pm" or "3 Broadway".
+_COUNTED = re.compile(r"(?![ap]\.?m\.?$)[^A-Z]+")
 _FEW_VALUES = 16  # so few, as in "1 week", "6 months" and "never", make good categories
 
 

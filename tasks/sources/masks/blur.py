@@ -13,7 +13,7 @@ from tensorprep.storage.keys import Array
 from tensorprep.tasks.sources.masks.traits import WHITE, Traits, channels, is_flat
 
 _NOISE = 24  # how far a channel strays from its class's, inside an area
-_RARE = 0.02
+_RARE = 0.02  # of its class's area, which is the most that noise fills
 _PURE = 4  # JPEG turns 255 into 254
 _MOST_CLASSES = 32
 _FEWEST_BLENDS, _SURE_BLENDS = 3, 8  # a few thin colours may be classes for borders

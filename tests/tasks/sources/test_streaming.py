@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +10,6 @@ import pytest
 
 import tensorprep as tp
 from benchmarks.harness import measure
-from tensorprep.tasks.sources.base import encodings
 from tests.helpers import (
     COMMAND,
     assert_same,
@@ -62,7 +60,7 @@ def test_a_csv_in_small_blocks(run, case):
     Path("table.csv").write_bytes(FILES[case])
     whole = run(table(), store="whole")
     Path("whole/index.sqlite").unlink()
-    with page_rows(1), patch.object(encodings, "_SAMPLE_BYTES", 300):
+    with page_rows(1):
         streamed = tp.plan(table(), store="whole")
     assert len(whole) >= 297
     for part in ("version", "rejected", "reading", "notes", "warnings"):
