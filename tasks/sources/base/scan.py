@@ -1,6 +1,6 @@
 """What a look at a source gives, whatever its kind."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias, cast
@@ -81,6 +81,10 @@ class Scan(Remarks):
     def drawn_by(self) -> Keys:
         """The key from which each row draws its split, unless it has a group or a copy."""
         return next(keys for keys in (self.draw_keys, self.contents, self.keys) if keys is not None)
+
+    def samples(self) -> Iterator[Any]:
+        """Each row's sample, read one at a time."""
+        return (self.read(np.array([row]))[0] for row in range(len(self.ids)))
 
     def revise(self, rows: Sequence[int]) -> None:
         """Give new keys to rows that an earlier release decoded wrongly. Their splits stay."""

@@ -19,7 +19,7 @@ def mono(blocks: Iterator[Array]) -> Iterator[Array]:
     for block in blocks:
         if (found := inverted_channels(block)) is not None:
             inverted = found
-        total = np.zeros(len(block), np.float32)
+        total = np.full(len(block), -0.0, np.float32)  # 0.0 would change a sample of -0.0
         for at, channel in enumerate(block.T):  # `mean` is slow over a short last axis
             (np.subtract if at in inverted else np.add)(total, channel, out=total)
         total *= 1 / block.shape[1] / _full_scale(block)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from importlib.util import find_spec
 
 import numpy as np
 
@@ -34,7 +34,8 @@ from tensorprep.tasks.sources.media.sound import MAX_VALUES, sound_traits
 from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.raw import read_bytes
 
-_TRAITS = "traits of sounds"
+# Without PyAV a rare codec is rejected, and so its file needs another key once that is installed.
+_TRAITS = "traits of sounds" + " without PyAV" * (not find_spec("av"))
 
 
 def read_audio(files: list[File], source: SourceSpec, index: Index) -> Scan:
@@ -51,8 +52,7 @@ def read_audio(files: list[File], source: SourceSpec, index: Index) -> Scan:
 
 def held_audio(scan: Scan, source: SourceSpec) -> Scan:
     """Make a scan of audio from one of the files' contents."""
-    contents = (cast(bytes, scan.read(np.array([row]))[0]) for row in range(len(scan.ids)))
-    mends = [sound_traits(io.BytesIO(content))[1] for content in contents]
+    mends = [sound_traits(io.BytesIO(content))[1] for content in scan.samples()]
     return _with_mends(replace(scan, modality=AudioCodec.name), mends)
 
 

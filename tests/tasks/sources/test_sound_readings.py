@@ -187,3 +187,15 @@ def test_what_only_ffmpeg_decodes(run, name, codec, rate):
     write_encoded(f"set/{name}", codec, seconds=1, rate=rate)
     data = run(loads("set"))
     assert (pitch(data["load"][0]), "Decoded by FFmpeg" in said(data.summary)) == (440, True)
+
+
+def test_a_single_channel_keeps_its_very_bits():
+    soundfile.write("a.wav", wave := np.array([-0.0, 0.0, 0.5], "f4"), 16_000, "FLOAT")
+    assert decoded("a.wav").tobytes() == wave.tobytes()
+
+
+def test_an_ignored_offset_gives_the_whole_file():
+    write_scale("set/a.wav")
+    manifest({"file": "a.wav", "offset": 2, "duration": 1})
+    scan = scanned("set/list.jsonl", type="audio", columns={"offset": "ignore"})
+    assert scan.keys.tolist() == [hash_file("set/a.wav")]
