@@ -98,8 +98,6 @@ def _encoding(
     pieces: Iterator[bytes], given: str | None, path: str | Path
 ) -> tuple[str, str | None]:
     """The encoding to read a file in, and the same again if it is a guessed code page."""
-    import chardet  # a rerun needs none
-
     sample = next(pieces, b"")
     if given and not sample.startswith(_MARKS):
         name = codecs.lookup(given).name
@@ -110,6 +108,8 @@ def _encoding(
         start = b"".join(islice(telling, _PIECES_SEEN))
         words = [word for word in dict.fromkeys(_WORD.findall(start)) if not word.isascii()]
         sample = b" ".join([*filterfalse(_SYMBOL.fullmatch, words)] or words[:1])
+    import chardet  # a rerun needs none
+
     ranking = chardet.detect_all(
         sample,
         ignore_threshold=True,

@@ -113,8 +113,7 @@ def _stored(outlines: Array) -> Array:
 def _outlines(photos: Scan, source: SourceSpec, index: Index) -> Array:
     """Each photo's upright width and height, and its orientation. A broken one has NaN."""
     if (paths := getattr(photos.read, "paths", None)) is None:
-        contents = (photos.read(np.array([row]))[0] for row in range(len(photos.ids)))
-        return np.array([_outline(io.BytesIO(cast(bytes, content))) for content in contents])
+        return np.array([_outline(io.BytesIO(content)) for content in photos.samples()])
     with (
         explained(f"read {source.path}"),
         FileMemo(index, "outlines", source.memo_name, _outline_at) as memo,

@@ -37,7 +37,7 @@ class MaskCodec(Codec):
 
     def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
         require_batch(given)
-        files = [*map(mask_file, given)]
+        files: list[Any] = [*map(mask_file, given)]
         masks, listed = [*map(traits_of, files)], listed_in(self.schema.get("colours"))
         if not (rows := blurred(masks, listed)):
             return files
@@ -45,8 +45,9 @@ class MaskCodec(Codec):
             raise UsageError(
                 f"The mask of sample {rows[0]} is blurred. Save it as PNG, unsmoothed."
             )
-        amendment = {"drawn": drawn, "are_listed": bool(listed)}
-        return [Amended(file, amendment if at in rows else {}) for at, file in enumerate(files)]
+        for row in rows:
+            files[row] = Amended(files[row], {"drawn": drawn, "are_listed": bool(listed)})
+        return files
 
     def decode_row(self, sample: Any, view: View | None, notice: Callable[[str], None]) -> Array:
         from tensorprep.tasks.sources.masks.values import read_mask
@@ -71,7 +72,7 @@ class MaskCodec(Codec):
 
     def _values(self, mask: Mask) -> Array:
         if table := self.schema.get("colours"):
-            known = np.array([int(colour[1:], 16) for colour in sorted(table)])
+            known = np.sort(listed_in(table))
             at = known.searchsorted(colours := mask.colours).clip(max=len(known) - 1)
             if (unknown := colours[known[at] != colours]).size:
                 raise Reject(f"the colour #{unknown[0]:06x} is none of the field's `colours:`")

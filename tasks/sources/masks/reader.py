@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -56,8 +56,7 @@ def read_masks(files: list[File], source: SourceSpec, index: Index) -> Scan:
 
 def held_masks(scan: Scan, source: SourceSpec) -> Scan:
     """From a scan of the files' contents."""
-    contents = (cast(bytes, scan.read(np.array([row]))[0]) for row in range(len(scan.ids)))
-    masks = [traits_of(content, source.max_pixels) for content in contents]
+    masks = [traits_of(content, source.max_pixels) for content in scan.samples()]
     return _described(replace(scan, modality=MaskCodec.name), masks, source)
 
 

@@ -79,7 +79,8 @@ def read_delimited(file: File, source: SourceSpec) -> RawTable:
                 "`quoted: true` would join lines."
             )
     # Padding inside quotation marks belongs to a text. All other padding must then go first.
-    texts = source.text_columns() if quoted and _quotes_padding(text, delimiter) else []
+    named = source.text_columns()
+    texts = named if named and quoted and _quotes_padding(text, delimiter) else []
     if quoted and (texts or text.has_padded_quotes) and delimiter != BLANKS:
         text = Blocks(without_padding(text, delimiter, everywhere=bool(texts)))
         is_plain = _has_plain_quotes(text, delimiter)

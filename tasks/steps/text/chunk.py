@@ -83,7 +83,6 @@ class Chunk(Step):
         return is_cut_otherwise
 
     def open(self, device: torch.device, state: State | None) -> Operation:
-
         cutter = self._cutter()
 
         def chunk(batch: Batch, rows: RowInfo) -> Batch:
