@@ -1,0 +1,243 @@
+"""A small source of each kind, whose bytes depend on no encoder and no random generator."""
+
+import io
+import json
+import tarfile
+import wave
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+ROWS = range(12)
+SOURCES = {}
+
+
+def source(write):
+    """Register a function that fills a folder, and gives the settings that read it."""
+    SOURCES[write.__name__] = write
+    return write
+
+
+def put(path, content):
+    (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def numbers(seed, *shape):
+    return ((np.arange(np.prod(shape)) * (2 * seed + 3) + seed) % 251).reshape(shape)
+
+
+def ppm(seed):
+    return b"P6 16 12 255\n" + numbers(seed, 12, 16, 3).astype(np.uint8).tobytes()
+
+
+def pgm(seed):
+    return b"P5 16 12 255\n" + bytes([0] * 16 * (3 + seed % 5) + [1] * 16 * (9 - seed % 5))
+
+
+def wav(seed):
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 16000, 0, "NONE", ""))
+        sound.writeframes(numbers(seed, 4000).astype("<i2").tobytes())
+    return file.getvalue()
+
+
+def gif(seed):
+    """Two frames of one pixel."""
+    frame = b"!\xf9\x04\0\x0a\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0"
+    return b"GIF89a\1\0\1\0\x80\0\0" + bytes([seed, 0, 0, 0, 0, 0]) + 2 * frame + b";"
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def tar(members):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        for name, content in members:
+            (info := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return file.getvalue()
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def kind(row):
+    return ("owl", "wren")[row % 2]
+
+
+@source
+def images(folder):
+    for n in ROWS:
+        put(folder / kind(n) / f"{n}.ppm", ppm(n))
+    return {}
+
+
+@source
+def listed_images(folder):
+    images(folder)
+    put(folder / "train.txt", "".join(f"{kind(n)}/{n}.ppm\n" for n in ROWS[4:]))
+    put(folder / "test.txt", "".join(f"{kind(n)}/{n}.ppm\n" for n in ROWS[:4]))
+    return {}
+
+
+@source
+def shards(folder):
+    for shard in range(2):
+        pairs = (((f"{n}.ppm", ppm(n)), (f"{n}.cls", b"%d" % (n % 3))) for n in ROWS[shard::2])
+        put(folder / f"000{shard}.tar", tar(member for pair in pairs for member in pair))
+    return {}
+
+
+@source
+def sounds(folder):
+    for n in ROWS:
+        put(folder / kind(n) / f"{n}.wav", wav(n))
+    return {}
+
+
+@source
+def videos(folder):
+    for n in ROWS:
+        put(folder / kind(n) / f"{n}.gif", gif(n))
+    return {"type": "video"}
+
+
+@source
+def documents(folder):
+    for n in ROWS:
+        put(folder / kind(n) / f"{n}.txt", f"The {kind(n)} sang {n} times.\n  Then it left.\n")
+    return {}
+
+
+@source
+def lines(folder):
+    put(folder / "train.txt", "".join(f"Line {n} \n" for n in ROWS[4:]))
+    put(folder / "test.txt", "".join(f"Line {n}\n" for n in ROWS[:4]))
+    return {}
+
+
+@source
+def arrays(folder):
+    for split, rows in (("train", ROWS[4:]), ("test", ROWS[:4])):
+        put(folder / f"x_{split}.npy", npy(np.stack([numbers(n, 5) for n in rows]).astype("<f4")))
+        put(folder / f"y_{split}.npy", npy(np.array(rows, "<i8") % 3))
+    return {}
+
+
+@source
+def array_files(folder):
+    for n in ROWS:
+        put(folder / kind(n) / f"{n}.npy", npy(numbers(n, 7).astype("<f4")))
+    return {}
+
+
+@source
+def features(folder):
+    for part in range(2):
+        cells = (f"{n * 1.5},{kind(n // 2)},{n + 14}/02/2024,{kind(n)}\n" for n in ROWS[part::2])
+        put(folder / f"part{part}.csv", "mass,song,seen,label\n" + "".join(cells))
+    return {}
+
+
+@source
+def texts(folder):
+    for part in range(2):
+        rows = ({"body": f" Note {n}", "label": kind(n)} for n in ROWS[part::2])
+        put(folder / f"{part}.jsonl", jsonl(rows))
+    return {"text": "body"}
+
+
+@source
+def named_images(folder):
+    for n in ROWS:
+        put(folder / "photos" / f"{n}.ppm", ppm(n))
+    put(folder / "birds.csv", "file,bird\n" + "".join(f"photos/{n}.ppm,{kind(n)}\n" for n in ROWS))
+    return {"label": "bird"}
+
+
+@source
+def embedded_images(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    photos = [{"bytes": ppm(n), "path": f"{n}.ppm"} for n in ROWS]
+    table = pa.table({"image": photos, "label": [n % 2 for n in ROWS]})
+    pq.write_table(table, folder / "birds.parquet", row_group_size=5)
+    return {}
+
+
+@source
+def parts_of_sounds(folder):
+    for n in ROWS[:6]:
+        put(folder / f"{n}.wav", wav(n))
+    rows = ({"audio": f"{n // 2}.wav", "offset": n % 2 / 10, "duration": 0.1} for n in ROWS)
+    put(folder / "manifest.jsonl", jsonl(row | {"words": f"Word {row}"} for row in rows))
+    return {"fields": ["audio", "words"]}
+
+
+@source
+def paired_files(folder):
+    for n in ROWS:
+        put(folder / "images" / f"{n}.ppm", ppm(n))
+        put(folder / "masks" / f"{n}.pgm", pgm(n))
+        put(folder / "notes" / f"{n}.txt", f"Note {n}")
+        put(folder / "traces" / f"{n}.npy", npy(numbers(n, n + 1).astype("<f4")))
+        put(folder / "raw" / f"{n}.bin", bytes([n]))
+    files = {"image": "images/*", "mask": "masks/*", "note": "notes/*", "trace": "traces/*"}
+    return {"fields": files | {"raw": {"files": "raw/*", "as": "bytes"}}}
+
+
+@source
+def coco(folder):
+    for n in ROWS:
+        put(folder / "images" / f"{n}.ppm", ppm(n))
+    content = {
+        "images": [{"id": n, "file_name": f"{n}.ppm", "width": 16, "height": 12} for n in ROWS],
+        "categories": [{"id": n + 1, "name": kind(n)} for n in range(2)],
+        "annotations": [
+            {"image_id": n, "category_id": n % 2 + 1, "bbox": [2, 3, 1 + n, 4]} for n in ROWS
+        ],
+    }
+    put(folder / "instances.json", json.dumps(content))
+    return {"type": "coco"}
+
+
+@source
+def yolo(folder):
+    for n in ROWS:
+        put(folder / "images" / f"{n}.ppm", ppm(n))
+        put(folder / "labels" / f"{n}.txt", f"{n % 2} 0.5 0.5 {0.1 + n / 20:.2f} 0.25\n")
+    put(folder / "classes.txt", "owl\nwren\n")
+    return {"type": "yolo"}
+
+
+@source
+def voc(folder):
+    for n in ROWS:
+        box = f"<xmin>2</xmin><ymin>3</ymin><xmax>{3 + n}</xmax><ymax>7</ymax>"
+        put(folder / "JPEGImages" / f"{n}.ppm", ppm(n))
+        put(
+            folder / "Annotations" / f"{n}.xml",
+            "<annotation><size><width>16</width><height>12</height></size>"
+            f"<object><name>{kind(n)}</name><bndbox>{box}</bndbox></object></annotation>",
+        )
+    return {"type": "voc"}
+
+
+def write_source(name, folder):
+    """The settings of a source of that name, which is written into the folder."""
+    return {"path": str(folder)} | SOURCES[name](Path(folder))
+
+
+def loading(settings, **options):
+    """A pipeline that only loads each field."""
+    import tensorprep as tp
+
+    is_annotated = settings.get("type") in ("coco", "yolo", "voc")
+    names = settings.get("fields") or (["image", "objects"] if is_annotated else ["load"])
+    steps = {name: {"use": "load"} for name in names}
+    return tp.Pipeline(source=settings, steps=steps, **options)
