@@ -30,8 +30,8 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 def main(options: Namespace) -> None:
     if not find_spec("blake3"):  # nothing is hashed here
         sys.modules["blake3"] = SimpleNamespace(blake3=None)
-    from tensorprep.tasks.devices import choose_device
-    from tensorprep.tasks.machine import usable_cores
+    from tensorprep.tasks.core.runtime.devices import choose_device
+    from tensorprep.tasks.core.runtime.machine import usable_cores
 
     device, cores = choose_device("auto"), usable_cores()
     files = _write_photos(64 * cores if device.type == "cpu" else 4096)
@@ -87,14 +87,14 @@ def _script(model: nn.Module, device: torch.device, workers: int) -> Tensor:
 
 
 def _ours(model: nn.Module, precision: str, files: list[Path], device: torch.device, cores: int):
-    from tensorprep.tasks.devices import map_in_order, own_stream
-    from tensorprep.tasks.models.card import Card
+    from tensorprep.tasks.codecs.images.decode import decode
+    from tensorprep.tasks.core.card import Card
+    from tensorprep.tasks.core.resize import Resize
+    from tensorprep.tasks.core.runtime.devices import map_in_order, own_stream
+    from tensorprep.tasks.core.runtime.numerics import standard_numerics
     from tensorprep.tasks.models.inputs import image_inputs
     from tensorprep.tasks.models.sharing import SharedModel
     from tensorprep.tasks.models.tuning import tuned
-    from tensorprep.tasks.numerics import standard_numerics
-    from tensorprep.tasks.resize import Resize
-    from tensorprep.tasks.sources.pictures.decode import decode
     from tensorprep.tasks.steps.embed.engines import AUTOCAST, Engine
 
     card = Card("resnet18", "torchvision", "", image_inputs((224,), 0.875, "bilinear", MEAN, STD))

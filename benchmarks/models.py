@@ -13,10 +13,11 @@ import tensorprep as tp
 from benchmarks.harness import interleaved, print_table, server
 from benchmarks.photos import copy_photos
 from tensorprep.storage.store import Store
+from tensorprep.tasks.core.card import Card
+from tensorprep.tasks.core.runtime.devices import map_in_order
+from tensorprep.tasks.core.runtime.machine import usable_cores
 from tensorprep.tasks.data.data import Data
-from tensorprep.tasks.devices import map_in_order
-from tensorprep.tasks.machine import usable_cores
-from tensorprep.tasks.models.card import DEFAULT_TEXT_MODEL, Card
+from tensorprep.tasks.models.card import DEFAULT_TEXT_MODEL
 from tensorprep.tasks.models.onnx.images import exported
 
 MANY, FEW, TEXTS = 1000, 12, 5000

@@ -38,7 +38,7 @@ from tensorprep.flows.spec.job import Job, default_name
 from tensorprep.flows.spec.options import DEVICE_PATTERN, Options
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.format.records import RunRecord, Summary
-from tensorprep.tasks.prefect_tasks import failed_deployment, state_of
+from tensorprep.tasks.dag import failed_deployment, state_of
 from tensorprep.tasks.steps.embed.plan import Precision
 
 AbsolutePath = Annotated[str, Field(pattern=r"^([/~]|\w+://[^@?]+$)")]

@@ -11,8 +11,8 @@ from tensorprep.flows.spec.options import Options
 from tensorprep.flows.spec.pipeline import FILE_SUFFIXES, Pipeline
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.format.table import ROOT
-from tensorprep.tasks.settings import quoted
-from tensorprep.tasks.sources.base.codec import Codec
+from tensorprep.tasks.core.codec import Codec
+from tensorprep.tasks.core.settings import quoted
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange

@@ -20,10 +20,10 @@ from tensorprep.storage.reader import read_state
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Input, Node
 from tensorprep.tasks.core.operation import RowInfo
+from tensorprep.tasks.core.runtime.devices import choose_device, own_stream
+from tensorprep.tasks.core.runtime.numerics import standard_numerics
+from tensorprep.tasks.core.samples import Samples, sample_keys
 from tensorprep.tasks.core.step import Step
-from tensorprep.tasks.devices import choose_device, own_stream
-from tensorprep.tasks.numerics import standard_numerics
-from tensorprep.tasks.sources.base.scan import Samples, sample_keys
 from tensorprep.tasks.steps.load.plan import Load
 from tensorprep.tasks.steps.registry import restored
 from tensorprep.tasks.worker.applying import Applier

@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import tensorprep as tp
+from tensorprep.tasks.codecs import registry as codecs
 from tensorprep.tasks.core.operation import Operation
-from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.sources.registry import READERS
 from tensorprep.tasks.steps import registry
@@ -102,6 +103,7 @@ def test_a_new_selection_above_a_new_fit(run, example, register):
 
 def test_a_new_field(run, example, monkeypatch):
     monkeypatch.setitem(READERS, "boards", (boards := example("class BoardCodec")).READER)
+    monkeypatch.setattr(codecs, "CODECS", [*codecs.CODECS, boards.BoardCodec])
     write_lines("games/won/0.board", ["xxx"])
     write_lines("games/won/1.board", ["xxxoo...."])
     write_lines("games/lost/2.board", ["oooxx.x.."])
@@ -124,6 +126,7 @@ def test_init_writes_a_new_default_step(run, example, register, monkeypatch):
     boards = example("class BoardCodec")
     boards.BoardCodec.default_steps = ("load", "clamp")
     monkeypatch.setitem(READERS, "boards", boards.READER)
+    monkeypatch.setattr(codecs, "CODECS", [*codecs.CODECS, boards.BoardCodec])
     write_lines("games/1.board", ["xxxoo...."])
     assert run(command("init", "games")["path"])["clamp"][0].tolist() == [1] * 5 + [0] * 4
 

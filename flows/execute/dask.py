@@ -25,7 +25,7 @@ from tensorprep.flows.server.discovery import HOST, bypass_proxy
 from tensorprep.flows.spec.runner import DaskSpec
 from tensorprep.storage.backend.files import Place
 from tensorprep.tasks.core.result import Result
-from tensorprep.tasks.machine import usable_cores
+from tensorprep.tasks.core.runtime.machine import usable_cores
 from tensorprep.tasks.worker.perform import require_same_release, require_same_store
 from tensorprep.version import __version__
 

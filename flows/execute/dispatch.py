@@ -20,7 +20,7 @@ from tensorprep.storage.backend.scratch import page_rows
 from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.joins import contains
 from tensorprep.storage.keys import as_keys
-from tensorprep.tasks import prefect_tasks
+from tensorprep.tasks import dag
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.task import CHECKS, Action, Rows
 
@@ -167,7 +167,7 @@ class Dispatcher:
         ending: str = "Completed",
     ) -> State[Any]:
         self.flight.started += 1
-        state: State[Any] = prefect_tasks.task(kind, title, ending)(
+        state: State[Any] = dag.task(kind, title, ending)(
             body, wait_for=list(above), return_state=True
         )
         require_success(state)

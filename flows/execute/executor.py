@@ -13,7 +13,7 @@ from prefect.task_engine import run_task_sync
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from tensorprep.storage.backend.files import Place
-from tensorprep.tasks import prefect_tasks
+from tensorprep.tasks import dag
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Task
@@ -67,7 +67,7 @@ class Executor:
         """The future gives `result`, filled in; or a copy of it, from another process."""
         # For the UI's graph. These tasks have ended, and not every runner can wait for a state.
         edges: set[RunInput] = {TaskRunResult(id=s.state_details.task_run_id) for s in after}
-        wrapper, body = prefect_tasks.task(errand.kind, errand.title), partial(errand.body, result)
+        wrapper, body = dag.task(errand.kind, errand.title), partial(errand.body, result)
         return self._start(errand, wrapper, {"body": body}, {"body": edges})
 
     def new_trouble(self) -> str | None:

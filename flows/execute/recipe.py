@@ -7,8 +7,7 @@ from typing import Any
 from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.spec.pipeline import Pipeline
 from tensorprep.hiding import hidden
-from tensorprep.tasks.core.spec import StepSpec
-from tensorprep.tasks.settings import Settings
+from tensorprep.tasks.core.settings import Settings, StepSpec
 from tensorprep.tasks.sources.base.spec import SplitSpec
 
 # Each is the only key of a dict that stands for what JSON cannot hold.

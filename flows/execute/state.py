@@ -18,10 +18,10 @@ from tensorprep.storage.format.artifact import REJECTED, children_key, rejection
 from tensorprep.storage.format.names import new_run_id
 from tensorprep.storage.format.records import RunRecord, attachment_name
 from tensorprep.storage.leases import Lease
+from tensorprep.tasks.core.files.listing import Files
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Action, Rows, Stop, Task
-from tensorprep.tasks.sources.paths.files import Files
 from tensorprep.tasks.sources.remote import Objects, list_prefixes
 
 
@@ -53,7 +53,7 @@ class RunState:
     def require_device(self) -> None:
         """Check a device that the user has named. A runner's workers check their own."""
         if (name := self.job.options.device) not in ("auto", "cpu") and not self.job.runner:
-            from tensorprep.tasks.devices import require_device
+            from tensorprep.tasks.core.runtime.devices import require_device
 
             require_device(name)
 
@@ -65,7 +65,7 @@ class RunState:
     def _accelerator(self) -> str:
         if self.job.runner:  # each worker chooses its own
             return self.job.options.device
-        from tensorprep.tasks.devices import choose_device
+        from tensorprep.tasks.core.runtime.devices import choose_device
 
         return str(choose_device(self.job.options.device))
 

@@ -26,8 +26,8 @@ from tensorprep.storage.format.version import Version
 from tensorprep.storage.joins import contains, find, firsts
 from tensorprep.storage.keys import Keys, Positions, text_keys
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.splitting import whole_row_keys
+from tensorprep.tasks.sources.registry import AnySourceSpec
 from tensorprep.tasks.sources.scanning import scan_source
 
 _USUAL_LOSS = 0.1
@@ -139,7 +139,7 @@ def _scan_as_before(job: Job) -> Scan | None:
         return None
     with suppress(ValidationError, UsageError):
         place = {name: getattr(job.source, name) for name in ("path", "url", "data")}
-        source = SourceSpec.model_validate(settings | {"path": "."}).model_copy(update=place)
+        source = AnySourceSpec.model_validate(settings | {"path": "."}).model_copy(update=place)
         if source.model_dump() != job.source.model_dump():
             return scan_source(source, job.store.index, job.pipeline.folder)
     return None

@@ -7,12 +7,12 @@ import numpy as np
 from tensorprep.errors import counted, some
 from tensorprep.storage.backend.scratch import spans
 from tensorprep.storage.format.table import SPLITS, VAL, Table
-from tensorprep.tasks.form import Form
-from tensorprep.tasks.sources.base.codec import Codec
-from tensorprep.tasks.sources.base.remarks import UNRELATED
+from tensorprep.tasks.core.codec import Codec
+from tensorprep.tasks.core.files.listing import suffix_of
+from tensorprep.tasks.core.form import Form
+from tensorprep.tasks.core.remarks import UNRELATED
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
-from tensorprep.tasks.sources.paths.files import suffix_of
 
 _KINDS_SHOWN = 6
 

@@ -15,8 +15,8 @@ from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.format.version import Dropped
 from tensorprep.storage.joins import contains
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.core.remarks import Rejection
 from tensorprep.tasks.core.result import Result
-from tensorprep.tasks.sources.base.remarks import Rejection
 
 _MOST_DROPPED_LISTED = 50  # the manifest has them all
 

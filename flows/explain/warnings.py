@@ -15,7 +15,7 @@ from tensorprep.storage.format.table import ROOT, SPLITS, TRAIN, VAL, Table
 from tensorprep.storage.joins import repeats
 from tensorprep.storage.keys import Keys, Positions
 from tensorprep.tasks.core.node import Node
-from tensorprep.tasks.settings import quoted
+from tensorprep.tasks.core.settings import quoted
 from tensorprep.tasks.sources.base.scan import Scan, split_anew
 from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import copy_keys

@@ -10,7 +10,7 @@ from tensorprep.errors import UsageError, counted, some
 from tensorprep.flows.spec.pipeline import Pipeline
 from tensorprep.storage.backend.scratch import where
 from tensorprep.storage.format.ids import Ids, as_ids
-from tensorprep.tasks.sources.base.encodings import read_text
+from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.sources.base.scan import Excluded, Scan
 from tensorprep.tasks.sources.base.splitting import whole_row_keys
 

@@ -16,16 +16,15 @@ from tensorprep.flows.plan.wiring import (
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.format.table import Table
 from tensorprep.storage.index.probes import Libraries, library_versions
+from tensorprep.tasks.core.card import Card, Wishes
+from tensorprep.tasks.core.codec import Codec
+from tensorprep.tasks.core.files.listing import Files
 from tensorprep.tasks.core.node import Input, Node
-from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Scope, Step
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.models.card import Card
-from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
-from tensorprep.tasks.sources.paths.files import Files
 from tensorprep.tasks.sources.registry import codec_of
 from tensorprep.tasks.sources.remote import Objects
 from tensorprep.tasks.sources.scanning import scan_source

@@ -6,7 +6,7 @@ from tensorprep.errors import UsageError, suggest
 from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.plan.plan import StepPlan
 from tensorprep.storage.format.outputs import require_output
-from tensorprep.tasks.form import require_aligned
+from tensorprep.tasks.core.form import require_aligned
 
 
 def loader_settings(graph: Graph, steps: dict[str, StepPlan]) -> dict[str, Any]:

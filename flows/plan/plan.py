@@ -17,8 +17,8 @@ from tensorprep.storage.format.version import Version
 from tensorprep.storage.joins import firsts
 from tensorprep.storage.keys import Keys, Positions, as_keys
 from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.remarks import Rejection
 from tensorprep.tasks.core.task import Rows
-from tensorprep.tasks.sources.base.remarks import Rejection
 
 
 @dataclass(frozen=True)

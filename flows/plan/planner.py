@@ -35,8 +35,8 @@ from tensorprep.storage.index.lookup import (
 from tensorprep.storage.joins import contains, firsts
 from tensorprep.storage.keys import Array, Keys, Positions, digest
 from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.remarks import Rejection
 from tensorprep.tasks.core.task import Rows
-from tensorprep.tasks.sources.base.remarks import Rejection
 
 Claim: TypeAlias = Callable[[list[str]], None]
 

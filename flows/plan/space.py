@@ -9,8 +9,8 @@ from tensorprep.errors import TensorprepError
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.keys import KEY_BYTES
+from tensorprep.tasks.core.form import TEXT
 from tensorprep.tasks.core.node import Node
-from tensorprep.tasks.form import TEXT
 
 
 def bytes_needed(plan: Plan) -> int:

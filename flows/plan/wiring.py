@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeAlias
 from tensorprep.errors import UsageError, some, suggest
 from tensorprep.storage.format.outputs import require_output
 from tensorprep.storage.format.table import ROOT
+from tensorprep.tasks.core.form import VARIES, Form
 from tensorprep.tasks.core.node import Node
-from tensorprep.tasks.core.spec import StepSpec
-from tensorprep.tasks.form import VARIES, Form
+from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.steps.registry import step_class
 
 

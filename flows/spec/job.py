@@ -19,8 +19,8 @@ from tensorprep.storage.format.names import MAX_NAME_BYTES, PREVIEW, UNSAFE_IN_N
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.store import Store
+from tensorprep.tasks.core.files.walk import text_of
 from tensorprep.tasks.sources.base.spec import SourceSpec, SplitSpec
-from tensorprep.tasks.sources.base.walk import text_of
 
 Target: TypeAlias = Any  # a path, a Pipeline, or data in memory
 IN_CODE = "tp.Pipeline"

@@ -15,10 +15,10 @@ from pydantic_core import ErrorDetails
 
 from tensorprep.errors import UsageError
 from tensorprep.flows.spec.runner import checked_runner
-from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.settings import NAME, Settings, StepSpec, require_name
 from tensorprep.tasks.loaders.spec import LoaderSpec
-from tensorprep.tasks.settings import NAME, Settings, require_name
-from tensorprep.tasks.sources.base.spec import SourceSpec, SplitSpec
+from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.registry import AnySourceSpec
 from tensorprep.tasks.steps.registry import step_class
 
 FILE_SUFFIXES = (".yaml", ".yml")
@@ -35,7 +35,7 @@ AnyStep = Annotated[SerializeAsAny[StepSpec], BeforeValidator(_as_spec)]
 class Pipeline(Settings):
     """Takes the keys of a pipeline file. Relative paths start at the current folder."""
 
-    source: SourceSpec
+    source: AnySourceSpec
     name: str | None = Field(None, description="By default the stem of the file or the source.")
     store: str | Path | None = Field(None, description="The folder or URL of the cached work.")
     runner: Any = Field(None, description="`dask`, its settings, or a Prefect task runner.")

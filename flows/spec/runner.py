@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from tensorprep.errors import UsageError
-from tensorprep.tasks.settings import Settings
+from tensorprep.tasks.core.settings import Settings
 
 
 class DaskSpec(Settings):

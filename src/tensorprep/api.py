@@ -45,7 +45,7 @@ def run(
     from tensorprep.flows.run import run_job
     from tensorprep.flows.spec.job import Job
     from tensorprep.flows.spec.options import Options
-    from tensorprep.tasks.tracebacks import own_traceback
+    from tensorprep.tasks.core.runtime.tracebacks import own_traceback
 
     options = Options.among(locals())
     job, console = Job.of(target, options), make_console(stderr=True, quiet=quiet)

@@ -24,7 +24,7 @@ from tensorprep.tasks.code.decorator import ALLOWS_NAN, UNCHECKED
 from tensorprep.tasks.code.surroundings import SURROUNDINGS, environment
 from tensorprep.tasks.code.texts import Reach
 from tensorprep.tasks.code.values import UnhashableError, leaf, parts
-from tensorprep.tasks.imports import is_library_file
+from tensorprep.tasks.core.runtime.imports import is_library_file
 
 _LOOKS_UP_BY_NAME = {"eval", "exec", "globals", "__import__"}
 _FUNCTION_BOOKKEEPING = (

@@ -13,8 +13,8 @@ from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tensorprep.storage.backend.files import Stamp, stamp
-from tensorprep.tasks.imports import is_library_file
-from tensorprep.tasks.numerics import generator_lock
+from tensorprep.tasks.core.runtime.imports import is_library_file
+from tensorprep.tasks.core.runtime.numerics import generator_lock
 
 Use: TypeAlias = Literal["file", "folder", "exists"]
 

@@ -26,10 +26,10 @@ from tensorprep.tasks.code.surroundings import environment
 from tensorprep.tasks.code.texts import snapshot_of
 from tensorprep.tasks.code.traces import Surroundings
 from tensorprep.tasks.code.values import UnhashableError
-from tensorprep.tasks.imports import is_library_file, modules_in, watch
-from tensorprep.tasks.numerics import generator_lock
-from tensorprep.tasks.sources.base.walk import walk
-from tensorprep.tasks.sources.paths.files import File
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.walk import walk
+from tensorprep.tasks.core.runtime.imports import is_library_file, modules_in, watch
+from tensorprep.tasks.core.runtime.numerics import generator_lock
 
 # A step may fill a cache, or load its model on first use. That makes it no other step.
 _before_running: dict[tuple[object, ...], str] = {}

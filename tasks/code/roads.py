@@ -7,7 +7,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 
 from tensorprep.tasks.code import syntax
-from tensorprep.tasks.imports import is_library_file
+from tensorprep.tasks.core.runtime.imports import is_library_file
 
 _PATH = re.compile(r"[^\n\0]{1,400}")
 

@@ -14,7 +14,7 @@ from importlib.util import decode_source, resolve_name
 from pathlib import Path
 from typing import Any, Self
 
-from tensorprep.tasks.imports import is_library_file
+from tensorprep.tasks.core.runtime.imports import is_library_file
 
 NOTEBOOK = "notebook.py"
 _REFERENCE = re.compile(r"([\w.]+):(\w+)[\w.]*")

@@ -17,7 +17,7 @@ from tensorprep.storage.index.memo import hash_file
 from tensorprep.storage.index.traces import UNCHANGED, Trace, link_to
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.code.opened_files import Activity, Opening, Use, stamp_at
-from tensorprep.tasks.imports import watch
+from tensorprep.tasks.core.runtime.imports import watch
 
 _ABSENT = "absent"
 _BESIDE = "<module>"  # stands for the folder of the step's module, which may move

@@ -15,18 +15,16 @@ from tensorprep.storage.format.state import State
 from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.core.card import Card, Wishes
+from tensorprep.tasks.core.codec import Codec
+from tensorprep.tasks.core.form import BYTES, TEXT, Form
 from tensorprep.tasks.core.operation import Fitter, Operation, not_text
-from tensorprep.tasks.core.spec import StepSpec
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import BYTES, TEXT, Form
-from tensorprep.tasks.models.card import Card
-from tensorprep.tasks.sources.base.codec import Codec
+from tensorprep.tasks.core.settings import StepSpec
 
 if TYPE_CHECKING:
     import torch
 
     from tensorprep.storage.batch import Batch
-    from tensorprep.tasks.code.own_code import OwnCode
 
 FEW_ROWS = 256
 
@@ -105,7 +103,7 @@ class Step(ABC):
 
     name: str = transient()
     inputs: tuple[tuple[Step, str | None], ...] = transient(())  # each with the output, if one
-    own_code: OwnCode | None = transient()  # noqa: RUF009  (it gives a field)
+    own_code: Any = transient()  # noqa: RUF009  (it gives a field)
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True, eq=False)(cls)  # so that no setting goes unhashed
@@ -209,7 +207,7 @@ class Step(ABC):
         if self.given.dtype in (TEXT, BYTES):
             raise UsageError(f"The step '{self.name}' {does}. Embed its input first.")
 
-    def with_own_code(self, code: OwnCode | Path | None, index: Index) -> Self:
+    def with_own_code(self, code: Any, index: Index) -> Self:
         """After `from_record`: with the user's code that made its rows, or that in a folder."""
         return self
 

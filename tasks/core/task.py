@@ -14,9 +14,9 @@ from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.index.probes import Libraries
 from tensorprep.storage.keys import Array, Keys, Positions
 from tensorprep.storage.store import Store
+from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.node import Node
-from tensorprep.tasks.sources.base.codec import Codec
-from tensorprep.tasks.sources.base.scan import Read, detached
+from tensorprep.tasks.core.samples import Read, detached
 
 # A tally is a part of a fit.
 Action: TypeAlias = Literal["compute", "fit", "tally", "check", "probe", "retry"]

@@ -7,10 +7,10 @@ from typing import Any, Self
 from tensorprep.errors import UsageError, some, suggest
 from tensorprep.storage.column import Outputs
 from tensorprep.storage.keys import digest
+from tensorprep.tasks.core.form import require_aligned
 from tensorprep.tasks.data.choosing import Split, chosen_rows, is_for_training
 from tensorprep.tasks.data.folds import folds
 from tensorprep.tasks.data.opened import Opened
-from tensorprep.tasks.form import require_aligned
 from tensorprep.tasks.loaders.batching import Batching, make_loader
 from tensorprep.tasks.loaders.datamodule import as_datamodule
 from tensorprep.tasks.loaders.dataset import ID, RowDataset, Selection

@@ -16,12 +16,12 @@ from tensorprep.storage.backend.scratch import spans
 from tensorprep.storage.column import Column
 from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.tensors import to_tensor
+from tensorprep.tasks.core.files.text import read_text
+from tensorprep.tasks.core.form import TEXT
+from tensorprep.tasks.core.runtime.devices import map_in_order
+from tensorprep.tasks.core.runtime.machine import usable_cores
+from tensorprep.tasks.core.runtime.numerics import standard_numerics
 from tensorprep.tasks.data.opened import Opened
-from tensorprep.tasks.devices import map_in_order
-from tensorprep.tasks.form import TEXT
-from tensorprep.tasks.machine import usable_cores
-from tensorprep.tasks.numerics import standard_numerics
-from tensorprep.tasks.sources.base.encodings import read_text
 from tensorprep.tasks.sources.kinds import kind_of_suffix
 from tensorprep.tasks.steps.embed.plan import for_queries
 

@@ -25,12 +25,12 @@ from tensorprep.storage.joins import find
 from tensorprep.storage.leases import OpenVersion
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
+from tensorprep.tasks.core.files.text import clean_text, encodable
+from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.samples import sample_keys
 from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.data.refitting import RefittedColumn, refitted
-from tensorprep.tasks.form import Form
-from tensorprep.tasks.sources.base.encodings import clean_text, encodable
-from tensorprep.tasks.sources.base.scan import sample_keys
 from tensorprep.tasks.steps.registry import restored
 from tensorprep.tasks.transform import fitted_state, transform
 from tensorprep.tasks.worker.version_check import VersionCheck

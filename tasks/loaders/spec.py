@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from tensorprep.tasks.settings import Settings
+from tensorprep.tasks.core.settings import Settings
 
 BATCHING = ("pad", "bucket", "budget", "pack")
 

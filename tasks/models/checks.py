@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.tensors import dtype_name
+from tensorprep.tasks.core.resize import Resize
+from tensorprep.tasks.core.runtime.numerics import standard_numerics
 from tensorprep.tasks.models.inputs import side_or_pair
 from tensorprep.tasks.models.processors import PIXELS, Outputs, Processor, pack
-from tensorprep.tasks.numerics import standard_numerics
-from tensorprep.tasks.resize import Resize
 
 # Heights and widths, in multiples of the model's: its own, a large wide one and a small tall one.
 _SCALES = ((1, 1), (1.33, 1.91), (0.83, 0.57))

@@ -8,8 +8,9 @@ from pathlib import Path
 from tensorprep.errors import UsageError
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import digest
+from tensorprep.tasks.core.card import Card
 from tensorprep.tasks.models import timm_models
-from tensorprep.tasks.models.card import DEFAULT_MODELS, TEXT_LIBRARY, Card
+from tensorprep.tasks.models.card import DEFAULT_MODELS, TEXT_LIBRARY, keyed
 from tensorprep.tasks.models.files import (
     folder_digest,
     is_timm,
@@ -42,7 +43,7 @@ def describe(
         raise UsageError(f"The weights file {weights} does not exist. Check the path.")
     describer = _Describer(name, str(weights) if weights else None, takes, index)
     card = describer.of_folder(path.resolve()) if path.is_dir() else describer.of_name(revision)
-    return card.keyed(card.digest, index)
+    return keyed(card, card.digest, index)
 
 
 class _Describer:
@@ -114,7 +115,7 @@ class _Describer:
     def _checked(self, card: Card) -> Card:
         from tensorprep.tasks.models.loading import corrections_for
 
-        corrections = corrections_for(card.keyed(card.digest, self._index))
+        corrections = corrections_for(keyed(card, card.digest, self._index))
         inputs = corrections.get("inputs", card.inputs)
         return replace(card, inputs=inputs, corrections=corrections, is_checked=not self._weights)
 

@@ -11,12 +11,13 @@ from torch import nn
 
 from tensorprep.errors import TensorprepError, UsageError, some
 from tensorprep.storage.index.database import Index
+from tensorprep.tasks.core.card import Card
+from tensorprep.tasks.core.runtime.numerics import generator_lock, standard_numerics
 from tensorprep.tasks.models import checks, timm_models
-from tensorprep.tasks.models.card import TEXT_LIBRARY, Card
+from tensorprep.tasks.models.card import TEXT_LIBRARY, keyed
 from tensorprep.tasks.models.files import folder_digest, model_files, read_config
 from tensorprep.tasks.models.sharing import SharedModel
 from tensorprep.tasks.models.tuning import tuned
-from tensorprep.tasks.numerics import generator_lock, standard_numerics
 
 _MODELS_KEPT = 4
 _loaded: dict[tuple[str, torch.device, torch.dtype | None], SharedModel] = {}
@@ -107,7 +108,7 @@ def _build(card: Card) -> tuple[nn.Module, Path]:
             names = model_files(folder, weights=own_weights, text=card.library == TEXT_LIBRARY)
         found = folder_digest(folder, names, forgetful)
     # Hashed after loading, so that other weights can never be stored under this key.
-    if card.keyed(found, forgetful).digest != card.digest:
+    if keyed(card, found, forgetful).digest != card.digest:
         raise TensorprepError(
             f"The files of {card.weights or card.name} have changed since tensorprep looked at "
             "them. Run again. If they are a download, delete them first."

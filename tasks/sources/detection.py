@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from tensorprep.storage.format.table import SPLITS
+from tensorprep.tasks.core.files.listing import File, suffix_of
 from tensorprep.tasks.sources import custom
 from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.paths.files import File, suffix_of
 from tensorprep.tasks.sources.registry import READERS
 from tensorprep.tasks.sources.remote import starts_like_an_image
 

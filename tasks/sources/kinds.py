@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorprep.storage.index.database import Index
+from tensorprep.tasks.codecs.masks.codec import mask_file
+from tensorprep.tasks.codecs.media.codecs import sound_file
+from tensorprep.tasks.codecs.media.formats import AUDIO_SUFFIXES, VIDEO_SUFFIXES
+from tensorprep.tasks.codecs.raw import content_of
+from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.sources.arrays.npy import read_arrays
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.documents import read_documents
 from tensorprep.tasks.sources.images.examining import IMAGE_SUFFIXES
 from tensorprep.tasks.sources.images.reader import read_images
-from tensorprep.tasks.sources.masks.codec import mask_file
-from tensorprep.tasks.sources.masks.reader import held_masks, read_masks
-from tensorprep.tasks.sources.media.codecs import sound_file
-from tensorprep.tasks.sources.media.formats import AUDIO_SUFFIXES, VIDEO_SUFFIXES
-from tensorprep.tasks.sources.media.reader import held_audio, read_audio, read_video
+from tensorprep.tasks.sources.masks import held_masks, read_masks
+from tensorprep.tasks.sources.media import held_audio, read_audio, read_bytes, read_video
 from tensorprep.tasks.sources.objects.reader import read_objects
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.raw import content_of, read_bytes
+from tensorprep.tasks.sources.texts import read_documents
 
 
 @dataclass(frozen=True)

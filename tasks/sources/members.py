@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from tensorprep.errors import explained
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
+from tensorprep.tasks.core.files.listing import File, named
+from tensorprep.tasks.core.files.opening import SUFFIX, archive_at, member_status
+from tensorprep.tasks.core.files.walk import Listing, distinct_texts, is_hidden
+from tensorprep.tasks.core.remarks import HIDDEN
 from tensorprep.tasks.sources import custom
-from tensorprep.tasks.sources.archives.opening import SUFFIX, archive_at, member_status
 from tensorprep.tasks.sources.arrays import cifar
-from tensorprep.tasks.sources.base.remarks import HIDDEN
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import Listing, distinct_texts, is_hidden
-from tensorprep.tasks.sources.paths.files import File, named
 
 
 def archives_among(files: Sequence[File]) -> list[File]:

@@ -9,12 +9,13 @@ from PIL import Image
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.codecs.arrays import as_array, as_rows
+from tensorprep.tasks.core.remarks import Remarks
 from tensorprep.tasks.sources.arrays.pairing import is_pair, named_arrays, pair_up, role_of
-from tensorprep.tasks.sources.arrays.rows import Part, as_array, as_rows, scan_arrays
-from tensorprep.tasks.sources.base.remarks import Remarks
+from tensorprep.tasks.sources.arrays.rows import Part, scan_arrays
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.paths.split_words import split_in_name
+from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.spool import Spool
 
 

@@ -1,18 +1,15 @@
 """Each kind of source, and through them each kind of field."""
 
-from tensorprep.tasks.sources import texts
+from tensorprep.tasks.codecs.registry import codec_named
+from tensorprep.tasks.core.codec import Codec
+from tensorprep.tasks.sources import media, texts
 from tensorprep.tasks.sources.arrays import cifar
 from tensorprep.tasks.sources.arrays import reader as arrays
-from tensorprep.tasks.sources.arrays.npy import NpyCodec
-from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.exports import reader as exports
 from tensorprep.tasks.sources.images import reader as images
-from tensorprep.tasks.sources.masks.codec import MaskCodec
-from tensorprep.tasks.sources.media import reader as media
 from tensorprep.tasks.sources.objects import reader as objects
-from tensorprep.tasks.sources.raw import BytesCodec
 from tensorprep.tasks.sources.tables import reader as tables
 
 # By `type:`. In a mixed folder the one with the most files wins, and of equals the first.
@@ -27,15 +24,12 @@ READERS = {
     **objects.READERS,
     "export": exports.READER,
 }
-FIELD_CODECS: list[type[Codec]] = [BytesCodec, MaskCodec, NpyCodec]  # those of no `type:`
-
-
-def codec_named(name: str) -> type[Codec]:
-    known = [*(reader.codec for reader in READERS.values()), *FIELD_CODECS]
-    return {codec.name: codec for codec in known}[name]
 
 
 def codec_of(scan: Scan, source: SourceSpec) -> Codec:
     kind = codec_named(scan.modality)
     about = scan.profiles, scan.words, scan.typical_bytes, scan.exported is not None
     return kind(scan.schema, source.dialect(), *about)
+
+
+AnySourceSpec = SourceSpec

@@ -19,10 +19,10 @@ from tensorprep.storage.format.ids import Ids, Texts, encoded
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Array, digest
 from tensorprep.storage.store import MARKER
-from tensorprep.tasks.sources.archives.opening import open_file
-from tensorprep.tasks.sources.base.remarks import HIDDEN
-from tensorprep.tasks.sources.base.walk import Listing, distinct_texts, is_hidden
-from tensorprep.tasks.sources.paths.files import Collected, File, as_stamps
+from tensorprep.tasks.core.files.listing import Collected, File, as_stamps
+from tensorprep.tasks.core.files.opening import open_file
+from tensorprep.tasks.core.files.walk import Listing, distinct_texts, is_hidden
+from tensorprep.tasks.core.remarks import HIDDEN
 
 
 class Objects(NamedTuple):
@@ -121,7 +121,7 @@ def _identity(file: File) -> tuple[int, int]:
 
 
 def starts_like_an_image(path: str) -> bool:
-    from tensorprep.tasks.sources.pictures.formats import sniff
+    from tensorprep.tasks.codecs.images.formats import sniff
 
     with RemotePath(path).open() if is_url(path) else open_file(path) as file:
         return sniff(file.read(64)) is not None

@@ -8,24 +8,23 @@ from pathlib import Path
 from tensorprep.errors import NoDataError, UsageError, counted, some, suggest
 from tensorprep.storage.format.ids import as_ids
 from tensorprep.storage.index.database import Index
-from tensorprep.tasks.imports import import_reference
+from tensorprep.tasks.codecs.images.traits import NOT_COLOURS
+from tensorprep.tasks.core.files.listing import File, Files, Paths, named, suffix_of
+from tensorprep.tasks.core.files.walk import Listing, are_the_bulk, in_order, walk_quickly
+from tensorprep.tasks.core.remarks import DRAWN, UNRELATED, UnclearError, question
+from tensorprep.tasks.core.runtime.imports import import_reference
+from tensorprep.tasks.core.samples import FileBytes
 from tensorprep.tasks.sources import custom
-from tensorprep.tasks.sources.base.remarks import UNRELATED
 from tensorprep.tasks.sources.base.remembered import recalled_scan, remember_scan, request_of
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import Listing, are_the_bulk, in_order, walk_quickly
+from tensorprep.tasks.sources.base.wildcards import ignore_pattern
 from tensorprep.tasks.sources.detection import files_of, is_listed, kind_of, last_resort
-from tensorprep.tasks.sources.doubts import UnclearError, question, require_one_reading
 from tensorprep.tasks.sources.exports.reader import is_export
 from tensorprep.tasks.sources.fields.files import scan_paired
 from tensorprep.tasks.sources.fields.orientation import laid_on_photos
-from tensorprep.tasks.sources.images.reader import FileBytes
 from tensorprep.tasks.sources.members import archives_among, list_members
 from tensorprep.tasks.sources.objects.hints import Hint, annotations_among
-from tensorprep.tasks.sources.paths.files import File, Files, Paths, named, suffix_of
-from tensorprep.tasks.sources.paths.wildcards import ignore_pattern
-from tensorprep.tasks.sources.pictures.traits import NOT_COLOURS
 from tensorprep.tasks.sources.registry import READERS
 from tensorprep.tasks.sources.remote import Objects, list_objects, mirror
 from tensorprep.tasks.sources.unused import (
@@ -210,3 +209,16 @@ def _no_data(source: SourceSpec, kind: str, files: Sequence[File]) -> UsageError
         "Point it at images, audio, video, arrays, tables or text files, or set the source's "
         "`type: table`, `arrays` or `text`."
     )
+
+
+def require_one_reading(scan: Scan, source: SourceSpec) -> None:
+    """Raise for the scan's first open doubt."""
+    if source.resplit and scan.splits is not None:
+        raise UsageError(
+            f"{source.place} has its own splits, from {scan.splits_from or 'its files'}. "
+            "Remove `resplit`, which is for names that only look like splits."
+        )
+    are_splits_settled = source.resplit or scan.splits is not None
+    for evidence, readings in scan.doubts:
+        if not (are_splits_settled and DRAWN.keys() <= readings.keys()):
+            raise UnclearError((evidence, readings))

@@ -13,18 +13,18 @@ from PIL import ExifTags, Image
 
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.keys import Array, as_keys, content_key, offsets_of
-from tensorprep.tasks.form import BYTES
-from tensorprep.tasks.sources.arrays.npy import NpyCodec, as_npy, npy_schema
-from tensorprep.tasks.sources.arrays.rows import Part, as_array, dtype_of, part_labels, scan_arrays
+from tensorprep.tasks.codecs.arrays import NpyCodec, as_array, as_npy, dtype_of, npy_schema
+from tensorprep.tasks.codecs.images.decode import as_shown, orientation
+from tensorprep.tasks.codecs.images.profiles import transform_of
+from tensorprep.tasks.codecs.raw import BytesCodec
+from tensorprep.tasks.core.form import BYTES
+from tensorprep.tasks.core.remarks import UnclearError
+from tensorprep.tasks.core.view import TURNS, UPRIGHT, turned
+from tensorprep.tasks.sources.arrays.rows import Part, part_labels, scan_arrays
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, source_splits
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.view import TURNS, UPRIGHT, turned
-from tensorprep.tasks.sources.doubts import UnclearError
+from tensorprep.tasks.sources.images.traits import doubts_about_bits
 from tensorprep.tasks.sources.kinds import KINDS
-from tensorprep.tasks.sources.pictures.consequences import doubts_about_bits
-from tensorprep.tasks.sources.pictures.decode import as_shown, orientation
-from tensorprep.tasks.sources.pictures.profiles import transform_of
-from tensorprep.tasks.sources.raw import BytesCodec
 from tensorprep.tasks.sources.texts import scan_texts
 
 _PICTURE = "a picture"

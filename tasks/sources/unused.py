@@ -11,13 +11,13 @@ import numpy as np
 
 from tensorprep.errors import counted, some
 from tensorprep.storage.format.table import TRAIN
-from tensorprep.tasks.sources.base.remarks import UNRELATED, Doubt
+from tensorprep.tasks.core.files.listing import File, named
+from tensorprep.tasks.core.remarks import UNRELATED, Doubt
+from tensorprep.tasks.core.samples import FileBytes
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.images.reader import FileBytes
+from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD, split_in_name, splits_in_name
 from tensorprep.tasks.sources.layouts.tree import stem_of
-from tensorprep.tasks.sources.paths.files import File, named
-from tensorprep.tasks.sources.paths.split_words import SPLIT_OF_WORD, split_in_name, splits_in_name
 from tensorprep.tasks.sources.registry import READERS
 
 _ANNOTATIONS = re.compile(r"label|annot|class(es|_)|ground.?truth|caption|split", re.IGNORECASE)

@@ -10,11 +10,11 @@ from pydantic import model_validator
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.form import BYTES, TEXT, VARIES
 from tensorprep.tasks.core.operation import Operation, RowInfo, one_output
-from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import BYTES, TEXT, VARIES
 
 if TYPE_CHECKING:
     import torch

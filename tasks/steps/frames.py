@@ -9,11 +9,11 @@ from pydantic import Field
 
 from tensorprep.errors import Reject, UsageError
 from tensorprep.storage.format.state import State
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation, RowInfo, require_few_children
+from tensorprep.tasks.core.samples import opened
 from tensorprep.tasks.core.step import Needs, Scope, detail
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import Form
-from tensorprep.tasks.sources.base.clip import opened
 from tensorprep.tasks.steps.load.sizing import SizeSpec, Sizing
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class Frames(Sizing):
         from PIL import Image
 
         from tensorprep.storage.batch import Batch
-        from tensorprep.tasks.sources.media.video import open_video
+        from tensorprep.tasks.codecs.media.video import open_video
         from tensorprep.tasks.steps.load.sizer import Sizer
 
         sizer, held, count = Sizer(self), list["torch.Tensor"](), 0

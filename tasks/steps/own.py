@@ -18,9 +18,9 @@ from tensorprep.errors import CancelledError, TensorprepError, UsageError
 from tensorprep.hiding import revealed, without_known_secrets
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import canonical
-from tensorprep.tasks.core.spec import StepSpec, listed
+from tensorprep.tasks.core.runtime.imports import import_reference, is_library_file, prefer
+from tensorprep.tasks.core.settings import StepSpec, listed
 from tensorprep.tasks.core.step import Scope, Step, detail
-from tensorprep.tasks.imports import import_reference, is_library_file, prefer
 
 if TYPE_CHECKING:
     from tensorprep.tasks.code.own_code import OwnCode

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Self
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import offsets_of
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_tensors
-from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, Step
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import Form
 
 if TYPE_CHECKING:
     import torch

@@ -7,9 +7,9 @@ from typing import Any
 from tensorprep.errors import TensorprepError, suggest
 from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.table import ROOT
-from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.codec import Codec
+from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Step
-from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.steps.augment.plan import Augment
 from tensorprep.tasks.steps.custom.plan import Custom
 from tensorprep.tasks.steps.dedupe.plan import Dedupe

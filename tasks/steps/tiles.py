@@ -8,11 +8,11 @@ from pydantic import Field
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_tensors, require_few_children
-from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, Step
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import Form
 from tensorprep.tasks.steps.load.sizing import Side
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.writer import Origin, RowWriter, write_state
 from tensorprep.tasks.core.operation import Fitter, MergingFitter, as_tensors
 from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.runtime.devices import processor
 from tensorprep.tasks.core.task import Rows, Task
-from tensorprep.tasks.devices import processor
 from tensorprep.tasks.worker.probing import take_probes
 from tensorprep.tasks.worker.producer import Producer
 from tensorprep.tasks.worker.rejections import store_rejections

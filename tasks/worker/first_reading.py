@@ -12,6 +12,7 @@ from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.format.table import NO_EPOCH, ROOT
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.joins import firsts
+from tensorprep.tasks.core.files.listing import Files
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Rows, Stop, Task
 from tensorprep.tasks.sources.base.scan import Scan
@@ -19,7 +20,6 @@ from tensorprep.tasks.sources.base.spec import SourceSpec, SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
 from tensorprep.tasks.sources.images.examining import examine
 from tensorprep.tasks.sources.images.reader import all_rows, sort_out
-from tensorprep.tasks.sources.paths.files import Files
 from tensorprep.tasks.worker.perform import perform
 
 NEW_FILES = "new files"  # counted like a step's rows; no step can have this name

@@ -8,11 +8,11 @@ from importlib import metadata
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.files import Place, stamp_of
 from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.runtime.devices import choose_device
+from tensorprep.tasks.core.runtime.machine import usable_cores
+from tensorprep.tasks.core.runtime.numerics import standard_numerics
 from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.core.task import Task
-from tensorprep.tasks.devices import choose_device
-from tensorprep.tasks.machine import usable_cores
-from tensorprep.tasks.numerics import standard_numerics
 from tensorprep.tasks.worker.compute import compute_rows, fit_state
 from tensorprep.tasks.worker.probing import probe_step, require_same_libraries
 from tensorprep.tasks.worker.rejections import retry_rejected

@@ -14,8 +14,8 @@ from tensorprep.storage.reader import StoredRows
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.runtime.numerics import own_generators
 from tensorprep.tasks.core.task import Task
-from tensorprep.tasks.numerics import own_generators
 from tensorprep.tasks.worker.producer import Producer, open_step
 from tensorprep.tasks.worker.specimens import read_specimen, specimen_for
 from tensorprep.tasks.worker.spot_check import check_rows

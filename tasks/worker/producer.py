@@ -19,9 +19,9 @@ from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Input, Node
 from tensorprep.tasks.core.operation import Operation, RowInfo
 from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.runtime.devices import map_in_order, own_stream
+from tensorprep.tasks.core.samples import sample_keys
 from tensorprep.tasks.core.task import Rows, Task
-from tensorprep.tasks.devices import map_in_order, own_stream
-from tensorprep.tasks.sources.base.scan import sample_keys
 from tensorprep.tasks.worker.applying import Applier
 from tensorprep.tasks.worker.pacing import BATCH_SECONDS, Pace
 from tensorprep.tasks.worker.rekeying import Rekeyer

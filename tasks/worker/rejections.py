@@ -7,8 +7,8 @@ from tensorprep.storage.keys import as_keys
 from tensorprep.storage.writer import Origin, RowWriter
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.runtime.numerics import own_generators
 from tensorprep.tasks.core.task import Task
-from tensorprep.tasks.numerics import own_generators
 from tensorprep.tasks.worker.producer import Producer
 
 

@@ -17,11 +17,11 @@ from tensorprep.storage.index.probes import Reading
 from tensorprep.storage.keys import Array, content_key, digest, scramble, text_keys
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import compact, dtype_name, to_array, to_tensor
+from tensorprep.tasks.core.codec import Codec
+from tensorprep.tasks.core.form import TEXT
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.operation import Operation, RowInfo
-from tensorprep.tasks.devices import own_stream, processor
-from tensorprep.tasks.form import TEXT
-from tensorprep.tasks.sources.base.codec import Codec
+from tensorprep.tasks.core.runtime.devices import own_stream, processor
 from tensorprep.tasks.steps.load.plan import Load
 
 _MOST_VALUES = 2**21  # in a specimen

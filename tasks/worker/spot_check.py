@@ -20,9 +20,9 @@ from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.reader import StoredRows
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.runtime.devices import processor
+from tensorprep.tasks.core.runtime.numerics import own_generators
 from tensorprep.tasks.core.task import Rows, Task
-from tensorprep.tasks.devices import processor
-from tensorprep.tasks.numerics import own_generators
 from tensorprep.tasks.steps.independence import agree
 from tensorprep.tasks.worker.producer import Producer
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.tasks import devices
+from tensorprep.tasks.core.runtime import devices
 from tests.helpers import refused
 
 GIB = 2**30
@@ -132,7 +132,7 @@ def test_a_local_cluster_is_closed_and_pins_its_gpus_before_the_script_is_import
     ],
 )
 def test_limits_under_both_versions_of_cgroups(monkeypatch, own, files, expected):
-    from tensorprep.tasks import machine  # no public name shows these numbers
+    from tensorprep.tasks.core.runtime import machine  # no public name shows these numbers
 
     texts = {f"/sys/fs/cgroup/{name}": f"{text}\n" for name, text in files.items()}
     texts["/proc/self/cgroup"] = own

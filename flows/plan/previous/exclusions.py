@@ -8,7 +8,7 @@ from tensorprep.flows.spec.job import Job
 from tensorprep.storage.format.table import Table
 from tensorprep.storage.joins import contains, find
 from tensorprep.storage.keys import as_keys
-from tensorprep.tasks.settings import quoted
+from tensorprep.tasks.core.settings import quoted
 from tensorprep.tasks.sources.base.scan import Scan
 
 

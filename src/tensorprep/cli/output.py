@@ -10,7 +10,7 @@ from rich.console import Console
 
 from tensorprep.errors import TensorprepError
 from tensorprep.flows.explain.terminal import make_console, say
-from tensorprep.tasks.tracebacks import own_traceback
+from tensorprep.tasks.core.runtime.tracebacks import own_traceback
 
 
 def emit(result: Any, as_json: bool, render: Callable[[Console, Any], None]) -> None:

@@ -8,7 +8,7 @@ import yaml
 from tensorprep.errors import DamageError, UsageError, explained
 from tensorprep.flows.execute.recipe import PAIRS, PYTHON
 from tensorprep.hiding import HIDDEN
-from tensorprep.tasks.settings import quoted
+from tensorprep.tasks.core.settings import quoted
 
 _MOST_INLINE = 100
 

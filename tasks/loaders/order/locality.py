@@ -10,8 +10,8 @@ import numpy as np
 from tensorprep.storage.downloads import cap, fetch
 from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.keys import Positions, scramble
+from tensorprep.tasks.core.runtime.machine import usable_memory
 from tensorprep.tasks.loaders.dataset import RowDataset
-from tensorprep.tasks.machine import usable_memory
 
 _DOWNLOADS_AT_ONCE = 2
 

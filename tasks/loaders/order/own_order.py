@@ -14,7 +14,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from tensorprep.tasks.numerics import generator_lock
+from tensorprep.tasks.core.runtime.numerics import generator_lock
 
 # These take all that they need from the global generator with their first draw.
 _DRAWING_ONCE = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tensorprep.errors import UsageError
-from tensorprep.tasks.models.card import Card
+from tensorprep.tasks.core.card import Card
 from tensorprep.tasks.models.hf.base import quietly, transformers
 from tensorprep.tasks.models.pieces import Pieces, Window
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from tensorprep.errors import TensorprepError
 from tensorprep.storage.backend.files import atomic_write, cache_folder
 from tensorprep.storage.keys import KEY_BYTES, content_key, digest
+from tensorprep.tasks.core.runtime.numerics import generator_lock
 from tensorprep.tasks.models.onnx.graph import Graph, runtime
-from tensorprep.tasks.numerics import generator_lock
 
 _MAX_ERROR = 1e-3  # of an embedding's length
 _GRAPHS_KEPT = 4

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tensorprep.storage.keys import digest
-from tensorprep.tasks.models.card import Card
+from tensorprep.tasks.core.card import Card
 from tensorprep.tasks.models.loading import build_model
 from tensorprep.tasks.models.onnx.exports import (
     ExportError,

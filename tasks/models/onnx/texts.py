@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorprep.storage.keys import Positions, groups_of
-from tensorprep.tasks.models.card import Card
+from tensorprep.tasks.core.card import Card
 from tensorprep.tasks.models.loading import build_model
 from tensorprep.tasks.models.onnx.exports import (
     ExportError,

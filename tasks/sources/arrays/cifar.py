@@ -13,15 +13,15 @@ import numpy as np
 from tensorprep.errors import UsageError, explained, suggest
 from tensorprep.storage.format.table import TEST, TRAIN
 from tensorprep.storage.index.database import Index
-from tensorprep.tasks.sources.archives.opening import read_file
-from tensorprep.tasks.sources.arrays.codec import ArrayCodec
+from tensorprep.tasks.codecs.arrays import ArrayCodec
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.opening import read_file
+from tensorprep.tasks.core.files.walk import Listing
 from tensorprep.tasks.sources.arrays.rows import Part, scan_arrays
 from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.base.walk import Listing
-from tensorprep.tasks.sources.paths.files import File
 
 _BATCH = re.compile(r"data_batch_\d|test_batch|batches\.meta|train|test|meta")
 _ARCHIVE = re.compile(r"cifar-100?-python\.tar(\.gz)?")

@@ -9,15 +9,16 @@ import numpy as np
 from tensorprep.errors import UsageError, counted
 from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.keys import Array, Positions
+from tensorprep.tasks.codecs.arrays import LazyRows, as_rows, dtype_of
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.remarks import Doubt
 from tensorprep.tasks.sources.arrays.formats import open_arrays
 from tensorprep.tasks.sources.arrays.pairing import named_arrays, role_of
-from tensorprep.tasks.sources.arrays.rows import LazyRows, Part, as_rows, dtype_of, scan_arrays
-from tensorprep.tasks.sources.base.remarks import Doubt
+from tensorprep.tasks.sources.arrays.rows import Part, scan_arrays
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.layouts import Layout, read_layout
 from tensorprep.tasks.sources.layouts.tree import stem_of
-from tensorprep.tasks.sources.paths.files import File
 
 TIFF_SUFFIXES = (".tif", ".tiff")
 _PART = re.compile(r"(?<![a-z])(part|shard|chunk|batch)(?![a-z])", re.IGNORECASE)

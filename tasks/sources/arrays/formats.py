@@ -15,8 +15,7 @@ from tensorprep.errors import UsageError, explained
 from tensorprep.storage.backend.files import uncompressed
 from tensorprep.storage.format.ptfile import data_start
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.sources.archives.opening import open_file, read_file
-from tensorprep.tasks.sources.base.unreadable import reading
+from tensorprep.tasks.core.files.opening import open_file, read_file, reading
 
 _IDX_DTYPES = {8: ">u1", 9: ">i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -39,7 +38,7 @@ def open_arrays(path: str, *, trust: bool) -> Any:
         if start == b"MATLAB" and content is file:
             return _matlab(file, path)
         if start[:4] in _TIFF_STARTS:
-            from tensorprep.tasks.sources.pictures.tiffs import tiff_bands
+            from tensorprep.tasks.codecs.images.tiffs import tiff_bands
 
             return tiff_bands(content, path)[0]
         if start[:2] != b"PK" and start[:1] != b"\x80":

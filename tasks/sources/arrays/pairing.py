@@ -9,10 +9,10 @@ import numpy as np
 
 from tensorprep.errors import UsageError, some, suggest
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.sources.arrays.rows import Part, as_array, as_rows
-from tensorprep.tasks.sources.base.remarks import Remarks
-from tensorprep.tasks.sources.doubts import DRAWN
-from tensorprep.tasks.sources.paths.split_words import SPLIT_OF_WORD, split_in_name, words_of
+from tensorprep.tasks.codecs.arrays import as_array, as_rows
+from tensorprep.tasks.core.remarks import DRAWN, Remarks
+from tensorprep.tasks.sources.arrays.rows import Part
+from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD, split_in_name, words_of
 
 _ROLES = {
     **dict.fromkeys(("x", "input", "inputs", "data", "image", "images", "features"), "inputs"),

@@ -9,8 +9,11 @@ from tensorprep.errors import SourceChangedError, UsageError, some
 from tensorprep.storage.backend.files import stamp
 from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.index.database import Index
-from tensorprep.tasks.sources.archives.opening import is_file, status_of
-from tensorprep.tasks.sources.arrays.codec import ArrayCodec
+from tensorprep.tasks.codecs.arrays import ArrayCodec, as_array
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.opening import is_file, status_of
+from tensorprep.tasks.core.files.walk import Listing, text_of
+from tensorprep.tasks.core.remarks import Remarks
 from tensorprep.tasks.sources.arrays.folders import (
     TIFF_SUFFIXES,
     is_part,
@@ -19,15 +22,12 @@ from tensorprep.tasks.sources.arrays.folders import (
 )
 from tensorprep.tasks.sources.arrays.formats import open_arrays
 from tensorprep.tasks.sources.arrays.pairing import named_arrays, pair_up
-from tensorprep.tasks.sources.arrays.rows import Part, as_array, scan_arrays
+from tensorprep.tasks.sources.arrays.rows import Part, scan_arrays
 from tensorprep.tasks.sources.base.reader import Reader
-from tensorprep.tasks.sources.base.remarks import Remarks
 from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import Listing, text_of
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.paths.split_words import split_in_name
+from tensorprep.tasks.sources.base.split_words import split_in_name
 
 _NAME = re.compile(
     r"(?P<stem>.*?)(\.(pt|pth|npy|npz)|(?P<idx>[-.]idx\d-ubyte))(\.gz)?", re.I | re.S

@@ -1,9 +1,8 @@
 """Rows of arrays, wherever they came from."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from tensorprep.storage.backend import scratch
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Array, Positions
+from tensorprep.tasks.codecs.arrays import dtype_of
 from tensorprep.tasks.sources.base.row_keys import keys_of_rows
 from tensorprep.tasks.sources.base.scan import (
     Scan,
@@ -21,8 +21,6 @@ from tensorprep.tasks.sources.base.scan import (
 )
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
 
-# NumPy has no bfloat16, so its bits travel as integers that say what they are.
-BFLOAT16 = np.dtype("int16", metadata={"torch": "bfloat16"})
 _CHUNKS_IN_A_BLOCK = 4
 _MAX_CLASS_NUMBER = 100_000
 _CHANNELS = (1, 3, 4)
@@ -38,45 +36,6 @@ class Part:
     inputs: Array
     targets: Array | None = None
     targets_name: str = ""
-
-
-@dataclass
-class LazyRows:
-    """In place of an array that would not fit in memory: rows are made when they are asked for."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    fetch: Callable[[Positions], Array]
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, rows: slice | Positions) -> Array:
-        return self.fetch(np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows)
-
-
-def as_rows(value: Any) -> Array:
-    """Like `as_array`, but also for a sparse matrix, and for numbers that are Python objects."""
-    if hasattr(value, "tocsr"):
-        matrix = value.tocsr()
-        return cast(Array, LazyRows(matrix.shape, matrix.dtype, lambda at: matrix[at].toarray()))
-    array = as_array(value.to_dense() if hasattr(value, "is_sparse") else value)
-    if array.dtype == object and array.size:
-        with suppress(ValueError, TypeError):
-            numbers = np.array(array.tolist())
-            if numbers.dtype.kind not in "US":
-                return numbers if numbers.dtype.kind in "biuf" else numbers.astype(float)
-    return array
-
-
-def as_array(value: Any) -> Array:
-    """A tensor, an array or a list as an array, without a copy where possible."""
-    if not hasattr(value, "detach"):
-        return np.asarray(value)
-    from tensorprep.storage.tensors import dtype_name, to_array
-
-    array = to_array(value.detach().cpu())
-    return array.view(BFLOAT16) if dtype_name(value) == "bfloat16" else array
 
 
 def scan_arrays(
@@ -139,10 +98,6 @@ def scan_arrays(
     elif parts[0].split:
         scan.warnings.append(split_anew(parts[0].name))
     return scan
-
-
-def dtype_of(array: Array) -> str:
-    return "bfloat16" if array.dtype.metadata == BFLOAT16.metadata else str(array.dtype.name)
 
 
 def _check(parts: Sequence[Part]) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass
 
 from tensorprep.storage.index.database import Index
-from tensorprep.tasks.sources.base.codec import Codec
+from tensorprep.tasks.core.codec import Codec
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.walk import Listing
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import Listing
-from tensorprep.tasks.sources.paths.files import File
 
 
 @dataclass(frozen=True)

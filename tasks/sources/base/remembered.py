@@ -16,10 +16,10 @@ from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.joins import are_equal
 from tensorprep.storage.keys import digest
-from tensorprep.tasks.sources.archives.opening import file_key, member_status
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.opening import file_key, member_status
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.paths.files import File
 from tensorprep.version import __version__
 
 # Raise it whenever the same files and settings would give another scan.

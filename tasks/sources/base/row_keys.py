@@ -11,7 +11,7 @@ from tensorprep.storage.index.arrays import recall, remember
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.joins import are_equal
 from tensorprep.storage.keys import Array, Keys, Positions, as_bytes, as_keys, digest
-from tensorprep.tasks.sources.base.scan import sample_keys
+from tensorprep.tasks.core.samples import sample_keys
 
 _SPACE = "blocks of rows"
 _NARROW_BYTES = 1024  # a wider row takes as long to hash within a block as alone

@@ -1,9 +1,8 @@
 """What a look at a source gives, whatever its kind."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,25 +16,12 @@ from tensorprep.storage.keys import (
     Keys,
     Positions,
     as_keys,
-    canonical,
     content_key,
-    row_keys,
 )
-from tensorprep.tasks.sources.base.clip import Clip
-from tensorprep.tasks.sources.base.remarks import Remarks
-from tensorprep.tasks.sources.paths.files import File
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.remarks import Remarks
+from tensorprep.tasks.core.samples import Read, _amended_key, _AmendedFiles, _AmendedRead
 
-
-@dataclass(frozen=True)
-class Amended:
-    """A sample with what the rest of its source says about it, such as the part that is meant."""
-
-    sample: Any
-    amendment: dict[str, Any]  # JSON, which its codec reads
-
-
-Samples: TypeAlias = list[bytes] | list[str] | list[Clip] | list[Amended] | Array
-Read: TypeAlias = Callable[[Positions], Samples]
 NamedSplit: TypeAlias = tuple[str, int | None]  # a part of a source, and the split that it is
 
 
@@ -120,23 +106,6 @@ class Scan(Remarks):
         )
 
 
-@dataclass(frozen=True)
-class _AmendedRead:
-    read: Read
-    amendments: dict[int, dict[str, Any]]  # by row
-
-    def __call__(self, rows: Positions) -> Samples:
-        pairs = zip(self.read(rows), map(self.amendments.get, rows.tolist()), strict=True)
-        return cast(Samples, [Amended(sample, how) if how else sample for sample, how in pairs])
-
-
-class _AmendedFiles(_AmendedRead):
-    def of(self, rows: Positions) -> "_AmendedFiles":
-        places = enumerate(rows.tolist())
-        kept = {at: self.amendments[row] for at, row in places if row in self.amendments}
-        return _AmendedFiles(cast(Any, self.read).of(rows), kept)
-
-
 def with_fields(fields: dict[str, Scan]) -> Scan:
     """From a scan of the same rows for each field. The first gives them their ids and splits."""
     nothing: dict[str, Any] = vars(Remarks())
@@ -145,52 +114,6 @@ def with_fields(fields: dict[str, Scan]) -> Scan:
         scan.absorb(own)
     scan.named_files = set().union(*(own.named_files for own in fields.values()))
     return scan
-
-
-def detached(read: Read, rows: Positions) -> Read:
-    """Reads these rows in another process. Files go by name, and other samples go along."""
-    if hasattr(read, "of"):
-        return cast(Read, read.of(rows))
-    if isinstance(samples := read(rows), list):
-        held = cache(Clip.held)  # many rows may be parts of one recording
-
-        def by_value(sample: Any) -> Any:
-            if isinstance(sample, Amended):
-                return replace(sample, sample=by_value(sample.sample))
-            return held(sample) if isinstance(sample, Clip) else sample
-
-        return partial(pick, [*map(by_value, samples)])
-    return partial(pick, samples)
-
-
-def pick(samples: Any, rows: Positions) -> Samples:
-    return samples[rows] if isinstance(samples, np.ndarray) else [samples[row] for row in rows]
-
-
-def sample_keys(samples: Samples) -> Keys:
-    if isinstance(samples, np.ndarray):
-        return row_keys(samples, [samples.dtype.name, samples.shape[1:]])
-    return as_keys(map(_sample_key, samples))
-
-
-def _amended_key(key: bytes, amendment: dict[str, Any]) -> bytes:
-    return content_key(key + canonical(amendment))
-
-
-def _sample_key(sample: str | bytes | Clip | Amended) -> bytes:
-    if isinstance(sample, Amended):
-        return _amended_key(_sample_key(sample.sample), sample.amendment)
-    if isinstance(sample, Clip):
-        return sample.key
-    return content_key(sample.encode() if isinstance(sample, str) else sample)
-
-
-def unwrapped(sample: Any) -> tuple[Any, dict[str, Any]]:
-    """A sample as its file has it, and all its amendments as one, which may be empty."""
-    if not isinstance(sample, Amended):
-        return sample, {}
-    plain, earlier = unwrapped(sample.sample)
-    return plain, earlier | sample.amendment
 
 
 def mean_size(files: Collection[File]) -> int:

@@ -7,15 +7,16 @@ from collections.abc import Set
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import Field, PositiveInt, StrictBool, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.remote import checked_url, is_url
-from tensorprep.tasks.settings import Settings, require_name
-from tensorprep.tasks.sources.archives.opening import SUFFIX
-from tensorprep.tasks.sources.paths.split_words import other_words, split_in_name
-from tensorprep.tasks.sources.paths.wildcards import path_pattern
+from tensorprep.tasks.codecs.tables.formats.settings import Dialect, column_name
+from tensorprep.tasks.core.files.opening import SUFFIX
+from tensorprep.tasks.core.settings import Settings, require_name
+from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
+from tensorprep.tasks.sources.base.wildcards import path_pattern
 
 NO_LABELS = "none"
 
@@ -69,7 +70,7 @@ class FieldSpec(Settings):
         return {} if given is None else given
 
 
-class SourceSpec(Settings):
+class SourceSpec(Dialect):
     path: Path = Field(Path(), description="A data folder or file.")
     url: str | None = Field(None, description="Where a `path` that is a URL is kept.")
     data: SkipJsonSchema[Any] = Field(None, exclude=True, repr=False)  # in place of a path
@@ -108,17 +109,6 @@ class SourceSpec(Settings):
     split: str | None = Field(None, description="The column that says train, val or test.")
     group: str | None = Field(None, description="Rows with one value here share a split.")
     columns: dict[str, Literal["number", "category", "date", "ignore"]] = Field({})
-
-    encoding: str | None = None
-    delimiter: str | None = Field(None, min_length=1, max_length=4)
-    decimal: Literal[".", ","] | None = None
-    day_first: bool | None = Field(None, description="Whether 01/02/2024 is in February.")
-    quoted: bool | None = Field(
-        None, description="If false, quotation marks are ordinary characters."
-    )
-    header: StrictBool | PositiveInt | None = Field(None, description="Its line, or false.")
-    sheet: str | None = None
-    missing: list[str] = Field([], description="What else stands for a missing number.")
 
     @property
     def place(self) -> str:
@@ -178,12 +168,17 @@ class SourceSpec(Settings):
         titles = (title for name, spec in fields for title in spec.columns(name))
         return [self.text] if self.text else [*titles]
 
+    @property
+    def is_of_texts(self) -> bool:
+        return bool(self.text)
+
+    def reads(self, column: str) -> bool:
+        kinds = {column_name(title): kind for title, kind in self.columns.items()}
+        is_named = column in map(column_name, self.named_columns())
+        return kinds.get(column) != "ignore" and (is_named or not (self.text or self.image))
+
     def describes_a_table(self) -> bool:
         return bool(self.named_columns() or self.dialect().keys() - {"encoding"})
-
-    def dialect(self) -> dict[str, Any]:
-        """The settings that say how a table is written."""
-        return self.model_dump(include=DIALECT, exclude_defaults=True)
 
     def decoding(self) -> dict[str, Any]:
         """The settings that decide the pixels of all images. `profiles` is in the rows' keys."""
@@ -255,15 +250,6 @@ class SourceSpec(Settings):
         if self.fields and (self.text or self.image or self.inputs):
             raise ValueError("has `fields`, which take the place of `text`, `image` and `inputs`")
         return self
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, encoding: str | None) -> str | None:
-        try:
-            "a".encode(encoding or "utf-8")
-        except LookupError:
-            raise ValueError(f"unknown encoding '{encoding}'. Try utf-8 or cp1252.") from None
-        return encoding
 
     @field_validator("path", mode="before")
     @classmethod

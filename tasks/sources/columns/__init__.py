@@ -1,1 +1,1 @@
-"""Read what a table's cells mean: numbers, dates, categories, labels and splits."""
+"""The columns of a table that say something about its rows: labels, splits and totals."""

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.sources.columns.features import has_leading_zeros
-from tensorprep.tasks.sources.columns.numbers import NumberReader
-from tensorprep.tasks.sources.doubts import UnclearError
-from tensorprep.tasks.sources.table_formats.raw_table import Cells
+from tensorprep.tasks.codecs.tables.features import has_leading_zeros
+from tensorprep.tasks.codecs.tables.formats.raw_table import Cells
+from tensorprep.tasks.codecs.tables.numbers import NumberReader
+from tensorprep.tasks.core.remarks import UnclearError
 
 _FEW_CLASSES = 20
 _CLASS_NAME = re.compile("label|class|categor|intent|(?<![a-z])id(?![a-z])")

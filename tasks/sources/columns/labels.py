@@ -7,19 +7,19 @@ import pyarrow.compute as pc
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.columns.identifiers import require_unsorted
-from tensorprep.tasks.sources.columns.label_kinds import are_classes, require_single_classes
-from tensorprep.tasks.sources.columns.lists import written_lists
-from tensorprep.tasks.sources.columns.numbers import NumberReader
-from tensorprep.tasks.sources.table_formats.combined import Combined
-from tensorprep.tasks.sources.table_formats.raw_table import (
+from tensorprep.tasks.codecs.tables.formats.combined import Combined
+from tensorprep.tasks.codecs.tables.formats.raw_table import (
     Cells,
     as_text,
     encode,
     is_list,
     is_null,
 )
+from tensorprep.tasks.codecs.tables.identifiers import require_unsorted
+from tensorprep.tasks.codecs.tables.lists import written_lists
+from tensorprep.tasks.codecs.tables.numbers import NumberReader
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.columns.label_kinds import are_classes, require_single_classes
 
 
 def read_labels(

@@ -3,14 +3,14 @@
 import pyarrow as pa
 
 from tensorprep.errors import UsageError
+from tensorprep.tasks.codecs.tables.formats.combined import Combined
+from tensorprep.tasks.codecs.tables.formats.formats import read_table
+from tensorprep.tasks.codecs.tables.formats.raw_table import as_text
+from tensorprep.tasks.codecs.tables.numbers import NumberReader
+from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.columns.labels import read_labels
-from tensorprep.tasks.sources.columns.numbers import NumberReader
 from tensorprep.tasks.sources.columns.splits import split_column
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.table_formats.combined import Combined
-from tensorprep.tasks.sources.table_formats.formats import read_table
-from tensorprep.tasks.sources.table_formats.raw_table import as_text
 
 
 def classes_by_file(file: File, source: SourceSpec) -> dict[str, str]:

@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 
 from tensorprep.errors import some
 from tensorprep.storage.format.table import TEST, TRAIN
-from tensorprep.tasks.sources.base.remarks import Doubt
+from tensorprep.tasks.codecs.tables.formats.combined import Combined
+from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, encode, is_text
+from tensorprep.tasks.core.remarks import Doubt, UnclearError
 from tensorprep.tasks.sources.base.scan import source_splits, split_anew
-from tensorprep.tasks.sources.doubts import UnclearError
-from tensorprep.tasks.sources.paths.split_words import other_words, split_in_name, splits_in_name
-from tensorprep.tasks.sources.table_formats.combined import Combined
-from tensorprep.tasks.sources.table_formats.raw_table import Cells, encode, is_text
+from tensorprep.tasks.sources.base.split_words import other_words, split_in_name, splits_in_name
 
 _AFFIXES = {"public", "private", "set", "data"}
 _HELD_OUT = re.compile("eval(uation)?|hold.?out|held.?out", re.IGNORECASE)

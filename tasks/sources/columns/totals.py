@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.keys import Array, Positions
+from tensorprep.tasks.codecs.tables.formats.combined import Combined
+from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, RawTable, as_mask, is_text
+from tensorprep.tasks.codecs.tables.numbers import NumberReader
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.columns.numbers import NumberReader
-from tensorprep.tasks.sources.table_formats.combined import Combined
-from tensorprep.tasks.sources.table_formats.raw_table import Cells, RawTable, as_mask, is_text
 
 _TOTAL = (
     r"(sub-? ?)?tota(l|ls|le|al|les|ux)|sum|summe|suma|somma|(ins)?gesamt(summe|ergebnis)?|razem"

@@ -13,8 +13,8 @@ from tensorprep.storage.backend.files import uncompressed
 from tensorprep.storage.format import ptfile
 from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.codecs.arrays import as_array
 from tensorprep.tasks.sources.arrays.formats import open_arrays
-from tensorprep.tasks.sources.arrays.rows import as_array
 
 MARK = "export"  # in the metadata; the first release wrote none, and its files read as any others
 SUFFIXES = (".pt", ".pt.gz", ".npz", ".safetensors", ".parquet")

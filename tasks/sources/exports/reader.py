@@ -10,19 +10,26 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
-from tensorprep.tasks.sources.arrays.codec import ArrayCodec
-from tensorprep.tasks.sources.arrays.npy import NpyCodec, as_npy, npy_schema
-from tensorprep.tasks.sources.arrays.rows import BFLOAT16, Part, dtype_of, part_labels, scan_arrays
+from tensorprep.tasks.codecs.arrays import (
+    BFLOAT16,
+    ArrayCodec,
+    NpyCodec,
+    as_npy,
+    dtype_of,
+    npy_schema,
+)
+from tensorprep.tasks.codecs.raw import BytesCodec
+from tensorprep.tasks.codecs.text import TextCodec
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.opening import reading
+from tensorprep.tasks.core.files.walk import Listing
+from tensorprep.tasks.core.samples import pick, sample_keys
+from tensorprep.tasks.sources.arrays.rows import Part, part_labels, scan_arrays
 from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remembered import remembered_scan
-from tensorprep.tasks.sources.base.scan import Scan, pick, sample_keys
+from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.unreadable import reading
-from tensorprep.tasks.sources.base.walk import Listing
 from tensorprep.tasks.sources.exports.files import MARK, SUFFIXES, metadata_of, read_splits
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.raw import BytesCodec
-from tensorprep.tasks.sources.texts import TextCodec
 
 
 def is_export(source: SourceSpec, listing: Listing, index: Index) -> bool:

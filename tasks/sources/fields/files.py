@@ -6,14 +6,14 @@ import numpy as np
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.index.database import Index
-from tensorprep.tasks.sources.base.remarks import Rejection
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.walk import Listing
+from tensorprep.tasks.core.remarks import Rejection
 from tensorprep.tasks.sources.base.scan import Scan, with_fields
 from tensorprep.tasks.sources.base.spec import ANNOTATIONS, PIXELS, SourceSpec
-from tensorprep.tasks.sources.base.walk import Listing
 from tensorprep.tasks.sources.fields.pairing import matches, partners
 from tensorprep.tasks.sources.kinds import KINDS, kind_of_suffix
 from tensorprep.tasks.sources.layouts import read_layout
-from tensorprep.tasks.sources.paths.files import File
 
 
 def scan_paired(source: SourceSpec, listing: Listing, index: Index) -> Scan:

@@ -13,11 +13,11 @@ from tensorprep.errors import Reject, counted, explained
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.sources.archives.opening import open_file, status_of
+from tensorprep.tasks.core.files.opening import open_file, status_of
+from tensorprep.tasks.core.remarks import UnclearError
+from tensorprep.tasks.core.view import TURNS, UPRIGHT
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.view import TURNS, UPRIGHT
-from tensorprep.tasks.sources.doubts import UnclearError
 
 _OVERSHOOT = 1.05
 _LEAST_SHARE = 0.1  # of the photos on their side, whose boxes overrule the sizes that are stated
@@ -127,7 +127,7 @@ def _outline_at(path: str) -> list[float]:
 
 
 def _outline(file: IO[bytes]) -> list[float]:
-    from tensorprep.tasks.sources.pictures.headers import outline  # a rerun needs no Pillow
+    from tensorprep.tasks.codecs.images.headers import outline  # a rerun needs no Pillow
 
     try:
         size, turn = outline(file, "an image")

@@ -7,9 +7,9 @@ from itertools import product
 from typing import NamedTuple
 
 from tensorprep.errors import NoDataError, UsageError, some
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.sources.base.wildcards import field_pattern, literal_length
 from tensorprep.tasks.sources.layouts.tree import stem_of
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.paths.wildcards import field_pattern, literal_length
 
 
 class Match(NamedTuple):

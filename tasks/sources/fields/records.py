@@ -11,7 +11,7 @@ from typing import Any
 from tensorprep.errors import UsageError
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.paths.split_words import split_in_name
+from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.spool import SpooledField
 from tensorprep.tasks.sources.tables.frames import scan_frames
 

@@ -16,10 +16,10 @@ from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath, is_
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo, hash_content
 from tensorprep.storage.keys import content_key
-from tensorprep.tasks.sources.archives.opening import open_file
+from tensorprep.tasks.codecs.images.payloads import IMAGE_PAYLOADS, payload_key
+from tensorprep.tasks.core.files.listing import File, Files
+from tensorprep.tasks.core.files.opening import open_file
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.images.payloads import IMAGE_PAYLOADS, payload_key
-from tensorprep.tasks.sources.paths.files import File, Files
 from tensorprep.tasks.sources.remote import starts_like_an_image
 
 IMAGE_SUFFIXES = {
@@ -80,14 +80,14 @@ def _guess(file: File) -> Examined:
 
 def image_payload_key(file: IO[bytes]) -> bytes | None:
     """The key of an image file without its metadata, if its format has any."""
-    from tensorprep.tasks.sources.pictures.formats import sniff
+    from tensorprep.tasks.codecs.images.formats import sniff
 
     file.seek(0)
     return payload_key(file, IMAGE_PAYLOADS.get(sniff(file.read(64))))
 
 
 def _examined(file: IO[bytes], name: str) -> Examined:
-    from tensorprep.tasks.sources.pictures.headers import read_header  # a rerun needs no Pillow
+    from tensorprep.tasks.codecs.images.headers import read_header  # a rerun needs no Pillow
 
     if not (header := read_header(file, name)):
         return None

@@ -1,28 +1,24 @@
 """A folder of image files."""
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
-from tensorprep.errors import SourceChangedError, explained
-from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath, is_url
-from tensorprep.storage.format.ids import Ids
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import KEY, Keys, Positions
-from tensorprep.tasks.sources.archives.opening import read_file
+from tensorprep.tasks.codecs.images.codec import ImageCodec
+from tensorprep.tasks.codecs.images.traits import ImageHeader
+from tensorprep.tasks.core.files.listing import File, Files, suffix_of
+from tensorprep.tasks.core.files.walk import Listing
+from tensorprep.tasks.core.remarks import Rejection
+from tensorprep.tasks.core.samples import FileBytes
 from tensorprep.tasks.sources.base.reader import Reader
-from tensorprep.tasks.sources.base.remarks import Rejection
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
-from tensorprep.tasks.sources.base.walk import Listing
-from tensorprep.tasks.sources.images.codec import ImageCodec
 from tensorprep.tasks.sources.images.examining import IMAGE_SUFFIXES, Finding, findings
+from tensorprep.tasks.sources.images.traits import apply_traits, problem_of
 from tensorprep.tasks.sources.layouts import read_layout
-from tensorprep.tasks.sources.paths.files import File, Files, suffix_of
-from tensorprep.tasks.sources.pictures.consequences import apply_traits, problem_of
-from tensorprep.tasks.sources.pictures.traits import ImageHeader
 
 _SKIPPED_SUFFIXES = {
     # Camera raw files look like TIFFs, but would give only their thumbnail.
@@ -30,26 +26,6 @@ _SKIPPED_SUFFIXES = {
     ".part", ".partial", ".crdownload",  # unfinished downloads
 }  # fmt: skip
 _NOT_AN_IMAGE = "it is not an image in a supported format"
-
-
-@dataclass(frozen=True)
-class FileBytes:
-    paths: Sequence[str]
-
-    def of(self, positions: Positions) -> "FileBytes":
-        paths = self.paths
-        return FileBytes(paths.take(positions) if isinstance(paths, Ids) else self._at(positions))
-
-    def _at(self, positions: Positions) -> list[str]:
-        paths = self.paths
-        return paths.at(positions) if isinstance(paths, Ids) else [paths[at] for at in positions]
-
-    def __call__(self, positions: Positions) -> list[bytes]:
-        paths = self._at(positions)
-        if len(paths) < 2 or not is_url(paths[0]):
-            return [*map(_read, paths)]
-        with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
-            return list(pool.map(_read, paths))
 
 
 @dataclass
@@ -126,14 +102,6 @@ def _sorted_out(
     found = sort_out(wanted, findings(wanted, source, index, unread), source)
     found.others[:0] = files.take(np.flatnonzero(is_skipped))
     return found
-
-
-def _read(path: str) -> bytes:
-    with explained(f"read {path}"):
-        try:
-            return RemotePath(path).read_bytes() if is_url(path) else read_file(path)
-        except FileNotFoundError:
-            raise SourceChangedError(f"{path} was removed during the run.") from None
 
 
 READER = Reader(claims, scan, ImageCodec, {*PIXELS, "pattern"}, takes_all=True)

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.keys import Positions
-from tensorprep.tasks.sources.base.remarks import Remarks
-from tensorprep.tasks.sources.base.scan import Scan, sample_keys
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.remarks import Remarks
+from tensorprep.tasks.core.samples import sample_keys
+from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
 from tensorprep.tasks.sources.layouts import (
     masks,
@@ -35,7 +37,6 @@ from tensorprep.tasks.sources.layouts.labels import (
     wrappers,
 )
 from tensorprep.tasks.sources.layouts.tree import Tree
-from tensorprep.tasks.sources.paths.files import File
 
 # Each works on what those before it have left.
 LAYOUTS = (masks, split_folders, split_files, split_lists, pattern, stray_splits)

@@ -3,8 +3,8 @@
 import re
 
 from tensorprep.errors import counted
+from tensorprep.tasks.sources.base.split_words import other_words, splits_in_name, words_of
 from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, IMAGE_WORDS, Tree, stem_of
-from tensorprep.tasks.sources.paths.split_words import other_words, splits_in_name, words_of
 
 _WORD = r"masks?|labels?|annot(ations?)?|gt(fine|coarse)?|ground[-_ ]?truths?|segmentation[a-z]*"
 _FOLDER = re.compile(rf"(?P<of>.*?)[-_ ]?({_WORD})|({_WORD})[-_ ].*", re.IGNORECASE)

@@ -1,9 +1,9 @@
 """The user's own `pattern:`, such as "{label}_{group}_*.png"."""
 
 from tensorprep.errors import UsageError, counted
+from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD
+from tensorprep.tasks.sources.base.wildcards import path_pattern
 from tensorprep.tasks.sources.layouts.tree import Tree
-from tensorprep.tasks.sources.paths.split_words import SPLIT_OF_WORD
-from tensorprep.tasks.sources.paths.wildcards import path_pattern
 
 
 def recognise(tree: Tree) -> None:

@@ -2,8 +2,8 @@
 
 from tensorprep.errors import some
 from tensorprep.tasks.sources.base.scan import source_splits
+from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.layouts.tree import Tree, stem_of
-from tensorprep.tasks.sources.paths.split_words import split_in_name
 
 
 def recognise(tree: Tree) -> None:

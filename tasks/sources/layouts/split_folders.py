@@ -5,8 +5,8 @@ from collections import Counter
 
 from tensorprep.errors import counted, some
 from tensorprep.storage.format.table import TEST, TRAIN
+from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD, other_words, splits_in_name
 from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, Folder, Tree
-from tensorprep.tasks.sources.paths.split_words import SPLIT_OF_WORD, other_words, splits_in_name
 
 _HELD_OUT = re.compile(r"(?<![a-z])(eval(uation)?|hold.?out)(?![a-z])", re.IGNORECASE)
 

@@ -4,10 +4,10 @@ import os
 
 from tensorprep.errors import UsageError, counted, some
 from tensorprep.storage.format.table import TRAIN
-from tensorprep.tasks.sources.base.encodings import read_text
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.text import read_text
+from tensorprep.tasks.sources.base.split_words import other_words, splits_in_name
 from tensorprep.tasks.sources.layouts.tree import Tree, stem_of
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.paths.split_words import other_words, splits_in_name
 
 LIST_WORDS = {"list", "images", "files", "split", "set"}
 

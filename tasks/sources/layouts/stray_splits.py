@@ -4,15 +4,15 @@ from typing import Any
 
 from tensorprep.errors import counted
 from tensorprep.storage.format.table import TRAIN
-from tensorprep.tasks.sources.doubts import DRAWN
-from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, Folder, Tree, stem_of
-from tensorprep.tasks.sources.paths.split_words import (
+from tensorprep.tasks.core.remarks import DRAWN
+from tensorprep.tasks.sources.base.split_words import (
     SPLIT_OF_WORD,
     other_words,
     split_in_name,
     splits_in_name,
 )
-from tensorprep.tasks.sources.paths.wildcards import path_pattern
+from tensorprep.tasks.sources.base.wildcards import path_pattern
+from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, Folder, Tree, stem_of
 
 _CHANCE = 0.05  # so few names may have such a word by chance, as driving_test.jpg does
 _PATTERNS = ("{split}*", "*{split}*", "*{split}*/**")

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from tensorprep.storage.format.table import SPLITS
-from tensorprep.tasks.sources.archives.opening import SUFFIX
-from tensorprep.tasks.sources.base.remarks import UNRELATED, Remarks
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.opening import SUFFIX
+from tensorprep.tasks.core.remarks import UNRELATED, Remarks
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.paths.split_words import split_in_name
+from tensorprep.tasks.sources.base.split_words import split_in_name
 
 # Words that say what a folder holds, and not of which class.
 IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "jpg", "jpeg", "png"}

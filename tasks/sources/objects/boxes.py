@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorprep.errors import Reject
-from tensorprep.tasks.sources.base.remarks import Doubt
-from tensorprep.tasks.sources.doubts import UnclearError
-from tensorprep.tasks.sources.objects.annotation import Annotation, Object, bounds
+from tensorprep.tasks.codecs.objects.annotation import Annotation, Object, bounds
+from tensorprep.tasks.core.remarks import Doubt, UnclearError
 
 ORDERS = {
     "xywh": "a corner and a size",

@@ -7,18 +7,18 @@ from collections import Counter, defaultdict
 from typing import Any, TypeAlias, cast
 
 from tensorprep.errors import Reject, UsageError, counted
-from tensorprep.tasks.sources.base.encodings import read_text
-from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import text_of
-from tensorprep.tasks.sources.objects.annotation import (
+from tensorprep.tasks.codecs.objects.annotation import (
     Annotation,
     Parsed,
     bounds,
     class_name,
     distinct,
 )
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.text import read_text
+from tensorprep.tasks.core.files.walk import text_of
+from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.objects.boxes import Reading, Written, evidence_of, reading_of
-from tensorprep.tasks.sources.paths.files import File
 
 _Image: TypeAlias = tuple[list[Written], list[int] | None]
 

@@ -12,11 +12,11 @@ from tensorprep.errors import SourceChangedError, UsageError, counted, explained
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import Positions, as_keys, content_key, digest
+from tensorprep.tasks.codecs.objects.annotation import Annotation, Parsed
+from tensorprep.tasks.codecs.objects.codec import ObjectsCodec
+from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import ANNOTATIONS, SourceSpec
-from tensorprep.tasks.sources.objects.annotation import Annotation, Parsed
-from tensorprep.tasks.sources.objects.codec import ObjectsCodec
-from tensorprep.tasks.sources.paths.files import File
 
 _VERSION = 2  # raise it whenever the same file would be parsed otherwise
 _FILES_KEPT = 4

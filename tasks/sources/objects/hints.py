@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorprep.errors import explained
-from tensorprep.tasks.sources.archives.opening import open_file
+from tensorprep.tasks.core.files.listing import File, named
+from tensorprep.tasks.core.files.opening import open_file
 from tensorprep.tasks.sources.images.reader import claims
 from tensorprep.tasks.sources.layouts.tree import stem_of
-from tensorprep.tasks.sources.paths.files import File, named
 
 _SIGNS = {
     "yolo": (".txt", rb"\A\W*\d+(\.0)?([ \t,]+[01]([.,]\d+)?){4}"),

@@ -10,21 +10,22 @@ import numpy as np
 
 from tensorprep.errors import NoDataError, counted
 from tensorprep.storage.index.database import Index
+from tensorprep.tasks.codecs.objects.codec import ObjectsCodec
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.walk import Listing, walk
+from tensorprep.tasks.core.remarks import Remarks
+from tensorprep.tasks.core.samples import sample_keys
 from tensorprep.tasks.sources.base.reader import Reader
-from tensorprep.tasks.sources.base.remarks import Remarks
-from tensorprep.tasks.sources.base.scan import Scan, sample_keys, with_fields
+from tensorprep.tasks.sources.base.scan import Scan, with_fields
 from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
-from tensorprep.tasks.sources.base.walk import Listing, walk
+from tensorprep.tasks.sources.base.wildcards import ignore_pattern
 from tensorprep.tasks.sources.images import reader as pictures
 from tensorprep.tasks.sources.layouts.tree import stem_of
 from tensorprep.tasks.sources.objects import coco, voc, yolo, yolo_lines
 from tensorprep.tasks.sources.objects.boxes import Reading, reading_of
-from tensorprep.tasks.sources.objects.codec import ObjectsCodec
 from tensorprep.tasks.sources.objects.entries import NO_OBJECTS, Entries, Entry
 from tensorprep.tasks.sources.objects.finding import Images, may_meet, named_alike, unclear
 from tensorprep.tasks.sources.objects.splits import arranged
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.paths.wildcards import ignore_pattern
 
 
 @dataclass

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from tensorprep.errors import UsageError, counted, some
 from tensorprep.storage.format.table import TRAIN
-from tensorprep.tasks.sources.base.encodings import read_text
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.split_words import other_words, split_in_name, splits_in_name
 from tensorprep.tasks.sources.layouts import pattern
 from tensorprep.tasks.sources.layouts.split_lists import LIST_WORDS, in_two_lists
 from tensorprep.tasks.sources.layouts.tree import Tree, stem_of
 from tensorprep.tasks.sources.objects.finding import Images
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.paths.split_words import other_words, split_in_name, splits_in_name
 
 
 def arranged(

@@ -5,9 +5,9 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 from tensorprep.errors import Reject, UsageError
-from tensorprep.tasks.sources.base.encodings import read_text
+from tensorprep.tasks.codecs.objects.annotation import Annotation, Parsed, class_name
+from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.objects.annotation import Annotation, Parsed, class_name
 from tensorprep.tasks.sources.objects.boxes import Reading, Written, evidence_of
 
 ORDER = "xyxy"

@@ -6,18 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from tensorprep.errors import Reject, UsageError, some
-from tensorprep.tasks.sources.base.encodings import read_text
+from tensorprep.tasks.codecs.objects.annotation import Annotation, Parsed, class_name, distinct
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD
 from tensorprep.tasks.sources.objects import yolo_lines
-from tensorprep.tasks.sources.objects.annotation import (
-    Annotation,
-    Parsed,
-    class_name,
-    distinct,
-)
 from tensorprep.tasks.sources.objects.boxes import MOST_OUTSIDE, UNIT, Reading, Written, evidence_of
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.paths.split_words import SPLIT_OF_WORD
 
 _NAMES = re.compile(r".*\.(names|labels|ya?ml)|_?(classes|labels|names)\.txt", re.IGNORECASE)
 _MAX_CLASS = 100_000

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from tensorprep.tasks.sources.doubts import UnclearError
+from tensorprep.tasks.core.remarks import UnclearError
 
 # `even` and `odd` are polygons without and with a confidence, in a set that has few of the other.
 Form: TypeAlias = Literal["boxes", "polygons", "even", "odd"]

@@ -13,23 +13,23 @@ import pyarrow.parquet as pq
 from tensorprep.errors import SourceChangedError, explained
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Positions, as_keys, content_key
-from tensorprep.tasks.form import BYTES
-from tensorprep.tasks.sources.archives.opening import open_file
+from tensorprep.tasks.codecs.images.formats import sniff
+from tensorprep.tasks.codecs.images.headers import read_header
+from tensorprep.tasks.codecs.images.payloads import payload_key
+from tensorprep.tasks.codecs.images.traits import ImageHeader
+from tensorprep.tasks.codecs.media.payloads import media_payload
+from tensorprep.tasks.codecs.tables.formats.combined import Combined
+from tensorprep.tasks.codecs.tables.formats.raw_table import Cells
+from tensorprep.tasks.codecs.tables.formats.settings import column_name
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.opening import open_file, reading
+from tensorprep.tasks.core.form import BYTES
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.unreadable import reading
 from tensorprep.tasks.sources.images.examining import image_payload_key
-from tensorprep.tasks.sources.images.payloads import payload_key
+from tensorprep.tasks.sources.images.traits import apply_traits, problem_of
 from tensorprep.tasks.sources.kinds import KINDS
-from tensorprep.tasks.sources.media.payloads import media_payload
-from tensorprep.tasks.sources.media.reader import kind_of_content
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.pictures.consequences import apply_traits, problem_of
-from tensorprep.tasks.sources.pictures.formats import sniff
-from tensorprep.tasks.sources.pictures.headers import read_header
-from tensorprep.tasks.sources.pictures.traits import ImageHeader
-from tensorprep.tasks.sources.table_formats.combined import Combined
-from tensorprep.tasks.sources.table_formats.raw_table import Cells, column_name
+from tensorprep.tasks.sources.media import kind_of_content
 
 
 class EmbeddedFiles:

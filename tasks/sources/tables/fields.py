@@ -9,20 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError, explained
-from tensorprep.tasks.sources.archives.opening import is_file, read_file
+from tensorprep.tasks.codecs.tables.formats.combined import Combined
+from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, as_mask, is_list, is_text
+from tensorprep.tasks.codecs.tables.formats.settings import column_name
+from tensorprep.tasks.codecs.tables.lists import written_lists
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.opening import is_file, read_file, reading
 from tensorprep.tasks.sources.base.spec import FieldSpec, SourceSpec
-from tensorprep.tasks.sources.base.unreadable import reading
-from tensorprep.tasks.sources.columns.lists import written_lists
-from tensorprep.tasks.sources.paths.files import File
 from tensorprep.tasks.sources.spool import SpooledField
-from tensorprep.tasks.sources.table_formats.combined import Combined
-from tensorprep.tasks.sources.table_formats.raw_table import (
-    Cells,
-    as_mask,
-    column_name,
-    is_list,
-    is_text,
-)
 from tensorprep.tasks.sources.tables.embedded import EmbeddedFiles
 from tensorprep.tasks.sources.tables.named_files import TITLES, NamedFiles, kind_named_in
 

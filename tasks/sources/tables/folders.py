@@ -10,12 +10,12 @@ from tensorprep.storage.backend.scratch import Pile
 from tensorprep.storage.index.arrays import forget, recall, remember
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.codecs.tables.formats.formats import read_table
+from tensorprep.tasks.codecs.tables.formats.packed import packed, unpacked
+from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable
+from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.sources.base.remembered import request_of, status_now
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.table_formats.formats import read_table
-from tensorprep.tasks.sources.table_formats.packed import packed, unpacked
-from tensorprep.tasks.sources.table_formats.raw_table import RawTable
 
 
 def read_tables(files: list[File], source: SourceSpec, index: Index) -> list[RawTable]:

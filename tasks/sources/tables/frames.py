@@ -4,13 +4,13 @@ from typing import Any
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.index.database import Index
+from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable
+from tensorprep.tasks.codecs.tables.formats.values import table_of_values
 from tensorprep.tasks.sources.arrays.pairing import is_pair
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.paths.split_words import split_in_name
+from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.spool import SpooledField
-from tensorprep.tasks.sources.table_formats.raw_table import RawTable
-from tensorprep.tasks.sources.table_formats.values import table_of_values
 from tensorprep.tasks.sources.tables.scanning import scan_tables
 
 

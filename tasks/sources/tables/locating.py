@@ -7,12 +7,12 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 
 from tensorprep.storage.format.table import TRAIN, VAL
-from tensorprep.tasks.sources.archives.opening import is_file, names_in
+from tensorprep.tasks.core.files.listing import suffix_of
+from tensorprep.tasks.core.files.opening import is_file, names_in
+from tensorprep.tasks.core.files.walk import is_hidden, text_of
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.base.walk import is_hidden, text_of
+from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.layouts import read_layout
-from tensorprep.tasks.sources.paths.files import suffix_of
-from tensorprep.tasks.sources.paths.split_words import split_in_name
 
 _ABSOLUTE = re.compile(r"/|[a-z]:/|~/|\w+://", re.IGNORECASE)
 _PATHS_TRIED = 100

@@ -13,19 +13,19 @@ from tensorprep.errors import explained, some
 from tensorprep.storage.format.table import TRAIN
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import KEY_BYTES, Array, as_keys
-from tensorprep.tasks.sources.archives.opening import status_of
+from tensorprep.tasks.codecs.tables.formats.combined import Combined
+from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, as_text, is_text
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.opening import status_of
+from tensorprep.tasks.core.files.walk import text_of, walk
+from tensorprep.tasks.core.remarks import DRAWN
+from tensorprep.tasks.core.samples import FileBytes
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import text_of, walk
-from tensorprep.tasks.sources.doubts import DRAWN
-from tensorprep.tasks.sources.images.reader import FileBytes
+from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.kinds import KINDS, kind_of_suffix
 from tensorprep.tasks.sources.layouts import folder_splits, stray_splits
 from tensorprep.tasks.sources.layouts.tree import Tree
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.paths.split_words import split_in_name
-from tensorprep.tasks.sources.table_formats.combined import Combined
-from tensorprep.tasks.sources.table_formats.raw_table import Cells, as_text, is_text
 from tensorprep.tasks.sources.tables.locating import Locator, files_near
 
 _NO_KEY = bytes(KEY_BYTES)  # of a rejected row

@@ -3,15 +3,15 @@
 import re
 
 from tensorprep.storage.index.database import Index
+from tensorprep.tasks.codecs.tables.codec import TableCodec
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.walk import Listing
 from tensorprep.tasks.sources.base.reader import Reader
 from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import COLUMN_ROLES, DIALECT, PIXELS, SourceSpec
-from tensorprep.tasks.sources.base.walk import Listing
+from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.kinds import KINDS
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.paths.split_words import split_in_name
-from tensorprep.tasks.sources.tables.codec import TableCodec
 
 # Excel keeps a lock file, ~$name.xlsx, beside an open workbook.
 _NAME = re.compile(r"(?!~\$).*\.((csv|tsv|tab|jsonl|ndjson)(\.gz)?|parquet|xlsx?)", re.I | re.S)

@@ -15,38 +15,37 @@ from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.joins import repeats
 from tensorprep.storage.keys import Array, Keys, text_keys
-from tensorprep.tasks.sources.base.clip import Clip
-from tensorprep.tasks.sources.base.remarks import UNRELATED
-from tensorprep.tasks.sources.base.row_keys import keys_of_rows
-from tensorprep.tasks.sources.base.scan import Scan, position_ids, with_fields
-from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.base.splitting import copy_keys, least_among_copies, split_keys
-from tensorprep.tasks.sources.columns.features import read_features
-from tensorprep.tasks.sources.columns.labels import read_labels
-from tensorprep.tasks.sources.columns.lists import spread_vectors
-from tensorprep.tasks.sources.columns.numbers import NumberReader
-from tensorprep.tasks.sources.columns.splits import own_splits, split_column, unused_splits
-from tensorprep.tasks.sources.columns.totals import remove_totals
-from tensorprep.tasks.sources.documents import EMPTY_TEXT
-from tensorprep.tasks.sources.media.reader import seconds_of
-from tensorprep.tasks.sources.paths.files import File
-from tensorprep.tasks.sources.paths.split_words import split_in_name
-from tensorprep.tasks.sources.spool import SpooledField
-from tensorprep.tasks.sources.table_formats.combined import Combined
-from tensorprep.tasks.sources.table_formats.raw_table import (
+from tensorprep.tasks.codecs.tables.features import read_features
+from tensorprep.tasks.codecs.tables.formats.combined import Combined
+from tensorprep.tasks.codecs.tables.formats.raw_table import (
     Cells,
     RawTable,
     as_text,
     chunks_of,
-    column_name,
     is_null,
     words_of,
 )
+from tensorprep.tasks.codecs.tables.formats.settings import column_name
+from tensorprep.tasks.codecs.tables.lists import spread_vectors
+from tensorprep.tasks.codecs.tables.numbers import NumberReader
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.remarks import UNRELATED
+from tensorprep.tasks.core.samples import Clip
+from tensorprep.tasks.sources.base.row_keys import keys_of_rows
+from tensorprep.tasks.sources.base.scan import Scan, position_ids, with_fields
+from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.base.split_words import split_in_name
+from tensorprep.tasks.sources.base.splitting import copy_keys, least_among_copies, split_keys
+from tensorprep.tasks.sources.columns.labels import read_labels
+from tensorprep.tasks.sources.columns.splits import own_splits, split_column, unused_splits
+from tensorprep.tasks.sources.columns.totals import remove_totals
+from tensorprep.tasks.sources.media import seconds_of
+from tensorprep.tasks.sources.spool import SpooledField
 from tensorprep.tasks.sources.tables.embedded import EmbeddedFiles
 from tensorprep.tasks.sources.tables.fields import column_field, spooled, whole_columns
 from tensorprep.tasks.sources.tables.named_files import TITLES, NamedFiles, kind_named_in
 from tensorprep.tasks.sources.tables.segments import Segments
-from tensorprep.tasks.sources.texts import scan_texts
+from tensorprep.tasks.sources.texts import EMPTY_TEXT, scan_texts
 
 _CHUNKS_IN_A_BLOCK = 4
 _IMAGE_WORDS = "image|img|photo|picture"

@@ -6,10 +6,10 @@ from collections.abc import Container, Sequence
 import numpy as np
 
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.sources.columns.numbers import NumberReader
-from tensorprep.tasks.sources.doubts import UnclearError
-from tensorprep.tasks.sources.table_formats.combined import Combined
-from tensorprep.tasks.sources.table_formats.raw_table import as_text
+from tensorprep.tasks.codecs.tables.formats.combined import Combined
+from tensorprep.tasks.codecs.tables.formats.raw_table import as_text
+from tensorprep.tasks.codecs.tables.numbers import NumberReader
+from tensorprep.tasks.core.remarks import UnclearError
 
 _UNIT = r"([ _]?time)?([ _]\(?(s|secs?|seconds|ms)\)?)?"
 _OFFSET, _START, _END, _DURATION = (

@@ -11,11 +11,11 @@ from pydantic import Field
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import digest
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.form import Form, require_aligned
 from tensorprep.tasks.core.operation import Operation, on_tensors
-from tensorprep.tasks.core.spec import listed
+from tensorprep.tasks.core.settings import listed
 from tensorprep.tasks.core.step import Needs, Scope, detail, transient
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import Form, require_aligned
 from tensorprep.tasks.steps.augment.transforms import build_transforms, in_full
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json
 

@@ -12,7 +12,7 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.format.table import NO_EPOCH
 from tensorprep.storage.tensors import dtype_name
 from tensorprep.tasks.core.operation import RowInfo
-from tensorprep.tasks.numerics import own_generators
+from tensorprep.tasks.core.runtime.numerics import own_generators
 from tensorprep.tasks.steps.augment.transforms import build_transforms, largest_side
 from tensorprep.tasks.steps.own import CodeStep, failure
 

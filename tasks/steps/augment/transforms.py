@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorprep.errors import UsageError, suggest
-from tensorprep.tasks.imports import import_reference
+from tensorprep.tasks.core.runtime.imports import import_reference
 
 MAX_SIDE = 16_384
 _MIXING = ("CutMix", "MixUp")

@@ -11,10 +11,10 @@ from pydantic import ConfigDict, Field, PositiveInt
 from tensorprep.errors import UsageError, counted, suggest
 from tensorprep.storage.format.state import State
 from tensorprep.tasks.code.decorator import ALLOWS_NAN, marks_of
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.step import Needs, Scope, detail
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import Form
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json, resolved
 
 if TYPE_CHECKING:

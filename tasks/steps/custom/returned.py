@@ -16,7 +16,7 @@ from tensorprep.storage.batch import Batch, Values, partwise
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import STORABLE, dtype_name, to_tensor
 from tensorprep.tasks.core.operation import require_few_children
-from tensorprep.tasks.settings import NAME
+from tensorprep.tasks.core.settings import NAME
 
 Value: TypeAlias = Tensor | str | bytes
 _SURROGATE = re.compile(r"[\ud800-\udfff]")

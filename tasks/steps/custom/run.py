@@ -18,9 +18,9 @@ from tensorprep.storage.class_names import with_numbers
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import to_tensor
+from tensorprep.tasks.core.files.text import clean_text
 from tensorprep.tasks.core.operation import RowInfo, in_turn
-from tensorprep.tasks.devices import upload
-from tensorprep.tasks.sources.base.encodings import clean_text
+from tensorprep.tasks.core.runtime.devices import upload
 from tensorprep.tasks.steps.custom import returned
 from tensorprep.tasks.steps.independence import require_independent
 from tensorprep.tasks.steps.own import CodeStep, failure

@@ -8,11 +8,11 @@ from pydantic import Field
 
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.operation import Fitter, Operation
-from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, Step
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.sources.base.codec import Codec
 
 if TYPE_CHECKING:
     import torch

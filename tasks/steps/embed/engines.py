@@ -11,8 +11,10 @@ from torch import Tensor
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.tensors import given_statistics, standardise
-from tensorprep.tasks.devices import upload
-from tensorprep.tasks.models.card import TEXT_LIBRARY, Card
+from tensorprep.tasks.core.card import Card
+from tensorprep.tasks.core.resize import Resize
+from tensorprep.tasks.core.runtime.devices import upload
+from tensorprep.tasks.models.card import TEXT_LIBRARY
 from tensorprep.tasks.models.loading import copied_module, load_model
 from tensorprep.tasks.models.onnx import images as onnx_images
 from tensorprep.tasks.models.onnx import texts as onnx_texts
@@ -20,7 +22,6 @@ from tensorprep.tasks.models.onnx.exports import ExportError
 from tensorprep.tasks.models.onnx.graph import Graph, is_installed
 from tensorprep.tasks.models.pieces import Pieces
 from tensorprep.tasks.models.sharing import SharedModel
-from tensorprep.tasks.resize import Resize
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _int8_graph = lru_cache(maxsize=2)(Graph)  # or each task would start a session of its own

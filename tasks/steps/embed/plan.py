@@ -20,16 +20,15 @@ from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.state import State
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import digest
+from tensorprep.tasks.core.card import Card, Wishes
+from tensorprep.tasks.core.codec import Codec
+from tensorprep.tasks.core.form import TEXT, VARIES, Form
 from tensorprep.tasks.core.operation import Fitter, Operation, as_texts
-from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.settings import StepSpec, quoted
 from tensorprep.tasks.core.step import Needs, Scope, detail, transient
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import TEXT, VARIES, Form
 from tensorprep.tasks.models import timm_models
-from tensorprep.tasks.models.card import DEFAULT_MODELS, TEXT_LIBRARY, Card
+from tensorprep.tasks.models.card import DEFAULT_MODELS, TEXT_LIBRARY
 from tensorprep.tasks.models.describe import WrongKindError, describe
-from tensorprep.tasks.settings import quoted
-from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.steps.embed.usage import usage_of
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, is_own_code, resolved
 

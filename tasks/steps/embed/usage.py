@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from tensorprep.storage.index.database import Index
-from tensorprep.tasks.models.card import TEXT_LIBRARY, Card
+from tensorprep.tasks.core.card import Card
+from tensorprep.tasks.models.card import TEXT_LIBRARY
 from tensorprep.tasks.models.files import read_json
 
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")

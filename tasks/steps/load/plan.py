@@ -10,12 +10,12 @@ from pydantic import Field
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.format.table import ROOT
+from tensorprep.tasks.codecs.registry import codec_named
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.codec import Codec
+from tensorprep.tasks.core.form import Form, Placement
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.step import FEW_ROWS, Needs, Scope, detail, transient
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import Form, Placement
-from tensorprep.tasks.sources.base.codec import Codec
-from tensorprep.tasks.sources.registry import codec_named
 from tensorprep.tasks.steps.load.sizing import GEOMETRY, NATIVE, SizeSpec, Sizing
 
 if TYPE_CHECKING:

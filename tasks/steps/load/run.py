@@ -11,13 +11,13 @@ from tensorprep.storage.batch import Batch, Values
 from tensorprep.storage.class_names import joined
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import to_tensor
+from tensorprep.tasks.codecs.images.headers import outline
+from tensorprep.tasks.core.codec import Codec
+from tensorprep.tasks.core.form import VARIES, Form
 from tensorprep.tasks.core.operation import RowInfo
+from tensorprep.tasks.core.samples import Samples
 from tensorprep.tasks.core.step import Step
-from tensorprep.tasks.form import VARIES, Form
-from tensorprep.tasks.sources.base.codec import Codec
-from tensorprep.tasks.sources.base.scan import Samples
-from tensorprep.tasks.sources.base.view import UPRIGHT, View
-from tensorprep.tasks.sources.pictures.headers import outline
+from tensorprep.tasks.core.view import UPRIGHT, View
 from tensorprep.tasks.steps.load.sizer import Sizer
 
 

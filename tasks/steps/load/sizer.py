@@ -14,11 +14,11 @@ from torch import Tensor
 
 from tensorprep.errors import Reject, UsageError
 from tensorprep.storage.ragged import Ragged
+from tensorprep.tasks.core.form import VARIES
+from tensorprep.tasks.core.resize import Resize, Span, buckets
 from tensorprep.tasks.core.step import Step
-from tensorprep.tasks.form import VARIES
+from tensorprep.tasks.core.view import View
 from tensorprep.tasks.models.processors import Processor, pack
-from tensorprep.tasks.resize import Resize, Span, buckets
-from tensorprep.tasks.sources.base.view import View
 
 _JPEG_HEADROOM = 3  # decoding at only twice the size needed moved embeddings to cosine 0.999
 _FULL_SIZE = 2**16  # no JPEG has a longer side

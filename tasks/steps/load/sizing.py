@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import BeforeValidator, Field
 
 from tensorprep.errors import UsageError
-from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.form import VARIES, Form
+from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Step, detail, transient
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import VARIES, Form
 from tensorprep.tasks.models.inputs import side_or_pair
 
 NATIVE = "native"

@@ -11,13 +11,12 @@ from pydantic import Field, PositiveFloat, field_validator, model_validator
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.state import State
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.codec import Codec
+from tensorprep.tasks.core.form import VARIES, Form
 from tensorprep.tasks.core.operation import Fitter, Operation, RowInfo, on_tensors
-from tensorprep.tasks.core.spec import StepSpec, listed
+from tensorprep.tasks.core.settings import Settings, StepSpec, listed
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import VARIES, Form
-from tensorprep.tasks.settings import Settings
-from tensorprep.tasks.sources.base.codec import Codec
 from tensorprep.tasks.steps.normalise.widths import width_error
 
 if TYPE_CHECKING:

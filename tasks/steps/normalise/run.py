@@ -9,7 +9,7 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.tensors import standardise
 from tensorprep.tasks.core.operation import RowInfo
-from tensorprep.tasks.devices import upload
+from tensorprep.tasks.core.runtime.devices import upload
 from tensorprep.tasks.steps.backoff import Backoff
 from tensorprep.tasks.steps.normalise.widths import width_error
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Self
 from pydantic import Field
 
 from tensorprep.errors import UsageError
+from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.operation import as_tensors
-from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Step
-from tensorprep.tasks.core.wishes import Wishes
 
 if TYPE_CHECKING:
     from torch import Tensor

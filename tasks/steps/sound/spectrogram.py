@@ -8,10 +8,10 @@ from pydantic import Field
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.form import VARIES, Form
 from tensorprep.tasks.core.operation import Operation, RowInfo
 from tensorprep.tasks.core.step import Scope
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import VARIES, Form
 from tensorprep.tasks.steps.sound.mel import mel_filters
 from tensorprep.tasks.steps.sound.rates import SoundSpec, SoundStep
 

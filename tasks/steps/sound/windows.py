@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Self
 from pydantic import Field, model_validator
 
 from tensorprep.storage.format.state import State
+from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation, RowInfo, require_few_children
 from tensorprep.tasks.core.step import Needs, Scope
-from tensorprep.tasks.form import Form
 from tensorprep.tasks.steps.sound.rates import SoundSpec, SoundStep
 
 if TYPE_CHECKING:

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from tensorprep.storage.format.state import State
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.form import TEXT, Form
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_texts
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import TEXT, Form
 from tensorprep.tasks.models.card import DEFAULT_TEXT_MODEL, TEXT_LIBRARY
 from tensorprep.tasks.steps.text.tokenizer import TokenizerCard, TokenizerSpec
 

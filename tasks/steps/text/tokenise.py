@@ -12,10 +12,10 @@ import numpy as np
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import groups_of
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.form import VARIES, Form
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_texts
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail
-from tensorprep.tasks.core.wishes import Wishes
-from tensorprep.tasks.form import VARIES, Form
 from tensorprep.tasks.steps.text.tokenizer import TokenizerCard, TokenizerSpec
 
 if TYPE_CHECKING:

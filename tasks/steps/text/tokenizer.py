@@ -17,7 +17,7 @@ from tensorprep.storage.backend.files import atomic_write, cache_folder
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import file_digest
 from tensorprep.storage.keys import digest
-from tensorprep.tasks.core.spec import StepSpec
+from tensorprep.tasks.core.settings import StepSpec
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

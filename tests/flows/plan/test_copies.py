@@ -20,10 +20,10 @@ from tensorprep.flows.plan.graph import build_graph
 from tensorprep.flows.spec.job import Job
 from tensorprep.flows.spec.options import Options
 from tensorprep.storage.keys import text_keys
+from tensorprep.tasks.codecs.images.payloads import payload_key
+from tensorprep.tasks.codecs.media.payloads import media_payload
 from tensorprep.tasks.sources.base.strata import connected
 from tensorprep.tasks.sources.images.examining import image_payload_key
-from tensorprep.tasks.sources.images.payloads import payload_key
-from tensorprep.tasks.sources.media.payloads import media_payload
 from tests.helpers import write_lines, write_photo
 
 pillow_heif.register_heif_opener()

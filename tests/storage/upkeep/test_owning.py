@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.tasks.imports import modules_in
+from tensorprep.tasks.core.runtime.imports import modules_in
 from tests import every_step
 from tests.helpers import (
     PIXELS_ONLY,

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.tasks.sources.archives import formats
+from tensorprep.tasks.core.files import archives as formats
 from tests.helpers import (
     PIXELS_ONLY,
     assert_same,

@@ -14,8 +14,8 @@ import torch
 import tensorprep as tp
 from tensorprep.errors import Reject, SourceChangedError
 from tensorprep.storage.keys import content_key
-from tensorprep.tasks.sources.base.clip import Clip
-from tensorprep.tasks.sources.media import sound
+from tensorprep.tasks.codecs.media import sound
+from tensorprep.tasks.core.samples import Clip
 from tests.helpers import command, counts, planned, refused, said, write_lines
 from tests.media import grey_frames, tone, write_encoded, write_sound, write_video
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from PIL import Image, ImageFile, ImageOps
 
-from tensorprep.tasks.resize import Resize
-from tensorprep.tasks.sources.pictures.decode import BadImageError, decode
+from tensorprep.tasks.codecs.images.decode import BadImageError, decode
+from tensorprep.tasks.core.resize import Resize
 from tests.helpers import write_photo
 
 

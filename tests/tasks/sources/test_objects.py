@@ -10,7 +10,7 @@ from pycocotools import mask as coco_masks
 from torchvision.ops import masks_to_boxes
 
 import tensorprep as tp
-from tensorprep.tasks.sources.objects.outlines import mask_of
+from tensorprep.tasks.codecs.objects.outlines import mask_of
 from tests.helpers import (
     artifacts,
     command,

@@ -15,8 +15,8 @@ import soundfile
 import tensorprep as tp
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import hash_file
-from tensorprep.tasks.sources.base import clip
-from tensorprep.tasks.sources.base.scan import detached, sample_keys
+from tensorprep.tasks.core import samples as clip
+from tensorprep.tasks.core.samples import detached, sample_keys
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.scanning import scan_source
 from tests.helpers import counts, refused, said, settle, write_lines

@@ -10,7 +10,7 @@ import torch
 import tensorprep as tp
 from tensorprep.errors import Reject
 from tensorprep.storage.children import ChildWriter
-from tensorprep.tasks.sources.media.video import open_video
+from tensorprep.tasks.codecs.media.video import open_video
 from tensorprep.tasks.steps import frames as frames_step
 from tests.helpers import command, counts, gc, refused, verify, write_photo
 from tests.media import grey_frames, write_sound, write_video

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import tensorprep as tp
-from tensorprep.tasks.sources.base.encodings import read_text
+from tensorprep.tasks.core.files.text import read_text
 from tests.helpers import counts, loaded, page_rows, planned, refused, said, write_lines
 
 pytestmark = pytest.mark.usefixtures("server")

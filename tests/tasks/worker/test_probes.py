@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.tasks import resize
+from tensorprep.tasks.core import resize
 from tensorprep.tasks.steps.text.tokenise import Tokenise
 from tests.helpers import (
     GPT2,

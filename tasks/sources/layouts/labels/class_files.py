@@ -1,7 +1,7 @@
 """A file with many rows for each class, such as cat.npy and dog.npy."""
 
+from tensorprep.tasks.sources.base.split_words import other_words, splits_in_name
 from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, Tree, stem_of
-from tensorprep.tasks.sources.paths.split_words import other_words, splits_in_name
 
 _NO_CLASS = {*FILLER_WORDS, "part", "batch", "shard", "chunk", "embeddings", "features", "inputs"}
 

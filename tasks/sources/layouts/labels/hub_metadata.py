@@ -3,10 +3,10 @@
 import posixpath
 from pathlib import Path
 
+from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.walk import text_of
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.walk import text_of
 from tensorprep.tasks.sources.layouts.tree import Tree
-from tensorprep.tasks.sources.paths.files import File
 
 _NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 

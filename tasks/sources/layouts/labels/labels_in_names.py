@@ -5,8 +5,8 @@ from collections import Counter
 
 from tensorprep.errors import some
 from tensorprep.storage.format.table import TRAIN
+from tensorprep.tasks.sources.base.split_words import other_words
 from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, Tree, stem_of
-from tensorprep.tasks.sources.paths.split_words import other_words
 
 _WORDS_THEN_NUMBER = re.compile(r"(?P<label>\D*[^\W\d_])(?P<gap>[\W_]?)\d.*")
 _OF_CAMERAS = {*FILLER_WORDS, "dsc", "dscf", "dscn", "frame", "p", "photo", "pxl", "screenshot"}

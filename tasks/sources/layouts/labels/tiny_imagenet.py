@@ -1,6 +1,6 @@
 """val/val_annotations.txt, with a file's name and its class on each line."""
 
-from tensorprep.tasks.sources.base.encodings import read_text
+from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.sources.layouts.tree import Tree
 
 

@@ -3,8 +3,8 @@
 import os
 
 from tensorprep.errors import explained
-from tensorprep.tasks.sources.archives.opening import read_file
-from tensorprep.tasks.sources.base.remarks import UNRELATED
+from tensorprep.tasks.core.files.opening import read_file
+from tensorprep.tasks.core.remarks import UNRELATED
 from tensorprep.tasks.sources.layouts.tree import Tree
 
 

@@ -3,8 +3,8 @@
 import re
 
 from tensorprep.errors import some
+from tensorprep.tasks.sources.base.split_words import other_words, words_of
 from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, IMAGE_WORDS, Folder, Tree
-from tensorprep.tasks.sources.paths.split_words import other_words, words_of
 
 _PARTS = {*IMAGE_WORDS, "fold"}
 

@@ -1,0 +1,1 @@
+"""Turn raw samples into values: one codec for each kind of field."""

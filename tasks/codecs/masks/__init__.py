@@ -1,0 +1,1 @@
+"""Decode segmentation masks."""

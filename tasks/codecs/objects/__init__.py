@@ -1,0 +1,1 @@
+"""Decode an image's boxes and outlines."""

@@ -1,0 +1,1 @@
+"""Turn a table's cells into numbers."""

@@ -1,0 +1,32 @@
+"""A table's features as a field: one float64 for each cell."""
+
+from typing import TYPE_CHECKING, Any, cast
+
+from tensorprep.storage.keys import Array
+from tensorprep.tasks.core.codec import Codec
+from tensorprep.tasks.core.form import Form
+from tensorprep.tasks.core.samples import Samples
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class TableCodec(Codec):
+    name = "table"
+    description = "a table of features"
+    default_steps = ("load", "normalise")
+    hashes_samples = False  # its cells are in memory since the scan, and cannot change
+
+    @property
+    def form(self) -> Form:
+        return Form("float64", [len(self.schema["columns"])], self.schema["columns"])
+
+    def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
+        from tensorprep.tasks.codecs.tables.new_rows import read_new_rows
+
+        return read_new_rows(given, self.schema, self.dialect, categories)
+
+    def decode(self, samples: Samples) -> "Tensor":
+        from tensorprep.storage.tensors import to_tensor
+
+        return to_tensor(cast(Array, samples))

@@ -1,0 +1,1 @@
+"""Read the cells of a table from a file of any format."""

@@ -1,0 +1,75 @@
+"""A table in Arrow's own format, which can lie in a mapped file and be used there."""
+
+import io
+from collections.abc import Iterable
+from dataclasses import fields, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tensorprep.storage.backend import scratch
+from tensorprep.storage.keys import Array
+from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable
+
+_LINES, _WRITTEN = "", " "  # no column has the first name, or one that starts with the second
+
+
+def stacked(parts: Iterable[RawTable]) -> RawTable:
+    """At least one, with the same columns. They need not fit in memory together."""
+    first, second = next(parts := iter(parts)), next(parts, None)
+    if second is None:
+        return first
+    whole = replace(first, columns={}, rejected=[], notes=[])
+
+    def noted(part: RawTable) -> RawTable:
+        whole.rejected += part.rejected
+        whole.notes += [note for note in part.notes if note not in whole.notes]
+        return part
+
+    content = _content(map(noted, chain([first, second], parts)))
+    return unpacked(_about(whole), content)
+
+
+def packed(table: RawTable) -> tuple[dict[str, Any], Array]:
+    """Plain values, and bytes."""
+    return _about(table), _content([table]) if table.content is None else table.content
+
+
+def unpacked(about: dict[str, Any], content: Array) -> RawTable:
+    arrow = pa.ipc.open_stream(pa.py_buffer(content)).read_all()
+    columns = dict(zip(arrow.column_names, arrow.columns, strict=True))
+    lines = columns.pop(_LINES)
+    written = {name[1:]: columns.pop(name) for name in [*columns] if name.startswith(_WRITTEN)}
+    return RawTable(columns=columns, lines=lines, written=written, content=content, **about)
+
+
+def _about(table: RawTable) -> dict[str, Any]:
+    names = {each.name for each in fields(table)} - {"columns", "lines", "written", "content"}
+    return {name: getattr(table, name) for name in names}
+
+
+def _content(parts: Iterable[RawTable]) -> Array:
+    sink, writer = _Sink(), None
+    for part in parts:
+        written = {_WRITTEN + name: cells for name, cells in part.written.items()}
+        lines = pa.array(np.asarray(part.lines, np.int64))
+        arrow = pa.table(part.columns | written | {_LINES: lines})
+        writer = writer or pa.ipc.new_stream(sink, arrow.schema)
+        writer.write_table(arrow)
+    assert writer
+    writer.close()
+    return sink.pile.array()
+
+
+class _Sink(io.RawIOBase):
+    def __init__(self) -> None:
+        self.pile = scratch.Pile()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, content: Any) -> int:
+        self.pile.add(np.frombuffer(bytes(content), np.uint8))
+        return len(content)

@@ -1,0 +1,188 @@
+"""A table as it was read from a file, before its columns have any meaning."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.backend.scratch import spans
+from tensorprep.storage.keys import Array, Positions
+from tensorprep.tasks.codecs.tables.formats.settings import column_name
+from tensorprep.tasks.core.remarks import Remarks
+
+Cells: TypeAlias = Any  # a pyarrow array or chunked array
+
+MAX_COLUMNS = 1_000_000
+_ROWS_PER_CHUNK = 20_000
+_MOST_SLICES = 16
+
+
+@dataclass
+class RawTable(Remarks):
+    name: str
+    columns: dict[str, Cells]  # by `column_name`; text is trimmed, and an empty cell is null
+    lines: Positions | Cells  # of each row in its file
+    written: dict[str, Cells] = field(default_factory=dict)  # columns of texts, untrimmed
+    delimiter: str | None = None
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # by column
+    embedded: list[str] = field(default_factory=list)  # columns of files, which are not read yet
+    content: Array | None = None  # the bytes that its columns lie in, if it has been packed
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def remove(self, rows: Array) -> None:
+        """Take out the rows at which a mask is true."""
+        if not rows.any():
+            return
+        edges = np.flatnonzero(np.diff(rows, prepend=True, append=True)).reshape(-1, 2).tolist()
+
+        def kept(cells: Cells) -> Cells:
+            if len(edges) > _MOST_SLICES:
+                return cells.filter(~rows)
+            whole = cells if hasattr(cells, "chunks") else pa.chunked_array([cells])
+            parts = [chunk for start, end in edges for chunk in whole[start:end].chunks]
+            return pa.chunked_array(parts, cells.type)  # no copy of what may lie in a file
+
+        self.columns = {title: kept(cells) for title, cells in self.columns.items()}
+        self.written = {title: kept(cells) for title, cells in self.written.items()}
+        self.lines, self.content = np.asarray(self.lines)[~rows], None
+
+
+def too_wide(place: str) -> UsageError:
+    return UsageError(
+        f"{place} has over {MAX_COLUMNS:,} columns. Put each row on a line of its own, or save "
+        "so wide a matrix as .npy."
+    )
+
+
+def make_table(
+    name: str,
+    titles: Sequence[str],
+    columns: Iterable[Cells],
+    lines: Positions,
+    *,
+    drop_blank: bool,
+    texts: Sequence[str] = (),
+) -> RawTable:
+    """The columns that `texts` names are also kept as they are written."""
+    table, repeats, exact = RawTable(name, {}, lines), Counter[str](), {*map(column_name, texts)}
+    for number, (title, given) in enumerate(zip(map(column_name, titles), columns, strict=True), 1):
+        cells = _trimmed(given := _plain(given))
+        repeats[first := title] += 1
+        if title in table.columns:
+            while (title := f"{first}.{repeats[first] - 1}") in table.columns:  # as pandas does
+                repeats[first] += 1
+            table.notes.append(
+                f"{name} has the column '{first}' again as column {number}, which is called "
+                f"'{title}' here. `columns: {{{title}: ignore}}` leaves it out."
+            )
+        if title and not title.startswith(("unnamed: ", "__index_level_")):  # pandas' row numbers
+            table.columns[title] = cells
+            if title in exact and is_text(given):
+                table.written[title] = given
+        elif cells.null_count < len(cells):
+            table.notes.append(f"Column {number} of {name} has no name, and is not used.")
+    if drop_blank and table.columns:
+        is_blank, is_header = np.ones((2, len(lines)), bool)
+        for title, cells in table.columns.items():
+            is_blank &= is_null(cells)
+            if is_header.any():  # files that were joined end to end repeat it
+                is_header &= is_text(cells) and as_mask(pc.equal(pc.utf8_lower(cells), title))
+        table.remove(is_blank | (is_header & (len(table.columns) > 1)))
+    return table
+
+
+class Grid:
+    """Collects rows of text into columns, without holding them all as Python objects."""
+
+    def __init__(self, width: int) -> None:
+        self.lines: list[int] = []
+        self._rows: list[Sequence[str]] = []
+        self._chunks: list[list[Cells]] = [[] for _ in range(width)]
+
+    def add(self, line: int, cells: Sequence[str]) -> None:
+        self.lines.append(line)
+        self._rows.append(cells)
+        if len(self._rows) == _ROWS_PER_CHUNK:
+            self._flush()
+
+    def columns(self) -> list[Cells]:
+        self._flush()
+        return [pa.chunked_array(chunks, pa.string()) for chunks in self._chunks]
+
+    def _flush(self) -> None:
+        for chunks, cells in zip(self._chunks, zip(*self._rows, strict=False), strict=False):
+            chunks.append(pa.array(cells, pa.string()))
+        self._rows = []
+
+
+def is_text(cells: Cells) -> bool:
+    return bool(pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type))
+
+
+def is_list(cells: Cells) -> bool:
+    return hasattr(cells.type, "value_field")
+
+
+def as_text(cells: Cells) -> Cells:
+    if is_text(cells):
+        return cells
+    if pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_nan(cells), None, cells)
+    return cells.cast(pa.string())
+
+
+def as_mask(truths: Cells) -> Array:
+    return np.asarray(truths.fill_null(False), bool)
+
+
+def is_null(cells: Cells) -> Array:
+    return as_mask(cells.is_null())
+
+
+def encode(cells: Cells) -> tuple[list[str], Positions]:
+    """The distinct words of a column, and each cell's position among them, or -1."""
+    cells = as_text(cells)
+    found = pc.unique(cells).drop_null()
+    composed = [
+        unicodedata.normalize("NFC", word.replace("\xa0", " ")) for word in found.to_pylist()
+    ]
+    numbers = {word: number for number, word in enumerate(dict.fromkeys(composed))}
+    positions = np.asarray(pc.index_in(cells, found).fill_null(-1))
+    return list(numbers), np.array([*map(numbers.get, composed), -1], np.int64)[positions]
+
+
+def chunks_of(cells: Cells) -> Iterator[Cells]:
+    """Each small enough to become Python objects."""
+    for chunk in getattr(cells, "chunks", [cells]):
+        yield from (chunk[rows] for rows in spans(len(chunk)) if len(chunk))
+
+
+def words_of(cells: Cells) -> Iterator[str]:
+    """As `encode` spells them, one for each cell. An empty cell gives ""."""
+    for chunk in chunks_of(cells):
+        words, positions = encode(chunk)
+        yield from map([*words, ""].__getitem__, positions.tolist())
+
+
+def _plain(cells: Cells) -> Cells:
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.cast(cells.type.value_type)
+    if pa.types.is_null(cells.type) or pa.types.is_string_view(cells.type):
+        cells = cells.cast(pa.string())
+    return cells
+
+
+def _trimmed(cells: Cells) -> Cells:
+    if not is_text(cells):
+        return cells
+    cells = pc.utf8_trim_whitespace(cells)
+    is_empty = pc.equal(cells, "")
+    return pc.if_else(is_empty, None, cells) if pc.any(is_empty).as_py() else cells

@@ -1,0 +1,155 @@
+"""Read numbers as people write them, and never guess between two readings."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensorprep.errors import UsageError
+from tensorprep.storage.keys import Array
+from tensorprep.tasks.codecs.tables.formats.combined import Combined
+from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, as_mask, is_null, is_text
+from tensorprep.tasks.codecs.tables.formats.settings import Dialect
+from tensorprep.tasks.codecs.tables.units import require_one_currency, without_unit
+
+_MISSING_WORDS = (
+    "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n", "-", "--", "\u2013",
+    "\u2014", "?", ".", "inf", "-inf", "+inf", "infinity", "-infinity",
+)  # fmt: skip
+_UNITS = "[$€£¥₩₹]|%$"
+_SPACES = "[ '\u2019\u00a0\u202f\u2009]"
+_PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_SAMPLE = 1000
+
+
+def _pattern(decimal: str, thousands: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}((\{thousands}\d{{2,3}})*\{thousands}\d{{3}}|({_SPACES}\d{{3}})+)"
+    return rf"^[-+]?(({grouped}|\d+)(\{decimal}\d*)?|\{decimal}\d+)([eE][-+]?\d+)?$"
+
+
+_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+@dataclass
+class Numbers:
+    values: Array  # float64, with NaN for what is missing or is no number
+    strays: Array  # true for the cells that are neither numbers nor missing
+    unit: str | None = None  # that the cells have after or before their numbers
+
+    @property
+    def found(self) -> int:
+        return int((~np.isnan(self.values)).sum())
+
+
+class NumberReader:
+    def __init__(self, rows: Combined, source: Dialect) -> None:
+        self._rows, self._decimal = rows, source.decimal
+        self._missing = pa.array(
+            [*_MISSING_WORDS, *(word.strip().lower() for word in source.missing)]
+        )
+        self.day_first = source.day_first
+        self._sentinels = [float(word) for word in source.missing if re.match(_PLAIN, word.strip())]
+
+    def read(self, name: str, cells: Cells) -> Numbers:
+        numbers = self._parse(name, cells)
+        if self._sentinels:  # by value, since -999 may be written -999.0, or be no text at all
+            is_narrow = pa.types.is_float32(cells.type)
+            sentinels = np.array(self._sentinels, np.float32 if is_narrow else np.float64)
+            numbers.values[np.isin(numbers.values, sentinels)] = np.nan
+        return numbers
+
+    def require_no_strays(self, name: str, cells: Cells, numbers: Numbers, remedy: str) -> None:
+        if numbers.strays.any():
+            row = int(numbers.strays.argmax())
+            word = cells[row].as_py()[:40]
+            raise UsageError(
+                f"The column '{name}' holds numbers, but {self._rows.place(row)} has {word!r}. "
+                f"Correct it, or set the source's `missing: [{word!r}]` or `{remedy}`."
+            )
+
+    def _parse(self, name: str, cells: Cells) -> Numbers:
+        if not is_text(cells):
+            return _numbers(cells.cast(pa.float64(), safe=False), np.zeros(len(cells), bool))
+        if _starts_plain(cells) and self._mark(name, cells, plain=True) == ".":
+            with suppress(pa.ArrowInvalid):  # a later cell is not
+                return _numbers(cells.cast(pa.float64()), np.zeros(len(cells), bool))
+        words = pc.unique(cells)
+        bare, unit = without_unit(name, self._bare(words))
+        mark = self._mark(name, bare)
+        is_number = pc.match_substring_regex(bare, _PATTERNS[mark])
+        if 2 * as_mask(is_number).sum() > len(words):
+            require_one_currency(name, words.filter(is_number))
+        digits = pc.replace_substring_regex(bare, f"{_SPACES}|\\{',' if mark == '.' else '.'}", "")
+        values = pc.if_else(is_number, pc.replace_substring(digits, ",", "."), None).cast(
+            pa.float64()
+        )
+        values = pc.if_else(pc.ends_with(words, "%"), pc.divide(values, 100), values)
+        positions = np.asarray(pc.index_in(cells, words))
+        strays = (~as_mask(is_number) & ~is_null(bare))[positions]
+        return replace(_numbers(values.take(positions), strays), unit=unit)
+
+    def _bare(self, words: Cells) -> Cells:
+        """Without $ or %, with a plain minus sign, and null for the words that mean `missing`."""
+        words = pc.if_else(pc.is_in(pc.utf8_lower(words), self._missing), None, words)
+        bare = pc.replace_substring_regex(pc.replace_substring(words, "\u2212", "-"), _UNITS, "")
+        return pc.replace_substring_regex(pc.utf8_trim_whitespace(bare), r"^\((.*\d)\)$", r"-\1")
+
+    def _mark(self, name: str, words: Cells, *, plain: bool = False) -> str:
+        """The decimal mark: as set, else as this column shows it, else as the others do."""
+        if self._decimal:
+            return self._decimal
+        if plain and not self._may_group_with_dots:
+            return "."
+        fits = _fits(words)
+        shown = {mark: int((fits[mark] & ~fits[other]).sum()) for mark, other in (".,", ",.")}
+        if any(shown.values()):
+            return max(shown, key=shown.__getitem__)
+        unclear = fits["."] & as_mask(pc.match_substring_regex(words, "[.,]"))
+        if not unclear.any() or 2 * fits["."].sum() <= len(words) - words.null_count:
+            return "."
+        word = words[int(unclear.argmax())].as_py()
+        if len(self._marks_elsewhere) == 1:
+            return next(iter(self._marks_elsewhere))
+        if "." in word and not self._may_group_with_dots:
+            return "."
+        raise UsageError(
+            f"{word!r} in the column '{name}' of {self._rows.tables[0].name} may have a decimal "
+            'mark or a thousands separator. Set the source\'s `decimal: "."` or `decimal: ","`.'
+        )
+
+    @cached_property
+    def _may_group_with_dots(self) -> bool:
+        return (
+            any(table.delimiter == ";" for table in self._rows.tables)
+            or "," in self._marks_elsewhere
+        )
+
+    @cached_property
+    def _marks_elsewhere(self) -> set[str]:
+        marks = set()
+        for table in self._rows.tables:
+            for cells in filter(is_text, table.columns.values()):
+                words = self._bare(cells[:_SAMPLE]).drop_null()
+                fits = _fits(words)
+                for mark, other in (".,", ",."):
+                    if fits[mark].sum() > max(fits[other].sum(), len(words) / 2):
+                        marks.add(mark)
+        return marks
+
+
+def _fits(words: Cells) -> dict[str, Array]:
+    return {mark: as_mask(pc.match_substring_regex(words, p)) for mark, p in _PATTERNS.items()}
+
+
+def _starts_plain(cells: Cells) -> bool:
+    return bool(pc.all(pc.match_substring_regex(cells[:_SAMPLE], _PLAIN), min_count=0).as_py())
+
+
+def _numbers(values: Cells, strays: Array) -> Numbers:
+    found = np.asarray(values.fill_null(np.nan), np.float64)
+    # One bit pattern for each value, since rows are keyed by their bytes; -0.0 + 0.0 is 0.0.
+    return Numbers(np.where(np.isfinite(found), found + 0.0, np.nan), strays)

@@ -1,0 +1,1 @@
+"""What a process offers: its cores, memory, devices, number settings and imports."""

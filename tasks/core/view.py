@@ -1,0 +1,65 @@
+"""What `load` does to an image, so that its annotations can follow."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tensorprep.storage.keys import Array
+
+if TYPE_CHECKING:
+    from tensorprep.tasks.core.resize import Span
+
+UPRIGHT = 1
+# By EXIF orientation: whether the axes are swapped, and whether x and y are then mirrored.
+TURNS = {
+    1: (False, False, False),
+    2: (False, True, False),
+    3: (False, True, True),
+    4: (False, False, True),
+    5: (True, False, False),
+    6: (True, True, False),
+    7: (True, True, True),
+    8: (True, False, True),
+}
+
+
+@dataclass(frozen=True)
+class View:
+    size: tuple[int, int]  # width and height, upright
+    turn: int
+    across: Span
+    down: Span
+
+    def turn_for(self, size: tuple[int, int]) -> int | None:
+        """Of annotations that were made at that size: on the stored pixels, if it may be so."""
+        if size == turned_size(self.size, self.turn):
+            return self.turn
+        return UPRIGHT if size == self.size else None
+
+    def pixels(self, values: Array, turn: int) -> Array:
+        return turned(values, turn)[self.down.nearest()][:, self.across.nearest()]
+
+    def boxes(self, corners: Array, turn: int) -> Array:
+        swap, *mirrors = TURNS[turn]
+        ends = corners[:, 0::2], corners[:, 1::2]
+        axes = zip(
+            ends[::-1] if swap else ends, mirrors, self.size, (self.across, self.down), strict=True
+        )
+        moved = [
+            span.moved(side - own[:, ::-1] if mirror else own) for own, mirror, side, span in axes
+        ]
+        return np.stack(moved, axis=2).reshape(-1, 4)
+
+
+def turned(values: Array, turn: int) -> Array:
+    """Its first two axes are down and across."""
+    swap, mirror_x, mirror_y = TURNS[turn]
+    values = values.swapaxes(0, 1) if swap else values
+    return values[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
+
+
+def turned_size(size: tuple[int, int], turn: int) -> tuple[int, int]:
+    return size[::-1] if TURNS[turn][0] else size

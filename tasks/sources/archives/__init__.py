@@ -1,1 +1,0 @@
-"""zip and tar files, which are read where they lie."""

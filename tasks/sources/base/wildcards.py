@@ -1,0 +1,56 @@
+"""The wildcards of `ignore:`, `pattern:` and `fields:`, as regular expressions."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from tensorprep.errors import suggest
+from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD
+
+_TOKEN = re.compile(r"(\*\*/|\*\*|\*|\?|\{[^{}]*\})")
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+# All the words before a number, as in great_dane_12.jpg; else as little as fits.
+_TEXT = r"[^/\d]+|[^/]+?"
+_FIELDS = {"label": _TEXT, "group": _TEXT, "split": "|".join(sorted(SPLIT_OF_WORD, reverse=True))}
+_ANY_FOLDERS = "(?:[^/]*/)*?"
+
+
+def path_pattern(pattern: str) -> re.Pattern[str]:
+    """To match with the whole of a path, whose end it describes."""
+    names = re.findall(r"\{([^{}]*)\}", pattern)
+    for name in names:
+        if name not in _FIELDS:
+            raise ValueError(f"has an unknown part {{{name}}}. {suggest(name, _FIELDS)}")
+        if names.count(name) > 1:
+            raise ValueError(f"has {{{name}}} twice. Write * for one of them.")
+    fields = {f"{{{name}}}": f"(?P<{name}>{text})" for name, text in _FIELDS.items()}
+    return re.compile(_ANY_FOLDERS + _translated(pattern, _WILDCARDS | fields), re.I | re.S)
+
+
+def ignore_pattern(globs: Iterable[str]) -> re.Pattern[str]:
+    """As in .gitignore: a folder stands for all in it, and a bare name for any depth."""
+    choices = [
+        ("" if "/" in glob.rstrip("/") else _ANY_FOLDERS) + _translated(glob, _WILDCARDS)
+        for glob in globs
+    ]
+    return re.compile(f"(?:{'|'.join(choices)})(?:/.*)?", re.I | re.S)
+
+
+def field_pattern(glob: str) -> re.Pattern[str]:
+    """With a group for each wildcard, but for `{jpg,png}` and the * of a suffix."""
+    meanings = {token: f"({meaning})" for token, meaning in _WILDCARDS.items()}
+    for choices in re.findall(r"\{[^{}]*\}", glob):
+        words = (re.escape(word.strip()) for word in choices[1:-1].split(","))
+        meanings[choices] = f"(?:{'|'.join(words)})"
+    suffix = r"\.[^./]+" * glob.endswith(".*")
+    return re.compile(_translated(glob.removesuffix(".*"), meanings) + suffix, re.I | re.S)
+
+
+def literal_length(glob: str) -> int:
+    """How much of a path it spells out."""
+    return len(_TOKEN.sub(lambda token: token[0].strip("*?{}/").split(",")[0], glob))
+
+
+def _translated(glob: str, meanings: dict[str, str]) -> str:
+    glob = unicodedata.normalize("NFC", glob).replace("\\", "/").removeprefix("./").strip("/")
+    return "".join(meanings.get(token) or re.escape(token) for token in _TOKEN.split(glob))

@@ -1,1 +1,0 @@
-"""A whole number for each pixel of an image."""

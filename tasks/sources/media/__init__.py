@@ -1,1 +1,0 @@
-"""Audio and video files, which are decoded as streams."""

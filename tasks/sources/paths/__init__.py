@@ -1,1 +1,0 @@
-"""A source's files, and what their names say."""

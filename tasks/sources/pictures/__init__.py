@@ -1,1 +1,0 @@
-"""What image files are, and what they hold, as far as a scan needs to know."""

@@ -1,1 +1,0 @@
-"""Read the cells of a table, from files as people save them."""
