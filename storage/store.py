@@ -56,7 +56,7 @@ _FOLDERS = ("artifacts", "versions", "pages", "probes", "refs", "runs", "reports
 class Store:
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
         self.root = _place(os.fspath(root or os.environ.get("TENSORPREP_STORE") or DEFAULT_STORE))
-        self._format = 1
+        self._format: int | None = None  # what the marker says
         with explained(f"read {self.root}"), suppress(FileNotFoundError, ValueError, LookupError):
             self._format = json.loads((self.root / MARKER).read_bytes())["format"]
             artifact.require_known_format(self._format, self.root)
@@ -78,13 +78,16 @@ class Store:
                 if isinstance(self.root, Path):
                     with explained(f"write {self.root}"):
                         _close_off(self.root, widest_mode(sources, self.root.stat().st_gid))
-                self._mark(1)
+                self._mark()
         self.index.path = self._index_path()
 
-    def raise_format(self, needed: int) -> None:
-        """Call before writing a file of that format, so that an older release stays away."""
-        if needed > 1 and needed != self._format:
-            self._mark(needed)
+    def raise_format(self) -> None:
+        """Mark a store of an earlier format as one of the current format.
+
+        Call it before writing, so that an old release refuses the store and cannot misread it.
+        """
+        if self._format != artifact.FORMAT:
+            self._mark()
 
     def lock(self) -> AbstractContextManager[None]:
         """Held while refs change, and while gc removes files. Object storage has no locks."""
@@ -232,7 +235,7 @@ class Store:
         is_held = stored and stored.holds(version, paging)
         if stored and is_held and not stored.pages:
             return
-        self.raise_format(2 if paging else version.format)
+        self.raise_format()
         if paging:
             self.pages.add(paging.pages)
         if not is_held:
@@ -241,6 +244,7 @@ class Store:
     def commit(self, name: str, run: RunRecord, attachments: Mapping[str, bytes]) -> None:
         """Record a run. Unless it is a preview, "latest" moves to its version."""
         with self.lock():
+            self.raise_format()
             for file, content in attachments.items():
                 try:
                     read_attachment(path := self._runs(name) / file)
@@ -333,10 +337,10 @@ class Store:
         if self.preview(name):
             raise UsageError(f"'{name}' has only a preview. Name {name}@preview, or run it whole.")
 
-    def _mark(self, number: int) -> None:
+    def _mark(self) -> None:
         with atomic_write(self.root / MARKER) as file:
-            file.write(json.dumps({"format": number}).encode())
-        self._format = number
+            file.write(json.dumps({"format": artifact.FORMAT}).encode())
+        self._format = artifact.FORMAT
 
     def _yield_to_newer_runs(self, name: str, run_id: str) -> None:
         """Without a lock, this run's ref may have landed on that of a later one."""

@@ -14,9 +14,8 @@ from tensorprep.hiding import with_hidden_arguments
 from tensorprep.storage.backend.files import Place, atomic_write
 from tensorprep.storage.batch import Batch, Values, partwise
 from tensorprep.storage.format import artifact
-from tensorprep.storage.format.artifact import Layout
-from tensorprep.storage.format.metadata import file_metadata
-from tensorprep.storage.format.outputs import DATA, NAMED, TARGETS, describe_form, is_format_1
+from tensorprep.storage.format.artifact import Layout, file_metadata
+from tensorprep.storage.format.outputs import DATA, NAMED, TARGETS, describe_form
 from tensorprep.storage.format.ptfile import leaves
 from tensorprep.storage.format.state import State
 from tensorprep.storage.index.locating import Entry
@@ -167,10 +166,8 @@ def _write_step(
     keys: Keys,
     **metadata: Any,
 ) -> Entry:
-    path = store.catalog.path(kind := origin.step["kind"], origin.step["key"], name)
-    is_old = kind in artifact.FORMAT_1_KINDS and (holds != "rows" or is_format_1(_layout(content)))
-    metadata["format"] = metadata.get("format", 1 if is_old else 2)
-    store.raise_format(2)  # for its place
+    path = store.catalog.path(origin.step["kind"], origin.step["key"], name)
+    store.raise_format()
     about = vars(origin) | {"params": with_hidden_arguments(origin.params)}
     _write(path, content, keys, {"kind": holds, "key": name, **about, **metadata})
     return store.catalog.add(path)

@@ -24,8 +24,7 @@ CLAIM, SWEEP = "claim", "sweep"
 LAPSE_SECONDS = 600.0
 _RENEWALS = 10  # within that time
 _SURE_SHARE = 0.8  # of it, for which its holder counts on a notice
-_UNRENEWED_SECONDS = 7 * 86400  # the first release wrote its claims once, as .txt
-_NAME = re.compile(rf"[0-9a-f]{{16}}\.({CLAIM}|{SWEEP}|txt)")
+_NAME = re.compile(rf"[0-9a-f]{{16}}\.({CLAIM}|{SWEEP})")
 
 
 class Notice:
@@ -133,7 +132,4 @@ def posted(folder: RemotePath, own: Notice | None) -> dict[str, bool]:
             notice.withdraw()
     times = {name: seen[1] / 1e9 for name, seen in listing(folder, _NAME).items()}
     now = times.get(own.path.name, 0) if own else time.time()
-    return {
-        name: now - written <= (_UNRENEWED_SECONDS if name.endswith("txt") else LAPSE_SECONDS)
-        for name, written in times.items()
-    }
+    return {name: now - written <= LAPSE_SECONDS for name, written in times.items()}

@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cache
+from importlib import metadata as distributions
 from typing import IO, Any, Literal, TypeAlias
 
 from tensorprep.errors import DamageError, TensorprepError
@@ -12,10 +15,9 @@ from tensorprep.storage.backend.files import Place, require_whole
 from tensorprep.storage.format import ptfile
 from tensorprep.storage.keys import KEY, Array, Keys, digest
 
-FORMAT = 2  # the newest. A file says 1 if that format can hold it.
+FORMAT = 2  # the one that is written; all earlier ones are read
 MAX_BYTES = 64 * 2**20
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.pt")
-FORMAT_1_KINDS = ("load", "normalise", "augment", "embed", "custom")
 REJECTED = "rejected"  # the folder of all steps' rejections
 _REJECTIONS_VERSION = 1  # raise it whenever `load` learns to read what it used to reject
 
@@ -24,6 +26,8 @@ STATE: Holds = "params"  # format 1's word for a step's state
 
 # Each tensor's dtype, shape and first byte in the file, by its dotted path.
 Layout: TypeAlias = dict[str, tuple[str, tuple[int, ...], int]]
+
+_NO_STATISTICS = dict.fromkeys(("mean", "std", "min", "max"))
 
 
 @dataclass(frozen=True)
@@ -146,3 +150,20 @@ def parse(path: Place, file: IO[bytes], *, keys_only: bool = False) -> Artifact:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DamageError("it is not a whole tensorprep artifact") from error
     return found
+
+
+def file_metadata(shape: Any, dtype: Any) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "shape": shape,
+        "dtype": dtype,
+        **_NO_STATISTICS,
+        "created_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "libraries": _libraries(),
+    }
+
+
+@cache
+def _libraries() -> dict[str, str]:
+    names = ("tensorprep", "torch", "torchvision", "timm", "pillow", "numpy")
+    return {name: distributions.version(name) for name in names}

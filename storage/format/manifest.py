@@ -12,9 +12,8 @@ import numpy as np
 
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.files import Place, atomic_write
-from tensorprep.storage.format.artifact import Artifact, checksum
+from tensorprep.storage.format.artifact import Artifact, checksum, file_metadata
 from tensorprep.storage.format.ids import Counted, Ids, Texts
-from tensorprep.storage.format.metadata import file_metadata
 from tensorprep.storage.format.pages import Page, Paging
 from tensorprep.storage.format.ptfile import leaves
 from tensorprep.storage.format.ptwriter import save_arrays
@@ -31,18 +30,16 @@ def write_manifest(
     description = f"The {len(version.rows):,} rows of a dataset, and the steps of its columns"
     metadata = {"kind": "version", "description": description, "flow_run_id": flow_run_id}
     if paging:
-        _write(path, {}, metadata | paging.metadata() | {"format": 2})
+        _write(path, {}, metadata | paging.metadata())
     else:
         arrays = version.arrays() | {"keys": as_lines(version.rows.keys)}
-        _write(path, arrays, metadata | version.metadata() | {"format": version.format})
+        _write(path, arrays, metadata | version.metadata())
 
 
 def write_page(path: Place, page: Page) -> None:
     arrays, classes = page.content()
     description = f"{page.rows.stop - page.rows.start:,} rows of a version"
-    _write(
-        path, arrays, {"kind": "page", "description": description, "classes": classes, "format": 2}
-    )
+    _write(path, arrays, {"kind": "page", "description": description, "classes": classes})
 
 
 @dataclass(frozen=True)

@@ -56,11 +56,6 @@ def describe_form(layout: Layout) -> str:
     return (f"{{{named}}}" if named else str(outputs.get(DATA))) + targets
 
 
-def is_format_1(layout: Layout) -> bool:
-    outputs = outputs_of(layout)
-    return DATA in outputs and outputs[DATA].kind in ("tensor", "utf8")
-
-
 def require_output(step: str, output: str | None, names: Iterable[str]) -> None:
     if output is not None and output not in (names := list(names)) and not group_of(output, names):
         remedy = suggest(output, names) if names else f"It has one value; name it as '{step}'."

@@ -25,7 +25,6 @@ class StepRecord:
     view: bool
     fit: str | None  # the hash of the training rows that it is fitted on
     keyed_by: list[str]
-    # These came with format 2, and are stored only if they have any content.
     inputs: list[str] = field(default_factory=list)  # unless `input` says it all
     outputs: list[str] = field(default_factory=list)
 
@@ -35,8 +34,7 @@ class StepRecord:
         return self.inputs or ([self.input] if self.input else [])
 
     def to_json(self) -> dict[str, Any]:
-        unused = [name for name in ("inputs", "outputs") if not getattr(self, name)]
-        return _renamed({n: v for n, v in vars(self).items() if n not in unused}, _STORED_AS)
+        return _renamed(vars(self), _STORED_AS)
 
     @property
     def model(self) -> dict[str, Any]:
@@ -76,7 +74,6 @@ class RunRecord:
     def to_json(self) -> dict[str, Any]:
         steps = {name: step.to_json() for name, step in self.steps.items()}
         stored = vars(self) | {"steps": steps}
-        # Inside the summary, where the first release passes over what it does not know.
         stored["summary"] = self.summary | {"attached": stored.pop("attached")}
         return stored
 

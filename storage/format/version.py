@@ -44,7 +44,7 @@ class ColumnInfo:
     keyed_by: KeyedBy
     epochs: int  # 0 unless it has a copy of the training rows for each epoch
 
-    # These came with format 2.
+    # The rest are stored only where they differ from their defaults.
     inputs: list[str] = field(default_factory=list)  # unless `input` says it all
     table: str = ROOT
     basis: str = ROOT
@@ -55,13 +55,9 @@ class ColumnInfo:
     def to_json(self) -> dict[str, Any]:
         """Version ids hash this, so a later name is left out while it has its default."""
         same = ("name", "kind", "key", "input", "kept", "view", "fitted", "epochs")
-        first = {name: getattr(self, name) for name in same} | {"mixes": list(self.keyed_by)}
-        return first | self.later
-
-    @property
-    def later(self) -> dict[str, Any]:
-        names = ("inputs", "table", "basis", "listed", "rule", "named")
-        return {name: value for name in names if (value := getattr(self, name))}
+        optional = ("inputs", "table", "basis", "listed", "rule", "named")
+        stored = {name: getattr(self, name) for name in same} | {"mixes": list(self.keyed_by)}
+        return stored | {name: value for name in optional if (value := getattr(self, name))}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -98,14 +94,10 @@ class Version:
         columns = [self.columns[name].to_json() for name in sorted(self.columns)]
         description = ["version", self.rows.classes, self.rows.labels.dtype.name, columns]
         description += [self.scanned] if self.scanned else []
-        arrays = [self.rows.keys, *self._own_arrays().values()]
+        arrays = [self.rows.keys, *self._row_arrays().values()]
         for parentage in (self.children[name].parentage for name in sorted(self.children)):
             arrays += parentage[1:] if parentage else ()
         return digest(description, *arrays)[:ID_LENGTH]
-
-    @property
-    def format(self) -> int:
-        return 2 if self.spare or any(column.later for column in self.columns.values()) else 1
 
     def table(self, name: str) -> Table:
         return self.children[name] if name else self.rows
@@ -142,21 +134,21 @@ class Version:
     def is_stored_as(self, other: "Version") -> bool:
         """With its id, and with the very keys that an id leaves out."""
         ours, theirs = (
-            digest([*arrays], *arrays.values()) for arrays in (self._later(), other._later())
+            digest([*arrays], *arrays.values())
+            for arrays in (self._optional_arrays(), other._optional_arrays())
         )
         return self.id == other.id and ours == theirs
 
     def arrays(self) -> dict[str, Array]:
-        return self._own_arrays() | self._later()
+        return self._row_arrays() | self._optional_arrays()
 
     def metadata(self) -> dict[str, Any]:
         columns = [column.to_json() for column in self.columns.values()]
         metadata = {"classes": self.rows.classes, "splits": list(SPLITS), "columns": columns}
-        if self.format == 1:
-            return metadata
         tables = {name: t.parentage.table for name, t in self.children.items() if t.parentage}
         spare = [[each.column, each.step_key] for each in self.spare]
-        return metadata | {"tables": tables, "spare": spare, "scanned": self.scanned}
+        optional = {"tables": tables, "spare": spare, "scanned": self.scanned}
+        return metadata | {name: value for name, value in optional.items() if value}
 
     @classmethod
     def from_stored(
@@ -193,14 +185,14 @@ class Version:
             arrays |= {f"parents.{name}": parentage.rows, f"numbers.{name}": parentage.numbers}
         return arrays
 
-    def _own_arrays(self) -> dict[str, Array]:
+    def _row_arrays(self) -> dict[str, Array]:
         return {
             "ids": self.rows.ids.joined(),
             "labels": self.rows.labels,
             "splits": self.rows.splits,
         }
 
-    def _later(self) -> dict[str, Array]:
+    def _optional_arrays(self) -> dict[str, Array]:
         """All arrays that came with format 2."""
         arrays = {f"spare.{number}": as_lines(each.keys) for number, each in enumerate(self.spare)}
         for name in (ROOT, *self.children):

@@ -23,6 +23,7 @@ from tensorprep.storage.keys import KEY, Keys
 
 MISSING = "it is missing"
 _KEYS, _NON_FINITE = "keys", "non-finite rows"
+_FORMAT_1_KINDS = ("load", "normalise", "augment", "embed", "custom")
 _STEP_KEY = re.compile("[0-9a-f]{32}")
 
 
@@ -164,10 +165,10 @@ class Catalog:
 
     def _folders_of(self, kind: str) -> list[str]:
         """Beyond the first format's kinds, only if its artifacts say that the folder is ours."""
-        with suppress(*(() if kind in artifact.FORMAT_1_KINDS else (TensorprepError,))):
+        with suppress(*(() if kind in _FORMAT_1_KINDS else (TensorprepError,))):
             steps = filter(_STEP_KEY.fullmatch, subfolders(self.folder / kind))
             folders = [kind, *(f"{kind}/{step}" for step in steps)]
-            if kind in artifact.FORMAT_1_KINDS or self._kind_in(folders) == kind:
+            if kind in _FORMAT_1_KINDS or self._kind_in(folders) == kind:
                 return folders
         return []
 

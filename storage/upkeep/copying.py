@@ -49,7 +49,7 @@ def copy_version(
     run, attachments = scrubbed(run, attachments)
     _require_same_values(version, source, target)
     target.create([source.root if isinstance(source.root, Path) else None])
-    target.raise_format(2)
+    target.raise_format()
     with Lease(target) as lease:
         steps = [column.key for column in version.columns.values()]
         lease.hold([key for step in steps for key in artifact.held_keys(step)])

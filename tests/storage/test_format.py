@@ -1,6 +1,7 @@
 """What the first release stored. Never change format-1/ or a literal here: migrate instead."""
 
 import datetime
+import json
 import re
 import shutil
 import tempfile
@@ -44,6 +45,27 @@ def test_its_rows_are_reused_and_are_what_a_new_run_gives(run, name, version):
     again = run(f"{name}.yaml", name=name)
     assert (again.version, set(computed(again))) == (version, {0})
     assert_same(again, run(f"{name}.yaml", store="new"))
+
+
+def formats_in(store):
+    """The format that the store's marker states, and those that its `.pt` files state."""
+    files = (torch.load(path, weights_only=True) for path in Path(store).rglob("*.pt"))
+    marker = json.loads(Path(store, "tensorprep-store.json").read_text())
+    return marker["format"], {file["metadata"]["format"] for file in files}
+
+
+def test_reading_keeps_its_format_and_even_an_idle_run_raises_it(run):
+    assert len(tp.open("table", store="store")["normalise"][:]) == 12
+    assert verify("--store", "store")["ok"]
+    assert formats_in("store") == (1, {1})
+    assert set(computed(run("table.yaml", name="table"))) == {0}
+    assert formats_in("store") == (2, {1})
+
+
+def test_only_the_newest_format_is_written(run):
+    run("table.yaml", store="new")
+    tp.save(torch.ones(1), "new/saved.pt")
+    assert formats_in("new") == (2, {2})
 
 
 def test_keys_and_splits(run):
@@ -92,8 +114,6 @@ def test_each_kind_of_source_and_step(run, name, monkeypatch):
     again = run(f"{name}.yaml", store="store", name=name, foreseen=False)
     assert (set(computed(again)), again.summary["rejected"]) == ({0}, pinned["rejected"])
     assert_equal(snapshot(again), pinned["snapshot"])
-    for step, record in data._run.steps.items():  # the first release looks each one up
-        assert record.details.keys() - {"freeze"} <= again._run.steps[step].details.keys()
     if "int8" in data.columns:
         assert_only_int8_has_a_new_key(data, run(f"{name}.yaml", store="new", foreseen=False))
     elif name != "frozen":  # its fit is that of fewer rows
@@ -101,7 +121,7 @@ def test_each_kind_of_source_and_step(run, name, monkeypatch):
 
 
 def assert_only_int8_has_a_new_key(old, new):
-    """A new calibration uses all 8 bits, which the first release would let overflow."""
+    """A new calibration uses all 8 bits, and the first release's used 7."""
     assert (new.ids, new.splits, new.classes) == (old.ids, old.splits, old.classes)
     for name in old.columns:
         assert (new._run.steps[name].key != old._run.steps[name].key) == (name == "int8")
@@ -115,6 +135,7 @@ def assert_only_int8_has_a_new_key(old, new):
 def test_gc_leaves_every_kind_whole(monkeypatch):
     monkeypatch.chdir("kinds")
     assert gc("--store", "store")["files_merged"] > 0
+    assert formats_in("store") == (2, {1, 2})
     assert verify("--store", "store")["ok"]
     for name, pinned in torch.load("pinned.pt", weights_only=True).items():
         assert_equal(snapshot(tp.open(name, store="store")), pinned["snapshot"])

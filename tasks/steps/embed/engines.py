@@ -180,5 +180,4 @@ class Calibration:
                 f"The model of '{self._name}' cannot run in int8: {error}. Use `precision: fp32`."
             ) from error
         model = torch.frombuffer(bytearray(content), dtype=torch.uint8)
-        # The first release would let these weights overflow, and has to stay away.
-        return State({"onnx": model}, {"full_range": True, "format": 2})
+        return State({"onnx": model}, {"full_range": True})

@@ -112,9 +112,6 @@ class Load(Sizing):
         kind, is_old = codec_named(self.modality), self.is_from_old_release
         return kind(self.schema or {}, self.dialect, self.profiles, is_from_old_release=is_old)
 
-    def details(self) -> dict[str, Any]:
-        return super().details() | {"row_bytes": self.form.nbytes}  # the first release reads it
-
     def open(self, device: torch.device, state: State | None) -> Operation:
         from tensorprep.tasks.steps.load.run import Decoder
 
