@@ -1,6 +1,7 @@
 """Choose what runs an embed step's model, and give it its input in the form that it takes."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from importlib.metadata import PackageNotFoundError
 from typing import Any, NamedTuple
@@ -141,15 +142,16 @@ class Engine:
                 self.fallback, self._wants_onnx = str(error), False
         return self._graph
 
-    def _autocast(self) -> torch.autocast:
+    @contextmanager
+    def _autocast(self) -> Iterator[None]:
         dtype = AUTOCAST.get(self.precision)
         # Entered even for fp32, to shut out an autocast block of the caller's.
-        context = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
-        if dtype and not context._enabled:
-            raise UsageError(
-                f"{self.device} cannot compute in {self.precision}. Use `precision: fp32`."
-            )
-        return context
+        with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+            if dtype and not torch.is_autocast_enabled(self.device.type):
+                raise UsageError(
+                    f"{self.device} cannot compute in {self.precision}. Use `precision: fp32`."
+                )
+            yield
 
 
 def _has_float64(network: UserNetwork | None) -> bool:
