@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -24,6 +25,7 @@ from tensorprep.tasks.core.runtime.devices import choose_device, own_stream
 from tensorprep.tasks.core.runtime.numerics import standard_numerics
 from tensorprep.tasks.core.samples import Samples, sample_keys
 from tensorprep.tasks.core.step import Step
+from tensorprep.tasks.core.user_code import UserCode
 from tensorprep.tasks.steps.load.plan import Load
 from tensorprep.tasks.steps.registry import restored
 from tensorprep.tasks.worker.applying import Applier
@@ -37,7 +39,7 @@ def transform(
     check: VersionCheck,
     column: str,
     records: Mapping[str, StepRecord],
-    code: Mapping[str, Any],
+    code: Mapping[str, UserCode | Path | None],
     given: Any,
     device: str,
     fit_of: Callable[[str], State | None],

@@ -22,9 +22,9 @@ from tensorprep.storage.keys import digest
 from tensorprep.tasks.code import roads, syntax
 from tensorprep.tasks.code.decorator import ALLOWS_NAN, UNCHECKED
 from tensorprep.tasks.code.surroundings import SURROUNDINGS, environment
-from tensorprep.tasks.code.texts import Reach
 from tensorprep.tasks.code.values import UnhashableError, leaf, parts
 from tensorprep.tasks.core.runtime.imports import is_library_file
+from tensorprep.tasks.core.user_code import Reach
 
 _LOOKS_UP_BY_NAME = {"eval", "exec", "globals", "__import__"}
 _FUNCTION_BOOKKEEPING = (

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tensorprep.tasks.core.runtime.imports import is_library_file
+from tensorprep.tasks.core.user_code import Reach, Snapshot
 
 NOTEBOOK = "notebook.py"
 _REFERENCE = re.compile(r"([\w.]+):(\w+)[\w.]*")
@@ -41,49 +42,31 @@ class Sources:
         return self
 
 
-@dataclass(frozen=True)
-class Reach:
-    """A file or a notebook's cell in which code was reached."""
-
-    module: str
-    names: set[str] = field(default_factory=set)
-    lines: set[int] = field(default_factory=set)
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """One step's code as it was when the step was keyed. Its files may be edited later."""
-
-    files: Sources
-    cells: dict[str, tuple[str, Reach]]  # each with its text
-
-
 def snapshot_of(origins: Mapping[str, Reach]) -> Snapshot:
-    sources, cells = Sources(), {}
+    snapshot = Snapshot()
     for file, origin in origins.items():
         module = origin.module
         is_in_notebook = module == "__main__" and not hasattr(sys.modules[module], "__file__")
         if is_in_notebook or not os.path.isfile(file):
-            cells[file] = "".join(linecache.getlines(file)), origin
+            snapshot.cells[file] = "".join(linecache.getlines(file)), origin
         elif not is_library_file(file):
             depth = module.count(".") + (Path(file).name == "__init__.py")
             path = _add(
-                sources.texts, Path(os.path.abspath(file)), depth, follow=module != "__main__"
+                snapshot.texts, Path(os.path.abspath(file)), depth, follow=module != "__main__"
             )
-            sources.names[path], sources.lines[path] = origin.names, origin.lines
-            sources.scripts.update([path] * (module == "__main__"))
-    return Snapshot(sources, cells)
+            snapshot.reached[path] = origin
+    return snapshot
 
 
 def joined(snapshots: Iterable[Snapshot]) -> Sources:
     """The code of several steps. A notebook's cells make one file."""
     whole, starts = Sources(), dict[str, int]()
     for snapshot in snapshots:
-        whole.texts |= snapshot.files.texts
-        whole.scripts |= snapshot.files.scripts
-        for path, names in snapshot.files.names.items():
-            whole.names[path] |= names
-            whole.lines[path] |= snapshot.files.lines[path]
+        whole.texts |= snapshot.texts
+        for path, origin in snapshot.reached.items():
+            whole.names[path] |= origin.names
+            whole.lines[path] |= origin.lines
+            whole.scripts.update([path] * (origin.module == "__main__"))
         for cell, (text, origin) in snapshot.cells.items():
             if text and cell not in starts:
                 starts[cell] = (before := whole.texts.get(NOTEBOOK, "")).count("\n")

@@ -20,6 +20,7 @@ from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.form import BYTES, TEXT, Form
 from tensorprep.tasks.core.operation import Fitter, Operation, not_text
 from tensorprep.tasks.core.settings import StepSpec
+from tensorprep.tasks.core.user_code import UserCode
 
 if TYPE_CHECKING:
     import torch
@@ -103,7 +104,7 @@ class Step(ABC):
 
     name: str = transient()
     inputs: tuple[tuple[Step, str | None], ...] = transient(())  # each with the output, if one
-    own_code: Any = transient()  # noqa: RUF009  (it gives a field)
+    own_code: UserCode | None = transient()  # noqa: RUF009  (it gives a field)
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True, eq=False)(cls)  # so that no setting goes unhashed
@@ -207,7 +208,7 @@ class Step(ABC):
         if self.given.dtype in (TEXT, BYTES):
             raise UsageError(f"The step '{self.name}' {does}. Embed its input first.")
 
-    def with_own_code(self, code: Any, index: Index) -> Self:
+    def with_own_code(self, code: UserCode | Path | None, index: Index) -> Self:
         """After `from_record`: with the user's code that made its rows, or that in a folder."""
         return self
 

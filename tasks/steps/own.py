@@ -10,7 +10,7 @@ from bdb import BdbQuit
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field
 
@@ -21,9 +21,7 @@ from tensorprep.storage.keys import canonical
 from tensorprep.tasks.core.runtime.imports import import_reference, is_library_file, prefer
 from tensorprep.tasks.core.settings import StepSpec, listed
 from tensorprep.tasks.core.step import Scope, Step, detail
-
-if TYPE_CHECKING:
-    from tensorprep.tasks.code.own_code import OwnCode
+from tensorprep.tasks.core.user_code import UserCode
 
 
 class CodeSpec(StepSpec):
@@ -32,7 +30,7 @@ class CodeSpec(StepSpec):
     version: str | None = Field(None, description="Stands in for code that cannot be hashed.")
     files: Annotated[list[Path], listed] = Field([], description="Those that the code reads.")
 
-    def own_code(self, name: str, target: Any, arguments: dict[str, Any], scope: Scope) -> OwnCode:
+    def own_code(self, name: str, target: Any, arguments: dict[str, Any], scope: Scope) -> UserCode:
         from tensorprep.tasks.code.own_code import OwnCode
 
         return OwnCode(
@@ -55,7 +53,7 @@ class CodeStep(Step):
     arguments: dict[str, Any] | None = None
     location: dict[str, Any] | None = detail(stored_as="code")
 
-    def holding(self, code: OwnCode, index: Index) -> Self:
+    def holding(self, code: UserCode, index: Index) -> Self:
         import torch
 
         # Built-in steps ignore the caller's default dtype, but the user's code may count on it.
@@ -63,13 +61,13 @@ class CodeStep(Step):
         dtype = None if name == "float32" else name
         return replace(self, own_code=code, default_dtype=dtype, **code.settings(index))
 
-    def is_same_code(self, code: OwnCode, index: Index) -> bool:
+    def is_same_code(self, code: UserCode, index: Index) -> bool:
         return code.settings(index).items() <= self.settings().items()
 
     def running(self) -> AbstractContextManager[None]:
         return self.own_code.running(self.default_dtype) if self.own_code else nullcontext()
 
-    def with_own_code(self, code: OwnCode | Path | None, index: Index) -> Self:
+    def with_own_code(self, code: UserCode | Path | None, index: Index) -> Self:
         """The very code that made the column, since any other would give other values."""
         if not (self.location or self.code):
             return self
@@ -89,7 +87,7 @@ class CodeStep(Step):
             "`code=`, or in --code. Or run the pipeline again, and use its new version."
         )
 
-    def _imported(self, folder: Path | None) -> OwnCode | None:
+    def _imported(self, folder: Path | None) -> UserCode | None:
         from tensorprep.tasks.code.own_code import OwnCode
 
         if not (place := self.location):

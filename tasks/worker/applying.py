@@ -9,7 +9,7 @@ from tensorprep.storage.index.traces import Trace
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.writer import form_of, require_one_form
 from tensorprep.tasks.code.opened_files import Activity, file_activity
-from tensorprep.tasks.code.traces import Tracer
+from tensorprep.tasks.code.traces import Surroundings, Tracer
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.operation import Operation, RowInfo, in_turn
 
@@ -41,8 +41,10 @@ class Applier:
 
     def __init__(self, node: Node, operation: Operation, *, by_row: bool = True) -> None:
         self._node, self.operation, self._by_row = node, operation, by_row
-        code = node.step.own_code
-        self._tracer = Tracer(code.surroundings, links=by_row) if code else None
+        self._tracer: Tracer | None = None
+        if code := node.step.own_code:
+            assert isinstance(code.surroundings, Surroundings)
+            self._tracer = Tracer(code.surroundings, links=by_row)
         self._goes_alone = False  # since its rows read different files
         self._read_by_all: Trace = {}
 

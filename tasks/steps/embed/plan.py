@@ -26,6 +26,7 @@ from tensorprep.tasks.core.form import TEXT, VARIES, Form
 from tensorprep.tasks.core.operation import Fitter, Operation, as_texts
 from tensorprep.tasks.core.settings import StepSpec, quoted
 from tensorprep.tasks.core.step import Needs, Scope, detail, transient
+from tensorprep.tasks.core.user_code import UserCode
 from tensorprep.tasks.models import timm_models
 from tensorprep.tasks.models.card import DEFAULT_MODELS, TEXT_LIBRARY
 from tensorprep.tasks.models.describe import WrongKindError, describe
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
     import torch
 
     from tensorprep.storage.batch import Batch
-    from tensorprep.tasks.code.own_code import OwnCode
     from tensorprep.tasks.steps.embed.engines import Engine
 
 Precision: TypeAlias = Literal["fp32", "bf16", "fp16", "int8"]
@@ -138,7 +138,7 @@ class Embed(CodeStep):
         needs = replace(needs, accelerator=False, fit=True, frozen=True)
         return replace(needs, fit_rows=_CALIBRATION_ROWS, fit_version=2)
 
-    def is_same_code(self, code: OwnCode, index: Index) -> bool:
+    def is_same_code(self, code: UserCode, index: Index) -> bool:
         return digest(code.settings(index)) == self.weights
 
     def correction(self) -> Callable[[Batch], bool] | None:
@@ -288,7 +288,7 @@ def _named_model(name: str, spec: EmbedSpec, scope: Scope) -> Card:
         raise
 
 
-def _own_network(name: str, spec: EmbedSpec, scope: Scope) -> tuple[Card, OwnCode]:
+def _own_network(name: str, spec: EmbedSpec, scope: Scope) -> tuple[Card, UserCode]:
     from torch import nn
 
     from tensorprep.tasks.models.checks import fitting_inputs
