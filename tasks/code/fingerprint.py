@@ -21,7 +21,7 @@ from tensorprep.hiding import is_secret_name
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.code import roads, syntax
 from tensorprep.tasks.code.decorator import ALLOWS_NAN, UNCHECKED
-from tensorprep.tasks.code.surroundings import SURROUNDINGS, environment
+from tensorprep.tasks.code.roads import SURROUNDINGS, environment
 from tensorprep.tasks.code.values import UnhashableError, leaf, parts
 from tensorprep.tasks.core.runtime.imports import is_library_file
 from tensorprep.tasks.core.user_code import Reach

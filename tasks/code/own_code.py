@@ -1,16 +1,21 @@
 """The user's code as a step holds it: keyed, and called under the conditions of that key."""
 
+import functools
 import inspect
+import io
 import os
+import pickle
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import filterfalse, islice
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
+import cloudpickle
 import torch
 
 from tensorprep.errors import SourceChangedError, UsageError, some
@@ -21,8 +26,7 @@ from tensorprep.storage.index.memo import file_digest
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.code.decorator import UNCHECKED, marks_of
 from tensorprep.tasks.code.fingerprint import Fingerprint
-from tensorprep.tasks.code.shipping import pack, unpack
-from tensorprep.tasks.code.surroundings import environment
+from tensorprep.tasks.code.roads import environment
 from tensorprep.tasks.code.texts import snapshot_of
 from tensorprep.tasks.code.traces import Surroundings
 from tensorprep.tasks.code.values import UnhashableError
@@ -241,3 +245,32 @@ def _is_exempt(function: Any) -> bool:
 
 def _files_in(path: Path) -> list[File]:
     return list(walk(path, skips=lambda name: bool(_CLUTTER.fullmatch(name))).files)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # The wrapper of lru_cache would go by its name.
+        if isinstance(value, functools._lru_cache_wrapper):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+
+def pack(content: object, by_value: Iterable[str], imported: dict[str, ModuleType]) -> bytes:
+    with ExitStack() as stack:
+        for name in (
+            set(by_value) & sys.modules.keys() - cloudpickle.list_registry_pickle_by_value()
+        ):
+            cloudpickle.register_pickle_by_value(module := sys.modules[name])
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        _Pickler(file := io.BytesIO()).dump((content, imported))
+    return file.getvalue()
+
+
+@functools.lru_cache(4)  # so that a model stays loaded from one task to the next
+def unpack(packed: bytes, _files_digest: str) -> tuple[Any, dict[str, ModuleType]]:
+    content, imported = pickle.loads(packed)
+    return content, imported
+
+
+def _cached(function: Any, settings: dict[str, Any]) -> Any:
+    return functools.lru_cache(**settings)(function)

@@ -12,8 +12,8 @@ from tensorprep.tasks.data.choosing import Split, chosen_rows, is_for_training
 from tensorprep.tasks.data.folds import folds
 from tensorprep.tasks.data.opened import Opened
 from tensorprep.tasks.loaders.batching import Batching, make_loader
-from tensorprep.tasks.loaders.datamodule import as_datamodule
 from tensorprep.tasks.loaders.dataset import ID, RowDataset, Selection
+from tensorprep.tasks.loaders.frameworks import as_datamodule
 from tensorprep.tasks.loaders.loader import Loader
 from tensorprep.tasks.loaders.packing import PackedDataset
 from tensorprep.tasks.loaders.spec import BATCHING

@@ -173,7 +173,7 @@ def _described(data: Opened, column: str, text: str) -> Tensor:
     step = data._step(column.partition(".")[0])
     card = step.above[0].needs.model if step.needs.rows == "pool" else step.needs.model
     if card and card.library == "transformers":
-        from tensorprep.tasks.models.hf.descriptions import described
+        from tensorprep.tasks.models.hf.vision import described
         from tensorprep.tasks.models.loading import load_model
 
         with load_model(card, torch.device("cpu")).borrowed() as model:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tensorprep.storage.format.table import ROOT
 from tensorprep.tasks.data.opened import Opened
-from tensorprep.tasks.steps.sound.mel import log_mel
+from tensorprep.tasks.steps.sound.spectrogram import log_mel
 
 Painter: TypeAlias = Callable[[int, int], Image.Image]  # a row, within a square of that side
 

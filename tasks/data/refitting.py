@@ -13,8 +13,7 @@ from tensorprep.storage.keys import KEY, Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.core.step import Step
-from tensorprep.tasks.steps.normalise.run import Moments
-from tensorprep.tasks.steps.normalise.tabular import _EMPTY
+from tensorprep.tasks.steps.normalise.run import _EMPTY, Moments
 
 _BYTES_AT_ONCE = 2**23
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from tensorprep.errors import UsageError
-from tensorprep.tasks.loaders.callers import is_being_prepared, running_accelerator
+from tensorprep.tasks.loaders.frameworks import is_being_prepared, running_accelerator
 from tensorprep.tasks.loaders.order.own_order import catch_up, tell_epoch, would_start_over
 from tensorprep.tasks.loaders.order.sampler import EpochSampler
 

@@ -8,8 +8,8 @@ import torch
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Positions
-from tensorprep.tasks.loaders.callers import rank_and_ranks
 from tensorprep.tasks.loaders.dataset import RowDataset
+from tensorprep.tasks.loaders.frameworks import rank_and_ranks
 from tensorprep.tasks.loaders.loader import Loader
 from tensorprep.tasks.loaders.order.locality import fixed_turns
 from tensorprep.tasks.loaders.order.sampler import EpochSampler, RankSampler

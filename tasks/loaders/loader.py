@@ -19,9 +19,9 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Positions, digest
 from tensorprep.storage.tensor_files.saving import File, load, save
 from tensorprep.tasks.loaders.accelerated import AdaptedInPrepare, batches_to_deal
-from tensorprep.tasks.loaders.callers import rank_and_ranks, running_trainer, tell_trainer
 from tensorprep.tasks.loaders.casting import cast, casting
 from tensorprep.tasks.loaders.dataset import JoinedBatches, RowDataset, WholeBatches
+from tensorprep.tasks.loaders.frameworks import rank_and_ranks, running_trainer, tell_trainer
 from tensorprep.tasks.loaders.order.locality import fetched_ahead
 from tensorprep.tasks.loaders.order.own_order import (
     GlobalOrder,
@@ -31,9 +31,8 @@ from tensorprep.tasks.loaders.order.own_order import (
     sampler_of,
     would_start_over,
 )
-from tensorprep.tasks.loaders.order.place import Place
+from tensorprep.tasks.loaders.order.place import Place, read_state, require_same_order
 from tensorprep.tasks.loaders.order.sampler import EpochSampler
-from tensorprep.tasks.loaders.order.state import read_state, require_same_order
 from tensorprep.tasks.loaders.ragged.shaping import as_plain, from_plain
 from tensorprep.tasks.loaders.ragged.units import rows_of
 

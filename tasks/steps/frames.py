@@ -77,7 +77,7 @@ class Frames(Sizing):
 
         from tensorprep.storage.batch import Batch
         from tensorprep.tasks.codecs.media.video import open_video
-        from tensorprep.tasks.steps.load.sizer import Sizer
+        from tensorprep.tasks.steps.load.run import Sizer
 
         sizer, held, count = Sizer(self), list["torch.Tensor"](), 0
         with opened(sample) as file, open_video(file) as video:

@@ -10,8 +10,8 @@ from torch.utils.data import DistributedSampler, Sampler
 
 from tensorprep.storage.backend.scratch import counting, joined, spans
 from tensorprep.storage.keys import Positions, scramble
-from tensorprep.tasks.loaders.callers import is_under_fabric, rank_and_ranks, running_trainer
 from tensorprep.tasks.loaders.dataset import RowDataset
+from tensorprep.tasks.loaders.frameworks import is_under_fabric, rank_and_ranks, running_trainer
 from tensorprep.tasks.loaders.order.locality import Locality
 from tensorprep.tasks.loaders.ragged.units import Units
 

@@ -14,14 +14,14 @@ from torch import Tensor
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.core.card import Card
 from tensorprep.tasks.models.loading import build_model
-from tensorprep.tasks.models.onnx.exports import (
+from tensorprep.tasks.models.onnx.graph import (
     ExportError,
+    Graph,
     cached_export,
     exporting,
     require_agreement,
     traced,
 )
-from tensorprep.tasks.models.onnx.graph import Graph
 
 _LEAST_INT8_COSINE = 0.9
 _IMAGES_CHECKED = 8

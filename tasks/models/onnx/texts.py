@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from tensorprep.storage.keys import Positions, groups_of
 from tensorprep.tasks.core.card import Card
 from tensorprep.tasks.models.loading import build_model
-from tensorprep.tasks.models.onnx.exports import (
+from tensorprep.tasks.models.onnx.graph import (
     ExportError,
+    Graph,
     cached_export,
     exporting,
     require_agreement,
     traced,
 )
-from tensorprep.tasks.models.onnx.graph import Graph
 from tensorprep.tasks.models.pieces import Window
 
 _LIBRARIES = ("sentence-transformers", "transformers", "tokenizers")

@@ -85,8 +85,7 @@ class Augment(CodeStep):
         return Needs(epochs=self.epochs, training_only=not self.has_eval)
 
     def open(self, device: torch.device, state: State | None) -> Operation:
-        from tensorprep.tasks.steps.augment.joint import Joint
-        from tensorprep.tasks.steps.augment.run import Augmenter
+        from tensorprep.tasks.steps.augment.run import Augmenter, Joint
 
         # Two augment steps in a row must not make the same draws.
         stream = self.seed, 1 + sum(isinstance(step, Augment) for step in self.above)

@@ -19,8 +19,7 @@ from tensorprep.tasks.models.card import TEXT_LIBRARY
 from tensorprep.tasks.models.loading import copied_module, load_model
 from tensorprep.tasks.models.onnx import images as onnx_images
 from tensorprep.tasks.models.onnx import texts as onnx_texts
-from tensorprep.tasks.models.onnx.exports import ExportError
-from tensorprep.tasks.models.onnx.graph import Graph, is_installed
+from tensorprep.tasks.models.onnx.graph import ExportError, Graph, is_installed
 from tensorprep.tasks.models.pieces import Pieces
 from tensorprep.tasks.models.sharing import SharedModel
 

@@ -155,8 +155,7 @@ class Embed(CodeStep):
         return lambda batch: engine().is_any_long(as_texts(self.name, batch.values))
 
     def open(self, device: torch.device, state: State | None) -> Operation:
-        from tensorprep.tasks.steps.embed.run import Embedder
-        from tensorprep.tasks.steps.embed.texts import text_operation
+        from tensorprep.tasks.steps.embed.run import Embedder, text_operation
 
         in_pieces, texts = bool(self.in_pieces), self._texts_at_once
         if graph := (engine := self._engine(device, state)).text_graph:

@@ -10,7 +10,8 @@ from tensorprep.errors import TensorprepError, UsageError
 from tensorprep.storage.batch import Batch
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.ragged import Ragged
-from tensorprep.tasks.core.operation import RowInfo, as_texts, one_output
+from tensorprep.tasks.core.operation import Operation, RowInfo, as_texts, one_output
+from tensorprep.tasks.models.onnx.texts import TextGraph
 from tensorprep.tasks.models.pieces import Pieces
 from tensorprep.tasks.steps.backoff import Backoff, is_out_of_memory
 from tensorprep.tasks.steps.embed.engines import Engine
@@ -139,3 +140,24 @@ def _cpu_batch(pixels: int, precision: str) -> int:
     """As many rows as have the pixels of four usual images, or of eight in 16 bits."""
     images = 8 if precision.endswith("16") else 4
     return min(max(images * 224**2 // max(pixels, 1), 1), 64)
+
+
+def text_operation(
+    name: str, graph: TextGraph, batch_size: int | None, rows_wanted: int, *, in_pieces: bool
+) -> Operation:
+    window = graph.window if in_pieces else None
+
+    def embed(batch: Batch, rows: RowInfo) -> Batch:
+        if not isinstance(batch.values, list | dict | tuple):
+            raise wrong_input(name, "text")
+        pieces = Pieces(as_texts(name, batch.values), window)
+        order, parts = [], []
+        for positions, part in graph.embed(graph.tokenise(pieces.texts), batch_size):
+            order.append(positions)
+            parts.append(part)
+            rows.stop_if_asked()
+        embeddings = torch.cat(parts)[np.concatenate(order).argsort()]
+        require_finite(name, embeddings, "fp32")
+        return Batch(pieces.averaged(embeddings), batch.targets)
+
+    return Operation(embed, rows_wanted)

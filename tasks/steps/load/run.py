@@ -1,12 +1,19 @@
-"""Decode samples. One that cannot be decoded is rejected."""
+"""Decode samples and bring pictures to their size. A sample that cannot be decoded is rejected."""
 
 import io
+import math
+import threading
 from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any, cast
 
+import numpy as np
 import torch
+from PIL import Image
+from torch import Tensor
 
-from tensorprep.errors import Reject
+from tensorprep.errors import Reject, UsageError
 from tensorprep.storage.batch import Batch, Values
 from tensorprep.storage.class_names import joined
 from tensorprep.storage.ragged import Ragged
@@ -15,10 +22,16 @@ from tensorprep.tasks.codecs.images.headers import outline
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.form import VARIES, Form
 from tensorprep.tasks.core.operation import RowInfo
+from tensorprep.tasks.core.resize import Resize, Span, buckets
 from tensorprep.tasks.core.samples import Samples
 from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.core.view import UPRIGHT, View
-from tensorprep.tasks.steps.load.sizer import Sizer
+from tensorprep.tasks.models.processors import Processor, pack
+
+_JPEG_HEADROOM = 3  # decoding at only twice the size needed moved embeddings to cosine 0.999
+_FULL_SIZE = 2**16  # no JPEG has a longer side
+_MAX_ASPECT = 100  # a processor scales a thin strip whole, which could take gigabytes
+_building = threading.Lock()  # transformers imports lazily, which is not safe across threads
 
 
 class Decoder:
@@ -75,3 +88,70 @@ def _joined(rows: list[Any], form: Form) -> Values:
         return [*map(joined, rows)]
     tensors = [to_tensor(row).to(getattr(torch, str(form.dtype))) for row in rows]
     return Ragged.of(tensors) if VARIES in (form.shape or ()) else torch.stack(tensors)
+
+
+class Sizer:
+    def __init__(self, step: Step) -> None:
+        self._step, self._form, settings = step, step.form, step.settings()
+        self._has_processor = "processor" in settings
+        self._resize = Resize.of(settings) if "filter" in settings else None
+        self._buckets = settings.get("buckets") and buckets(settings["size"], settings["buckets"])
+        # A picture may come reduced, as long as its sides have so many pixels.
+        self.enough = _JPEG_HEADROOM * max(self._resize.before_crop) if self._resize else _FULL_SIZE
+
+    def picture(self, image: Image.Image, full_size: tuple[int, int], name: str) -> Tensor:
+        if resize := self._resize_for(full_size):
+            return resize.picture(image, full_size)
+        if not self._has_processor:
+            return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+        if max(image.size) > _MAX_ASPECT * min(image.size):
+            raise Reject(f"one side is over {_MAX_ASPECT} times the other")
+        return self._processed(image, name)
+
+    def joined(self, pictures: list[Tensor]) -> Tensor | Ragged:
+        if VARIES in (self._form.shape or ()):
+            return Ragged.of(pictures)
+        return torch.stack(pictures).to(getattr(torch, str(self._form.dtype)))
+
+    def batch(self, values: Any, names: Callable[[], list[str]]) -> Any:
+        """For rows of one shape."""
+        if self._has_processor:
+            images = map(Image.fromarray, values.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy())
+            return torch.stack(list(map(self._processed, images, names())))
+        return self._resize.batch(values) if self._resize else values
+
+    def view(self, size: tuple[int, int], turn: int) -> View:
+        if resize := self._resize_for(size):
+            return View(size, turn, *resize.spans(size))
+        across, down = (Span(0, side, side, 0, side) for side in size)
+        return View(size, turn, across, down)
+
+    def _resize_for(self, size: tuple[int, int]) -> Resize | None:
+        if not (self._resize and self._buckets):
+            return self._resize
+        aspect = size[0] / size[1]
+        height, width = min(self._buckets, key=lambda b: abs(math.log(aspect * b[0] / b[1])))
+        return replace(self._resize, height=height, width=width)
+
+    def _processed(self, image: Image.Image, name: str) -> Tensor:
+        with _building:
+            processor, shape = _processor(self._step), self._form.shape
+        try:
+            outputs = processor(image)
+        except (ValueError, RuntimeError) as error:
+            raise UsageError(
+                f"The model's own processor fails on {name}: {str(error).rstrip('.')}. Exclude it."
+            ) from error
+        row = processor.picture(outputs) if self._form.resized else pack(outputs)
+        if list(row.shape) != shape:
+            raise UsageError(
+                f"The model's own processor gives {name} the shape {list(row.shape)}, but the rows "
+                f"of a column need one shape, here {shape}. Set `size:` on '{self._step.name}'."
+            )
+        return row
+
+
+@lru_cache(maxsize=4)
+def _processor(step: Step) -> Processor:
+    settings = step.settings()
+    return Processor(settings["processor"], settings.get("size", 0))

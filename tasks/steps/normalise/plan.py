@@ -132,11 +132,11 @@ class Normalise(Step):
     def open(self, device: torch.device, state: State | None) -> Operation:
         from tensorprep.tasks.steps.normalise.run import (
             Normaliser,
+            TableNormaliser,
             halved,
             over_time,
             within_memory,
         )
-        from tensorprep.tasks.steps.normalise.tabular import TableNormaliser
 
         tensors, columns = self._tensors(state), self.given.columns
         normalise: Callable[[torch.Tensor, RowInfo], torch.Tensor] = (
@@ -151,8 +151,7 @@ class Normalise(Step):
         return Operation(on_tensors(self.name, normalise))
 
     def fitter(self, codec: Codec) -> Fitter:
-        from tensorprep.tasks.steps.normalise.run import Moments
-        from tensorprep.tasks.steps.normalise.tabular import TableFit
+        from tensorprep.tasks.steps.normalise.run import Moments, TableFit
 
         columns = self.given.columns
         return (
@@ -160,7 +159,7 @@ class Normalise(Step):
         )
 
     def statistics(self, state: State | None) -> dict[str, Any]:
-        from tensorprep.tasks.steps.normalise.tabular import categories
+        from tensorprep.tasks.steps.normalise.run import categories
 
         tensors, columns = self._tensors(state), self.given.columns
         found: dict[str, Any] = {"mean": tensors["mean"], "std": tensors["std"]}

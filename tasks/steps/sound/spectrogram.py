@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
 from pydantic import Field
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
+from tensorprep.storage.keys import Array
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.form import VARIES, Form
 from tensorprep.tasks.core.operation import Operation, RowInfo
 from tensorprep.tasks.core.step import Scope
-from tensorprep.tasks.steps.sound.mel import mel_filters
 from tensorprep.tasks.steps.sound.rates import SoundSpec, SoundStep
 
 if TYPE_CHECKING:
     import torch
+    from torch import Tensor
+
+
+# Slaney's scale is linear up to a knee, and logarithmic above it.
+_KNEE_HERTZ, _KNEE_MELS, _MELS_PER_E = 1000, 15, 27 / np.log(6.4)
+_SILENCE = 1e-10
+_VALUES_AT_ONCE = 2**20
 
 
 class SpectrogramSpec(SoundSpec):
@@ -60,7 +69,6 @@ class Spectrogram(SoundStep):
 
         from tensorprep.storage.batch import Batch
         from tensorprep.storage.ragged import Ragged
-        from tensorprep.tasks.steps.sound.mel import log_mel
 
         sizes = self.rate, self.values_in(self.window), self.values_in(self.hop), self.mels
         join = Ragged.of if VARIES in (self.form.shape or ()) else torch.stack
@@ -69,3 +77,28 @@ class Spectrogram(SoundStep):
             return Batch(join([log_mel(own, *sizes) for own in self.sounds(batch)]), batch.targets)
 
         return Operation(spectrograms)
+
+
+def log_mel(sound: Tensor, rate: int, window: int, hop: int, mels: int) -> Tensor:
+    """[mels, columns]. Each column is centred on its time, with zeros beyond the ends."""
+    import torch
+
+    filters, taper = torch.from_numpy(mel_filters(rate, window, mels)), torch.hann_window(window)
+    margins = window // 2, max(window // 2, window - window // 2 - len(sound))
+    columns = torch.nn.functional.pad(sound, margins).unfold(0, window, hop)
+    spectra = (torch.fft.rfft(own * taper) for own in columns.split(_VALUES_AT_ONCE // window + 1))
+    powers = [filters @ (own.real.square() + own.imag.square()).T for own in spectra]
+    return torch.cat(powers, dim=1).clamp_(min=_SILENCE).log10_().mul_(10)
+
+
+@lru_cache(8)
+def mel_filters(rate: int, window: int, mels: int) -> Array:
+    """A triangle of unit area for each band, over the frequencies of a window."""
+    top = rate / 2 / _KNEE_HERTZ
+    steps = np.linspace(0, min(top, 1) * _KNEE_MELS + np.log(max(top, 1)) * _MELS_PER_E, mels + 2)
+    growth = np.exp((steps - _KNEE_MELS).clip(min=0) / _MELS_PER_E)
+    edges = _KNEE_HERTZ * (steps / _KNEE_MELS).clip(max=1) * growth
+    hertz = np.fft.rfftfreq(window, 1 / rate)
+    corners = (edges[band : band + 3] for band in range(mels))
+    triangles = [np.interp(hertz, own, [0, 2 / (own[2] - own[0]), 0]) for own in corners]
+    return np.array(triangles, np.float32)

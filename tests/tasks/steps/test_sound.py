@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import tensorprep as tp
-from tensorprep.tasks.steps.sound.mel import log_mel
+from tensorprep.tasks.steps.sound.spectrogram import log_mel
 from tests.helpers import MINILM, counts, refused
 from tests.media import made, tone
 from tests.tasks.models.tiny_models import LAYERS, saved

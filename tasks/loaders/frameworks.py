@@ -1,14 +1,24 @@
-"""Which training framework is using a loader at this moment.
+"""Work with Lightning and Accelerate: find out which is using a loader, and make a DataModule.
 
 Lightning and Accelerate treat a loader as a stock one, and have no hook that tells it who they are.
 So it looks for them among its callers, which needs neither to be imported or installed.
 """
 
 import inspect
+import sys
+from collections.abc import Mapping
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from tensorprep.errors import UsageError
+
+_PACKAGES = ("lightning", "pytorch_lightning")
 
 
 def rank_and_ranks() -> tuple[int, int]:
@@ -59,3 +69,22 @@ def _frames_in(*modules: str) -> list[FrameType]:
         if frame.f_globals.get("__name__") in modules:
             found.append(frame)
     return found
+
+
+def as_datamodule(loaders: Mapping[str, DataLoader[Any]]) -> Any:
+    module = _lightning().LightningDataModule()
+    for split, loader in loaders.items():  # Lightning skips a stage whose hook is left alone
+        setattr(module, f"{split}_dataloader", partial(_given, loader))
+    return module
+
+
+def _given(loader: DataLoader[Any]) -> DataLoader[Any]:
+    return loader
+
+
+def _lightning() -> Any:
+    """A Trainer takes only its own package's modules, so the one in use comes first."""
+    imported = [name for name in _PACKAGES if sys.modules.get(name)]
+    if found := imported or [name for name in _PACKAGES if find_spec(name)]:
+        return import_module(found[0])
+    raise UsageError("datamodule() needs Lightning. Install it with: pip install lightning")
