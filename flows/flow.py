@@ -1,195 +1,81 @@
-"""The Prefect flow: `preprocess` for deployments, and `run_here` for this process."""
+"""The flow: scan the source, load, normalise and embed what is missing, then build DataLoaders.
 
-import os
-import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+`prepare` is the body of every run. Each call on `tasks` below starts some of the tasks that
+`tasks/dag.py` names, and an engine carries them out: Prefect, inside the `@flow` of
+`prefect_flow.py`, or the calling process, when there is nothing to compute. `run.py` chooses.
+"""
+
+from collections import Counter
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Any
+from importlib import import_module
+from typing import Any
 
-import httpx
-from prefect import State, flow, get_client
-from prefect.client.schemas.objects import FlowRun
-from prefect.exceptions import TerminationSignal
-from prefect.runtime import flow_run
-from prefect.states import Cancelled
-from pydantic import Field
 from rich.console import Console
 
-from tensorprep.errors import CancelledError, TensorprepError, UsageError
-from tensorprep.flows.execute.failures import failure_noted, note_unreadable
-from tensorprep.flows.execute.monitor import failure_announced
+from tensorprep.errors import SourceChangedError, TensorprepError
+from tensorprep.flows.execute.engine import Engine
 from tensorprep.flows.execute.orchestration import Orchestration
+from tensorprep.flows.execute.publish import publish
 from tensorprep.flows.execute.state import RunState
-from tensorprep.flows.explain import titles
-from tensorprep.flows.explain.terminal import make_console, say
-from tensorprep.flows.server.connection import (
-    connected,
-    console_logs_hidden,
-    pointed_at,
-    unusable,
-    wait_until_recorded,
-)
-from tensorprep.flows.server.discovery import Server, configured_server, lost_warning
-from tensorprep.flows.server.outage import ServerWatch, leave_other_server
-from tensorprep.flows.server.signals import STOPPED, reclaim_sigterm, sigterm_as_interrupt
-from tensorprep.flows.spec.job import Job, default_name
-from tensorprep.flows.spec.options import DEVICE_PATTERN, Options
-from tensorprep.storage.backend.remote import is_url
-from tensorprep.storage.format.records import RunRecord, Summary
-from tensorprep.tasks.dag import failed_deployment, state_of
-from tensorprep.tasks.steps.embed.plan import Precision
+from tensorprep.flows.explain.reporting import with_stored_report
+from tensorprep.flows.explain.warnings import reason_to_fail
+from tensorprep.flows.plan.checks.traces import require_files_at_rest
+from tensorprep.flows.plan.plan import Plan
+from tensorprep.storage.format.records import RunRecord
 
-AbsolutePath = Annotated[str, Field(pattern=r"^([/~]|\w+://[^@?]+$)")]
+_MAX_SCANS = 3
+_MAX_PLANS = 200  # far more than fits and rejections can call for
 
 
-def _run_name() -> str:
-    given = flow_run.parameters
-    name = given["name"] or default_name(Path(given["target"]))
-    return titles.run(name, flow_run.scheduled_start_time)
+def prepare(run: RunState, engine: Engine, console: Console) -> RunRecord:
+    """Bring a dataset up to date, and return the record of the run."""
+    with run.writing(), Orchestration(run, engine, console) as tasks:
+        run.require_device()
+        for scans_left in reversed(range(_MAX_SCANS)):
+            try:
+                with tasks.progress:
+                    tasks.scan()
+                    plan = _compute_missing_rows(run, tasks)
+                break
+            except SourceChangedError as error:
+                if not scans_left:
+                    raise SourceChangedError(
+                        f"{error} The source keeps changing; run again once it is at rest. "
+                        "Finished work is kept."
+                    ) from None
+                run.rescan_because(f"{error} The source was scanned again.")
+        record = tasks.build_loaders(partial(publish, run, plan), plan)
+        try:
+            if run.job.pipeline.report:
+                tasks.report(record)
+                with_stored_report(run.job, record)
+        finally:  # the version stands, even if its report fails
+            engine.announce(record, plan.version, tasks.progress)
+        return record
 
 
-def _cancel_if_stopped(flow: object, flow_run: FlowRun, state: State[Any]) -> None:
-    """Prefect takes a signal for a crash if it comes just before the flow's body."""
-    if isinstance(sys.exception(), KeyboardInterrupt | TerminationSignal):
-        with get_client(sync_client=True) as client:
-            client.set_flow_run_state(flow_run.id, Cancelled(message=STOPPED), force=True)
+def _compute_missing_rows(run: RunState, tasks: Orchestration) -> Plan:
+    """Run load, normalise, embed and any other steps, and return the plan that lacks nothing.
 
-
-SETTINGS: dict[str, Any] = {
-    "name": titles.FLOW,
-    "persist_result": False,
-    "flow_run_name": _run_name,
-    "on_crashed": [_cancel_if_stopped],
-}
-
-
-@flow(**SETTINGS)
-def preprocess(
-    target: AbsolutePath,
-    store: AbsolutePath | None = None,
-    name: str | None = None,
-    model: str | None = None,
-    label: str | None = None,
-    text: str | None = None,
-    device: Annotated[str, Field(pattern=DEVICE_PATTERN)] = "auto",
-    workers: Annotated[int, Field(ge=1)] | None = None,
-    runner: str | None = None,
-    refit: bool = False,
-    type: str | None = None,
-    precision: Precision | None = None,
-    max_removed: Annotated[float, Field(ge=0, le=1)] | None = None,
-    keep_splits: bool | None = None,
-) -> Any:
-    """Load, normalise and embed the rows that the store lacks, then build the loaders.
-
-    Args:
-        target: The absolute path or URL of a data folder, a data file or a pipeline file.
-        store: The absolute path or URL of the store. Needed unless the pipeline file has `store:`.
-        name: The dataset's name; by default the target's stem.
-        model: The model to embed with, such as timm/resnet50.a1_in1k.
-        label: The label column of a table, or `none` to read no labels.
-        text: The column of a table whose texts are to be embedded.
-        device: auto, cpu, cuda, cuda:N, mps or xpu.
-        workers: Threads to compute on; by default one for each core.
-        runner: local, dask, or the address of a Dask scheduler.
-        refit: Fit frozen statistics again.
-        type: The kind of source, such as audio or coco; by default it is inferred.
-        precision: Of every embed step; by default as the pipeline has it.
-        max_removed: The share of the latest version's rows that may go; 1 allows all.
-        keep_splits: Whether rows keep their splits when a table's columns are edited.
+    The rows that one stage rejects, drops or adds decide those of the next, so each stage is
+    followed by a new plan.
     """
-    return as_deployment(partial(run_unattended, target, Options.among(locals())))
+    tries = Counter[tuple[str, str]]()
+    for _ in range(_MAX_PLANS):
+        plan = run.checked_plan(tasks.check)
+        if problem := reason_to_fail(plan):
+            raise TensorprepError(problem)
+        tasks.show_cached(plan)
+        if plan.is_done:
+            return plan
+        require_files_at_rest(plan.stage(), tries)
+        tasks.compute(plan)
+        run.replan()
+    raise TensorprepError(f"Artifacts keep vanishing from {run.job.store.root}. Check its disk.")
 
 
-def as_deployment(body: Callable[[], object]) -> Any:
-    """Call a deployed flow's body, and turn an expected error or a signal into the run's state."""
-    try:
-        with ExitStack() as stack:
-            # A supervisor with this setting starts an evicted run again, unless it was cancelled.
-            if not os.getenv("PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR"):
-                stack.enter_context(sigterm_as_interrupt())
-            if server := configured_server():
-                stack.enter_context(pointed_at(server))
-            return body()
-    except TensorprepError as error:
-        return failed_deployment(error)
-    except KeyboardInterrupt:
-        return failed_deployment(CancelledError(STOPPED))
-
-
-def run_unattended(target: str, options: Options) -> Summary:
-    with failure_announced(options.name or default_name(Path(target))):
-        return _deployed(target, options)
-
-
-def _deployed(target: str, options: Options) -> Summary:
-    try:
-        job = Job.of(target, options)
-    except TensorprepError as error:
-        note_unreadable(target, options, error, flow_run.id)
-        raise
-    usual = os.getenv("TENSORPREP_STORE", "")
-    if not (options.store or job.pipeline.store or os.path.isabs(usual) or is_url(usual)):
-        raise UsageError(
-            "A deployment needs the absolute path of a store, since a worker's own folder "
-            "may be temporary. Set the `store` parameter."
-        )
-    with failure_noted(run := RunState(job), is_unattended=True), ServerWatch() as watch:
-        return Orchestration(run, make_console(quiet=True), watch).run().summary
-
-
-class _StaysHere(partial[Any]):
-    """Prefect pickles the flow for each task of another process, which has no use for its body."""
-
-    def __reduce__(self) -> Any:
-        return object, ()
-
-
-def run_here(state: RunState, server: Server, console: Console) -> RunRecord:
-    job, watch = state.job, ServerWatch()
-    orchestration = Orchestration(state, console, watch)
-    outcomes: list[RunRecord | BaseException] = []
-
-    def perform() -> Any:
-        try:
-            reclaim_sigterm()
-            if link := server.link(flow_run.id):
-                say(console, f"Follow this run at {link}")
-            outcomes.append(orchestration.run())
-        except TensorprepError as error:
-            outcomes.append(error)
-            return state_of(error)
-        except KeyboardInterrupt as interrupt:
-            outcomes.append(interrupt)
-            return state_of(CancelledError(STOPPED))
-        finally:
-            if not watch.answers():
-                watch.give_up()
-        return None
-
-    body = _StaysHere(perform)
-
-    def run(target: str, store: str, name: str, pipeline: str | None = None) -> Any:
-        return body()
-
-    here = flow(description=preprocess.description, **SETTINGS)(run)
-    with connected(server), console_logs_hidden(), watch:
-        leave_other_server(server.api_url)
-        try:
-            ending = here(**job.parameters, return_state=True)
-            if server.process:
-                tasks = orchestration.dispatcher.flight.started
-                wait_until_recorded(ending.state_details.flow_run_id, tasks)
-        except httpx.HTTPError as error:
-            watch.is_down = True
-            if not outcomes:
-                raise unusable(server, error) from None
-    if not outcomes:
-        ending.result()  # raises what was not foreseen
-    if isinstance(outcomes[0], BaseException):
-        raise outcomes[0]
-    if watch.is_down:
-        outcomes[0].summary["warnings"].append(lost_warning(server))
-    return outcomes[0]
+def __getattr__(name: str) -> Any:
+    """Give deployments their entrypoint, `preprocess`. Only that imports Prefect."""
+    if name == "preprocess":
+        return import_module("tensorprep.flows.prefect_flow").preprocess
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

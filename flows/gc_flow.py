@@ -7,7 +7,7 @@ from pydantic import Field
 
 from tensorprep.flows.cleanup import clean_up, cleanup_lines
 from tensorprep.flows.explain.markdown import literal
-from tensorprep.flows.flow import AbsolutePath, as_deployment
+from tensorprep.flows.prefect_flow import AbsolutePath, as_deployment
 from tensorprep.flows.spec import durations
 from tensorprep.storage.upkeep.gc import DEFAULT_GRACE, DEFAULT_KEEP
 

@@ -17,7 +17,7 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import Field
 from slugify import slugify
 
-from tensorprep.flows.flow import SETTINGS, as_deployment, run_unattended
+from tensorprep.flows.prefect_flow import SETTINGS, as_deployment, run_unattended
 from tensorprep.flows.server.connection import connected, shared_with_process
 from tensorprep.flows.server.discovery import Server
 from tensorprep.flows.server.notifications import notifying

@@ -15,9 +15,9 @@ from rich.console import Console
 from tensorprep.errors import TensorprepError
 from tensorprep.flows.execute.failures import failure_noted
 from tensorprep.flows.execute.state import RunState
-from tensorprep.flows.flow import run_here
 from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.plan.planner import make_plan
+from tensorprep.flows.prefect_flow import run_as_flow
 from tensorprep.flows.server.discovery import Server
 from tensorprep.flows.spec.job import Job
 from tensorprep.flows.spec.options import Options
@@ -69,7 +69,7 @@ def _outcome(
 ) -> RunRecord | TensorprepError:
     try:
         with failure_noted(run):
-            record = run_here(run, server(), console)
+            record = run_as_flow(run, server(), console)
     except TensorprepError as error:
         return error
     run.warm_up(run.graph.nodes)

@@ -19,6 +19,7 @@ os.environ.update(
     PREFECT_HOME=str(HOME / "prefect"),
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     PREFECT_API_SSL_CERT_FILE=str(HOME / "one.pem"),
+    TENSORPREP_TEST_IN_PROCESS="1",
     TENSORPREP_CACHE=str(HOME / "cache"),
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -38,7 +39,7 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session")
 def server():
-    """A real Prefect server, which runs find as they would find `tensorprep ui`."""
+    """A real Prefect server. The runs of a test that asks for it are flows on that server."""
     from tests.helpers import ui_process
 
     with ui_process() as api:
@@ -48,6 +49,18 @@ def server():
         APILogWorker.drain_all()
 
 
+@pytest.fixture
+def flows(monkeypatch):
+    """Runs choose their way as a user's do. Without this or `server`, none uses Prefect."""
+    monkeypatch.delenv("TENSORPREP_TEST_IN_PROCESS")
+
+
+@pytest.fixture(autouse=True)
+def _flows_on_the_server(request):
+    if "server" in request.fixturenames:
+        request.getfixturevalue("flows")
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     """So that each test has the default store to itself."""
@@ -55,7 +68,7 @@ def _own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def run(server):
+def run():
     """`tp.run`, checking on the way that `tp.plan` foresaw each count and cause."""
     import tensorprep as tp
 

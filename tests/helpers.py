@@ -154,12 +154,20 @@ def example(name):
     return module
 
 
+def environment(changes):
+    """A child process with Prefect settings of its own chooses its way as a user's does."""
+    merged = os.environ | (changes or {})
+    if any(name.startswith("PREFECT_") for name in changes or ()):
+        merged.pop("TENSORPREP_TEST_IN_PROCESS", None)
+    return merged
+
+
 def cli(*arguments, code=0, env=None, traceback=False, **options):
     done = subprocess.run(
         [*COMMAND, *map(str, arguments)],
         capture_output=True,
         text=True,
-        env=os.environ | (env or {}),
+        env=environment(env),
         timeout=600,
         **options,
     )
@@ -203,7 +211,7 @@ def eventually(look, seconds=120):
 def background(command, env=None, **options):
     process = subprocess.Popen(
         [*map(str, command)],
-        env=os.environ | (env or {}),
+        env=environment(env),
         text=True,
         # A shell starts background jobs with SIGINT ignored, and children would inherit that.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),

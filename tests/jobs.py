@@ -10,7 +10,7 @@ from tests import every_step, helpers
 
 processes = multiprocessing.get_context("forkserver")
 # Not this module itself: before Python 3.13, the fork server ignores our sys.path.
-processes.set_forkserver_preload(["timm", "tensorprep.flows.flow", "pytest"])
+processes.set_forkserver_preload(["timm", "tensorprep.flows.run", "pytest"])
 
 
 def perform(ready, page_rows, job, *arguments):

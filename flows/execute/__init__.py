@@ -1,1 +1,1 @@
-"""Carry a plan out as Prefect tasks."""
+"""Carry a plan out as tasks, by Prefect or in the calling process."""

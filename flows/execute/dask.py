@@ -19,12 +19,12 @@ from prefect.futures import PrefectFuture
 from prefect.settings import get_current_settings
 
 from tensorprep.errors import TensorprepError, UsageError, missing_extra
-from tensorprep.flows.execute.executor import Errand, Executor
+from tensorprep.flows.execute.executor import Errand
+from tensorprep.flows.execute.runners import RunnerExecutor
 from tensorprep.flows.server.connection import in_environment
 from tensorprep.flows.server.discovery import HOST, bypass_proxy
 from tensorprep.flows.spec.runner import DaskSpec
 from tensorprep.storage.backend.files import Place
-from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.runtime.machine import usable_cores
 from tensorprep.tasks.worker.perform import require_same_release, require_same_store
 from tensorprep.version import __version__
@@ -41,9 +41,9 @@ _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _spawning = WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
 
-class DaskExecutor(Executor):
+class DaskExecutor(RunnerExecutor):
     def __init__(self, runner: Any, lease: Place, wait: int) -> None:
-        super().__init__(runner, 1, lease)
+        super().__init__(runner, lease)
         self._client, self._wait = runner.client, wait
         self._needs: set[str] = set()  # the resources that tasks have asked for
         self._next_look, self._deadline = 0.0, math.inf
@@ -80,19 +80,15 @@ class DaskExecutor(Executor):
         return max(threads.values(), default=1)
 
     def _start(
-        self,
-        errand: Errand,
-        wrapper: prefect.Task[..., Any],
-        parameters: dict[str, Any],
-        edges: Any,
-    ) -> PrefectFuture[Result]:
-        """Through the runner's client, since the runner itself cannot pass resources on."""
+        self, errand: Errand, task: prefect.Task[..., Any], parameters: dict[str, Any], edges: Any
+    ) -> PrefectFuture[Any]:
+        """Submit through the runner's client, since the runner itself cannot pass resources on."""
         # Dask lowers the case of a resource that comes from an environment variable.
         gpus = {name for w in self._workers() for name in w["resources"] if name.upper() == "GPU"}
         wants_gpu = gpus and errand.device != "cpu"
         self._needs |= {min(gpus)} if wants_gpu else set()
         future = self._client.submit(
-            wrapper,
+            task,
             parameters=parameters,
             dependencies=edges,
             return_type="state",

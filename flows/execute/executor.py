@@ -1,106 +1,109 @@
-"""Run tasks on a Prefect task runner."""
+"""Tasks before and after they run, and the executors that run them beside each other."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from functools import partial
-from typing import Any, NamedTuple
-from uuid import uuid4
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import dataclass
+from typing import Any
 
-import prefect
-from prefect.client.schemas.objects import RunInput, TaskRunResult
-from prefect.futures import PrefectConcurrentFuture, PrefectFuture
-from prefect.task_engine import run_task_sync
-from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
-
-from tensorprep.storage.backend.files import Place
-from tensorprep.tasks import dag
 from tensorprep.tasks.core.node import Node
-from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Task
 
+CACHED = "cached"  # the kind of task that stands for stored results
+RETRY_DELAYS = [1.0, 2.0, 4.0]  # the seconds before each new try after a TransientError
 
-class Errand(NamedTuple):
-    """A Prefect task for a worker."""
+
+@dataclass(frozen=True, eq=False)
+class TaskRun:
+    """A task that has succeeded. These are the nodes of a run's graph."""
 
     kind: str
     title: str
-    body: Callable[[Result], Result]
+    above: Sequence["TaskRun"]
+    result: Any
+    state: Any = None  # Prefect's, if Prefect ran it
+
+
+@dataclass(frozen=True)
+class Errand:
+    """A task to run: a plain function, and its place in the graph."""
+
+    kind: str  # the name of a task in `tasks/dag.py`, or a kind of step
+    title: str
+    work: Callable[[], object]
+    above: Sequence[TaskRun] = ()  # the tasks whose results it reads
     device: str = "cpu"
 
+    def done(self, result: object, state: Any = None) -> TaskRun:
+        """Return its node of the graph, which does not keep the function's arguments alive."""
+        return TaskRun(self.kind, self.title, self.above, result, state)
 
-class Executor:
-    """With the run's `lease`, it takes the runner's workers to be other processes."""
 
-    def __init__(
-        self,
-        runner: TaskRunner[Any],
-        slots: int,
-        lease: Place | None = None,
-        *,
-        branches_only: bool = False,
-    ) -> None:
-        self._runner, self._slots, self._lease = runner, slots, lease
-        self.is_in_process, self._branches_only = lease is None, branches_only
+class Executor(ABC):
+    """Runs errands beside each other, on this process's threads or on other processes."""
+
+    is_in_process = True
 
     @property
+    @abstractmethod
     def slots(self) -> int:
-        """How many tasks to have in flight."""
-        return self._slots
+        """The number of tasks to have in flight."""
 
-    @property
-    def sharing(self) -> int:
-        """How many tasks may run on one machine at once."""
-        return self.slots
+    @abstractmethod
+    def submit(self, errand: Errand) -> Future[TaskRun]:
+        """Start an errand. The future raises its error, if it fails."""
 
     def allows(self, node: Node, running: Iterable[Node]) -> bool:
-        """Whether a task of the node may start beside those, if a slot is free."""
+        """Whether a task of `node` may take a free slot beside tasks of the `running` nodes."""
+        return True
+
+    def ready(self, task: Task) -> Task:
+        """Return the task in the form in which a worker can take it."""
+        return task
+
+    def new_trouble(self) -> str | None:
+        """Return a warning about the workers, once. Raises if the tasks in flight cannot end."""
+        return None
+
+
+class ThreadExecutor(Executor):
+    """Runs two tasks at once, so that an accelerator works while the next rows are decoded.
+
+    On a CPU one task can use all cores. With `branches_only`, a second runs only if it belongs to
+    another branch of the graph.
+    """
+
+    slots = 2
+
+    def __init__(self, call: Callable[[Errand], TaskRun], *, branches_only: bool) -> None:
+        self._call, self._branches_only = call, branches_only
+        self._threads = ThreadPoolExecutor(self.slots)
+
+    def submit(self, errand: Errand) -> Future[TaskRun]:
+        # Prefect finds the flow run in the context.
+        return self._threads.submit(copy_context().run, self._call, errand)
+
+    def allows(self, node: Node, running: Iterable[Node]) -> bool:
         are_related = (node in other.lineage or other in node.lineage for other in running)
         return not (self._branches_only and any(are_related))
 
-    def ready(self, task: Task) -> Task:
-        """To be sent to a worker."""
-        return task.detached(self.sharing, self._lease) if self._lease else task
-
-    def submit(
-        self, errand: Errand, result: Result, after: list[prefect.State[Any]]
-    ) -> PrefectFuture[Result]:
-        """The future gives `result`, filled in; or a copy of it, from another process."""
-        # For the UI's graph. These tasks have ended, and not every runner can wait for a state.
-        edges: set[RunInput] = {TaskRunResult(id=s.state_details.task_run_id) for s in after}
-        wrapper, body = dag.task(errand.kind, errand.title), partial(errand.body, result)
-        return self._start(errand, wrapper, {"body": body}, {"body": edges})
-
-    def new_trouble(self) -> str | None:
-        """Asked often while tasks are in flight. It raises once there is no hope for them."""
-        return None
-
-    def _start(
-        self,
-        errand: Errand,
-        wrapper: prefect.Task[..., Any],
-        parameters: dict[str, Any],
-        edges: Any,
-    ) -> PrefectFuture[Result]:
-        future: PrefectFuture[Result] = self._runner.submit(wrapper, parameters, None, edges)
-        return future
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
 
 
 class InlineExecutor(Executor):
-    """Runs each task on the caller's thread, where a debugger is."""
+    """Runs each task on the caller's thread, where a debugger can stop it."""
 
-    def __init__(self) -> None:
-        super().__init__(ThreadPoolTaskRunner(), 1)
+    slots = 1
 
-    def _start(
-        self,
-        errand: Errand,
-        wrapper: prefect.Task[..., Any],
-        parameters: dict[str, Any],
-        edges: Any,
-    ) -> PrefectFuture[Result]:
-        ended: Future[Any] = Future()
-        own_id = uuid4()
-        ended.set_result(
-            run_task_sync(wrapper, own_id, None, parameters, None, "state", dependencies=edges)
-        )
-        return PrefectConcurrentFuture(own_id, ended)
+    def __init__(self, call: Callable[[Errand], TaskRun]) -> None:
+        self._call = call
+
+    def submit(self, errand: Errand) -> Future[TaskRun]:
+        future: Future[TaskRun] = Future()
+        try:
+            future.set_result(self._call(errand))
+        except Exception as error:
+            future.set_exception(error)
+        return future

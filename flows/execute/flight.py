@@ -1,106 +1,122 @@
-"""Keep an executor's slots filled with tasks, and watch over them until all have ended."""
+"""Start a run's tasks, keep an executor's slots filled, and watch over them until they end."""
 
 import queue
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
-from prefect import State
-from prefect.futures import PrefectFuture
+from rich.console import Console
 
-from tensorprep.errors import CancelledError, TensorprepError
-from tensorprep.flows.execute.executor import Errand, Executor
-from tensorprep.flows.execute.state import RunState
+from tensorprep.errors import CancelledError, SourceChangedError, TransientError
+from tensorprep.flows.execute.engine import Engine, NeedsPrefect
+from tensorprep.flows.execute.executor import Errand, Executor, TaskRun
+from tensorprep.flows.explain.progress import Progress
+from tensorprep.flows.explain.terminal import make_console, say
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 
 
 @dataclass(eq=False)
 class Work:
-    """`start` gives its errand, and the tasks to show above it, once those `after` have ended."""
+    """A task that waits for a slot, and for the works that it comes `after`.
 
-    name: str
-    start: Callable[[], tuple[Errand, list[State[Any]]]]
+    `start` then makes its errand, whose function fills the given result in and returns it.
+    """
+
+    start: Callable[[Result], Errand]
     node: Node | None = None
     after: Sequence["Work"] = ()
     result: Result = field(default_factory=Result)
-    state: State[Any] | None = None  # once it has succeeded
+    task_run: TaskRun | None = None  # once it has succeeded
 
 
 class Flight:
-    def __init__(self, run: RunState, heartbeat: Callable[[], None]) -> None:
-        self._run, self._heartbeat = run, heartbeat
-        self._running: dict[PrefectFuture[Result], Work] = {}
-        self.started = 0
+    """Every task of a run starts here: by `call` on this thread, or by `work_off` on workers."""
 
-    def rows_done(self, step: str) -> int:
-        results = self._run.result, *(work.result for work in self._running.values())
-        return sum(result.counts[step] for result in results)
+    def __init__(self, engine: Engine, console: Console) -> None:
+        self._engine, self._run, self._console = engine, engine.run, console
+        self._running: dict[Future[TaskRun], Work] = {}
+        self._executor: Executor | None = None
+        self._resources = ExitStack()
+        is_debugging = self._run.job.options.debug  # bars would draw over the debugger's prompt
+        bars = make_console(quiet=True) if is_debugging else console
+        self.progress = Progress(self._rows_done, bars)
+
+    def executor(self) -> Executor:
+        """Return the executor. It starts only once there is work, since a cluster may be slow."""
+        if not self._engine.takes_work():
+            raise NeedsPrefect
+        if self._executor is None:
+            self._executor = self._resources.enter_context(self._engine.start_executor())
+        return self._executor
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def call(self, errand: Errand) -> TaskRun:
+        self._engine.started += 1
+        self._engine.graph.append(task_run := self._engine.call(errand))
+        return task_run
 
     def work_off(
-        self, executor: Executor, works: Sequence[Work], ended_well: Callable[[Work], None]
-    ) -> None:
-        running, stop, waiting = self._running, self._run.stop, list(works)
-        ended: queue.SimpleQueue[PrefectFuture[Any]] = queue.SimpleQueue()
+        self, works: Sequence[Work], ended_well: Callable[[Work], None] = lambda _: None
+    ) -> list[TaskRun]:
+        """Run all works on the executor, and return their tasks. One failure stops the others."""
+        executor, running, stop, waiting = self.executor(), self._running, self._run.stop, [*works]
+        ended: queue.SimpleQueue[Future[TaskRun]] = queue.SimpleQueue()
         try:
             while waiting or running:
                 while work := self._next(executor, waiting):
                     waiting.remove(work)
-                    errand, above = work.start()
-                    self.started += 1
-                    running[future := executor.submit(errand, work.result, above)] = work
-                    threading.Thread(target=_await, args=(future, ended), daemon=True).start()
+                    errand = work.start(work.result)
+                    self._engine.started += 1
+                    running[future := executor.submit(errand)] = work
+                    future.add_done_callback(ended.put)
                 with suppress(queue.Empty):
                     self._note(ended.get(timeout=0.1), ended_well)
-                self._heartbeat()
+                self._beat(executor)
                 if stop.is_set():
                     raise CancelledError("The run was cancelled; finished work is kept.")
-        except BaseException:
-            stop.set()
-            if executor.is_in_process:  # let them store what they have
-                for future, work in running.items():
-                    future.wait()
-                    self._run.result.merge(work.result)
-            running.clear()
+        except BaseException as error:
+            self._abandon(executor)
+            if isinstance(error, SourceChangedError | TransientError):  # another try may follow
+                stop.clear()
             raise
+        return [work.task_run for work in works if work.task_run]
 
     def _next(self, executor: Executor, waiting: list[Work]) -> Work | None:
         if not waiting or len(self._running) >= executor.slots:
             return None
         busy = [work.node for work in self._running.values() if work.node]
-        ready = (work for work in waiting if all(other.state for other in work.after))
+        ready = (work for work in waiting if all(other.task_run for other in work.after))
         return next((w for w in ready if not w.node or executor.allows(w.node, busy)), None)
 
-    def _note(self, future: PrefectFuture[Result], ended_well: Callable[[Work], None]) -> None:
-        work = self._running[future]
-        try:
-            result = future.result(raise_on_failure=False)
-        except Exception as error:  # the task's own failures come as its state
-            raise TensorprepError(
-                f"A task of '{work.name}' was lost: {error!r}. Finished work is kept; run again."
-            ) from error
-        require_success(state := future.state)
-        del self._running[future]
-        self._run.result.merge(result)
-        work.result, work.state = result, state
+    def _note(self, future: Future[TaskRun], ended_well: Callable[[Work], None]) -> None:
+        task_run = future.result()
+        self._engine.graph.append(task_run)
+        work = self._running.pop(future)
+        work.task_run, work.result = task_run, task_run.result  # a copy, from another process
+        self._run.result.merge(work.result)
         ended_well(work)
-        result.keys.clear()  # the state holds on to it, and the run's result has them
+        work.result.keys.clear()  # the graph would keep them alive, and the run's result has them
 
+    def _abandon(self, executor: Executor) -> None:
+        """Stop the tasks of this process, and count the rows that they have stored."""
+        self._run.stop.set()
+        if executor.is_in_process:
+            wait(self._running)
+            for work in self._running.values():
+                self._run.result.merge(work.result)
+        self._running.clear()
 
-def _await(future: PrefectFuture[Any], ended: queue.SimpleQueue[PrefectFuture[Any]]) -> None:
-    """In a thread: Prefect's timeouts use a signal that can strike inside a lock."""
-    with suppress(BaseException):  # asking for its result raises this again
-        future.wait()
-    ended.put(future)
+    def _beat(self, executor: Executor) -> None:
+        self.progress.show()
+        self._engine.beat(self.progress)
+        if trouble := executor.new_trouble():
+            say(self._console, trouble, "yellow")
+            self._engine.warn(trouble)
 
-
-def require_success(state: State[Any]) -> None:
-    if not state.is_completed():
-        error = (
-            state.data
-            if isinstance(state.data, BaseException)
-            else state.result(raise_on_failure=False)
-        )
-        raise error if isinstance(error, BaseException) else TensorprepError(str(state.message))
+    def _rows_done(self, step: str) -> int:
+        results = self._run.result, *(work.result for work in self._running.values())
+        return sum(result.counts[step] for result in results)

@@ -1,137 +1,218 @@
-"""The body of the flow: scan, compute what is missing, build the loaders, publish."""
+"""Turn a plan's work into tasks, each below those whose results it reads."""
 
-from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Self
 
-from prefect import State, get_run_logger
-from prefect.runtime import flow_run
+import numpy as np
 from rich.console import Console
 
-from tensorprep.errors import SourceChangedError, TensorprepError
-from tensorprep.flows.execute.dispatch import Dispatcher
-from tensorprep.flows.execute.executor import Executor
-from tensorprep.flows.execute.monitor import Monitor
-from tensorprep.flows.execute.publish import publish
-from tensorprep.flows.execute.runners import start_executor
+from tensorprep.errors import counted
+from tensorprep.flows.execute.engine import Engine
+from tensorprep.flows.execute.executor import CACHED, Errand, TaskRun
+from tensorprep.flows.execute.flight import Flight, Work
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.execute.survey import list_source, read_new_images
-from tensorprep.flows.explain import titles
-from tensorprep.flows.explain.progress import Progress
-from tensorprep.flows.explain.reporting import store_report, stored_report, with_stored_report
-from tensorprep.flows.explain.terminal import make_console, say
-from tensorprep.flows.explain.warnings import reason_to_fail
+from tensorprep.flows.explain.reporting import store_report, stored_report
 from tensorprep.flows.plan.checks.due import Check
-from tensorprep.flows.plan.checks.traces import require_files_at_rest
+from tensorprep.flows.plan.partitions import MAX_PARTITIONS, Piece, pieces
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.plan.space import require_room
-from tensorprep.flows.server.outage import ServerWatch
+from tensorprep.storage.backend.scratch import page_rows
 from tensorprep.storage.format.records import RunRecord
-
-_MAX_SCANS = 3
-_MAX_PLANS = 200  # far more than fits and rejections can call for
+from tensorprep.storage.index.locating import Entry
+from tensorprep.storage.joins import contains
+from tensorprep.storage.keys import as_keys
+from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.task import CHECKS, Action, Rows, Task
 
 
 class Orchestration:
-    _plan: Plan
-    _record: RunRecord
+    """Draws a run's graph of tasks, which is the same under every engine."""
 
-    def __init__(self, run: RunState, console: Console, server: ServerWatch) -> None:
-        self._run, self._job, self._console = run, run.job, console
-        self._resources = ExitStack()
-        self._executor: Executor | None = None
-        self.dispatcher = Dispatcher(run, self._heartbeat)
-        bars = make_console(quiet=True) if run.job.options.debug else console  # a prompt may come
-        self._progress = Progress(self.dispatcher.flight.rows_done, bars)
-        self._monitor = Monitor(run, self._progress, server)
+    def __init__(self, run: RunState, engine: Engine, console: Console) -> None:
+        self._run, self._flight = run, Flight(engine, console)
+        self.progress = self._flight.progress
+        self._works: dict[Piece, Work] = {}
+        self._scan: list[TaskRun] = []
+        self._loaders: list[TaskRun] = []
+        self._tasks: dict[str, list[TaskRun]] = {}  # by step
+        self._cached: dict[str, TaskRun] = {}
+        self._fits: dict[str, TaskRun] = {}
+        self._written: dict[str, list[Entry]] = {}  # by step key: one artifact that it has
 
-    def run(self) -> RunRecord:
-        with self._run.writing(), self._resources:
-            return self._perform()
+    def __enter__(self) -> Self:
+        return self
 
-    def _perform(self) -> RunRecord:
-        run, job = self._run, self._job
-        run.flow_run_id = flow_run.id
-        self._monitor.introduce()
-        run.require_device()
-        for scans_left in reversed(range(_MAX_SCANS)):
-            scan = self._scan()
-            try:
-                with self._progress:
-                    if run.unread:
-                        self._read_new_images(scan)
-                    self._compute()
-                break
-            except SourceChangedError as error:
-                if not scans_left:
-                    raise SourceChangedError(
-                        f"{error} The source keeps changing; run again once it is at rest. "
-                        "Finished work is kept."
-                    ) from None
-                run.rescan_because(f"{error} The source was scanned again.")
-        self.dispatcher.finish(self._publish, self._plan)
-        try:
-            if job.pipeline.report:
-                self._report()
-        finally:  # the version stands, even if its report fails
-            self._monitor.publish(self._record, self._plan.version)
-        return self._record
+    def __exit__(self, *_: object) -> None:
+        self._flight.close()
 
-    def _report(self) -> None:
-        about = self._job.store, self._job.name, self._record
+    def scan(self) -> None:
+        """Find the source's rows, and make the first plan. Workers help with a large source."""
+        run, flight = self._run, self._flight
+
+        def scan_and_plan() -> None:
+            if run.scan():
+                run.plan()
+
+        def plan() -> None:
+            run.plan()
+
+        title = f"scan {run.job.name}"
+        listings = list_source(run, flight) if run.lists_by_tasks else []
+        self._scan = [flight.call(Errand("scan", title, scan_and_plan, listings))]
+        if run.unread:
+            readings = read_new_images(run, flight, self._scan)
+            self._scan = [flight.call(Errand("scan", title, plan, readings))]
+
+    def check(self, check: Check) -> None:
+        """Make sure that some stored rows still hold."""
+        self._work_off(check.action, [Piece(check.rows)])
+
+    def show_cached(self, plan: Plan) -> None:
+        """Give each step that can run now one task for all of its reused rows."""
+        for step in plan.stage():
+            name, reused = step.node.name, step.distinct - len(step.missing)
+            # A step with `keep: false` has no task of its own to show that it has just run.
+            if reused and name not in self._tasks and not self._run.result.keys[name]:
+                title = f"{name}: {counted(reused, 'row')} cached"
+                self._cached[name] = self._show_cached(title, self._edges(step.node, []))
+                self._tasks[name] = [self._cached[name]]
+
+    def compute(self, plan: Plan) -> None:
+        """Fit the steps that need it, then take each partition through those that can run now."""
+        require_room(plan)
+        self._flight.executor()  # before any progress is shown, since it may refuse the work
+        self.progress.expect({name: len(step.missing) for name, step in plan.steps.items()})
+        steps = plan.stage()
+        for rows in (step.fitted_on for step in steps if step.lacks_fit and step.fitted_on):
+            self._fit(rows)
+            if not self._run.job.store.catalog.has_state(*rows.node.address):
+                return  # the fit met rejected rows; the next plan has its new key
+        missing = [step.missing for step in steps if step.node.stores_rows or step.node.needs.view]
+        self._work_off("compute", self._pieces(missing))
+
+    def build_loaders(self, work: Callable[[], RunRecord], plan: Plan) -> RunRecord:
+        """Run the last task, below each step that no other step reads."""
+        leaves = [task for name in plan.leaves for task in self._tasks.get(name, [])]
+        errand = Errand("build_loaders", "build loaders", work, leaves or self._scan)
+        self._loaders = [self._flight.call(errand)]
+        record: RunRecord = self._loaders[0].result
+        return record
+
+    def report(self, record: RunRecord) -> None:
+        about = self._run.job.store, self._run.job.name, record
         if stored_report(*about):
-            self.dispatcher.report(titles.CACHED_REPORT, lambda: None, "Cached")
+            self._show_cached("report: cached", self._loaders)
         else:
-            self.dispatcher.report("report", partial(store_report, *about), "Completed")
-        with_stored_report(self._job, self._record)
+            work = partial(store_report, *about)
+            self._flight.call(Errand("report", "report", work, self._loaders))
 
-    def _scan(self) -> State[Any]:
-        run, flight = self._run, self.dispatcher.flight
-        listing = list_source(run, flight, self._started()) if run.lists_by_tasks else []
-        return self.dispatcher.scan(lambda: self._replan() if run.scan() else None, listing)
+    def _show_cached(self, title: str, above: Sequence[TaskRun]) -> TaskRun:
+        return self._flight.call(Errand(CACHED, title, lambda: None, above))
 
-    def _read_new_images(self, scan: State[Any]) -> None:
-        flight, expect = self.dispatcher.flight, self._progress.expect
-        tasks = read_new_images(self._run, flight, self._started(), scan, expect)
-        self.dispatcher.scan(self._replan, tasks)
+    def _fit(self, rows: Rows) -> None:
+        """Fit a step. A large fit that can be merged is shared among tasks, by adjacent rows."""
+        node, parts = rows.node, []
+        is_worth_sharing = len(rows) > page_rows() or not self._flight.executor().is_in_process
+        if node.needs.fit_merges and is_worth_sharing:
+            parts = self._pieces([rows[np.argsort(rows.positions, kind="stable")]])
+        if len(parts) < 2:
+            self._work_off("fit", [Piece(rows)])
+        elif all(tallies := [work.result.found for work in self._work_off("tally", parts)]):
+            from tensorprep.tasks.worker.compute import merge_tallies
 
-    def _replan(self) -> None:
-        self._plan = self._run.plan()
+            merge = partial(merge_tallies, self._run.task("fit", rows), tallies)
+            title, tasks = _title("fit", Piece(rows)), self._tasks[node.name]
+            errand = Errand(node.step.kind, title, merge, tasks[-len(parts) :])
+            tasks.append(self._flight.call(errand))
+        self._fits[node.name] = self._tasks[node.name][-1]
 
-    def _compute(self) -> None:
-        """What one stage rejects, drops or adds decides the rows of the next, so plan again."""
-        dispatcher, tries = self.dispatcher, Counter[tuple[str, str]]()
-        for _ in range(_MAX_PLANS):
-            plan = self._plan = self._run.check(self._plan, self._check)
-            if problem := reason_to_fail(plan):
-                raise TensorprepError(problem)
-            dispatcher.show_cached(steps := plan.stage())
-            if plan.is_done:
-                return
-            require_room(plan)
-            self._progress.expect({name: len(step.missing) for name, step in plan.steps.items()})
-            require_files_at_rest(steps, tries)
-            dispatcher.compute(self._started(), steps)
-            self._run.result.rekeyed.clear()  # the next plan has their keys
-            self._replan()
-        root = self._job.store.root
-        raise TensorprepError(f"Artifacts keep vanishing from {root}. Check its disk.")
+    def _pieces(self, missing: list[Rows]) -> list[Piece]:
+        executor = self._flight.executor()
+        catalog = None if executor.is_in_process else self._run.job.store.catalog
+        return pieces(missing, executor.slots, catalog)
 
-    def _check(self, check: Check) -> None:
-        self.dispatcher.check(self._started(), check)
+    def _work_off(self, action: Action, parts: list[Piece]) -> list[Work]:
+        executor = self._flight.executor()
 
-    def _started(self) -> Executor:
-        """Only once there is work, since a cluster may be slow to start."""
-        self._executor = self._executor or self._resources.enter_context(start_executor(self._run))
-        return self._executor
+        def note(work: Work) -> None:
+            assert work.node and work.task_run
+            if action not in CHECKS:  # no other task waits for one of those
+                self._tasks.setdefault(work.node.name, []).append(work.task_run)
+            self._written |= {entry.step_key: [entry] for entry in work.result.written[:1]}
+            if not executor.is_in_process:
+                self._run.job.store.catalog.remember(work.result.written)
 
-    def _publish(self) -> None:
-        self._record = publish(self._run, self._plan)
+        def start(piece: Piece, result: Result) -> Errand:
+            from tensorprep.tasks.worker.perform import perform  # a run without work needs no torch
 
-    def _heartbeat(self) -> None:
-        self._progress.show()
-        self._monitor.beat()
-        if trouble := self._executor and self._executor.new_trouble():
-            say(self._console, trouble, "yellow")
-            get_run_logger().warning("%s", trouble)
+            task = executor.ready(self._task(action, piece))
+            work, above = partial(perform, task, result), self._above(action, piece)
+            kind = piece.rows.node.step.kind
+            return Errand(kind, _title(action, piece), work, above, task.device)
+
+        works = {piece: Work(partial(start, piece), piece.rows.node) for piece in parts}
+        for piece, work in works.items():
+            work.after = [works[other] for other in piece.after]
+        self._works = works
+        self._flight.work_off([*works.values()], note)
+        self._works = {}
+        return [*works.values()]
+
+    def _task(self, action: Action, piece: Piece) -> Task:
+        """Return a piece's task, which knows where the tasks above it have put its inputs."""
+        rows = self._still_planned(piece.rows) if action == "compute" else piece.rows
+        written = [entry for other in piece.after for entry in self._works[other].result.written]
+        inputs = {
+            key: entries + [entry for entry in written if entry.step_key == key]
+            for key, entries in piece.inputs.items()
+        }
+        stored = self._written.get(rows.node.key) if piece.of > MAX_PARTITIONS else None
+        return replace(self._run.task(action, rows), inputs=inputs, stored=stored)
+
+    def _still_planned(self, rows: Rows) -> Rows:
+        """Return the rows without those that the tasks above have rejected or given other keys."""
+        result = self._run.result
+        for above in (node for node in rows.node.aligned[1:] if node.needs.rows == "map"):
+            for keys in filter(
+                None, (result.rejected.get(above.key), result.rekeyed.get(above.key))
+            ):
+                rows = rows[~contains(as_keys(keys), rows.keys(above))]
+        return rows
+
+    def _above(self, action: Action, piece: Piece) -> list[TaskRun]:
+        node = piece.rows.node
+        if action == "compute" and node.name in self._fits:
+            return [*map(self._task_run, piece.after), self._fits[node.name]]
+        return self._edges(node, piece.after, from_all=action in ("fit", "tally"))
+
+    def _task_run(self, piece: Piece) -> TaskRun:
+        task_run = self._works[piece].task_run
+        assert task_run
+        return task_run
+
+    def _edges(self, node: Node, after: list[Piece], *, from_all: bool = False) -> list[TaskRun]:
+        """For each input, find the tasks that computed these rows of it, or else any it has."""
+        found: list[TaskRun] = []
+        for above in (given.node for given in node.inputs):
+            computed = [self._task_run(piece) for piece in after if piece.rows.node is above]
+            cached = (
+                [] if from_all or above.name not in self._cached else [self._cached[above.name]]
+            )
+            is_passed = any(piece.rows.node in above.lineage[1:] for piece in after)
+            shown = (
+                [] if is_passed and not above.stores_rows else cached or self._tasks.get(above.name)
+            )
+            found += computed or shown or self._edges(above, after, from_all=from_all)
+        return list(dict.fromkeys(found)) or self._scan
+
+
+def _title(action: Action, piece: Piece) -> str:
+    node, share = piece.rows.node, f"{piece.number}/{piece.of}"
+    what = {"compute": f" {share}:", "tally": f": fit {share} on", "check": ": spot check of"}
+    what |= {"probe": ": probe with", "retry": ": another try of"}
+    how = what.get(action, ": compare" if node.judges_all else ": fit on")
+    return f"{node.name}{how} {counted(len(piece.rows), 'row')}"

@@ -33,7 +33,7 @@ class RunState:
         self.objects: list[Objects] | None = None  # the source's listing, until the scan is done
         self.unread: list[Files] = []  # the new images that a scan has left to tasks
         self.guess: Graph | None = None  # from that scan, unless its guesses made it fail
-        self._ahead: Plan | None = None
+        self.plan_if_made: Plan | None = None
         self._warnings: list[str] = []
         self._checks = Checks(self.result)
 
@@ -121,20 +121,21 @@ class RunState:
         return vars(self).get("graph")
 
     def plan(self) -> Plan:
-        ahead, self._ahead = self._ahead, None
-        return ahead or make_plan(self.graph, self.lease.hold if self.lease else None)
+        """Return the latest plan, after making the first if there is none."""
+        return self.plan_if_made or self.replan()
 
-    def plan_ahead(self) -> Plan | None:
-        """Before the flow, which then starts from it. None if the scan takes tasks."""
-        self._ahead = None if self.lists_by_tasks or not self.scan() else self.plan()
-        return self._ahead
+    def replan(self) -> Plan:
+        """Look at the store again, once tasks have changed it."""
+        self.result.rekeyed.clear()  # the new plan has their keys
+        self.plan_if_made = make_plan(self.graph, self.lease.hold if self.lease else None)
+        return self.plan_if_made
 
     def rescan_because(self, reason: str) -> None:
         vars(self).pop("graph", None)
         self.objects, self.unread, self.guess = None, [], None
+        self.plan_if_made = None
         self._checks.spot_checked.clear()
         self._warnings.append(reason)
-        self.stop.clear()
 
     def task(self, action: Action, rows: Rows, graph: Graph | None = None) -> Task:
         graph = graph or self.graph
@@ -147,11 +148,12 @@ class RunState:
         """The checks of stored rows that are still due."""
         return self._checks.due(plan)
 
-    def check(self, plan: Plan, perform: Callable[[Check], object]) -> Plan:
-        """Make the checks that are due, and give the plan that holds after them.
+    def checked_plan(self, perform: Callable[[Check], object]) -> Plan:
+        """Make the checks that are due, and return the plan that holds after them.
 
         They come before a run computes, so that one key never holds old and new values.
         """
+        plan = self.plan()
         while check := next(self._checks.due(plan), None):
             premise = check.premise(plan)
             suspected = suspected_on_failure(self.job.store.index, check.rows)
@@ -159,8 +161,7 @@ class RunState:
                 perform(check)
             self._checks.note(check)
             if check.premise(plan) != premise:
-                self._ahead = None
-                plan = self.plan()
+                plan = self.replan()
         return plan
 
     def record(self, plan: Plan) -> RunRecord:

@@ -1,15 +1,12 @@
 """The parts of a scan that tasks take over: listing by prefix, and reading new images."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
-from prefect import State
 
 from tensorprep.errors import counted
-from tensorprep.flows.execute.executor import Errand, Executor
+from tensorprep.flows.execute.executor import Errand, TaskRun
 from tensorprep.flows.execute.flight import Flight, Work
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.plan.checks.due import needs_probing
@@ -33,36 +30,32 @@ _MOST_LEVELS = 4
 _PREFIXES_PER_SLOT = 8
 
 
-def list_source(run: RunState, flight: Flight, executor: Executor) -> list[State[Any]]:
-    """Level by level, until there are prefixes enough to share out. Gives the last tasks."""
-    url, prefixes = str(run.job.source.url), [""]
-    listed, above = list[Objects](), list[State[Any]]()
+def list_source(run: RunState, flight: Flight) -> list[TaskRun]:
+    """List the source level by level, until there are prefixes enough to share among the workers.
+
+    Returns the tasks of the last level.
+    """
+    executor, url, prefixes = flight.executor(), str(run.job.source.url), [""]
+    listed, above = list[Objects](), list[TaskRun]()
     run.start_scan()
     while prefixes:
         deep = prefixes[0].count("/") >= _MOST_LEVELS or len(prefixes) >= executor.slots
         count = min(len(prefixes), _PREFIXES_PER_SLOT * executor.slots)
         shares = [prefixes[number::count] for number in range(count)]
-        errands = [
-            Errand("list", f"list {own[0] or url}" + _more(own), partial(_list, url, own, deep))
-            for own in shares
-        ]
-        works = [Work("list", partial(_given, errand, above)) for errand in errands]
-        flight.work_off(executor, works, lambda _: None)
-        parts: list[Objects] = [work.result.found for work in works]
+        above = flight.work_off([Work(partial(_listing, url, s, deep, above)) for s in shares])
+        parts: list[Objects] = [task.result.found for task in above]
         listed += parts
-        prefixes, above = [own for part in parts for own in part.prefixes], _states(works)
+        prefixes = [prefix for part in parts for prefix in part.prefixes]
+        for task in above:
+            task.result.found = None  # the graph would keep it alive
     run.objects = listed
     return above
 
 
-def read_new_images(
-    run: RunState,
-    flight: Flight,
-    executor: Executor,
-    scan: State[Any],
-    expect: Callable[[dict[str, int]], None],
-) -> list[State[Any]]:
-    """Those that the scan has left unread, so that the next one knows them. Gives the tasks."""
+def read_new_images(run: RunState, flight: Flight, scan: list[TaskRun]) -> list[TaskRun]:
+    """Read the files that the scan has left unread, so that the next scan knows them."""
+    executor = flight.executor()
+
     from tensorprep.tasks.worker.first_reading import NEW_FILES, read_new_files
 
     (files,), guess, job = run.unread, run.guess, run.job
@@ -74,15 +67,15 @@ def read_new_images(
     shares = np.array_split(np.arange(len(files)), count)
     device = next((task.device for task in tasks if task.device != "cpu"), "cpu")
 
-    def start(number: int) -> tuple[Errand, list[State[Any]]]:
-        own = shares[number]
-        title = f"read {number + 1}/{count}: {counted(len(own), 'new file')}"
-        given = files.take(own), are_rows[own], job.source, tasks, run.stop
-        return Errand("read", title, partial(read_new_files, *given), device), [scan]
+    def start(number: int, result: Result) -> Errand:
+        share = shares[number]
+        title = f"read {number + 1}/{count}: {counted(len(share), 'new file')}"
+        given = files.take(share), are_rows[share], job.source, tasks, run.stop, result
+        return Errand("read", title, partial(read_new_files, *given), scan, device)
 
     first = tasks[0].rows.node if tasks else None
-    works = {Work(NEW_FILES, partial(start, number), first): number for number in range(count)}
-    expect({NEW_FILES: len(files)})
+    works = {Work(partial(start, number), first): number for number in range(count)}
+    flight.progress.expect({NEW_FILES: len(files)})
     with image_memo(job.source, job.store.index, adds=True) as memo:
 
         def note(work: Work) -> None:
@@ -92,15 +85,15 @@ def read_new_images(
                 if finding is not False:
                     memo.learn(file.path, stamp(file.status), finding)
 
-        flight.work_off(executor, [*works], note)
+        readings = flight.work_off([*works], note)
     for node in guess.nodes if guess else ():
         if node.needs.view and node.input:  # these rows are new to it, though it has no work yet
             run.result.keys[node.name].add(run.result.computed(node.input.name))
-    return _states([*works])
+    return readings
 
 
 def _first_tasks(run: RunState, guess: Graph) -> list[Task]:
-    """Without rows, for the steps that need nothing but a row's file."""
+    """Return a task, as yet without rows, for each step that needs nothing but a row's file."""
     nodes, catalog = list(filter(_needs_just_files, stages(guess.nodes)[0])), run.job.store.catalog
     if any(_is_in_doubt(run.job.store, inside, guess) for n in nodes for inside in n.task_nodes):
         return []
@@ -109,7 +102,7 @@ def _first_tasks(run: RunState, guess: Graph) -> list[Task]:
     if not nodes or (not catalog.is_remote and lack_of_room(make_plan(guess))):
         return []  # the next plan knows what is really needed
     assert run.lease
-    run.lease.hold(key for node in nodes for own in node.task_nodes for key in held_keys(own.key))
+    run.lease.hold(key for node in nodes for each in node.task_nodes for key in held_keys(each.key))
     none, tasks = np.arange(0), []
     for node in nodes:
         task = run.task("compute", Rows(node, guess.table, none, none), guess)
@@ -126,7 +119,7 @@ def _is_in_doubt(store: Store, node: Node, guess: Graph) -> bool:
 
 def _needs_just_files(node: Node) -> bool:
     """A step of the user's has to pass its spot check first, and a fit needs all rows."""
-    is_plain = not any(own.step.own_code or own.needs.fit for own in node.task_nodes)
+    is_plain = not any(inside.step.own_code or inside.needs.fit for inside in node.task_nodes)
     is_keyed_by_files = node.needs.rows == "map" and not node.work.keyed_by
     return node.stores_rows and not node.stored_inputs and is_plain and is_keyed_by_files
 
@@ -136,13 +129,9 @@ def _list(url: str, prefixes: list[str], deep: bool, result: Result) -> Result:
     return result
 
 
-def _more(prefixes: list[str]) -> str:
-    return f" and {len(prefixes) - 1:,} more" * (len(prefixes) > 1)
-
-
-def _given(errand: Errand, above: list[State[Any]]) -> tuple[Errand, list[State[Any]]]:
-    return errand, above
-
-
-def _states(works: list[Work]) -> list[State[Any]]:
-    return [work.state for work in works if work.state]
+def _listing(
+    url: str, prefixes: list[str], deep: bool, above: list[TaskRun], result: Result
+) -> Errand:
+    more = f" and {len(prefixes) - 1:,} more" * (len(prefixes) > 1)
+    work = partial(_list, url, prefixes, deep, result)
+    return Errand("read", f"list {prefixes[0] or url}{more}", work, above)

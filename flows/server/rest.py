@@ -14,7 +14,12 @@ from urllib.parse import urlsplit
 from tensorprep.flows.server.busy import Backoff
 from tensorprep.flows.server.discovery import Server
 
+FLOW_NAME = "tensorprep"
 _SECONDS = 10
+
+
+def flow_run_name(dataset: str, start: datetime) -> str:
+    return f"{dataset} {start.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
 class RestError(Exception):

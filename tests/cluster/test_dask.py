@@ -28,7 +28,7 @@ from tests.helpers import (
     write_photos,
 )
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("server")]
 
 
 @pytest.fixture(scope="module")

@@ -48,7 +48,7 @@ def test_a_preview_spreads_over_the_classes_and_keeps_its_rows_but_not_its_fit(r
     assert not torch.equal(whole.stats()["mean"], larger.stats()["mean"])
 
 
-def test_a_preview_leaves_the_dataset_as_it_is(run, photos):
+def test_a_preview_leaves_the_dataset_as_it_is(run, server, photos):
     pipeline = tp.Pipeline(source=photos, steps=FITTED, max_removed=0.1, report=True)
     whole = run(pipeline)
     (photos / "cat/empty.png").touch()
@@ -76,7 +76,7 @@ def test_a_preview_of_fields_and_children(run):
     assert data["pool"][:, 0].tolist() == [int(name) + 1 for name in data.ids]
 
 
-def test_debug_runs_on_the_callers_thread(run):
+def test_debug_runs_on_the_callers_thread(run, server):
     def where(rows):
         return torch.full((len(rows),), threading.current_thread() is threading.main_thread())
 
@@ -109,7 +109,7 @@ def test_the_traceback_is_the_users_and_comes_once(server, photos):
     assert "torch.Size([1, 3, 224, 224])" in asked.stderr
 
 
-def test_a_sample_that_is_all_rejected_tells_why(server, photos):
+def test_a_sample_that_is_all_rejected_tells_why(photos):
     def picky(rows):
         raise tp.Reject("it is dull")
 

@@ -11,7 +11,7 @@ from prefect import flow
 from prefect.settings import temporary_settings
 
 import tensorprep as tp
-from tensorprep.tasks.sources.images import reader
+from tensorprep.tasks.core import samples
 from tests.helpers import browser_page, cli, computed, eventually, small, write_lines, write_photos
 
 AWKWARD = r"<img src=x onerror=alert(1)> **b** `c` a\|b | www.example.com [d](e).png"
@@ -70,7 +70,7 @@ def test_tasks_stay_few_however_many_rows(run, server):
     ("faults", "state"), [(2, "Completed"), pytest.param(99, "Failed", marks=pytest.mark.slow)]
 )
 def test_passing_faults_are_retried(run, server, photos, monkeypatch, faults, state):
-    read_bytes, tries = reader.read_file, []
+    read_bytes, tries = samples.read_file, []
 
     def flaky(path):
         if path.endswith("0022.png") and len(tries) < faults:
@@ -78,7 +78,7 @@ def test_passing_faults_are_retried(run, server, photos, monkeypatch, faults, st
             raise OSError(errno.EIO, "Input/output error")
         return read_bytes(path)
 
-    monkeypatch.setattr(reader, "read_file", flaky)
+    monkeypatch.setattr(samples, "read_file", flaky)
     if state == "Completed":
         assert computed(run(small(photos), name=f"flaky{faults}")) == [24] * 3
     else:
@@ -106,7 +106,7 @@ def test_bad_input_fails_at_once_with_its_cause(server, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_server_that_is_down(photos, tmp_path):
+def test_a_server_that_is_down(flows, photos, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as closed:
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/api"
     (tmp_path / "prefect.toml").write_text(f'[api]\nurl = "{url}"\n')

@@ -121,7 +121,7 @@ def test_the_password_goes_to_no_other_server(run, server, photos):
 @pytest.mark.parametrize(
     ("written", "meant"), [("s3cret", "s3cret"), ("s3cret%40%3A", "s3cret@:"), ("a/s3cret", None)]
 )
-def test_a_password_in_the_url_is_in_no_link_or_error(photos, written, meant):
+def test_a_password_in_the_url_is_in_no_link_or_error(flows, photos, written, meant):
     with socket.create_server(("127.0.0.1", 0)) as closed:
         place = f"127.0.0.1:{closed.getsockname()[1]}"
     with temporary_settings({"api.url": f"http://me:{written}@{place}/api"}):

@@ -1,8 +1,8 @@
-"""What a run shows in the Prefect UI, and what it hears from there."""
+"""Carry a run's tasks out as Prefect tasks, and keep the UI up to date."""
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from uuid import UUID
 
@@ -13,9 +13,11 @@ from prefect.runtime import flow_run
 from prefect.utilities.asyncutils import run_coro_as_sync
 
 from tensorprep.errors import CancelledError
+from tensorprep.flows.execute.engine import Engine
+from tensorprep.flows.execute.executor import Errand, Executor, TaskRun
 from tensorprep.flows.execute.failures import told
+from tensorprep.flows.execute.runners import prefect_task, start_runner, task_run_of
 from tensorprep.flows.execute.state import RunState
-from tensorprep.flows.explain import titles
 from tensorprep.flows.explain.markdown import all_warnings, log_lines, summary_key, summary_markdown
 from tensorprep.flows.explain.progress import Progress
 from tensorprep.flows.explain.thumbnails import thumbnails
@@ -23,6 +25,8 @@ from tensorprep.flows.server.connection import cause_of, without_retries
 from tensorprep.flows.server.events import announce_failure, announce_versions, announce_warnings
 from tensorprep.flows.server.outage import ServerWatch
 from tensorprep.flows.server.patience import pause_asked, waiting_when_busy
+from tensorprep.flows.server.rest import flow_run_name
+from tensorprep.flows.spec.runner import DaskSpec
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
 
@@ -30,48 +34,71 @@ _SECONDS_BETWEEN_BEATS = 1.5
 _SECONDS_WHILE_DOWN = 30
 
 
-class Monitor:
-    def __init__(self, run: RunState, progress: Progress, server: ServerWatch) -> None:
-        self._run, self._progress, self._server = run, progress, server
+class PrefectEngine(Engine):
+    """The engine inside a flow run. It shows progress in the UI, and hears Cancel from there."""
+
+    def __init__(self, run: RunState, server: ServerWatch) -> None:
+        super().__init__(run)
+        self._server = server
         self._bar: Any = None
         self._next_percent = 0.0
         self._next_beat = time.monotonic() + _SECONDS_BETWEEN_BEATS
 
-    def introduce(self) -> None:
-        """Only the pipeline file knows the dataset's name, and a deployment has not read it."""
-        job = self._run.job
-        name = titles.run(job.name, flow_run.scheduled_start_time)
-        tags = {*flow_run.tags, *job.tags}
+    def introduce(self, parameters: dict[str, str] | None = None) -> None:
+        """Name and tag the flow run after its dataset, which only the pipeline file may know."""
+        job, self.run.flow_run_id = self.run.job, flow_run.id
+        name = flow_run_name(job.name, flow_run.scheduled_start_time)
+        tags = sorted({*flow_run.tags, *job.tags})
         with _harmless(), get_client(sync_client=True) as client:
-            client.update_flow_run(UUID(flow_run.id), name=name, tags=sorted(tags))
+            client.update_flow_run(UUID(flow_run.id), name=name, tags=tags, parameters=parameters)
 
-    def beat(self) -> None:
-        """The caller hands out the tasks, so a busy server only puts off the next beat."""
+    def call(self, errand: Errand) -> TaskRun:
+        above = [task_run.state for task_run in errand.above]
+        state = prefect_task(errand)(errand.work, wait_for=above, return_state=True)
+        return task_run_of(errand, state)
+
+    def start_executor(self) -> AbstractContextManager[Executor]:
+        given, lease = self.run.job.runner, self.run.lease
+        if given is None:
+            return super().start_executor()
+        assert lease
+        lease.hold(["workers"])  # they look for its file, and may start before any plan
+        if isinstance(given, DaskSpec) or type(given).__name__ == "DaskTaskRunner":
+            from tensorprep.flows.execute.dask import start_dask
+
+            return start_dask(given, lease.path)
+        return start_runner(given, lease.path)
+
+    def beat(self, progress: Progress) -> None:
+        # The caller hands out the tasks, so a busy server must only put off the next beat.
         if time.monotonic() < self._next_beat:
             return
         pause = _SECONDS_BETWEEN_BEATS
         try:
             self._server.glance()
             with without_retries(), waiting_when_busy(False):
-                self._exchange_news()
+                self._exchange_news(progress)
         except httpx.HTTPError as error:
             asked = _SECONDS_WHILE_DOWN if self._server.is_down else pause_asked(error)
             pause = max(pause, asked or 0)
         self._next_beat = time.monotonic() + pause
 
-    def _exchange_news(self) -> None:
-        percent = 100 * self._progress.share_done
+    def _exchange_news(self, progress: Progress) -> None:
+        percent = 100 * progress.share_done
         if percent >= self._next_percent:  # each update is also a dot in the run's graph
             self._next_percent = percent + 2
-            self._show_progress(percent, self._progress.lines())
+            self._show_progress(percent, progress.lines())
         # Only a worker passes Cancel on to its process, and a plain run has no worker.
         with get_client(sync_client=True) as client:
             state = client.read_flow_run(UUID(flow_run.id)).state
         if state and (state.is_cancelling() or state.is_cancelled()):
-            self._run.stop.set()
+            self.run.stop.set()
 
-    def publish(self, record: RunRecord, version: Version) -> None:
-        job, summary = self._run.job, record.summary
+    def warn(self, warning: str) -> None:
+        get_run_logger().warning("%s", warning)
+
+    def announce(self, record: RunRecord, version: Version, progress: Progress) -> None:
+        job, summary = self.run.job, record.summary
         for level, line in log_lines(summary):
             get_run_logger().log(level, "%s", line)
         if not self._server.answers():
@@ -80,8 +107,8 @@ class Monitor:
             announce_versions(job.store, job.name, _send_event)
             announce_warnings(summary, all_warnings(summary), _send_event)
         with _harmless():
-            if self._progress.lines():
-                self._show_progress(100, self._progress.lines())
+            if progress.lines():
+                self._show_progress(100, progress.lines())
             page = summary_markdown(summary, thumbnails(job.store, job.name, record, version))
             artifacts.create_markdown_artifact(page, key=summary_key(summary))
 

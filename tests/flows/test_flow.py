@@ -1,0 +1,79 @@
+"""Prefect and the calling process carry out one body, and draw one graph."""
+
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+import tensorprep as tp
+from tensorprep.errors import TransientError
+from tensorprep.flows import flow, prefect_flow
+from tensorprep.flows.execute import engine
+from tensorprep.flows.execute.engine import Engine, NeedsPrefect
+from tensorprep.flows.execute.executor import CACHED, Errand
+from tensorprep.flows.execute.state import RunState
+from tensorprep.flows.spec.job import Job
+from tensorprep.flows.spec.options import Options
+from tests.helpers import assert_same, small, write_photos
+
+QUIET = Console(quiet=True)
+
+
+def test_both_ways_give_the_same_version_and_the_same_graph(server, photos):
+    def brightness(images):
+        return images.float().mean((1, 2, 3))
+
+    branch = {"brightness": {"use": brightness, "input": "load"}}
+    pipeline = small(photos, **branch, scaled={"use": "normalise", "input": "embed"})
+    for start in (24, 28, None):  # a first run, an increment, and a run without work
+        if start:
+            write_photos(photos, 4, start=start)
+        by_prefect = tp.run(pipeline, quiet=True)
+        run = RunState(Job.of(pipeline, Options(store="here")))
+        record = flow.prepare(run, here := Engine(run), QUIET)
+
+        assert record.summary["flow_run_id"] is None
+        assert_same(by_prefect, tp.open("photos", store="here"))
+        flow_run = by_prefect.summary["flow_run_id"]
+        states = {t.title: "Cached" if t.kind == CACHED else "Completed" for t in here.graph}
+        assert server.tasks(flow_run) == states
+        assert server.edges(flow_run) == {(a.title, t.title) for t in here.graph for a in t.above}
+
+
+def test_tp_run_calls_the_flow_of_deployments_and_its_named_tasks(server, photos):
+    flow_run = tp.run(small(photos, same=lambda batch: batch), quiet=True).summary["flow_run_id"]
+    server.tasks(flow_run)
+    functions = {
+        task["task_key"].partition("-")[0] for task in server.of_run("task_runs", flow_run)
+    }
+    assert functions == {"scan", "load", "normalise", "embed", "step", "build_loaders"}
+    assert flow.preprocess is prefect_flow.preprocess
+    shown = server.get(f"/flow_runs/{flow_run}")
+    assert shown["flow_version"] == flow.preprocess.version
+    assert shown["parameters"].keys() == {"target", "store", "name", "pipeline"}
+
+
+def test_work_that_the_process_refuses_is_left_untouched(photos):
+    run = RunState(Job.of(small(photos), Options()))
+    with pytest.raises(NeedsPrefect):
+        flow.prepare(run, refusing := Engine(run, takes_work=lambda: False), QUIET)
+    assert [task.title for task in refusing.graph] == ["scan photos"]
+    assert (run.plan().is_done, list(Path().rglob("*.pt"))) == (False, [])
+
+
+@pytest.mark.parametrize("faults", [3, 4])
+def test_the_process_tries_again_as_often_as_prefect(photos, monkeypatch, faults):
+    monkeypatch.setattr(engine.time, "sleep", (pauses := []).append)
+
+    def flaky():
+        if len(pauses) < faults:
+            raise TransientError("Not yet.")
+        return "done"
+
+    call = Engine(RunState(Job.of(photos, Options()))).call
+    if faults == 3:
+        assert call(Errand("load", "flaky", flaky)).result == "done"
+    else:
+        with pytest.raises(TransientError, match="Not yet"):
+            call(Errand("load", "flaky", flaky))
+    assert pauses == [1, 2, 4]
