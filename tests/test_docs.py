@@ -28,7 +28,7 @@ def anchors(page):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if blocks(p, "python") or p.stem == "store"], ids=lambda p: p.name
 )
-def test_examples_run(server, photos, page):
+def test_examples_run(photos, page):
     """With the commands of those pages whose commands all end by themselves."""
     scope, has_commands = {"__name__": "__main__"}, page.stem in WITH_COMMANDS
     if page.stem == "tutorial":

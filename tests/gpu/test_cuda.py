@@ -234,7 +234,7 @@ def test_runs_on_several_threads_of_the_caller(run, photos):
     torch.testing.assert_close(made, [data["embed"][:]] * len(files), atol=1e-4, rtol=1e-4)
 
 
-def test_a_dask_worker_for_the_gpu(run, photos, tmp_path):
+def test_a_dask_worker_for_the_gpu(run, server, photos, tmp_path):
     (tmp_path / "dask.yaml").write_text("source: photos\nrunner: dask\n")
     summary = cli_json("run", "dask.yaml")
     assert_same(tp.open(summary["name"]), run(photos, device="cpu", store="cpu"))

@@ -388,7 +388,7 @@ class SideFileHistory(RuleBasedStateMachine):
 @pytest.mark.parametrize(
     ("machine", "share"), [(History, 1), (DagHistory, 3), (SideFileHistory, 3)]
 )
-def test_any_history(server, tmp_path, machine, share):
+def test_any_history(tmp_path, machine, share):
     History.folder = tmp_path
     quick = settings(
         max_examples=int(os.environ.get("TENSORPREP_TEST_HISTORIES", "10")) // share,

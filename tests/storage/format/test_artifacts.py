@@ -10,7 +10,7 @@ METADATA = """format kind key step params inputs description shape dtype device 
     created_at checksum libraries hub_commit flow_run_id"""
 
 
-def test_every_file_opens_with_plain_torch_and_has_json_metadata(run, photos):
+def test_every_file_opens_with_plain_torch_and_has_json_metadata(run, server, photos):
     data = run(small(photos))
     files = {
         path: torch.load(path, weights_only=True) for path in Path(".tensorprep").rglob("*.pt")

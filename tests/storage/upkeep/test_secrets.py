@@ -114,7 +114,7 @@ def test_scrub_cleans_what_an_earlier_release_stored(run, project, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_script_keeps_its_steps_alone(server):
+def test_a_script_keeps_its_steps_alone():
     Path("train.py").write_text(
         "import torch, tensorprep as tp\nGAIN = 3\nclass Net(torch.nn.Module):\n"
         "    def forward(self, batch):\n        return batch * GAIN\n"

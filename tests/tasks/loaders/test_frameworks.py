@@ -32,7 +32,7 @@ def tokens(image):
 
 
 @pytest.fixture(scope="module")
-def data(server, tmp_path_factory):
+def data(tmp_path_factory):
     noise = torch.Generator().manual_seed(0)
     source = {
         split: (

@@ -17,7 +17,7 @@ TARGETS = (torch.arange(100) >= 90).long()
 
 
 @pytest.fixture(scope="module")
-def data(server, tmp_path_factory):
+def data(tmp_path_factory):
     source = {"train": (INPUTS, TARGETS), "val": (-1 - INPUTS[:11], TARGETS[:11])}
     steps = {"load": {}, "normalise": {}}
     pipeline = tp.Pipeline(source=source, steps=steps, loaders={"column": "load"})

@@ -35,7 +35,7 @@ def scene(row):
 
 
 @pytest.fixture(scope="module")
-def data(server, tmp_path_factory):
+def data(tmp_path_factory):
     @tp.step(per_row=True)
     def objects(scene):
         return {name: scene[name] for name in ("boxes", "labels", "masks", "size")}

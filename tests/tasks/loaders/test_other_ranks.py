@@ -18,7 +18,7 @@ ROWS = 103
 
 
 @pytest.fixture(scope="module")
-def data(server, tmp_path_factory):
+def data(tmp_path_factory):
     source = torch.arange(ROWS)[:, None], torch.arange(ROWS) % 5 // 4
     steps = {"load": {}, "repeated": lambda rows: [row.repeat(1 + int(row) % 3) for row in rows]}
     pipeline = tp.Pipeline(

@@ -30,7 +30,7 @@ def picture(tokens):
 
 
 @pytest.fixture(scope="module")
-def data(server, tmp_path_factory):
+def data(tmp_path_factory):
     texts = [f"{number}{f' {number}' * (number % 21)}" for number in range(100)]
     steps = {"load": {}, "tokens": {"use": "tokenise", "model": GPT2}, "picture": picture}
     pipeline = tp.Pipeline(source=texts, steps=steps, loaders={"column": "tokens"})

@@ -66,7 +66,7 @@ def test_a_changed_member_is_computed_alone(run, photos):
     assert counts(run(pixels(pack(photos)))) == {"load": 1}
 
 
-def test_a_wrapping_folder_and_a_macs_leftovers(server, photos):
+def test_a_wrapping_folder_and_a_macs_leftovers(photos):
     with zipfile.ZipFile("pets.zip", "w") as archive:
         for path in photos.rglob("*.png"):
             archive.write(path, f"pets/{path.relative_to(photos)}")
@@ -114,7 +114,7 @@ def test_shards_beside_a_table_are_pointed_out():
     assert planned({"path": "shards", "type": "images"})["rows"] == 4
 
 
-def test_other_kinds_of_source(server, photos):
+def test_other_kinds_of_source(photos):
     rows = np.arange(40, dtype=np.float32).reshape(20, 2)
     for folder in ("table", "parquet", "npy", "npz", "pt"):
         Path(folder).mkdir()
@@ -167,7 +167,7 @@ def test_a_member_past_the_limit_is_refused_by_its_header():
             planned(name)
 
 
-def test_names_lead_nowhere_outside(server):
+def test_names_lead_nowhere_outside():
     write_tar("odd.tar", {"../cat/1.png": photo(1), "/dog/2.png": photo(2)})
     with tarfile.open("odd.tar", "a") as archive:
         link = tarfile.TarInfo("dog/3.png")
@@ -178,7 +178,7 @@ def test_names_lead_nowhere_outside(server):
     assert [row["id"] for row in data.summary["rejected"]] == ["dog/3.png"]
 
 
-def test_links_in_a_zip(server):
+def test_links_in_a_zip():
     with zipfile.ZipFile("texts.zip", "w") as archive:
         archive.writestr("a/1.txt", "one")
         for name, target in {"b/2.txt": "../a/1.txt", "b/3.txt": "gone.txt"}.items():

@@ -15,7 +15,6 @@ from PIL import Image
 
 from tests.helpers import cli_json, loaded, planned, refused, said, version_of, warned
 
-pytestmark = pytest.mark.usefixtures("server")
 X = np.random.default_rng(0).random((12, 5)) * (np.arange(5) % 2)
 Y = np.arange(12) % 3
 

@@ -81,7 +81,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_of_one_dataset_is_one_version(server, form):
+def test_every_form_of_one_dataset_is_one_version(form):
     assert version_of(FORMS[form]()) == version_of((x, y))
 
 

@@ -232,13 +232,13 @@ def test_a_videos_sound(run):
 
 
 @pytest.mark.parametrize(("library", "extra"), [("soundfile", "audio"), ("av", "video")])
-def test_a_missing_codec_is_named(server, monkeypatch, library, extra):
+def test_a_missing_codec_is_named(monkeypatch, library, extra):
     write_sound("set/a.wav") if extra == "audio" else write_video("set/a.mp4", grey_frames(2))
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(tp.TensorprepError, match=f"the '{extra}' extra.*pip install {library}"):
         tp.run(loads("set"), quiet=True)
 
 
-def test_init(server):
+def test_init():
     write_sound("set/a.wav")
     assert "wav2vec2" in Path(command("init", "set")["path"]).read_text()

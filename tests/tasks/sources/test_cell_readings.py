@@ -7,7 +7,6 @@ import pytest
 import tensorprep as tp
 from tests.helpers import counts, loaded, planned, refused, said, version_of, write_lines
 
-pytestmark = pytest.mark.usefixtures("server")
 SIZES = [n * 7 % 40 + 0.5 for n in range(40)]
 ROWS = [f"{'ns'[n // 20]},{size},{100 + n * n}" for n, size in enumerate(SIZES)]
 SUMS = f"{sum(SIZES)},{sum(100 + n * n for n in range(40))}"

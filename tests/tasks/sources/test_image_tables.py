@@ -9,8 +9,6 @@ import torch
 import tensorprep as tp
 from tests.helpers import computed, loaded, planned, said, warned, write_lines, write_tree
 
-pytestmark = pytest.mark.usefixtures("server")
-
 
 def assert_rows_are(data, paths):
     assert torch.equal(data["load"][:], data.transform([f"set/{path}" for path in paths], "load"))

@@ -102,7 +102,7 @@ def test_a_pattern_gives_labels(tree, pattern, classes):
     assert list(found["classes"].items()) == list(classes.items())
 
 
-def test_a_pattern_gives_groups_and_splits(server):
+def test_a_pattern_gives_groups_and_splits():
     people = ",".join(f"p{number}" for number in range(30))
     write_tree(f"[cat,dog]_[{people}]_[1,2].png", "stray.png")
     data = loaded({"path": "set", "pattern": "{label}_{group}_*.png"})
@@ -131,7 +131,7 @@ def test_a_wrong_pattern(pattern, message):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])
-def test_the_hubs_metadata(server, suffix):
+def test_the_hubs_metadata(suffix):
     write_tree("[train,test]/images/[1,2].png")
     for split, labels in (("train", [10, 9]), ("test", [9, 9])):
         rows = [{"file_name": f"images/{n}.png", "label": c} for n, c in enumerate(labels, 1)]
@@ -178,7 +178,7 @@ def test_metadata_for_the_split_that_has_no_class_folders():
     assert planned("set")["classes"] == {"a": 1, "b": 2}
 
 
-def test_tiny_imagenet(server):
+def test_tiny_imagenet():
     write_tree("train/[n01,n02]/images/1.JPEG", "val/images/val_[0,1].JPEG", "test/images/2.JPEG")
     write_lines("set/val/val_annotations.txt", ["val_0.JPEG\tn02\t0\t9", "val_1.JPEG\tn01\t0\t9"])
     data = loaded("set")
@@ -204,7 +204,7 @@ def test_data_beside_the_images_is_warned_of(name, remedy):
     assert not warned(planned({"path": "set", "ignore": [name]}))
 
 
-def test_val_is_drawn_from_train_and_never_moves(server):
+def test_val_is_drawn_from_train_and_never_moves():
     def splits(source, **settings):
         data = tp.run(
             tp.Pipeline(source=source, steps={"load": {"size": 4}}, **settings), quiet=True

@@ -43,7 +43,7 @@ def test_a_line_of_millions_of_cells(name):
         tp.plan(name)
 
 
-def test_one_such_file_among_many_is_rejected(server):
+def test_one_such_file_among_many_is_rejected():
     write_one_line("texts/huge.txt", b"", b"a")
     for number in range(3):
         Path(f"texts/{number}.txt").write_text(f"text {number}")

@@ -237,7 +237,7 @@ def test_an_image_in_two_splits_lists_is_rejected():
     assert (plan["splits"], plan["rejected"][0]["id"]) == ({"train": 1, "test": 1}, "b.jpg")
 
 
-def test_without_a_type(server):
+def test_without_a_type():
     photos("a.jpg")
     write_coco("set/result.json", {"a.jpg": [(2, BOX)]})
     assert "`type: coco`" in said(planned("set"))

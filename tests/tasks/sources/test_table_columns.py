@@ -12,7 +12,6 @@ import torch
 import tensorprep as tp
 from tests.helpers import command, loaded, planned, refused, said, version_of, warned, write_lines
 
-pytestmark = pytest.mark.usefixtures("server")
 SIZES = [n * 7 % 40 + 0.5 for n in range(40)]
 
 

@@ -26,8 +26,6 @@ from tests.helpers import (
     write_photo,
 )
 
-pytestmark = pytest.mark.usefixtures("server")
-
 HEADER = ["city", "size", "price", "kind"]
 ROWS = [
     ["Málaga", 1.5, 1200, "flat"],

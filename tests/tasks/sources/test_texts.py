@@ -63,7 +63,7 @@ def test_word_lists_and_folders(run):
     assert (computed(listed), listed.row("cat")["label"]) == ([0, 0], 1)
 
 
-def test_a_file_of_lines_for_each_split_or_class(server):
+def test_a_file_of_lines_for_each_split_or_class():
     for split, lines in {"train": "aab", "valid": "c", "test": "d"}.items():
         write_lines(f"set/news.{split}.txt", lines)
     write_lines("set/vocab.txt", "abcd")

@@ -10,7 +10,6 @@ import tensorprep as tp
 from tensorprep.tasks.core.files.text import read_text
 from tests.helpers import counts, loaded, page_rows, planned, refused, said, write_lines
 
-pytestmark = pytest.mark.usefixtures("server")
 TEXTS = ["def f(x):\n", "    return x\n\n", " yes", "cafe\u0301\u3000", 'a "b", c\t', "plain"]
 
 

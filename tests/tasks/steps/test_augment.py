@@ -87,6 +87,6 @@ def test_eval_transforms_let_the_size_change(run, photos):
         (lambda image: image[5], r"'augment' failed on the row \w+/\d+.png: IndexError"),
     ],
 )
-def test_bad_transforms(server, photos, transforms, message):
+def test_bad_transforms(photos, transforms, message):
     with pytest.raises(tp.TensorprepError, match=message):
         tp.run(augmented(photos, transforms), quiet=True)

@@ -56,7 +56,7 @@ def edit(name, old, new):
 
 
 @pytest.fixture(scope="module")
-def version_of(server, tmp_path_factory):
+def version_of(tmp_path_factory):
     """A plan tells the version once the rows are loaded."""
     store = tmp_path_factory.mktemp("store")
     pixels = tp.Pipeline(source=write_photos(store / "photos", 24), steps={"load": {"size": 8}})
@@ -345,7 +345,7 @@ def test_labels_seeds_and_new_targets(run, photos):
         ({"use": "embed", "model": nn.Softmax(0)}, "mixes rows"),
     ],
 )
-def test_bad_steps_are_refused(server, step, message):
+def test_bad_steps_are_refused(step, message):
     with pytest.raises(tp.TensorprepError, match=message) as refusal:
         tp.run(rows(mine=step), quiet=True)
     assert refusal.value.exit_code == 2
@@ -362,7 +362,7 @@ def test_rows_must_keep_one_shape_between_runs(run):
         run(pipeline(2.0))
 
 
-def test_an_exception_names_the_step_and_the_row(server):
+def test_an_exception_names_the_step_and_the_row():
     def picky(batch):
         if (batch == 7).any():
             raise KeyError("seven")

@@ -45,7 +45,7 @@ def test_a_rejected_row_is_tried_again(run, keep):
 
 
 @pytest.mark.slow
-def test_a_run_that_failed_over_its_rejections_goes_on_once_they_are_mended(server, tmp_path):
+def test_a_run_that_failed_over_its_rejections_goes_on_once_they_are_mended(tmp_path):
     np.save("rows.npy", np.arange(20.0)[:, None])
     Path("mine.py").write_text(
         "import os, tensorprep as tp\ndef ready(batch):\n"

@@ -76,7 +76,7 @@ def write(files, n):
 
 
 @pytest.fixture
-def afresh(server):
+def afresh():
     """Runs `steps:mine` in a new process, and gives its first value."""
 
     def afresh(**settings):
@@ -239,7 +239,7 @@ def test_the_check_can_be_turned_off_at_no_cost(run):
 
 
 @pytest.mark.slow
-def test_the_check_runs_on_a_worker_and_without_a_server(run, tmp_path):
+def test_the_check_runs_on_a_worker_and_without_a_server(run, server, tmp_path):
     torch.save(torch.ones(8, 1), "rows.pt")
     write({"steps.py": "import os\ndef mine(b): return b * float(os.readlink('gain'))"}, 0)
     Path("p.yaml").write_text("source: rows.pt\nsteps: {load: {}, mine: {use: 'steps:mine'}}")
