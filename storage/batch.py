@@ -21,6 +21,8 @@ Nested: TypeAlias = Values | dict[str, Values] | tuple["Nested", ...]
 
 @dataclass(frozen=True)
 class Batch:
+    """The values of some rows: a tensor, ragged rows, texts or bytes, or several of those."""
+
     values: Nested
     targets: Tensor | None = None  # set once a step has replaced the labels
     counts: Positions | None = None  # if the values are children: how many each row has
@@ -41,11 +43,11 @@ class Batch:
         return sum(v.nbytes if isinstance(v, Tensor) else sum(map(len, v)) for v in held)
 
     def parts(self) -> list[Values]:
-        """The values of each input, or of each output by its name, and then any targets."""
+        """Return the values of each input or named output in a flat list, and then any targets."""
         return _flat(self.values) + ([] if self.targets is None else [self.targets])
 
     def non_finite(self) -> NDArray[np.bool_]:
-        """Which rows hold a NaN or an infinity, in their values or in any child's."""
+        """Return a mask of the rows that hold a NaN or an infinity, or whose children do."""
         is_bad = np.zeros(len(self.children), bool)
         for part in _flat(self.values):
             values = part.values if isinstance(part, Ragged) else part
@@ -65,7 +67,7 @@ class Batch:
         return np.isin(np.arange(len(self)), parents[is_bad])
 
     def output(self, name: str | None, step: str) -> "Batch":
-        """One of the outputs of that step, or with None all that it gave."""
+        """Return the named output, or the whole batch for None. `step` is for the error message."""
         if name is None:
             return self
         named = self.values if isinstance(self.values, dict) else {}
@@ -74,7 +76,7 @@ class Batch:
         return replace(self, values=group or named[name])
 
     def take(self, rows: Positions) -> "Batch":
-        """A copy of some rows."""
+        """Return a copy of the rows at those positions."""
         if self.counts is not None:
             children = self.children.take(runs_at(offsets_of(self.counts), rows))
             return replace(children, counts=self.counts[rows])
@@ -82,7 +84,7 @@ class Batch:
         return Batch(partwise(lambda values: _taken(values, rows), self.values), targets)
 
     def expanded(self, children: Values, counts: Sequence[int]) -> "Batch":
-        """The children of these rows, with their targets."""
+        """Return a batch of these rows' children, each of which has its parent's target."""
         owners = np.repeat(np.arange(len(self)), counts)
         targets = None if self.targets is None else self.targets[owners]
         return Batch(children, targets, np.array(counts, np.int64))
@@ -104,7 +106,7 @@ class Batch:
 
     @staticmethod
     def beside(inputs: Sequence["Batch"]) -> "Batch":
-        """A step's inputs as one batch, with the targets of the first that has any."""
+        """Combine a step's inputs into one batch, with the targets of the first that has any."""
         if len(inputs) == 1:
             return inputs[0]
         targets = next((batch.targets for batch in inputs if batch.targets is not None), None)
@@ -112,7 +114,7 @@ class Batch:
 
 
 def partwise(function: Callable[..., Any], *nested: Any) -> Any:
-    """Apply a function to the values at each place of some dicts or tuples that are alike."""
+    """Apply a function to the matching leaves of some dicts or tuples of one structure."""
     if isinstance(first := nested[0], dict):
         return {name: partwise(function, *(each[name] for each in nested)) for name in first}
     if type(first) is tuple:
@@ -130,7 +132,7 @@ def moved(nested: Nested, move: Callable[[Tensor], Tensor]) -> Any:
 
 
 def as_lists(nested: Nested) -> Any:
-    """As users get them: ragged rows are a list of tensors."""
+    """Return the values as users get them, with ragged rows as a list of tensors."""
     return partwise(lambda v: v.rows() if isinstance(v, Ragged) else v, nested)
 
 

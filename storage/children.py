@@ -26,6 +26,8 @@ from tensorprep.storage.writer import Origin, RowWriter
 
 
 class ChildWriter:
+    """Writes the artifacts of an expansion: the children, and each parent's list of them."""
+
     def __init__(self, store: Store, origin: Origin) -> None:
         about_lists = replace(
             origin,
@@ -40,7 +42,7 @@ class ChildWriter:
         return self._children.written + self._lists.written
 
     def put_away(self, children: Batch) -> Batch:
-        """Store some children, from any thread. Their keys then stand for them."""
+        """Store some children, and return a batch of their keys. Any thread may call it."""
         keys = child_keys(children) if len(children) else as_keys([])
         if len(keys):
             with self._lock:
@@ -48,7 +50,7 @@ class ChildWriter:
         return Batch(to_tensor(as_lines(keys)))
 
     def add(self, parents: Keys, batch: Batch) -> None:
-        """The batch has what `put_away` gave."""
+        """Store each parent's list of children. `batch` has the keys that `put_away` returned."""
         assert batch.counts is not None
         shapes = np.stack([batch.counts, np.full(len(batch), KEY_BYTES)], axis=1)
         self._lists.add(parents, Batch(Ragged(cast(Tensor, batch.values).flatten(), shapes)))
@@ -59,7 +61,7 @@ class ChildWriter:
 
 
 def child_keys(children: Batch) -> Keys:
-    """From their values, so that a child is the same row wherever its parent has it."""
+    """Hash each child's values, so that equal children share a key whatever their parents."""
 
     def of_part(values: Values) -> Keys:
         if isinstance(values, list):

@@ -20,15 +20,16 @@ def names_of(row: str) -> list[str]:
 
 
 def numbered(rows: Sequence[str], classes: Sequence[str]) -> Ragged:
+    """Turn each row's text of class names into the numbers of those classes."""
     numbers, each = {name: at for at, name in enumerate(classes)}, [*map(names_of, rows)]
-    for name in {name for own in each for name in own} - numbers.keys():
+    for name in {name for names in each for name in names} - numbers.keys():
         raise UsageError(f"There is no class '{name}'. {suggest(name, classes)}")
-    values = torch.tensor([numbers[name] for own in each for name in own], dtype=torch.int64)
+    values = torch.tensor([numbers[name] for names in each for name in names], dtype=torch.int64)
     return Ragged(values, np.array([*map(len, each)], np.int64)[:, None])
 
 
 def with_numbers(values: Any, outputs: Container[str], classes: Sequence[str]) -> Nested:
-    """In place of the names in those outputs, or with "" in the values themselves."""
+    """Replace class names by their numbers in some `outputs`. "" stands for unnamed values."""
     if not isinstance(values, dict):
         return numbered(values, classes) if "" in outputs else cast(Nested, values)
-    return {n: numbered(own, classes) if n in outputs else own for n, own in values.items()}
+    return {n: numbered(part, classes) if n in outputs else part for n, part in values.items()}

@@ -28,9 +28,17 @@ _BYTES_AT_ONCE = 2**26
 
 
 class Column:
-    """One step's output for every row. Indexing gives a fresh copy of those rows.
+    """One step's values for every row of a version. `data[name]` returns it.
 
-    `name` is `step` or `step.output`. Read from a `table` of children, each has its ancestor's.
+    Index it like a tensor: by a number, a slice, a list or tensor of numbers, or a mask. The result
+    is a fresh copy. Texts, bytes and rows that differ in shape come as a list. In a table of
+    children, a parent's column has the parent's value for each child.
+
+    `name` is `step` or `step.output`, and `epochs` is its number of augmented copies, or 0.
+
+    Example:
+        column = data["embed"]
+        column[0], column[:8], column[data.labels == 1]
     """
 
     def __init__(
@@ -46,12 +54,12 @@ class Column:
             output = info.inputs[0].partition(".")[2] if info.inputs else ""
         self._classes = version.rows.classes if output in stored.named else None
         self._table, self._is_listed = table, info.listed
-        own, keys = version.table(info.table), version.keys(stored)
+        step_table, keys = version.table(info.table), version.keys(stored)
         self._length, self._output = len(version.table(self._table)), output or None
         self._rows = StoredRows(store, stored.kind, stored.key, keys, self._output)
         if self.epochs:
             # `copies_of` lists the other rows, then the training rows epoch by epoch.
-            is_train = own.splits == TRAIN
+            is_train = step_table.splits == TRAIN
             self._first_copy = np.argsort(np.argsort(is_train, kind="stable"))
             self._epoch_stride = is_train * is_train.sum()
         is_inherited = self._table != info.table
@@ -87,7 +95,7 @@ class Column:
 
     @property
     def shape(self) -> torch.Size:
-        """A side that differs from row to row is -1."""
+        """The number of rows, and then a row's shape. A side that differs between rows is -1."""
         if not self._is_ragged:
             empty = self[:0]
             return torch.Size([len(self), *(empty.shape[1:] if isinstance(empty, Tensor) else ())])
@@ -96,12 +104,20 @@ class Column:
 
     @property
     def dtype(self) -> torch.dtype | type[str] | type[bytes]:
+        """The rows' torch dtype, or else `str` or `bytes`."""
         if self._form.kind in ("utf8", "bytes"):
             return str if self._form.kind == "utf8" else bytes
         return torch.float32 if self._scale else getattr(torch, self._form.dtype)
 
     def numpy(self) -> Array:
-        """All rows as an array, or one of objects. bfloat16, which NumPy lacks, becomes float32."""
+        """Return all rows as a NumPy array.
+
+        Texts, bytes and ragged rows give an array of objects. bfloat16, which NumPy lacks, becomes
+        float32.
+
+        Example:
+            LogisticRegression().fit(data["embed"].numpy(), data.labels)
+        """
 
         def array(values: Any) -> Any:
             if not isinstance(values, Tensor):
@@ -115,7 +131,14 @@ class Column:
         return rows
 
     def at_epoch(self, epoch: int) -> "Column":
-        """This column with the training rows of an epoch. Stored epochs wrap around."""
+        """Return this column with the augmented training rows of another epoch.
+
+        Args:
+            epoch: Counts from 0, and wraps around after the last stored epoch.
+
+        Example:
+            data["augment"].at_epoch(1)[0]
+        """
         other = copy.copy(self)
         other._epoch = epoch
         return other
@@ -128,7 +151,7 @@ class Column:
 
     @cached_property
     def _is_ragged(self) -> bool:
-        """As it is stored."""
+        """Whether the rows are stored with a shape each, even if those are all equal."""
         return self._form.kind == "values"
 
     @cached_property
@@ -141,23 +164,23 @@ class Column:
 
     @cached_property
     def _varies(self) -> NDArray[np.bool_]:
-        """For each axis of ragged rows."""
+        """For each axis of ragged rows, whether its length differs between them."""
         return np.asarray((self._stored_shapes != self._stored_shapes[0]).any(0))
 
     @cached_property
     def _reads_as_list(self) -> bool:
-        """Whether its rows are tensors that users get one by one."""
+        """Whether users get the rows as a list of tensors, and not stacked."""
         return self._is_ragged and (self._is_listed or bool(self._varies.any()))
 
     def _take(self, rows: Positions, epoch: int, spans: Positions | None = None) -> Batch:
-        """Rows as they are stored. Loaders call `_finish` later, on the device."""
+        """Return rows as they are stored. Loaders call `_finish` on them later, on the device."""
         batch = self._rows.take(self._copies(rows, epoch), spans)
         if self._classes is None:
             return batch
         return replace(batch, values=numbered(cast(Any, batch.values), self._classes))
 
     def _files(self, rows: Positions, epoch: int) -> tuple[Positions, list[Entry]]:
-        """Which of these artifacts holds each row."""
+        """Return the number of the artifact that holds each row, and the list of artifacts."""
         located = self._rows.located
         return located.files[self._copies(rows, epoch)].astype(np.int64), located.entries
 
@@ -200,7 +223,11 @@ class Column:
 
 
 class Outputs:
-    """The columns of a step that returns a dict. Indexing gives a dict."""
+    """The columns of a step that returns a dict. Indexing it gives a dict of their rows.
+
+    Example:
+        data["objects"][0]["boxes"]
+    """
 
     def __init__(self, name: str, columns: dict[str, Column]) -> None:
         self.name, self._columns = name, columns
@@ -216,4 +243,5 @@ class Outputs:
         return {name: column[index] for name, column in self._columns.items()}
 
     def at_epoch(self, epoch: int) -> "Outputs":
+        """Return these columns with the augmented training rows of another epoch."""
         return Outputs(self.name, {n: c.at_epoch(epoch) for n, c in self._columns.items()})

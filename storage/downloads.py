@@ -25,6 +25,7 @@ class GoneError(Exception):
 
 
 def cap() -> int:
+    """Return the most bytes that downloaded artifacts may take on this machine."""
     given = os.environ.get("TENSORPREP_CACHE_SIZE") or DEFAULT_CAP
     if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", given.strip().lower())):
         raise UsageError(f"TENSORPREP_CACHE_SIZE must be a size such as 500MB, not '{given}'.")
@@ -33,7 +34,10 @@ def cap() -> int:
 
 
 def fetch(catalog: Catalog, entry: Entry) -> Array:
-    """The artifact's bytes: mapped from its copy, or in memory if it is over the cap."""
+    """Download an artifact unless it is cached, and return its checked bytes.
+
+    They are mapped from the cached copy, or held in memory if they exceed the cap.
+    """
     place, folder = catalog.folder / entry.name, private_cache("artifacts")
     copy = folder / f"{digest([str(place), entry.stamp])}.pt"
     # Whoever wants it next waits here, and downloads nothing.
@@ -62,7 +66,7 @@ def fetch(catalog: Catalog, entry: Entry) -> Array:
 
 
 def _shrink(folder: Path, size: int) -> None:
-    """Drop the copies that were used longest ago."""
+    """Delete the least recently used copies until the rest fit in `size` bytes."""
     copies = sorted(listing(folder, _COPY_NAME).items(), key=lambda item: item[1][1])
     excess = sum(seen[0] for _, seen in copies) - size
     for name, seen in copies:

@@ -16,7 +16,7 @@ _FEW = 8  # a set is sifted by one that is so many times smaller
 
 
 def find(wanted: Keys, held: Keys) -> Positions:
-    """Where each wanted key first stands in `held`, or -1."""
+    """Return the first position of each wanted key in `held`, or -1 where it is absent."""
     found = scratch.empty((len(wanted),), np.int64)
     found[:] = -1
     for rows, places in matches(wanted, held):
@@ -25,7 +25,7 @@ def find(wanted: Keys, held: Keys) -> Positions:
 
 
 def contains(held: Keys, wanted: Keys) -> NDArray[np.bool_]:
-    """For each wanted key."""
+    """Return a mask of the wanted keys that are in `held`."""
     if are_equal(wanted, held):
         return np.ones(len(wanted), bool)
     found = np.zeros(len(wanted), bool)
@@ -35,7 +35,7 @@ def contains(held: Keys, wanted: Keys) -> NDArray[np.bool_]:
 
 
 def matches(wanted: Keys, held: Keys) -> Iterator[tuple[Positions, Positions]]:
-    """In parts: the positions of wanted keys that are held, and where each first stands there."""
+    """Yield, in parts, the positions of the wanted keys that are held, and their first places."""
     if not len(wanted) or not len(held):
         return
     fewer, more = sorted((len(wanted), len(held)))
@@ -46,14 +46,14 @@ def matches(wanted: Keys, held: Keys) -> Iterator[tuple[Positions, Positions]]:
         small, large = sorted((wanted, held), key=len)
         parts[large is held][~_may_be_among(large, _low_bits(small))] = _NO_PART
     for part in range(count):
-        rows, places = (np.flatnonzero(own == part) for own in parts)
+        rows, places = (np.flatnonzero(numbers == part) for numbers in parts)
         if len(rows) and len(places):
             found = _find(wanted[rows], held[places])
             yield rows[found >= 0], places[found[found >= 0]]
 
 
 def repeats(keys: Keys) -> tuple[Positions, Positions]:
-    """The positions of the keys that have stood before, and where each did first."""
+    """Return the positions of the keys that repeat an earlier one, and that one's position."""
     (bits := _low_bits(keys)).sort()
     tied = bits[1:][bits[1:] == bits[:-1]]
     rows = scratch.where(_may_be_among(keys, tied)) if len(tied) else np.arange(0)
@@ -63,7 +63,7 @@ def repeats(keys: Keys) -> tuple[Positions, Positions]:
 
 
 def firsts(keys: Keys) -> NDArray[np.bool_]:
-    """True for the first of each distinct key."""
+    """Return a mask that is true at the first occurrence of each distinct key."""
     is_first = np.ones(len(keys), bool)
     is_first[repeats(keys)[0]] = False
     return is_first
@@ -75,7 +75,7 @@ def are_equal(left: Keys, right: Keys) -> bool:
 
 
 def key_order(keys: Keys) -> Positions:
-    """The positions of the keys in an order that depends on their values alone."""
+    """Return positions that sort the keys into an order that depends on their values alone."""
     order = np.argsort(prefixes(keys))
     ordered = keys[order]
     tied = np.flatnonzero(np.diff(prefixes(ordered)) == 0)
@@ -96,7 +96,7 @@ def _parts(keys: Keys, count: int) -> NDArray[np.uint8]:
 
 
 def _may_be_among(keys: Keys, bits: NDArray[np.uint32]) -> NDArray[np.bool_]:
-    """True for all keys with those low bits, and for few others."""
+    """Return a mask that is true for all keys with those low bits, and for few others."""
     last = np.uint32(2 ** min(len(bits).bit_length() + 8, _MOST_TABLE_BITS) - 1)
     table, found = np.zeros(last + 1, bool), np.empty(len(keys), bool)
     table[bits & last] = True

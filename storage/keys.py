@@ -20,6 +20,7 @@ Array: TypeAlias = NDArray[Any]
 
 
 def content_key(content: bytes) -> bytes:
+    """Return the 128-bit BLAKE3 hash of some bytes."""
     return blake3(content).digest(KEY_BYTES)
 
 
@@ -28,12 +29,12 @@ def as_keys(digests: Iterable[bytes]) -> Keys:
 
 
 def as_bytes(array: Array) -> NDArray[np.uint8]:
-    """An array's values as one run of bytes."""
+    """Return an array's values as one flat array of bytes."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def as_lines(keys: Keys) -> NDArray[np.uint8]:
-    """As a tensor can hold them."""
+    """Return keys as uint8[N, 16], which a tensor can hold."""
     return as_bytes(keys).reshape(-1, KEY_BYTES)
 
 
@@ -51,7 +52,7 @@ def digest(description: object, *arrays: Array) -> str:
 
 
 def row_keys(rows: Array, description: object) -> Keys:
-    """A key for each row of an array, from its bytes and a description that all rows share."""
+    """Return a key for each row of an array, from its bytes and a description that all share."""
     start, content = canonical(description), as_bytes(rows).reshape(len(rows), -1 * bool(rows.size))
     hasher, keys = blake3(), bytearray()
     reset, update, finish = hasher.reset, hasher.update, hasher.digest  # thrice as fast as new ones
@@ -74,7 +75,7 @@ def text_keys(texts: Iterable[str]) -> Keys:
 
 
 def mix(keys: Keys, what: str, values: Array) -> Keys:
-    """New keys that also depend on one more value for each row, such as its label."""
+    """Return new keys that also depend on one more value for each row, such as its label."""
     if not len(keys):
         return keys
     columns = [as_bytes(part).reshape(len(keys), -1) for part in (keys, values)]
@@ -82,11 +83,12 @@ def mix(keys: Keys, what: str, values: Array) -> Keys:
 
 
 def prefixes(keys: Keys) -> NDArray[np.uint64]:
+    """Return the first 64 bits of each key."""
     return np.ascontiguousarray(keys).view("<u8")[::2]
 
 
 def scramble(numbers: NDArray[np.uint64], *seeds: object) -> NDArray[np.uint64]:
-    """Seeded random bits for each number. SplitMix64, since NumPy's streams may change."""
+    """Return seeded random bits for each number, by SplitMix64. NumPy's streams may change."""
     salt = int.from_bytes(content_key(canonical(seeds))[:8], "little")
     bits = numbers * np.uint64(0x9E3779B97F4A7C15) + np.uint64(salt)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -95,25 +97,25 @@ def scramble(numbers: NDArray[np.uint64], *seeds: object) -> NDArray[np.uint64]:
 
 
 def offsets_of(counts: Array | Sequence[int]) -> Positions:
-    """Where each of these runs starts when they lie end to end, and where the last one ends."""
+    """Return where runs of these lengths start when laid end to end, and where the last ends."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
 def runs_at(offsets: Positions, chosen: Positions) -> Positions:
-    """The positions of all that is in the chosen runs."""
+    """Return the positions of all items in the chosen runs, given every run's offset."""
     counts = offsets[chosen + 1] - offsets[chosen]
     shifts = offsets[chosen] - offsets_of(counts)[:-1]
     return np.asarray(np.repeat(shifts, counts) + np.arange(counts.sum()))
 
 
 def groups_of(numbers: Array) -> list[Positions]:
-    """The positions of each distinct number, from the least up."""
+    """Return the positions of each distinct number, from the least number up."""
     order = np.argsort(numbers, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else []
 
 
 def combined(parts: Sequence[Keys], names: Sequence[str] = ()) -> Keys:
-    """One key for each row, from several in their order."""
+    """Return one key for each row, which hashes its keys in all `parts`, in their order."""
     columns = [*map(as_lines, parts)]
     return row_keys(np.hstack(columns), ["several", *names])
 

@@ -35,7 +35,10 @@ class Lease:
         self._file: IO[bytes] | None = None
 
     def hold(self, keys: Iterable[str]) -> None:
-        """Once this returns, gc has either finished or will spare them."""
+        """Protect some keys from gc.
+
+        Once this returns, gc has either finished or will spare them.
+        """
         new = set(keys) - self._held
         self._held |= new
         if self._notice and (new or self._notice.has_lapsed):
@@ -50,7 +53,7 @@ class Lease:
             self._file.write("".join(f"{key}\n" for key in new).encode())
 
     def require_unbroken(self) -> None:
-        """Since it last took hold."""
+        """Raise an error if the claim may have lapsed since the last `hold`."""
         if self._notice:
             self._notice.require_unbroken("this run")
 
@@ -91,13 +94,13 @@ class OpenVersion:
 
 
 def _is_latest(store: Store, name: str, version_id: str) -> bool:
-    """Then a sweep that is under way keeps it anyway."""
+    """Whether a version is its dataset's latest, which a sweep under way keeps anyway."""
     return (ref := store.ref(name)) is not None and ref.version == version_id
 
 
 @contextmanager
 def sweeping(store: Store) -> Iterator[Notice | None]:
-    """New claims wait until the block ends."""
+    """Make new claims wait until the block ends. On object storage, yield the sweep's notice."""
     if not isinstance(folder := store.root / "leases", RemotePath):
         with store.lock():
             yield None
@@ -108,7 +111,10 @@ def sweeping(store: Store) -> Iterator[Notice | None]:
 
 
 def leased_keys(store: Store, sweep: Notice | None, *, tidy: bool) -> set[str]:
-    """Those of the runs in progress, and on object storage of readers. Call it while `sweeping`."""
+    """Return the keys that runs, and readers of object storage, have claimed.
+
+    Call it while `sweeping`. With `tidy`, it also deletes abandoned leases.
+    """
     keys, folder = set[str](), store.root / "leases"
     notices = posted(folder, sweep) if isinstance(folder, RemotePath) else None
     for name in listing(folder, _LEASE_NAME) if notices is None else notices:
@@ -123,7 +129,7 @@ def leased_keys(store: Store, sweep: Notice | None, *, tidy: bool) -> set[str]:
 
 @contextmanager
 def if_unclaimed(path: Place) -> Iterator[bool]:
-    """Whether no process has the file locked. If so, none can lock it until the block ends."""
+    """Yield whether no process has the file locked. If so, none can until the block ends."""
     if isinstance(path, RemotePath):
         yield True
         return

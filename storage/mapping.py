@@ -27,12 +27,12 @@ from tensorprep.storage.tensors import to_tensor
 
 
 def map_file(path: Path, size: int) -> Array:
-    """Unlike Python's mmap, torch's holds no file open."""
+    """Map a file into memory. Unlike Python's mmap, torch's holds no file open."""
     return torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8).numpy()
 
 
 def arrays_in(content: Array, layout: Layout) -> dict[str, Array]:
-    """The tensors in an artifact's bytes, by their paths."""
+    """Return views of the tensors in an artifact's bytes, by their paths."""
     return {
         name: np.ndarray(shape, "int16" if dtype == "bfloat16" else dtype, content, start)
         for name, (dtype, shape, start) in layout.items()
@@ -40,14 +40,14 @@ def arrays_in(content: Array, layout: Layout) -> dict[str, Array]:
 
 
 class Gatherer:
-    """The rows in some artifacts of one step: all of their values, or those of one `output`."""
+    """Copies rows out of some artifacts of one step: all their values, or one `output`."""
 
     def __init__(self, layout: Layout, files: int, output: str | None = None) -> None:
         outputs = outputs_of(layout)
         self._chosen, group = path_of(output), group_of(output, output_names(layout))
         self._group = {name: path_of(full) for name, full in group.items()}
         wanted = {self._chosen, TARGETS, *self._group.values()}
-        self._outputs = {path: own for path, own in outputs.items() if path in wanted}
+        self._outputs = {path: form for path, form in outputs.items() if path in wanted}
         self._fixed: dict[str, Scattered] = defaultdict(lambda: Scattered(files))
         self._flat: dict[str, dict[int, Array]] = defaultdict(dict)
 
@@ -64,7 +64,10 @@ class Gatherer:
                 self._fixed[f"{path}.shapes"].add(file, arrays[f"{path}.shapes"])
 
     def take(self, files: Positions, rows: Positions, spans: Positions | None = None) -> Batch:
-        """A copy. `spans` has a start and an end within each ragged row, to read no more of it."""
+        """Copy the rows at those offsets of those files.
+
+        `spans` has a start and an end within each ragged row, if only that part is wanted.
+        """
         found = {path: self._values(path, files, rows, spans) for path in self._outputs}
         targets = cast(Tensor | None, found.pop(TARGETS, None))
         if self._chosen in found:
@@ -98,7 +101,7 @@ def _tensor(array: Array, output: Output) -> Tensor:
 
 
 class Scattered:
-    """Arrays with rows of one form, by the number of their file."""
+    """One array for each file, all with rows of one form, which can be indexed together."""
 
     def __init__(self, files: int) -> None:
         self._parts: dict[int, Array] = {}
@@ -109,7 +112,7 @@ class Scattered:
         self._parts[file], self._addresses[file], self._window = part, part.ctypes.data, None
 
     def take(self, files: Positions, offsets: Positions) -> Array:
-        """A copy of the rows, each of whose files must have been added."""
+        """Copy the rows at those offsets. Each of their files must have been added."""
         first = next(iter(self._parts.values()))
         shape = (len(files), *first.shape[1:])
         if len(self._parts) == 1:
@@ -125,7 +128,7 @@ class Scattered:
         return values
 
     def _open_window(self, first: Array) -> tuple[Array, int] | None:
-        """An array with a row at every byte from the lowest part to the highest.
+        """Return an array with a row at every byte from the lowest part to the highest.
 
         One indexing then reaches into all files, where a loop over them would take most of a
         loader's time. The gaps between the parts are not ours: only ever index it by `take`.

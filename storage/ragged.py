@@ -13,6 +13,8 @@ from tensorprep.storage.keys import Positions, groups_of, offsets_of
 
 @dataclass(frozen=True)
 class Ragged:
+    """Rows that differ in shape: their values end to end, and the shape of each."""
+
     values: Tensor  # those of all rows, in one axis
     shapes: Positions  # [rows, rank]
 
@@ -37,7 +39,7 @@ class Ragged:
         return offsets_of(self.sizes)
 
     def rows(self) -> list[Tensor]:
-        """Views of `values`."""
+        """Return each row as a view of `values`."""
         flat = self.values.split_with_sizes(self.sizes.tolist()) if len(self) else ()
         if self.shapes.shape[1] == 1:
             return list(flat)
@@ -50,16 +52,16 @@ class Ragged:
         return Ragged(values, self.shapes[rows])
 
     def stacked(self) -> Tensor:
-        """For rows that have one shape."""
+        """Return the rows as one tensor. They must all have the same shape."""
         return self.values.view(len(self), *self.shapes[0].tolist())
 
     def by_shape(self) -> Iterator[tuple[Positions, Tensor]]:
-        """The rows of each shape: their positions, and their values as one tensor."""
+        """For each distinct shape, yield the positions of its rows and those rows as one tensor."""
         for rows in groups_of(np.unique(self.shapes, axis=0, return_inverse=True)[1].ravel()):
             yield rows, self.take(rows).stacked()
 
     def map(self, function: Callable[[Tensor, Positions], Tensor]) -> "Ragged":
-        """Apply a function on batches to the rows of each shape, and to their positions."""
+        """Call `function(rows, positions)` for each shape, and join the results in order."""
         done: dict[int, Tensor] = {}
         for rows, values in self.by_shape():
             done.update(zip(rows.tolist(), function(values, rows), strict=True))

@@ -102,7 +102,7 @@ class _Mapped:
 
 
 class StoredRows:
-    """The rows of one step that have the given keys, in that order; or one `output` of them."""
+    """Reads the rows of one step that have the given keys, in that order, or one `output`."""
 
     def __init__(
         self,
@@ -113,11 +113,11 @@ class StoredRows:
         output: str | None = None,
         likely: list[Entry] | None = None,
     ) -> None:
-        """The `likely` artifacts are tried before the step's are listed."""
+        """The `likely` artifacts are searched first, which may spare listing the step's folder."""
         self._store, self._kind, self._step_key, self._keys = store, kind, step_key, keys
         self._output, self._likely = output, likely
         self._located: Located | None = None
-        self._own = threading.local()  # each thread maps for itself, and so needs no lock
+        self._local = threading.local()  # each thread maps for itself, and so needs no lock
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -137,21 +137,21 @@ class StoredRows:
 
     @property
     def row_bytes(self) -> int:
-        """About."""
+        """Approximate bytes for each row."""
         return self.located.first.size // self.located.first.rows
 
     def take(self, positions: Positions, spans: Positions | None = None) -> Batch:
-        """A fresh copy of the rows, which the caller may change."""
+        """Return a fresh copy of the rows at those positions, which the caller may change."""
         return self._patiently(lambda: self._mapped().take(positions, spans))
 
     def about(self, name: str) -> Array:
-        """Each ragged row's entry in "shapes" or "last", which needs none of the values."""
+        """Return each ragged row's entry in "shapes" or "last", without reading any values."""
         return self._patiently(lambda: self._about(f"{path_of(self._output)}.{name}"))
 
     def _mapped(self) -> _Mapped:
-        mapped: _Mapped | None = getattr(self._own, "mapped", None)
+        mapped: _Mapped | None = getattr(self._local, "mapped", None)
         if mapped is None or mapped.located is not self._located:
-            mapped = self._own.mapped = _Mapped(self._store, self.located, self._output)
+            mapped = self._local.mapped = _Mapped(self._store, self.located, self._output)
         return mapped
 
     def _about(self, name: str) -> Array:
@@ -168,6 +168,7 @@ class StoredRows:
         return found
 
     def _patiently(self, read: Callable[[], Found]) -> Found:
+        """Call `read`, and locate the rows again whenever an artifact has gone meanwhile."""
         for _ in range(_TRIES):
             try:
                 return read()

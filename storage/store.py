@@ -54,6 +54,8 @@ _FOLDERS = ("artifacts", "versions", "pages", "probes", "refs", "runs", "reports
 
 
 class Store:
+    """A folder or a URL that holds artifacts, versions, run records and refs."""
+
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
         self.root = _place(os.fspath(root or os.environ.get("TENSORPREP_STORE") or DEFAULT_STORE))
         self._format: int | None = None  # what the marker says
@@ -90,7 +92,7 @@ class Store:
             self._mark()
 
     def lock(self) -> AbstractContextManager[None]:
-        """Held while refs change, and while gc removes files. Object storage has no locks."""
+        """Return the lock under which refs change and gc removes files. Object storage has none."""
         return locked(self.root / ".lock") if isinstance(self.root, Path) else nullcontext()
 
     def require_present(self) -> None:
@@ -98,23 +100,23 @@ class Store:
             raise UsageError(f"There is no store at {self.root}. Name yours with --store.")
 
     def folders(self) -> list[Place]:
-        """All that the store writes into."""
+        """Return every folder that the store writes into."""
         parents = (self.root / part for part in ("refs", "runs", "reports"))
-        own = [parent / name for parent in parents for name in self.all_names()]
-        own += [self.catalog.folder / folder for folder in self.catalog.folders()]
-        return [self.root, self.root / "versions", self.pages.folder, self.probes.folder, *own]
+        inner = [parent / name for parent in parents for name in self.all_names()]
+        inner += [self.catalog.folder / folder for folder in self.catalog.folders()]
+        return [self.root, self.root / "versions", self.pages.folder, self.probes.folder, *inner]
 
     def names(self) -> list[str]:
-        """Of the datasets that have had a complete run."""
+        """Return the names of the datasets that have had a complete run."""
         return [name for name in self.all_names() if self.tags(name) or self.run_ids(name)]
 
     def all_names(self) -> list[str]:
-        """Also of those that have only a preview or a failure, or had."""
+        """Return the names of all datasets, even those with only a preview or a failure."""
         found = {name for part in ("refs", "runs") for name in subfolders(self.root / part)}
         return list(filter(is_safe_name, sorted(found)))
 
     def tags(self, name: str) -> list[str]:
-        """The names of a dataset's refs, "latest" among them."""
+        """Return the names of a dataset's refs, "latest" among them."""
         stems = _stems(self.ref_path(name, LATEST).parent, ".+", "json")
         return list(filter(is_safe_name, stems))
 
@@ -122,7 +124,10 @@ class Store:
         return {tag: ref for tag in self.tags(name) if (ref := self.ref(name, tag))}
 
     def set_tag(self, name: str, version: str | None, tag: str) -> str:
-        """Keep a version under a name of its own, or go back to it. Returns its id."""
+        """Point a tag at a version, and return its id.
+
+        The tag "latest" goes back to that version.
+        """
         if tag != LATEST:
             require_free_tag(tag)
         with self.lock(), self._kept_from_gc(name, version) as run:
@@ -157,7 +162,7 @@ class Store:
         write_json(self.ref_path(name, tag), asdict(ref))
 
     def run_ids(self, name: str) -> list[str]:
-        """Newest first."""
+        """Return the ids of a dataset's runs, newest first."""
         return _stems(self._runs(name), RUN_ID.pattern, "json")[::-1]
 
     def run(self, name: str, run_id: str) -> RunRecord:
@@ -167,7 +172,7 @@ class Store:
         raise DamageError(f"{path} is missing. Run the dataset's pipeline again.")
 
     def runs(self, name: str) -> list[RunRecord]:
-        """The records that can be read, newest first."""
+        """Return a dataset's undamaged run records, newest first."""
         records = []
         for run_id in self.run_ids(name):
             with suppress(DamageError):
@@ -175,7 +180,7 @@ class Store:
         return records
 
     def find_run(self, name: str, version: str | None = None) -> RunRecord:
-        """The newest run that gave a version: "latest", a tag, an id or the start of one."""
+        """Return the newest run of a version, named as "latest", a tag, an id or an id's start."""
         version = version or LATEST
         if ref := self.ref(name, version):
             return self.run(name, ref.run)
@@ -209,7 +214,10 @@ class Store:
         return self.manifest(version_id).version()
 
     def identified(self, version: Version, paging: Paging | None) -> Version:
-        """With its id, which is one hash over all rows, and so is remembered by its pages."""
+        """Return the version with its id.
+
+        The index remembers that for a large one, by its pages.
+        """
         if not paging:
             return version
         pages = digest(paging.metadata())
@@ -279,13 +287,13 @@ class Store:
                 remove(self.run_path(name, old.run))
 
     def preview(self, name: str) -> RunRecord | None:
-        """The last one since the last complete run."""
+        """Return the last preview since the dataset's last complete run, if any."""
         with suppress(DamageError):
             return self.run(name, PREVIEW)
         return None
 
     def failure(self, name: str) -> dict[str, Any] | None:
-        """Likewise, with the number of `runs` that have failed since."""
+        """Return the last failure since the last complete run, with the count of failed `runs`."""
         with suppress(DamageError):
             return read_json(self.run_path(name, FAILURE))
         return None
@@ -304,7 +312,7 @@ class Store:
         return [self._runs(name) / file for file in listing(self._runs(name), ATTACHMENT)]
 
     def unannounced(self, name: str) -> dict[Place, dict[str, Any]]:
-        """The notes that `commit` leaves of new versions, oldest first."""
+        """Return the notes of new versions whose events are yet to be sent, oldest first."""
         folder, notes = self._runs(name), {}
         for file in listing(folder, re.compile(rf"{VERSION_ID.pattern}\.unannounced\.json")):
             with suppress(DamageError):
@@ -323,7 +331,7 @@ class Store:
         return self.root / "reports" / checked_name(name, "dataset") / f"{version_id}.{suffix}"
 
     def reports(self, name: str) -> dict[Place, str]:
-        """Each file of a dataset's reports, with its version's id."""
+        """Map each file of a dataset's reports to its version's id."""
         folder = self.report_path(name, "any", "html").parent
         names = listing(folder, re.compile(rf"{VERSION_ID.pattern}\.(html|json)"))
         return {folder / file: file[:ID_LENGTH] for file in names}
@@ -343,7 +351,10 @@ class Store:
         self._format = artifact.FORMAT
 
     def _yield_to_newer_runs(self, name: str, run_id: str) -> None:
-        """Without a lock, this run's ref may have landed on that of a later one."""
+        """Point "latest" at the newest run, whose ref this one may have overwritten.
+
+        Only object storage needs this, since it has no lock.
+        """
         while self.catalog.is_remote and run_id < (newest := self.run_ids(name)[0]) <= new_run_id():
             self.write_ref(name, LATEST, Ref(self.run(name, newest).version, newest))
             run_id = newest

@@ -19,7 +19,7 @@ def dtype_name(tensor: Tensor) -> str:
 
 
 def to_array(tensor: Tensor) -> Array:
-    """A CPU tensor's memory as an array. bfloat16, which NumPy lacks, comes as int16."""
+    """View a CPU tensor's memory as an array. bfloat16, which NumPy lacks, comes as int16."""
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
@@ -30,7 +30,7 @@ def to_tensor(array: Array) -> Tensor:
 
 
 def compact(tensor: Tensor) -> Tensor:
-    """A plain CPU tensor that owns just its values: saving a view saves all that it looks into."""
+    """Return a plain CPU tensor that owns just its values. Saving a view saves all of its base."""
     tensor = tensor.detach().resolve_conj().resolve_neg().cpu().as_subclass(Tensor)
     if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
         return tensor
@@ -51,7 +51,7 @@ def given_statistics(mean: list[float], std: list[float], *, images: bool) -> di
 
 
 def standardise(values: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-    """(values - mean) / std in float32, on the values' device. uint8 counts as 0..1."""
+    """Return (values - mean) / std in float32, on the values' device. uint8 counts as 0..1."""
     if values.dtype == torch.uint8:
         scale, shift = (t.float().to(values.device) for t in (1 / (255 * std), -mean / std))
         return _scaled(values, scale, shift)

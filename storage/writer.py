@@ -43,7 +43,10 @@ class RowWriter:
     """Gathers batches, and writes an artifact whenever it has enough."""
 
     def __init__(self, store: Store, origin: Origin, stored: list[Entry] | None = None) -> None:
-        """`stored` are some of the step's artifacts, if it is known to have any, or none."""
+        """`stored` has some of the step's artifacts, if the caller knows any or knows of none.
+
+        New rows must have the same form as those. By default the step's folder is listed.
+        """
         self._store = store
         self._origin = origin
         self._keys: list[Keys] = []
@@ -119,7 +122,7 @@ def _layout(content: dict[str, Any]) -> Layout:
 
 
 def _non_finite(batch: Batch) -> dict[str, str]:
-    """A bit for each row, if any holds a NaN or an infinity."""
+    """Return metadata with a bit for each row, if any row holds a NaN or an infinity."""
     is_bad = batch.non_finite()
     return {"non_finite": np.packbits(is_bad).tobytes().hex()} if is_bad.any() else {}
 
@@ -186,7 +189,7 @@ def _save(path: Place, content: dict[str, Any], metadata: dict[str, Any]) -> Non
 
 
 def _statistics(tensor: Tensor) -> dict[str, float | None]:
-    """Of the finite values, since JSON has no others."""
+    """Return the mean, std, min and max of the finite values, since JSON has no others."""
     count, total, squares, low, high = 0.0, 0.0, 0.0, math.inf, -math.inf
     if tensor.numel() and not tensor.is_complex():
         for chunk in tensor.reshape(-1).split(2**18):  # small enough to stay in the CPU's cache

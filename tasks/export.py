@@ -40,7 +40,10 @@ def export(
     epoch: int,
     target: str | None = None,
 ) -> dict[str, Any]:
-    """`out` is a file, or a folder to name one in. A `target` of "" stands for the labels."""
+    """Write one column to a file, and return a description of what was written.
+
+    `out` is a file, or a folder to name one in. A `target` of "" stands for the labels.
+    """
     if is_url(out):
         raise UsageError("Export to a file on this machine, and upload that.")
     column = column or data._one_column("export")
@@ -82,7 +85,7 @@ def export(
 
 
 def _usual_target(data: Data, column: str) -> str:
-    """The loaders' target, unless the column is a part of that, or does not go with it."""
+    """Return the loaders' target, or "" if the column is part of it or does not go with it."""
     target: str = data._run.loaders.get("target") or ""
     if target and column not in data._columns_of(target):
         with suppress(UsageError):
@@ -92,7 +95,7 @@ def _usual_target(data: Data, column: str) -> str:
 
 
 def _split(data: Data, split: str, column: str, target: str, epoch: int) -> dict[str, Any]:
-    """The inputs as they are stored, and the targets as a loader gives them."""
+    """Read one split: its inputs as they are stored, and its targets as a loader gives them."""
     (dataset := data.dataset(split, column, target="")).set_epoch(epoch)
     inputs, labels = dataset._read(rows := np.arange(len(dataset)))
     parts = {"inputs": dataset._finish(inputs), "targets": labels, "ids": dataset.ids}
@@ -112,10 +115,10 @@ def _about_target(target: str, splits: _Splits) -> dict[str, Any]:
 
 
 def _about(data: Data, column: str, splits: _Splits) -> dict[str, Any]:
-    """All else that it takes to read the file back as it was."""
+    """Return the metadata with which the file can be read back as a source."""
     step, table = data._step(column.partition(".")[0]), data._version.table(data[column]._table)
     earlier, stats = data._provenance.get("exported") or {}, {}
-    for name in (own.name for own in (step, *step.above) if data._statistics(own.name)):
+    for name in (above.name for above in (step, *step.above) if data._statistics(above.name)):
         stats[name] = {n: v.tolist() if n != "features" else v for n, v in data.stats(name).items()}
     labels = (table.labels[table.splits == SPLITS.index(split)] for split in splits)
     targets = (
@@ -202,7 +205,7 @@ def _is_ragged(values: Any) -> bool:
 
 
 def _columns(parts: dict[str, Any]) -> dict[str, Any]:
-    """Targets that are dicts become a column for each of their names, as `targets.boxes`."""
+    """Give targets that are dicts a column for each of their names, such as `targets.boxes`."""
     if not isinstance(first := parts["targets"][0], dict):
         return parts
     columns = {name: values for name, values in parts.items() if name != "targets"}
@@ -214,7 +217,7 @@ def _columns(parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _flattened(parts: dict[str, Any]) -> dict[str, Any]:
-    """Rows that differ in size lie end to end, as they do in an artifact."""
+    """Lay ragged rows and bytes end to end, with their offsets, as an artifact does."""
     flat: dict[str, Any] = {}
     for name, values in _columns(parts).items():
         if _is_ragged(values):

@@ -44,7 +44,10 @@ def transform(
     device: str,
     fit_of: Callable[[str], State | None],
 ) -> Nested:
-    """As for a test row, past all filters. `code` has the user's own, if this process ran it."""
+    """Compute a column's values for new samples, as for test rows that pass every filter.
+
+    `code` has, for each step, the user's code that this process ran or a folder to import it from.
+    """
     store, plain = check.store, _input(column, records, check.version).node
     if any(node.needs.labels for node in plain.lineage):
         raise UsageError(
@@ -69,7 +72,7 @@ def transform(
         appliers[node] = Applier(node, node.step.open(chosen, states[node]), by_row=False)
     batches = []
     for start in range(0, len(samples[nodes[0].needs.field]), _BATCH_ROWS):
-        chunk = {field: own[start : start + _BATCH_ROWS] for field, own in samples.items()}
+        chunk = {field: values[start : start + _BATCH_ROWS] for field, values in samples.items()}
         with own_stream(chosen):
             made = _Pass(chunk, start, check).through(nodes, appliers)
             batches.append(made.output(goal.output, goal.node.name).on_cpu())
@@ -86,7 +89,7 @@ def _input(
     version: Version,
     finish: Callable[[Step], Step] = lambda step: step,
 ) -> Input:
-    """A column of the version, with the nodes that made it."""
+    """Rebuild the node of a version's column, with the nodes above it."""
 
     def named(reference: str) -> Input:
         name, dot, output = reference.partition(".")
@@ -108,7 +111,7 @@ def _samples(
     states: dict[Node, State | None],
     given: Any,
 ) -> dict[str, Samples]:
-    """Of each field that the steps read."""
+    """Return the samples of each field that the steps read."""
     loads: dict[str, tuple[Step, dict[str, list[str]]]] = {}
     for load in (node for node in nodes if not node.inputs):
         below = next((node for node in nodes if node.input is load), None)
@@ -119,9 +122,9 @@ def _samples(
             loads.setdefault(field, (restored(str(load.step.leader), records), {}))
     found = {}
     for field, (step, categories) in loads.items():
-        own = _field(given, step := cast(Load, step), is_alone=len(loads) == 1)
-        found[field] = step.codec.as_samples(own, categories)
-    if len(counts := {len(own) for own in found.values()}) > 1:
+        values = _field(given, step := cast(Load, step), is_alone=len(loads) == 1)
+        found[field] = step.codec.as_samples(values, categories)
+    if len(counts := {len(values) for values in found.values()}) > 1:
         raise UsageError(f"The fields have {some(map(str, counts))} samples. Give each as many.")
     if 0 in counts:
         raise UsageError("There are no samples to transform.")
@@ -129,7 +132,7 @@ def _samples(
 
 
 def _field(given: Any, load: Load, *, is_alone: bool) -> Any:
-    """From a dict of batches, a list of dicts or a data frame."""
+    """Take one field's samples from a dict of batches, a list of dicts or a data frame."""
     are_rows = isinstance(given, list | tuple) and all(isinstance(row, Mapping) for row in given)
     is_keyed = are_rows or isinstance(given, Mapping) or hasattr(given, "columns")
     # Features find their columns themselves.
@@ -148,7 +151,7 @@ def _field(given: Any, load: Load, *, is_alone: bool) -> Any:
 def _require_whole_pools(
     nodes: list[Node], records: Mapping[str, StepRecord], version: Version
 ) -> None:
-    """New samples pass all filters, so their mean would not be the one that a run gives."""
+    """Refuse a pool below a filter: new samples pass all filters, so their mean would differ."""
     for pool in (node for node in nodes if node.needs.rows == "pool"):
         tables = set(pool.inputs[0].node.result.tables) - {ROOT}
         for name in takewhile(pool.name.__ne__, records):
@@ -161,7 +164,7 @@ def _require_whole_pools(
 
 
 class _Pass:
-    """Some samples on their way through the steps. Their keys are as a run's, for the seeds."""
+    """Takes some samples through the steps. They are keyed as in a run, to get the same seeds."""
 
     def __init__(self, samples: dict[str, Samples], start: int, check: VersionCheck) -> None:
         self._check = check
@@ -196,16 +199,18 @@ class _Pass:
         samples = [self._samples[field] for field in node.needs.samples]
         batches, keys = [], [] if node.inputs else [*map(sample_keys, samples)]
         for given in node.inputs:
-            batch, own = self._made[given.node]
+            batch, row_keys = self._made[given.node]
             batch = batch.output(given.output, given.node.name)
             if node.needs.rows == "pool":
                 counts = np.bincount(self._parents[given.node.result.table])
-                return replace(batch, counts=counts), KeyLists(own, offsets_of(counts)).digests()
+                return replace(batch, counts=counts), KeyLists(
+                    row_keys, offsets_of(counts)
+                ).digests()
             for table in node.work.tables[len(given.node.result.tables) :]:
-                batch, own = batch.take(self._parents[table]), own[self._parents[table]]
+                batch, row_keys = batch.take(self._parents[table]), row_keys[self._parents[table]]
             batches.append(batch)
-            keys.append(own)
-        batches += [Batch(cast(Values, own)) for own in samples]
+            keys.append(row_keys)
+        batches += [Batch(cast(Values, values)) for values in samples]
         return Batch.beside(batches), combined(keys) if len(keys) > 1 else keys[0]
 
 

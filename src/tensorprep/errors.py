@@ -8,10 +8,17 @@ from contextlib import contextmanager
 
 
 class TensorprepError(Exception):
-    """A run or a read failed."""
+    """A failure that tensorprep foresees. Its message gives the cause and the remedy.
+
+    Example:
+        try:
+            data = tp.run("photos")
+        except tp.TensorprepError as error:
+            print(error)
+    """
 
     exit_code = 1
-    is_logged = False  # the traceback of its cause, which is to be shown once
+    is_logged = False  # whether the traceback of its cause has been shown already
 
 
 class UsageError(TensorprepError):
@@ -49,11 +56,21 @@ class CancelledError(TensorprepError):
 
 
 class Reject(Exception):
-    """Raise it in a step, with the reason, to set a row aside and go on with the others."""
+    """Raise it in a step to set one row aside. The run goes on with the other rows.
+
+    Its one argument is the reason, which the run's summary lists beside the row's id.
+
+    Example:
+        @tp.step(per_row=True)
+        def words(text):
+            if not text.strip():
+                raise tp.Reject("it is empty")
+            return len(text.split())
+    """
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The sentence that follows "unknown X": the nearest known word, else the first few."""
+    """Return a sentence that offers the known word nearest to `word`, or else lists some."""
     known = list(known)
     if nearest := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean '{nearest[0]}'?"
@@ -61,13 +78,14 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def some(names: Iterable[str], limit: int = 5) -> str:
+    """Join up to `limit` names with commas, and say how many more there are."""
     names = list(names)
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
 
 
 def nearly_the_same(words: Iterable[str]) -> str | None:
-    """Two of the words that may be one, spelled in two ways."""
+    """Name two words that differ only in case, Unicode form or a final dot, or return None."""
     spellings: dict[str, str] = {}
     for word in words:
         plain = unicodedata.normalize("NFKC", word).casefold().rstrip(".")
@@ -77,6 +95,7 @@ def nearly_the_same(words: Iterable[str]) -> str | None:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 row" or "2,000 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 

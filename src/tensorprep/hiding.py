@@ -32,9 +32,9 @@ _known: set[str] = set()
 
 
 def is_secret_name(name: object, *, surely: bool = False) -> bool:
-    """Such as `api_key`, `HF_TOKEN` or `dbPassword`, but not `max_tokens` or `pad_token`.
+    """Whether a name suggests a secret, as `api_key` does and `max_tokens` does not.
 
-    A mere `key` or `token` often holds something else, and is not `surely` one.
+    A bare `key` or `token` often holds something else, so it does not count if `surely` is set.
     """
     words = " ".join(_WORDS.findall(name)).lower() if isinstance(name, str) else ""
     is_secret = _SURELY_SECRET.search(words) or (not surely and _PERHAPS_SECRET.search(words))
@@ -42,17 +42,17 @@ def is_secret_name(name: object, *, surely: bool = False) -> bool:
 
 
 def without_passwords(text: str) -> str:
-    """The text, with any password or key in a URL or a connection string hidden."""
+    """Return the text with each password or key in a URL or a connection string hidden."""
     return _IN_URL.sub(lambda found: (found["user"] or found["name"] or "") + HIDDEN, text)
 
 
 def remember_secrets(values: Iterable[str]) -> None:
-    """So that `without_known_secrets` finds them in an error's message."""
+    """Note some secret values, so that `without_known_secrets` hides them from now on."""
     _known.update(values)
 
 
 def without_known_secrets(text: str, more: Iterable[str] = ()) -> str:
-    """The text, less the secrets that the user's steps hold, and those in the environment."""
+    """Return the text with all remembered secrets, and those in the environment, hidden."""
     variables = (value for name, value in os.environ.items() if is_secret_name(name, surely=True))
     for secret in sorted({*_known, *variables, *more}, key=len, reverse=True):
         if len(secret) >= _SHORTEST and not os.path.isabs(secret):  # as in PWD
@@ -61,7 +61,7 @@ def without_known_secrets(text: str, more: Iterable[str] = ()) -> str:
 
 
 def hidden(value: Any, name: object = None) -> Any:
-    """A JSON value, less each text that stands under a secret's name, and each number too."""
+    """Return a JSON value in which texts and numbers under a secret's name are placeholders."""
     if isinstance(value, dict):
         inherited = name if is_secret_name(name, surely=True) else None
         return {part: hidden(item, inherited or part) for part, item in value.items()}
@@ -78,12 +78,12 @@ def hidden(value: Any, name: object = None) -> Any:
 
 
 def with_hidden_arguments(settings: dict[str, Any]) -> dict[str, Any]:
-    """A step's settings as they may be stored and shown."""
+    """Return a step's settings with the secrets among its arguments hidden."""
     return settings | {name: hidden(settings[name]) for name in settings.keys() & {"arguments"}}
 
 
 def secrets_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """Each part of a JSON value that is hidden or would be, with the name that it stands under."""
+    """Yield the name and the value of each part of a JSON value that is or would be hidden."""
     if isinstance(value, dict):
         for part, item in value.items():
             yield from secrets_in(item, name if is_secret_name(name, surely=True) else part)
@@ -95,7 +95,7 @@ def secrets_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
 
 
 def revealed(value: Any, name: str = "") -> Any:
-    """A JSON value whose hidden texts come from the environment, as `api_key` from API_KEY."""
+    """Fill a JSON value's placeholders in from the environment, as `api_key` from API_KEY."""
     if isinstance(value, dict):
         return {part: revealed(item, part) for part, item in value.items()}
     if isinstance(value, list):

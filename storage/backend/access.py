@@ -10,7 +10,10 @@ PRIVATE = stat.S_IRWXU
 
 
 def widest_mode(sources: Iterable[Path | None], group: int) -> int:
-    """The permissions that a folder of that group may have. None is a source without any."""
+    """Return the most open permissions for a folder of `group` that expose none of `sources`.
+
+    A source of None has no permissions, such as data in memory, and makes the folder private.
+    """
     mode = 0o777
     for source in sources:
         if source is None:
@@ -30,7 +33,7 @@ def narrow(path: Path, mode: int) -> None:
 
 
 def _gates(source: Path) -> Iterator[tuple[os.stat_result, int]]:
-    """Each folder and file on the way to the source's content, with the right that it takes."""
+    """Yield the status of each folder and file that guards the source, and the right it needs."""
     folders, seen = [source := source.resolve()], set[Path]()
     with suppress(OSError):
         yield source.stat(), stat.S_IXOTH if source.is_dir() else stat.S_IROTH

@@ -1,4 +1,4 @@
-"""What takes the place of locks on object storage: objects that are renewed, or else lapse.
+"""Locks for object storage, which has none: objects that lapse unless they are renewed.
 
 A claim is posted, and then waits until no sweep is posted. A sweep is posted, and then reads the
 claims. Since a listing shows every finished write, at least one of the two sees the other.
@@ -28,6 +28,8 @@ _NAME = re.compile(rf"[0-9a-f]{{16}}\.({CLAIM}|{SWEEP})")
 
 
 class Notice:
+    """An object that announces a claim or a sweep. A thread renews it until it is withdrawn."""
+
     def __init__(self, folder: RemotePath, kind: str) -> None:
         self.path = folder / f"{secrets.token_hex(8)}.{kind}"
         self._content = b""
@@ -42,7 +44,7 @@ class Notice:
         self.withdraw()
 
     def post(self, content: bytes = b"") -> None:
-        """It is renewed from now on."""
+        """Write the notice, and start the thread that renews it."""
         with self._lock:
             self._content = content
             self._write()
@@ -52,7 +54,7 @@ class Notice:
             self._keeper.start()
 
     def claim(self, keys: Iterable[str], is_safe: Callable[[], bool] = lambda: False) -> None:
-        """Once this returns, gc has either finished or will spare them; so too if it `is_safe`."""
+        """Protect some keys from gc. Wait for any sweep under way, unless `is_safe()`."""
         self.post("".join(f"{key}\n" for key in keys).encode())
         self._was_broken = False
         if self._is_swept() and not is_safe():
@@ -64,7 +66,7 @@ class Notice:
 
     @property
     def has_lapsed(self) -> bool:
-        """Or may have, at any time since the last claim."""
+        """Whether the notice may have lapsed at any time since the last claim."""
         is_late = time.time() - self._renewed > LAPSE_SECONDS * _SURE_SHARE
         return self._was_broken or (is_late and self._renewed > 0)
 
@@ -76,12 +78,15 @@ class Notice:
             )
 
     def release(self) -> None:
-        """It never waits, since Python's collector may call it in fsspec's own thread."""
+        """Ask the renewing thread to delete the notice, and return at once.
+
+        It must not wait, since Python's collector may call it in fsspec's own thread.
+        """
         self._is_released = True
         self._ended.put(None)
 
     def withdraw(self) -> None:
-        """In a fork, which has no such thread, it leaves the parent's notice alone."""
+        """Delete the notice and wait for that. In a fork, the parent's notice is left alone."""
         self.release()
         if self._keeper.is_alive():
             self._keeper.join()
@@ -121,15 +126,18 @@ def _withdraw_all() -> None:
 
 @cache
 def _withdraw_at_exit() -> None:
-    """Registered late, so that it runs before the file system's session is closed."""
+    """Register the exit handler. Doing so late makes it run before fsspec's session closes."""
     atexit.register(_withdraw_all)
 
 
-def posted(folder: RemotePath, own: Notice | None) -> dict[str, bool]:
-    """Whether each notice is current. The time of one's `own` tells the server's clock."""
+def posted(folder: RemotePath, fresh: Notice | None) -> dict[str, bool]:
+    """Map the name of each notice in the folder to whether it is still current.
+
+    The time of a `fresh` notice, which the caller has just posted, stands for the server's clock.
+    """
     for notice in _posted.copy():
         if notice._is_released:
             notice.withdraw()
     times = {name: seen[1] / 1e9 for name, seen in listing(folder, _NAME).items()}
-    now = times.get(own.path.name, 0) if own else time.time()
+    now = times.get(fresh.path.name, 0) if fresh else time.time()
     return {name: now - written <= LAPSE_SECONDS for name, written in times.items()}

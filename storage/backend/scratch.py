@@ -20,23 +20,26 @@ _ROW_BYTES = 256
 
 
 def page_rows() -> int:
-    """Tests set a few, so that small data takes the paths of large data."""
+    """Return the rows in a page. Tests set a few, so that small data takes the paths of large."""
     return int(os.environ.get("TENSORPREP_PAGE_ROWS") or 2**16)
 
 
 def block_bytes() -> int:
-    """The most that is held in memory where a file would do."""
+    """Return the size above which an array goes into a temporary file."""
     return page_rows() * _ROW_BYTES
 
 
 def spans(count: int, size: int | None = None) -> Iterator[slice]:
-    """At least one, so that even no rows give a result of the right dtype."""
+    """Cut `count` rows into slices of `size`, by default a page.
+
+    No rows give one empty slice, so that a result made from the slices still has its dtype.
+    """
     size = size or page_rows()
     return (slice(start, min(start + size, count)) for start in range(0, count or 1, size))
 
 
 class Pile:
-    """Arrays with rows of one form, end to end."""
+    """Collects arrays with rows of one dtype and shape, and spills to a file when large."""
 
     def __init__(self, *parts: Array) -> None:
         self._held: list[Array] = []
@@ -69,6 +72,7 @@ class Pile:
 
 
 def joined(parts: Iterable[Array]) -> Array:
+    """Concatenate arrays, in a temporary file if the result is large."""
     pile = Pile()
     for part in parts:
         pile.add(part)
@@ -76,7 +80,7 @@ def joined(parts: Iterable[Array]) -> Array:
 
 
 def by_page(function: Callable[..., Array], *arrays: Array) -> Array:
-    """For a function that treats each row by itself."""
+    """Apply a row-wise function to the arrays a page at a time, and join the results."""
     return joined(function(*(array[rows] for array in arrays)) for rows in spans(len(arrays[0])))
 
 
@@ -91,7 +95,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = "
 
 
 def filled(count: int, value: int) -> Positions:
-    """Many take no memory, and cannot be changed."""
+    """Return `count` copies of a value. A large result takes no memory, and is read-only."""
     return np.full(count, value) if count <= page_rows() else np.broadcast_to(value, count)
 
 
@@ -104,7 +108,7 @@ def where(mask: Array) -> Positions:
 
 
 def picked(array: Array, chosen: Array | slice) -> Array:
-    """`array[chosen]`. Many rows that lie together are not copied, and cannot be changed."""
+    """Return `array[chosen]`. Many consecutive rows come as a read-only view, not as a copy."""
     if isinstance(chosen, slice) or len(chosen) <= page_rows():
         return array[chosen]
     if chosen.dtype == bool:
@@ -117,7 +121,7 @@ def picked(array: Array, chosen: Array | slice) -> Array:
 
 
 def is_run(positions: Positions) -> bool:
-    """Whether each is one more than the last."""
+    """Whether the positions are consecutive, such as 4, 5, 6."""
     has_length = len(positions) and positions[-1] - positions[0] == len(positions) - 1
     return bool(has_length and (positions[1:] > positions[:-1]).all())
 

@@ -42,31 +42,32 @@ class Artifact:
 
 
 def rows_name(step_key: str, keys: Keys) -> str:
+    """Return the stem of the artifact that holds just these rows of a step."""
     return digest(["rows", step_key], keys)
 
 
 def children_key(step_key: str) -> str:
-    """Where an expansion lists the keys of each parent's children."""
+    """Return the key under which an expansion lists each parent's children."""
     return digest(["children", step_key])
 
 
 def traces_key(step_key: str) -> str:
-    """Where a step of the user's lists the files that it read for each row."""
+    """Return the key under which a step of the user's lists the files that each row read."""
     return digest(["traces", step_key])
 
 
 def rejections_key(step_key: str) -> str:
-    """Where a step has the reason for each row that it rejected."""
+    """Return the key under which a step stores why it rejected rows."""
     return digest(["rejections", _REJECTIONS_VERSION, step_key])
 
 
 def held_keys(step_key: str) -> list[str]:
-    """All under which a step may have artifacts."""
+    """Return every key under which a step may have artifacts."""
     return [step_key, children_key(step_key), traces_key(step_key), rejections_key(step_key)]
 
 
 def checksum(metadata: Mapping[str, Any], tensors: Mapping[str, tuple[str, Array]]) -> str:
-    """Covers the rest of the metadata, and each tensor's path, dtype, shape and values."""
+    """Hash the metadata but for its checksum, and each tensor's path, dtype, shape and values."""
     paths = sorted(tensors)
     covered = {name: value for name, value in metadata.items() if name != "checksum"}
     dtypes = [[path, tensors[path][0]] for path in paths]
@@ -83,7 +84,7 @@ def require_known_format(found: object, path: Place) -> None:
 
 @contextmanager
 def rebuildable(path: Place) -> Iterator[None]:
-    """Around the reading of a file that a run would write again."""
+    """Report a missing or damaged file as one that running the pipeline would write again."""
     remedy = "Run the dataset's pipeline again to rebuild it."
     try:
         yield
@@ -94,7 +95,7 @@ def rebuildable(path: Place) -> Iterator[None]:
 
 
 def read_whole(path: Place) -> Artifact:
-    """As `read`, in one request."""
+    """Read and check a file as `read` does, but in a single request."""
     return parse_whole(path, path.read_bytes())
 
 
@@ -110,7 +111,7 @@ def read(path: Place, *, keys_only: bool = False) -> Artifact:
 
 
 def read_parts(path: Place, names: Iterable[str]) -> dict[str, Array]:
-    """A few tensors of an artifact, unchecked, and without reading the rest."""
+    """Read a few tensors of an artifact, without checking them or reading the rest."""
     with path.open("rb") as file:
         infos = dict(ptfile.leaves(ptfile.outline(file).tree))
         return {name: infos[name].read(file) for name in names}
@@ -125,7 +126,7 @@ def parse_whole(path: Place, content: bytes) -> Artifact:
 
 
 def parse(path: Place, file: IO[bytes], *, keys_only: bool = False) -> Artifact:
-    """`file` is `path`, or a copy of it."""
+    """Parse and check an open artifact. `path` is where it lies in the store."""
     try:
         outline = ptfile.outline(file)
         if outline.foreign:
@@ -153,6 +154,7 @@ def parse(path: Place, file: IO[bytes], *, keys_only: bool = False) -> Artifact:
 
 
 def file_metadata(shape: Any, dtype: Any) -> dict[str, Any]:
+    """Return the metadata that every `.pt` file of tensorprep starts from."""
     return {
         "format": FORMAT,
         "shape": shape,

@@ -11,7 +11,7 @@ _LEAST_SHARE, _MOST_TIMES = 8, 4
 
 
 def cut(marks: Array, size: int | None = None, weights: Positions | None = None) -> list[slice]:
-    """Pages of about `size` rows, each of which ends with a row whose mark is unusually low.
+    """Cut rows into pages of about `size`, each ending at a row whose mark is unusually low.
 
     `marks` are 64 random bits for each row. With `weights`, a row counts as that many.
     """
@@ -36,5 +36,5 @@ def cut(marks: Array, size: int | None = None, weights: Positions | None = None)
 
 
 def marks_of(keys: Array) -> Array:
-    """The half of each key that draws no split and no seed."""
+    """Return 64 random bits for each key, from the half that splits and seeds do not use."""
     return np.ascontiguousarray(keys).view("<u8")[1::2]

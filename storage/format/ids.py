@@ -16,6 +16,8 @@ from tensorprep.storage.keys import Array, Keys, Positions, offsets_of, text_key
 
 
 class Ids(Sequence[str]):
+    """A sequence of row ids. Each subclass holds them compactly in its own way."""
+
     @abstractmethod
     def at(self, positions: Positions) -> list[str]: ...
 
@@ -35,22 +37,22 @@ class Ids(Sequence[str]):
         return Texts(scratch.by_page(lambda rows: encoded(self.at(rows)), positions))
 
     def encoded(self, rows: slice) -> Array:
-        """In UTF-8, each with a NUL after it."""
+        """Return those rows' ids as UTF-8, with a NUL after each."""
         return encoded(self[rows])
 
     def joined(self) -> Array:
-        """In UTF-8, with a NUL between each two."""
+        """Return all ids as UTF-8, with a NUL between each two."""
         return scratch.joined(map(self.encoded, scratch.spans(len(self))))[:-1]
 
     def keys(self) -> Keys:
-        """To join by."""
+        """Return a hash of each id."""
         return scratch.joined(map(text_keys, self._pages()))
 
     def among(self, names: Container[str]) -> NDArray[np.bool_]:
         return np.fromiter(map(names.__contains__, self), bool, len(self))
 
     def position(self, name: str) -> int:
-        """-1 if no row has that id."""
+        """Return the position of the row with that id, or -1 if there is none."""
         codes, order = self._sorted_codes
         code = np.uint32(zlib.crc32(name.encode(errors="replace")))
         rows = order[codes.searchsorted(code) : codes.searchsorted(code, "right")].tolist()
@@ -67,6 +69,8 @@ class Ids(Sequence[str]):
 
 @dataclass(frozen=True, eq=False)
 class Texts(Ids):
+    """Ids that are arbitrary texts, held in one array of bytes."""
+
     content: Array  # as `encoded` gives it
 
     def __len__(self) -> int:
@@ -96,7 +100,7 @@ class Texts(Ids):
 
 @dataclass(frozen=True, eq=False)
 class Counted(Ids):
-    """The rows of a source's parts, each with its part's prefix and its number in that."""
+    """Ids that are positions: the prefix of a source's part, and the row's number in that part."""
 
     prefixes: list[str]
     lengths: list[int]
@@ -148,6 +152,8 @@ class Counted(Ids):
 
 @dataclass(frozen=True, eq=False)
 class ChildIds(Ids):
+    """The ids of children, such as `a.wav#3`: the parent's id and the child's number."""
+
     parents: Ids
     rows: Positions
     numbers: Positions

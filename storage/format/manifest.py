@@ -44,6 +44,8 @@ def write_page(path: Place, page: Page) -> None:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A stored version's file. It reads the version's pages only when they are needed."""
+
     file: Artifact
     read_pages: Callable[[list[str]], Iterable[Artifact]]
 
@@ -62,7 +64,7 @@ class Manifest:
 
     @property
     def keying(self) -> str:
-        """Versions that agree in this need the same stored rows for the same page of rows."""
+        """A hash that two versions share if the same page needs the same stored rows in both."""
         reads_labels = any("label" in column.keyed_by for column in self.columns.values())
         # A page leaves out the labels' numbers, and their shape if it has none.
         return self.id if reads_labels else digest(self.file.metadata["columns"])
@@ -83,23 +85,25 @@ class Manifest:
         return self.row_pages + [name for names in others for name in names]
 
     def holds(self, version: Version, paging: Paging | None) -> bool:
-        """With its id, and with the very keys that an id leaves out."""
+        """Whether this manifest stores that version, down to the keys that its id leaves out."""
         if self._listed:
             return paging is not None and paging.metadata().items() <= self.file.metadata.items()
         return self.id == version.id and self.version().is_stored_as(version)
 
     def shared_with(self, row_pages: list[str]) -> set[str]:
-        """The pages of rows that can be left out of a comparison with another version."""
+        """Return the pages of rows that another version has too, which a comparison can skip."""
         return {name for name, _ in Counter(self.row_pages).items() & Counter(row_pages).items()}
 
     def dropped(self) -> Dropped:
         if self._listed:
-            return {step: [*self._dropped(own)] for step, own in self._listed["dropped"].items()}
+            return {
+                step: [*self._dropped(names)] for step, names in self._listed["dropped"].items()
+            }
         content = self.file.arrays.get("data.dropped")
         return {} if content is None else json.loads(content.tobytes())
 
     def version(self, without: Container[str] = ()) -> Version:
-        """All of it, or what is left without some pages of rows or of spare keys."""
+        """Read the version, leaving out the pages of rows or of spare keys named in `without`."""
         if not self._listed:
             arrays = _arrays(self.file)
             ids = Texts(np.append(arrays["ids"], np.uint8(0))[: None if len(self.file.keys) else 0])
@@ -146,20 +150,20 @@ class Manifest:
         return arrays, Counted(counted["prefixes"], counted["lengths"], None if is_whole else ids)
 
     def _labels(self, page: Artifact) -> Array:
-        own, classes, form = (
+        stored, classes, form = (
             page.arrays.get("data.labels"),
             page.metadata["classes"],
             self._empty_labels,
         )
-        if own is None:
+        if stored is None:
             return np.full((len(page.keys), *form.shape[1:]), NO_LABEL, form.dtype)
         if classes is None:
-            return own
+            return stored
         numbers = [self._class_numbers[name] for name in classes]
-        if own.ndim == 1:
-            return np.array([*numbers, NO_LABEL], form.dtype)[own]
-        labels = np.zeros((len(own), *form.shape[1:]), form.dtype)
-        labels[:, numbers] = own
+        if stored.ndim == 1:
+            return np.array([*numbers, NO_LABEL], form.dtype)[stored]
+        labels = np.zeros((len(stored), *form.shape[1:]), form.dtype)
+        labels[:, numbers] = stored
         return labels
 
     @cached_property

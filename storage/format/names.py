@@ -22,7 +22,7 @@ def is_safe_name(name: str) -> bool:
 
 
 def checked_name(name: str, of: str) -> str:
-    """A dataset's or tag's name, once it is sure to be one file name inside the store."""
+    """Return the name of a dataset or a tag in NFC, or refuse it if it is no safe file name."""
     name = unicodedata.normalize("NFC", name)
     if not is_safe_name(name):
         raise UsageError(

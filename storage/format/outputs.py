@@ -22,7 +22,7 @@ class Output(NamedTuple):
 
 
 def outputs_of(layout: Layout) -> dict[str, Output]:
-    """By path: "data", or "outputs.NAME" for each name, and perhaps "targets"."""
+    """Describe each output in an artifact, by its path: "data", "outputs.NAME" or "targets"."""
     found = {}
     for name, (dtype, shape, _) in layout.items():
         path, _, part = name.rpartition(".")
@@ -43,13 +43,13 @@ def path_of(output: str | None) -> str:
 
 
 def group_of(group: str | None, names: Iterable[str]) -> dict[str, str]:
-    """The outputs in a group, as `objects` has `objects.boxes`, by the rest of their names."""
+    """Map the short name of each output in a group to its full one: `boxes` to `objects.boxes`."""
     start = "" if group is None else f"{group}."
     return {name.removeprefix(start): name for name in names if name.startswith(start)}
 
 
 def describe_form(layout: Layout) -> str:
-    """What all the rows of one step have in common."""
+    """Describe the outputs, dtypes and shapes that all rows of a step must share."""
     outputs = outputs_of(layout)
     named = ", ".join(f"{name}: {outputs[path_of(name)]}" for name in sorted(output_names(layout)))
     targets = f" with targets of {outputs[TARGETS]}" if TARGETS in outputs else ""

@@ -30,6 +30,8 @@ class Page(NamedTuple):
 
 @dataclass(frozen=True)
 class Paging:
+    """A version cut into pages."""
+
     version: Version
     rows: list[Page]  # of the source's rows, each with all their children
     spare: list[list[Page]]
@@ -41,12 +43,14 @@ class Paging:
         return {page.name: page for pages in lists for page in pages}
 
     def metadata(self) -> dict[str, Any]:
-        """The manifest's. It tells all of the version."""
+        """Return the metadata of the version's manifest, which names all its pages."""
         ids, labels = self.version.rows.ids, self.version.rows.labels
         listed: dict[str, Any] = {
             "rows": [page.name for page in self.rows],
             "spare": [[page.name for page in pages] for pages in self.spare],
-            "dropped": {step: [page.name for page in own] for step, own in self.dropped.items()},
+            "dropped": {
+                step: [page.name for page in pages] for step, pages in self.dropped.items()
+            },
             "labels": [labels.dtype.name, *labels.shape[1:]],
         }
         if isinstance(ids, Counted):
@@ -57,7 +61,7 @@ class Paging:
 
 
 def paging_of(version: Version) -> Paging | None:
-    """None if its manifest is to hold it all."""
+    """Cut a version into pages, or return None if it is small enough for its manifest."""
     parts: list[Sized] = [version.rows, *version.children.values(), *version.dropped.values()]
     parts += [spare.keys for spare in version.spare]
     if max(map(len, parts)) <= scratch.page_rows():
@@ -66,7 +70,7 @@ def paging_of(version: Version) -> Paging | None:
     return Paging(
         version,
         _pages(partial(_rows, version), cuts),
-        [_pages(partial(_keys, own.keys), cut(marks_of(own.keys))) for own in version.spare],
+        [_pages(partial(_keys, spare.keys), cut(marks_of(spare.keys))) for spare in version.spare],
         {step: _dropped_pages(rows) for step, rows in version.dropped.items()},
     )
 
@@ -79,7 +83,7 @@ def _pages(content: Callable[[slice], Content], cuts: list[slice]) -> list[Page]
 
 
 def _with_children(version: Version) -> Positions | None:
-    """How many rows each row of the source stands for."""
+    """Count each source row together with its children. None if there are no children."""
     rows = len(version.rows)
     counts = [np.bincount(version.ancestors(t, ROOT), minlength=rows) for t in version.children]
     return sum(counts, np.ones(rows, np.int64)) if counts else None
@@ -102,7 +106,7 @@ def _rows(version: Version, rows: slice) -> Content:
 
 
 def _ids(table: Table, rows: slice) -> dict[str, Array]:
-    """Positions are left out, since an insertion would change those of all later pages."""
+    """Return a page's ids. Positions are left out, or an insertion would change all later pages."""
     if not isinstance(ids := table.ids, Counted):
         return {"ids": ids.encoded(rows)}
     if ids.chosen is None or scratch.is_run(chosen := ids.chosen[rows]):
@@ -111,7 +115,10 @@ def _ids(table: Table, rows: slice) -> dict[str, Array]:
 
 
 def _labels(table: Table, rows: slice) -> tuple[dict[str, Array], list[str] | None]:
-    """Numbered by the page's own classes, so that a new class changes no other page."""
+    """Return a page's labels, numbered by the classes that occur in it, and those classes.
+
+    A new class then changes no other page.
+    """
     labels = table.labels[rows]
     if (labels == NO_LABEL).all():
         return {}, None

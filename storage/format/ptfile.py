@@ -39,7 +39,7 @@ class NotATorchFileError(ValueError):
 
 
 class FailedCheckError(NotATorchFileError):
-    """It is a zip file, but its content does not match the zip's own check."""
+    """The file is a zip file, but its content does not match the zip's own checksum."""
 
 
 class Opaque:
@@ -71,6 +71,8 @@ class _Storage:
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A saved tensor's form, and where its values lie in the file."""
+
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -86,7 +88,7 @@ class TensorInfo:
         return 0 in self.shape or (not self.offset and all(n == 1 or a == b for n, a, b in axes))
 
     def read(self, file: IO[bytes]) -> Array:
-        """The values. bfloat16, which NumPy lacks, comes as int16."""
+        """Read the tensor's values. bfloat16, which NumPy lacks, comes as int16."""
         if self.start is None:
             raise NotATorchFileError("it has the old non-zip format")
         dtype = np.dtype("int16" if self.dtype == "bfloat16" else self.dtype)
@@ -106,7 +108,7 @@ class Outline:
 
 
 def outline(file: IO[bytes]) -> Outline:
-    """The saved object, with a `TensorInfo` in place of each tensor."""
+    """Return the saved object, with a `TensorInfo` in place of each tensor."""
     try:
         is_zip = file.read(4) == b"PK\x03\x04"
         file.seek(0)
@@ -120,7 +122,7 @@ def outline(file: IO[bytes]) -> Outline:
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value of nested mappings, with its dotted path."""
+    """Yield the dotted path and the value of each leaf of some nested mappings."""
     if isinstance(tree, Mapping):
         for key, value in tree.items():
             yield from leaves(value, f"{path}.{key}" if path else str(key))
@@ -129,7 +131,7 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def data_start(file: IO[bytes], member: zipfile.ZipInfo) -> int:
-    """Where the bytes of a zip file's member begin."""
+    """Return the offset in a zip file at which a member's bytes begin."""
     file.seek(member.header_offset + 26)  # the lengths of the local header's name and padding
     return member.header_offset + 30 + int(sum(struct.unpack("<HH", file.read(4))))
 

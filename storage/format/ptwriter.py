@@ -21,7 +21,7 @@ _HEADER_BYTES = 30 + 20 + 4  # a member's own, its 64-bit sizes, and that of its
 
 
 def save_arrays(content: dict[str, Any], file: IO[bytes]) -> None:
-    """Each array in the nested dicts becomes a tensor. All else has to be plain values."""
+    """Write nested dicts as a `.pt` file. Arrays become tensors; all else must be plain values."""
     arrays: list[Array] = []
     pickled = pickle.PROTO + bytes([_PROTOCOL]) + _pickled(content, arrays) + pickle.STOP
     members: dict[str, Any] = {"data.pkl": pickled, "byteorder": sys.byteorder.encode()}
@@ -36,7 +36,7 @@ def save_arrays(content: dict[str, Any], file: IO[bytes]) -> None:
 
 
 def _pickled(value: Any, arrays: list[Array]) -> bytes:
-    """By hand, since pickle would import torch to look its names up."""
+    """Pickle a value by hand, since pickle would import torch to look up its names."""
     if isinstance(value, dict):
         items = (_pickled(part, arrays) for item in value.items() for part in item)
         return pickle.EMPTY_DICT + pickle.MARK + b"".join(items) + pickle.SETITEMS

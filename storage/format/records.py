@@ -17,6 +17,8 @@ _STORED_AS = {"settings": "params", "details": "extras", "keyed_by": "mixes"}
 
 @dataclass(frozen=True)
 class StepRecord:
+    """A step as a run recorded it, from which it can be made again."""
+
     kind: str
     input: str | None
     key: str
@@ -38,7 +40,7 @@ class StepRecord:
 
     @property
     def model(self) -> dict[str, Any]:
-        """The card of the model that it runs, if any."""
+        """The card of the model that the step runs, or an empty dict."""
         return dict(self.details.get("card", {}))
 
     @property
@@ -48,6 +50,8 @@ class StepRecord:
 
 @dataclass(frozen=True)
 class RunRecord:
+    """What a run gave: its version, its steps, its loaders' settings and its summary."""
+
     id: str  # sorts by the time of the scan
     version: str
     source: str
@@ -62,7 +66,7 @@ class RunRecord:
         return "preview_of" in self.summary
 
     def fields_of(self, step: str) -> frozenset[str]:
-        """Those that a step reaches, which its key does not tell."""
+        """Return the fields of the source that a step depends on. Its key does not tell them."""
         reached, waiting = set(), [step]
         for name in waiting:
             above = {text.partition(".")[0] for text in self.steps[name].references}
@@ -87,7 +91,7 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class Ref:
-    """Where "latest" or a tag points."""
+    """The version and the run that "latest" or a tag points to."""
 
     version: str
     run: str
@@ -111,7 +115,7 @@ def write_json(path: Place, content: dict[str, Any]) -> None:
 
 
 def read_json(path: Place) -> dict[str, Any] | None:
-    """The checked content of a file from `write_json`, or None if there is no such file."""
+    """Read and check a file that `write_json` wrote. Return None if there is no such file."""
     with explained(f"read {path}"):
         try:
             text = path.read_bytes()

@@ -19,7 +19,7 @@ ROOT = ""  # the name of the source's table, and of its field if it has just one
 
 
 class Parentage(NamedTuple):
-    """Where each child comes from."""
+    """For each child in a table, which row of the parent table it comes from."""
 
     table: str
     rows: Positions  # in that table, in order
@@ -31,7 +31,7 @@ class Parentage(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """Rows without their values: who they are, and the keys under which the values lie.
+    """Rows without their values: ids, labels, splits, and the keys under which values lie.
 
     A basis names one key for each row: a field's, or one that a step has made of others.
     """
@@ -52,7 +52,7 @@ class Table:
         return len(self.keys)
 
     def contents(self, basis: str) -> Keys:
-        """The keys of the rows' bytes. A file that is decoded better than before has another."""
+        """Return the keys of the rows' raw bytes, as they were before any key was revised."""
         return self.unrevised.get(basis, self.bases[basis])
 
     def take(self, positions: Positions) -> Self:
@@ -67,14 +67,14 @@ class Table:
                 n: keys if k is self.keys else picked(k, positions) for n, k in self.bases.items()
             },
             parentage=self.parentage and self.parentage.take(positions),
-            unrevised={name: picked(own, positions) for name, own in self.unrevised.items()},
+            unrevised={name: picked(old, positions) for name, old in self.unrevised.items()},
             members={name: lists.take(positions) for name, lists in self.members.items()},
             traces={n: [texts[at] for at in positions] for n, texts in self.traces.items()},
         )
 
     def children(self, parentage: Parentage, keys: Keys, bases: dict[str, Keys]) -> "Table":
-        """They have their parent's label and split."""
-        labels, splits = (picked(own, parentage.rows) for own in (self.labels, self.splits))
+        """Return a table of these rows' children, which inherit their labels and splits."""
+        labels, splits = (picked(array, parentage.rows) for array in (self.labels, self.splits))
         ids = ChildIds(self.ids, parentage.rows, parentage.numbers)
         return Table(ids, keys, labels, splits, self.classes, bases, parentage)
 
@@ -97,7 +97,10 @@ class Table:
 
 
 def copies_of(splits: NDArray[np.uint8], epochs: int) -> tuple[Positions, Positions]:
-    """The row and the epoch of all that a column holds: training rows once for each epoch."""
+    """Return the row and the epoch of each value that a column with so many epochs holds.
+
+    The val and test rows come first, and then the training rows once for each epoch.
+    """
     if not epochs:
         return scratch.counting(len(splits)), scratch.filled(len(splits), NO_EPOCH)
     train, others = np.flatnonzero(splits == TRAIN), np.flatnonzero(splits != TRAIN)

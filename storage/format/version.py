@@ -18,7 +18,7 @@ KeyedBy: TypeAlias = tuple[Literal["label", "epoch"], ...]  # what a key covers 
 
 
 def column_keys(keys: Keys, keyed_by: KeyedBy, labels: Array, epochs: Positions) -> Keys:
-    """The keys under which a column holds rows: content, and what else its steps have read."""
+    """Return the keys of a column's values: row keys, mixed with what it is `keyed_by`."""
 
     def mixed(keys: Keys, labels: Array, epochs: Positions) -> Keys:
         for what in keyed_by:
@@ -34,6 +34,8 @@ def column_keys(keys: Keys, keyed_by: KeyedBy, labels: Array, epochs: Positions)
 
 @dataclass(frozen=True)
 class ColumnInfo:
+    """What a version records of one step's column."""
+
     name: str
     kind: str
     key: str
@@ -53,7 +55,7 @@ class ColumnInfo:
     named: list[str] = field(default_factory=list)  # the outputs that hold the names of classes
 
     def to_json(self) -> dict[str, Any]:
-        """Version ids hash this, so a later name is left out while it has its default."""
+        """Return it as stored. Version ids hash this, so a new field is left out at its default."""
         same = ("name", "kind", "key", "input", "kept", "view", "fitted", "epochs")
         optional = ("inputs", "table", "basis", "listed", "rule", "named")
         stored = {name: getattr(self, name) for name in same} | {"mixes": list(self.keyed_by)}
@@ -78,6 +80,8 @@ Dropped: TypeAlias = dict[str, list[tuple[str, str]]]  # by filter, each row's i
 
 @dataclass(frozen=True)
 class Version:
+    """The rows of a dataset, its tables of children and its columns, without any values."""
+
     rows: Table
     columns: dict[str, ColumnInfo]
     children: dict[str, Table] = field(default_factory=dict)  # each after its parent
@@ -88,7 +92,10 @@ class Version:
 
     @cached_property
     def id(self) -> str:
-        """It covers no key of a child, since those hash values that may differ by rounding."""
+        """A hash of the rows and the columns.
+
+        It covers no child's key, since those hash values that may differ by rounding.
+        """
         if self.known_id:
             return self.known_id
         columns = [self.columns[name].to_json() for name in sorted(self.columns)]
@@ -103,7 +110,7 @@ class Version:
         return self.children[name] if name else self.rows
 
     def keys(self, column: ColumnInfo) -> Keys:
-        """The key of all that the column holds, in the order of `copies_of`."""
+        """Return the key of each value that a column holds, in the order of `copies_of`."""
         table = self.table(column.table)
         if not column.keyed_by:
             return table.bases[column.basis]
@@ -112,27 +119,27 @@ class Version:
         return column_keys(keys, column.keyed_by, labels, epochs)
 
     def ancestors(self, table: str, above: str) -> Positions:
-        """Each row's place in that table above it."""
+        """For each row of `table`, return the position of its ancestor in the table `above`."""
         rows = counting(len(self.table(table)))
         while table != above and (parentage := self.table(table).parentage):
             table, rows = parentage.table, picked(parentage.rows, rows)
         return rows
 
     def part(self, rows: Positions, splits: Array) -> "Version":
-        """To read from: those rows, in order and in other splits, with their children."""
+        """Return a version to read from, with only those rows and their children, in new splits."""
         tables, kept = {ROOT: replace(self.rows.take(rows), splits=splits)}, {ROOT: rows}
         for name, table in self.children.items():
             assert table.parentage
             above = table.parentage.table
             kept[name] = np.flatnonzero(np.isin(table.parentage.rows, kept[above]))
-            own = table.parentage.take(kept[name])
-            own = own._replace(rows=np.searchsorted(kept[above], own.rows))
-            its_splits = tables[above].splits[own.rows]
-            tables[name] = replace(table.take(kept[name]), parentage=own, splits=its_splits)
+            parents = table.parentage.take(kept[name])
+            parents = parents._replace(rows=np.searchsorted(kept[above], parents.rows))
+            its_splits = tables[above].splits[parents.rows]
+            tables[name] = replace(table.take(kept[name]), parentage=parents, splits=its_splits)
         return replace(self, rows=tables.pop(ROOT), children=tables, known_id=self.id)
 
     def is_stored_as(self, other: "Version") -> bool:
-        """With its id, and with the very keys that an id leaves out."""
+        """Whether the other version has the same id, and the same keys that an id leaves out."""
         ours, theirs = (
             digest([*arrays], *arrays.values())
             for arrays in (self._optional_arrays(), other._optional_arrays())
@@ -162,12 +169,15 @@ class Version:
         def bases(table: str) -> dict[str, Keys]:
             return {b: keys(f"bases.{b}") if b else root_keys for b in _bases(columns, table)}
 
-        root_keys, own = keys("keys"), (arrays["labels"], arrays["splits"], metadata["classes"])
-        tables = {ROOT: Table(ids, root_keys, *own, bases(ROOT))}
+        root_keys, labelling = (
+            keys("keys"),
+            (arrays["labels"], arrays["splits"], metadata["classes"]),
+        )
+        tables = {ROOT: Table(ids, root_keys, *labelling, bases(ROOT))}
         for name, parent in metadata.get("tables", {}).items():
             parentage = Parentage(parent, arrays[f"parents.{name}"], arrays[f"numbers.{name}"])
-            own_keys = keys(f"bases.{columns[name].basis}")
-            tables[name] = tables[parent].children(parentage, own_keys, bases(name))
+            child_keys = keys(f"bases.{columns[name].basis}")
+            tables[name] = tables[parent].children(parentage, child_keys, bases(name))
         spare = [
             Spare(column, step_key, keys(f"spare.{number}"))
             for number, (column, step_key) in enumerate(metadata.get("spare", ()))
@@ -176,7 +186,7 @@ class Version:
         return cls(rows, columns, tables, spare, dropped, *known)
 
     def table_arrays(self, name: str) -> dict[str, Array]:
-        """Those that came with format 2, and have a line for each row of that table."""
+        """Return a table's bases and parents, as arrays with a line for each of its rows."""
         table = self.table(name)
         # A plan's lacks those of the steps that are hidden.
         bases = (basis for basis in _bases(self.columns, name) if basis and basis in table.bases)
@@ -193,7 +203,7 @@ class Version:
         }
 
     def _optional_arrays(self) -> dict[str, Array]:
-        """All arrays that came with format 2."""
+        """Return the arrays that only some versions have: bases, parents, spare keys, drops."""
         arrays = {f"spare.{number}": as_lines(each.keys) for number, each in enumerate(self.spare)}
         for name in (ROOT, *self.children):
             arrays |= self.table_arrays(name)

@@ -22,25 +22,29 @@ _UNUSED_NS = 30 * 86400 * 10**9
 
 
 def remember(index: Index, space: str, name: str, about: Any, arrays: Mapping[str, Array]) -> None:
-    """`about` is any plain value. Without room for them, nothing is remembered."""
+    """Remember some arrays and a plain value `about` them. If the disk is full, do nothing."""
     if index.path is None:
         return
     _, old = index.get(space, name) or (None, {})
     with suppress(TensorprepError):
         new = {n: (_stored(index, a), a.dtype.str, a.shape) for n, a in arrays.items()}
         index.put(space, {name: (about, new)})
-        _remove_files(index, {own[0] for own in old.values()} - {own[0] for own in new.values()})
+        _remove_files(
+            index, {array[0] for array in old.values()} - {array[0] for array in new.values()}
+        )
 
 
 def forget(index: Index, space: str, names: Iterable[str]) -> None:
     found = index.some(space, names)
     index.forget(space, found)
     with suppress(TensorprepError):
-        _remove_files(index, {own[0] for _, stored in found.values() for own in stored.values()})
+        _remove_files(
+            index, {array[0] for _, stored in found.values() for array in stored.values()}
+        )
 
 
 def recall(index: Index, space: str, name: str) -> tuple[Any, "Recalled"]:
-    """`about`, or None; and a way to the arrays."""
+    """Return what was remembered as `about`, or None, and an object that reads the arrays."""
     about, stored = index.get(space, name) or (None, {})
     return about, Recalled(index, stored)
 
@@ -50,7 +54,7 @@ class Recalled:
         self._index, self._stored = index, stored
 
     def arrays(self) -> dict[str, Array] | None:
-        """None if any is lost or damaged."""
+        """Read the arrays, or return None if any is lost or damaged."""
         arrays = {}
         for name, (content, dtype, shape) in self._stored.items():
             content = _mapped(self._index, content) if isinstance(content, str) else content
@@ -61,7 +65,7 @@ class Recalled:
 
 
 def unused_files(index: Index) -> list[Path]:
-    """Such as those of a source that has gone."""
+    """Return the array files that nothing has read for a month."""
     if index.path is None:
         return []
     files = listing(folder := index.path.with_suffix(""), _FILE_NAME).items()

@@ -28,7 +28,11 @@ _STEP_KEY = re.compile("[0-9a-f]{32}")
 
 
 class Catalog:
-    """A step's artifacts lie in a folder of their own. Format 1 had those of a kind together."""
+    """Lists and checks a store's artifacts, and finds rows in them.
+
+    Each step's artifacts lie in a folder of their own. Format 1 kept all of one kind of step in a
+    single folder, which is still read.
+    """
 
     def __init__(self, folder: Place, index: Index) -> None:
         self.folder = folder
@@ -37,7 +41,7 @@ class Catalog:
         self._only_by_step: set[str] = set()  # kinds; nothing is added to the old place
 
     def path(self, kind: str, step_key: str, name: str) -> Place:
-        """Of a new artifact."""
+        """Return where a new artifact is to be written."""
         return self.folder / kind / step_key / f"{name}.pt"
 
     def state_path(self, kind: str, step_key: str) -> Place:
@@ -49,19 +53,19 @@ class Catalog:
         return not subfolders(self.folder)
 
     def folders(self) -> list[str]:
-        """Those of each kind and of each step, relative to the catalog's."""
-        return [own for kind in subfolders(self.folder) for own in self._folders_of(kind)]
+        """Return the folder of each kind and of each step, relative to the catalog's."""
+        return [folder for kind in subfolders(self.folder) for folder in self._folders_of(kind)]
 
     def entries(self, kind: str, step_key: str) -> list[Entry]:
-        """A step's artifacts, and those that are too damaged to tell their step."""
+        """Return a step's artifacts, and those that are too damaged to tell their step."""
         together = [] if kind in self._only_by_step else self._listed(kind)
         if not together:
             self._only_by_step.add(kind)
-        own = [entry for entry in together if entry.step_key in (step_key, "")]
-        return own + self._listed(f"{kind}/{step_key}")
+        flat = [entry for entry in together if entry.step_key in (step_key, "")]
+        return flat + self._listed(f"{kind}/{step_key}")
 
     def by_step(self, *, recheck: bool = False) -> dict[str, list[Entry]]:
-        """Every artifact, by its step's key."""
+        """Return all artifacts by their step's key. With `recheck`, read each one again."""
         steps = defaultdict(list)
         for folder in self.folders():
             for entry in self._listed(folder, recheck=recheck):
@@ -81,7 +85,7 @@ class Catalog:
         return locate(entries, wanted, self.keys, self._index)
 
     def keys(self, entry: Entry) -> Keys:
-        """None at all if they can no longer be read."""
+        """Return the row keys in an artifact, or no keys if it can no longer be read."""
         if content := self._index.get(_KEYS, entry.name):
             return np.frombuffer(content, KEY)
         with explained(f"read {self.folder / entry.name}"), suppress(FileNotFoundError):
@@ -109,12 +113,12 @@ class Catalog:
         self.remember([entry._replace(problem=problem)])
 
     def is_still_sound(self, entry: Entry) -> bool:
-        """By all of its bytes, whatever is remembered."""
+        """Check an artifact by reading all of it, whatever the index remembers."""
         self.remember([checked := self._check(entry, entry.stamp)])
         return not checked.problem
 
     def non_finite(self, located: Located, count: int) -> NDArray[np.bool_]:
-        """Which of those `count` rows hold a NaN or an infinity."""
+        """Return a mask of the `count` located rows that hold a NaN or an infinity."""
         flags = {}
         for file, entry in enumerate(located.entries):
             if entry.has_non_finite and (mask := self._non_finite_mask(entry)):
@@ -130,14 +134,17 @@ class Catalog:
                 self._index.forget(space, [entry.name])
 
     def tidy(self, kind: str, step_key: str) -> None:
-        """After artifacts of a step were removed, and while no run writes any."""
+        """Clean up after a step's artifacts were removed. No run may be writing any meanwhile."""
         self._index.clear(pages_space(step_key))
         if step_key and isinstance(folder := self.folder / kind / step_key, Path):
             with suppress(OSError):  # it has others
                 os.rmdir(folder)
 
     def _listed(self, folder: str, *, recheck: bool = False) -> list[Entry]:
-        """Those are checked whose status has changed, or that only the index calls damaged."""
+        """List a folder's artifacts.
+
+        Check those that changed, or that only the index calls damaged.
+        """
         known = {name: Entry(*fields) for name, fields in self._index.all(_space(folder)).items()}
         current = {name: e._replace(stamp=None, problem=MISSING) for name, e in known.items()}
         unchecked = []
@@ -164,7 +171,10 @@ class Catalog:
         return [current[name] for name in sorted(current)]
 
     def _folders_of(self, kind: str) -> list[str]:
-        """Beyond the first format's kinds, only if its artifacts say that the folder is ours."""
+        """Return the folders of one kind of step, or none if they are not the store's.
+
+        A folder counts if format 1 had that kind, or if its artifacts name that kind.
+        """
         with suppress(*(() if kind in _FORMAT_1_KINDS else (TensorprepError,))):
             steps = filter(_STEP_KEY.fullmatch, subfolders(self.folder / kind))
             folders = [kind, *(f"{kind}/{step}" for step in steps)]
@@ -212,7 +222,7 @@ class Catalog:
 
 
 def _unknown(name: str) -> Entry:
-    """With what its name tells."""
+    """Return the entry of an unread artifact, with only what its path tells."""
     _, *folders, file = name.split("/")
     if not folders:
         return Entry(name, None)

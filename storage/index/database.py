@@ -14,7 +14,7 @@ MAX_ENTRY_BYTES = 999_000_000  # SQLite takes no more, so a larger one is not re
 
 
 class Index:
-    """Plain Python values by space and name. With no path, it remembers nothing."""
+    """A SQLite cache of plain Python values, by space and name. Without a path it keeps nothing."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path

@@ -44,19 +44,19 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Located:
-    """Where some wanted rows lie."""
+    """Where each of some wanted rows lies: in which artifact, and at which offset."""
 
     entries: list[Entry]
     pages: list[Array]  # each has runs of rows as three lines: their files, offsets and lengths
 
     @cached_property
     def files(self) -> Array:
-        """For each row, which of `entries` holds it."""
+        """For each row, the position in `entries` of the artifact that holds it."""
         return scratch.joined(np.repeat(runs[0], runs[2]) for runs in self.pages)
 
     @cached_property
     def offsets(self) -> Array:
-        """For each row, its place in that file."""
+        """For each row, its position in that artifact."""
         return scratch.joined(map(_offsets, self.pages))
 
     @property
@@ -77,20 +77,25 @@ class Located:
         return self.entries[int(self.pages[0][0, 0])]
 
     def flags(self, of_rows: dict[int, Array]) -> NDArray[np.bool_]:
-        """Each row's flag, given those of some files' rows."""
+        """Return a flag for each located row, given the flags of the rows in some artifacts."""
         starts = offsets_of([1, *(len(flags) for flags in of_rows.values())])
         flags = np.concatenate([[False], *of_rows.values()])
         shifts = np.zeros(len(self.entries) + 1, np.int64)
         shifts[list(of_rows)] = starts[1:-1]
         shifted = (np.repeat(shifts[runs[0]], runs[2]) for runs in self.pages)
         pairs = zip(shifted, self.pages, strict=True)
-        return np.concatenate([flags[(own + _offsets(runs)) * (own > 0)] for own, runs in pairs])
+        return np.concatenate(
+            [flags[(shift + _offsets(runs)) * (shift > 0)] for shift, runs in pairs]
+        )
 
 
 def locate(
     entries: list[Entry], wanted: Keys, keys_of: Callable[[Entry], Keys], index: Index
 ) -> Located:
-    """A page that was found before needs no join, since an artifact's name tells its rows."""
+    """Find the wanted rows in a step's artifacts.
+
+    The index remembers each page of keys that was found whole, so only new pages are joined.
+    """
     # Largest first: where rows are held twice, readers then open the fewest files.
     entries = sorted(entries, key=lambda entry: -entry.rows)
     if not entries or len(cuts := cut(marks_of(wanted))) == 1:
@@ -108,8 +113,8 @@ def locate(
         rest = wanted if len(new) == len(cuts) else scratch.joined(parts)
         (files, offsets), start = _join(entries, rest, keys_of), 0
         for name, rows in new.items():
-            own = slice(start, start := start + rows.stop - rows.start)
-            pages[name] = _runs(files[own], offsets[own])
+            span = slice(start, start := start + rows.stop - rows.start)
+            pages[name] = _runs(files[span], offsets[span])
         whole = (name for name in new if NOWHERE not in pages[name][0])
         index.put(space, {name: _packed(pages[name], entries) for name in whole})
     return Located(entries, [pages[name] for name in names])
@@ -122,7 +127,7 @@ def pages_space(step_key: str) -> str:
 def held_rows(
     entries: list[Entry], wanted: Keys, keys_of: Callable[[Entry], Keys]
 ) -> Iterator[tuple[Positions, Positions, Positions]]:
-    """In parts: positions in `wanted`, the first of the entries that has each, and where."""
+    """Yield, in parts, the wanted rows that are held: their positions, entries and offsets."""
     left, start = np.ones(len(wanted), bool), 0
     ends = offsets_of([entry.rows for entry in entries])
     enough = max(len(wanted), _PAGES_JOINED_AT_ONCE * scratch.page_rows())
@@ -177,5 +182,7 @@ def _offsets(runs: Array) -> Array:
 
 
 def _packed(runs: Array, entries: list[Entry]) -> tuple[list[str], bytes]:
-    files, own = np.unique(runs[0], return_inverse=True)
-    return [entries[file].name for file in files], np.array([own, *runs[1:]], np.int32).tobytes()
+    files, numbers = np.unique(runs[0], return_inverse=True)
+    return [entries[file].name for file in files], np.array(
+        [numbers, *runs[1:]], np.int32
+    ).tobytes()

@@ -17,7 +17,7 @@ from tensorprep.storage.keys import Array, KeyLists, Keys, Positions, as_keys, o
 
 
 def stored_numbers(catalog: Catalog, kind: str, step_key: str, keys: Keys) -> Array | None:
-    """The number that each of the rows holds, unless some are missing."""
+    """Return the number stored for each of the rows, or None if any is missing."""
     found = list(stored_rows(catalog, kind, step_key))
     if not found or ((at := _find(keys, found)) < 0).any():
         return None
@@ -27,7 +27,7 @@ def stored_numbers(catalog: Catalog, kind: str, step_key: str, keys: Keys) -> Ar
 def stored_children(
     catalog: Catalog, kind: str, step_key: str, parents: Keys
 ) -> tuple[KeyLists, NDArray[np.bool_]]:
-    """The keys of each parent's children, and whether they are known."""
+    """Return the keys of each parent's children, and a mask of the parents that are stored."""
     found = list(stored_rows(catalog, kind, artifact.children_key(step_key)))
     counts = [each.arrays["data.shapes"][:, 0] for each in found]
     keys = as_keys(each.arrays["data.values"].tobytes() for each in found)
@@ -37,7 +37,7 @@ def stored_children(
 
 
 def stored_rejections(catalog: Catalog, step_key: str) -> dict[bytes, str]:
-    """The reason for each row that a step has rejected, by the row's key in that step."""
+    """Return the reason for each row that a step has rejected, by the row's key in that step."""
     reasons: dict[bytes, str] = {}
     for found in stored_rows(catalog, artifact.REJECTED, artifact.rejections_key(step_key)):
         content, offsets = found.arrays["data.utf8"].tobytes(), found.arrays["data.offsets"]
@@ -53,12 +53,12 @@ def stored_state(catalog: Catalog, kind: str, step_key: str) -> dict[str, Array]
 
 
 def stored_rows(catalog: Catalog, kind: str, step_key: str) -> Iterator[artifact.Artifact]:
-    """Each sound artifact of rows under that key, whole."""
+    """Read each undamaged artifact of rows under that key."""
     return _read(catalog, catalog.sound(kind, step_key, "rows"))
 
 
 def _read(catalog: Catalog, entries: list[Entry]) -> Iterator[artifact.Artifact]:
-    """Newest first: a parent that was computed again may have children with other keys."""
+    """Read artifacts newest first, since a recomputed parent may have other children."""
     for entry in sorted(entries, key=lambda entry: (entry.stamp or (0, 0))[1], reverse=True):
         path = catalog.folder / entry.name
         with explained(f"read {path}"), suppress(FileNotFoundError):  # gc has merged it

@@ -33,7 +33,7 @@ class PageFiles:
         return self._each(self._read, names)
 
     def add(self, pages: Mapping[str, Page]) -> None:
-        """Write those that are missing or damaged."""
+        """Write those of the pages that are missing or damaged."""
         present, sound = self.stamps(), self._index.all(_SOUND)
 
         def ensure(name: str) -> tuple[str, Stamp | None]:

@@ -29,7 +29,10 @@ _LIBRARIES = {"pillow": "PIL"} | {
 
 
 def library_versions() -> Libraries:
-    """Those installed. One that this process imported before an upgrade shows both versions."""
+    """Return the installed version of each library that built-in steps compute with.
+
+    One that this process imported before an upgrade shows both versions.
+    """
     found = {}
     for name, module in _LIBRARIES.items():
         with suppress(metadata.PackageNotFoundError):
@@ -50,7 +53,7 @@ class Reading:
     processor: str | None  # if they were computed in full precision on a CPU
 
     def agrees_with(self, other: "Reading") -> bool:
-        """Whether the two differ by no more than rounding."""
+        """Whether the two readings differ by no more than rounding."""
         if self.exact != other.exact:
             return False
         share = 1e-3 if self.processor and self.processor == other.processor else 3e-2
@@ -63,7 +66,10 @@ class Reading:
 
 @dataclass(frozen=True)
 class Probe:
-    """Which libraries give a step's stored rows. A step of the user's has an empty one."""
+    """Records under which library versions a step gives its stored rows.
+
+    The probe of a step of the user's has no specimen and no reading.
+    """
 
     agreeing: list[Libraries] = field(default_factory=list)
     differing: list[Libraries] = field(default_factory=list)
@@ -76,7 +82,7 @@ class Probe:
         return self.is_outdated or libraries in self.differing
 
     def changes(self, libraries: Libraries) -> str:
-        """The libraries whose versions are not those that made the rows, in words."""
+        """Describe how those libraries' versions differ from the ones that made the rows."""
         old = self.agreeing[0] if self.agreeing else {}
         changed = (name for name in old | libraries if old.get(name) != libraries.get(name))
         return some(f"{n} {old.get(n, 'none')} -> {libraries.get(n, 'none')}" for n in changed)
@@ -92,7 +98,10 @@ class ProbeFiles:
         return self.folder / f"{step_key}.json"
 
     def get(self, step_key: str) -> Probe | None:
-        """None too if it is damaged, so that the step's rows are examined again."""
+        """Return a step's probe.
+
+        A damaged one counts as missing, so the rows are examined again.
+        """
         with suppress(DamageError):
             if stored := read_json(self.path(step_key)):
                 reading = stored.pop("reading")

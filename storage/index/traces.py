@@ -18,7 +18,7 @@ UNCHANGED = "unchanged"
 
 
 def as_text(trace: Trace) -> str:
-    """A trace as it is stored and hashed. That of a row that read nothing is empty."""
+    """Return a trace as it is stored and hashed. A row that read no file has an empty text."""
     return canonical(trace).decode() if trace else ""
 
 
@@ -27,12 +27,12 @@ def from_text(text: str) -> Trace:
 
 
 def traced_key(row: bytes, text: str) -> bytes:
-    """The key of a row that has read those files."""
+    """Return the key of a row that has read the files in the trace `text`."""
     return content_key(b"traced" + row + text.encode()) if text else row
 
 
 def linked_key(text: str) -> bytes:
-    """What takes the place of a row's key for a trace that others link to."""
+    """Return the key of a shared trace, which belongs to no row and to which others link."""
     return content_key(text.encode())
 
 
@@ -41,7 +41,7 @@ def link_to(trace: Trace) -> str:
 
 
 def stored_traces(catalog: Catalog, kind: str, step_key: str) -> dict[bytes, set[str]]:
-    """The texts of all traces, by the key of the step's input."""
+    """Return the texts of a step's stored traces, by the key of the step's input."""
     traces = defaultdict(set)
     for found in stored_rows(catalog, kind, traces_key(step_key)):
         content = found.arrays["outputs.files.utf8"].tobytes()

@@ -39,7 +39,7 @@ class _Describer:
         self._values_left = _MAX_VALUES
 
     def describe(self, value: Any, depth: int) -> Any:
-        """`value` in JSON's types."""
+        """Return a description of `value` that holds only JSON's types."""
         self._values_left -= 1
         if depth > _MAX_DEPTH or self._values_left < 0:
             return "..."

@@ -46,7 +46,7 @@ def encode(value: Any, path: str) -> Any:
 
 
 def _key(value: Any, path: str) -> Any:
-    """A plain value of exactly a built-in type: `weights_only` refuses subclasses."""
+    """Return a plain value as exactly a built-in type, since `weights_only` refuses subclasses."""
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or isinstance(value, bool):
         return value
@@ -82,7 +82,7 @@ def decode(value: Any, map_location: Any) -> Any:
 
 
 def _relocated(tensor: Tensor, map_location: Any) -> Tensor:
-    """As `torch.load` would place a tensor that was saved on the CPU."""
+    """Move a tensor that was saved on the CPU to where `torch.load` would put it."""
     if callable(map_location):
         storage = map_location(tensor.untyped_storage(), "cpu")
         if storage is None:

@@ -42,15 +42,25 @@ def save(
     metadata: Mapping[str, Any] | None = None,
     compress: bool | None = None,
 ) -> None:
-    """Write a tensor, or nested dicts and lists of tensors, arrays, dates and plain values.
+    """Write tensors and plain values to a file, with a checksum.
 
-    A path is written atomically. `compress` defaults to whether the path ends in .gz.
+    The file also opens with `torch.load(file, weights_only=True)`.
+
+    Args:
+        data: A tensor, or nested dicts, lists and tuples of tensors, NumPy arrays, dates, paths,
+            texts and numbers.
+        file: A path, which is written atomically, or a binary file.
+        metadata: JSON values to store beside the data.
+        compress: Whether to gzip the file. By default, whether the path ends in `.gz`.
+
+    Example:
+        tp.save({"weights": model.state_dict()}, "model.pt", metadata={"epoch": 3})
     """
     stored = encode(data, "data")
-    own = as_json(metadata or {})
-    if taken := sorted(own.keys() & {"format", "kind", "checksum"}):
+    given = as_json(metadata or {})
+    if taken := sorted(given.keys() & {"format", "kind", "checksum"}):
         raise UsageError(f"tensorprep sets the metadata '{taken[0]}' itself. Choose another name.")
-    header = common_metadata(stored) | own | {"kind": "tensors"}
+    header = common_metadata(stored) | given | {"kind": "tensors"}
     header["checksum"] = _checksum(stored, header)
     with ExitStack() as stack:
         if isinstance(file, str | os.PathLike):
@@ -71,9 +81,19 @@ def load(
     encoding: str | None = None,
     mmap: bool = False,
 ) -> Any:
-    """Read what `save` wrote, checking it, or any file of `torch.save`.
+    """Read a file of `tp.save` and verify its checksum, or read any file of `torch.save`.
 
-    Unless `trust` is set, no code in the file is run. `with_metadata` gives (data, metadata).
+    Args:
+        file: A path or a binary file, gzipped or not.
+        map_location: Where to put the tensors, as in `torch.load`.
+        with_metadata: Return `(data, metadata)` instead of the data alone.
+        trust: Allow the file to run code, as a pickled object does. Otherwise none is run.
+        pickle_module: As in `torch.load`. It needs `trust`.
+        encoding: For a file that Python 2 wrote. It needs `trust`.
+        mmap: Map the tensors from the file instead of copying them into memory.
+
+    Example:
+        data, metadata = tp.load("model.pt", with_metadata=True)
     """
     if (pickle_module or encoding) and not trust:
         raise UsageError("pickle_module and encoding unpickle freely, so they need trust=True.")
@@ -100,7 +120,7 @@ def load(
 
 @contextmanager
 def _seekable(file: File, name: str) -> Iterator[IO[bytes]]:
-    """The uncompressed content from its first byte, as a named file."""
+    """Yield the file's uncompressed content as a named file, positioned at its first byte."""
     with ExitStack() as stack:
         if isinstance(file, str | os.PathLike):
             if not os.path.isfile(file):

@@ -29,7 +29,7 @@ _TRIES = 3  # gc may be merging the files that are read
 def copy_version(
     source: Store, name: str, wanted: str, target: Store, new_name: str | None, scrubbed: Scrub
 ) -> dict[str, Any]:
-    """It becomes the latest one there, once all of it has arrived."""
+    """Copy a version to another store. It becomes the latest there once all of it has arrived."""
     run, copy_name = source.find_run(name, wanted), new_name or name
     if run.is_preview:
         raise UsageError("A preview is no version to copy. Run without --limit first.")
@@ -78,7 +78,7 @@ def _require_same_dataset(run: RunRecord, target: Store, name: str) -> None:
 
 
 def _require_same_values(version: Version, source: Store, target: Store) -> None:
-    """A key leaves out the libraries, so two stores may hold other values under one."""
+    """Refuse a copy if other library versions gave the target other values under a key."""
     for column in version.columns.values():
         ours, theirs = (store.probes.get(column.key) for store in (source, target))
         if not (ours and ours.reading and theirs and theirs.reading):
@@ -92,7 +92,11 @@ def _require_same_values(version: Version, source: Store, target: Store) -> None
 
 
 def _copy_probes(version: Version, source: Store, target: Store) -> None:
-    """With those that lead to a step's generation. Rows that no probe covers get examined."""
+    """Copy the probes of the version's steps, and those that lead to a step's generation.
+
+    A probe that does not cover the target's own rows loses its `agreeing` libraries, so that the
+    next run examines those rows.
+    """
     kinds = {column.key: column.kind for column in version.columns.values()}
     for key in source.probes.stamps().keys() | kinds.keys():
         ours, theirs = source.probes.get(key), target.probes.get(key)

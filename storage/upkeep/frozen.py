@@ -22,12 +22,12 @@ class FrozenFit(NamedTuple):
 
     @property
     def lasts(self) -> bool:
-        """An int8 calibration holds a whole model, and goes with its versions."""
+        """Whether the fit outlives its versions. An int8 calibration, a whole model, does not."""
         return not self.step.model
 
 
 def frozen_fits(store: Store, name: str, runs: list[RunRecord]) -> list[FrozenFit]:
-    """The last one of each step, in `runs` and in the records that gc has set aside."""
+    """Return each step's last frozen fit, from `runs` and the records that gc has set aside."""
     records, fits = list(runs), dict[str, FrozenFit]()
     in_history = {run.id for run in runs}
     for path in set_aside_records(store, name).values():
@@ -35,10 +35,10 @@ def frozen_fits(store: Store, name: str, runs: list[RunRecord]) -> list[FrozenFi
             if content := read_json(path):
                 records.append(RunRecord.from_json(content))
     for run in sorted(records, key=lambda run: run.id, reverse=True):
-        for own, step in run.steps.items():
+        for step_name, step in run.steps.items():
             if not (step.fit and step.input and step.is_frozen):
                 continue
-            fit = FrozenFit(step, run.fields_of(own), run.id)
+            fit = FrozenFit(step, run.fields_of(step_name), run.id)
             if fit.lasts or run.id in in_history:
                 above = [run.steps[step.input].key, step.inputs and step.inputs[0].split(".")[1:]]
                 fits.setdefault(digest([step.kind, step.settings, above, sorted(fit.fields)]), fit)
@@ -46,7 +46,7 @@ def frozen_fits(store: Store, name: str, runs: list[RunRecord]) -> list[FrozenFi
 
 
 def set_aside_records(store: Store, name: str) -> dict[str, Place]:
-    """By run id."""
+    """Return the paths of the records that gc has set aside, by run id."""
     folder = store.run_path(name, "any").parent
     return {f.removesuffix(".frozen.json"): folder / f for f in listing(folder, _SET_ASIDE)}
 

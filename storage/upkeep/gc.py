@@ -52,7 +52,10 @@ class Cleanup:
 
 
 def collect(store: Store, *, keep: int, grace: float, dry_run: bool) -> Cleanup:
-    """`keep` counts each dataset's newest versions. Files stay for `grace` seconds at least."""
+    """Delete what no kept version needs, merge small files, and return what was done.
+
+    Each dataset keeps its `keep` newest versions, and every file stays for `grace` seconds.
+    """
     return _Collector(store, keep, grace, dry_run).run()
 
 
@@ -106,7 +109,7 @@ class _Collector:
     def _drop_versions(
         self, retention: Retention, spare: list[str], in_use: set[str], leased: set[str]
     ) -> set[str]:
-        """Returns those that a reader opened at the last moment."""
+        """Delete the spare versions and their records. Return any that a reader has just opened."""
         store, opened = self._store, set()
         name_a_fit = {fit.run_id for fit in retention.frozen}
         for name, records in retention.records.items():
@@ -118,7 +121,7 @@ class _Collector:
                 elif not self._dry_run:
                     set_aside(store, name, run_id)
             attached = retention.attachments(name, spare_runs) | leased
-            for path in (own for own in store.attachments(name) if own.name not in attached):
+            for path in (file for file in store.attachments(name) if file.name not in attached):
                 self._remove(path)
             for run_id, path in set_aside_records(store, name).items():
                 if run_id not in name_a_fit:
@@ -158,7 +161,7 @@ class _Collector:
                     self._done.files_unmerged -= len(parts)
 
     def _room(self) -> float:
-        """Half of the free space is left to the runs beside us."""
+        """Return the bytes that merging may write. Half the free space is left to runs."""
         if self._dry_run or not isinstance(root := self._store.root, Path):
             return math.inf
         return shutil.disk_usage(root).free / 2
@@ -211,7 +214,7 @@ class _Collector:
             pages.forget([name])
 
     def _sweep_probes(self, live: Live, steps: dict[str, list[Entry]]) -> None:
-        """One that rules a step out stays, since it leads to the step's next generation."""
+        """Delete unused probes, except those that lead to a step's next generation."""
         probes, in_use = self._store.probes, live.steps | live.whole | live.frozen
         for key, seen in probes.stamps().items() if live.is_known else ():
             stamps = [seen, *(entry.stamp for entry in steps.get(key, ()) if entry.stamp)]

@@ -14,7 +14,10 @@ from tensorprep.storage.writer import Origin, RowWriter
 
 
 def merge(store: Store, parts: list[Part], into: Store | None = None) -> list[Entry]:
-    """The new artifacts, in the same store or `into` another. The old ones stay."""
+    """Write the parts' live rows to new artifacts, here or `into` another store, and list those.
+
+    The old artifacts stay.
+    """
     writer = None
     for entry, is_live in parts:
         path, rows = store.catalog.folder / entry.name, np.flatnonzero(is_live)

@@ -15,17 +15,19 @@ _SPACE = "artifacts of versions"
 
 
 class Need(NamedTuple):
+    """Some rows of one step, or its state, without which a version is not whole."""
+
     column: str
     kind: str
     step_key: str
     keys: Keys | None  # None for the step's state
 
-    def own(self, entries: list[Entry]) -> list[Entry]:
+    def relevant(self, entries: list[Entry]) -> list[Entry]:
         wanted = self.step_key, STATE if self.keys is None else "rows"
         return [entry for entry in entries if (entry.step_key, entry.holds) == wanted]
 
     def sound(self, entries: list[Entry]) -> list[Entry]:
-        return [entry for entry in self.own(entries) if not entry.problem]
+        return [entry for entry in self.relevant(entries) if not entry.problem]
 
     def is_met(self, catalog: Catalog, entries: list[Entry]) -> bool:
         sound = self.sound(entries)
@@ -45,20 +47,20 @@ def needs_of(version: Version) -> Iterator[Need]:
 def artifacts_of(
     store: Store, manifest: Manifest, version: Version | None = None
 ) -> dict[str, list[Entry]]:
-    """Those that each column stands on. Of a large version they are remembered."""
+    """Return the artifacts that each column needs. The index remembers a large version's."""
     catalog, stored = store.catalog, dict[str, Entry]()
     for column in manifest.columns.values():
         for key in {column.key} | {key for name, key in manifest.spare if name == column.name}:
             stored |= {e.name: e for e in catalog.entries(column.kind, key) if not e.problem}
     names: dict[str, list[str]] | None = store.index.get(_SPACE, manifest.id)
-    if names is None or any(name not in stored for own in names.values() for name in own):
+    if names is None or any(name not in stored for files in names.values() for name in files):
         names, is_whole = {column: [] for column in manifest.columns}, True
         for need in needs_of(version or manifest.version()):
-            own = need.sound(list(stored.values()))
-            located = None if need.keys is None else catalog.locate_in(own, need.keys)
-            used = located.used if located else own
-            is_whole &= located.is_whole if located else bool(own)
+            sound = need.sound(list(stored.values()))
+            located = None if need.keys is None else catalog.locate_in(sound, need.keys)
+            used = located.used if located else sound
+            is_whole &= located.is_whole if located else bool(sound)
             names[need.column] = [*dict.fromkeys([*names[need.column], *(e.name for e in used)])]
         if manifest.pages and is_whole:
             store.index.put(_SPACE, {manifest.id: names})
-    return {column: [stored[name] for name in own] for column, own in names.items()}
+    return {column: [stored[name] for name in files] for column, files in names.items()}

@@ -19,6 +19,8 @@ _LEAST_LIVE_SHARE = 0.9
 
 
 class Part(NamedTuple):
+    """An artifact, and which of its rows it is to keep."""
+
     entry: Entry
     is_live: NDArray[np.bool_]  # for each of its rows
 
@@ -42,9 +44,9 @@ class Part(NamedTuple):
 def cover(
     catalog: Catalog, entries: list[Entry], live: Keys, preferred: set[str]
 ) -> list[Part] | None:
-    """Give each live row to one artifact: a preferred one before any other, then the largest.
+    """Assign each live row to one artifact: a preferred one before any other, then the largest.
 
-    None if some are in none.
+    Return None if some row is in no artifact.
     """
     sound = [entry for entry in entries if entry.holds == "rows" and not entry.problem]
     sound.sort(key=lambda e: (e.name not in preferred, -e.rows, e.name))
@@ -62,7 +64,7 @@ def cover(
 
 
 def _parts(entries: list[Entry], chosen: Iterable[Sequence[Array]]) -> list[Part]:
-    """`chosen` has the files and the offsets of some rows at a time."""
+    """Mark the chosen rows of each artifact. `chosen` yields the files and offsets of rows."""
     starts = offsets_of([entry.rows for entry in entries])
     is_chosen = np.zeros(starts[-1], bool)
     for files, offsets in chosen:
@@ -75,7 +77,7 @@ def is_worth_merging(parts: list[Part]) -> bool:
 
 
 def smallest_within(parts: list[Part], room: float) -> list[Part]:
-    """In their own order."""
+    """Return the smallest parts that together fit in `room` bytes, in their original order."""
     sizes = np.array([part.size for part in parts])
     order = np.argsort(sizes)
     return [parts[at] for at in sorted(order[np.cumsum(sizes[order]) <= room])]

@@ -12,7 +12,7 @@ _OWN_FILE = re.compile(r".+\.(json|npy|html)", re.DOTALL)
 
 
 def files_of(store: Store, name: str) -> list[Place]:
-    """Its refs come first, so that none ever points at a record that has gone."""
+    """List a dataset's files, refs first, so that removal never leaves a ref without its record."""
     store.require_present()
     paths = (
         store.ref_path(name, "any"),

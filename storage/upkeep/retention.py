@@ -18,6 +18,8 @@ from tensorprep.storage.upkeep.needs import Need, needs_of
 
 @dataclass
 class Retention:
+    """The versions, run records, previews and frozen fits that gc keeps."""
+
     records: dict[str, list[RunRecord]] = field(default_factory=dict)  # by dataset, newest first
     versions: dict[str, set[str]] = field(default_factory=dict)  # those that each one keeps
     pointed_at: set[str] = field(default_factory=set)  # run ids
@@ -26,7 +28,7 @@ class Retention:
 
     @classmethod
     def of(cls, store: Store, keep: int) -> "Retention":
-        """A damaged ref is an error: without it, there is no telling what must stay."""
+        """Work out what stays. A damaged ref is an error, since it may point to any version."""
         found = cls()
         for name in store.all_names():
             refs, records = store.refs(name).values(), store.runs(name)
@@ -41,19 +43,24 @@ class Retention:
         return found
 
     def spare_runs(self, store: Store, name: str, in_use: set[str]) -> list[str]:
-        """A kept version keeps the records of its first run and of its last."""
+        """Return the ids of the records that may go.
+
+        A kept version keeps its first and its last.
+        """
         kept = [run for run in self.records[name] if run.version in self.versions[name] | in_use]
         ends = ({run.version: run.id for run in order}.values() for order in (kept, kept[::-1]))
         return sorted(set(store.run_ids(name)).difference(self.pointed_at, *ends))
 
     def attachments(self, name: str, spare_runs: list[str]) -> set[str]:
-        """Those of the records that stay."""
+        """Return the names of the files that are attached to the records that stay."""
         runs, spare = [*self.records[name], self.previews.get(name)], set(spare_runs)
         return {f for run in runs if run and run.id not in spare for f in run.attached.values()}
 
 
 @dataclass
 class Live:
+    """The rows, states and pages that the kept versions need."""
+
     rows: dict[str, Keys] = field(default_factory=dict)  # by step key
     steps: set[str] = field(default_factory=set)  # the keys of all, whether they store or not
     states: set[str] = field(default_factory=set)
@@ -75,10 +82,10 @@ class Live:
                 known = seen[manifest.keying]
                 version = manifest.version(without=known)
             except DamageError:
-                own = [run for run in records if run.version == version_id]
-                steps = {step.key for run in own for step in run.steps.values()}
+                its_runs = [run for run in records if run.version == version_id]
+                steps = {step.key for run in its_runs for step in run.steps.values()}
                 live.whole |= {held for key in steps for held in held_keys(key)}
-                live.is_known, live.pages = live.is_known and bool(own), None
+                live.is_known, live.pages = live.is_known and bool(its_runs), None
                 continue
             known.update(manifest.row_pages)
             if live.pages is not None:

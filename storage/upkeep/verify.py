@@ -81,7 +81,10 @@ class _Check:
                     self._note(record.parent / file, problem, f"{name}@{run.version}")
 
     def _check_pages(self) -> int:
-        """Those of versions are checked again, to say which versions they affect."""
+        """Check every page, and return their number.
+
+        A damaged version's pages are checked again later, to say which versions they affect.
+        """
         names = self._store.pages.stamps()
         for name in names:
             self._check_page(name, None)
@@ -138,7 +141,7 @@ class _Check:
             self._note(folder, f"no file has {rows} of '{need.column}'", *names)
 
     def _is_still_recorded(self, version_id: str) -> bool:
-        """gc may have dropped it since."""
+        """Whether a record or a ref still names the version, which gc may have dropped."""
         for name in (name.rpartition("@")[0] for name in self._names[version_id]):
             with suppress(DamageError):
                 if any(run.version == version_id for run in self._store.runs(name)):

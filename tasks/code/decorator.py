@@ -35,14 +35,25 @@ def step(
     expand: bool = False,
     allow_nan: bool = False,
 ) -> Any:
-    """Mark `function(batch, ...)` as a step. It stays an ordinary function.
+    """Mark `function(batch, ...)` as a step of a pipeline. It stays an ordinary function.
 
-    Arguments named `labels`, `seeds` and `device` are filled in; the others are its parameters.
-    With `per_row` it takes one row. With `expand` it takes one, and returns or yields any number.
-    `files` are those that it reads where Python cannot see it, as through another program.
-    `version` stands in for what cannot be hashed. Unless it has one, or `spot_check` is off, each
-    run computes a few stored rows again to compare. A row that it turns into NaN or infinity is
-    rejected, unless `allow_nan` is set.
+    Parameters named `labels`, `seeds` and `device` are filled in. The others take their values from
+    the step's settings.
+
+    Args:
+        version: Stands in for code that cannot be hashed. Raise it whenever that part changes.
+        files: Files or folders that it reads where Python cannot see it, as through another
+            program. A change to them recomputes the step.
+        spot_check: Whether each run computes a few stored rows again, and stops if they differ. A
+            step with a `version` is not checked.
+        per_row: It takes one row instead of a batch.
+        expand: It takes one row, and returns or yields any number of new ones.
+        allow_nan: Keep the rows that it turns into NaN or infinity, instead of rejecting them.
+
+    Example:
+        @tp.step
+        def brightness(images, scale=1.0):
+            return scale * images.float().mean((1, 2, 3))
     """
     paths = [files] if isinstance(files, str | os.PathLike) else files
 
@@ -61,5 +72,5 @@ def step(
 
 
 def marks_of(target: Any) -> dict[str, Any]:
-    """Those of a function, or of the one in a partial."""
+    """Return the options that `@tp.step` put on a function, or on the one inside a partial."""
     return dict(getattr(getattr(target, "func", target), MARK, {}))

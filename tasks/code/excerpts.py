@@ -20,7 +20,7 @@ _SETS_UP = re.compile(r"seed$|set_default_|^sys\.path\.|load_dotenv$")
 
 
 def excerpts(sources: Sources) -> dict[str, str]:
-    """The text of each module that is reached, without its other statements and its secrets."""
+    """Return the text of each reached module, without unused statements and without secrets."""
     modules = {
         path: _Module(path, text, path in sources.scripts) for path, text in sources.texts.items()
     }
@@ -56,12 +56,12 @@ class _Module:
 
     @property
     def size(self) -> int:
-        """It grows with every step of the search."""
+        """A count that grows whenever the search reaches more of this module."""
         parts: list[Sized] = [self.wanted, self._kept, self.attributes, self._imports]
         return self.is_reached + self.is_held + sum(map(len, parts))
 
     def reach(self, names: set[str], lines: set[int]) -> None:
-        """Start from some names, and from the functions that begin on some lines."""
+        """Mark some names as used, and the functions that begin on some lines."""
         self.is_reached = True
         self.wanted.update(names)
         for statement in self.statements or ():
@@ -122,7 +122,7 @@ class _Module:
                 yield statement
 
     def _is_needed(self, statement: ast.stmt, variables: set[str]) -> bool:
-        """Whether it gives a wanted name its value, or changes that value."""
+        """Whether a statement gives a wanted name its value, or changes that value."""
         if not self.wanted.isdisjoint(_bound(statement)):
             return True
         is_set_up = not (self._is_script or statement in self._guarded)
@@ -140,7 +140,7 @@ class _Module:
         return False
 
     def _touched_by(self, function: str, *, only_globals: bool) -> set[str]:
-        """The names that a function of this module uses, or only those that it assigns."""
+        """Return the names that a function of this module uses, or only the globals it assigns."""
         found = (s for s in self.statements or () if getattr(s, "name", None) == function)
         names = (_sets_globals(s) if only_globals else syntax.names_used(s) for s in found)
         return set[str]().union(*names)
@@ -171,7 +171,7 @@ class _Module:
     def _imported(
         self, statement: _Import, alias: ast.alias, modules: dict[str, "_Module"]
     ) -> Iterator[tuple["_Module", str | None]]:
-        """The user's modules that an import names, each with the name that it takes, if one."""
+        """Yield each module of the user's that an import names, with the name taken from it."""
         wanted: dict[str, str | None] = {}
         if isinstance(statement, ast.Import):
             parts = alias.name.split(".")
@@ -187,7 +187,7 @@ class _Module:
                 yield module, attribute
 
     def _source(self, node: ast.stmt | ast.expr) -> str:
-        """As it was written, since a lambda is found by its line."""
+        """Return a node's source as it was written, since a lambda is found by its line."""
         if not isinstance(node, _Definition):
             text = ast.get_source_segment(self._text, node, padded=True) or ""
             return f"({text.strip()})" if isinstance(node, ast.expr) else _dedented(text, node)
@@ -197,7 +197,7 @@ class _Module:
 
 
 def _dedented(text: str, node: ast.stmt) -> str:
-    """Without its indent, unless that would change a string in it."""
+    """Remove a statement's indent, unless that would change a string in it."""
     with suppress(SyntaxError):
         plain = textwrap.dedent(text) if node.col_offset else text
         if ast.dump(ast.parse(plain).body[0]) == ast.dump(node):
@@ -213,7 +213,7 @@ def _run_on_import(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _bound(statement: ast.stmt) -> Iterator[str]:
-    """The module's names that it may set."""
+    """Yield the module-level names that a statement may set."""
     for node in _run_on_import(statement):
         if isinstance(node, ast.Name) and _is_assigned(node):
             yield node.id
@@ -229,7 +229,7 @@ def _sets_globals(definition: ast.AST) -> list[str]:
 
 
 def _root(node: ast.AST) -> str | None:
-    """The name that `a.b[c].d()` starts with."""
+    """Return the name that an expression such as `a.b[c].d()` starts with."""
     while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
         node = node.func if isinstance(node, ast.Call) else node.value
     return node.id if isinstance(node, ast.Name) else None

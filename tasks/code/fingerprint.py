@@ -52,28 +52,29 @@ Scope: TypeAlias = Mapping[str, Any]  # a module's globals
 
 
 class Fingerprint:
-    """Of `root`, whose own modules, `homes`, count only as far as they are reached.
+    """A hash of `root` and all that it reaches, and what was found on the way.
 
-    Its relative paths may start at any of `places`. If `lenient`, what cannot be hashed is known
-    by its type alone.
+    The modules that `root` is defined in, `homes`, count only as far as they are reached. Its
+    relative paths may start at any of `places`. If `lenient`, what cannot be hashed is known by its
+    type alone.
     """
 
     def __init__(self, root: object, homes: set[str], places: list[Path], *, lenient: bool) -> None:
         self.networks: list[nn.Module] = []  # all that were met on the way
         self.codes: list[CodeType] = []  # of the user's functions, and of those inside them
-        self.secrets: set[str] = set()  # the texts that it holds under such names
+        self.secrets: set[str] = set()  # the texts that it holds under a secret's name
         self.outdated: set[str] = set()  # files that were edited after they were imported
         self._homes, self._lenient = homes, lenient
-        self._done: dict[int, tuple[object, str]] = {}  # holds the object, so its id stays its own
+        self._done: dict[int, tuple[object, str]] = {}  # keeps each object, and so its id
         self._open: dict[int, int] = {}
         self._path: list[str] = []
         self._files: dict[str, str] = {}  # of the other modules that were reached, by name
         self._modules: dict[str, ModuleType] = {}  # those that code holds as objects
         self._words: set[str] = set()  # names and texts, any of which may select an attribute
-        self._mentions: set[str] = set()  # those of them that are in no vocabulary
-        self._spoken: set[str] = set()  # those that stand in code, and not in its values
-        self._libraries: list[object] = []  # their modules and classes that code holds or imports
-        self._classes: list[type] = []  # the user's
+        self._mentions: set[str] = set()  # the words that are in no vocabulary
+        self._spoken: set[str] = set()  # the words that stand in code, and not in its values
+        self._libraries: list[object] = []  # libraries' modules and classes that the code reaches
+        self._classes: list[type] = []  # the user's classes that were met
         self.origins: dict[str, Reach] = {}  # of each file or cell with the user's code
         self._not_found: set[str] = set()  # packages that functions import
         try:
@@ -219,7 +220,7 @@ class Fingerprint:
         return ["class", kind.__name__, self._hash([type(kind), kind.__bases__, members])]
 
     def _attributes(self) -> Any:
-        """What any code may select: in the user's modules, patched in libraries, or a plug-in."""
+        """Hash what the code may look up by name: module attributes, patches and subclasses."""
         found: dict[str, Any] = {}
         while True:
             is_any = bool(self._words & {"getattr", "vars", "__dict__"})
@@ -243,23 +244,23 @@ class Fingerprint:
         return {name: syntax.module_digest(path) for name, path in self._files.items()}
 
     def hints(self) -> list[str]:
-        """The words by which the code may read its surroundings, if it does."""
+        """Return the words that may name environment variables or arguments that the code reads."""
         if not self._spoken & SURROUNDINGS:
             return []
         return sorted(self._mentions - (SURROUNDINGS - self._spoken))
 
     @property
     def rejects(self) -> bool:
-        """Whether it names `tp.Reject`."""
+        """Whether the code names `tp.Reject`."""
         return Reject.__name__ in self._words or any(held is Reject for held in self._libraries)
 
     @property
     def looks_beside_itself(self) -> bool:
-        """Whether it finds files by its module's place."""
+        """Whether the code finds files through `__file__`."""
         return "__file__" in self._spoken
 
     def file_names(self) -> list[str]:
-        """The words that look like the name of a file that a library may open by itself."""
+        """Return the words that look like the name of a file that a library may open by itself."""
         held = (
             getattr(o, "__name__" if isinstance(o, ModuleType) else "__module__", "")
             for o in self._libraries
@@ -275,7 +276,7 @@ class Fingerprint:
         )
 
     def own_modules(self) -> tuple[list[str], dict[str, ModuleType]]:
-        """The names of all the user's that were met, and those that code holds or imports."""
+        """Return the names of the user's modules that were met, and the ones held as objects."""
         homes = [
             n for n in self._homes & sys.modules.keys() if self._is_users(vars(sys.modules[n]))
         ]
@@ -304,7 +305,7 @@ class Fingerprint:
             self._libraries.append(module)
 
     def _note_import(self, name: str, level: int, wanted: Sequence[str], package: Any) -> None:
-        """An import inside a function: make it now, if it is of the user's code."""
+        """Carry out an import that stands inside a function, if it is of the user's code."""
         with suppress(ImportError, ValueError):  # then the step fails, or has a way around it
             name = importlib.util.resolve_name("." * level + name, package)
             top = name.partition(".")[0]
@@ -330,7 +331,7 @@ class Fingerprint:
         return is_home or not any(map(is_library_file, places))
 
     def _is_made(self, function: FunctionType) -> bool:
-        """Whether a library made it while running, so that its name does not say all."""
+        """Whether a library made the function at run time, so its name does not say all."""
         owner = sys.modules.get(function.__module__)
         is_named = getattr(owner, function.__qualname__, None) is function
         is_plain = is_named and owner is not None and not self._is_users(vars(owner))
@@ -343,7 +344,7 @@ def _scope_of(kind: type) -> Scope:
 
 
 def _module_of(kind: type) -> str:
-    """Cython's own types have a descriptor there."""
+    """Return the name of a class's module. Cython's types have a descriptor in that place."""
     name: object = kind.__module__
     return name if isinstance(name, str) else "builtins"
 

@@ -17,7 +17,7 @@ _SETTING = re.compile(r"(?i)\b(password|pwd)=(?!\{|%s)[^\s;]+")  # in a connecti
 
 
 def without_secrets(source: str) -> str:
-    """The source, without comments, and with a placeholder for each secret that it spells out."""
+    """Return the source without comments, and with a placeholder for each secret in it."""
     tree, content = ast.parse(source := _without_comments(source)), source.encode()
     starts = [0, *accumulate(map(len, content.splitlines(keepends=True)))]
     edits = {part: HIDDEN for node in ast.walk(tree) for part in _secrets_named_by(node)}
@@ -39,7 +39,7 @@ def without_secrets(source: str) -> str:
 
 
 def _without_comments(source: str) -> str:
-    """A comment may hold an old key."""
+    """Remove all comments, since one may hold an old key."""
     lines = io.StringIO(source).readlines()
     for token in tokenize.generate_tokens(io.StringIO(source).readline):
         if token.type == tokenize.COMMENT:
@@ -55,7 +55,7 @@ def _secrets_named_by(node: ast.AST) -> Iterator[ast.expr]:
 
 
 def _named_values(node: ast.AST) -> Iterator[tuple[object, ast.expr | None]]:
-    """Each value that the node gives a name: as a variable, an argument or an entry."""
+    """Yield each name and value that a node pairs up, as a variable, an argument or an entry."""
     match node:
         case ast.Assign(targets, ast.Tuple(values)) if isinstance(targets[0], ast.Tuple):
             yield from zip(map(_name_of, targets[0].elts), values, strict=False)
@@ -86,7 +86,7 @@ def _name_of(node: ast.AST | None) -> object:
 
 
 def _literals(value: ast.AST | None, is_sure: bool) -> Iterator[ast.expr]:
-    """Those that make up the value. One that only says where to look it up is no secret.
+    """Yield the literals that make up a value, but not one that only says where to look it up.
 
     Unless it `is_sure` to be a secret, only plain texts count, and not those of `f"{key}_mask"`.
     """

@@ -96,14 +96,14 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _noting_stat(path: Any, *, dir_fd: int | None = None, follow_symlinks: bool = True) -> Any:
-    """`os.path.exists` and its like go through `os.stat`, which raises no audit event."""
+    """Stand in for `os.stat`, which `os.path.exists` calls and which raises no audit event."""
     if _current and dir_fd is None:
         _note(_current, path, "exists")
     return _stat(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
 
 
 def _note(activity: Activity, given: Any, use: Use | None) -> None:
-    """Record the use of a path, if the step has made it. None is for writing."""
+    """Record the use of a path, if it is the step that uses it. A `use` of None means writing."""
     is_path = given is None or isinstance(given, str | bytes | os.PathLike)
     if not is_path or (frames := _calls_by_the_step(sys._getframe(2))) is None:
         return
@@ -121,7 +121,7 @@ def _note(activity: Activity, given: Any, use: Use | None) -> None:
 
 
 def _calls_by_the_step(frame: FrameType | None) -> list[FrameType] | None:
-    """The frames above tensorprep's call of the step, or None if this is not the step's doing."""
+    """Return the frames inside tensorprep's call of the step, or None outside such a call."""
     frames: list[FrameType] = []
     while frame:
         module = f"{frame.f_globals.get('__name__')}."
@@ -154,7 +154,7 @@ def _is_path_helper(frame: FrameType) -> bool:
 
 
 def _is_data(path: str, use: Use, frames: list[FrameType]) -> bool:
-    """Whether it is no device, no library's file, and none that a library keeps for itself."""
+    """Whether a path is the step's data, and not a device or a file that belongs to a library."""
     whole = os.path.abspath(path)
     if whole.startswith(_KERNEL) or is_library_file(whole):
         return False

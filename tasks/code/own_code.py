@@ -1,4 +1,4 @@
-"""The user's code as a step holds it: keyed, and called under the conditions of that key."""
+"""Hold the user's code for a step: key it, call it as it was keyed, and send it to workers."""
 
 import functools
 import inspect
@@ -48,6 +48,8 @@ _CLUTTER = re.compile(
 
 
 class OwnCode:
+    """The user's function, network or transforms. It implements `core.user_code.UserCode`."""
+
     _packed: bytes | None
     _networks: list[torch.nn.Module]
     surroundings: Surroundings
@@ -62,7 +64,7 @@ class OwnCode:
         files: Sequence[str | Path] = (),
         source: Path | None = None,
     ) -> None:
-        """`source` is the dataset's, which the code may name without reading it."""
+        """Hash the code. `source` is the dataset's file, which the code may name but not read."""
         self._source = source
         self.target, self.arguments, self._step, self._folder = target, arguments, step, folder
         function = _innermost(target)
@@ -79,7 +81,7 @@ class OwnCode:
         self._look()
 
     def __getstate__(self) -> dict[str, Any]:
-        """For a worker: the code by value, and what its key says of files and variables."""
+        """Pack the code by value for a worker, with the hashes of its files and variables."""
         if self._packed is None:
             found = self._found
             live = self.target, self.arguments, self._networks, self.surroundings
@@ -114,7 +116,7 @@ class OwnCode:
         return other
 
     def settings(self, index: Index) -> dict[str, Any]:
-        """Its part of the step's key."""
+        """Return the code's part of the step's key."""
         settings: dict[str, Any] = {"code": self.digest}
         if self._version is not None:
             settings["version"] = str(self._version)
@@ -124,7 +126,7 @@ class OwnCode:
 
     @contextmanager
     def running(self, default_dtype: str | None) -> Iterator[None]:
-        """With each network in eval mode, and the declared files as they were hashed."""
+        """Put each network in eval mode for the block, then check that no declared file changed."""
         if self._stamps is None:
             self._settle_in()
         # One task at a time: the modes are shared, as is the generator that a step may seed.
@@ -148,7 +150,7 @@ class OwnCode:
             raise SourceChangedError(f"A file of the step '{self._step}' changed during the run.")
 
     def note_own_changes(self) -> None:
-        """Call after it has run, so that the next run in this process has the same key."""
+        """Remember what running did to the code's state, so that its key stays the same."""
         with suppress(UsageError):
             after = self._fingerprint().digest
             _before_running[after, *(self._stamps or ())] = self.digest
@@ -172,7 +174,7 @@ class OwnCode:
         watch(Path(file.path) for path in self._paths for file in _files_in(path))
 
     def _settle_in(self) -> None:
-        """On a worker, whose files and environment must be those that the key stands for."""
+        """Check that this worker has the files and the environment that the key stands for."""
         self._stamps = self._file_stamps()
         variables, hints, files = self._hashes
         here = environment(hints)
@@ -205,16 +207,18 @@ class OwnCode:
             ) from None
 
     def _named_files(self) -> list[str]:
-        """The files that it names but does not declare. A version stands in for those."""
+        """Return the files that the code names but does not declare. A version stands for those."""
         names = self._found.file_names() if self._version is None else []
         places = ([home / os.path.expanduser(name) for home in self._places()] for name in names)
-        files = [file for own in places for file in islice(filter(os.path.isfile, own), 1)]
+        files = [
+            file for candidates in places for file in islice(filter(os.path.isfile, candidates), 1)
+        ]
         declared = [path.resolve() for path in (*self._paths, self._source) if path]
         files = [file for file in files if not any(map(file.resolve().is_relative_to, declared))]
         return [*map(str, files)] if len(files) <= _MOST_NAMED else []
 
     def _places(self) -> list[Path]:
-        """Where a path in the code may start."""
+        """Return the folders that a relative path in the code may start from."""
         return [Path(), self._folder, self._beside]
 
     def _file_stamps(self) -> list[Stamp]:
@@ -231,7 +235,7 @@ def _innermost(target: Any) -> Any:
 
 
 def _each(target: Any) -> list[Any]:
-    """A function, or all in some lists of transforms."""
+    """Return a list of the one function, or of all transforms in some nested lists."""
     if isinstance(target, dict | list):
         items = target.values() if isinstance(target, dict) else target
         return [function for item in items for function in _each(item)]
@@ -256,6 +260,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pack(content: object, by_value: Iterable[str], imported: dict[str, ModuleType]) -> bytes:
+    """Pickle code with the user's modules by value, since a worker need not have their files."""
     with ExitStack() as stack:
         for name in (
             set(by_value) & sys.modules.keys() - cloudpickle.list_registry_pickle_by_value()

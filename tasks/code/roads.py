@@ -19,7 +19,7 @@ SURROUNDINGS = _READS_ARGUMENTS | _READS_VARIABLES
 
 
 def patches(libraries: Iterable[object], words: set[str]) -> dict[str, FunctionType]:
-    """The user's functions that stand in libraries' modules and classes under one of `words`."""
+    """Return the user's functions that were patched into libraries under one of `words`."""
     found: dict[str, FunctionType] = {}
     waiting, seen = list(libraries), set[int]()
     while waiting:
@@ -36,7 +36,7 @@ def patches(libraries: Iterable[object], words: set[str]) -> dict[str, FunctionT
 
 
 def modules_off_the_path(names: set[str], words: set[str], homes: Iterable[Path]) -> list[str]:
-    """The digests of modules in folders that the code names, and may add to `sys.path` itself."""
+    """Hash the modules in folders that the code names, and may add to `sys.path` itself."""
     if not names or "path" not in words:
         return []
     named = [os.path.expanduser(word) for word in {".", *words} if _PATH.fullmatch(word)]
@@ -55,7 +55,7 @@ def _with_imports(folder: Path, names: set[str]) -> Iterator[str]:
 
 
 def _is_users(function: FunctionType) -> bool:
-    """Code that a library generates has no file either, but is not in `__main__`."""
+    """Whether the user wrote a function. One without a file counts only if it is in `__main__`."""
     scope = function.__globals__
     path = scope.get("__file__")
     is_ours = scope.get("__name__", "").partition(".")[0] == "tensorprep"
@@ -69,7 +69,10 @@ def _is_library_module(value: object) -> bool:
 
 
 def environment(words: list[str]) -> dict[str, str]:
-    """Those that the code's words name: whole, in pieces, as $NAME, or by a start such as APP_."""
+    """Return the environment variables and the command line that the code's words may read.
+
+    The words may name a variable whole, in pieces, as $NAME, or by a start such as APP_.
+    """
     found = {}
     if _READS_VARIABLES.intersection(words):
         pieces = {piece for word in words for piece in _PLACEHOLDER.split(word)}
@@ -88,7 +91,7 @@ def environment(words: list[str]) -> dict[str, str]:
 
 
 def _is_spelled(name: str, pieces: set[str]) -> bool:
-    """Whether pieces and digits add up to it. The shell's `_` differs with each launcher."""
+    """Whether a name consists of those pieces and digits. The shell's volatile `_` never counts."""
     ends = {0}
     for end in range(1, len(name) + 1):
         if any(name[start:end] in pieces or name[start:end].isdecimal() for start in ends):

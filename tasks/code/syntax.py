@@ -22,7 +22,11 @@ _Documented = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def function_text(code: CodeType) -> str | None:
-    """None unless the source at hand is that of this very code: the file may have been edited."""
+    """Return a function's source without comments or layout.
+
+    Return None unless the source at hand compiles to this very code, since the file may have been
+    edited.
+    """
     linecache.checkcache(code.co_filename)
     for source in _sources(code.co_filename):
         if (tree := _parse(source)) and _compiles_to(source, code):
@@ -36,7 +40,7 @@ def function_text(code: CodeType) -> str | None:
 
 
 def is_outdated(code: CodeType) -> bool:
-    """Whether its file now says something else."""
+    """Whether the code's file has been edited, so that it no longer compiles to this code."""
     is_on_disk = code.co_filename.endswith(".py") and Path(code.co_filename).is_file()
     return is_on_disk and not any(
         _parse(source) and _compiles_to(source, code) for source in _sources(code.co_filename)
@@ -49,7 +53,7 @@ def module_digest(path: str) -> str:
 
 
 def as_excerpt(text: str, whole: str) -> str:
-    """A part of a module that, until it is edited, has the digest of the whole."""
+    """Add a header to a part of a module, by which it hashes as the whole until it is edited."""
     return f"{_EXCERPT}{_text_digest(whole.encode())} {_text_digest(text.encode())}\n{text}"
 
 
@@ -58,7 +62,7 @@ def is_excerpt(text: str) -> bool:
 
 
 def names_used(node: ast.stmt | ast.expr) -> set[str]:
-    """The names that a statement or an expression takes from its module."""
+    """Return the names that a statement or an expression takes from its module."""
     names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
     with suppress(SyntaxError):  # out of its place, it may lack a `nonlocal` name
         code = _compile(ast.unparse(node))
@@ -67,7 +71,7 @@ def names_used(node: ast.stmt | ast.expr) -> set[str]:
 
 
 def first_line(node: ast.AST) -> int | None:
-    """Where the code of a function starts, which is at its first decorator."""
+    """Return the line at which a function's code starts, which is that of its first decorator."""
     if not isinstance(node, _Function):
         return None
     return next(iter(getattr(node, "decorator_list", ())), node).lineno
@@ -84,7 +88,7 @@ def _text_digest(content: bytes) -> str:
 
 
 def imports(code: CodeType) -> Iterator[tuple[str, int, tuple[str, ...]]]:
-    """The module, the number of leading dots and the names of each import statement."""
+    """Yield the module, the number of leading dots and the names of each import statement."""
     for part in nested(code):
         steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
         for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
@@ -93,7 +97,7 @@ def imports(code: CodeType) -> Iterator[tuple[str, int, tuple[str, ...]]]:
 
 
 def imported_packages(path: Path) -> set[str]:
-    """The first part of each absolute import in a file."""
+    """Return the top-level package of each absolute import in a file."""
     nodes = list(ast.walk(_parse(path.read_bytes()) or ast.Pass()))
     names = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
     names += [n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module and not n.level]
@@ -119,7 +123,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def bytecode(code: CodeType) -> list[Any]:
-    """All of a code object but its name and its line numbers."""
+    """Return all parts of a code object except its name and its line numbers."""
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     return [code.co_code, code.co_exceptiontable, code.co_consts, counts, names]
@@ -151,7 +155,10 @@ def _compiles_to(source: str, code: CodeType) -> bool:
 
 @lru_cache(64)
 def _compiled(source: str, *, whole: bool) -> list[CodeType]:
-    """A notebook compiles each statement alone, which can give other bytecode."""
+    """Compile a source into all its code objects, either `whole` or statement by statement.
+
+    A notebook compiles each statement alone, which can give other bytecode.
+    """
     body = getattr(_parse(source), "body", [])
     codes: list[CodeType] = []
     for statements in [body] if whole else [[statement] for statement in body]:

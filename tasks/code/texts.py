@@ -1,4 +1,4 @@
-"""The text of the user's code, of which a version keeps excerpts. Nothing ever runs those."""
+"""Collect the text of the user's code, of which a version keeps excerpts that are never run."""
 
 import ast
 import linecache
@@ -23,7 +23,7 @@ _REFERENCE = re.compile(r"([\w.]+):(\w+)[\w.]*")
 
 @dataclass
 class Sources:
-    """Whole modules, by the path at which each would be imported again, and what is used there."""
+    """The texts of some modules, by their import paths, and the names and lines used in each."""
 
     texts: dict[str, str] = field(default_factory=dict)
     names: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
@@ -31,7 +31,7 @@ class Sources:
     scripts: set[str] = field(default_factory=lambda: {NOTEBOOK})
 
     def reaching(self, settings: Any) -> Self:
-        """Also use whatever a JSON value names as `module:name`."""
+        """Also mark as used whatever a JSON value names as `module:name`."""
         if isinstance(settings, dict | list):
             for item in [*settings, *settings.values()] if isinstance(settings, dict) else settings:
                 self.reaching(item)
@@ -59,7 +59,7 @@ def snapshot_of(origins: Mapping[str, Reach]) -> Snapshot:
 
 
 def joined(snapshots: Iterable[Snapshot]) -> Sources:
-    """The code of several steps. A notebook's cells make one file."""
+    """Merge the code of several steps. A notebook's cells become one file."""
     whole, starts = Sources(), dict[str, int]()
     for snapshot in snapshots:
         whole.texts |= snapshot.texts
@@ -78,7 +78,7 @@ def joined(snapshots: Iterable[Snapshot]) -> Sources:
 
 
 def _add(texts: dict[str, str], first: Path, depth: int, *, follow: bool) -> str:
-    """Add a file with its packages and the modules beside it that it imports, and give its path."""
+    """Add a file, its packages and the modules beside it that it imports. Return its path."""
     top, waiting = first.parents[min(depth, len(first.parents) - 1)], [first]
     for file in waiting:
         if (path := file.relative_to(top)).as_posix() in texts or not _is_readable(file):
@@ -98,7 +98,7 @@ def _is_readable(file: Path) -> bool:
 
 @lru_cache(maxsize=64)
 def _imported(content: bytes, package: str) -> list[str]:
-    """What may be modules."""
+    """Return the dotted names in a file's imports, each of which may be a module."""
     names = []
     with suppress(SyntaxError, ValueError, ImportError):
         for node in ast.walk(ast.parse(content)):

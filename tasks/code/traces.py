@@ -27,10 +27,13 @@ _UNLISTED = {"__pycache__", ".tensorprep", ".DS_Store"}
 
 @dataclass
 class Site:
-    """A place where the code opens files. Running the same rows twice tells what they are to it."""
+    """A place in the user's code that opens files.
 
-    owner: object  # kept, so that its id stays its own
-    step: str  # the first that came there
+    Running the same rows twice shows its role: whether it reads, caches or writes them.
+    """
+
+    owner: object  # kept alive, so that no other object gets its id
+    step: str  # the first step that opened a file there
     # It reads them for each row, or holds them in memory for later rows, or has just made them.
     role: Literal["unknown", "read", "held", "output"] = "unknown"
     held: dict[tuple[str, Use], str] = field(default_factory=dict)  # with their hashes
@@ -43,7 +46,7 @@ _outputs: dict[str, set[str]] = defaultdict(set)  # by step
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What it takes to trace a step."""
+    """What tracing needs to know of a step: its functions, its declared files and its folder."""
 
     step: str
     owners: list[Any]  # what was given as the step, and the code of each function that it reaches
@@ -54,7 +57,7 @@ class Surroundings:
     fills_caches: bool  # as an earlier run in this process has shown
 
     def state_of(self, entry: str, hash_of: Callable[[str], bytes] | None = None) -> str:
-        """The hash of what an entry of a trace holds now."""
+        """Return a hash of what an entry of a trace holds now."""
         use, _, path = entry.partition(":")
         if path.startswith(_BESIDE):
             path = f"{self.beside}{path.removeprefix(_BESIDE)}"
@@ -73,17 +76,20 @@ class Surroundings:
         return f"{use}:{path}"
 
     def sites(self) -> Iterator[Site]:
-        """Also those that other steps have come to, since steps may share a cache."""
+        """Yield the places where the step's functions open files, even if another step got there.
+
+        Steps may share a function, and so its cache.
+        """
         return (site for owner in self.owners for site in _sites.get(id(owner), {}).values())
 
     def outdated(self, site: Site) -> list[str]:
-        """The files held at a site that have changed since they were read."""
+        """Return the files held at a site that have changed since they were read."""
         held = site.held.items()
         return [at[0] for at, state in held if self.state_of(self.entry_of(*at)) != state]
 
 
 class Tracer:
-    """Gives the traces of one task's calls. Unless it `links`, each lists all of its files."""
+    """Works out the traces of one task's calls. With `links`, long lists of files are shared."""
 
     def __init__(self, around: Surroundings, *, links: bool) -> None:
         self._around, self._outputs, self._links = around, _outputs[around.step], links
@@ -94,7 +100,7 @@ class Tracer:
         self.linked: list[Trace] = []  # those to which other traces link
 
     def note(self, activity: Activity) -> None:
-        """Call after each call of the code. Until more is known, its files count as held."""
+        """Take in what one call of the code did. Until more is known, its files count as held."""
         self._outputs |= activity.written
         activity.openings[:] = (o for o in activity.openings if self._counts(o.path))
         for opening in activity.openings:
@@ -135,14 +141,14 @@ class Tracer:
                 self._held = None
 
     def let_go(self, activity: Activity) -> None:
-        """Call for a rejected row: what it opened twice in vain is in no cache."""
+        """Stop counting files of unknown role as held, since a rejected row caches nothing."""
         for opening in activity.openings:
             if (site := self._site(opening)).role == "unknown":
                 site.held.pop((opening.path, opening.use), None)
                 self._held = None
 
     def read_in(self, activity: Activity) -> Trace:
-        """What one call has read for its own rows."""
+        """Return the trace of the files that one call has read for its own rows."""
         trace = {}
         for opening in activity.openings:
             if self._site(opening).role == "read" and self._counts(opening.path):
@@ -155,7 +161,7 @@ class Tracer:
         return trace
 
     def common(self) -> Trace:
-        """What any row so far may depend on: the files in memory, and those opened unseen."""
+        """Return the trace that all rows so far share: files in memory, and those opened unseen."""
         if self._held is None:
             self._held = self._all_held()
         if self._links and len(self._held) > _MOST_LISTED:
@@ -192,7 +198,10 @@ class Tracer:
 
     @staticmethod
     def _place(opening: Opening) -> object:
-        """A file that is missing may be asked for again where one that was found is cached."""
+        """Identify a site by its calls and by whether the file existed.
+
+        Code may cache a file that it found, and yet ask again for one that was missing.
+        """
         return opening.site, opening.seen is None
 
 

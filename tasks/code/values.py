@@ -33,7 +33,7 @@ class UnhashableError(Exception):
 
 
 def leaf(value: Any) -> Any:
-    """A JSON description of a value that holds no others, else None."""
+    """Return a JSON description of a value that holds no others, or None for any other value."""
     if isinstance(value, Tensor):
         try:
             plain = compact(value.dequantize() if value.is_quantized else value.to_dense())
@@ -56,7 +56,7 @@ def leaf(value: Any) -> Any:
 
 
 def parts(value: Any, *, is_users: bool) -> Any:
-    """What an object is made of, apart from its class."""
+    """Return what an object is made of, apart from its class."""
     if isinstance(value, _GENERATORS):
         raise UnhashableError(
             "it reaches a random generator, whose draws depend on the rows before. "
@@ -88,7 +88,10 @@ def _is_plain_array(value: Any) -> bool:
 
 
 def _network(module: nn.Module) -> dict[str, Any]:
-    """Hooks are kept under numbers that count up through the process. The mode is always eval."""
+    """Return a module's attributes, without its mode and without the ids of its hooks.
+
+    Those ids count up through the process, and a step always runs in eval mode.
+    """
     return {
         name: list(item.values()) if "_hooks" in name and isinstance(item, dict) else item
         for name, item in sorted(vars(module).items())
@@ -97,7 +100,10 @@ def _network(module: nn.Module) -> dict[str, Any]:
 
 
 def _remembered(cached: Any) -> list[Any]:
-    """What it returns from now on, whatever has changed since. It has no other way to tell."""
+    """Return the entries of an `lru_cache`, which only the garbage collector can list.
+
+    They count because the function goes on returning them, whatever has changed since.
+    """
     held = [part for part in gc.get_referents(cached) if part is not vars(cached)]
     held = [item for part in held for item in (part.items() if type(part) is dict else [(part,)])]
     return [

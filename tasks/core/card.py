@@ -8,6 +8,8 @@ from tensorprep.errors import UsageError
 
 @dataclass(frozen=True)
 class Card:
+    """What identifies a model, and what it expects of its input, known without loading it."""
+
     name: str  # of a folder, a Hub repository, or a model in timm or torchvision
     library: str
     digest: str
@@ -22,6 +24,8 @@ class Card:
 
 @dataclass(frozen=True)
 class Wishes:
+    """What the steps below a step want of it, such as the image size of their models."""
+
     step: str
     models: dict[str, Card]  # by the step that runs each
     is_expanded: bool = False  # a step below cuts its rows into children
@@ -29,11 +33,13 @@ class Wishes:
     leader: Any = None  # the settled step whose images it follows
 
     def of(self, setting: str) -> dict[str, Any]:
+        """Return the value that each model below wants for a setting, by that model's step."""
         return {
             n: card.inputs[setting] for n, card in self.models.items() if setting in card.inputs
         }
 
     def agreed(self, setting: str, default: Any) -> Any:
+        """Return the value that all models below want for a setting, or `default` if none cares."""
         if not (wishes := self.of(setting)):
             return default
         (first, wanted), *others = wishes.items()

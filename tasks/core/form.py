@@ -25,14 +25,17 @@ class Placement(NamedTuple):
     marks: Literal["pixels", "boxes"] | None = None
 
     def fits(self, picture: "Placement") -> bool:
-        """A mask may have another scale, as for a latent."""
+        """Whether these marks lie right on that picture. A mask may have another scale than it."""
         is_to_scale = self.marks != "boxes" or self.size == picture.size
         return (self.region, self.movers) == (picture.region, picture.movers) and is_to_scale
 
 
 @dataclass(frozen=True)
 class Form:
-    """Of one row. None is unknown. A side may be VARIES, or 0 in an image yet to be sized."""
+    """The dtype, shape and meaning of one row. None stands for what is unknown.
+
+    A side may be VARIES, or 0 in an image that has yet to be sized.
+    """
 
     dtype: str | None = None  # a name of torch's, TEXT or BYTES
     shape: list[int] | None = None
@@ -43,17 +46,18 @@ class Form:
     content: Content | None = None  # where it matters what the numbers stand for
     rate: int | None = None  # of a sound
     placement: Placement | None = None
-    outputs: dict[str, "Form"] | None = None  # if it has named ones; a dict among those is a group
+    outputs: dict[str, "Form"] | None = None  # by name; one with outputs itself is a group
 
     def of(self, output: str | None) -> "Form":
+        """Return the form of one named output, or this form for None."""
         if output is None:
             return self
         name, dot, rest = output.partition(".")
         return (self.outputs or {}).get(name, Form()).of(rest if dot else None)
 
     def placed(self, placement: Placement | None) -> "Form":
-        """It and its outputs."""
-        outputs = self.outputs and {n: own.placed(placement) for n, own in self.outputs.items()}
+        """Return this form with another placement, which its outputs get too."""
+        outputs = self.outputs and {n: form.placed(placement) for n, form in self.outputs.items()}
         return replace(self, placement=placement, outputs=outputs)
 
     def moved_by(self, step: str) -> "Form":
@@ -62,23 +66,25 @@ class Form:
 
     @property
     def flat(self) -> dict[str, "Form"]:
-        """Its outputs by the names that they are stored under, such as `objects.boxes`."""
+        """The forms of its outputs, by the names they are stored under, such as `objects.boxes`."""
         found: dict[str, Form] = {}
-        for name, own in (self.outputs or {}).items():
-            found |= {f"{name}.{part}": form for part, form in own.flat.items()} or {name: own}
+        for name, output in (self.outputs or {}).items():
+            found |= {f"{name}.{part}": form for part, form in output.flat.items()} or {
+                name: output
+            }
         return found
 
     @property
     def output_names(self) -> list[str] | None:
-        """None unless all are known."""
-        is_known = self.outputs and all(own.dtype for own in self.flat.values())
+        """The stored names of its outputs, or None unless all of them are known."""
+        is_known = self.outputs and all(form.dtype for form in self.flat.values())
         return list(self.flat) if is_known or self.dtype else None
 
     @property
     def class_outputs(self) -> list[str]:
-        """Those that hold classes; "" if it does itself."""
+        """The names of the outputs that hold classes. "" stands for unnamed values that do."""
         parts = self.flat or {"": self}
-        return [name for name, own in parts.items() if own.content == "classes"]
+        return [name for name, form in parts.items() if form.content == "classes"]
 
     @property
     def has_any_size(self) -> bool:
@@ -86,17 +92,17 @@ class Form:
 
     @property
     def gives_pictures(self) -> bool:
-        """Of a field: whether they get their size and their statistics from a model."""
+        """Whether a field gives pictures, which take size and statistics from a model."""
         return self.has_any_size or self.content == "video"
 
     @property
     def is_annotation(self) -> bool:
-        """Whether it marks places in an image, and has to move with that."""
+        """Whether the rows mark places in an image, and so have to move with that image."""
         return self.content in ("mask", "objects")
 
     @property
     def nbytes(self) -> int:
-        """About; 0 if unknown."""
+        """Approximate bytes for each row, or 0 if that is unknown."""
         if self.dtype == TEXT:
             return max(self.typical_bytes, _TYPICAL_TEXT_BYTES)
         if self.dtype in (None, BYTES) or self.shape is None or VARIES in self.shape:
@@ -114,14 +120,14 @@ class Form:
 
 
 def require_aligned(forms: dict[str, Form]) -> None:
-    """Of columns that are used together: each mask or box has to fit one of the pictures."""
+    """Raise an error unless each mask or box among these columns fits one of their pictures."""
     placed = {name: form.placement for name, form in forms.items() if form.placement}
-    pictures = {name: own for name, own in placed.items() if not own.marks}
-    for name, own in placed.items():
-        if own.marks and pictures and not any(map(own.fits, pictures.values())):
+    pictures = {name: placement for name, placement in placed.items() if not placement.marks}
+    for name, placement in placed.items():
+        if placement.marks and pictures and not any(map(placement.fits, pictures.values())):
             picture, theirs = next(iter(pictures.items()))
             cause = "it follows a load of another size or crop. Name the right one in `follows:`"
-            if movers := sorted({*own.movers} ^ {*theirs.movers}):
+            if movers := sorted({*placement.movers} ^ {*theirs.movers}):
                 cause = (
                     f"the step '{movers[0]}' moves the pixels of only one. Move both in one step, "
                     "as `augment` does with `input: [image, mask]`, and read its outputs"

@@ -16,14 +16,16 @@ _BYTES_IF_UNKNOWN = 2**19
 
 
 class Input(NamedTuple):
+    """One input of a node: another node, or one named output of it."""
+
     node: "Node"
     output: str | None = None
 
 
 class Keying(NamedTuple):
-    """Which rows, under which keys."""
+    """Says which table some rows are in, and how their keys are made."""
 
-    tables: tuple[str, ...]  # from the source's down to their own
+    tables: tuple[str, ...]  # the names of the tables from the source's down to the rows'
     basis: str
     keyed_by: KeyedBy
 
@@ -34,6 +36,8 @@ class Keying(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """A step in its place in the graph, with its inputs, its fit and its key."""
+
     step: Step
     inputs: tuple[Input, ...]
     keep: bool
@@ -49,12 +53,12 @@ class Node:
 
     @property
     def input(self) -> "Node | None":
-        """The first."""
+        """The node of its first input, or None if it reads the source."""
         return self.inputs[0].node if self.inputs else None
 
     @property
     def address(self) -> tuple[str, str]:
-        """Where the store has its artifacts."""
+        """The kind and the key under which the store has its artifacts."""
         return self.step.kind, self.key
 
     @cached_property
@@ -76,12 +80,12 @@ class Node:
 
     @property
     def input_keys(self) -> list[list[str | None]]:
-        """Each input's key and output, unless `input` says it all."""
+        """Each input's key and output name. It is empty for a single whole input."""
         return [[each.node.key, each.output] for each in self.inputs] if self._references else []
 
     @property
     def bases(self) -> list[str]:
-        """Of all that it reads."""
+        """The basis of each input, or else of each field of the source that it reads."""
         return [each.node.result.basis for each in self.inputs] or [*self.needs.samples]
 
     @property
@@ -91,7 +95,7 @@ class Node:
 
     @cached_property
     def work(self) -> Keying:
-        """Of the rows that it computes."""
+        """The keying of the rows that it computes. For an expansion, those are the parents."""
         given = [each.node.result for each in self.inputs]
         tables = max((each.tables for each in given), key=len, default=(ROOT,))
         if self.needs.rows == "pool":
@@ -106,7 +110,7 @@ class Node:
 
     @cached_property
     def result(self) -> Keying:
-        """Of the rows in its column."""
+        """The keying of the rows in its column. For an expansion, those are the children."""
         if self.needs.rows != "expand":
             return self.work
         return Keying((*self.work.tables, self.name), f"#{self.name}", ())
@@ -126,7 +130,7 @@ class Node:
 
     @property
     def is_readable(self) -> bool:
-        """Whether a version has its values."""
+        """Whether users can read its values as a column of the version."""
         kept = self.keep and self.step.has_column
         return kept and (not self.needs.view or (self.input is not None and self.input.keep))
 
@@ -140,7 +144,7 @@ class Node:
 
     @property
     def row_bytes(self) -> int:
-        """About how large a loaded row is, which sets the size of batches and partitions."""
+        """Approximate bytes for each loaded row, which set the size of batches and partitions."""
         return self.root.step.form.nbytes or _BYTES_IF_UNKNOWN
 
     @property
@@ -149,7 +153,7 @@ class Node:
 
     @cached_property
     def lineage(self) -> list["Node"]:
-        """This node, and all above it. Each comes before its inputs."""
+        """This node and all above it. Each comes before its inputs."""
         return self._with(each.node.lineage for each in self.inputs)
 
     @cached_property
@@ -170,13 +174,13 @@ class Node:
 
     @property
     def stored_inputs(self) -> list[Input]:
-        """What its tasks read from the store."""
+        """The inputs that its tasks read from the store."""
         inputs = (each for node in self.task_nodes for each in node.inputs)
         return list(dict.fromkeys(each for each in inputs if each.node.stores_rows))
 
     @property
     def non_finite_reason(self) -> str:
-        """Why a row is rejected if the step makes NaN or infinity of finite values."""
+        """The reason given for a row whose finite values the step turns into NaN or infinity."""
         remedy = " (`allow_nan: true` keeps such rows)" * self.step.can_allow_nan
         return f"the step '{self.name}' gives NaN or infinity{remedy}"
 
@@ -211,7 +215,7 @@ class Node:
 
     @property
     def _references(self) -> list[str]:
-        """None for one whole input, which is all that format 1 knew."""
+        """Its inputs as `step` or `step.output`. It is empty for a single whole input."""
         is_plain = len(self.inputs) < 2 and not any(each.output for each in self.inputs)
         return [] if is_plain else self.step.references
 

@@ -23,7 +23,7 @@ MAX_CHILDREN, MAX_CHILDREN_BYTES = 100_000, 2**31
 
 @dataclass(frozen=True)
 class RowInfo:
-    """The rows of a batch, apart from their values."""
+    """What an operation may know of a batch's rows besides their values, and how it reports."""
 
     ids: Callable[[], list[str]]
     contents: Keys
@@ -51,14 +51,17 @@ class RowInfo:
         )
 
     def seeds(self, *stream: object) -> Positions:
-        """32 bits for each row, from its content, its epoch and the name of the stream."""
+        """Return a 32-bit seed for each row, from its content, its epoch and the stream's name."""
         keys = mix(self.contents, "epoch", self.epochs.astype("<i8"))
         return (scramble(prefixes(keys), *stream) >> np.uint64(32)).astype(np.int64)
 
 
 @dataclass(frozen=True)
 class Operation:
-    """A row's result must not depend on the other rows in its batch."""
+    """A step's function on batches, and how it may be called.
+
+    A row's result must not depend on the other rows in its batch.
+    """
 
     apply: Callable[[Batch, RowInfo], Batch]
     batch_size: int | None = None
@@ -67,11 +70,11 @@ class Operation:
     # An expansion that passes its children through `put_away` as they come, and joins what that
     # gives back, need not hold them all.
     streams: bool = False
-    is_row_wise: bool = False  # a batch saves it nothing
+    is_row_wise: bool = False  # it is no faster on a batch than row by row
 
 
 class Fitter(Protocol):
-    """Sees each batch of training rows once."""
+    """Fits a step's state. It is given each batch of training rows once."""
 
     def add(self, values: Tensor) -> None: ...
 
@@ -80,13 +83,14 @@ class Fitter(Protocol):
 
 class MergingFitter(Fitter, Protocol):
     def merge(self, other: Self) -> None:
-        """As if it had seen the other's rows too."""
+        """Take in what another fitter has seen, as if those rows had been added to this one."""
 
 
 def in_turn(rows: RowInfo, work: Callable[[int], None]) -> int:
-    """Work on one row after another, and say how many are done.
+    """Call `work` on one row after another, and return how many are done.
 
-    It ends early if a stop is asked for, time is up or a row fails, so that those can be stored.
+    It ends early if a stop is asked for, time is up or a row fails, so that the finished rows can
+    be stored.
     """
     for row in range(count := len(rows.contents)):
         postpone = rows.postpone if row else None
@@ -106,12 +110,14 @@ def in_turn(rows: RowInfo, work: Callable[[int], None]) -> int:
 def on_tensors(
     step: str, function: Callable[[Tensor, RowInfo], Tensor]
 ) -> Callable[[Batch, RowInfo], Batch]:
-    """Ragged rows come to the function one shape at a time."""
+    """Turn a function on tensors into one on batches. Ragged rows reach it one shape at a time."""
     from tensorprep.storage.ragged import Ragged
 
     def apply(batch: Batch, rows: RowInfo) -> Batch:
         if isinstance(values := as_tensors(step, batch.values), Ragged):
-            return replace(batch, values=values.map(lambda own, at: function(own, rows.take(at))))
+            return replace(
+                batch, values=values.map(lambda alike, at: function(alike, rows.take(at)))
+            )
         return replace(batch, values=function(values, rows))
 
     return apply
@@ -144,7 +150,7 @@ def not_text(step: str) -> UsageError:
 
 
 def require_few_children(step: str, count: int, size: int = 0) -> None:
-    """Of one row."""
+    """Raise an error if one row has too many children, or too many bytes of them."""
     if count > MAX_CHILDREN or size > MAX_CHILDREN_BYTES:
         raise UsageError(
             f"The step '{step}' gives one row over {MAX_CHILDREN:,} children, or over "

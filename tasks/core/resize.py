@@ -26,7 +26,7 @@ class Span(NamedTuple):
     kept: int
 
     def nearest(self) -> Array:
-        """The old pixel in which the centre of each new one lies."""
+        """Return, for each new pixel, the old pixel in which its centre lies."""
         centres = np.arange(self.kept) + self.skipped + 0.5
         return np.asarray((self.start + centres * self.extent / self.scaled).astype(np.int64))
 
@@ -38,6 +38,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Resize:
+    """A resize followed by a centre crop, to `height` and `width`."""
+
     height: int
     width: int
     crop: float
@@ -63,7 +65,7 @@ class Resize:
         return math.floor(self.height / self.crop), math.floor(self.width / self.crop)
 
     def spans(self, size: tuple[int, int]) -> tuple[Span, Span]:
-        """Across and down, for a picture of that width and height."""
+        """Return the horizontal and the vertical span for a picture of that width and height."""
         sides, spans = size[::-1], []
         axes = sides, self._scaled(*sides), self._unused_shares(*sides), self.before_crop
         for side, scaled, unused, least, kept in zip(*axes, (self.height, self.width), strict=True):
@@ -86,7 +88,7 @@ class Resize:
         return self._resize_and_crop(pixels[None], scaled)[0]
 
     def batch(self, images: Tensor) -> Tensor:
-        """uint8 stays uint8; anything else becomes float32."""
+        """Resize a batch of images. uint8 stays uint8, and anything else becomes float32."""
         images = images if images.dtype == torch.uint8 else images.float()
         return self._resize_and_crop(images, self._scaled(*images.shape[-2:]))
 
@@ -99,7 +101,10 @@ class Resize:
         return least_width * height // width, least_width
 
     def _unused_shares(self, height: int, width: int) -> list[float]:
-        """At each end. Only the middle of a thin strip is scaled: all could take gigabytes."""
+        """Return the share that is cut off each end of each axis before scaling.
+
+        Only the middle of a thin strip is scaled, since all of it could take gigabytes.
+        """
         pairs = zip(self.before_crop, self._scaled(height, width), strict=True)
         return [max(0, 1 - _MAX_ASPECT * least / scaled) / 2 for least, scaled in pairs]
 
@@ -115,7 +120,7 @@ class Resize:
 
 
 def buckets(size: int, step: int) -> list[tuple[int, int]]:
-    """Heights and widths in multiples of `step`, each of about `size` squared pixels."""
+    """Return heights and widths in multiples of `step`, each of about `size` squared pixels."""
     shorts = range(step, max(round(size / step), 1) * step + 1, step)
     sides = [(short, max(round(size**2 / short / step) * step, short)) for short in shorts]
     sides = [(short, long) for short, long in sides if long <= _MAX_BUCKET_ASPECT * short]

@@ -15,7 +15,10 @@ _lock = threading.Lock()  # a task's threads share its result, and a lock cannot
 
 @dataclass
 class Result:
-    """The values themselves are in the store. All is by step name, unless it says so."""
+    """The keys that a task computed or rejected, its time and its warnings, but no values.
+
+    Each field is by step name, unless its comment says otherwise.
+    """
 
     counts: Counter[str] = field(default_factory=Counter)
     keys: dict[str, Pile] = field(default_factory=lambda: defaultdict(Pile))

@@ -19,7 +19,7 @@ listed = BeforeValidator(
 
 
 class Settings(BaseModel):
-    """Refuses an unknown key, naming the nearest known one."""
+    """The base of all settings. It refuses an unknown key, and names the nearest known one."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -45,7 +45,7 @@ class Settings(BaseModel):
 
 
 def quoted(value: object) -> str:
-    """For a pipeline file. JSON is YAML too, but YAML breaks lines at some characters."""
+    """Format a value for a pipeline file: as JSON, with escapes where YAML would break a line."""
     text = json.dumps(value, ensure_ascii=False)
     return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)
 
@@ -59,6 +59,8 @@ def require_name(name: object, of: str) -> None:
 
 
 class StepSpec(Settings):
+    """The settings that every kind of step accepts."""
+
     input: Annotated[list[str], listed, Field(min_length=1)] | None = Field(
         None, description="The steps or outputs to read; by default the step above."
     )
@@ -68,7 +70,7 @@ class StepSpec(Settings):
 
 
 class Encoded(Settings):
-    """The setting of whatever reads text files."""
+    """The base of the settings of anything that reads text files, which have an `encoding`."""
 
     encoding: str | None = None
 

@@ -41,7 +41,7 @@ class Scope:
     titles: tuple[str, ...] = ()  # the field's name and column, if the source has `fields:`
     is_below_own_code: bool = False  # which may have made anything of that field
     classes: tuple[str, ...] = ()
-    source: Path | None = None  # if it is one file
+    source: Path | None = None  # the source's path, if it is one file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +51,13 @@ class Needs:
     # A map gives a value for each row, a filter drops rows, an expansion gives each any number of
     # children, and a pool gives each parent one value for its children's.
     rows: Literal["map", "filter", "expand", "pool"] = "map"
-    rejects: bool = False  # it is known to, so fits wait for it and a plan cannot tell the version
+    rejects: bool = False  # it may reject rows, so fits wait and a plan cannot tell the version
     allows_nan: bool = False  # else a row is rejected if the step makes it NaN or infinite
     seeded: bool = False  # it draws from its rows' seeds
-    field: str = ROOT  # of the source, if it has no input
+    field: str = ROOT  # the source's field that it reads, if it has no input
     # The fields whose raw samples it gets, after its inputs. If it has any, they reach those.
     samples: tuple[str, ...] = ()
-    hashes_samples: bool = True  # as its codec does
+    hashes_samples: bool = True  # each sample that it reads is checked against its key
     # About the most rows in a task, so that a crash loses little. None leaves it to their size.
     task_rows: int | None = FEW_ROWS
     accelerator: bool = False
@@ -67,7 +67,7 @@ class Needs:
     epochs: int = 0  # copies of each training row
     training_only: bool = False  # val and test rows pass through unchanged
     fit: bool = False
-    fit_rows: int | None = None  # at most
+    fit_rows: int | None = None  # the most training rows that its fit needs
     fit_merges: bool = False  # its fitter is a MergingFitter, so tasks can share the rows
     fit_version: int = 1  # raised when it fits in another way; a frozen fit stays as it is
     frozen: bool = False  # its fit stays until a run asks to refit
@@ -76,19 +76,19 @@ class Needs:
 
 
 def detail(default: Any = None, *, stored_as: str | None = None) -> Any:
-    """A field that changes no value, but that `open` or `form` needs. It is recorded, unhashed."""
+    """Declare a step's field that is recorded but not hashed, since it changes no value."""
     return field(default_factory=lambda: default, metadata={"role": "detail", "name": stored_as})
 
 
 def transient(default: Any = None) -> Any:
-    """A field that is neither hashed nor recorded."""
+    """Declare a step's field that is neither hashed nor recorded."""
     return field(default_factory=lambda: default, metadata={"role": "transient"})
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Step(ABC):
-    """One subclass for each kind, which is a frozen dataclass. Importing it imports no torch.
+    """A step with its settings. Each kind is a frozen dataclass whose module imports no torch.
 
     Each plain field is a setting: it holds JSON, and goes into the step's key unless it is None.
     """
@@ -96,14 +96,14 @@ class Step(ABC):
     kind: ClassVar[str]
     spec: ClassVar[type[StepSpec]]
     kind_version: ClassVar[int] = 1  # raise it whenever the same input would give other values
-    takes_several: ClassVar[bool] = False  # inputs
+    takes_several: ClassVar[bool] = False  # it may have more than one input
     can_allow_nan: ClassVar[bool] = False
     has_column: ClassVar[bool] = True
     reads_source: ClassVar[bool] = False
     is_made_first: ClassVar[bool] = False  # what it imports may change the others' keys
 
     name: str = transient()
-    inputs: tuple[tuple[Step, str | None], ...] = transient(())  # each with the output, if one
+    inputs: tuple[tuple[Step, str | None], ...] = transient(())  # each with its output's name
     own_code: UserCode | None = transient()  # noqa: RUF009  (it gives a field)
 
     def __init_subclass__(cls) -> None:
@@ -112,21 +112,24 @@ class Step(ABC):
     @classmethod
     @abstractmethod
     def from_spec(cls, name: str, spec: Any, scope: Scope) -> Self:
-        """As far as it can be made without its neighbours."""
+        """Make the step from the user's settings.
+
+        `settle` later adds what its neighbours decide.
+        """
 
     @classmethod
     def template(cls, field: Form, model: str | None) -> list[str]:
-        """Its lines in the file that `init` writes, if it is a default step of that field."""
+        """Return the lines that `init` writes for this step, as a default step of that field."""
         return [f"{cls.kind}: {{}}"]
 
     @cached_property
     def above(self) -> tuple[Step, ...]:
-        """From its first input up to the step that reads the source."""
+        """The chain of first inputs, from this step's up to the step that reads the source."""
         return (first := self.inputs[0][0], *first.above) if self.inputs else ()
 
     @property
     def origin(self) -> Step:
-        """The nearest step above that has made rows: an expansion, or else the first."""
+        """The nearest step above that has made rows: an expansion, or else the one that loads."""
         return next((step for step in self.above if step.needs.rows == "expand"), self.above[-1])
 
     @property
@@ -140,7 +143,7 @@ class Step(ABC):
 
     @property
     def given(self) -> Form:
-        """That of its first input."""
+        """The form of its first input."""
         return self.input_forms[0]
 
     def settle(self, wishes: Wishes) -> Self:
@@ -149,7 +152,7 @@ class Step(ABC):
 
     @property
     def form(self) -> Form:
-        """Of its rows, as far as that is certain before it has run."""
+        """The form of its rows, as far as that is certain before it has run."""
         return Form()
 
     @property
@@ -158,58 +161,63 @@ class Step(ABC):
 
     @abstractmethod
     def open(self, device: torch.device, state: State | None) -> Operation:
-        """`state` is what its fitter gave, if it needs a fit."""
+        """Return the operation that computes its rows. `state` is its fit, if it needs one."""
 
     def warm_up(self, device: torch.device) -> None:  # noqa: B027  (most have nothing to load)
         """Load ahead of time what `open` will need, and keep it for this process."""
 
     def fitter(self, codec: Codec) -> Fitter:
+        """Return a new fitter. A step whose `needs` ask for a fit has to define this."""
         raise NotImplementedError
 
     def correction(self) -> Callable[[Batch], bool] | None:
-        """A test of its inputs: whether a release without probes gave any of them other values."""
+        """Return a test for input batches that an early release gave other values for, if any."""
         return None
 
     def statistics(self, state: State | None) -> dict[str, Any]:
-        """Its `mean` and `std` if it has any, and a table's `features` and `categories`."""
+        """Return its `mean` and `std` if it has any, and a table's `features` and `categories`."""
         return {}
 
     @property
     def end_token(self) -> int | None:
-        """What `pack` ends each of its rows with."""
+        """The token that a loader's `pack` ends each of its rows with."""
         return self.above[0].end_token if self.above else None
 
     @property
     def input_rate(self) -> int | None:
-        """Of the nearest sound above; a step of the user's is taken to keep it."""
+        """The sample rate of the nearest sound above. A step of the user's is taken to keep it."""
         return self.given.rate or self.above[0].input_rate if self.inputs else None
 
     @property
     def leader(self) -> str | None:
-        """The step whose images its annotations are laid on."""
+        """The name of the step whose images its masks or objects belong to."""
         return None
 
     @property
     def rule(self) -> dict[str, Any] | None:
-        """A filter's: all that `judge` goes by. Unlike a setting, it changes nothing stored."""
+        """A filter's bounds, by which `judge` decides. Unlike settings, they are in no key."""
         return None
 
     def judge(self, stored: dict[str, Array], ids: list[str]) -> dict[int, str]:
-        """A filter's reason for each row that it drops, from its state or its rows' "data"."""
+        """Return a filter's reason for each row that it drops, given its stored state or values."""
         raise NotImplementedError
 
     def require_text(self) -> None:
-        """For `settle`: of its input, as far as that is known."""
+        """Raise an error if its input is known not to be text."""
         if self.given.dtype not in (None, TEXT):
             raise not_text(self.name)
 
     def require_tensors(self, does: str) -> None:
-        """Likewise. `does` is what it needs them for, such as "compares vectors"."""
+        """Raise an error if its input is text or bytes. `does` reads like "compares vectors"."""
         if self.given.dtype in (TEXT, BYTES):
             raise UsageError(f"The step '{self.name}' {does}. Embed its input first.")
 
     def with_own_code(self, code: UserCode | Path | None, index: Index) -> Self:
-        """After `from_record`: with the user's code that made its rows, or that in a folder."""
+        """Return a recorded step with the user's code attached, so that it can run again.
+
+        `code` is what this process ran, or a folder to import it from, or None for the recorded
+        place.
+        """
         return self
 
     @property
@@ -217,15 +225,16 @@ class Step(ABC):
         return f"the output of '{self.above[0].name}'"
 
     def settings(self) -> dict[str, Any]:
-        """What is hashed."""
+        """Return the fields that go into its key."""
         return {name: value for name, value in self._stored(None).items() if value is not None}
 
     def details(self) -> dict[str, Any]:
+        """Return the fields that are recorded but not hashed."""
         return self._stored("detail")
 
     @classmethod
     def from_record(cls, record: StepRecord, **transients: Any) -> Self:
-        """As an earlier run had it."""
+        """Make the step again from an earlier run's record of it."""
         settings: dict[str, Any] = {name: record.settings.get(name) for name in cls._fields(None)}
         known = cls._fields("detail").items()
         details = {name: record.details[old] for name, old in known if old in record.details}
@@ -236,6 +245,6 @@ class Step(ABC):
 
     @classmethod
     def _fields(cls, role: str | None) -> dict[str, str]:
-        """Each with the name that it is stored under."""
-        own = (f for f in fields(cls) if f.metadata.get("role") == role)
-        return {f.name: f.metadata.get("name") or f.name for f in own}
+        """Map the name of each field with that role to the name that it is stored under."""
+        chosen = (f for f in fields(cls) if f.metadata.get("role") == role)
+        return {f.name: f.metadata.get("name") or f.name for f in chosen}

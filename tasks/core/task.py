@@ -48,7 +48,7 @@ class Rows:
         return self.table.ids.at(self.positions)
 
     def keys(self, node: Node | None = None) -> Keys:
-        """The keys under which this node, or one above it, holds these rows."""
+        """Return the keys under which this node, or one above it, holds these rows."""
         keying = self.node.work if node is None or node is self.node else node.result
         keys = picked(self.table.bases[keying.basis], self.positions)
         return (
@@ -59,7 +59,7 @@ class Rows:
 
 
 class Stop(threading.Event):
-    """Reaches the tasks in this process. One elsewhere runs to its end."""
+    """An event that asks the tasks in this process to stop. A task elsewhere runs to its end."""
 
     def __reduce__(self) -> Any:
         return Stop, ()
@@ -67,7 +67,7 @@ class Stop(threading.Event):
 
 @dataclass(frozen=True)
 class Task:
-    """Running it twice does no harm, since it writes only under content keys."""
+    """An action on some rows of a node. It writes only under content keys, so it may run twice."""
 
     action: Action
     rows: Rows
@@ -83,7 +83,7 @@ class Task:
     lease: Place | None = None  # shows another machine that it sees the same store
     # Listing a step's artifacts for each of thousands of tasks would take ever longer.
     inputs: dict[str, list[Entry]] = field(default_factory=dict)  # where they lie, by step key
-    stored: list[Entry] | None = None  # given if the step has none of these rows: any of its own
+    stored: list[Entry] | None = None  # if the step has none of these rows: some of its artifacts
 
     @property
     def is_fitting(self) -> bool:
@@ -94,17 +94,17 @@ class Task:
         return self.action in CHECKS
 
     def detached(self, sharing: int, lease: Place) -> Self:
-        """With its own rows alone, to be sent to another process."""
+        """Return a copy that holds only its own rows, to be sent to another process."""
         rows, node = self.rows, self.rows.node
         for code in filter(None, (n.step.own_code for n in node.lineage)):
             code.__getstate__()  # fails here, with its own message
-        own, positions = np.unique(rows.positions, return_inverse=True)
+        used, positions = np.unique(rows.positions, return_inverse=True)
         running = node.task_nodes if node.fit or not node.needs.view else []
         fields = {name for inside in running for name in inside.needs.samples}
         return replace(
             self,
-            rows=replace(rows, table=rows.table.take(own), positions=positions),
-            reads={name: detached(self.reads[name], own) for name in fields},
+            rows=replace(rows, table=rows.table.take(used), positions=positions),
+            reads={name: detached(self.reads[name], used) for name in fields},
             sharing=sharing,
             lease=lease,
         )

@@ -28,13 +28,18 @@ TURNS = {
 
 @dataclass(frozen=True)
 class View:
+    """How one image was turned, resized and cropped. It does the same to masks and boxes."""
+
     size: tuple[int, int]  # width and height, upright
     turn: int
     across: Span
     down: Span
 
     def turn_for(self, size: tuple[int, int]) -> int | None:
-        """Of annotations that were made at that size: on the stored pixels, if it may be so."""
+        """Return the orientation to apply to annotations made at that size, or None if none fits.
+
+        Where the size allows both, they are taken to be made on the pixels as they are stored.
+        """
         if size == turned_size(self.size, self.turn):
             return self.turn
         return UPRIGHT if size == self.size else None
@@ -49,13 +54,14 @@ class View:
             ends[::-1] if swap else ends, mirrors, self.size, (self.across, self.down), strict=True
         )
         moved = [
-            span.moved(side - own[:, ::-1] if mirror else own) for own, mirror, side, span in axes
+            span.moved(side - edges[:, ::-1] if mirror else edges)
+            for edges, mirror, side, span in axes
         ]
         return np.stack(moved, axis=2).reshape(-1, 4)
 
 
 def turned(values: Array, turn: int) -> Array:
-    """Its first two axes are down and across."""
+    """Apply an EXIF orientation to an array whose first two axes are height and width."""
     swap, mirror_x, mirror_y = TURNS[turn]
     values = values.swapaxes(0, 1) if swap else values
     return values[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]

@@ -20,13 +20,13 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def tables_of(data: Opened) -> dict[str, Opened]:
-    """Its own, and those of its children."""
+    """Return the data's own table and those of its children, by name."""
     names = (name for name in data._version.children if data._is_above(data._table, name))
     return {data._table: data} | {name: data._view(Opened, name) for name in names}
 
 
 def first_rows(data: Opened, count: int) -> dict[str, list[dict[str, str]]]:
-    """By table."""
+    """Return the first `count` rows of each table as short texts, by the table's name."""
     return {
         data.name if name == ROOT else name: Cells(table, table.columns).rows(
             range(len(table))[:count]
@@ -36,10 +36,12 @@ def first_rows(data: Opened, count: int) -> dict[str, list[dict[str, str]]]:
 
 
 class Cells:
+    """Formats the values of some columns as short texts."""
+
     def __init__(self, data: Opened, columns: list[str]) -> None:
         self._data, self._forms = data, {name: data._form(name) for name in columns}
         self._raw_cells = {name: raw_cells(data, name) for name in columns}
-        self._words = dict(pair for own in self._raw_cells.values() if own for pair in own["words"])
+        self._words = dict(pair for raw in self._raw_cells.values() if raw for pair in raw["words"])
         self._features = {name: feature_names(data, name) for name in columns}
 
     def rows(self, positions: Iterable[int]) -> list[dict[str, str]]:
@@ -68,7 +70,9 @@ class Cells:
             return some((f"{n}: {self._raw(kind, cell)}" for (n, kind), cell in cells), _MOST_CELLS)
         if features := self._features[name]:
             pairs = zip(features, value.tolist(), strict=True)
-            return some((f"{feature}: {own:.3g}" for feature, own in pairs if own), _MOST_CELLS)
+            return some(
+                (f"{feature}: {score:.3g}" for feature, score in pairs if score), _MOST_CELLS
+            )
         return _tensor(value)
 
     def _raw(self, kind: str, cell: float) -> str:
@@ -80,14 +84,14 @@ class Cells:
 
 
 def raw_cells(data: Opened, column: str) -> dict[str, Any] | None:
-    """If it holds a table's cells: each one's name and type, and the words of the categories."""
+    """For a column of a table's raw cells, return their names, types and categories' words."""
     if columns := data._form(column).columns:
         return {"columns": columns, "words": data._provenance.get("words", [])}
     return _exported(data, column).get("cells")
 
 
 def feature_names(data: Opened, column: str) -> list[str] | None:
-    """Of the values in a row of a table."""
+    """Return the name of each value in a row, if the column comes from a table."""
     if columns := data._form(column).columns:
         return [name for name, _ in columns]
     return (_exported(data, column) or data._statistics(column.partition(".")[0])).get("features")

@@ -16,7 +16,10 @@ Split: TypeAlias = str | Iterable[Any] | None  # splits, or rows by id, by posit
 
 
 def chosen_rows(data: Opened, table: str, split: Split) -> Positions:
-    """In `table`. Rows are named as `data` has them, and stand for their children there."""
+    """Return the positions in `table` that a split, some ids, positions or a mask select.
+
+    Ids, positions and masks refer to the rows of `data`, and select their children in `table`.
+    """
     rows = data._version.table(table)
     if split is None:
         return counting(len(rows))

@@ -23,23 +23,59 @@ _TRAINING_ONLY = ("shuffle", "drop_last", "balanced", "transform")
 
 
 class Data(Opened):
-    """One version of a dataset: its rows, its columns, and loaders over them."""
+    """One version of a dataset: its rows, its columns, and loaders over them.
+
+    `tp.run` and `tp.open` return one. It has the attributes `name`, `version`, `ids`, `labels`,
+    `splits`, `classes` and `columns`.
+
+    Example:
+        data = tp.open("photos")
+        vectors = data["embed"][:10]
+        for inputs, labels in data.loader("train", batch_size=32):
+            ...
+    """
 
     def table(self, name: str) -> "Children":
-        """The rows that a step has made of each of its input's."""
+        """Return the children that a step has made of its input's rows, as a data object.
+
+        Args:
+            name: A step that gives each row several, such as `chunk`, `tiles` or `frames`.
+
+        Example:
+            chunks = data.table("chunk")
+            chunks.ids, chunks.parents
+        """
         if name not in self._version.children:
             raise UsageError(f"There is no table '{name}'. {suggest(name, self._version.children)}")
         return self._view(Children, name)
 
     def folds(self, k: int = 5) -> list[Self]:
-        """For cross-validation: in each, another share of the train and val rows is "val".
+        """Return `k` data objects for cross-validation, each with another share as "val".
 
-        They are stratified, keep groups together, and leave the test rows out.
+        The folds divide the train and val rows, and leave the test rows out. They are stratified,
+        keep groups together, and fit `normalise` anew on their own training rows.
+
+        Args:
+            k: The number of folds.
+
+        Example:
+            for fold in data.folds(5):
+                train, val = fold.loader("train"), fold.loader("val")
         """
         return folds(self, k)
 
     def nearest(self, query: Any, k: int = 5, column: str | None = None) -> list[tuple[str, float]]:
-        """The ids of the rows that are most like a row, a vector or a new sample, with cosines."""
+        """Return the id and the cosine of the rows most similar to a query, best first.
+
+        Args:
+            query: A row's id, a vector, or a new sample such as a text or a file's path.
+            k: How many rows to return.
+            column: The column of vectors to search. By default, one that fits the query.
+
+        Example:
+            for row_id, cosine in data.nearest("new.jpg", k=3):
+                print(row_id, cosine)
+        """
         from tensorprep.tasks.data.nearest import nearest
 
         return nearest(self, query, k, column).rows
@@ -57,9 +93,17 @@ class Data(Opened):
         transform: Callable[[Any], Any] | None = None,
         target: str | None = None,
     ) -> RowDataset:
-        """(input, target) for a split, several, some ids or positions, or all rows.
+        """Return a torch Dataset of (input, target) pairs.
 
-        Several columns give a dict, in which "id" may be one.
+        Args:
+            split: A split, or a list of splits, ids or positions, or a mask. By default all rows.
+            column: The column of inputs. A list gives a dict of columns, of which "id" may be one.
+                By default the one in the pipeline's `loaders:`, or else the last step's.
+            transform: A function to apply to each input as it is read. It is not cached.
+            target: A column to take the place of the labels.
+
+        Example:
+            image, label = data.dataset("train", "normalise")[0]
         """
         return self._dataset(RowDataset, split, column, transform, target)
 
@@ -75,10 +119,23 @@ class Data(Opened):
         shard: bool = True,
         **options: Any,
     ) -> Loader:
-        """A DataLoader that takes all of torch's arguments, and also `device` and `dtype`.
+        """Return a torch DataLoader of (inputs, targets) batches. Training rows are shuffled.
 
-        Ragged rows come as a list, unless `pad`, `bucket`, `budget` or `pack` says otherwise.
-        `target` names a column to take the place of the labels.
+        Args:
+            split: A split, or a list of splits, ids or positions, or a mask. By default all rows.
+            column: The column of inputs, or a list of columns, as in `dataset`.
+            transform: A function to apply to each input as it is read. It is not cached.
+            target: A column to take the place of the labels.
+            seed: Decides the order of the rows, together with the epoch.
+            balanced: Draw all classes equally often.
+            shard: Under `torchrun`, give each rank only its share of the rows.
+            **options: Any argument of DataLoader; the `device` and `dtype` for batches to arrive
+                in; and `pad`, `bucket`, `budget` or `pack` for rows that differ in shape, which
+                otherwise come as a list.
+
+        Example:
+            for inputs, labels in data.loader("train", batch_size=32, device="cuda"):
+                loss = cross_entropy(model(inputs), labels)
         """
         settings, names = self._run.loaders, self._stored_names(column)
         asked = {name: options.pop(name) for name in BATCHING if name in options}
@@ -106,9 +163,16 @@ class Data(Opened):
     def loaders(
         self, column: str | Sequence[str] | None = None, **options: Any
     ) -> dict[str, Loader]:
-        """A loader for each split that has rows.
+        """Return a dict with a loader for each split that has rows.
 
-        `shuffle`, `drop_last`, `balanced` and `transform` apply to "train" alone.
+        Args:
+            column: The column of inputs, or a list of columns, as in `dataset`.
+            **options: Those of `loader`, except for a sampler. `shuffle`, `drop_last`, `balanced`
+                and `transform` apply to "train" alone.
+
+        Example:
+            loaders = data.loaders(batch_size=32)
+            inputs, labels = next(iter(loaders["val"]))
         """
         for sampler in ("sampler", "batch_sampler"):
             if options.get(sampler) is not None:
@@ -124,7 +188,13 @@ class Data(Opened):
         }
 
     def datamodule(self, column: str | Sequence[str] | None = None, **options: Any) -> Any:
-        """`loaders`, with the same arguments, as a LightningDataModule."""
+        """Return the loaders of all splits as a LightningDataModule.
+
+        It takes the same arguments as `loaders`.
+
+        Example:
+            trainer.fit(model, datamodule=data.datamodule(batch_size=32))
+        """
         return as_datamodule(self.loaders(column, **options))
 
     def _stored_names(self, column: str | Sequence[str] | None) -> list[str]:
@@ -133,7 +203,7 @@ class Data(Opened):
         return names
 
     def _table_of(self, columns: list[str]) -> str:
-        """The one from which all of them can be read."""
+        """Return the name of the table from which all of these columns can be read."""
         tables = [self._info(column).table for column in columns]
         for table in (self._table, *tables):
             if all(self._is_above(other, table) for other in tables):
@@ -160,28 +230,31 @@ class Data(Opened):
         chosen = chosen_rows(self, table, split)
         is_usual = not self._fold and isinstance(split, str | None)
         selection = Selection(chosen, None if is_usual else digest("rows", chosen))
-        own = columns, selection, rows, self._store, self.version, transform
+        arguments = columns, selection, rows, self._store, self.version, transform
         if len(together := [*filter(None, [*names, target])]) > 1:
             require_aligned({name: self._form(name) for name in together})
         with_ids = ID in self._names(column)
         if with_ids and kind is not RowDataset:
             raise UsageError("A packed sequence holds several rows, and so has no id.")
         if not target:
-            return kind(*own, with_ids)
+            return kind(*arguments, with_ids)
         if kind is not RowDataset:
             raise UsageError("`pack` makes its own targets. Drop `target`.")
         if not self._is_above(self._info(target).table, table):
             raise UsageError(f"The rows of '{names[0]}' do not each have one '{target}'. Pool it.")
-        return TargetDataset(self._parts(target, table), *own, with_ids)
+        return TargetDataset(self._parts(target, table), *arguments, with_ids)
 
     def _parts(self, column: str, table: str) -> Any:
-        """A column, or a dict of them."""
+        """Open a column, or a dict of columns if its step has named outputs."""
         opened = self._open(column, table)
         return opened._columns if isinstance(opened, Outputs) else opened
 
 
 class Children(Data):
-    """A table of children. Each also has the columns of its parent."""
+    """The children that a step has made, as `data.table(name)` returns them.
+
+    Each child can also read its parent's columns.
+    """
 
     @cached_property
     def parents(self) -> list[str]:
@@ -192,8 +265,9 @@ class Children(Data):
 
 
 class Run(Data):
-    """The version that a run gave, and its `summary`."""
+    """The version that `tp.run` gave: a data object that also has the run's `summary`."""
 
     @property
     def summary(self) -> dict[str, Any]:
+        """What the run computed, rejected and warned of, as `--json` prints it."""
         return self._run.summary

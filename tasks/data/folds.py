@@ -40,7 +40,7 @@ def folds(data: View, count: int) -> list[View]:
 
 
 def _leaders(data: Opened) -> Positions:
-    """Equal for the rows of a group, and for copies."""
+    """Return a number for each row, which the rows of a group share, as do copies."""
     if groups := data._attached("groups"):
         return np.asarray(np.load(io.BytesIO(groups)))
     return leaders_of(data._version.rows.keys)

@@ -41,15 +41,15 @@ def nearest(data: Opened, query: Any, k: int, column: str | None) -> Found:
         raise UsageError(f"k is the number of rows to find, 1 or more, and not {k!r}.")
     if column and (table := data._info(column).table) != data._table:
         data = data._view(Opened, table)
-    own = _position(data, query)
-    column = _column(data, column, None if own >= 0 else query)
+    position = _position(data, query)
+    column = _column(data, column, None if position >= 0 else query)
     values = data[column]
-    vector = values[own] if own >= 0 else _vector(data, column, query)
+    vector = values[position] if position >= 0 else _vector(data, column, query)
     if not (vector.isfinite().all() and vector.any()):
         raise UsageError("The query's vector is all zeros or has NaN, so nothing is like it.")
     cosines = _cosines(values, vector.float() / vector.float().norm())
-    if own >= 0:
-        cosines[own] = torch.nan
+    if position >= 0:
+        cosines[position] = torch.nan
     found = cosines.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
     least = found.topk(min(k, len(found))).values[-1]
     rows = torch.nonzero((found >= least) & found.isfinite())[:, 0]
@@ -59,12 +59,15 @@ def nearest(data: Opened, query: Any, k: int, column: str | None) -> Found:
 
 
 def _position(data: Opened, query: Any) -> int:
-    """Of the row with that id, or -1 for a sample. A mistyped path is not taken for a text."""
+    """Return the position of the row whose id is `query`, or -1 if it is a new sample.
+
+    A mistyped path is an error, and is not taken for a text.
+    """
     if not isinstance(query, str | Real):
         return -1
     name, version = unicodedata.normalize("NFC", str(query)), data._version
-    if (own := data._rows.ids.position(name)) >= 0 or os.path.isfile(name):
-        return own
+    if (position := data._rows.ids.position(name)) >= 0 or os.path.isfile(name):
+        return position
     tables = (table for table in (ROOT, *version.children) if table != data._table)
     if any(version.table(table).ids.position(name) >= 0 for table in tables):
         raise UsageError(f"{name!r} is a row of another table. Name one of that table's columns.")
@@ -86,7 +89,10 @@ def _cosines(column: Column, unit: Tensor) -> Tensor:
 
 
 def _column(data: Opened, named: str | None, query: Any) -> str:
-    """The loaders' if it has vectors, else the last; of several fields, one that fits the query."""
+    """Choose the column to search: the named one, else the loaders', else the last.
+
+    Only columns of vectors count, and those whose field fits the query come first.
+    """
     usable = [name for name in data.columns if _holds_vectors(data, name)]
     if named in usable:
         return str(named)
@@ -157,7 +163,7 @@ def _takes_arrays(data: Opened, column: str) -> bool:
 
 
 def _embedded(data: Opened, column: str, samples: Any) -> Tensor:
-    """The mean, if there are several, or if the sample has several children."""
+    """Embed new samples, and return the mean of their vectors or their children's."""
     made = data.transform(samples, column)
     steps = {name: for_queries(record) for name, record in data._run.steps.items()}
     # Only now with a model's query prompt: the first call checks the steps against stored values.
@@ -169,7 +175,7 @@ def _embedded(data: Opened, column: str, samples: Any) -> Tensor:
 
 
 def _described(data: Opened, column: str, text: str) -> Tensor:
-    """Through the text side of a model such as CLIP."""
+    """Embed a text with the text side of an image model such as CLIP."""
     step = data._step(column.partition(".")[0])
     card = step.above[0].needs.model if step.needs.rows == "pool" else step.needs.model
     if card and card.library == "transformers":

@@ -18,7 +18,7 @@ def as_html(data: Opened) -> str:
     template = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
     page = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(template)
     return page.render(
-        tables=[_table(name, own) for name, own in tables_of(data).items()], side=_SIDE
+        tables=[_table(name, table) for name, table in tables_of(data).items()], side=_SIDE
     )
 
 

@@ -41,7 +41,7 @@ View = TypeVar("View", bound="Opened")
 
 
 class Opened:
-    """One table of a version. It reads, and leaves the loaders to `Data`."""
+    """Reads the rows and the columns of one table of a version. `Data` adds the loaders."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Opened:
         version: Version | None = None,
         code: Path | None = None,
     ) -> None:
-        """The user's own steps are those of the `nodes`, or else imported from `code`."""
+        """The user's code for `transform` comes from `nodes`, or else from the folder `code`."""
         self.name, self.version = name, run.version
         self._store, self._run = store, run
         self._claim = OpenVersion(store, name, run.version)
@@ -65,14 +65,17 @@ class Opened:
 
     @cached_property
     def ids(self) -> list[str]:
+        """The id of each row, such as its file's path within the source."""
         return list(self._rows.ids)
 
     @cached_property
     def labels(self) -> Tensor:
+        """The label of each row: a class number, a number or a vector. -1 stands for none."""
         return torch.tensor(self._rows.labels)
 
     @cached_property
     def splits(self) -> list[str]:
+        """The split of each row: "train", "val" or "test"."""
         return [SPLITS[split] for split in self._rows.splits.tolist()]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -90,14 +93,29 @@ class Opened:
         return ", ".join(filter(None, [f"{self.name}@{version}", self._fold]))
 
     def __getitem__(self, column: str) -> Any:
-        """A column; for a step with named outputs, all of those."""
+        """Return a column, which is indexed like a tensor.
+
+        Args:
+            column: A step's name, or `step.output`. A step with named outputs gives all of them,
+                and indexing those gives a dict.
+
+        Example:
+            data["embed"][:10]
+        """
         if not isinstance(column, str):
             raise TypeError("Name a column first, as in data['embed'][0], or use data.dataset().")
-        own = self._info(column).table
-        return self._open(column, self._table if self._is_above(own, self._table) else own)
+        table = self._info(column).table
+        return self._open(column, self._table if self._is_above(table, self._table) else table)
 
     def row(self, id: str | int) -> Mapping[str, Any]:
-        """One row's `id`, `label`, `split` and columns. A text is also found by its words."""
+        """Return a mapping with one row's `id`, `label`, `split` and columns.
+
+        Args:
+            id: The row's id. A row that is a text can also be found by that text.
+
+        Example:
+            data.row("cat/0012.png")["embed"]
+        """
         position = self._rows.ids.position(unicodedata.normalize("NFC", str(id)))
         for text in (encodable(str(id)), clean_text(str(id))):
             if position < 0:
@@ -107,7 +125,15 @@ class Opened:
         return _Row(self, position)
 
     def stats(self, column: str = "normalise") -> dict[str, Any]:
-        """A normalise step's `mean` and `std`, and for a table the names of its `features`."""
+        """Return a normalise step's `mean` and `std`, and a table's names of `features`.
+
+        Args:
+            column: The name of that step.
+
+        Example:
+            stats = data.stats()
+            stats["mean"], stats["std"]
+        """
         if column not in self._run.steps and (export := self._provenance.get("exported")):
             return _exported_stats(export["stats"], column)
         if not (found := self._statistics(column)):
@@ -116,7 +142,20 @@ class Opened:
         return stats | ({"features": found["features"]} if "features" in found else {})
 
     def transform(self, samples: Any, column: str | None = None, *, device: str = "auto") -> Any:
-        """Take new raw samples through this version's steps, down to a column."""
+        """Take new raw samples through this version's steps, and return a column's values.
+
+        The samples are treated as test rows, with the statistics that this version has fitted. No
+        filter applies, and nothing is stored.
+
+        Args:
+            samples: A batch of what the source holds: paths, images, texts, an array, or a table's
+                rows as dicts or a data frame.
+            column: The column to compute. By default the loaders'.
+            device: Where models run.
+
+        Example:
+            logits = model(data.transform(["new.jpg"]))
+        """
         column = column or self._one_column("transform into")
         self._step(step := column.partition(".")[0])
         code = dict.fromkeys(self._run.steps, self._code_folder) | self._code
@@ -142,7 +181,7 @@ class Opened:
         return VersionCheck(self._store, self._version)
 
     def _view(self, kind: type[View], table: str, version: Version | None = None) -> View:
-        """Of another table, or of a part of the version."""
+        """Return a `kind` of data object for another table, or for a part of the version."""
         view = object.__new__(kind)
         vars(view).update({n: v for n, v in vars(self).items() if n not in _OF_ONE_TABLE})
         view._version = version or self._version
@@ -191,7 +230,7 @@ class Opened:
         return known[step]
 
     def _leak_in_fold(self, info: ColumnInfo) -> str | None:
-        """Why this fold cannot read a column, if it cannot."""
+        """Return the reason why this fold may not read a column, or None if it may."""
         if self._fold and info.epochs:
             return (
                 f"'{info.name}' is augmented for the version's own training rows, so a fold would "
@@ -212,13 +251,16 @@ class Opened:
         return None
 
     def _is_refitted(self, step: str) -> bool:
-        """A model's calibration and a filter's verdicts are fits too, but learn no statistics."""
+        """Whether this is a fold that fits a step's statistics anew.
+
+        A model's calibration and a filter's verdicts are fits too, but learn no statistics.
+        """
         info = self._version.columns[step]
         learns = info.fitted and info.rule is None and not self._run.steps[step].model
         return bool(self._fold) and learns
 
     def _steps_above(self, step: str) -> list[str]:
-        """All that its values are computed from."""
+        """Return the names of all steps that a step's values are computed from."""
         reached = [step]
         for name in reached:
             inputs = (given.partition(".")[0] for given in self._run.steps[name].references)
@@ -226,7 +268,7 @@ class Opened:
         return reached[1:]
 
     def _fit(self, step: str) -> State | None:
-        """The state that a step was fitted to, which in a fold is the fold's own."""
+        """Return a step's fitted state. A fold gets one that is fitted to its own training rows."""
         stored = fitted_state(self._store, record := self._run.steps[step])
         if not (stored and self._is_refitted(step)):
             return stored
@@ -256,12 +298,12 @@ class Opened:
         return self._opened[column, table]
 
     def _is_above(self, table: str, other: str) -> bool:
-        """Or the same."""
+        """Whether `table` is `other` or one of its ancestors."""
         parentage = self._version.table(other).parentage
         return table == other or (parentage is not None and self._is_above(table, parentage.table))
 
     def _usual(self) -> str | list[str]:
-        """The pipeline's column, unless this is a table that it does not lie in."""
+        """Return the pipeline's column, or this table's last if that one lies elsewhere."""
         column: str | list[str] = self._run.loaders["column"]
         is_here = self._table in (ROOT, *(self._info(name).table for name in self._names(column)))
         return column if is_here else self.columns[-1].partition(".")[0]
@@ -292,7 +334,7 @@ class Opened:
 
 
 class _Row(Mapping[str, Any]):
-    """Reads a column only when it is asked for."""
+    """One row as a mapping. It reads a column only when that is asked for."""
 
     def __init__(self, data: Opened, position: int) -> None:
         self._data, self._position = data, position
@@ -301,12 +343,12 @@ class _Row(Mapping[str, Any]):
         if name not in list(self):
             raise KeyError(f"A row has no '{name}'. {suggest(name, self)}")
         rows, at = self._data._rows, self._position
-        own = {
+        facts = {
             "id": rows.ids[at],
             "label": torch.tensor(rows.labels[at]),
             "split": SPLITS[rows.splits[at]],
         }
-        return own[name] if name in own else self._data[name][at]
+        return facts[name] if name in facts else self._data[name][at]
 
     def __iter__(self) -> Iterator[str]:
         return iter(["id", "label", "split", *self._data.columns])

@@ -24,7 +24,7 @@ _LEAST_SIDE = 4
 
 
 def painter(data: Opened) -> Painter | None:
-    """For the first column that shows anything."""
+    """Return a function that draws a row, from the first column that can be shown, or None."""
     if not data.columns:
         return None
     first = data.columns[0]
@@ -41,7 +41,7 @@ def painter(data: Opened) -> Painter | None:
 
 
 def column_painters(data: Opened) -> dict[str, Painter]:
-    """For each column that shows anything. A mask or boxes are laid on their image."""
+    """Return a painter for each column that can be shown. Masks and boxes go on their image."""
     found: dict[str, Painter] = {}
     for name in data.columns:
         if data._form(name).content in ("sound", "spectrogram"):
@@ -78,22 +78,22 @@ def _holds_pictures(data: Opened, name: str) -> bool:
 
 
 def _groups(data: Opened) -> list[str]:
-    """The columns, and the steps or groups that have them as outputs."""
+    """Return the names of the columns, and of the steps or groups whose outputs they are."""
     names = (part for name in data.columns for part in (name.rpartition(".")[0], name))
     return list(dict.fromkeys(filter(None, names)))
 
 
 def _annotations(data: Opened, images: str) -> list[str]:
-    """Those that follow the images' step, or that come from it."""
+    """Return the names of the masks and objects that belong to a column of images."""
     steps = {
         name: name.partition(".")[0] for name in _groups(data) if data._form(name).is_annotation
     }
-    own = images.partition(".")[0]
-    return [name for name, step in steps.items() if own in (step, data._step(step).leader)]
+    image_step = images.partition(".")[0]
+    return [name for name, step in steps.items() if image_step in (step, data._step(step).leader)]
 
 
 def _frames(data: Opened) -> Painter | None:
-    """The middle one of each row's."""
+    """Return a painter that shows the middle frame of each video, or None without frames."""
     for name, children in data._version.children.items():
         parents, table = children.parentage, data._view(Opened, name)
         if parents and parents.table == ROOT and _holds_pictures(table, table.columns[0]):
@@ -126,7 +126,7 @@ def _image(data: Opened, column: str, annotations: list[str], row: int, side: in
 
 
 def _tinted(image: Image.Image, mask: Tensor) -> Image.Image:
-    """0 stays as it is."""
+    """Tint an image with a colour for each number in a mask, except where that is 0."""
     small = Image.fromarray(mask.int().numpy()).resize(image.size, Image.Resampling.NEAREST)
     values, at = np.unique(numbers := np.asarray(small), return_inverse=True)
     colours = np.array([*map(_colour, values.tolist())])[at.reshape(numbers.shape)]
@@ -135,7 +135,7 @@ def _tinted(image: Image.Image, mask: Tensor) -> Image.Image:
 
 
 def _colour(number: int) -> tuple[int, ...]:
-    """Steps of the golden ratio keep near numbers apart."""
+    """Return a colour for a number. Steps of the golden ratio keep near numbers' hues apart."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618 % 1, 1, 1))
 
 

@@ -19,7 +19,7 @@ _BYTES_AT_ONCE = 2**23
 
 
 def refitted(step: Step, stored: State, given: Column, training: Positions) -> State:
-    """The step's fit on those rows of its input.
+    """Fit a normalise step again, on the `training` rows of its input.
 
     A table keeps the version's features, so that all folds are equally wide. A category that
     those rows lack becomes all zeros, as one that the version's fit has not seen does.
@@ -41,7 +41,7 @@ def refitted(step: Step, stored: State, given: Column, training: Positions) -> S
 
 
 class RefittedColumn(Column):
-    """Reads the step's input, and normalises it with another fit than the stored one."""
+    """A column that normalises its step's input with a fold's fit instead of the stored one."""
 
     def __init__(self, *column: Any, step: Step, fit: State, given: Column) -> None:
         super().__init__(*column)

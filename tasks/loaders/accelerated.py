@@ -23,7 +23,7 @@ _hooked: WeakSet[Any] = WeakSet()
 
 
 class Loader(Protocol):
-    """As much of ours as is needed here."""
+    """The part of tensorprep's loader that this module uses."""
 
     sampler: Any
     dtype: Any
@@ -36,7 +36,10 @@ class Loader(Protocol):
 
 
 class AdaptedInPrepare:
-    """A plain attribute of a loader to everyone but `prepare`, which gets `adapt(loader, it)`."""
+    """A loader's attribute, which Accelerate's `prepare` reads as `adapt(loader, value)`.
+
+    To any other reader it is a plain attribute.
+    """
 
     def __init__(self, adapt: Callable[[Loader, Any], Any]) -> None:
         self._adapt = adapt
@@ -55,6 +58,7 @@ class AdaptedInPrepare:
 
 
 def batches_to_deal(loader: Loader, batches: Any) -> "_AllBatches | None":
+    """Return the batch sampler for `prepare`, and have checkpoints keep the loader's epoch."""
     if batches is None:
         if isinstance(loader.sampler, EpochSampler) and not loader.sampler.shuffle:
             return None
@@ -102,7 +106,7 @@ class _AllBatches:
         yield from self._of_all_ranks()
 
     def next_epoch(self, prepared: Any) -> int:
-        """The one that the next batch belongs to."""
+        """Return the epoch that the prepared loader's next batch belongs to."""
         if self._running and (running := self._running()) is not None:
             return self._loader.epoch + bool(running.end_of_dataloader)
         return self._uncounted.get(prepared.iteration) or int(prepared.iteration)
@@ -115,7 +119,10 @@ class _AllBatches:
         self._uncounted: dict[int, int] = {}  # its count, and the epoch that this stands for
 
     def _follow(self, running: Any) -> None:
-        """Accelerate tells its epoch to the sampler or to the dataset, but both need it."""
+        """Pass the running loader's epoch to both sampler and dataset.
+
+        Accelerate tells only one.
+        """
         is_copy = hasattr(running.batch_sampler, "skip_batches")
         # In older versions of Accelerate, a copy counts from 0 again.
         count = running.iteration or (self._first_epoch if is_copy else 0)
@@ -137,14 +144,15 @@ class _AllBatches:
 
 
 def _all_batches_of(prepared: Any) -> _AllBatches | None:
-    """From within Accelerate's wrappers; None if this was not one of our loaders."""
+    """Find our batch sampler inside Accelerate's wrappers, or return None for another loader."""
     while not (prepared is None or isinstance(prepared, _AllBatches)):
         prepared = getattr(prepared, "batch_sampler", None)
     return prepared
 
 
 def _ours(accelerator: Any) -> Iterator[tuple[int, Any, _AllBatches]]:
-    for number, prepared in enumerate(accelerator._dataloaders):
+    """Yield the number, the prepared loader and the batch sampler of each of our loaders."""
+    for number, prepared in enumerate(accelerator._dataloaders):  # it has no public list
         if (batches := _all_batches_of(prepared)) is not None:
             yield number, prepared, batches
 

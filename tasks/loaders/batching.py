@@ -19,6 +19,8 @@ from tensorprep.tasks.loaders.ragged.units import Buckets, Sequences, Units
 
 @dataclass(frozen=True)
 class Batching:
+    """A loader's options for rows that differ in shape."""
+
     pad: float | None = None
     bucket: bool = False
     budget: int | None = None
@@ -77,7 +79,11 @@ def make_loader(
     shard: bool,
     end_token: int | None,
 ) -> Loader:
-    """`settings` are the pipeline's, `options` the caller's, and `classes` those to balance."""
+    """Build a loader with its sampler.
+
+    `settings` are the pipeline's and `options` the caller's. `classes` has each row's class, if
+    they are to be balanced.
+    """
     batching.shape(dataset)
     has_units, is_sized = batching.chooses_rows(dataset), "batch_size" in options
     options = {name: settings[name] for name in ("num_workers", "pin_memory")} | options

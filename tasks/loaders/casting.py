@@ -20,7 +20,7 @@ def cast(batch: Any, dtype: torch.dtype | None) -> Any:
 
 
 def casting(collate: Callable[[Any], Any], dtype: torch.dtype | None) -> Callable[[Any], Any]:
-    """A collate function that also casts, and that can be sent to a worker."""
+    """Wrap a collate function so that it also casts. The result can be sent to a worker."""
     return collate if dtype is None else partial(_collate_and_cast, collate, dtype)
 
 
@@ -29,7 +29,7 @@ def _is_ragged(inputs: Any) -> bool:
 
 
 def _input(dtype: torch.dtype, inputs: Any) -> Any:
-    """Tokens, lengths and positions stay whole numbers."""
+    """Cast one input. In ragged rows, int64 tokens, lengths and positions stay as they are."""
     if isinstance(inputs, Tensor):
         return inputs.to(dtype)
     return tree_map_only(Tensor, lambda t: t if t.dtype == torch.int64 else t.to(dtype), inputs)

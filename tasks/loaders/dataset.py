@@ -35,7 +35,10 @@ class Selection(NamedTuple):
 
 
 class RowDataset(Dataset[tuple[Any, Tensor]]):
-    """Holds flat arrays and no data, so that it is cheap to send to a worker."""
+    """The Dataset of (input, target) that `data.dataset()` returns.
+
+    It holds the rows' positions and none of their values, so it is cheap to send to a worker.
+    """
 
     def __init__(
         self,
@@ -64,7 +67,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         return self.__getitems__([operator.index(index)])[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[tuple[Any, Tensor]]:
-        """Read as one batch, but returned as samples, which is what any collate_fn expects."""
+        """Read some rows as one batch, and return them as the samples that a collate_fn expects."""
         stored, targets = self._read(indices)
         inputs = self._each(
             lambda _, column, values: as_lists(self._completed(column, values)), stored
@@ -89,7 +92,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         self._transform = transform
 
     def _parts(self) -> dict[Place, Part]:
-        """The tensors in each sample."""
+        """Describe each tensor in a sample, by its place there."""
         parts: dict[Place, Part | None] = {
             (0, name if self._is_dict else None): Part.of(column, self._rows)
             for name, column in self._named.items()
@@ -97,7 +100,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         return {place: part for place, part in (parts | self._target_parts()).items() if part}
 
     def _target_parts(self) -> dict[Place, Part | None]:
-        """The labels of an array source may be masks, as may the targets that a step gives."""
+        """Describe the target, which may be a mask if it comes from an array source or a step."""
         targets = self._read([0])[1]
         return {(1, None): Part("the labels", tuple(targets.shape[1:]), targets.dtype)}
 
@@ -108,24 +111,26 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
 
     @property
     def ids(self) -> list[str]:
+        """The id of each row."""
         return self._ids(np.arange(len(self)))
 
     def _ids(self, indices: Positions) -> list[str]:
         return self._all_ids.at(self._rows[indices])
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose which epoch's augmented rows are read from now on."""
         if self._owner != os.getpid():  # or ranks that one process started would share it
             self._own_epoch()
         self._epoch.fill_(epoch)
 
     @property
     def listed(self) -> dict[str, Column]:
-        """The columns whose rows come one by one."""
+        """The columns whose rows come as a list, and not stacked."""
         return {name: column for name, column in self._named.items() if column._reads_as_list}
 
     @property
     def uneven(self) -> dict[str, Column]:
-        """Those to pad: if none is listed, the ragged ones whose rows happen to be alike."""
+        """The columns to pad: the listed ones, or else ragged ones with rows of one shape."""
         return self.listed or self._ragged
 
     @property
@@ -143,12 +148,12 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         )
 
     def shapes(self, column: Column) -> Positions:
-        """Of each row of a ragged column."""
+        """Return the shape of each row of a ragged column."""
         first, *others = (
             column._stored_shapes[column._copies(self._rows, epoch)]
             for epoch in range(column.epochs or 1)
         )
-        if any((own != first).any() for own in others):
+        if any((other != first).any() for other in others):
             raise UsageError(
                 f"The rows of '{column.name}' have other shapes in each epoch, so they cannot be "
                 "bucketed or packed. Use `pad` alone, or transforms that keep the shape."
@@ -169,7 +174,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         return [self._finish(inputs), targets]
 
     def _read(self, draw: Any) -> tuple[Inputs, Tensor]:
-        """A whole batch as it is stored; `_finish` completes its inputs."""
+        """Read a whole batch as it is stored. `_finish` completes its inputs."""
         indices, epoch = rows_of(draw), int(self._epoch)
         rows = self._rows[indices]
         batches = {name: column._take(rows, epoch) for name, column in self._named.items()}
@@ -196,7 +201,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
 
 
 class WholeBatches(Dataset[tuple[Any, Tensor]]):
-    """The same rows, for a loader that needs no samples and so can skip splitting and stacking."""
+    """Reads a dataset in whole batches, which spares splitting them into samples and stacking."""
 
     def __init__(self, dataset: RowDataset, *, finish: bool) -> None:
         self._dataset, self._finish = dataset, finish
@@ -209,7 +214,7 @@ class WholeBatches(Dataset[tuple[Any, Tensor]]):
 
 
 class JoinedBatches(WholeBatches):
-    """For a loader without workers: a small column is copied into one tensor, and read there."""
+    """Copies a small column into one tensor and reads it there, for a loader without workers."""
 
     _reads = 0
     _joined: tuple[Tensor, Tensor] | None = None

@@ -22,7 +22,7 @@ _PACKAGES = ("lightning", "pytorch_lightning")
 
 
 def rank_and_ranks() -> tuple[int, int]:
-    """Among the processes that share the rows."""
+    """Return this process's rank among those that share the rows, and their number."""
     if trainer := running_trainer():  # it may use just one process of a group
         sharing = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         return sharing["rank"], sharing["num_replicas"]
@@ -32,12 +32,15 @@ def rank_and_ranks() -> tuple[int, int]:
 
 
 def running_trainer() -> Any:
-    """Lightning's Trainer, or None."""
+    """Return the Lightning Trainer that is among the callers, or None."""
     return _caller_in("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
 
 def tell_trainer(batches: int) -> None:
-    """How many of its epoch are done. A checkpoint counts those of another number of ranks."""
+    """Tell a resumed Trainer how many batches of its epoch are done.
+
+    Its checkpoint counted the batches of another number of ranks.
+    """
     if trainer := running_trainer():
         counts = trainer.fit_loop.epoch_loop.batch_progress.current
         counts.increment_by(batches - counts.ready if counts.ready else 0)
@@ -48,12 +51,12 @@ def is_under_fabric() -> bool:
 
 
 def running_accelerator() -> Any:
-    """The Accelerator that is preparing, saving or loading, or None."""
+    """Return the Accelerator that is preparing, saving or loading, or None."""
     return _caller_in("accelerate.accelerator")
 
 
 def is_being_prepared() -> bool:
-    """By Accelerate."""
+    """Whether Accelerate's `prepare` is among the callers."""
     frames = _frames_in("accelerate.data_loader")
     return any(frame.f_code.co_name == "prepare_data_loader" for frame in frames)
 
@@ -83,7 +86,7 @@ def _given(loader: DataLoader[Any]) -> DataLoader[Any]:
 
 
 def _lightning() -> Any:
-    """A Trainer takes only its own package's modules, so the one in use comes first."""
+    """Import Lightning under the name already in use, since a Trainer takes only its own."""
     imported = [name for name in _PACKAGES if sys.modules.get(name)]
     if found := imported or [name for name in _PACKAGES if find_spec(name)]:
         return import_module(found[0])

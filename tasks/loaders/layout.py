@@ -22,7 +22,7 @@ class Part(NamedTuple):
 
     @classmethod
     def of(cls, column: Column, rows: Positions) -> Self | None:
-        """None for texts and bytes."""
+        """Describe a column's rows, or return None if they are texts or bytes."""
         if not isinstance(dtype := column.dtype, torch.dtype):
             return None
         shape, lengths = tuple(column.shape[1:]), None
@@ -39,7 +39,7 @@ class Part(NamedTuple):
         return self.name.endswith("boxes") and self.shape[1:] == (4,)
 
     def has_entry_for_each(self, boxes: "Part") -> bool:
-        """Whether it is as long as the boxes in each sample, and not by chance."""
+        """Whether this tensor has one entry for each box in every sample, and not by chance."""
         if not self.shape:
             return False
         if len(self.shape) > 2 and self.shape[0] != -1 and not self.name.endswith("masks"):
@@ -50,6 +50,8 @@ class Part(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """Where a sample has its image, its masks, its boxes and its values for each object."""
+
     image: Place
     masks: list[Place]  # and all else that lies on the image, such as a depth map
     boxes: dict[Place, str]  # each with its column, which inputs and target may both have
@@ -57,7 +59,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, parts: dict[Place, Part]) -> Self | None:
-        """None unless there is an image, and something lies on it."""
+        """Find the layout of a sample, or return None unless something lies on an image in it."""
         boxes = {place: part.name for place, part in parts.items() if part.is_boxes}
         others = {place: part for place, part in parts.items() if place not in boxes}
         per_object = {
@@ -81,6 +83,6 @@ class Layout(NamedTuple):
 
 
 def is_mask(dtype: object, axes: int) -> bool:
-    """A mask has whole numbers on two axes."""
+    """Whether a tensor can be a mask, which has whole numbers on two axes."""
     is_whole = isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or dtype.is_complex)
     return is_whole and axes == 2

@@ -44,7 +44,7 @@ _ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}  # i
 
 
 class _Draws:
-    """Passes on a sampler's draws, less the first few, and notes them for the loader."""
+    """Passes on a sampler's draws after skipping `skip` of them, and queues them for the loader."""
 
     def __init__(self, sampler: Iterable[Any]) -> None:
         self._sampler = sampler
@@ -67,7 +67,7 @@ class _Draws:
 
 
 class _Slices:
-    """The loader's own order in batches, without a Python number for each row."""
+    """Cuts the loader's own order into batches, without making a Python number for each row."""
 
     def __init__(self, sampler: EpochSampler, size: int, drop_last: bool) -> None:
         self._sampler, self._size, self._drop_last = sampler, size, drop_last
@@ -79,9 +79,17 @@ class _Slices:
 
 
 class Loader(DataLoader[Any]):
-    """Its attributes are those of a stock loader over the same dataset, as libraries expect.
+    """The DataLoader that `data.loader()` returns. It counts its epochs, and can resume.
 
-    The batches come from a second stock loader, which can skip the detour through samples.
+    Each complete pass moves it on to the next epoch, with a new order. Its attributes are those of
+    a stock DataLoader over the same dataset, as libraries expect. The batches come from a second
+    stock loader, which can read them whole instead of sample by sample.
+
+    Example:
+        loader = data.loader("train", batch_size=32)
+        for epoch in range(10):
+            for inputs, labels in loader:
+                ...
     """
 
     dtype: torch.dtype | None
@@ -110,6 +118,7 @@ class Loader(DataLoader[Any]):
 
     @property
     def epoch(self) -> int:
+        """The epoch of the pass under way, or else of the next one."""
         return self._place.epoch
 
     @epoch.setter
@@ -117,12 +126,23 @@ class Loader(DataLoader[Any]):
         self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order, and the augmented rows, of the next pass."""
+        """Choose the order, and the augmented rows, of the next pass.
+
+        Args:
+            epoch: Counts from 0. Without this call, each pass takes the next one.
+
+        Example:
+            loader.set_epoch(3)
+        """
         self._place.move_to(epoch)
         self._rows.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader is, for `load_state_dict` to go on from the next batch."""
+        """Return the loader's place in its epochs, as plain values for a checkpoint.
+
+        Example:
+            tp.save({"model": model.state_dict(), "loader": loader.state_dict()}, "last.pt")
+        """
         epoch, batches, earlier = self.epoch, self._place.own_batches, self._place.earlier
         with suppress(TypeError):  # a user's sampler need have no length
             if 0 < self._place.batches_done == len(self):
@@ -133,7 +153,16 @@ class Loader(DataLoader[Any]):
         return state | ({"earlier": [*map(list, earlier)]} if earlier else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """With another number of ranks, they share out the rows that the epoch has not had."""
+        """Go on from a saved place, so that the next pass starts with the next batch.
+
+        If the number of ranks has changed, they share out the rows that the epoch has not had.
+
+        Args:
+            state: What `state_dict` returned, for a loader with the same version and options.
+
+        Example:
+            loader.load_state_dict(tp.load("last.pt")["loader"])
+        """
         is_reshared = state["order"]["ranks"] != self._order([])["ranks"]
         batches, earlier, free = read_state(
             state, is_reshared, isinstance(self.sampler, EpochSampler)
@@ -159,7 +188,15 @@ class Loader(DataLoader[Any]):
             tell_trainer(self._place.batches_done if earlier else len(self))
 
     def capture(self, file: File) -> None:
-        """Save the batch that was given last, with its rows' ids and its place in the epoch."""
+        """Save the batch that was given last, with its rows' ids and its place in the epoch.
+
+        Args:
+            file: A path or a binary file, for `replay` or `tp.load` to read.
+
+        Example:
+            if loss.isnan():
+                loader.capture("bad_batch.pt")
+        """
         if self._last is None or not self.in_order:
             raise UsageError("capture() needs a batch to have been taken, with in_order=True.")
         batch, draw, epoch, index = self._last
@@ -174,7 +211,14 @@ class Loader(DataLoader[Any]):
         save(content | place, file, metadata={"version": self._rows.version})
 
     def replay(self, file: File) -> Any:
-        """A captured batch as it was given, on this loader's device."""
+        """Return a captured batch as it was given, on this loader's device.
+
+        Args:
+            file: What `capture` wrote.
+
+        Example:
+            inputs, labels = loader.replay("bad_batch.pt")
+        """
         captured = load(file)
         if not isinstance(captured, dict) or "batch_index" not in captured:
             raise UsageError(f"{file} is not a captured batch. Read it with tp.load().")
@@ -183,11 +227,14 @@ class Loader(DataLoader[Any]):
 
     @property
     def _has_global_order(self) -> bool:
-        """Several ranks may each have another, and a checkpoint holds the state of just one."""
+        """Whether the order can be resumed from the state of torch's global generator.
+
+        With several ranks it cannot: each may have another, and a checkpoint holds just one.
+        """
         return rank_and_ranks()[1] == 1 and has_global_order(self._row_sampler, self.batch_sampler)
 
     def _order(self, earlier: list[tuple[int, int]]) -> dict[str, Any]:
-        """The settings that a saved place in an epoch holds for."""
+        """Return the settings that a saved place in an epoch is valid for."""
         sampler = self.sampler
         settings = {"version": self._rows.version, "batch_size": self.batch_size}
         settings |= {"chosen rows": self._rows._selection} if self._rows._selection else {}
@@ -224,7 +271,7 @@ class Loader(DataLoader[Any]):
         return DataLoader(batches, batch_sampler=draws, **options), draws
 
     def _start(self) -> tuple[Iterator[Any], _Draws, bool]:
-        """The batches of a pass, its draws, and whether its inputs have yet to be finished."""
+        """Begin a pass. Return its batches, its draws, and whether its inputs need `_finish`."""
         self._place.start_pass()
         self._rows.set_epoch(self.epoch)
         engine, draws = (self._iterator is not None and self._persistent) or self._engine()

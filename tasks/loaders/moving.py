@@ -21,7 +21,7 @@ _OLD_GEOMETRIC = (
 def joint_transform(
     transform: Any, find_parts: Callable[[], dict[Place, Part]]
 ) -> "JointTransform | None":
-    """None if the transform is to get the inputs alone."""
+    """Wrap a transform so that masks and boxes move too, or return None if none need to."""
     leaves = [leaf for leaf in _leaves(transform) if _torchvision_classes(leaf)]
     if not leaves or not (layout := Layout.of(parts := find_parts())):
         return None
@@ -36,7 +36,7 @@ def joint_transform(
 
 
 class JointTransform:
-    """Takes a sample's inputs and target, and gives both. It drops objects that leave the image."""
+    """Transforms a sample's inputs and target together, and drops objects that leave the image."""
 
     def __init__(self, transform: Any, layout: Layout) -> None:
         self._transform, self._layout = _adapted(transform), layout
@@ -107,7 +107,7 @@ def _plain(value: Any) -> Any:
 
 
 class _Leaf(NamedTuple):
-    """A transform of the pair of an image and all that lies on it."""
+    """Applies one transform to a pair of an image and its annotations, or to the image alone."""
 
     transform: Callable[..., Any]
     takes_both: bool
@@ -123,7 +123,7 @@ class _Leaf(NamedTuple):
 
 
 def _adapted(transform: Any) -> Any:
-    """With the same containers, which pass one value on, around a `_Leaf` for each transform."""
+    """Copy a transform's containers, such as Compose, with each transform wrapped in a `_Leaf`."""
     if (children := _children(transform)) is None:
         return _Leaf(transform, _is_v2(transform))
     if isinstance(transform, nn.Sequential):
@@ -150,12 +150,18 @@ def _children(transform: Any) -> list[Any] | None:
 
 
 def _is_v2(transform: Any) -> bool:
-    """`Lambda` would apply a function that is meant for the image to every value."""
+    """Whether it is one of torchvision's v2 transforms, which move annotations too.
+
+    `Lambda` does not count: it would apply a function meant for the image to every value.
+    """
     classes = _torchvision_classes(transform)
     return ".v2." in classes.get("Transform", "") and "Lambda" not in classes
 
 
 def _torchvision_classes(transform: Any) -> dict[str, str]:
-    """Their modules by their names, so that a loader without such transforms imports nothing."""
+    """Map the name of each torchvision class that a transform inherits from to its module.
+
+    Going by names spares a loader without such transforms from importing torchvision.
+    """
     kinds = type(transform).__mro__
     return {k.__name__: k.__module__ for k in kinds if k.__module__.startswith("torchvision.")}

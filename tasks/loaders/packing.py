@@ -19,8 +19,10 @@ IGNORED = -100  # a target that torch's and transformers' losses pass over
 
 
 class PackedDataset(RowDataset):
+    """A dataset of tokens that can also lay its rows end to end, in sequences of one length."""
+
     def pack(self, length: int, end_token: int | None) -> Positions:
-        """Gives each row's length, with the end token if it lacks one."""
+        """Set the sequences' length, and return each row's length with its end token."""
         (column, *others), self._length, self._filler = self._columns, length, end_token or 0
         shapes = self.shapes(column) if column._is_ragged and not others else np.empty((0, 0))
         if shapes.shape[1] != 1 or "int" not in str(column.dtype) or self.transform:
@@ -39,7 +41,7 @@ class PackedDataset(RowDataset):
         if not isinstance(indices[0], Unit):
             return super().__getitems__(indices)
         packed, targets = self._batch(indices)
-        return [(Packed(*parts), own) for *parts, own in zip(*packed, targets, strict=True)]
+        return [(Packed(*parts), labels) for *parts, labels in zip(*packed, targets, strict=True)]
 
     def _batch(self, draw: Any) -> list[Any]:
         rows, spans = rows_of(draw), np.concatenate([unit.spans for unit in draw])

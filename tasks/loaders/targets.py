@@ -16,7 +16,7 @@ from tensorprep.tasks.loaders.ragged.units import rows_of
 
 
 class TargetDataset(RowDataset):
-    """With masks or objects, it has the forms that torchvision's models take."""
+    """A dataset with a column as its targets. Masks and objects come as torchvision takes them."""
 
     def __init__(self, target: Column | dict[str, Column], *arguments: Any) -> None:
         self._target = target if isinstance(target, dict) else {"": target}
@@ -54,11 +54,12 @@ class TargetDataset(RowDataset):
             parts["labels"] = [labels + 1 for labels in parts["labels"]]
         if "" not in parts:
             targets = [
-                dict(zip(parts, own, strict=True)) for own in zip(*parts.values(), strict=True)
+                dict(zip(parts, values, strict=True))
+                for values in zip(*parts.values(), strict=True)
             ]
             targets = [*map(_without_crowds, targets)] if self._are_objects else targets
         else:
-            targets = [own.long() if self._are_masks else own for own in parts[""]]
+            targets = [value.long() if self._are_masks else value for value in parts[""]]
         return self._collate.targets(targets)
 
     def _completed(self, column: Column, values: Any) -> Any:
@@ -73,12 +74,12 @@ class TargetDataset(RowDataset):
 @dataclass(frozen=True)
 class _Collate:
     usual: Callable[..., Any]
-    is_listed: bool  # the inputs, whatever their shapes
-    is_even: bool  # the targets, which are then stacked
+    is_listed: bool  # the inputs come as a list, whatever their shapes
+    is_even: bool  # the targets have one shape, and are stacked
 
     def __call__(self, samples: list[tuple[Any, Any]]) -> list[Any]:
         inputs, targets = map(list, zip(*samples, strict=True))
-        joined = inputs if self.is_listed else self.usual([(own, 0) for own in inputs])[0]
+        joined = inputs if self.is_listed else self.usual([(row, 0) for row in inputs])[0]
         return [joined, self.targets(targets)]
 
     def targets(self, rows: list[Any]) -> Any:
@@ -86,7 +87,7 @@ class _Collate:
 
 
 def _without_crowds(objects: dict[str, Any]) -> dict[str, Any]:
-    """One box around a crowd would teach a model to find it as one object."""
+    """Drop the boxes around crowds, which would teach a model to find a crowd as one object."""
     if "iscrowd" not in objects or (is_single := objects["iscrowd"] == 0).all():
         return objects
     return {

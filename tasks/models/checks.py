@@ -23,7 +23,7 @@ TEXT_PROBE = ["A probe.", "Another probe, with some more words in it."]
 
 @standard_numerics()
 def fitting_inputs(name: str, stated: dict[str, Any], recipe: dict[str, Any]) -> dict[str, Any]:
-    """`stated`, changed as far as it takes to give what the library's processor gives."""
+    """Correct a model's `stated` inputs until they give what its library's processor gives."""
     if recipe["channels"] not in (1, 3):  # such rows come from arrays, and no processor applies
         return stated
     resize, processor = Resize.of(stated), Processor(recipe, stated["size"])
@@ -54,7 +54,10 @@ def fitting_inputs(name: str, stated: dict[str, Any], recipe: dict[str, Any]) ->
 
 
 def require_repeatable(name: str, model: nn.Module, probe: Tensor | list[str]) -> None:
-    """The caller has set the global generator aside."""
+    """Raise an error if a model gives two results for one input.
+
+    It may draw random numbers, so the caller has to set the global generator aside.
+    """
     with torch.no_grad():
         first = model(probe)
         is_steady = torch.allclose(first, model(probe), rtol=1e-4, atol=1e-6, equal_nan=True)
@@ -66,7 +69,7 @@ def require_repeatable(name: str, model: nn.Module, probe: Tensor | list[str]) -
 
 
 def image_probe(inputs: dict[str, Any], recipe: dict[str, Any], size: Any = None) -> Tensor:
-    """A row as the model takes it."""
+    """Return a batch of one made-up image, in the form that the model takes."""
     if "packed" in inputs:
         return pack(Processor(recipe)(_probe(224, 320)))[None]
     resize = Resize.of(inputs | {"size": size or inputs["size"]})
@@ -80,7 +83,7 @@ def _probe(height: float, width: float) -> Image.Image:
 
 
 def _is_picture(processor: Processor, outputs: Outputs) -> bool:
-    """Whether uint8 pixels can stand for all that it gives."""
+    """Whether a processor's outputs are just an image, which uint8 pixels can stand for."""
     values, mask = outputs.get(PIXELS), outputs.get("pixel_mask")
     if values is None or values.shape[:-2] not in ((1, 1), (1, 3)):
         return False

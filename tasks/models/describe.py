@@ -23,12 +23,13 @@ _WEIGHTS_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 
 class WrongKindError(UsageError):
-    """Such as a text model for images."""
+    """The model takes another kind of input, as a text model that is given images."""
 
 
 def describe(
     name: str, weights: Path | None, revision: str | None, *, takes: str, base: Path, index: Index
 ) -> Card:
+    """Return the card of a model, given as a folder or a name. Download it if need be."""
     path = base / Path(name).expanduser()
     if path.is_file() and (path.parent / "config.json").exists() and weights is None:
         path, weights = path.parent, path
@@ -47,7 +48,7 @@ def describe(
 
 
 class _Describer:
-    """Its cards have the digest of the model's own files alone, and so serve for any `weights`."""
+    """Makes and remembers cards. Their digests leave out `weights`, so one card serves for any."""
 
     def __init__(self, name: str, weights: str | None, takes: str, index: Index) -> None:
         self._name, self._weights, self._takes, self._index = name, weights, takes, index
@@ -92,7 +93,7 @@ class _Describer:
         return self._checked(card)
 
     def _stated(self, folder: Path) -> Card:
-        """Going by its config alone."""
+        """Make a card from a model's config alone, without loading the model."""
         config, library, inputs = read_config(folder), self._library(folder), {}
         if library == "timm":
             inputs = timm_models.inputs(config)

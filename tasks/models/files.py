@@ -34,7 +34,7 @@ _TIMM_LAST_RESORTS = ("*.safetensors", "*.pth", "*.pth.tar", "*.bin")
 
 
 def read_json(path: Path) -> Any:
-    """{} if there is no such file."""
+    """Parse a JSON file, or return {} if there is no such file."""
     try:
         with explained(f"read {path}"), suppress(FileNotFoundError):
             return json.loads(path.read_bytes())
@@ -62,7 +62,10 @@ def is_timm(config: dict[str, Any]) -> bool:
 
 
 def parts(folder: Path) -> Iterator[Path]:
-    """The folder, and those of its sentence-transformers modules. Each is read once it is given."""
+    """Yield a model's folder, and those of its sentence-transformers modules.
+
+    Each folder is read only after it is yielded, so the caller may download it first.
+    """
     yield folder
     named = [module["path"] for module in read_json(folder / "modules.json")]
     numbered = [p.name for p in folder.iterdir() if NUMBERED.match(p.name) and p.is_dir()]
@@ -94,7 +97,7 @@ def checkpoint_names(part: Path) -> tuple[str, ...]:
 
 
 def checkpoint(part: Path) -> list[str]:
-    """The files from which the library takes a part's weights."""
+    """Return the names of the files from which the library takes a part's weights."""
     found = [name for name in checkpoint_names(part) if (part / name).exists()]
     if is_timm(read_json(part / "config.json")):
         found += [p.name for pattern in _TIMM_LAST_RESORTS for p in sorted(part.glob(pattern))]
@@ -114,7 +117,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def model_files(folder: Path, *, weights: bool, text: bool) -> list[str]:
-    """Those that a key covers, besides the content of config.json."""
+    """Return the names of the files that a model's key covers, besides config.json's content."""
     patterns: tuple[str, ...] = SETTINGS + TOKENIZERS if text else SETTINGS
     patterns = () if is_timm(read_config(folder)) else patterns  # timm reads config.json alone
     found = [path for part in parts(folder) for pattern in patterns for path in part.glob(pattern)]
@@ -148,7 +151,7 @@ def _has_averaged(path: str) -> bool:
 
 
 def _hash_values(path: str) -> str:
-    """The same tensors saved twice by `torch.save` need not give the same bytes."""
+    """Hash a file's tensors by value, since `torch.save` may give them other bytes each time."""
     with open(path, "rb") as file, suppress(ptfile.NotATorchFileError):
         tensors = {
             name: digest(leaf.dtype, leaf.read(file))

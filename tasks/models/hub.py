@@ -37,7 +37,7 @@ class NoSuchModelError(UsageError):
 
 
 def hub_folder(repository: str, revision: str | None, *, weights: bool = True) -> Path:
-    """A model's folder in the Hugging Face cache, which is named after its commit."""
+    """Download a model, and return its folder in the Hub's cache, which is named by its commit."""
     try:
         cached = _cached(repository, revision, weights)
         if cached and repository.startswith("timm/"):  # two files are all of it
@@ -57,7 +57,7 @@ def hub_folder(repository: str, revision: str | None, *, weights: bool = True) -
 
 
 def hub_files(repository: str, commit: str, names: list[str]) -> Path:
-    """The folder with these files, which takes no network once they are there."""
+    """Download some files of one commit, and return their folder. Cached ones need no network."""
     try:
         with _bars_only_in_a_terminal():
             paths = [hf_hub_download(repository, name, revision=commit) for name in names]
@@ -127,7 +127,10 @@ class _Download:
             self._fetch(prefix + name)
 
     def _fetch(self, name: str) -> bool:
-        """Whether there is such a file. Any doubt is an error: without it, the model is another."""
+        """Download a file, and return whether it exists.
+
+        Any doubt is an error, since without that file it would be another model.
+        """
         if self._listing is not None and name not in self._listing:
             return False
         try:

@@ -36,14 +36,14 @@ def image_inputs(
 
 
 def side_or_pair(size: int | Sequence[int]) -> int | list[int]:
-    """One spelling for each size, since it goes into a key."""
+    """Return a square size as one number and any other as a list, so that each has one key."""
     if isinstance(size, int):
         return size
     return size[0] if size[0] == size[-1] else list(size)
 
 
 def crop_share(cropped: int, resized: int) -> float:
-    """The share for which floor(cropped / share) is exactly `resized`."""
+    """Return the share for which floor(cropped / share) is exactly `resized`."""
     share = cropped / resized
     while math.floor(cropped / share) < resized:
         share = math.nextafter(share, 0)

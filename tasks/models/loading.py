@@ -44,7 +44,7 @@ def load_model(
 def copied_module(
     network: nn.Module, device: torch.device, step: str, run: Hashable
 ) -> SharedModel:
-    """A user's module on the device, once for each run. The original keeps its device and mode."""
+    """Copy a user's module to the device, once in each run. The original is left as it is."""
     with generator_lock:
         kept = _copies.pop(place := (step, device), None)
         if kept is None or kept[0] != run:
@@ -57,7 +57,7 @@ def copied_module(
 
 
 def build_model(card: Card) -> nn.Module:
-    """A new one, as its makers wrote it."""
+    """Build a new instance of a card's model, on the CPU and without any tuning."""
     with _own_draws(), _blamed(card):
         model, folder = _build(card)
         if not card.is_checked and (found := _check(card, model, folder)) != card.corrections:
@@ -69,14 +69,14 @@ def build_model(card: Card) -> nn.Module:
 
 
 def corrections_for(card: Card) -> dict[str, Any]:
-    """How the model has to be treated unlike most. It is an error if it cannot be trusted."""
+    """Check a model, and return how it must be treated unlike most. Raise if it is unusable."""
     with _own_draws(), _blamed(card):
         return _check(card, *_build(card))
 
 
 @contextmanager
 def _own_draws() -> Iterator[None]:
-    """Building a model draws random numbers, which must not shift the caller's seeded stream."""
+    """Keep the random numbers that building a model draws out of the caller's seeded stream."""
     with generator_lock, torch.random.fork_rng(devices=[]), standard_numerics():
         yield
 

@@ -24,9 +24,10 @@ class Window(NamedTuple):
 
 
 class Pieces:
-    """A text that is too long is halved between words, and so are its halves.
+    """Some texts, cut into pieces that fit a model's `window`.
 
-    Without a `window`, each text is one piece.
+    A text that is too long is halved between words, and so are its halves. Without a window, each
+    text is one piece.
     """
 
     def __init__(self, texts: list[str], window: Window | None) -> None:
@@ -46,7 +47,7 @@ class Pieces:
             self.texts += [piece for piece, _ in pieces]
 
     def averaged(self, embeddings: Tensor) -> Tensor:
-        """One vector for each text, from one for each piece."""
+        """Return one vector for each text, given one for each piece."""
         if not self._weights:
             return embeddings
         by_text = embeddings.split([*map(len, self._weights)])
@@ -65,7 +66,7 @@ def _halved(text: str, count: int, window: Window) -> list[tuple[str, int]]:
 
 
 def _mean(vectors: Tensor, tokens: list[int]) -> Tensor:
-    """Each token counts equally. Unit vectors give a unit vector, so dot products stay cosines."""
+    """Average vectors by their pieces' tokens. Unit vectors give a unit vector again."""
     if len(vectors) == 1:
         return vectors[0]
     mean = (vectors * (torch.tensor(tokens) / sum(tokens))[:, None]).sum(0)

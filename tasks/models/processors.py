@@ -13,7 +13,7 @@ PIXELS = "pixel_values"
 
 
 class Processor:
-    """`recipe` has its library, settings and channels as JSON, and so can go into a key."""
+    """A library's image processor, built from a JSON `recipe` that can go into a key."""
 
     def __init__(self, recipe: dict[str, Any], size: int | list[int] = 0) -> None:
         self._mode = "L" if recipe["channels"] == 1 else "RGB"
@@ -24,7 +24,7 @@ class Processor:
         return self._apply(image.convert(self._mode))
 
     def picture(self, outputs: Outputs) -> Tensor:
-        """As uint8 RGB, which `stats` and the order of channels take back to the same values."""
+        """Turn its outputs into uint8 RGB, from which `stats` and `is_bgr` give them back."""
         black, white, is_bgr = self._colours
         values = outputs[PIXELS][0].float()
         levels = ((values.flip(0) if is_bgr else values) - black) / (white - black) * 255
@@ -36,7 +36,10 @@ class Processor:
 
     @property
     def stats(self) -> dict[str, list[float]]:
-        """All its scaling and shifting as one mean and std. Rounded, since they go into a key."""
+        """Its scaling and shifting as one mean and std.
+
+        They are rounded, since they go into a key.
+        """
         black, white = (colour.flatten().double() for colour in self._colours[:2])
         std = 1 / (white - black)
         return {
@@ -46,7 +49,7 @@ class Processor:
 
     @cached_property
     def _colours(self) -> tuple[Tensor, Tensor, bool]:
-        """What it makes of black and of white, in RGB order, and whether it reverses that order."""
+        """Its values for black and for white in RGB order, and whether it reverses that order."""
 
         def centre(colour: str) -> Tensor:
             values = self(Image.new("RGB", self._size, colour))[PIXELS][0].float()
@@ -58,7 +61,7 @@ class Processor:
 
 
 def pack(outputs: Outputs) -> Tensor:
-    """Outputs that are no picture, such as patches and their mask, as one row."""
+    """Flatten outputs that are no picture, such as patches and their mask, into one row."""
     return torch.cat([outputs[name].flatten().float() for name in sorted(outputs)])
 
 

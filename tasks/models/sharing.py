@@ -11,7 +11,7 @@ from torch import nn
 
 
 class SharedModel:
-    """Even in eval mode a model may change as it runs: its tokenizer's settings, or a cache.
+    """Lends a model to one thread at a time, since running may change its tokenizer or caches.
 
     If it is `parallel`, each thread gets a copy that shares the weights. Otherwise they take turns.
     """

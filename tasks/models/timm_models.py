@@ -17,7 +17,7 @@ _SOURCES = ("url", "file", "state_dict", "hf_hub_id", "hf_hub_filename", "source
 
 
 def download(name: str, revision: str | None, *, weights: bool) -> tuple[str, str | None, Path]:
-    """Its full name, its commit if timm keeps it on the Hub, and its folder."""
+    """Download a model, and return its full name, its Hub commit if any, and its folder."""
     from tensorprep.tasks.models.hub import NoSuchModelError, hub_folder
 
     name, missing = name.removeprefix("timm/"), None
@@ -44,7 +44,7 @@ def download(name: str, revision: str | None, *, weights: bool) -> tuple[str, st
 
 
 def folder_from_url(name: str, *, weights: bool) -> Path:
-    """For a model whose config is in timm's code, a folder like those on the Hub."""
+    """Make a folder like those on the Hub, for a model whose config is in timm's code."""
     import timm
 
     from tensorprep.tasks.models.weights import download_weights
@@ -65,7 +65,7 @@ def folder_from_url(name: str, *, weights: bool) -> Path:
 
 
 def is_usual(config: dict[str, Any]) -> bool:
-    """Whether `inputs` says all that timm's transform does."""
+    """Whether `inputs` describes all that timm's transform does for this config."""
     expected = config.get("pretrained_cfg", config)
     channels, height, width = expected.get("input_size", (3, 224, 224))
     return (
@@ -120,7 +120,7 @@ def build(folder: Path, weights: str | None) -> "nn.Module":
 
 
 def _require_whole(model: Any, folder: Path) -> None:
-    """Once it is to drop the classifier, timm leaves random whatever else a file lacks."""
+    """Raise an error if the file lacks weights, which timm would silently leave random."""
     import timm
 
     from tensorprep.tasks.models.weights import lacking, read_weights

@@ -30,8 +30,8 @@ def recipe(name: str) -> dict[str, Any]:
 
 
 def model_digest(name: str, index: Index, *, weights: bool) -> str:
-    own = weights_digest(_download(name), index) if weights else None
-    return digest(["torchvision", _lookup(name)[0], inputs(name), own])
+    pretrained = weights_digest(_download(name), index) if weights else None
+    return digest(["torchvision", _lookup(name)[0], inputs(name), pretrained])
 
 
 def build(name: str, weights: str | None) -> nn.Module:

@@ -18,7 +18,7 @@ def tuned(model: nn.Module, autocast: torch.dtype | None, *, folds: bool = True)
 
 
 def _folded(model: nn.Module) -> nn.Module:
-    """With each batch norm in the convolution before it."""
+    """Fold each batch norm into the convolution before it, if the model then gives the same."""
     if any(type(module) is nn.BatchNorm2d for module in model.modules()):
         from torch.fx.experimental.optimization import fuse
 

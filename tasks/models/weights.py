@@ -26,7 +26,7 @@ _OLD_NAMES = {
 def load_weights(
     model: nn.Module, path: str, heads: tuple[str, ...], *, averaged: bool = False
 ) -> None:
-    """`heads` are the classifier layers, which the model no longer has."""
+    """Load a file's weights into a model, leaving out those of the dropped classifier `heads`."""
     dropped, expected = tuple(f"{head}." for head in heads), model.state_dict()
     state = read_weights(path, averaged=averaged)
     state = {k: v for k, v in state.items() if k in expected or not k.startswith(dropped)}
@@ -53,7 +53,7 @@ def lacking(model: nn.Module, state: Mapping[str, torch.Tensor]) -> list[str]:
 
 
 def read_weights(path: str, *, averaged: bool) -> dict[str, torch.Tensor]:
-    """With `averaged`, a training checkpoint gives its moving average, if it has one."""
+    """Read a file's state dict. With `averaged`, prefer a checkpoint's moving average."""
     remedy = "Save just the weights, with torch.save(model.state_dict(), path)."
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):  # a training script's flags
@@ -74,7 +74,7 @@ def read_weights(path: str, *, averaged: bool) -> dict[str, torch.Tensor]:
 
 
 def download_weights(url: str) -> Path:
-    """Into torch's cache, where timm and torchvision look too."""
+    """Download weights into torch's cache, where timm and torchvision look too."""
     path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
     if not path.exists():
         try:

@@ -25,7 +25,7 @@ _MAX_TEXT_COMPARED = 1000
 def duplicate_groups(
     keys: Keys, samples: Samples, near: tuple[Array, Positions] | None
 ) -> list[Positions]:
-    """`near` has the neighbours of each row's embedding."""
+    """Return the positions in each group of copies. `near` has the neighbours of each embedding."""
     pairs = [np.stack([np.arange(len(keys)), find(keys, keys)])]
     if samples.are_pictures and len(keys) > 1:
         pairs.append(_picture_pairs(samples.small_pictures(_SIDE)))
@@ -40,9 +40,10 @@ def duplicate_groups(
 
 
 def _picture_pairs(small: Array) -> Positions:
-    """An embedding cannot tell a copy from a similar photo, but a thumbnail can.
+    """Return the pairs of rows whose thumbnails show them to be copies.
 
-    A copy is near, and much nearer than other rows are: in a set of plain shapes all are near.
+    An embedding cannot tell a copy from a similar photo, but a thumbnail can. A copy has to be
+    near, and much nearer than other rows are, since in a set of plain shapes all are near.
     """
     vectors = small.reshape(len(small), -1).astype(np.float32)
     vectors -= vectors.mean(1, keepdims=True)
@@ -60,7 +61,7 @@ def _picture_pairs(small: Array) -> Positions:
 
 
 def _text_pairs(samples: Samples, distances: Array, found: Positions) -> Positions:
-    """The same words, but for case, punctuation or a slip."""
+    """Return the pairs of neighbours that have the same words but for case, marks or a slip."""
     rows, ranks = np.nonzero(distances[:, :3] <= _MAX_TEXT_DISTANCE)
     pairs = np.unique(np.sort(np.stack([rows, found[rows, ranks]]), axis=0), axis=1)
     texts = (map(_words, samples.texts(side)) for side in pairs)

@@ -20,6 +20,8 @@ _WIDTH, _SEARCH_WIDTH, _NEIGHBOURS = 256, 64, 10
 
 
 class Findings:
+    """A version's duplicates, outliers, doubtful labels and drift."""
+
     def __init__(self, data: Data, previous_keys: Keys | None) -> None:
         self.data, self.rows, self.samples = data, data._version.rows, Samples(data)
         self.probes: dict[str, Any] = {}
@@ -88,7 +90,7 @@ class Findings:
         }
 
     def _best_first(self, copies: Positions) -> Positions:
-        """Those with the least doubted label, and among them the training rows."""
+        """Sort copies by how doubted their label is, and then with training rows first."""
         labels = np.unique(self.rows.labels[copies], axis=0, return_inverse=True)[1].ravel()
         doubt = np.zeros(len(copies))
         np.maximum.at(doubt, labels, self._doubt[copies])
@@ -102,7 +104,7 @@ class Findings:
         return doubt
 
     def _vector_columns(self) -> list[str]:
-        """The embeddings; without any, the last column of numbers that is not a raw table."""
+        """Return the columns of embeddings, or else the last numbers that are no raw cells."""
         data = self.data
         fixed = [name for name in data.columns if isinstance(data[name][:0], Tensor)]
         embeddings = [name for name in fixed if self._is_embedding(name)]

@@ -82,15 +82,17 @@ def _galleries(findings: Findings) -> list[tuple[str, list[dict[str, str]]]]:
     count = _CLASS_ROWS if findings.samples.paint else _CLASS_ROWS // 2
     count *= 1 if classes else 3
     return [
-        (name, [_card(findings, row) for row in own[spread_out(len(own), count)]])
-        for name, own in members.items()
+        (name, [_card(findings, row) for row in positions[spread_out(len(positions), count)]])
+        for name, positions in members.items()
     ]
 
 
 def _class_counts(findings: Findings) -> list[tuple[str, list[int]]]:
     rows = findings.rows
     counts = [rows.class_counts(SPLITS.index(split)) for split in rows.split_counts()]
-    return [(name, [own[name] for own in counts]) for name in [*rows.class_counts()][:_LISTED]]
+    return [
+        (name, [in_split[name] for in_split in counts]) for name in [*rows.class_counts()][:_LISTED]
+    ]
 
 
 def _steps(findings: Findings, above: str | None) -> list[dict[str, Any]]:
@@ -105,7 +107,7 @@ def _steps(findings: Findings, above: str | None) -> list[dict[str, Any]]:
 
 
 def _map(findings: Findings) -> list[dict[str, Any]]:
-    """A Plotly trace for each of the largest classes, and one for the rest."""
+    """Lay the rows out with t-SNE, as a Plotly trace for each large class and one for the rest."""
     if findings.vectors is None or len(findings.vectors) < 5:
         return []
     rows = spread_out(len(findings.vectors), _MAP_POINTS)
@@ -122,12 +124,12 @@ def _map(findings: Findings) -> list[dict[str, Any]]:
     coloured = sorted(name for name, _ in Counter(filter(None, names)).most_common(_COLOURS))
     traces = []
     for name in ("", *coloured):
-        own = [at for at, n in enumerate(names) if (n if n in coloured else "") == name]
+        members = [at for at, n in enumerate(names) if (n if n in coloured else "") == name]
         trace = {
-            "x": places[own, 0].tolist(),
-            "y": places[own, 1].tolist(),
-            "cards": [cards[at] for at in own],
+            "x": places[members, 0].tolist(),
+            "y": places[members, 1].tolist(),
+            "cards": [cards[at] for at in members],
         }
         # Plotly reads a few tags in a name, and the entities that stand for their brackets.
-        traces += [trace | {"name": html.escape(name[:40], quote=False)}] * bool(own)
+        traces += [trace | {"name": html.escape(name[:40], quote=False)}] * bool(members)
     return traces

@@ -28,7 +28,10 @@ class Probe:
 
 
 def probe(vectors: Array, rows: Table) -> Probe | None:
-    """Each row is judged by a model that was fitted without it and its exact copies."""
+    """Cross-validate a linear model on the vectors, or return None if the labels allow none.
+
+    Each row is judged by a model that was fitted without it and its exact copies.
+    """
     labels, is_numeric = rows.labels, rows.labels.dtype.kind == "f"
     if labels.ndim > 1 or not (rows.classes or is_numeric):
         return None
@@ -57,7 +60,7 @@ def probe(vectors: Array, rows: Table) -> Probe | None:
 
 
 def drift(vectors: Array, is_new: Array) -> dict[str, Any] | None:
-    """How far the new rows' centre is from the old rows', beside that of random rows."""
+    """Measure how far the new rows' centre lies from the old rows', compared with chance."""
     draws = np.random.default_rng(0)
     new, old = (vectors[draws.permutation(np.flatnonzero(m))[:2000]] for m in (is_new, ~is_new))
     if min(len(new), len(old)) < _LEAST_NEW_ROWS:
@@ -73,14 +76,14 @@ def drift(vectors: Array, is_new: Array) -> dict[str, Any] | None:
 
 
 def _classify(train: Array, known: Array, held: Array, labels: Array) -> tuple[Array, Array]:
-    """The doubt is how far the best class leads the given one."""
+    """Return each held row's likeliest class, and how far that leads the row's given label."""
     with warnings.catch_warnings(action="ignore"):  # of classes with one row
         model = LinearDiscriminantAnalysis("lsqr", shrinkage=0.3).fit(train, known)
     scores = model.decision_function(held)
     scores = np.stack([np.zeros_like(scores), scores], 1) if scores.ndim == 1 else scores
-    own = np.searchsorted(model.classes_, labels).clip(max=len(model.classes_) - 1)
-    lead = scores.max(1) - scores[np.arange(len(held)), own]
-    return model.classes_[scores.argmax(1)], np.where(model.classes_[own] == labels, lead, 0)
+    given = np.searchsorted(model.classes_, labels).clip(max=len(model.classes_) - 1)
+    lead = scores.max(1) - scores[np.arange(len(held)), given]
+    return model.classes_[scores.argmax(1)], np.where(model.classes_[given] == labels, lead, 0)
 
 
 def _regress(train: Array, known: Array, held: Array, labels: Array) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ _BYTES_AT_ONCE = 2**24
 
 
 class Samples:
-    """Of the first stored column, which is the nearest to the source."""
+    """Shows rows by their first stored column, which is the nearest to the source."""
 
     def __init__(self, data: Data) -> None:
         if not data.columns:
@@ -31,7 +31,7 @@ class Samples:
         return list(self._column[rows])
 
     def small_pictures(self, side: int) -> Array:
-        """Every row in grey, at most `side` pixels wide and high."""
+        """Return every row as a grey picture, at most `side` pixels wide and high."""
         shape = self._column.shape
         if self._column._reads_as_list:
             each = (as_pixels(image[None]).float().mean(1) for image in self._column)

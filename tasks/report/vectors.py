@@ -15,12 +15,12 @@ _CELL_ROWS, _CELLS_PER_ROW = 500, 3
 
 
 def spread_out(rows: int, most: int) -> Positions:
-    """A seeded sample of the positions, in order."""
+    """Return a seeded, sorted sample of at most `most` positions among `rows`."""
     return np.sort(np.random.default_rng(0).permutation(rows)[:most])
 
 
 def reduced(read: Callable[[Positions], Array], rows: int, width: int) -> Array:
-    """At most `width` principal components, without holding all the rows at full width."""
+    """Project rows onto at most `width` principal components, reading a chunk at a time."""
 
     def flat(positions: Positions) -> Array:
         values = read(positions).reshape(len(positions), -1).astype(np.float32)
@@ -38,7 +38,10 @@ def reduced(read: Callable[[Positions], Array], rows: int, width: int) -> Array:
 
 
 def neighbours(vectors: Array, count: int) -> tuple[Array, Positions]:
-    """Each row's distances and neighbours, nearest first. Approximate above 10,000 rows."""
+    """Return the distances and the positions of each row's neighbours, nearest first.
+
+    Above 10,000 rows the search is approximate.
+    """
     count = min(count, len(vectors) - 1)
     if len(vectors) <= _EXACT_ROWS:
         return _exact(vectors, np.arange(len(vectors)), np.arange(len(vectors)), count)
@@ -47,9 +50,12 @@ def neighbours(vectors: Array, count: int) -> tuple[Array, Positions]:
     nearest = centres.kneighbors(vectors, return_distance=False)
     distances, found = np.empty((len(vectors), count)), np.empty((len(vectors), count), np.int64)
     for cell in np.unique(nearest[:, 0]):
-        own, near = np.flatnonzero(nearest[:, 0] == cell), np.flatnonzero((nearest == cell).any(1))
+        members, near = (
+            np.flatnonzero(nearest[:, 0] == cell),
+            np.flatnonzero((nearest == cell).any(1)),
+        )
         among = near if len(near) > count else np.arange(len(vectors))
-        distances[own], found[own] = _exact(vectors, own, among, count)
+        distances[members], found[members] = _exact(vectors, members, among, count)
     return distances, found
 
 

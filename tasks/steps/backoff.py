@@ -13,7 +13,10 @@ _limits: dict[tuple[Hashable, torch.device], int] = {}
 
 
 class Backoff:
-    """Steps with an equal `work` need the same memory for the same input."""
+    """Halves a batch until it fits in a device's memory, and remembers the size that did.
+
+    Steps with an equal `work` share that size, since they need the same memory for the same input.
+    """
 
     def __init__(self, step: str, work: Hashable, device: torch.device) -> None:
         self._step, self._device, self._place = step, device, (work, device)
@@ -21,7 +24,7 @@ class Backoff:
     def map(
         self, function: Callable[[Any], Tensor], rows: Tensor | list[str], most: int
     ) -> Iterator[Tensor]:
-        """The function's result for each slice of up to `most` rows."""
+        """Yield the function's result for each slice of up to `most` rows."""
         row_values = max(rows[0].numel(), 1) if isinstance(rows, Tensor) else 1
         if limit := _limits.get(self._place):
             most = min(most, max(limit // row_values, 1))

@@ -34,7 +34,7 @@ class FilterSpec(StepSpec):
 
 
 class Filter(Step):
-    """It stores each row's number. The bounds are no part of its key, so moving them is free."""
+    """Drops rows by a stored number. Its bounds are in no key, so moving them computes nothing."""
 
     kind = "filter"
     spec = FilterSpec

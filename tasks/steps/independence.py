@@ -23,7 +23,11 @@ _TRIES_IF_DRAWING = 40
 def require_independent(
     step: str, inputs: Batch, together: Batch, apply: Callable[[Positions], Batch], *, exact: bool
 ) -> None:
-    """`apply` runs the step on some of `inputs`. Not `exact` allows for an accelerator's sums."""
+    """Raise an error if a step gives a row another result alone than `together` with others.
+
+    `apply` runs the step on some of `inputs`. Without `exact`, an accelerator's rounding is allowed
+    for.
+    """
     alone = {row: apply(np.array([row])) for row in _telling_rows(inputs)}
 
     def repeats(row: int) -> bool:
@@ -53,7 +57,7 @@ def _generator_states() -> tuple[object, ...]:
 
 
 def _telling_rows(batch: Batch) -> list[int]:
-    """With those that scaling by a batch's extremes would change the most."""
+    """Choose rows to try alone: the ends, and those that scaling by batch would change most."""
     rows, inputs = {0, len(batch) - 1}, batch.parts()[0]
     if isinstance(inputs, Tensor) and inputs[0].numel() and not inputs.is_complex():
         flat = inputs.reshape(len(inputs), -1).float()

@@ -25,7 +25,7 @@ from tensorprep.tasks.core.user_code import UserCode
 
 
 class CodeSpec(StepSpec):
-    """For a step that may hold the user's own code."""
+    """The settings of a step that may hold the user's own code."""
 
     version: str | None = Field(None, description="Stands in for code that cannot be hashed.")
     files: Annotated[list[Path], listed] = Field([], description="Those that the code reads.")
@@ -38,7 +38,7 @@ class CodeSpec(StepSpec):
         )
 
     def location(self, given: Any, scope: Scope) -> dict[str, Any]:
-        """How a later process may find the code again, to transform new samples."""
+        """Return what a later process needs to import the code again, to transform new samples."""
         names = [getattr(given, part, "?") for part in ("__module__", "__qualname__")]
         reference = given if isinstance(given, str) else ":".join(map(str, names))
         settings = {"version": self.version, "files": [str(path) for path in self.files]}
@@ -46,6 +46,8 @@ class CodeSpec(StepSpec):
 
 
 class CodeStep(Step):
+    """The base of the steps that may hold the user's own code, which then joins their key."""
+
     code: str | None = None  # these three are `OwnCode.settings`
     version: str | None = None
     files: str | None = None
@@ -68,7 +70,7 @@ class CodeStep(Step):
         return self.own_code.running(self.default_dtype) if self.own_code else nullcontext()
 
     def with_own_code(self, code: UserCode | Path | None, index: Index) -> Self:
-        """The very code that made the column, since any other would give other values."""
+        """Attach the very code that made the column, and raise an error if it has changed."""
         if not (self.location or self.code):
             return self
         problem = "has changed since this version, or cannot be imported here"
@@ -100,7 +102,7 @@ class CodeStep(Step):
 
 
 def is_own_code(given: Any) -> bool:
-    """An object, or its place as `module:name`."""
+    """Whether a setting is the user's code: an object, or its place as `module:name`."""
     if isinstance(given, str):
         return bool(re.fullmatch(r"\w[\w.]*:\w[\w.]*", given))
     return given is not None
@@ -111,7 +113,7 @@ def resolved(given: Any, scope: Scope) -> Any:
 
 
 def as_json(value: Any) -> list[Any]:
-    """[value] if JSON gives it back as it is, else []."""
+    """Return [value] if it survives a round trip through JSON, and otherwise []."""
     with suppress(TypeError, ValueError):
         if json.loads(canonical(value)) == value:
             return [json.loads(json.dumps(value))]  # in its own order, which the code's hash covers
@@ -123,8 +125,10 @@ def failure(step: str, where: str, error: Exception, hint: str = "") -> Tensorpr
         return CancelledError("The debugger was quit; finished work is kept.")
     frames = traceback.extract_tb(error.__traceback__)
     ours = os.path.dirname(__file__)
-    own = [f for f in frames if not (is_library_file(f.filename) or f.filename.startswith(ours))]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    user_frames = [
+        f for f in frames if not (is_library_file(f.filename) or f.filename.startswith(ours))
+    ]
+    place = f" ({user_frames[-1].filename}, line {user_frames[-1].lineno})" if user_frames else ""
     cause = without_known_secrets(f"{type(error).__name__}: {error}")
     return TensorprepError(
         f"The step '{step}' failed on {where}: {cause}{place}. {hint}Finished work is kept."

@@ -1,4 +1,4 @@
-"""Each kind of step."""
+"""The list of built-in steps, and how a step is found by its name or made from its record."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -61,7 +61,7 @@ def step_specs(
     model: Any,
     precision: str | None = None,
 ) -> dict[str, StepSpec]:
-    """A pipeline's steps, or else those of its fields, under --model and --precision."""
+    """Return a pipeline's steps, or its fields' default ones, with --model and --precision."""
     is_annotated = any(codec.form.is_annotation for codec in codecs.values())
     specs = given or {
         _default_name(field, use): step_class(use).spec(use=use)
@@ -82,7 +82,7 @@ def _default_name(field: str, use: str) -> str:
 
 
 def restored(name: str, records: Mapping[str, StepRecord]) -> Step:
-    """A step of an earlier run, with those above it."""
+    """Make a step of an earlier run again from its record, with the steps above it."""
     kinds: list[type[Step]] = [*BUILT_IN, Custom]
 
     @cache

@@ -60,7 +60,10 @@ class Tiles(Step):
         return Operation(tiles)
 
     def _cut(self, image: torch.Tensor) -> torch.Tensor:
-        """Row by row. The last ones end at the edge, so only too small an image is padded."""
+        """Cut an image into tiles, row by row.
+
+        The last ones end at the edge, so only an image smaller than a tile is padded.
+        """
         import torch
 
         if image.ndim < 2:

@@ -26,7 +26,7 @@ class Outcome:
 
     @property
     def kept(self) -> Positions:
-        """The rows in `made`."""
+        """The positions of the rows that are in `made`."""
         return np.delete(np.arange(self.rows), [*self.rejected])
 
     def postpone(self, first: int, error: Exception | None) -> None:
@@ -34,7 +34,7 @@ class Outcome:
 
 
 class Applier:
-    """A step's operation, with what holds for every step around it.
+    """Applies a step's operation, rejects rows that turn non-finite, and traces the user's files.
 
     Unless `by_row`, the rows of a batch may get one trace, of all that any of them read.
     """
@@ -56,7 +56,7 @@ class Applier:
         return outcome
 
     def take_linked(self) -> list[Trace]:
-        """The traces to which those of the latest rows link."""
+        """Return and forget the shared traces that the latest rows' traces link to."""
         if not self._tracer:
             return []
         linked, self._tracer.linked = self._tracer.linked, []
@@ -106,7 +106,7 @@ class Applier:
         return are_alike and not tracer.is_unclear(activity)
 
     def _row_by_row(self, tracer: Tracer, batch: Batch, info: RowInfo) -> Outcome:
-        """Each row alone, which tells whose files are whose."""
+        """Apply the step to each row alone, which tells which row reads which files."""
         whole, made, reads = Outcome(rows=len(batch)), list[Batch](), list[Trace]()
 
         def one(row: int) -> None:
@@ -126,7 +126,7 @@ class Applier:
     def _alone(
         self, tracer: Tracer, batch: Batch, info: RowInfo, row: int
     ) -> tuple[Outcome, Activity]:
-        """One row's call, and a second if that teaches what its files are to the code."""
+        """Apply the step to one row, and again if that shows whether the code caches its files."""
         batch, info = batch.take(at := np.array([row])), info.take(at)
         outcome, activity = self._watched(tracer, batch, info)
         if tracer.is_unclear(activity):

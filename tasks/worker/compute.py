@@ -26,7 +26,7 @@ FLUSH_SECONDS = 20  # the most work that a kill loses, besides the batch in hand
 
 
 def compute_rows(task: Task, result: Result) -> None:
-    """What is finished is kept, whatever happens."""
+    """Compute and store a task's rows. Those that are finished are kept, whatever happens."""
     rows, node, catalog = task.rows, task.rows.node, task.store.catalog
     if node.needs.view:
         if not node.fit and not catalog.has_state(*node.address):
@@ -67,7 +67,7 @@ def compute_rows(task: Task, result: Result) -> None:
 
 
 def fit_state(task: Task, result: Result) -> None:
-    """A tally gives its fitter instead of storing a state."""
+    """Fit a step and store its state. A tally puts its fitter into the result instead."""
     node, seen = task.rows.node, 0
     assert task.codec
     producer, fitter = Producer(task, result), node.step.fitter(task.codec)
@@ -92,7 +92,7 @@ def fit_state(task: Task, result: Result) -> None:
 
 
 def merge_tallies(task: Task, tallies: list[MergingFitter]) -> None:
-    """Of all the task's rows."""
+    """Merge fitters that together have seen all the task's rows, and store their state."""
     for other in tallies[1:]:
         tallies[0].merge(other)
     _store_fit(task, tallies[0])
@@ -104,7 +104,10 @@ def _store_fit(task: Task, fitter: Fitter) -> None:
 
 
 def _still_missing(rows: Rows, stored: list[Entry], catalog: Catalog) -> Rows:
-    """An earlier try, or another run, may have stored artifacts that start with one of them."""
+    """Leave out the rows that an earlier try, or another run, has stored since the plan.
+
+    Only artifacts that start with one of these rows are searched.
+    """
     keys = rows.keys()
     are_near = contains(keys, as_keys(entry.first_key for entry in stored))
     return rows[catalog.locate_in([*compress(stored, are_near)], keys).is_missing]

@@ -35,7 +35,7 @@ class Pace:
                 size = min(self._next(self._end - start, seconds, is_first=not start), self._most)
 
     def go_on_at(self, row: int) -> None:
-        """The batch in hand has ended early."""
+        """Start the next batch at `row`, since the batch in hand has ended early."""
         self._end = row
 
     def _next(self, rows: int, seconds: float, *, is_first: bool) -> int:

@@ -99,7 +99,7 @@ def matches(store: Store, node: Node, probe: Probe, device: str) -> bool:
 
 
 def require_same_libraries(task: Task) -> None:
-    """A worker whose libraries are not the run's must not add other values under a key."""
+    """Raise an error if a worker's libraries would store other values than the run's."""
     if not task.lease or (libraries := library_versions()) == task.libraries:
         return
     for node in task.rows.node.task_nodes[task.is_fitting :]:
@@ -114,7 +114,7 @@ def require_same_libraries(task: Task) -> None:
 
 
 def take_probes(task: Task, producer: Producer) -> None:
-    """Give each step that has just run its probe, unless it has a whole one."""
+    """Record a probe for each step that has just run, unless it has a complete one."""
     for node, given in [*producer.first_inputs.items()]:
         probe = task.store.probes.get(node.key)
         specimen = None if node.step.own_code else specimen_for(node, given)
@@ -130,7 +130,7 @@ def take_probes(task: Task, producer: Producer) -> None:
 
 
 def _has_untraced_reads(task: Task) -> bool:
-    """Whether rows from before files were traced may have read some."""
+    """Whether the user's step may have read files for rows that were stored without traces."""
     if all(node.is_traced or not node.step.own_code for node in task.rows.node.task_nodes):
         return False
     if not len(task.rows):
@@ -182,6 +182,7 @@ def specimen_for(node: Node, given: Batch) -> dict[str, Any] | None:
 def read_specimen(
     node: Node, operation: Operation, specimen: dict[str, Any], device: torch.device
 ) -> Reading:
+    """Run an operation on a specimen, and return what a comparison needs of its output."""
     batch = Batch(_made(node, specimen))
     with own_stream(device):
         made = operation.apply(batch, _rows(len(batch))).on_cpu()
@@ -221,7 +222,7 @@ def _made(node: Node, specimen: dict[str, Any]) -> Values:
 
 
 def _codec(node: Node) -> Codec:
-    """Of a step that reads the source."""
+    """Return the codec of a step that reads the source."""
     return cast(Load, node.step).codec
 
 

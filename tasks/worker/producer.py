@@ -39,7 +39,7 @@ class Produced(NamedTuple):
 
 
 class Producer:
-    """For a fit, it gives the rows of the step's input."""
+    """Computes a task's rows in batches. For a fit, it gives the rows of the step's input."""
 
     def __init__(
         self, task: Task, result: Result, put_away: Callable[[Batch], Batch] | None = None
@@ -65,7 +65,7 @@ class Producer:
         return self._appliers[node].operation
 
     def batches(self) -> Generator[Produced, None, None]:
-        """Rejected rows are left out, and so are those that need another plan."""
+        """Yield each batch, without the rejected rows and those that need another plan."""
         is_threadsafe = all(
             applier.operation.threadsafe and not node.step.own_code
             for node, applier in self._appliers.items()
@@ -113,7 +113,7 @@ class Producer:
         return rows
 
     def _fitting(self) -> int:
-        """How many rows make a batch."""
+        """Return how many rows make a batch, going by their size."""
         stored = sum(rows.row_bytes for rows in self._stored.values())
         stored *= int(self._members.counts.max()) if self._members else 1
         row_bytes = max(self._task.rows.node.row_bytes, stored)
@@ -163,7 +163,7 @@ class Producer:
     def _apply(
         self, node: Node, chunk: Positions, batch: Batch
     ) -> tuple[Batch, Positions, Keys | None]:
-        """What the node gives, for which of the rows, and their keys if they read files."""
+        """Return a node's values, the rows that it kept, and their keys if they read files."""
         rows = self._task.rows[chunk]
         outcome = self._appliers[node](batch, self._row_info(node, rows))
         batch, kept, keys = outcome.made, outcome.kept, None
@@ -201,5 +201,5 @@ class Producer:
 
 
 def open_step(store: Store, node: Node, device: torch.device) -> Operation:
-    """The step's operation, with its fitted state."""
+    """Return a node's operation, with its fitted state read from the store."""
     return node.step.open(device, read_state(store, *node.address) if node.fit else None)

@@ -13,7 +13,7 @@ from tensorprep.tasks.worker.producer import Producer
 
 
 def store_rejections(task: Task, result: Result) -> None:
-    """Later plans then leave those rows out."""
+    """Store why the task's steps rejected rows, so that later plans leave those rows out."""
     for node in {node.key: node for node in task.rows.node.task_nodes}.values():
         if reasons := result.rejected.get(node.key):
             _write(task, node, reasons)

@@ -24,14 +24,14 @@ from tensorprep.tasks.core.task import Rows, Task
 
 
 class Rekeyer:
-    """The plan has keyed each row by the trace that it expected, which may prove wrong."""
+    """Corrects the keys of rows that read other files than the plan expected."""
 
     def __init__(self, task: Task, result: Result) -> None:
         self._task, self._result = task, result
         self._unstored: dict[Node, dict[bytes, tuple[bytes, str]]] = defaultdict(dict)
 
     def keys(self, node: Node, rows: Rows, traces: list[Trace]) -> Keys | None:
-        """The keys under which the node's column holds those rows, if it reads any file."""
+        """Return the keys under which the node's column holds those rows, or None without files."""
         planned = rows.table.traces.get(node.work.basis) if node.is_traced else None
         if not (planned or any(traces)):
             return None
@@ -57,7 +57,7 @@ class Rekeyer:
         return found
 
     def add_linked(self, node: Node, traces: list[Trace]) -> None:
-        """Traces that belong to no row. Each lies under its own hash."""
+        """Queue shared traces, which belong to no row. Each is stored under its own hash."""
         for text in map(as_text, traces):
             self._unstored[node][traced_key(linked_key(text), text)] = linked_key(text), text
 

@@ -33,7 +33,7 @@ def check_rows(task: Task) -> Producer | None:
     if not len(rows):
         return None
     producer = Producer(task := replace(task, rows=rows), Result())
-    # That holds a lock, for which the threads of built-in steps would wait in vain.
+    # `own_generators` holds a lock, for which the threads of built-in steps would wait in vain.
     with own_generators() if node.runs_own_code else nullcontext():
         made = list(producer.batches())
     if not made:  # their files are rejected now
@@ -50,7 +50,7 @@ def check_rows(task: Task) -> Producer | None:
 
 
 def _with_all_children(task: Task) -> Rows:
-    """The task's rows, less the parents of children that were rejected, and that gc has taken."""
+    """Return the task's rows, except parents whose rejected children gc has deleted."""
     rows, catalog = task.rows, task.store.catalog
     if rows.node.needs.rows != "expand" or not len(rows):
         return rows
@@ -62,7 +62,7 @@ def _with_all_children(task: Task) -> Rows:
 
 
 def _stored(task: Task, keys: Keys) -> tuple[Batch, dict[int, Entry]]:
-    """The rows, or their children, and for each row an artifact that holds it."""
+    """Read the stored rows or their children, and return an artifact that holds each row."""
     node, counts = task.rows.node, None
     firsts = dict(enumerate(range(len(keys))))
     if node.needs.rows == "expand":
@@ -110,11 +110,13 @@ def _are_close(samples: list[Any], exact: bool, part: int, old: Tensor, new: Ten
 
 
 def _stale(node: Node, row: str) -> StaleError:
-    own = [n for n in node.lineage if n.step.own_code and n.step.own_code.is_spot_checked] or [node]
-    inside = [step.name for step in own[1:] if step in node.task_nodes]
+    suspects = [n for n in node.lineage if n.step.own_code and n.step.own_code.is_spot_checked] or [
+        node
+    ]
+    inside = [step.name for step in suspects[1:] if step in node.task_nodes]
     others = f", or {some(map(repr, inside))} above it," if inside else ""
     return StaleError(
-        f"The step '{own[0].name}'{others} now gives other values for the row {row} than "
+        f"The step '{suspects[0].name}'{others} now gives other values for the row {row} than "
         "it did. It depends on something that its key does not cover, such as a "
         "file that Python does not open itself, another program, a library's version or unseeded "
         "weights. To compute it anew, list what it reads in @tp.step(files=[...]) or `files:`, "

@@ -25,7 +25,7 @@ _REMEDY = "Put back what it had, or make a new version, if need be with another 
 
 
 class VersionCheck:
-    """It compares each step once, and from then on only the files that the step reads."""
+    """Compares each step with its stored values once, and later only the files that it reads."""
 
     def __init__(self, store: Store, version: Version) -> None:
         self.store, self.version = store, version
@@ -51,7 +51,7 @@ class VersionCheck:
         self._sound.add(node.key)
 
     def require_same_files(self, node: Node, trace: Trace) -> None:
-        """`trace` is what the step has just read."""
+        """Raise an error if a file in `trace`, just read, has changed since the version."""
         # A listed folder may have gained the new samples' own files.
         for entry, state in (item for item in trace.items() if not item[0].startswith("folder:")):
             if self._files_of(node).get(entry, state) != state:
@@ -65,7 +65,7 @@ class VersionCheck:
         return library_versions()
 
     def _rows_agree(self, node: Node, device: str) -> bool:
-        """True too if none can be computed again from what is stored."""
+        """Whether a few rows come out as stored, or none can be computed from the store."""
         table, inside = self.version.table(node.work.table), node.task_nodes
         bases = {node.work.basis, node.input_basis, *(b for each in inside for b in each.bases)}
         # A version holds neither the source's samples nor its rows' seeds.
@@ -85,7 +85,7 @@ class VersionCheck:
         return True
 
     def _files_of(self, node: Node) -> Trace:
-        """All that the step read for the version's rows."""
+        """Return all files that the step read for the version's rows, with their hashes."""
         if node.key not in self._files:
             files: Trace = {}
             for spare in self.version.spare:

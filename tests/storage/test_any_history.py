@@ -123,8 +123,8 @@ class Dataset:
             for epoch in (range(self.epochs) if self.epochs and split == "train" else [-1])
         ]
         load = self.kind, self.kind == "photos" and self.choice["size"]
-        own = load, bool(self.epochs), self.choice["gain"]
-        above, width = (load, 1) if self.kind == "table" else (own, 3)
+        mine = load, bool(self.epochs), self.choice["gain"]
+        above, width = (load, 1) if self.kind == "table" else (mine, 3)
         fit = tuple(sorted(copy[:width] for copy in copies if copy[3] and copy[2] <= 0))
         if self.freeze:
             fit, mean = self.fits.setdefault(above, (fit, data.stats()["mean"]))
@@ -132,7 +132,7 @@ class Dataset:
         needs = {
             "load": {(load, copy[0]) for copy in copies},
             "augment": {(load, "augment", copy[0], copy[2]) for copy in copies},
-            "mine": {(own, *copy[:3]) for copy in copies},
+            "mine": {(mine, *copy[:3]) for copy in copies},
             "normalise": {(above, fit, *copy[:width]) for copy in copies},
         }
         return {step: needs[step] for step in data.columns}
@@ -281,9 +281,11 @@ class DagHistory(History):
             p: torch.load(p, weights_only=True) for p in artifacts("*") if p not in self.damaged
         }
         return {
-            path: {(own["metadata"]["step"]["key"], bytes(key)) for key in own["keys"].tolist()}
-            for path, own in found.items()
-            if own["metadata"]["step"]["name"] not in every_step.TABLES
+            path: {
+                (content["metadata"]["step"]["key"], bytes(key)) for key in content["keys"].tolist()
+            }
+            for path, content in found.items()
+            if content["metadata"]["step"]["name"] not in every_step.TABLES
         }
 
     @rule(name=names)

@@ -57,7 +57,7 @@ def test_located_rows_are_where_it_says(files, others, draws):
     draws.shuffle(parts)
     wanted = [key for part in parts for key in part]
     held = {f"load/step/{rows_name('step', as_keys(keys))}.pt": keys for keys in files}
-    entries = [Entry(name, None, "step", "rows", len(own), own[0]) for name, own in held.items()]
+    entries = [Entry(name, None, "step", "rows", len(keys), keys[0]) for name, keys in held.items()]
     for left in (entries, entries, entries[1:]):  # the index has them by then
         located = locate(
             left, as_keys(wanted), lambda e: as_keys(held[e.name]), Index(Path("index"))

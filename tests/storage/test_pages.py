@@ -119,7 +119,7 @@ def test_changes_are_told_as_without_pages(run, tmp_path):
         summaries = [run(pipeline).summary]
         with page_rows(10**6):
             summaries.append(run(pipeline, store="whole").summary)
-        return [(own["warnings"], own["steps"]["load"]["reason"]) for own in summaries]
+        return [(summary["warnings"], summary["steps"]["load"]["reason"]) for summary in summaries]
 
     photos = write_photos(tmp_path / "photos", 400)
     pipeline = tp.Pipeline(source=photos, steps=PIXELS_ONLY)

@@ -102,7 +102,7 @@ def test_a_local_cluster_is_closed_and_pins_its_gpus_before_the_script_is_import
 
 
 @pytest.mark.parametrize(
-    ("own", "files", "expected"),
+    ("groups", "files", "expected"),
     [
         ("0::/", {"cpu.max": "250000 100000", "memory.max": GIB}, (3, GIB)),
         ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, (64, 16 * GIB)),
@@ -131,11 +131,11 @@ def test_a_local_cluster_is_closed_and_pins_its_gpus_before_the_script_is_import
         ),
     ],
 )
-def test_limits_under_both_versions_of_cgroups(monkeypatch, own, files, expected):
+def test_limits_under_both_versions_of_cgroups(monkeypatch, groups, files, expected):
     from tensorprep.tasks.core.runtime import machine  # no public name shows these numbers
 
     texts = {f"/sys/fs/cgroup/{name}": f"{text}\n" for name, text in files.items()}
-    texts["/proc/self/cgroup"] = own
+    texts["/proc/self/cgroup"] = groups
 
     def read_text(path):
         if str(path) not in texts:

@@ -20,7 +20,7 @@ _mps_turn = threading.RLock()
 
 
 def choose_device(name: str) -> torch.device:
-    """The device to compute on. Choosing a GPU starts CUDA, which no later fork can then use.
+    """Return the device to compute on. Choosing a GPU starts CUDA, which no later fork can use.
 
     `cuda` becomes the calling thread's current GPU, since other threads would take the first.
     """
@@ -54,7 +54,7 @@ def _require_among(counts: dict[str, Callable[[], int]], name: str) -> None:
 
 
 def _usable_gpus() -> int:
-    """torch counts through NVML, which also lists devices that this process cannot start."""
+    """Count the GPUs after starting CUDA. NVML also lists those that this process cannot start."""
     if not torch.cuda.is_available():
         return 0
     try:
@@ -66,12 +66,12 @@ def _usable_gpus() -> int:
 
 
 def processor() -> str:
-    """What decides which of its kernels torch uses on the CPU, and so how it rounds."""
+    """Name the CPU's architecture and instruction set, which decide how torch's kernels round."""
     return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
 
 def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pinned memory, a copy to a GPU is queued, and the thread goes on."""
+    """Move a tensor to a device. A copy to a GPU is queued from pinned memory, and not awaited."""
     if device.type == "cuda" and values.device.type == "cpu":
         return values.pin_memory().to(device, non_blocking=True)
     if device.type == "mps" and values.dtype == torch.float64:  # which it lacks
@@ -92,7 +92,10 @@ def own_stream(device: torch.device) -> AbstractContextManager[Any]:
 def map_in_order(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[Result, None, None]:
-    """A lazy map on several threads. One core each beats sharing all cores in every operation."""
+    """Map lazily on several threads of one core each, and yield the results in order.
+
+    That beats sharing all cores in every operation.
+    """
     if threads == 1:
         yield from map(function, items)
         return

@@ -22,7 +22,7 @@ _lock = threading.RLock()
 
 
 def import_reference(reference: str, folder: Path) -> Any:
-    """A module in `folder` comes before an installed one."""
+    """Import the object named `module:name`. A module in `folder` comes before an installed one."""
     module_name, _, attribute = reference.partition(":")
     with modules_in(folder):
         try:
@@ -45,6 +45,7 @@ def import_reference(reference: str, folder: Path) -> Any:
 
 @contextmanager
 def modules_in(folder: Path) -> Iterator[None]:
+    """Let the block import from `folder`. Modules that have changed on disk are imported anew."""
     global _folder
     finder = _Finder(folder)
     with _lock:
@@ -65,16 +66,22 @@ def modules_in(folder: Path) -> Iterator[None]:
 
 def prefer(folder: Path) -> None:
     """Forget modules from elsewhere that the folder has too, so that its own are imported."""
-    own = {path.name.removesuffix(".py") for path in folder.iterdir()} - {"__main__", "tensorprep"}
+    names = {path.name.removesuffix(".py") for path in folder.iterdir()} - {
+        "__main__",
+        "tensorprep",
+    }
     with _lock:
-        for name in [name for name in sys.modules if name.partition(".")[0] in own]:
+        for name in [name for name in sys.modules if name.partition(".")[0] in names]:
             file = getattr(sys.modules[name], "__file__", None)
             if file and not (is_library_file(file) or Path(file).is_relative_to(folder)):
                 del sys.modules[name]
 
 
 def watch(paths: Iterable[Path]) -> None:
-    """Import anew once one of these changes, since a module may hold what it has read."""
+    """Have the user's modules imported anew once one of these files changes.
+
+    A module may hold what it has read from them.
+    """
     _watched.update({path: stamp_of(path) for path in paths if path not in _watched})
 
 
@@ -123,7 +130,7 @@ class _Finder:
 
 class _SourceLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
-        """Never from a .pyc, which misses an edit within one second that keeps the size."""
+        """Compile the source itself. A .pyc misses an edit within a second that keeps the size."""
         source = self.get_data(self.path)
         _sources[fullname] = Path(self.path), source
         return self.source_to_code(source, self.path)

@@ -22,7 +22,7 @@ def usable_memory() -> int:
 
 
 def _limits(controller: str, *files: str) -> Iterator[list[int]]:
-    """The numbers in these files, for each of our groups that sets a limit."""
+    """Yield the numbers in these files, for each of this process's cgroups that sets a limit."""
     for group in _groups(controller):
         with suppress(OSError, ValueError):  # the other version of cgroups, or "max"
             numbers = [int(n) for file in files for n in (group / file).read_text().split()]
@@ -31,13 +31,16 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
 
 
 def _groups(controller: str) -> set[Path]:
-    """Ours and those above it. A container may see only its own, at the top."""
+    """Return the folders of this process's cgroups and their parents.
+
+    A container may see only its own group, at the top.
+    """
     groups = {_CGROUPS, _CGROUPS / controller}
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                own = PurePath(path.lstrip("/"))
+                group = PurePath(path.lstrip("/"))
                 top = _CGROUPS / controller if controllers else _CGROUPS
-                groups |= {top / part for part in (own, *own.parents)}
+                groups |= {top / part for part in (group, *group.parents)}
     return groups

@@ -19,7 +19,7 @@ _users = 0
 
 @contextmanager
 def standard_numerics() -> Iterator[None]:
-    """float32 by default and in full, on the CPU by default, and no autocast.
+    """Run a block with torch's defaults: float32, no TF32, the CPU, and no autocast.
 
     The first two belong to the whole process, so the last thread to leave restores them.
     """
@@ -74,7 +74,7 @@ def _put_back(kernel: Any, precision: str) -> None:
 
 @contextmanager
 def own_generators() -> Iterator[None]:
-    """Transforms draw from the global generators, which the caller gets back as they were."""
+    """Let a block draw from the global random generators, and restore their states afterwards."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with generator_lock, torch.random.fork_rng(devices=gpus):
         states = np.random.get_state(), random.getstate()

@@ -8,7 +8,10 @@ from tensorprep.tasks.core.runtime.imports import is_library_file
 
 
 def own_traceback(error: BaseException | None) -> str | None:
-    """Of what caused a tensorprep error, from where it entered that code. None if it never did."""
+    """Format the traceback of an error's cause, from where it enters the user's code.
+
+    Return None if it never does.
+    """
     while isinstance(error, TensorprepError):
         error = error.__cause__
     step = error.__traceback__ if error else None

@@ -17,6 +17,8 @@ _DOWNLOADS_AT_ONCE = 2
 
 
 class Locality:
+    """Decides how many artifacts a shuffled order may mix, so that they fit the cache or memory."""
+
     def __init__(self, dataset: RowDataset, ranks: int) -> None:
         self._dataset = dataset
         # Ranks must agree on it, and their machines may differ in memory.
@@ -24,7 +26,7 @@ class Locality:
         self.room = min(limits, default=None)
 
     def window(self, epoch: int) -> tuple[Positions, int] | None:
-        """Each row's artifact, and how many to mix at a time; None if all fit at once."""
+        """Return each row's artifact and how many to mix at a time, or None if all fit at once."""
         stored = (e.size for column in self._dataset._columns for e in column._rows.located.entries)
         if self.room is None or sum(stored) <= self.room // 2:
             return None
@@ -34,27 +36,30 @@ class Locality:
             * (np.bincount(files, minlength=len(entries)) > 0)
             for files, entries in columns
         ]
-        total = sum(int(own.sum()) for own in sizes)
+        total = sum(int(column_sizes.sum()) for column_sizes in sizes)
         if total <= self.room // 2:
             return None
-        largest = int(np.argmax([own.sum() for own in sizes]))
+        largest = int(np.argmax([column_sizes.sum() for column_sizes in sizes]))
         at_once = np.count_nonzero(sizes[largest]) * (self.room // 4) // total
         return columns[largest][0], max(int(at_once), 1)
 
 
 def fixed_turns(dataset: RowDataset, seed: int) -> Positions | None:
-    """When each row is read, if not all fit the cache. Units mix only the rows of one turn."""
+    """Return the turn in which each row is read, or None if all rows fit the cache.
+
+    A bucket or a packed sequence holds only rows of one turn.
+    """
     if not (window := Locality(dataset, 2).window(0)):  # as for several ranks, which must agree
         return None
-    used, own = np.unique(window[0], return_inverse=True)
+    used, numbers = np.unique(window[0], return_inverse=True)
     order = np.argsort(scramble(np.arange(len(used), dtype=np.uint64), "turns", seed))
-    return np.asarray((order // window[1])[own])
+    return np.asarray((order // window[1])[numbers])
 
 
 def fetched_ahead(
     dataset: RowDataset, order: Positions, numbers: Positions, epoch: int, batches: Iterator[Any]
 ) -> Iterator[Any]:
-    """`batches`, while a quarter of the cache fills with the artifacts that they need next.
+    """Yield the batches, while a quarter of the cache fills with the artifacts needed next.
 
     `order` has their rows, and `numbers` the batch that each of those is in.
     """

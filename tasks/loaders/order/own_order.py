@@ -27,7 +27,10 @@ class GlobalOrder:
         self.start: str | None = None
 
     def draws(self, sampler: Iterable[Any], *, again: bool) -> Iterator[Any]:
-        """With `again`, those of the last pass, and the generator stays as it is."""
+        """Return a pass's draws.
+
+        With `again`, repeat the last pass and leave the generator alone.
+        """
         if not again:
             self.start = torch.get_rng_state().numpy().tobytes().hex()
         if not (again and self.start):
@@ -45,7 +48,7 @@ def has_global_order(sampler: Any, batch_sampler: Any) -> bool:
 
 
 def sampler_of(sampler: Any, batch_sampler: Any) -> Any:
-    """The one that picks the rows, which may lie inside a batch sampler."""
+    """Return the sampler that picks the rows, which may lie inside a batch sampler."""
     return sampler if batch_sampler is None else getattr(batch_sampler, "sampler", batch_sampler)
 
 
@@ -55,12 +58,12 @@ def tell_epoch(sampler: Any, epoch: int) -> None:
 
 
 def is_unseeded(sampler: Any) -> bool:
-    """Whether it draws from torch's global generator."""
+    """Whether a sampler draws from torch's global generator."""
     return hasattr(sampler, "generator") and sampler.generator is None
 
 
 def would_start_over(sampler: Any) -> bool:
-    """Whether its next order is that of the first epoch, from a generator that is still unused."""
+    """Whether a sampler's generator is still unused, so that it would repeat the first epoch."""
     generator = getattr(sampler, "generator", None)
     if not isinstance(generator, torch.Generator) or hasattr(sampler, "set_epoch"):
         return False

@@ -1,4 +1,4 @@
-"""Where a loader is in its epochs, and who gets to say which one comes next."""
+"""Where a loader is in its epochs, and how a saved state restores that."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from tensorprep.tasks.loaders.order.sampler import EpochSampler
 
 
 class Place:
-    """Moves on with each complete pass, unless an epoch has been asked for since the last."""
+    """A loader's epoch and batch. Each complete pass moves it on, unless an epoch is asked for."""
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
@@ -30,13 +30,13 @@ class Place:
 
     @property
     def earlier(self) -> list[tuple[int, int]]:
-        """See `EpochSampler.earlier`."""
+        """The jobs that began this epoch with other ranks, as in `EpochSampler.earlier`."""
         is_ours = isinstance(self._sampler, EpochSampler)
         return list(self._sampler.earlier.get(self.epoch, ())) if is_ours else []
 
     @property
     def own_batches(self) -> int:
-        """Those done with this number of ranks."""
+        """The batches of this epoch that were done with the present number of ranks."""
         return self.batches_done - self._head_start * bool(self.earlier)
 
     def restore(self, epoch: int, batches_done: int, earlier: list[tuple[int, int]]) -> None:
@@ -47,12 +47,12 @@ class Place:
             self._sampler.earlier = {epoch: earlier}
 
     def skip(self, batches: int) -> None:
-        """After `restore`: count them as done, so that the epoch ends at the loader's length."""
+        """After `restore`, count more batches as done, so that the epoch keeps its length."""
         self._head_start = batches
         self.batches_done = self._resume_at = self._resume_at + batches
 
     def rewind(self) -> None:
-        """To the batch that a new pass starts at."""
+        """Go back to the batch that a new pass starts at."""
         if self._knows_better_than(running_trainer()):
             self._resume_at, self._goes_on = self.batches_done, True
         self.batches_done = self._resume_at
@@ -65,7 +65,10 @@ class Place:
         self.batches_done, self._resume_at, self._goes_on = self._resume_at, 0, False
 
     def _asked_epoch(self) -> int | None:
-        """Loops written for a DistributedSampler, Lightning's too, tell only the sampler."""
+        """Return the epoch that a training loop has asked for, or None.
+
+        Loops written for a DistributedSampler, Lightning's among them, tell only the sampler.
+        """
         if self._knows_better_than(trainer := running_trainer()):
             is_finished: bool = self._resume_at >= trainer.num_training_batches
             tell_epoch(self._sampler, epoch := self.epoch + is_finished)
@@ -76,16 +79,16 @@ class Place:
         return None if outside == self._seen_outside else outside
 
     def _outside_epoch(self) -> int | None:
-        """What there is to go by with a user's sampler, which passes nothing on."""
+        """Return the epoch of the Trainer or of a user's sampler, neither of which tells us."""
         if trainer := running_trainer():
             return int(trainer.current_epoch)
         epoch = getattr(self._sampler, "epoch", None)
         return epoch if isinstance(epoch, int) and hasattr(self._sampler, "set_epoch") else None
 
     def _knows_better_than(self, trainer: Any) -> bool:
-        """Resumed under `max_steps`, Lightning counts an epoch that has few batches or none.
+        """Whether to ignore a Trainer's epoch, and go on from where the last pass stopped.
 
-        Its count is then ignored, and each pass goes on from where the last one stopped.
+        Resumed under `max_steps`, Lightning counts an epoch that has few batches or none.
         """
         return self.is_restored and trainer is not None and trainer.max_steps != -1
 
@@ -97,6 +100,7 @@ class Resumption(NamedTuple):
 
 
 def read_state(state: dict[str, Any], has_other_ranks: bool, has_own_order: bool) -> Resumption:
+    """Work out where to resume a saved state, and which settings may differ from it."""
     saved, batches = state["order"], state["batches"]
     earlier = [(ranks, taken) for ranks, taken in state.get("earlier", ())]
     if has_other_ranks and not (batches or earlier):
@@ -107,9 +111,11 @@ def read_state(state: dict[str, Any], has_other_ranks: bool, has_own_order: bool
     return Resumption(batches, earlier, ())
 
 
-def require_same_order(saved: dict[str, Any], own: dict[str, Any], free: tuple[str, ...]) -> None:
-    for setting in ("units", "chosen rows", *own):
-        if setting not in free and saved.get(setting) != (value := own.get(setting)):
+def require_same_order(
+    saved: dict[str, Any], present: dict[str, Any], free: tuple[str, ...]
+) -> None:
+    for setting in ("units", "chosen rows", *present):
+        if setting not in free and saved.get(setting) != (value := present.get(setting)):
             raise UsageError(
                 f"The state was saved with {setting} {saved.get(setting)}, but this "
                 f"loader has {value}. Match it, or start an epoch afresh with set_epoch()."

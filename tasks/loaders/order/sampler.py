@@ -18,16 +18,16 @@ from tensorprep.tasks.loaders.ragged.units import Units
 
 @dataclass(eq=False)
 class EpochSampler(Sampler[int]):
-    """Gives all rows. Lightning and Accelerate share them out as they do any sampler's."""
+    """Draws all rows of an epoch. Lightning and Accelerate share them out as with any sampler."""
 
     dataset: RowDataset
     shuffle: bool
     seed: int
     classes: Positions | None = None  # each row's class, to draw all classes equally often
     pad: bool = False  # repeat a few rows, so that every rank takes as many steps
-    units: Units | None = None  # then it draws these, and all that it says of rows is of them
+    units: Units | None = None  # if set, it draws these, and "rows" below means units
     epoch: int = 0
-    asked_epoch: int | None = None  # by someone other than its loader
+    asked_epoch: int | None = None  # the epoch that someone other than its loader has set
     # By epoch: the jobs that it was begun in, each as its number of ranks and the draws of each.
     earlier: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
     _localities: dict[int, Locality] = field(default_factory=dict, repr=False)  # by number of ranks
@@ -54,14 +54,14 @@ class EpochSampler(Sampler[int]):
         self.epoch = self.asked_epoch = epoch
 
     def order(self) -> Positions:
-        """This rank's rows."""
+        """Return the positions of this rank's rows, in the order of this epoch."""
         left = None
         for ranks, taken in self.earlier.get(self.epoch, ()):
             left = self._left(self._dealt(left, ranks, range(ranks)), taken)
         return self._dealt(left, self.ranks, [self.rank])[0]
 
     def drawn(self, order: Positions) -> Iterator[Any]:
-        """As the dataset takes them."""
+        """Turn an order into what the dataset takes: Python numbers, or units."""
         numbers = (number for rows in spans(len(order)) for number in order[rows].tolist())
         if self.units is None:
             return numbers
@@ -69,7 +69,7 @@ class EpochSampler(Sampler[int]):
         return map(self.units.of_epoch(permutation), numbers)
 
     def order_of_all(self, batch_size: int) -> Positions:
-        """The rows of all ranks, for a framework that deals out batches to them in turn."""
+        """Return the rows of all ranks, for a framework that deals batches to them in turn."""
         ranks = rank_and_ranks()[1]
         owners = np.arange(self.rows) // batch_size % ranks
         order = np.empty(self.rows, np.int64)
@@ -79,7 +79,7 @@ class EpochSampler(Sampler[int]):
         return order
 
     def window(self, epoch: int, ranks: int) -> tuple[Positions, int] | None:
-        """What `Locality` tells, if the order depends on it."""
+        """Return each row's artifact and how many to mix at once, if the order needs that."""
         if not self.shuffle:
             return None
         if self.units is not None:
@@ -96,7 +96,7 @@ class EpochSampler(Sampler[int]):
         return math.ceil(rows / ranks) * ranks if self.pad else rows
 
     def _dealt(self, left: Positions | None, ranks: int, wanted: Iterable[int]) -> list[Positions]:
-        """The rows of the wanted ranks: of a whole epoch, or of what is `left` of one."""
+        """Return the rows of each wanted rank, in a whole epoch or in what is `left` of one."""
         total = self._padded(self.rows if left is None else len(left), ranks)
         if left is not None:  # a stretch each, so that rows of one artifact stay together
             return [np.array_split(np.resize(left, total), ranks)[rank] for rank in wanted]
@@ -106,7 +106,7 @@ class EpochSampler(Sampler[int]):
         return [draws[rank::ranks] for rank in wanted]
 
     def _left(self, shares: list[Positions], taken: int) -> Positions:
-        """What the ranks have not had, once each has taken so many."""
+        """Return the rows that no rank has had, once each has `taken` so many of its share."""
         left = np.concatenate([share[taken:] for share in shares])
         if self.classes is not None:  # then rows are meant to repeat
             return left
@@ -123,7 +123,7 @@ class EpochSampler(Sampler[int]):
         return order if self.classes is None else self._draws()[order]
 
     def _shares(self, owners: Positions, ranks: int, wanted: list[int]) -> list[Positions]:
-        """The rows of the wanted ranks, given the rank that takes each draw of the epoch."""
+        """Return the rows of each wanted rank, given the rank that takes each draw of the epoch."""
         if window := self.window(self.epoch, ranks):
             draws = self._draws()
             if ranks > 1:  # a stretch of rows each, whatever layout each rank has seen
@@ -136,17 +136,17 @@ class EpochSampler(Sampler[int]):
 
     def _permutation(self, length: int, purpose: str) -> Positions:
         pages = (np.arange(rows.start, rows.stop, dtype=np.uint64) for rows in spans(length))
-        return np.argsort(joined(scramble(own, purpose, self.seed, self.epoch) for own in pages))
+        return np.argsort(joined(scramble(page, purpose, self.seed, self.epoch) for page in pages))
 
     def _by_artifact(self, draws: Positions, files: Positions, at_once: int) -> Positions:
         """Shuffle the artifacts, and then the rows of a few at a time."""
         draws = draws[self._permutation(len(draws), "order")]
-        used, own = np.unique(files[draws], return_inverse=True)
+        used, numbers = np.unique(files[draws], return_inverse=True)
         turns = self._permutation(len(used), "shards") // at_once
-        return draws[np.argsort(turns[own], kind="stable")]
+        return draws[np.argsort(turns[numbers], kind="stable")]
 
     def _balanced(self, classes: Positions) -> Positions:
-        """Classes take turns; a small one repeats its rows only after using them all."""
+        """Draw the classes in turn. A small class repeats its rows only after using them all."""
         shuffled = self._permutation(self.rows, "members")
         by_class = shuffled[np.argsort(classes[shuffled], kind="stable")]
         sizes = np.unique_counts(classes).counts
@@ -156,7 +156,7 @@ class EpochSampler(Sampler[int]):
 
 
 class RankSampler(EpochSampler, DistributedSampler[int]):  # type: ignore[misc]
-    """Gives this rank's rows. Lightning shares out again all but a DistributedSampler's.
+    """Draws this rank's rows. As a DistributedSampler, Lightning does not share it out again.
 
     The ranks are those of the group that it was made in, or Lightning's while that is using it.
     """

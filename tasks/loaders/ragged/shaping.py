@@ -14,14 +14,30 @@ from tensorprep.storage.tensors import to_array
 
 
 class Padded(NamedTuple):
-    """`lengths` has each row's size on the axis that differs; on several, one column for each."""
+    """A batch of rows that are padded to one shape, as `data.loader(pad=...)` gives it.
+
+    `values` has the padded rows. `lengths` has each row's size on the axis that differs, or a
+    column for each such axis if there are several.
+
+    Example:
+        (tokens, lengths), labels = next(iter(data.loader("train", "tokenise", pad=0)))
+        mask = torch.arange(tokens.shape[1]) < lengths[:, None]
+    """
 
     values: Tensor
     lengths: Tensor
 
 
 class Packed(NamedTuple):
-    """Rows end to end. `segments` numbers them from 1 in each sequence, and is 0 at padding."""
+    """A batch of sequences with rows laid end to end, as `data.loader(pack=...)` gives it.
+
+    All three tensors are [sequences, length]. `values` has the tokens. `segments` numbers the rows
+    from 1 in each sequence, and is 0 at padding. `positions` counts from 0 in each row.
+
+    Example:
+        packed, targets = next(iter(data.loader("train", "tokenise", pack=1024)))
+        loss = model(**packed.kwargs, labels=targets).loss
+    """
 
     values: Tensor
     segments: Tensor
@@ -38,6 +54,8 @@ class Packed(NamedTuple):
 
 @dataclass(frozen=True)
 class Shaper:
+    """Turns a batch's ragged rows into a list, a stacked tensor or a `Padded`."""
+
     is_stacked: bool = False  # all rows of a batch have one shape
     pad: float | None = None
     axes: tuple[int, ...] = (0,)  # those that differ
@@ -58,7 +76,7 @@ class Shaper:
 
 @dataclass(frozen=True)
 class Collate:
-    """Makes of samples the batch that a loader otherwise reads at once."""
+    """Joins samples into the same batch that a loader gives when it reads them all at once."""
 
     shapers: dict[str, Shaper]  # by column
     is_dict: bool
@@ -66,7 +84,9 @@ class Collate:
     def __call__(self, samples: list[tuple[Any, Tensor]]) -> list[Any]:
         inputs, targets = zip(*samples, strict=True)
         if self.is_dict and isinstance(inputs[0], dict):
-            joined = {name: self._join(name, [own[name] for own in inputs]) for name in inputs[0]}
+            joined = {
+                name: self._join(name, [sample[name] for sample in inputs]) for name in inputs[0]
+            }
         else:
             joined = self._join(next(iter(self.shapers)), list(inputs))
         return [joined, default_collate(list(targets))]
@@ -84,14 +104,15 @@ _TUPLES: dict[str, type[Padded | Packed]] = {"tp.Padded": Padded, "tp.Packed": P
 
 
 def as_plain(inputs: Any) -> Any:
-    """In containers that `torch.load` takes."""
+    """Replace each `Padded` and `Packed` by a dict, which `torch.load` accepts."""
     if isinstance(inputs, dict):
-        return {name: as_plain(own) for name, own in inputs.items()}
+        return {name: as_plain(part) for name, part in inputs.items()}
     return next(({n: [*inputs]} for n, kind in _TUPLES.items() if isinstance(inputs, kind)), inputs)
 
 
 def from_plain(inputs: Any) -> Any:
+    """Undo `as_plain`."""
     if not isinstance(inputs, dict):
         return inputs
     found = (kind(*inputs[name]) for name, kind in _TUPLES.items() if name in inputs)
-    return next(found, None) or {name: from_plain(own) for name, own in inputs.items()}
+    return next(found, None) or {name: from_plain(part) for name, part in inputs.items()}

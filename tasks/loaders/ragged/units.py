@@ -15,11 +15,15 @@ Permutation: TypeAlias = Callable[[int, str], Positions]  # of that many, for so
 
 
 class Unit(NamedTuple):
+    """The rows of one bucketed batch, or of one packed sequence."""
+
     rows: Positions
     spans: Positions | None = None  # the start and the end of each row's share
 
 
 class Units(ABC):
+    """Divides a dataset's rows into units, anew for each epoch."""
+
     settings: dict[str, Any]  # that a saved place in an epoch holds for
     turns: Positions | None  # each unit's, if data that outgrows the cache is read in turns
 
@@ -31,14 +35,14 @@ class Units(ABC):
 
 
 def rows_of(draw: Any) -> Positions:
-    """Of a sampler's draw: one row, several, or some units."""
+    """Return the positions of the rows in a sampler's draw: one row, several, or some units."""
     if isinstance(draw, list) and draw and isinstance(draw[0], Unit):
         return np.concatenate([unit.rows for unit in draw])
     return np.asarray(draw, np.int64).reshape(-1)
 
 
 class Buckets(Units):
-    """Batches of rows of one shape, or else of like sizes. `shapes` has those of each column."""
+    """Batches of rows of one shape, or else of like sizes. `shapes` has each column's shapes."""
 
     def __init__(
         self,
@@ -52,13 +56,15 @@ class Buckets(Units):
     ) -> None:
         self.settings = {"one_shape": one_shape, "size": batch_size, "budget": budget}
         turns = np.zeros(len(shapes[0]), np.int64) if row_turns is None else row_turns
-        traits = np.column_stack([turns, sum(own.prod(1) for own in shapes), *shapes])
+        traits = np.column_stack([turns, sum(column.prod(1) for column in shapes), *shapes])
         self._ranks = np.unique(traits, axis=0, return_inverse=True)[1].ravel()
         order = np.argsort(self._ranks)
         self._sizes: list[list[int]] = []  # of the batches in each run of rows that may share one
         for run in groups_of((self._ranks if one_shape else turns)[order]):
             if budget:
-                self._sizes.append(_within(budget, batch_size, [own[order[run]] for own in shapes]))
+                self._sizes.append(
+                    _within(budget, batch_size, [column[order[run]] for column in shapes])
+                )
             elif batch_size:
                 whole, rest = divmod(len(run), batch_size)
                 self._sizes.append([batch_size] * whole + [rest] * bool(rest))
@@ -76,20 +82,26 @@ class Buckets(Units):
         return lambda number: Unit(order[starts[number] : ends[number]])
 
     def _bounds(self, permutation: Permutation) -> tuple[Positions, Positions]:
-        """A short batch may stand anywhere, so that those around it get other rows."""
-        own = (np.array(run)[permutation(len(run), "short")] for run in self._sizes)
-        sizes = np.concatenate(list(own) if self._is_even else self._sizes)
+        """Return where each batch starts and ends among the sorted rows.
+
+        A short batch may stand anywhere, so that those around it get other rows in each epoch.
+        """
+        shuffled = (np.array(run)[permutation(len(run), "short")] for run in self._sizes)
+        sizes = np.concatenate(list(shuffled) if self._is_even else self._sizes)
         offsets, is_used = offsets_of(sizes), sizes >= (self._least or 0)
         return offsets[:-1][is_used], offsets[1:][is_used]
 
 
 def _within(budget: int, batch_size: int | None, shapes: list[Positions]) -> list[int]:
-    """How many of these rows, least first, go into each batch. One over the budget is alone."""
+    """Return the sizes of batches that stay within the budget, for rows sorted by size.
+
+    A row that exceeds the budget gets a batch to itself.
+    """
     sizes, start = [], 0
     while start < len(shapes[0]):
-        least = max(sum(int(own[start].prod()) for own in shapes), 1)
+        least = max(sum(int(column[start].prod()) for column in shapes), 1)
         end = start + max(min(budget // least, batch_size or budget), 1)
-        padded = sum(np.maximum.accumulate(own[start:end]).prod(1) for own in shapes)
+        padded = sum(np.maximum.accumulate(column[start:end]).prod(1) for column in shapes)
         sizes.append(max(int((padded * np.arange(1, np.size(padded) + 1) <= budget).sum()), 1))
         start += sizes[-1]
     return sizes

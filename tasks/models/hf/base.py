@@ -16,7 +16,10 @@ except ImportError:
 def load_whole(
     folder: Path, loader: Any, part: str = "", unused: str = "pooler"
 ) -> tuple[Any, bool]:
-    """The model or a part of it, and whether its pooler is trained."""
+    """Load a model or a `part` of it, and return it with whether its pooler is trained.
+
+    Missing weights are an error, unless their names contain `unused`.
+    """
     with quietly():
         model, report = loader.from_pretrained(
             folder, output_loading_info=True, trust_remote_code=False, dtype="float32"

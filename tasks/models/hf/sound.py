@@ -17,7 +17,7 @@ _TAIL_SECONDS = 0.25  # more than an extractor drops in rounding to whole frames
 
 
 def samples_heard(folder: Path) -> int | None:
-    """Where the model's extractor cuts a piece off, or None if it takes all of one."""
+    """Return the length at which the model's extractor cuts sound off, or None if it does not."""
     extractor = _extractor(folder)
     rate, most = extractor.sampling_rate, _usual_piece(extractor)
     noise = np.random.default_rng(0).uniform(-1, 1, most).astype(np.float32)
@@ -47,7 +47,7 @@ def _usual_piece(extractor: Any) -> int:
 
 
 class _PrivateDraws(TorchFunctionMode):
-    """Some encoders draw for LayerDrop even in eval mode, which would shift a seeded thread."""
+    """Keeps LayerDrop's draws, which happen even in eval mode, off the global generator."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.rand and args == ([],) and not kwargs:
@@ -56,7 +56,7 @@ class _PrivateDraws(TorchFunctionMode):
 
 
 class SoundFeatures(nn.Module):
-    """The mean of the last states over time. It gets sounds of one length, and so pads none."""
+    """Embeds sounds as the mean of the last states over time. A batch's sounds have one length."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()

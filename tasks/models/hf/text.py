@@ -27,14 +27,14 @@ class TextModel(nn.Module):
         self.max_tokens = self.model.max_seq_length or 0
 
     def forward(self, texts: list[str], **role: Any) -> Tensor:
-        """`role` may have a `prompt` and a `task`."""
+        """Embed some texts. `role` may have a `prompt` and a `task`."""
         embeddings: Tensor = self.model.encode(
             texts, batch_size=len(texts), convert_to_tensor=True, show_progress_bar=False, **role
         )
         return embeddings
 
     def require_whole(self, folder: Path) -> None:
-        """sentence-transformers does not say which weights its encoders lacked, so ask again."""
+        """Raise an error if an encoder lacks weights. sentence-transformers does not say."""
         encoders = [m for m in self.modules() if isinstance(m, PreTrainedModel)]
         classes = {encoder.config.model_type: type(encoder) for encoder in reversed(encoders)}
         for part in parts(folder):
@@ -42,7 +42,7 @@ class TextModel(nn.Module):
                 load_whole(part, loader)
 
     def window(self, prompt: str | None = None, task: str | None = None) -> Window | None:
-        """None if the model reads texts of any length."""
+        """Return how many tokens the model reads at once, or None if it reads any length."""
         first = self.model[0]
         while routes := getattr(first, "sub_modules", None):
             first = routes[task if task in routes else first.default_route][0]

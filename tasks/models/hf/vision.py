@@ -27,7 +27,10 @@ _ENCODERS = {
 
 
 def inputs(folder: Path) -> dict[str, Any]:
-    """As most processors go about it. The checks find out whether this one does."""
+    """Read the size, crop and statistics from a processor's config, as most processors use it.
+
+    `checks.fitting_inputs` finds out whether this one does.
+    """
     config = _saved_processor(folder)
     sizes = getattr(config, "size", None) or {}
     side, height, width = (sizes.get(key) for key in ("shortest_edge", "height", "width"))
@@ -75,7 +78,7 @@ def _saved_processor(folder: Path) -> Any:
 
 
 class Features(nn.Module):
-    """The pooled output if it is trained, else the class token, else the mean of all positions."""
+    """Embeds images as the trained pooled output, else the class token, else the mean state."""
 
     def __init__(self, folder: Path, packed: dict[str, Any] | None) -> None:
         super().__init__()
@@ -110,7 +113,7 @@ class Features(nn.Module):
 
 
 def _unpack(rows: Tensor, forms: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Undoes `processors.pack`."""
+    """Split rows that `processors.pack` made back into the processor's named outputs."""
     names = sorted(forms)
     pieces = rows.split([torch.Size(forms[name]["shape"]).numel() for name in names], dim=1)
     return {
@@ -120,7 +123,7 @@ def _unpack(rows: Tensor, forms: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def described(model: torch.nn.Module, card: Card, text: str) -> Tensor | None:
-    """None if the model has no text side."""
+    """Embed a text with the text side of a model such as CLIP. Return None if it has none."""
     if not hasattr(whole := getattr(model, "model", None), "get_text_features") or whole is None:
         return None
     try:

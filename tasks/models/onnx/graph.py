@@ -21,7 +21,10 @@ from tensorprep.tasks.core.runtime.numerics import generator_lock
 
 
 class Graph:
-    """With `full_range`, its int8 weights use all 8 bits."""
+    """An ONNX model with one input, whose first axis is the rows.
+
+    With `full_range`, its int8 weights use all 8 bits.
+    """
 
     def __init__(self, content: bytes, *, full_range: bool = False) -> None:
         self.content, self._full_range = content, full_range
@@ -72,7 +75,10 @@ class ExportError(TensorprepError):
 def cached_export(
     what: list[Any], export: Callable[[], Graph], *, tries_again: bool = True
 ) -> Graph:
-    """Unless it `tries_again`, a failure holds for later processes too."""
+    """Return the cached export that `what` identifies, or call `export` and cache its result.
+
+    A failure is remembered in this process, and without `tries_again` in later ones too.
+    """
     with _lock:
         key = digest([*what, runtime().__version__, torch.__version__])
         path = cache_folder() / "onnx" / f"{key}.bin"
@@ -106,10 +112,10 @@ def exporting() -> Iterator[None]:
 
 
 def traced(model: nn.Module, example: Tensor, name: str, axes: dict[int, str]) -> bytes:
-    """`axes` of the input are those that may have any length."""
+    """Export a model as ONNX bytes. `axes` names the input's axes that may have any length."""
     options: dict[str, Any] = {"input_names": [name], "dynamic_axes": {name: axes}}
     options["f"] = file = io.BytesIO()
-    # The newer exporter takes ten times as long, which a short run never wins back.
+    # The dynamo exporter takes about ten times as long, and its graphs run no faster.
     torch.onnx.export(model, (example.contiguous(),), dynamo=False, **options)
     return file.getvalue()
 

@@ -30,12 +30,15 @@ _POOLING = ("GlobalAveragePool", "ReduceMean", "Flatten", "Reshape")
 
 
 def exported(card: Card, images: Tensor) -> Graph:
-    """The model for images of this shape. It is checked on them when it is first exported."""
+    """Return the model's export for images of this shape. A new export is checked on them."""
     return cached_export([card.digest, images.shape[1:]], lambda: _export(card, images))
 
 
 def quantised(card: Card, images: list[Tensor]) -> Graph:
-    """A layer's range is the mean over small batches, so that one outlier costs no precision."""
+    """Quantise a model to int8, with ranges that are calibrated on these images.
+
+    A layer's range is the mean over small batches, so that one outlier costs no precision.
+    """
     images = sorted(images, key=lambda image: digest("", image.numpy()))  # however they came
     batches = torch.stack(images).split(_CALIBRATION_BATCH)
     exact = exported(card, batches[0])
@@ -69,7 +72,10 @@ def quantised(card: Card, images: list[Tensor]) -> Graph:
 
 
 def _last_pooling(graph: Graph) -> list[str]:
-    """In int8 it would cut each embedding off at the largest value that was seen in calibration."""
+    """Return the names of the final pooling nodes, which have to stay in fp32.
+
+    In int8 they would cut each embedding off at the largest value seen in calibration.
+    """
     import onnx
 
     nodes = reversed(onnx.load_from_string(graph.content).graph.node)

@@ -37,7 +37,7 @@ _PROBES = [
 
 
 class TextGraph:
-    """Its tokenizers are never changed once they are made, so threads may share them."""
+    """An exported text model with its tokenizer. Nothing in it changes, so threads may share it."""
 
     def __init__(self, graph: Graph, prompt: str) -> None:
         from tokenizers import Tokenizer
@@ -58,7 +58,10 @@ class TextGraph:
     def embed(
         self, tokens: list[list[int]], most: int | None
     ) -> Iterator[tuple[Positions, Tensor]]:
-        """Only texts of one length share a batch, so that there is no padding to depend on."""
+        """Yield the positions and the embeddings of each batch of up to `most` texts.
+
+        Only texts of one length share a batch, so that no result depends on padding.
+        """
         for alike in groups_of(np.array([*map(len, tokens)])):
             size = most or max(_BATCH_TOKENS // len(tokens[alike[0]]), 1)
             for rows in np.array_split(alike, -(-len(alike) // size)):
@@ -66,7 +69,7 @@ class TextGraph:
 
 
 def exported(card: Card, role: dict[str, str]) -> TextGraph:
-    """It is checked against the model as that is called with `role`."""
+    """Return a text model's export, checked against the model as it is called with `role`."""
     what = [card.digest, [*map(metadata.version, _LIBRARIES)], *filter(None, [role])]
     graph = cached_export(what, lambda: _export(card, role), tries_again=False)
     return _opened(graph, role.get("prompt", ""))
@@ -76,7 +79,7 @@ _opened = lru_cache(maxsize=2)(TextGraph)
 
 
 class _Unpadded(nn.Module):
-    """`example` is what the model's own preprocessing gives."""
+    """Wraps a model to take unpadded tokens alone. `example` is what its preprocessing gives."""
 
     def __init__(self, model: nn.Module, example: dict[str, Any]) -> None:
         super().__init__()
@@ -106,7 +109,10 @@ def _export(card: Card, role: dict[str, str]) -> Graph:
 
 
 def _with_tokenizer(original: Any, limit: int) -> bytes:
-    """To be appended: two protocol buffers in a row read as one."""
+    """Return bytes that add the tokenizer to an ONNX file's metadata when they are appended.
+
+    Two protocol buffers in a row read as one.
+    """
     import onnx
     from tokenizers import Tokenizer
 

@@ -38,7 +38,7 @@ class Augment(CodeStep):
     spec = AugmentSpec
     takes_several = True
 
-    eval: list[Any] | None = None  # these two, unless `own_code` holds them
+    eval: list[Any] | None = None  # None, like `transforms`, if `own_code` holds them
     transforms: list[Any] | None = None
     seed: int
     outputs: list[str] | None = None  # one for each input, if there are several

@@ -28,6 +28,8 @@ Row: TypeAlias = tuple[Any, ...]  # a value for each input
 
 
 class Augmenter:
+    """Applies an augment step's transforms to each row, with the generators seeded for that row."""
+
     def __init__(self, step: CodeStep, stream: tuple[int, int]) -> None:
         self._step, self._stream = step, stream
         given = step.own_code.target if step.own_code else step.settings()
@@ -46,7 +48,7 @@ class Augmenter:
         return torch.stack([row.as_subclass(Tensor) for (row,) in made])
 
     def each_row(self, copy_of: Callable[[int], Row], info: RowInfo) -> tuple[Row, list[Row]]:
-        """What the first row would give as a test row, and what each one gives."""
+        """Transform each row. Return what the first would give as a test row, and all results."""
         seeds, rows = info.seeds("augment", *self._stream).tolist(), []
         with own_generators(), self._step.running(), torch.no_grad():
             for at, seed in enumerate(seeds):
@@ -95,7 +97,11 @@ def _apply(transforms: list[Callable[..., Any]], row: Row, seed: int) -> Row:
 
 
 class Joint:
-    """A dict with `boxes` is objects, whole numbers on two axes are a mask, and all else images."""
+    """Moves an image and its masks or objects by one draw, as torchvision's `tv_tensors`.
+
+    A dict with `boxes` counts as objects, whole numbers on two axes as a mask, and all else as an
+    image.
+    """
 
     def __init__(self, step: Step, names: list[str], augmenter: Augmenter) -> None:
         self._step, self._names, self._augmenter = step.name, names, augmenter
@@ -109,8 +115,10 @@ class Joint:
             if isinstance(given, dict):
                 each = [_remaining(old[at], new[at]) for old, new in zip(rows, made, strict=True)]
                 for part, values in given.items():
-                    own = [objects[part] for objects in each]
-                    outputs[f"{name}.{part}"] = own if isinstance(values, list) else Ragged.of(own)
+                    column = [objects[part] for objects in each]
+                    outputs[f"{name}.{part}"] = (
+                        column if isinstance(values, list) else Ragged.of(column)
+                    )
                 continue
             is_ragged = isinstance(given, Ragged)
             for row in made:
@@ -122,16 +130,17 @@ class Joint:
         return Batch(outputs, batch.targets)
 
     def _wrapped(self, row: Row) -> Row:
-        sizes = {tuple(own.shape[-2:]) for own in row if isinstance(own, Tensor)}
+        sizes = {tuple(value.shape[-2:]) for value in row if isinstance(value, Tensor)}
         can_move = (
-            "boxes" in own if isinstance(own, dict) else getattr(own, "ndim", 0) > 1 for own in row
+            "boxes" in value if isinstance(value, dict) else getattr(value, "ndim", 0) > 1
+            for value in row
         )
         if len(sizes) != 1 or not all(can_move):
             raise UsageError(
                 f"The step '{self._step}' takes images and masks of one size, and their objects. "
                 "Check its `input:`."
             )
-        return tuple(_wrapped(own, min(sizes)) for own in row)
+        return tuple(_wrapped(value, min(sizes)) for value in row)
 
 
 def _wrapped(value: Any, size: tuple[int, ...]) -> Any:
@@ -147,7 +156,7 @@ def _wrapped(value: Any, size: tuple[int, ...]) -> Any:
 
 
 def _remaining(old: dict[str, Any], new: dict[str, Tensor]) -> dict[str, Any]:
-    """Without the objects that have left the picture."""
+    """Return the transformed objects, without those that have left the picture."""
     moved = {part: values.as_subclass(Tensor) for part, values in new.items()}
     is_seen = (moved["boxes"][:, :2] < moved["boxes"][:, 2:]).all(1)
     kept, count = moved.pop("labels")[is_seen], len(old["boxes"])

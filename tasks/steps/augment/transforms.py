@@ -14,7 +14,7 @@ _IN_PIXELS = ("size", "min_size", "max_size", "target_size", "padding", "kernel_
 
 
 def in_full(step: str, transforms: list[Any], folder: Path) -> list[Any]:
-    """Each as {name: arguments} if it is torchvision's, else as the user's own object."""
+    """Return each transform as {name: arguments} if it is torchvision's, else as an object."""
     found: list[Any] = []
     for transform in transforms:
         transform = {transform: {}} if isinstance(transform, str) else transform
@@ -53,7 +53,7 @@ def build_transforms(step: str, transforms: list[Any]) -> list[Callable[[Any], A
 
 
 def largest_side(transforms: Iterable[Any]) -> int:
-    """Of the sizes that torchvision's transforms have been given, or 0."""
+    """Return the largest size in pixels that any of torchvision's transforms was given, or 0."""
     sides: list[Any] = [0]
     for transform in transforms:
         if any(kind.__module__.startswith("torchvision.") for kind in type(transform).__mro__):

@@ -24,7 +24,7 @@ _FILLED_IN = ("labels", "seeds", "device")
 
 
 class CustomSpec(CodeSpec):
-    """Any other key is an argument of the function."""
+    """The settings of a step of the user's. Any unknown key is an argument of its function."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -38,7 +38,7 @@ class Custom(CodeStep):
     takes_several = can_allow_nan = True
 
     calls: Literal["per_row", "expand"] | None = None  # else it takes a batch
-    classes: list[str] | None = None  # if it is given their numbers
+    classes: list[str] | None = None  # the classes' names, if its inputs hold their numbers
     asks: list[str] = detail()
     batch_size: int | None = detail()
     allow_nan: bool = detail(False)
@@ -64,7 +64,7 @@ class Custom(CodeStep):
 
     @property
     def form(self) -> Form:
-        """With one input, it is taken to leave the pixels where they are."""
+        """Nothing is known, except that a function of one input is taken to move no pixels."""
         is_in_place = len(self.inputs) == 1 and self.calls != "expand"
         return Form(placement=self.given.placement if is_in_place else None)
 
@@ -88,7 +88,7 @@ class Custom(CodeStep):
 
 
 def _asked_for(step: str, function: Any, arguments: dict[str, Any], inputs: int) -> list[str]:
-    """Which of labels, seeds and device a function takes. Checks its other arguments too."""
+    """Return which of labels, seeds and device a function takes, and check its other arguments."""
     if not callable(function) or isinstance(function, type):
         raise UsageError(
             f"The step '{step}' uses {function!r}, which is not a function on a batch."

@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
     @property
     def form(self) -> str:
-        """What all rows of a step must share."""
+        """A description of the row's outputs, dtypes and ranks, which all rows of a step share."""
         target = "" if self.target is None else f" with a target of {_shaped(self.target)}"
         if not isinstance(self.values, dict):
             return _kind(self.values) + target
@@ -72,7 +72,7 @@ def one(step: str, result: Any) -> list[Row]:
 
 
 def children(step: str, result: Any) -> list[Row]:
-    """A dict of equally long sequences is as good as a sequence of dicts."""
+    """Turn what an expanding function returned into rows. A dict of sequences counts too."""
     if isinstance(result, Mapping):
         result = [dict(zip(result, row, strict=True)) for row in zip(*result.values(), strict=True)]
     if isinstance(result, str | bytes) or not isinstance(result, Iterable):
@@ -87,7 +87,7 @@ def children(step: str, result: Any) -> list[Row]:
 
 
 def from_rows(step: str, rows: list[Row], name_of: Callable[[int], str]) -> Batch:
-    """Tensors with any axis are ragged, whatever the shapes of these few."""
+    """Join rows into a batch. Tensors with any axis become ragged, since later ones may differ."""
     if not rows:
         return Batch([])
     first = rows[0].form

@@ -29,6 +29,8 @@ _RECHECK_GROWTH = 16
 
 
 class Caller:
+    """Calls the user's function on a batch or row by row, and finds the row to blame for errors."""
+
     def __init__(
         self,
         step: CodeStep,
@@ -62,7 +64,7 @@ class Caller:
         pairs = zip(
             values if isinstance(values, tuple) else [values], self._step.input_forms, strict=True
         )
-        inputs = tuple(with_numbers(own, form.class_outputs, classes) for own, form in pairs)
+        inputs = tuple(with_numbers(part, form.class_outputs, classes) for part, form in pairs)
         return inputs if isinstance(values, tuple) else inputs[0]
 
     def _check(self, batch: Batch, info: RowInfo, result: Batch) -> None:
@@ -117,16 +119,18 @@ class Caller:
         results: dict[int, list[returned.Row]] = {}
 
         def call(row: int) -> None:
-            own = {name: value if name == "device" else value[row] for name, value in asked.items()}
+            filled_in = {
+                name: value if name == "device" else value[row] for name, value in asked.items()
+            }
             with self._blamed(batch, info, row):
                 given = partwise(itemgetter(row), inputs)
-                result = self._code.target(*given, **self._code.arguments, **own)
+                result = self._code.target(*given, **self._code.arguments, **filled_in)
                 results[row] = gather(self._step.name, result)
 
         in_turn(info, call)
         counts = np.array([len(rows) for rows in results.values()], np.int64)
         owners = np.repeat(np.array([*results], np.int64), counts)
-        rows = [row for own in results.values() for row in own]
+        rows = [row for of_row in results.values() for row in of_row]
         made = returned.from_rows(self._step.name, rows, lambda at: info.ids()[owners[at]])
         made = _with_targets(made, batch, owners)
         return replace(made, counts=counts if self._calls == "expand" else None)
@@ -134,7 +138,7 @@ class Caller:
     def _arguments(
         self, batch: Batch, info: RowInfo, rows: Positions
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """With a copy of the rows, which the function may change."""
+        """Return copies of some rows' inputs, and the arguments that the function asks for."""
         batch = batch.take(rows)
         labels = to_tensor(info.labels[rows]) if batch.targets is None else batch.targets.clone()
         known: dict[str, Any] = {"labels": upload(labels, self._device), "device": self._device}

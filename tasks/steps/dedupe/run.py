@@ -15,7 +15,10 @@ _ROUNDING = 1e-5  # so that `similarity: 1` finds equal rows
 
 
 class Search:
-    """The rows come in order of preference. Its state has the first of each row's group."""
+    """Groups near copies. Its state has, for each row, the first row of that row's group.
+
+    The rows have to be added in order of preference.
+    """
 
     def __init__(self, step: str, similarity: float) -> None:
         self._step, self._least = step, similarity - _ROUNDING
@@ -41,5 +44,5 @@ class Search:
                 if (pairs := pairs[:, pairs[0] != pairs[1]]).size:
                     edges = coo_array((np.ones(pairs.shape[1], bool), pairs), (len(groups),) * 2)
                     groups = connected_components(edges, directed=False)[1][groups]
-        _, first, own = np.unique(groups, return_index=True, return_inverse=True)
-        return State({"first": torch.from_numpy(first[own])}, {})
+        _, first, numbers = np.unique(groups, return_index=True, return_inverse=True)
+        return State({"first": torch.from_numpy(first[numbers])}, {})

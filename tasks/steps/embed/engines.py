@@ -34,7 +34,10 @@ class UserNetwork(NamedTuple):
 
 
 class Engine:
-    """A `state` holds the int8 model. A named model is called with the `arguments`."""
+    """Runs an embed step's model, in torch or in ONNX Runtime.
+
+    A `state` holds the int8 model. A named model is called with the `arguments`.
+    """
 
     def __init__(
         self,
@@ -82,7 +85,7 @@ class Engine:
 
     @cached_property
     def text_graph(self) -> onnx_texts.TextGraph | None:
-        """Many text models are more than an export can hold, which is no cause for a warning."""
+        """The text model's ONNX export, or None. Many cannot be exported, so none is no warning."""
         if self._wants_onnx and self.card.library == TEXT_LIBRARY:
             with suppress(ExportError, PackageNotFoundError):
                 return onnx_texts.exported(self.card, self._arguments)
@@ -100,7 +103,7 @@ class Engine:
             return bool((window := model.window(**self._arguments)) and window.cuts_any(texts))
 
     def warm_up(self, shape: list[int] | None) -> None:
-        """`shape` is that of its images, if it is known."""
+        """Load or export the model ahead of time. `shape` is that of its images, if known."""
         if self._wants_onnx and shape:
             noise = torch.rand(2, *shape, generator=torch.Generator())
             if graph := self._graph_for(self.prepare(noise)):
@@ -109,7 +112,7 @@ class Engine:
             _ = self.model
 
     def expect_any_shape(self) -> None:
-        """An export holds for one shape."""
+        """Give up ONNX Runtime unless images are resized, since an export holds for one shape."""
         self._wants_onnx &= self._resize is not None
 
     def prepare(self, values: Tensor) -> Tensor:
@@ -164,7 +167,7 @@ def _grey(images: Tensor) -> Tensor:
 
 
 class Calibration:
-    """Fits an int8 model. It is stored whole, so that every later row meets the same one."""
+    """Fits an int8 model. The whole model is stored, so that all later rows meet the same one."""
 
     def __init__(self, name: str, engine: Engine) -> None:
         self._name, self._engine = name, engine

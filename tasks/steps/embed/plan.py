@@ -142,7 +142,7 @@ class Embed(CodeStep):
         return digest(code.settings(index)) == self.weights
 
     def correction(self) -> Callable[[Batch], bool] | None:
-        """A store may hold long texts under this key that were cut off, and not averaged."""
+        """Return a test for long texts, which an early release cut off and did not average."""
         if not self.in_pieces or self.document:
             return None
 
@@ -182,7 +182,7 @@ class Embed(CodeStep):
 
     @property
     def _texts_at_once(self) -> int:
-        """Fewer if they are long, so that finished rows soon reach the disk."""
+        """The texts in a batch: fewer if they are long, so that rows reach the disk soon."""
         typical = self.given.typical_bytes if self.in_pieces else 0
         return max(_TEXT_BYTES_AT_ONCE // max(typical, 1), 1)
 
@@ -233,12 +233,12 @@ class Embed(CodeStep):
 
 
 def _taken(form: Form) -> str:
-    """The kind of model that a field needs."""
+    """Return the kind of model that a field needs: "image", "text" or "sound"."""
     return "text" if form.dtype == TEXT else "sound" if form.content == "sound" else "image"
 
 
 def for_queries(record: StepRecord) -> StepRecord:
-    """The step as a search applies it, which for most steps is as it is."""
+    """Return a step's record with its model's query prompt, if it has one, for a search."""
     if record.kind != Embed.kind or (query := record.details.get("query")) is None:
         return record
     return replace(record, settings=record.settings | {"document": query})

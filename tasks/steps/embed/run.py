@@ -137,7 +137,7 @@ def require_finite(step: str, embeddings: Tensor, precision: str) -> None:
 
 
 def _cpu_batch(pixels: int, precision: str) -> int:
-    """As many rows as have the pixels of four usual images, or of eight in 16 bits."""
+    """Return a CPU's batch size: the pixels of four usual images, or of eight in 16 bits."""
     images = 8 if precision.endswith("16") else 4
     return min(max(images * 224**2 // max(pixels, 1), 1), 64)
 

@@ -12,7 +12,7 @@ _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 
 def usage_of(card: Card, index: Index) -> dict[str, Any]:
-    """The step's `document`, `query` and `piece_samples`, as far as the model needs them."""
+    """Return the step's `document`, `query` and `piece_samples`, where the model needs them."""
     if card.library != TEXT_LIBRARY and "rate" not in card.inputs:
         return {}
     if (usage := index.get("usages", card.digest)) is None:
@@ -31,7 +31,7 @@ def _settings_folder(card: Card) -> Path:
 
 
 def _roles(folder: Path) -> dict[str, Any]:
-    """The arguments of `encode` for rows, and those for a query if they are others."""
+    """Return the arguments of `encode` for rows, and those for a query if they differ."""
     config = read_json(folder / "config_sentence_transformers.json")
     prompts = {name: text for name, text in (config.get("prompts") or {}).items() if text}
     default = prompts.get(config.get("default_prompt_name", ""), "")
@@ -48,7 +48,7 @@ def _roles(folder: Path) -> dict[str, Any]:
 
 
 def _routes(folder: Path) -> tuple[list[str], str | None]:
-    """Those of a model with separate encoders, and the one that it takes by default."""
+    """Return the names of a model's separate encoders, and the one that it takes by default."""
     for module in read_json(folder / "modules.json"):
         part = folder / module["path"]
         config = read_json(part / "router_config.json") or read_json(part / "config.json")

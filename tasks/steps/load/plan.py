@@ -46,13 +46,13 @@ class Load(Sizing):
 
     schema: dict[str, Any] | None
     read_as: str | None = None  # the codec's name: the same bytes may be a text, or not
-    codec_version: int | None = None  # from 2 on
+    codec_version: int | None = None  # None for version 1
     follows: list[int] | None = None  # the shape of the images as they are read
     field: str = detail(ROOT)
     titles: list[str] = detail([])
     modality: str = detail()
     dialect: dict[str, Any] = detail({})
-    profiles: bool = detail(False)  # the first release applied none
+    profiles: bool = detail(False)  # whether ICC profiles are applied; old versions lack it
     is_from_old_release: bool = detail(True)  # see `Codec`
     followed: list[str] = detail([])  # the step of those images, and its field
     options: dict[str, Any] = transient({})
@@ -83,9 +83,9 @@ class Load(Sizing):
 
     @property
     def form(self) -> Form:
-        own, read = super().form, self.codec.form
+        sized, read = super().form, self.codec.form
         rest: dict[str, Any] = {"content": read.content, "rate": read.rate, "outputs": read.outputs}
-        form = replace(own, columns=read.columns, listed=own.listed or read.listed, **rest)
+        form = replace(sized, columns=read.columns, listed=sized.listed or read.listed, **rest)
         return form.placed(self._placement) if len(self.shape) == 3 or self.follows else form
 
     @property
@@ -133,8 +133,8 @@ class Load(Sizing):
         return placement._replace(marks="boxes" if self.codec.form.outputs else "pixels")
 
     def _with_options(self, wishes: Wishes) -> Self:
-        usual = ((n, own) for n, own in self.codec.options.items() if n not in self.options)
-        options = {name: wishes.agreed(name, own) for name, own in usual} | self.options
+        usual = ((n, default) for n, default in self.codec.options.items() if n not in self.options)
+        options = {name: wishes.agreed(name, default) for name, default in usual} | self.options
         schema = (self.schema or {}) | {
             n: value for n, value in options.items() if value is not None
         }

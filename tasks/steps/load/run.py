@@ -91,6 +91,8 @@ def _joined(rows: list[Any], form: Form) -> Values:
 
 
 class Sizer:
+    """Brings pictures to the size that a step has settled on."""
+
     def __init__(self, step: Step) -> None:
         self._step, self._form, settings = step, step.form, step.settings()
         self._has_processor = "processor" in settings
@@ -114,7 +116,7 @@ class Sizer:
         return torch.stack(pictures).to(getattr(torch, str(self._form.dtype)))
 
     def batch(self, values: Any, names: Callable[[], list[str]]) -> Any:
-        """For rows of one shape."""
+        """Resize a batch of arrays that all have one shape."""
         if self._has_processor:
             images = map(Image.fromarray, values.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy())
             return torch.stack(list(map(self._processed, images, names())))

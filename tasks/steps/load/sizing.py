@@ -36,7 +36,7 @@ class SizeSpec(StepSpec):
 
 
 class Sizing(Step):
-    """A step that makes pictures."""
+    """The base of the steps that make pictures, and so have a size, a crop and a filter."""
 
     processor: dict[str, Any] | None = None  # the recipe of the model's own
     size: int | list[int] | str | None = None
@@ -86,7 +86,7 @@ class Sizing(Step):
         return Form(self.dtype, self.shape, None, resized, listed, self.typical_bytes)
 
     def _ragged(self, given: dict[str, Any], wishes: Wishes) -> Self:
-        """Each image keeps its own size, or its aspect."""
+        """Settle the step for images that each keep their own size, or their own aspect ratio."""
         name, setting = self.name, "buckets" if self.buckets else "size: native"
         if not self.form.has_any_size:
             raise UsageError(f"`{setting}` of the step '{name}' is for image files. Remove it.")
@@ -110,7 +110,7 @@ class Sizing(Step):
         return replace(self, size=side_or_pair(size), shape=[channels, *sides])
 
     def _processor_inputs(self, given: dict[str, Any], wishes: Wishes) -> dict[str, Any]:
-        """The inputs of the model below, if its library's own processor is to load the images."""
+        """Return the inputs of the model below if its processor is to load images, or {}."""
         if not (processors := wishes.of("processor")):
             return {}
         name, card = self.name, wishes.models[first := next(iter(processors))]

@@ -184,7 +184,7 @@ class Normalise(Step):
 
     @property
     def _is_timed(self) -> bool:
-        """Then a row's last axis is time, and no feature."""
+        """Whether a row's last axis is time, and not features."""
         return self.given.content in ("sound", "spectrogram")
 
     def _require_width(self, given: int) -> None:

@@ -56,7 +56,7 @@ class Normaliser:
 def within_memory(
     step: str, normalise: Callable[[Tensor, RowInfo], Tensor], device: torch.device
 ) -> Callable[[Tensor, RowInfo], Tensor]:
-    """A batch that the device cannot hold is done in slices, which are joined on the CPU."""
+    """Wrap `normalise` so that a batch too large for the device is done in slices."""
     backoff = Backoff(step, "normalise", device)
 
     def apply(values: Tensor, rows: RowInfo) -> Tensor:
@@ -81,7 +81,7 @@ def over_time(
 
 
 def _as_channels(values: Tensor) -> Tensor:
-    """A sound has one, and a spectrogram one for each band."""
+    """Reshape sounds like images: a sound has one channel, and a spectrogram one for each band."""
     return values.reshape(len(values), -1, values.shape[-1], 1)
 
 
@@ -126,6 +126,8 @@ class Moments:
 
 
 class TableFit:
+    """Fits a table: the moments of its numbers, which of them have gaps, and its categories."""
+
     def __init__(self, columns: list[list[str]], words: dict[float, str]) -> None:
         self._names = [name for name, _ in columns]
         self._numbers = [at for at, (_, kind) in enumerate(columns) if kind != "category"]
@@ -172,7 +174,10 @@ class TableFit:
 
 
 class TableNormaliser:
-    """A missing number becomes the mean, and a category unseen in training becomes all zeros."""
+    """Turns cells into standard scores, flags for missing numbers, and one-hot categories.
+
+    A missing number becomes the mean, and a category unseen in training becomes all zeros.
+    """
 
     def __init__(self, columns: list[list[str]], fit: dict[str, Tensor]) -> None:
         self._columns, self._fit = columns, fit
@@ -193,7 +198,7 @@ class TableNormaliser:
 
 
 def categories(columns: list[list[str]], state: State) -> dict[str, list[str]]:
-    """The words of each column that the fit has seen."""
+    """Return the words that the fit has seen in each column of categories."""
     words: dict[str, list[str]] = {}
     last_first = state.tensors["hot_columns"].flip(0), state.metadata["features"][::-1]
     for at, feature in zip(*last_first, strict=False):

@@ -74,31 +74,40 @@ class Spectrogram(SoundStep):
         join = Ragged.of if VARIES in (self.form.shape or ()) else torch.stack
 
         def spectrograms(batch: Batch, rows: RowInfo) -> Batch:
-            return Batch(join([log_mel(own, *sizes) for own in self.sounds(batch)]), batch.targets)
+            return Batch(
+                join([log_mel(sound, *sizes) for sound in self.sounds(batch)]), batch.targets
+            )
 
         return Operation(spectrograms)
 
 
 def log_mel(sound: Tensor, rate: int, window: int, hop: int, mels: int) -> Tensor:
-    """[mels, columns]. Each column is centred on its time, with zeros beyond the ends."""
+    """Return a sound's log-mel spectrogram as [mels, columns], with librosa's conventions.
+
+    Each column is centred on its time, with zeros beyond the ends.
+    """
     import torch
 
     filters, taper = torch.from_numpy(mel_filters(rate, window, mels)), torch.hann_window(window)
     margins = window // 2, max(window // 2, window - window // 2 - len(sound))
     columns = torch.nn.functional.pad(sound, margins).unfold(0, window, hop)
-    spectra = (torch.fft.rfft(own * taper) for own in columns.split(_VALUES_AT_ONCE // window + 1))
-    powers = [filters @ (own.real.square() + own.imag.square()).T for own in spectra]
+    spectra = (
+        torch.fft.rfft(block * taper) for block in columns.split(_VALUES_AT_ONCE // window + 1)
+    )
+    powers = [filters @ (spectrum.real.square() + spectrum.imag.square()).T for spectrum in spectra]
     return torch.cat(powers, dim=1).clamp_(min=_SILENCE).log10_().mul_(10)
 
 
 @lru_cache(8)
 def mel_filters(rate: int, window: int, mels: int) -> Array:
-    """A triangle of unit area for each band, over the frequencies of a window."""
+    """Return a triangular filter of unit area for each band, over a window's frequencies."""
     top = rate / 2 / _KNEE_HERTZ
     steps = np.linspace(0, min(top, 1) * _KNEE_MELS + np.log(max(top, 1)) * _MELS_PER_E, mels + 2)
     growth = np.exp((steps - _KNEE_MELS).clip(min=0) / _MELS_PER_E)
     edges = _KNEE_HERTZ * (steps / _KNEE_MELS).clip(max=1) * growth
     hertz = np.fft.rfftfreq(window, 1 / rate)
     corners = (edges[band : band + 3] for band in range(mels))
-    triangles = [np.interp(hertz, own, [0, 2 / (own[2] - own[0]), 0]) for own in corners]
+    triangles = [
+        np.interp(hertz, triple, [0, 2 / (triple[2] - triple[0]), 0]) for triple in corners
+    ]
     return np.array(triangles, np.float32)

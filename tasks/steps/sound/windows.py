@@ -55,12 +55,17 @@ class Windows(SoundStep):
 
         def windows(batch: Batch, rows: RowInfo) -> Batch:
             each = [self._cut(sound) for sound in self.sounds(batch)]
-            return batch.expanded(torch.stack([w for own in each for w in own]), [*map(len, each)])
+            return batch.expanded(
+                torch.stack([w for of_sound in each for w in of_sound]), [*map(len, each)]
+            )
 
         return Operation(windows)
 
     def _cut(self, sound: torch.Tensor) -> list[torch.Tensor]:
-        """The last one ends with the sound, so only too short a sound is padded."""
+        """Cut a sound into windows.
+
+        The last ends with the sound, so only a short sound is padded.
+        """
         from torch.nn.functional import pad
 
         length, stride = self.values_in(self.seconds), self.values_in(self.seconds - self.overlap)

@@ -56,7 +56,7 @@ class Chunk(Step):
         return step._with(find(spec.model, spec.revision)) if spec.model else step
 
     def settle(self, wishes: Wishes) -> Self:
-        """Without a `model`, it counts in the tokens of the model below."""
+        """Without a `model`, take the tokenizer of the text model below, or of the default one."""
         self.require_text()
         if self.tokenizer or not self.find:
             return self
@@ -72,7 +72,7 @@ class Chunk(Step):
         return Needs(rows="expand")
 
     def correction(self) -> Callable[[Batch], bool]:
-        """A store may hold texts under this key that were cut by fewer marks for a sentence."""
+        """Return a test for texts that an early release cut at other sentence marks."""
 
         def is_cut_otherwise(batch: Batch) -> bool:
             cutter, texts = self._cutter(), as_texts(self.name, batch.values)
@@ -87,7 +87,7 @@ class Chunk(Step):
 
         def chunk(batch: Batch, rows: RowInfo) -> Batch:
             each = [cutter(text) for text in as_texts(self.name, batch.values)]
-            return batch.expanded([piece for own in each for piece in own], [*map(len, each)])
+            return batch.expanded([piece for pieces in each for piece in pieces], [*map(len, each)])
 
         return Operation(chunk)
 

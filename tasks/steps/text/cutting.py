@@ -66,7 +66,7 @@ class _Text:
         return int(np.diff(self._ends.searchsorted([start, end], "right"))[0])
 
     def start_before(self, start: int, tokens: int) -> int:
-        """That of the first whole word within so many tokens."""
+        """Return where the first whole word starts within so many `tokens` before `start`."""
         if not tokens:
             return start
         if (first := self._ends.searchsorted(start, "right") - tokens) <= 0:
@@ -76,7 +76,10 @@ class _Text:
         return word.end() if word else earliest
 
     def best_cut(self, start: int, end: int, margin: int) -> int | None:
-        """With `margin` tokens on either side, unless that would cut a sentence in two."""
+        """Return the best place to cut between `start` and `end`, or None if there is none.
+
+        It leaves `margin` tokens on either side, unless that would cut a sentence in two.
+        """
         first, last = self._ends.searchsorted([start, end], "right").tolist()
         choices = [(0, margin), (1, margin), (0, 1), (1, 1), (2, margin), (3, margin), (4, margin)]
         for kind, least in [*choices, (4, 1)]:
@@ -88,7 +91,7 @@ class _Text:
         return None
 
     def _gaps(self, kind: int) -> tuple[Positions, Positions, Positions]:
-        """Their places, the number of tokens before each, and their hashes."""
+        """Return the places of one kind of gap, the tokens before each, and their hashes."""
         if kind not in self._ranked:
             text, places = self._text, np.unique(self._ends)  # the last kind is between tokens
             if kind < len(self._kinds):

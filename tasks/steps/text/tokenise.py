@@ -41,7 +41,7 @@ class _Frame(NamedTuple):
         return cls(sample.ids[:first], list(compress(sample.ids[first:], is_added[first:])))
 
     def once(self, ids: list[int]) -> list[int]:
-        """An encoded text, less the added tokens that the text has already."""
+        """Remove the added start and end tokens from an encoded text that had them already."""
         start, end = len(self.start), len(self.end)
         text = ids[start : len(ids) - end]
         if not text:
@@ -82,7 +82,7 @@ class Tokenise(Step):
         return TokenizerCard(**self.card).end_token
 
     def correction(self) -> Callable[[Batch], bool]:
-        """A store may hold texts under this key that got a second BOS or EOS."""
+        """Return a test for texts that an early release gave a second BOS or EOS token."""
 
         def has_doubled(batch: Batch) -> bool:
             frame = _Frame.of(tokenizer := TokenizerCard(**self.card).open())

@@ -36,6 +36,8 @@ class TokenizerSpec(StepSpec):
 
 @dataclass(frozen=True)
 class TokenizerCard:
+    """What identifies a tokenizer, known without loading it."""
+
     name: str  # of a folder, or of a Hub repository
     commit: str | None
     files: list[str]
@@ -45,7 +47,7 @@ class TokenizerCard:
 
     @classmethod
     def of(cls, model: str | Path, revision: str | None, folder: Path, index: Index) -> Self:
-        """A name on the Hub stays at the commit that the store has first seen."""
+        """Find a tokenizer in a folder or on the Hub, where it stays at the first commit seen."""
         name, path = os.fspath(model), folder / Path(model).expanduser()
         if name.startswith((".", "/", "~")) and not path.is_dir():
             raise UsageError(f"The model folder {path} does not exist. Check the path.")
@@ -67,7 +69,7 @@ class TokenizerCard:
         return card
 
     def open(self) -> Tokenizer:
-        """It neither truncates nor pads."""
+        """Return the tokenizer, set to neither truncate nor pad."""
         _require_library()
         return _opened(self._converted(), self.splits_special_tokens)
 
@@ -77,7 +79,7 @@ class TokenizerCard:
         return cls(name, commit, names, _digest(folder, names, index))
 
     def _converted(self) -> Path:
-        """As transformers has set it up, which its own tokenizer.json may not say."""
+        """Return the tokenizer's file as transformers sets it up, which may differ from its own."""
         path = self._conversion
         if not path.exists():
             self._load()

@@ -72,9 +72,9 @@ def two_ranks(data, tmp_path_factory):
     results = [pickle.loads((folder / f"rank-{rank}").read_bytes()) for rank in "01"]
 
     def seen_in(job):
-        for own in results:
-            assert not isinstance(own[job], str), own[job]
-        return [own[job] for own in results]
+        for result in results:
+            assert not isinstance(result[job], str), result[job]
+        return [result[job] for result in results]
 
     return seen_in
 
@@ -88,15 +88,15 @@ def rows_in(data, batches, copy=0):
 
 
 def rows_of(data, split):
-    return [position for position, own in enumerate(data.splits) if own == split]
+    return [position for position, name in enumerate(data.splits) if name == split]
 
 
 def assert_whole_epochs(data, ranks, *, balanced=False):
     (steps,) = {len(seen["train"]) // EPOCHS for seen in ranks}
     orders = set()
     for epoch in range(EPOCHS):
-        own = slice(epoch * steps, (epoch + 1) * steps)
-        rows = rows_in(data, [batch for seen in ranks for batch in seen["train"][own]], copy=epoch)
+        span = slice(epoch * steps, (epoch + 1) * steps)
+        rows = rows_in(data, [batch for seen in ranks for batch in seen["train"][span]], copy=epoch)
         assert None not in rows
         assert 0 <= len(rows) - ROWS["train"] <= (len(ranks) - 1) * 2 * BATCH  # to even the steps
         if balanced:
@@ -113,7 +113,11 @@ def assert_whole_epochs(data, ranks, *, balanced=False):
 
 def assert_all_tokens(data, ranks):
     def found(batches):
-        rows = (row for own in batches for row in (own.values if isinstance(own, tuple) else own))
+        rows = (
+            row
+            for batch in batches
+            for row in (batch.values if isinstance(batch, tuple) else batch)
+        )
         return tuple(token for row in rows for token in row.tolist() if token > 0)
 
     (steps,) = {len(seen["train"]) // EPOCHS for seen in ranks}

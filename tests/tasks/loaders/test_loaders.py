@@ -182,7 +182,7 @@ def test_two_ranks_share_the_rows(run, tmp_path, monkeypatch):
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
     seen = [json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks]
     assert [rank.returncode for rank in ranks] == [0, 0]
-    assert [len(own["train"]) for own in seen] == [2, 2]
-    rows = {s: [n for own in seen for batch in own[s] for n in batch] for s in source}
+    assert [len(of_rank["train"]) for of_rank in seen] == [2, 2]
+    rows = {s: [n for of_rank in seen for batch in of_rank[s] for n in batch] for s in source}
     assert set(rows["train"]) == set(INPUTS[:15, 0].tolist())
     assert sorted(rows["val"]) == INPUTS[15:26, 0].tolist()

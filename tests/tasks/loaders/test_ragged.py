@@ -84,7 +84,7 @@ def test_ranks_take_equally_many_steps_and_share_all_rows(data, options):
                 yield list(data.loader(split, **options))
 
     training = list(shares("train"))
-    assert len({len(own) for own in training}) == 1
+    assert len({len(of_rank) for of_rank in training}) == 1
     assert sum(map(tokens_in, training), Counter()) >= tokens_of(data, "train")
     assert sum(map(tokens_in, shares("val")), Counter()) == tokens_of(data, "val")
 

@@ -64,7 +64,7 @@ def test_children_have_their_parents_label_split_and_columns(run):
     )
     assert (table["load"][-1], table["share"][-1].item()) == ("once more", pytest.approx(4 / 9))
     assert counts(data) == {"load": 3, "words": 3, "length": 7, "share": 7}  # "few" is one row
-    assert {split: len(own.dataset) for split, own in data.loaders().items()} == {
+    assert {split: len(loader.dataset) for split, loader in data.loaders().items()} == {
         "train": 6,
         "test": 2,
     }
@@ -169,7 +169,7 @@ def tokenizer():
 def test_any_text_is_cut_within_the_limit_and_nothing_is_lost(tokenizer, text, overlap):
     chunks = Cutter("chunk", tokenizer, 32, overlap)(text)
     assert max(len(tokenizer.encode(chunk)) for chunk in chunks) <= 32
-    whole, joined = ("".join(own.split()) for own in (text, "".join(chunks)))
+    whole, joined = ("".join(each.split()) for each in (text, "".join(chunks)))
     assert len(joined) > len(whole) if overlap else joined == whole
 
 

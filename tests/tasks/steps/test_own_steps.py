@@ -391,9 +391,9 @@ def test_a_module_embeds_in_eval_mode_and_is_left_as_it_was(run):
 
 def test_a_timm_module_brings_its_statistics(run, photos):
     network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0)
-    named, own = run(small(photos)), run(small(photos), model=network)
-    assert computed(own) == [0, 0, 24]
-    torch.testing.assert_close(own["embed"][:], named["embed"][:], atol=1e-3, rtol=1e-3)
+    named, held = run(small(photos)), run(small(photos), model=network)
+    assert computed(held) == [0, 0, 24]
+    torch.testing.assert_close(held["embed"][:], named["embed"][:], atol=1e-3, rtol=1e-3)
 
 
 def test_an_opened_version_finds_its_code_again(run, project):
@@ -405,15 +405,15 @@ def test_an_opened_version_finds_its_code_again(run, project):
 
 
 def test_the_example_rotates_pastes_and_fools(run, tmp_path):
-    own = example("own_steps")
-    data = run(own.pipeline(write_photos(tmp_path / "photos", 8)))
+    module = example("own_steps")
+    data = run(module.pipeline(write_photos(tmp_path / "photos", 8)))
     plain, train = data["load"][:], torch.tensor([split == "train" for split in data.splits])
     assert torch.equal((data["rotated"][:] != plain).flatten(1).any(1), train)
     changed = (data["patched"][:] != data["rotated"][:]).any(1).flatten(1).sum(1)
     assert changed.tolist() == [16 * 16] * 8
     assert (data["adversarial"][:].int() - plain).abs().max() == 4
-    model = own.classifier.eval()
-    before, after = (model(own.to_model(x / 255)) for x in (plain, data["adversarial"][:]))
+    model = module.classifier.eval()
+    before, after = (model(module.to_model(x / 255)) for x in (plain, data["adversarial"][:]))
     assert (after.softmax(1)[range(8), before.argmax(1)] < before.softmax(1).amax(1)).all()
 
 

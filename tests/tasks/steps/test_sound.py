@@ -48,10 +48,10 @@ def test_spectrograms_are_librosas(seconds, rate, window, hop, mels):
 
 
 def test_windows_and_their_spectrograms(run):
-    own = sounds(
+    pipeline = sounds(
         0.5, 2.2, windows={"seconds": 1, "overlap": 0.5}, spectrogram={"mels": 20}, pool={}
     )
-    data = run(own)
+    data = run(pipeline)
     starts = [noise(2.2)[at : at + 16_000] for at in (0, 8000, 16_000, 19_200)]
     assert np.array_equal(data["windows"][:], [np.pad(noise(0.5), (0, 8000)), *starts])
     assert data["spectrogram"].shape == (5, 20, 101)
@@ -65,7 +65,7 @@ def test_normalise_goes_by_band_and_not_by_time(run):
 
     level = {"use": "normalise", "input": "load"}
     data = run(sounds(0.5, 0.8, trim=trim, spectrogram={"mels": 20}, normalise={}, level=level))
-    assert [own.shape for own in data["spectrogram"]] == [(20, 46), (20, 76)]
+    assert [row.shape for row in data["spectrogram"]] == [(20, 46), (20, 76)]
     bands, values = torch.cat(data["normalise"][:], 1), torch.cat(data["level"][:])
     torch.testing.assert_close(bands.mean(1), torch.zeros(20), atol=1e-4, rtol=0)
     torch.testing.assert_close(bands.std(1, correction=0), torch.ones(20))
