@@ -25,7 +25,7 @@ from tensorprep.storage.tensors import dtype_name, pack_texts, to_tensor
 from tensorprep.tasks.data.cells import feature_names, raw_cells
 from tensorprep.tasks.data.data import Data
 from tensorprep.tasks.loaders.targets import TargetDataset
-from tensorprep.tasks.sources.exports.files import MARK
+from tensorprep.tasks.sources.exports import MARK
 
 _Splits: TypeAlias = dict[str, dict[str, Any]]  # inputs, targets, ids and maybe labels, by split
 _VALUES_PER_GROUP = 2**24

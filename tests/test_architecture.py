@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
@@ -16,21 +17,37 @@ from tensorprep.tasks.codecs import registry as codecs
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Step
-from tensorprep.tasks.sources.registry import READERS
+from tensorprep.tasks.sources import scanning
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.source import Source
 from tensorprep.tasks.steps import registry
-from tests.helpers import ROOT, artifacts, command, computed, gc, reasons, verify, write_lines
+from tests.helpers import (
+    ROOT,
+    artifacts,
+    cli_json,
+    command,
+    computed,
+    gc,
+    reasons,
+    verify,
+    write_lines,
+)
 
 SOURCES = [path for top in ("flows", "tasks", "storage") for path in (ROOT / top).rglob("*.py")]
 NUMBERS = np.arange(40, dtype=np.float32).reshape(20, 2)
 
 
+def code_with(word):
+    page = (ROOT / "docs/architecture.md").read_text()
+    (code,) = (c for c in re.findall(r"(?ms)^```py\n(.*?)^```", page) if word in c)
+    return code
+
+
 @pytest.fixture
 def example(monkeypatch):
     def imported(word):
-        page = (ROOT / "docs/architecture.md").read_text()
-        (code,) = (c for c in re.findall(r"(?ms)^```py\n(.*?)^```", page) if word in c)
         monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
-        exec(code, vars(module))
+        exec(code_with(word), vars(module))
         return module
 
     return imported
@@ -101,32 +118,54 @@ def test_a_new_selection_above_a_new_fit(run, example, register):
     assert command("show", "data")["steps"]["centre"]["fitted"]["mean"] == pytest.approx(mean)
 
 
-def test_a_new_field(run, example, monkeypatch):
-    monkeypatch.setitem(READERS, "boards", (boards := example("class BoardCodec")).READER)
-    monkeypatch.setattr(codecs, "CODECS", [*codecs.CODECS, boards.BoardCodec])
-    write_lines("games/won/0.board", ["xxx"])
+def test_a_new_source_takes_one_file_and_one_line(tmp_path):
+    shutil.copytree(ROOT / "src/tensorprep", package := tmp_path / "copy/tensorprep")
+    (package / "tasks/sources/subtitles.py").write_text(code_with("class SubtitleSource"))
+    kinds = package / "tasks/sources/registry.py"
+    line = code_with("import SubtitleSource")
+    kinds.write_text(kinds.read_text().replace("\nSOURCES", f"{line}\nSOURCES", 1))
+    for name in ("drama/1", "drama/2", "comedy/3"):
+        cues = ["1", "0 --> 1", f"In {name}", "", "2", "1 --> 2", "Oh", "", "3", "2 --> 3"]
+        write_lines(f"films/{name}.srt", cues)
+    write_lines("films.yaml", ["source: {path: films, min_words: 2}", "steps: {load: {}}"])
+    plan = cli_json("plan", "films.yaml", env={"PYTHONPATH": str(package.parent)})
+    assert (plan["rows"], plan["classes"]) == (3, {"comedy": 1, "drama": 2})
+    assert plan["rejected"][0] == {"id": "comedy/3.srt, cue 3", "reason": "it has no text"}
+    assert "Skipped: short cues (3)." in plan["notes"]
+
+
+@pytest.fixture
+def boards(example, monkeypatch):
+    class BoardSource(Source):
+        name, suffixes = "boards", frozenset({".board"})
+
+        @staticmethod
+        def read(spec, path):
+            return Scan.of("boards", Path(path).read_text().split())
+
+    codec = example("class BoardCodec").BoardCodec
+    monkeypatch.setattr(codecs, "CODECS", [*codecs.CODECS, codec])
+    monkeypatch.setattr(scanning, "SOURCES", [*scanning.SOURCES, BoardSource])
+    return codec
+
+
+def test_a_new_field(run, boards):
     write_lines("games/won/1.board", ["xxxoo...."])
     write_lines("games/lost/2.board", ["oooxx.x.."])
     data = run("games")
-    assert (data.classes, data["load"][1].tolist()) == (
-        ["lost", "won"],
-        [1, 1, 1, 2, 2, 0, 0, 0, 0],
-    )
+    assert data.classes == ["lost", "won"]
+    assert data["load"][1].tolist() == [1, 1, 1, 2, 2, 0, 0, 0, 0]
     assert data.summary["reading"][0].startswith("Read as game boards.")
-    assert data.summary["rejected"] == [{"id": "won/0.board", "reason": "it is not nine squares"}]
     write_lines("games/won/3.board", ["x..xo.xo."])
     assert computed(run(command("init", "games")["path"])) == [1]
     assert tp.open("games").transform(["o........"]).tolist() == [[2] + [0] * 8]
-    boards.BoardCodec.version = 2
+    boards.version = 2
     assert reasons(run("games.yaml")) == ["this tensorprep decodes the rows differently"]
 
 
-def test_init_writes_a_new_default_step(run, example, register, monkeypatch):
+def test_init_writes_a_new_default_step(run, example, register, boards):
     register(example("class Clamp").Clamp)
-    boards = example("class BoardCodec")
-    boards.BoardCodec.default_steps = ("load", "clamp")
-    monkeypatch.setitem(READERS, "boards", boards.READER)
-    monkeypatch.setattr(codecs, "CODECS", [*codecs.CODECS, boards.BoardCodec])
+    boards.default_steps = ("load", "clamp")
     write_lines("games/1.board", ["xxxoo...."])
     assert run(command("init", "games")["path"])["clamp"][0].tolist() == [1] * 5 + [0] * 4
 

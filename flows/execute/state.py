@@ -22,7 +22,7 @@ from tensorprep.tasks.core.files.listing import Files
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Action, Rows, Stop, Task
-from tensorprep.tasks.sources.remote import Objects, list_prefixes
+from tensorprep.tasks.sources.listing import Objects, list_prefixes
 
 
 class RunState:

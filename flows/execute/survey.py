@@ -23,8 +23,9 @@ from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.step import FEW_ROWS
 from tensorprep.tasks.core.task import Rows, Task
-from tensorprep.tasks.sources.images.examining import image_memo
-from tensorprep.tasks.sources.remote import Objects, list_prefixes
+from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.images.examining import examine
+from tensorprep.tasks.sources.listing import Objects, list_prefixes
 
 _MOST_LEVELS = 4
 _PREFIXES_PER_SLOT = 8
@@ -76,7 +77,8 @@ def read_new_images(run: RunState, flight: Flight, scan: list[TaskRun]) -> list[
     first = tasks[0].rows.node if tasks else None
     works = {Work(partial(start, number), first): number for number in range(count)}
     flight.progress.expect({NEW_FILES: len(files)})
-    with image_memo(job.source, job.store.index, adds=True) as memo:
+    with PartCache(job.store.index, job.source) as cache:
+        memo = cache.memo(examine, adds=True)
 
         def note(work: Work) -> None:
             job.store.catalog.remember([] if executor.is_in_process else work.result.written)

@@ -25,8 +25,8 @@ from tensorprep.tasks.core.step import Scope, Step
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
+from tensorprep.tasks.sources.listing import Objects
 from tensorprep.tasks.sources.registry import codec_of
-from tensorprep.tasks.sources.remote import Objects
 from tensorprep.tasks.sources.scanning import scan_source
 from tensorprep.tasks.steps.own import is_own_code
 from tensorprep.tasks.steps.registry import step_class, step_specs

@@ -20,7 +20,8 @@ from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.files.walk import text_of
-from tensorprep.tasks.sources.base.spec import SourceSpec, SplitSpec
+from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.registry import AnySourceSpec
 
 Target: TypeAlias = Any  # a path, a Pipeline, or data in memory
 IN_CODE = "tp.Pipeline"
@@ -34,7 +35,7 @@ class Job:
     pipeline: Pipeline
     options: Options
     maker: str | None  # where the user wrote the pipeline, if anywhere
-    source: SourceSpec  # with the options applied, and its paths absolute
+    source: AnySourceSpec  # with the options applied, and its paths absolute
     store: Store
     name: str
     runner: Any
@@ -203,7 +204,7 @@ def _pipeline_of(target: Target) -> tuple[Pipeline, Path, str | None]:
     return Pipeline(source=os.fspath(target)), path, None
 
 
-def _source_of(pipeline: Pipeline, options: Options) -> SourceSpec:
+def _source_of(pipeline: Pipeline, options: Options) -> AnySourceSpec:
     source = pipeline.source
     changes = {
         "path": pipeline.path_to(source.path),

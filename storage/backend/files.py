@@ -33,7 +33,7 @@ def cache_folder() -> Path:
     return folder
 
 
-def stamp(status: os.stat_result) -> Stamp:
+def stamp(status: Any) -> Stamp:
     modified = status.st_mtime_ns % 2**63  # so that any date fits into an array
     return status.st_size, modified, status.st_ctime_ns, status.st_ino
 

@@ -124,6 +124,16 @@ class RemotePath:
         prefixes = (name.rstrip("/") for name, info in found if info["type"] != "file")
         return objects, list(filter(None, prefixes))
 
+    def is_file(self) -> bool:
+        with suppress(FileNotFoundError), self._files() as (files, path):
+            return bool(files.info(path)["type"] == "file")
+        return False
+
+    def listed_tag(self) -> int:
+        """Return the tag that the file system gives this object's content, or UNTAGGED."""
+        with self._files() as (files, path):
+            return _stamp(files.info(path))[3]
+
     def content_tag(self) -> int:
         """Read the whole file, and return a hash of it that fits into a stamp."""
         hasher = blake3()

@@ -64,7 +64,7 @@ class FileMemo(Generic[Fact]):
         self._index.put(self._space, {names[number]: page for number, page in pages.items()})
         self._index.forget(self._space, {*self._stored} - {*names})
 
-    def __call__(self, path: str, status: os.stat_result | None = None) -> Fact:
+    def __call__(self, path: str, status: Any = None) -> Fact:
         seen = stamp(status or os.stat(path))
         if known := self.known(path, seen):
             return known[0]

@@ -84,6 +84,13 @@ class LazyRows:
     dtype: np.dtype[Any]
     fetch: Callable[[Positions], Array]
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self[:]
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -93,6 +100,8 @@ class LazyRows:
 
 def as_rows(value: Any) -> Array:
     """Like `as_array`, but also for a sparse matrix, and for numbers that are Python objects."""
+    if isinstance(value, LazyRows):
+        return cast(Array, value)
     if hasattr(value, "tocsr"):
         matrix = value.tocsr()
         return cast(Array, LazyRows(matrix.shape, matrix.dtype, lambda at: matrix[at].toarray()))

@@ -20,19 +20,33 @@ DRAWN = {"That means no splits: draw them, from all rows.": {"resplit": True}}
 
 @dataclass(kw_only=True)
 class Remarks:
+    """How a source was read, and what became of each input that gave no row."""
+
     labels_from: str = ""  # in words
     splits_from: str = ""
     rejected: list[Rejection] = field(default_factory=list)
     passed_over: dict[str, list[str]] = field(default_factory=dict)  # files, by what they are
+    used: set[str] = field(default_factory=set)  # files beyond those that were claimed
+    skipped: dict[str, int] = field(default_factory=dict)  # lines and annotations, by what they are
     doubts: list[Doubt] = field(default_factory=list)  # these stop the run
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def pass_over(self, kind: str, names: Iterable[str]) -> None:
+        """Count files as ignored, for a reason such as "hidden or special"."""
         if names := list(names):
             self.passed_over.setdefault(kind, []).extend(names)
 
+    def skip(self, kind: str, count: int) -> None:
+        """Count lines or annotations that give nothing, such as "lines of totals"."""
+        if count:
+            self.skipped[kind] = self.skipped.get(kind, 0) + count
+
     def absorb(self, other: "Remarks") -> None:
+        """Add the other's remarks to these."""
+        self.used |= other.used
+        for kind, count in other.skipped.items():
+            self.skip(kind, count)
         self.labels_from = other.labels_from or self.labels_from
         self.splits_from = other.splits_from or self.splits_from
         self.rejected += other.rejected
@@ -44,7 +58,7 @@ class Remarks:
 
 
 class UnclearError(UsageError):
-    """A reader cannot go on without the answer. One that can adds to its scan's `doubts`."""
+    """A doubt that stops a reader at once. One that can go on adds to its scan's `doubts`."""
 
     def __init__(self, doubt: Doubt) -> None:
         super().__init__(doubt)
@@ -55,7 +69,7 @@ class UnclearError(UsageError):
 
 
 def question(doubt: Doubt, given: dict[str, Any]) -> str:
-    """The message for a doubt. Its lines keep what the `given` settings list already."""
+    """Return the message for a doubt. Its lines keep what the `given` settings list already."""
     evidence, readings = doubt
     request = "Put one of these" if len(readings) > 1 else "Or put this"
     lines = [f"{evidence} {request} under `source:` in the pipeline, beside its `path:`."]

@@ -5,15 +5,15 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any, TypeAlias, cast
 
 import numpy as np
 
 from tensorprep.errors import Reject, SourceChangedError, explained
-from tensorprep.storage.backend.files import Stamp, is_settled, stamp
-from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath, is_url
+from tensorprep.storage.backend.files import Stamp
+from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, is_url
 from tensorprep.storage.format.ids import Ids
 from tensorprep.storage.index.memo import hash_content
 from tensorprep.storage.keys import (
@@ -25,7 +25,7 @@ from tensorprep.storage.keys import (
     content_key,
     row_keys,
 )
-from tensorprep.tasks.core.files.opening import open_file, read_file, status_of
+from tensorprep.tasks.core.files.opening import content_stamp, open_file, read_file
 
 _HELD_BYTES = 2**17
 # Clips that need no second hash. A long recording may be opened for each of a thousand parts.
@@ -35,29 +35,25 @@ _MOST_VOUCHED = 2**14
 
 @dataclass(frozen=True)
 class Clip:
-    """It vouches for its key: whoever has read another content gets an error."""
+    """A file that is decoded as a stream. Whoever reads other content than its key's fails."""
 
     path: str
     key: bytes
     size: int
-    in_memory: bytes | None = None  # for a process that cannot reach the file
+    seconds: float = 0  # as its header states them, if it does
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        if self.in_memory is not None:
-            yield io.BytesIO(self.in_memory)
+        if self.size <= _HELD_BYTES:  # a library's many small reads cost more than decoding
+            self._require(content_key(content := _read(self.path)))
+            yield io.BytesIO(content)
             return
         with explained(f"read {self.path}"):
             try:
-                seen = found if is_settled(found := stamp(status_of(self.path))) else None
-                file = open_file(self.path)
+                seen, file = content_stamp(self.path), open_file(self.path)
             except FileNotFoundError:
                 raise SourceChangedError(f"{self.path} was removed during the run.") from None
             with file:
-                if self.size <= _HELD_BYTES:  # a library's many small reads cost more than decoding
-                    self._require(content_key(content := file.read(self.size + 1)))
-                    yield io.BytesIO(content)
-                    return
                 try:
                     yield file
                 except Reject:
@@ -65,14 +61,9 @@ class Clip:
                     raise
                 self._require_unchanged(file, seen)
 
-    def held(self) -> "Clip":
-        """The same clip, with its content in memory."""
-        with self.open() as file:
-            return replace(self, in_memory=file.read())
-
     def _require_unchanged(self, file: IO[bytes], seen: Stamp | None) -> None:
         """`seen` is its stamp from before it was opened, if any write must change that."""
-        if seen and (self, seen) in _vouched and stamp(status_of(self.path)) == seen:
+        if seen and (self, seen) in _vouched and content_stamp(self.path) == seen:
             return
         file.seek(0, os.SEEK_END)  # empties its buffer, which a library's own reads go past
         file.seek(0)
@@ -89,7 +80,7 @@ class Clip:
 
 @dataclass(frozen=True)
 class Clips:
-    """A scan's `read`."""
+    """Reads rows whose samples are clips."""
 
     clips: Sequence[Clip]
 
@@ -115,11 +106,14 @@ class Amended:
 
 
 Samples: TypeAlias = list[bytes] | list[str] | list[Clip] | list[Amended] | Array
+# Gives the samples at some positions. One that another process can call has a method `of`.
 Read: TypeAlias = Callable[[Positions], Samples]
 
 
 @dataclass(frozen=True)
-class _AmendedRead:
+class AmendedRead:
+    """Reads rows, and adds their amendments to those that have any."""
+
     read: Read
     amendments: dict[int, dict[str, Any]]  # by row
 
@@ -127,28 +121,31 @@ class _AmendedRead:
         pairs = zip(self.read(rows), map(self.amendments.get, rows.tolist()), strict=True)
         return cast(Samples, [Amended(sample, how) if how else sample for sample, how in pairs])
 
-
-class _AmendedFiles(_AmendedRead):
-    def of(self, rows: Positions) -> "_AmendedFiles":
+    def of(self, rows: Positions) -> "AmendedRead":
         places = enumerate(rows.tolist())
         kept = {at: self.amendments[row] for at, row in places if row in self.amendments}
-        return _AmendedFiles(cast(Any, self.read).of(rows), kept)
+        return AmendedRead(detached(self.read, rows), kept)
+
+
+@dataclass(frozen=True)
+class SomeRows:
+    """Reads the rows that have been kept of others."""
+
+    read: Read
+    kept: Positions
+
+    def __call__(self, rows: Positions) -> Samples:
+        return self.read(self.kept[rows])
+
+    def of(self, rows: Positions) -> Read:
+        return detached(self.read, self.kept[rows])
 
 
 def detached(read: Read, rows: Positions) -> Read:
-    """Reads these rows in another process. Files go by name, and other samples go along."""
+    """Return a way to read these rows in another process: by their files, or else from a copy."""
     if hasattr(read, "of"):
         return cast(Read, read.of(rows))
-    if isinstance(samples := read(rows), list):
-        held = cache(Clip.held)  # many rows may be parts of one recording
-
-        def by_value(sample: Any) -> Any:
-            if isinstance(sample, Amended):
-                return replace(sample, sample=by_value(sample.sample))
-            return held(sample) if isinstance(sample, Clip) else sample
-
-        return partial(pick, [*map(by_value, samples)])
-    return partial(pick, samples)
+    return partial(pick, read(rows))
 
 
 def pick(samples: Any, rows: Positions) -> Samples:
@@ -161,20 +158,20 @@ def sample_keys(samples: Samples) -> Keys:
     return as_keys(map(_sample_key, samples))
 
 
-def _amended_key(key: bytes, amendment: dict[str, Any]) -> bytes:
+def amended_key(key: bytes, amendment: dict[str, Any]) -> bytes:
     return content_key(key + canonical(amendment))
 
 
 def _sample_key(sample: str | bytes | Clip | Amended) -> bytes:
     if isinstance(sample, Amended):
-        return _amended_key(_sample_key(sample.sample), sample.amendment)
+        return amended_key(_sample_key(sample.sample), sample.amendment)
     if isinstance(sample, Clip):
         return sample.key
     return content_key(sample.encode() if isinstance(sample, str) else sample)
 
 
 def unwrapped(sample: Any) -> tuple[Any, dict[str, Any]]:
-    """A sample as its file has it, and all its amendments as one, which may be empty."""
+    """Return a sample as its file has it, and all its amendments as one, which may be empty."""
     if not isinstance(sample, Amended):
         return sample, {}
     plain, earlier = unwrapped(sample.sample)
@@ -183,6 +180,8 @@ def unwrapped(sample: Any) -> tuple[Any, dict[str, Any]]:
 
 @dataclass(frozen=True)
 class FileBytes:
+    """Reads rows whose samples are the contents of files."""
+
     paths: Sequence[str]
 
     def of(self, positions: Positions) -> "FileBytes":
@@ -204,6 +203,6 @@ class FileBytes:
 def _read(path: str) -> bytes:
     with explained(f"read {path}"):
         try:
-            return RemotePath(path).read_bytes() if is_url(path) else read_file(path)
+            return read_file(path)
         except FileNotFoundError:
             raise SourceChangedError(f"{path} was removed during the run.") from None

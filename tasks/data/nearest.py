@@ -22,7 +22,7 @@ from tensorprep.tasks.core.runtime.devices import map_in_order
 from tensorprep.tasks.core.runtime.machine import usable_cores
 from tensorprep.tasks.core.runtime.numerics import standard_numerics
 from tensorprep.tasks.data.opened import Opened
-from tensorprep.tasks.sources.kinds import kind_of_suffix
+from tensorprep.tasks.sources.fields.kinds import kind_of_suffix
 from tensorprep.tasks.steps.embed.plan import for_queries
 
 _BLOCK_VALUES = 2**20  # so that a block is still in the cache when it is used again

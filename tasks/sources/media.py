@@ -1,18 +1,18 @@
 """Audio and video files, of which each is one row."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorprep.errors import Reject, counted, explained
-from tensorprep.storage.index.database import Index
-from tensorprep.storage.index.memo import FileMemo
-from tensorprep.storage.keys import Array, as_keys
+from tensorprep.errors import Reject, counted
+from tensorprep.storage.index.memo import hash_content
+from tensorprep.storage.keys import as_keys
 from tensorprep.tasks.codecs.images.payloads import payload_key
 from tensorprep.tasks.codecs.media.codecs import USUAL_RATE, AudioCodec, VideoCodec
 from tensorprep.tasks.codecs.media.formats import (
@@ -25,29 +25,68 @@ from tensorprep.tasks.codecs.media.formats import (
 from tensorprep.tasks.codecs.media.payloads import media_payload
 from tensorprep.tasks.codecs.media.sound import MAX_VALUES, sound_traits
 from tensorprep.tasks.codecs.raw import BytesCodec
-from tensorprep.tasks.core.files.listing import File
-from tensorprep.tasks.core.files.opening import file_key, open_file, status_of
-from tensorprep.tasks.core.files.walk import Listing
+from tensorprep.tasks.core.files.listing import File, Files, mean_size
+from tensorprep.tasks.core.files.opening import file_key, open_file
 from tensorprep.tasks.core.samples import Clip, Clips, FileBytes
-from tensorprep.tasks.sources.base.reader import Reader
-from tensorprep.tasks.sources.base.scan import Scan, mean_size
+from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.layouts import read_layout
+from tensorprep.tasks.sources.source import Claim, Source
 
-# Without PyAV a rare codec is rejected, and so its file needs another key once that is installed.
-_TRAITS = "traits of sounds" + " without PyAV" * (not find_spec("av"))
+# A file's key, its payload's key, its seconds, and what decoding mends in it.
+_Facts: TypeAlias = tuple[bytes, bytes, float, str]
 
 
-def read_audio(files: list[File], source: SourceSpec, index: Index) -> Scan:
-    scan = _read(AudioCodec.name, files, source, index)
-    with (
-        explained(f"read {source.path}"),
-        FileMemo(index, _TRAITS, source.memo_name, _traits) as memo,
-    ):
-        traits = [memo(file.path, file.status) for file in files]
-    seconds = sum(seconds for seconds, _ in traits) / max(len(traits), 1)
+class _MediaSource(Source[SourceSpec]):
+    holds_many_rows = False
+    read_files: Callable[[Sequence[File], Any, PartCache], Scan]
+
+    @property
+    def field(self) -> str:
+        return self.name
+
+    def scan(self, claim: Claim) -> Scan:
+        names, others = [file.id for file in claim.files], self.listing.without(claim.files)
+        layout = read_layout(names, self.spec, others, self.cache)
+        files = Files.of(claim.files).take(np.array(layout.used, np.int64))
+        return layout.describe(self.read_files(files, self.spec, self.cache))
+
+
+def read_bytes(files: Sequence[File], source: SourceSpec, cache: PartCache) -> Scan:
+    """Return a row for each file, whose sample is its content."""
+    keys, ids = as_keys(cache.read(file_key, files)), [file.id for file in files]
+    read = FileBytes([file.path for file in files])
+    return Scan(BytesCodec.name, ids, keys, read, typical_bytes=mean_size(files))
+
+
+def read_audio(files: Sequence[File], source: SourceSpec, cache: PartCache) -> Scan:
+    """Return a row for each sound."""
+    # Without PyAV a rare codec is rejected, and so its file needs another key once that is there.
+    found = [*cache.read(partial(_examine_sound, bool(find_spec("av"))), files)]
+    scan = _clips(AudioCodec.name, files, found)
+    seconds = sum(seconds for *_, seconds, _ in found) / max(len(found), 1)
     scan.typical_bytes = 4 * int(min(USUAL_RATE * seconds, MAX_VALUES))
-    return _with_mends(scan, [mend for _, mend in traits])
+    return _with_mends(scan, [mend for *_, mend in found])
+
+
+def read_video(files: Sequence[File], source: SourceSpec, cache: PartCache) -> Scan:
+    """Return a row for each video."""
+    return _clips(VideoCodec.name, files, [*cache.read(_examine, files)])
+
+
+class AudioSource(_MediaSource):
+    """A folder of sounds. If it is asked for, it also takes those of videos."""
+
+    name, suffixes, read_files = "audio", AUDIO_SUFFIXES, staticmethod(read_audio)
+    likely_suffixes = tuple(sorted(VIDEO_SUFFIXES))
+
+
+class VideoSource(_MediaSource):
+    """A folder of videos."""
+
+    name, suffixes, read_files = "video", VIDEO_SUFFIXES, staticmethod(read_video)
+    likely_suffixes = (".gif",)
 
 
 def held_audio(scan: Scan, source: SourceSpec) -> Scan:
@@ -56,14 +95,12 @@ def held_audio(scan: Scan, source: SourceSpec) -> Scan:
     return _with_mends(replace(scan, modality=AudioCodec.name), mends)
 
 
-def seconds_of(clips: list[Clip], source: SourceSpec, index: Index) -> Array:
-    """The length of each clip of `read_audio`, or 0 if its header has none."""
-    with (
-        explained(f"read {source.path}"),
-        FileMemo(index, _TRAITS, source.memo_name, _traits, adds=True) as memo,
-    ):
-        known = {path: memo(path, status_of(path))[0] for path in {clip.path for clip in clips}}
-    return np.array([known[clip.path] for clip in clips], float)
+def kind_of_content(content: bytes) -> str | None:
+    """Return "audio" or "video" if the file is either."""
+    with suppress(Reject):
+        is_audio = format_of(io.BytesIO(content)) in (SOUNDFILE, "aac", "mp3", *RARE_SOUNDS)
+        return "audio" if is_audio or content[8:11] in (b"M4A", b"M4B") else "video"
+    return None
 
 
 def _with_mends(scan: Scan, mends: list[str]) -> Scan:
@@ -75,74 +112,19 @@ def _with_mends(scan: Scan, mends: list[str]) -> Scan:
     return scan
 
 
-def read_video(files: list[File], source: SourceSpec, index: Index) -> Scan:
-    return _read(VideoCodec.name, files, source, index)
+def _clips(modality: str, files: Sequence[File], found: list[_Facts]) -> Scan:
+    pairs = zip(files, found, strict=True)
+    clips = [Clip(f.path, key, f.status.st_size, seconds) for f, (key, _, seconds, _) in pairs]
+    keys, payloads = as_keys(f[0] for f in found), as_keys(f[1] for f in found)
+    return Scan(modality, [file.id for file in files], keys, Clips(clips), payloads=payloads)
 
 
-def kind_of_content(content: bytes) -> str | None:
-    with suppress(Reject):
-        is_audio = format_of(io.BytesIO(content)) in (SOUNDFILE, "aac", "mp3", *RARE_SOUNDS)
-        return "audio" if is_audio or content[8:11] in (b"M4A", b"M4B") else "video"
-    return None
-
-
-def _read(modality: str, files: list[File], source: SourceSpec, index: Index) -> Scan:
-    scan = read_bytes(files, source, index)
-    pairs = zip(files, scan.keys.tolist(), strict=True)
-    clips = [Clip(file.path, key, file.status.st_size) for file, key in pairs]
-    with (
-        explained(f"read {source.path}"),
-        FileMemo(index, "payloads", source.memo_name, _payload_key) as memo,
-    ):
-        pairs = zip(files, scan.keys.tolist(), strict=True)
-        payloads = as_keys(memo(file.path, file.status) or key for file, key in pairs)
-    return Scan(modality, scan.ids, scan.keys, Clips(clips), payloads=payloads)
-
-
-def _payload_key(path: str) -> bytes | None:
+def _examine(path: str) -> _Facts:
     with open_file(path) as file:
-        return payload_key(file, media_payload)
+        key = hash_content(file)
+        return key, payload_key(file, media_payload) or key, 0, ""
 
 
-def _traits(path: str) -> tuple[float, str]:
+def _examine_sound(has_pyav: bool, path: str) -> _Facts:
     with open_file(path) as file:
-        return sound_traits(file)
-
-
-def _scan(
-    read: Callable[[list[File], SourceSpec, Index], Scan],
-    source: SourceSpec,
-    listing: Listing,
-    index: Index,
-) -> Scan:
-    layout = read_layout([file.id for file in listing.files], source, listing.others)
-    listing.others = []  # the layout has told what they are
-    return layout.describe(read([listing.files[at] for at in layout.used], source, index))
-
-
-AUDIO = Reader(
-    lambda file: file.suffix in AUDIO_SUFFIXES,
-    partial(_scan, read_audio),
-    AudioCodec,
-    {"pattern"},
-    tuple(sorted(VIDEO_SUFFIXES)),
-    field="audio",
-)
-VIDEO = Reader(
-    lambda file: file.suffix in VIDEO_SUFFIXES,
-    partial(_scan, read_video),
-    VideoCodec,
-    {"pattern"},
-    (".gif",),
-    field="video",
-)
-
-
-def read_bytes(files: list[File], source: SourceSpec, index: Index) -> Scan:
-    with (
-        explained(f"read {source.path}"),
-        FileMemo(index, "file hashes", source.memo_name, file_key) as memo,
-    ):
-        keys = as_keys(memo(file.path, file.status) for file in files)
-    ids, read = [file.id for file in files], FileBytes([file.path for file in files])
-    return Scan(BytesCodec.name, ids, keys, read, typical_bytes=mean_size(files))
+        return *_examine(path)[:2], *sound_traits(file)

@@ -1,35 +1,44 @@
-"""Each kind of source, and through them each kind of field."""
+"""Each kind of source, and the settings of them all. Importing a kind here registers it."""
+
+# ruff: noqa: F401
+
+from typing import TYPE_CHECKING, Any
+
+from pydantic import create_model
 
 from tensorprep.tasks.codecs.registry import codec_named
 from tensorprep.tasks.core.codec import Codec
-from tensorprep.tasks.sources import media, texts
-from tensorprep.tasks.sources.arrays import cifar
-from tensorprep.tasks.sources.arrays import reader as arrays
+from tensorprep.tasks.sources.arrays.cifar import CifarSource
+from tensorprep.tasks.sources.arrays.reader import ArraySource
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.exports import reader as exports
-from tensorprep.tasks.sources.images import reader as images
-from tensorprep.tasks.sources.objects import reader as objects
-from tensorprep.tasks.sources.tables import reader as tables
+from tensorprep.tasks.sources.exports import ExportSource
+from tensorprep.tasks.sources.fields.paired import PairedSource
+from tensorprep.tasks.sources.images.reader import ImageSource
+from tensorprep.tasks.sources.media import AudioSource, VideoSource
+from tensorprep.tasks.sources.memory.spec import MemorySpec
+from tensorprep.tasks.sources.objects.reader import CocoSource, VocSource, YoloSource
+from tensorprep.tasks.sources.source import Source
+from tensorprep.tasks.sources.tables.reader import TableSource
+from tensorprep.tasks.sources.texts import TextSource
 
-# By `type:`. In a mixed folder the one with the most files wins, and of equals the first.
-READERS = {
-    "cifar": cifar.READER,
-    "arrays": arrays.READER,
-    "table": tables.READER,
-    "images": images.READER,
-    "text": texts.READER,
-    "audio": media.AUDIO,
-    "video": media.VIDEO,
-    **objects.READERS,
-    "export": exports.READER,
-}
+SOURCES: list[type[Source[Any]]] = [
+    kind for kind in [*vars().values()] if Source in getattr(kind, "__mro__", ())[1:]
+]
+
+if TYPE_CHECKING:
+    AnySourceSpec = MemorySpec
+else:
+    # What a pipeline may say of its source before the files have told its kind.
+    _specs = dict.fromkeys([MemorySpec, *(kind.settings for kind in SOURCES)])
+    AnySourceSpec = create_model(
+        "AnySourceSpec",
+        __base__=tuple(spec for spec in _specs if sum(issubclass(s, spec) for s in _specs) == 1),
+        __module__=__name__,
+    )
 
 
-def codec_of(scan: Scan, source: SourceSpec) -> Codec:
-    kind = codec_named(scan.modality)
+def codec_of(scan: Scan, source: SourceSpec | None = None) -> Codec:
+    """Return the codec of a scan's one field."""
     about = scan.profiles, scan.words, scan.typical_bytes, scan.exported is not None
-    return kind(scan.schema, source.dialect(), *about)
-
-
-AnySourceSpec = SourceSpec
+    return codec_named(scan.modality)(scan.schema, scan.dialect, *about)

@@ -2,23 +2,26 @@
 
 import tempfile
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorprep.errors import CancelledError
+from tensorprep.errors import CancelledError, UsageError
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.format.table import NO_EPOCH, ROOT
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.joins import firsts
+from tensorprep.tasks.core.files.downloads import distrust_downloads
 from tensorprep.tasks.core.files.listing import Files
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Rows, Stop, Task
+from tensorprep.tasks.sources.base.cache import read_parts
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SourceSpec, SplitSpec
+from tensorprep.tasks.sources.base.spec import PixelSpec, SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
-from tensorprep.tasks.sources.images.examining import examine
+from tensorprep.tasks.sources.images.examining import Finding, examine
 from tensorprep.tasks.sources.images.reader import all_rows, sort_out
 from tensorprep.tasks.worker.perform import perform
 
@@ -29,24 +32,32 @@ _BYTES_AT_ONCE = 2**30  # of downloads, in a temporary folder
 def read_new_files(
     files: Files,
     are_rows: NDArray[np.bool_],
-    source: SourceSpec,
+    source: PixelSpec,
     tasks: list[Task],
     stop: Stop,
     result: Result,
 ) -> Result:
-    """`tasks` lack their rows. The result has found what each file holds."""
+    """Note in the result what each file holds, and perform the `tasks` on those that are rows."""
+    distrust_downloads()
     result.found, result.counts[NEW_FILES] = [], 0
     edges = np.flatnonzero(np.diff(np.cumsum(files.sizes) // _BYTES_AT_ONCE)) + 1
     for start, end in pairwise([0, *edges.tolist(), len(files)]):
-        own, rows = files[start:end], np.flatnonzero(are_rows[start:end] & bool(tasks))
+        some_files, rows = files[start:end], np.flatnonzero(are_rows[start:end] & bool(tasks))
         with tempfile.TemporaryDirectory() as folder:
-            copies = {own[at].id: f"{folder}/{at}" for at in rows if is_url(own[at].path)}
-            for finding in examine(own, copies):
+            copies = {
+                some_files[at].path: f"{folder}/{at}" for at in rows if is_url(some_files[at].path)
+            }
+            for finding in read_parts(partial(_examine, copies), Files.of(some_files)):
+                if isinstance(finding, UsageError):
+                    raise finding
                 result.found.append(finding)
                 result.counts[NEW_FILES] += 1
                 if stop.is_set():
                     raise CancelledError("The run was cancelled; finished work is kept.")
-            at_hand = [own[at]._replace(path=copies.get(own[at].id, own[at].path)) for at in rows]
+            at_hand = [
+                some_files[at]._replace(path=copies.get(some_files[at].path, some_files[at].path))
+                for at in rows
+            ]
             found = zip(at_hand, (result.found[start + at] for at in rows), strict=True)
             scan = all_rows(sort_out(Files.of(at_hand), found, source), source, Index(None))
             for task in tasks if scan.ids else ():
@@ -55,10 +66,14 @@ def read_new_files(
 
 
 def _with_rows(task: Task, scan: Scan) -> Task:
-    """Those that its step lacks. A new file may be an old one under another name."""
+    """Return the task with the rows that its step lacks. A new file may be an old one renamed."""
     table, node = arrange(scan, None, SplitSpec()), task.rows.node
     is_due = firsts(table.keys)
     if task.stored is None:
         is_due &= task.store.catalog.locate(*node.address, table.keys).is_missing
     rows = Rows(node, table, np.flatnonzero(is_due), np.full(is_due.sum(), NO_EPOCH))
     return replace(task, rows=rows, reads={ROOT: scan.read})
+
+
+def _examine(copies: dict[str, str], path: str) -> Finding:
+    return examine(path, copies.get(path))

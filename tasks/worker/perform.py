@@ -7,6 +7,7 @@ from importlib import metadata
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.files import Place, stamp_of
+from tensorprep.tasks.core.files.downloads import distrust_downloads
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.runtime.devices import choose_device
 from tensorprep.tasks.core.runtime.machine import usable_cores
@@ -22,6 +23,7 @@ from tensorprep.tasks.worker.spot_check import check_rows
 @standard_numerics()
 def perform(task: Task, result: Result) -> Result:
     """Fills `result` as it goes, so that a caller in this process sees progress, and part of it."""
+    distrust_downloads()
     if task.lease:
         require_same_store(task.lease)
     threads = task.threads or max(usable_cores() // task.sharing, 1)

@@ -1,6 +1,7 @@
 """Any number of files, held in arrays. They are Python objects only a page at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, overload
 
@@ -12,7 +13,10 @@ from tensorprep.storage.format.ids import Ids, Texts, as_ids, encoded
 from tensorprep.storage.keys import Array, Positions, digest
 
 _AT_ONCE = 512  # few enough to be freed before Python's collector looks at them
+ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
+COMPRESSIONS = (".gz", ".zst", ".zstd", ".xz", ".bz2")
 STAMP = np.dtype("<i8,<i8,<i8,<u8")
+SHARD = re.compile(r"(^|\D)(\d{4,}|0\d\d)$")  # as in train-000123
 
 
 class Status(NamedTuple):
@@ -25,6 +29,8 @@ class Status(NamedTuple):
 
 
 class File(NamedTuple):
+    """A file, a member of an archive or an object, with its id within the source."""
+
     id: str
     path: str
     status: Any  # a Status, or what `os.stat` gave
@@ -40,7 +46,7 @@ class File(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Paths(Ids):
-    """Of the files with those ids."""
+    """The paths of the files with some ids."""
 
     ids: Ids
     root: str
@@ -103,18 +109,18 @@ class Files(Sequence[File]):
         return replace(self, paths=self.paths.take(positions), stamps=self.stamps[positions])
 
     def in_order(self) -> "Files":
-        """Of their ids."""
+        """Return the files in the order of their ids."""
         return self.take(np.argsort(np.array(list(self.ids), object), kind="stable"))
 
     def state(self) -> str | None:
-        """It changes with any of them. None if one is so new that a write might not show."""
+        """Return a hash of all paths and stamps, or None if a write might not show yet."""
         if not np.all(is_settled(tuple(self.stamps[part] for part in STAMP.names or ()))):
             return None
         return digest(ascii([self.paths.root, self.paths.odd]), self.ids.joined(), self.stamps)
 
 
 class Collected:
-    """Files below a root, one by one."""
+    """Gathers the files below a root, one by one."""
 
     def __init__(self, root: str) -> None:
         self._root, self._odd = root, dict[str, str]()
@@ -145,7 +151,7 @@ def as_stamps(stamps: list[Stamp]) -> Array:
 
 
 def named(files: Sequence[File], is_wanted: Callable[[str], object]) -> Sequence[File]:
-    """Those whose ids pass."""
+    """Return the files whose ids pass a test."""
     if not isinstance(files, Files):
         return [file for file in files if is_wanted(file.id)]
     return files.take(np.flatnonzero(np.fromiter(map(bool, map(is_wanted, files.ids)), bool)))
@@ -154,3 +160,29 @@ def named(files: Sequence[File], is_wanted: Callable[[str], object]) -> Sequence
 def suffix_of(path: str) -> str:
     _, dot, suffix = path.rpartition(".")
     return "" if "/" in suffix or not dot else f".{suffix.lower()}"
+
+
+def uncompressed_name(path: str) -> str:
+    """Return the name without a suffix of compression, such as .gz."""
+    return path.rpartition(".")[0] if path.lower().endswith(COMPRESSIONS) else path
+
+
+def stem_of(path: str) -> str:
+    """Return a file's name without its folders, its suffix and any compression."""
+    name = uncompressed_name(path.rpartition("/")[2])
+    return name.rpartition(".")[0] or name
+
+
+def compressible(*suffixes: str) -> frozenset[str]:
+    """Return the suffixes, alone and with that of each compression."""
+    return frozenset(suffix + more for suffix in suffixes for more in ("", *COMPRESSIONS))
+
+
+def total_size(files: Sequence[File]) -> int:
+    """Return the bytes of all the files."""
+    return int(Files.of(files).sizes.sum())
+
+
+def mean_size(files: Collection[File]) -> int:
+    """Return the bytes of an average file."""
+    return sum(file.status.st_size for file in files) // max(len(files), 1)

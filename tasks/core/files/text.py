@@ -4,13 +4,14 @@ import codecs
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, filterfalse, islice
 from pathlib import Path
+from typing import IO, Any
 
-from tensorprep.errors import UsageError, explained
-from tensorprep.storage.backend.files import uncompressed
+from tensorprep.errors import TensorprepError, UsageError, explained
 from tensorprep.storage.backend.scratch import block_bytes
-from tensorprep.tasks.core.files.opening import open_file, reading
+from tensorprep.tasks.core.files.opening import open_file
 from tensorprep.tasks.core.runtime.machine import usable_memory
 
 MAX_LINE_BYTES = 128 * 2**20
@@ -39,25 +40,25 @@ class LongLineError(UsageError):
 def read_text(
     path: str | Path, encoding: str | None, *, has_lines: bool = True
 ) -> tuple[str, str | None]:
-    """The text with \\n for every line end, and the encoding if it had to be guessed."""
+    """Return the text with \\n for every line end, and the encoding if it had to be guessed."""
     pieces = list(_within_memory(_pieces(path, has_lines), path))
     chosen, guessed = _encoding(iter(pieces), encoding, path)
     return "".join(_decoded(pieces, chosen, path)), guessed
 
 
 def read_blocks(path: str | Path, encoding: str | None) -> tuple[Iterator[str], str | None]:
-    """As `read_text`, for a file of any size: in blocks of whole lines."""
+    """Return what `read_text` does, but in blocks of whole lines, for a file of any size."""
     chosen, guessed = _encoding(_pieces(path, has_lines=True), encoding, path)
     return _decoded(_pieces(path, has_lines=True), chosen, path), guessed
 
 
 def clean_text(text: str) -> str:
-    """A text without its padding, and with one spelling of its accents."""
+    """Return a text without its padding, and with one spelling of its accents."""
     return encodable(unicodedata.normalize("NFC", text.strip()))
 
 
 def encodable(text: str) -> str:
-    """A text with ? for each half of a surrogate pair, which UTF-8 cannot hold."""
+    """Return a text with ? for each half of a surrogate pair, which UTF-8 cannot hold."""
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
@@ -67,8 +68,7 @@ def guess_note(name: str, encoding: str) -> str:
 
 def _pieces(path: str | Path, has_lines: bool) -> Iterator[bytes]:
     size, line_start = 0, 0
-    with explained(f"read {path}"), reading(path), open_file(path) as file:
-        content = uncompressed(file)
+    with explained(f"read {path}"), _decompressed(path) as content:
         while piece := content.read(min(_PIECE_BYTES, block_bytes())):
             if (end := max(piece.rfind(b"\n"), piece.rfind(b"\r"))) >= 0:
                 line_start = size + end + 1
@@ -79,6 +79,22 @@ def _pieces(path: str | Path, has_lines: bool) -> Iterator[bytes]:
                     "file that you mean, and put each row on a line of its own."
                 )
             yield piece
+
+
+@contextmanager
+def _decompressed(path: str | Path) -> Iterator[IO[bytes]]:
+    from xopen import xopen  # a rerun needs none
+
+    with open_file(path) as file:
+        nameless: Any = getattr(file, "raw", file)
+        nameless.name = ""  # so that xopen goes by the content, and not by the suffix
+        try:
+            with xopen(file, "rb", threads=0) as content:
+                yield content
+        except Exception as error:  # each decompressor has errors of its own
+            if isinstance(error, TensorprepError | MemoryError) or getattr(error, "errno", None):
+                raise
+            raise UsageError(f"Cannot read {path}: {error}. Save or download it again.") from error
 
 
 def _within_memory(pieces: Iterator[bytes], path: str | Path) -> Iterator[bytes]:
@@ -96,7 +112,7 @@ def _within_memory(pieces: Iterator[bytes], path: str | Path) -> Iterator[bytes]
 def _encoding(
     pieces: Iterator[bytes], given: str | None, path: str | Path
 ) -> tuple[str, str | None]:
-    """The encoding to read a file in, and the same again if it is a guessed code page."""
+    """Return the encoding to read a file in, and the same again if it is a guessed code page."""
     sample = next(pieces, b"")
     if given and not sample.startswith(_MARKS):
         name = codecs.lookup(given).name

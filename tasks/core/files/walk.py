@@ -4,14 +4,30 @@ import errno
 import os
 import stat
 import unicodedata
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from tensorprep.errors import explained
 from tensorprep.storage.backend.files import stamp
+from tensorprep.storage.backend.remote import is_url
+from tensorprep.storage.keys import Positions
 from tensorprep.storage.store import MARKER
-from tensorprep.tasks.core.files.listing import Collected, File, Files
+from tensorprep.tasks.core.files.listing import (
+    ARCHIVE,
+    COMPRESSIONS,
+    Collected,
+    File,
+    Files,
+    named,
+    suffix_of,
+    uncompressed_name,
+)
+from tensorprep.tasks.core.files.opening import status_of
 from tensorprep.tasks.core.remarks import HIDDEN, Remarks
 
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
@@ -19,21 +35,53 @@ _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Informatio
 
 @dataclass
 class Listing(Remarks):
-    files: Sequence[File] = ()
-    others: Sequence[File] = ()  # of another kind than the source's
-    # Given by a run whose tasks can read new images: those are then put here, and get guessed keys.
-    unread: list[Files] | None = None
+    """All files of a source. Its remarks tell of what was left out while they were listed."""
 
-    def copy(self) -> "Listing":
-        """For a reader, which changes it."""
-        (other := Listing(self.files, self.others, self.unread)).absorb(self)
+    files: Files
+    is_folder: bool = True  # or an archive, which stands for one
+
+    def with_files(self, files: Sequence[File]) -> "Listing":
+        """Return a listing of other files, with a copy of these remarks."""
+        (other := Listing(Files.of(files), self.is_folder)).absorb(self)
         return other
 
+    def with_suffixes(self, suffixes: Container[str]) -> Files:
+        """Return the files that have one of the suffixes, such as .png or .csv.gz."""
+        numbers, of_files = self._suffixes
+        is_wanted = np.array([suffix in suffixes for suffix in numbers], bool)
+        return self.files.take(np.flatnonzero(is_wanted[of_files]))
 
-def are_the_bulk(some: Sequence[File], files: Sequence[File]) -> bool:
-    """Whether they have nearly all the bytes."""
-    own, total = (sum(file.status.st_size for file in part) for part in (some, files))
-    return bool(some) and own >= 0.9 * total
+    def suffix_counts(self) -> Counter[str]:
+        """Return how many files have each suffix."""
+        numbers, of_files = self._suffixes
+        return Counter(dict(zip(numbers, np.bincount(of_files).tolist(), strict=True)))
+
+    def without(self, files: Sequence[File]) -> Files:
+        """Return all files but those."""
+        if files is self.files:
+            return self.files.take(np.arange(0))
+        taken = {*Files.of(files).ids}
+        return Files.of(named(self.files, lambda name: name not in taken))
+
+    def at(self, path: str) -> File:
+        """Return the file at a path. Behind a URL, it has to be one of those listed."""
+        return self._by_path[path] if is_url(path) else File(path, path, status_of(path))
+
+    @cached_property
+    def _by_path(self) -> dict[str, File]:
+        return {file.path: file for file in self.files}
+
+    @cached_property
+    def _suffixes(self) -> tuple[dict[str, int], Positions]:
+        """A number for each distinct suffix, and each file's number."""
+        numbers: dict[str, int] = {}
+        suffixes = map(_full_suffix, self.files.ids)
+        return numbers, np.fromiter((numbers.setdefault(s, len(numbers)) for s in suffixes), int)
+
+
+def _full_suffix(name: str) -> str:
+    suffix = suffix_of(name)
+    return suffix_of(uncompressed_name(name)) + suffix if suffix in COMPRESSIONS else suffix
 
 
 def is_hidden(name: str) -> bool:
@@ -41,21 +89,19 @@ def is_hidden(name: str) -> bool:
 
 
 def walk(root: Path, skips: Callable[[str], bool] = is_hidden) -> Listing:
-    """Its files are in the order of their ids."""
-    return in_order(walk_quickly(root, skips))
-
-
-def in_order(listing: Listing) -> Listing:
-    return replace(listing.copy(), files=Files.of(listing.files).in_order())
+    """Return the files below a folder, in the order of their ids."""
+    listing = walk_quickly(root, skips)
+    return listing.with_files(listing.files.in_order())
 
 
 def walk_quickly(root: Path, skips: Callable[[str], bool] = is_hidden) -> Listing:
-    """In any order. Follows links, but never into a folder that it is already inside."""
+    """Return the files in any order. Links are followed, but never into a folder above them."""
     with explained(f"read {root}"):
         status = root.stat()
     if not root.is_dir():
-        return Listing([File(text_of(root.name), str(root), status)])
-    listing, found = Listing(), Collected(str(root))
+        file = File(text_of(root.name), str(root), status)
+        return Listing(Files.of([file]), is_folder=bool(ARCHIVE.search(root.name)))
+    listing, found = Listing(Files.of([])), Collected(str(root))
     above = frozenset(_identity(folder.stat()) for folder in (root, *root.resolve().parents))
     folders = [(str(root), "", above)]
     while folders:
@@ -90,13 +136,14 @@ def walk_quickly(root: Path, skips: Callable[[str], bool] = is_hidden) -> Listin
 
 
 def text_of(name: str) -> str:
-    """A file name as composed Unicode, with bytes that are not UTF-8 spelled out."""
+    """Return a file name as composed Unicode, with bytes that are not UTF-8 spelled out."""
     if name.isascii():
         return name
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
 def distinct_texts(names: list[str]) -> dict[str, str]:
+    """Return a distinct id for each name."""
     if all(map(str.isascii, names)):
         return dict(zip(names, names, strict=True))
     texts = {name: text_of(name) for name in names}

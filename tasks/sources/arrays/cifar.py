@@ -1,27 +1,25 @@
 """CIFAR-10 and CIFAR-100 as distributed: the Python batches, in a folder or in their archive."""
 
 import io
+import os
 import pickle
 import re
 import tarfile
-from collections.abc import Iterator
-from pathlib import PurePosixPath
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorprep.errors import UsageError, explained, suggest
 from tensorprep.storage.format.table import TEST, TRAIN
-from tensorprep.storage.index.database import Index
-from tensorprep.tasks.codecs.arrays import ArrayCodec
+from tensorprep.tasks.codecs.arrays import as_array
 from tensorprep.tasks.core.files.listing import File
-from tensorprep.tasks.core.files.opening import read_file
-from tensorprep.tasks.core.files.walk import Listing
+from tensorprep.tasks.core.files.opening import open_file, read_file
+from tensorprep.tasks.sources.arrays.remote import Named, arrays_in
 from tensorprep.tasks.sources.arrays.rows import Part, scan_arrays
-from tensorprep.tasks.sources.base.reader import Reader
-from tensorprep.tasks.sources.base.remembered import remembered_scan
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.base.spec import NO_LABELS, RowsSpec
+from tensorprep.tasks.sources.source import Claim, Evidence, Source
 
 _BATCH = re.compile(r"data_batch_\d|test_batch|batches\.meta|train|test|meta")
 _ARCHIVE = re.compile(r"cifar-100?-python\.tar(\.gz)?")
@@ -32,60 +30,92 @@ _LABELS = {
 }
 
 
-def claims(file: File) -> bool:
-    return bool(_BATCH.fullmatch(file.name) or _ARCHIVE.fullmatch(file.name))
+class CifarSource(Source[RowsSpec]):
+    """The batches of CIFAR-10 or CIFAR-100, or their archive."""
+
+    name, settings, refuses = "cifar", RowsSpec, {"root", "fields", "pattern"}
+
+    def recognised(self) -> Sequence[File]:
+        likely = self.listing.with_suffixes({"", ".meta", ".tar", ".tar.gz"})
+        return [f for f in likely if _BATCH.fullmatch(f.name) or _ARCHIVE.fullmatch(f.name)]
+
+    def claim(self) -> Claim | None:
+        files = self.recognised()
+        is_sure = self.spec.label and any(file.name not in ("train", "test") for file in files)
+        return self.claiming(files, Evidence.ASKED if is_sure else Evidence.NAMED)
+
+    def parts(self, claim: Claim) -> Sequence[File]:
+        # torchvision keeps the archive beside the folder that it unpacked.
+        files = [file for file in claim.files if ".tar" not in file.id] or claim.files
+        if (
+            len({file.id if ".tar" in file.id else file.id.rpartition("/")[0] for file in files})
+            > 1
+        ):
+            raise UsageError(f"{self.spec.place} holds several CIFAR sets. Point at one of them.")
+        return files
+
+    def scan(self, claim: Claim) -> Scan:
+        spec, files = self.spec, self.parts(claim)
+        found = {
+            n: a for arrays in arrays_in(_arrays, files, self.cache) for n, a in arrays.items()
+        }
+        present = [key for key in _LABELS if any(name.endswith(f"/{key}") for name in found)]
+        key = spec.label if spec.label not in (None, NO_LABELS) else next(iter(present), None)
+        if key not in present:
+            raise UsageError(
+                f"{spec.place} has no CIFAR labels '{key}'. {suggest(str(key), present)}"
+            )
+        batches = [name.removesuffix("/data") for name in found if name.endswith("/data")]
+        parts = []
+        for name in sorted(batches, key=lambda name: ("test" in name, name)):
+            if f"{name}/{key}" not in found:
+                raise _no_batch(name, f"it has no {key}")
+            split = (TEST if "test" in name else TRAIN) if len(batches) > 1 else None
+            parts.append(Part(name, split, found[f"{name}/data"], as_array(found[f"{name}/{key}"])))
+        scan = scan_arrays(parts, spec, [*map(str, found.get(_LABELS[key], []))])
+        scan.labels_from = f"the batches' {key}" if scan.classes else ""
+        scan.pass_over("unpacked beside it", (f.id for f in claim.files if f not in files))
+        return scan
 
 
-def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
-    # torchvision keeps the archive beside the folder that it unpacked.
-    files = [file for file in listing.files if ".tar" not in file.id] or [*listing.files]
-    if (
-        len({file.id.rpartition("/")[0] for file in files}) > 1
-        or sum(".tar" in f.id for f in files) > 1
-    ):
-        raise UsageError(f"{source.path} holds several CIFAR sets. Point at one of them.")
-    return remembered_scan(source, files, index, lambda: _scan(source, files))
-
-
-def _scan(source: SourceSpec, files: list[File]) -> Scan:
-    batches = {
-        name: _unpickle(content, name) for file in files for name, content in _contents(file)
-    }
-    meta = batches.pop("batches.meta", None) or batches.pop("meta", {})
-    present = [key for key in _LABELS if any(key in batch for batch in batches.values())]
-    key = source.label if source.label not in (None, NO_LABELS) else next(iter(present), None)
-    if key not in present:
-        raise UsageError(f"{source.path} has no CIFAR labels '{key}'. {suggest(str(key), present)}")
-    parts = []
-    for name, batch in sorted(batches.items(), key=lambda item: ("test" in item[0], item[0])):
+def _arrays(path: str) -> Named:
+    """Return each batch's pixels and labels as `batch/key`, and the names of the classes."""
+    arrays: Named = {}
+    for name, content in _contents(path):
         try:
-            images, labels = batch["data"].array.reshape(-1, 3, 32, 32), np.array(batch[key], int)
-        except (KeyError, AttributeError, ValueError, TypeError) as error:
-            raise UsageError(f"{name} is not a CIFAR batch. Download it again.") from error
-        split = TEST if "test" in name else TRAIN
-        parts.append(Part(name, split if len(batches) > 1 else None, images, labels))
-    scan = scan_arrays(parts, source, [_text(name) for name in meta.get(_LABELS[key], [])])
-    scan.labels_from = f"the batches' {key}" if scan.classes else ""
-    return scan
+            batch = _RestrictedUnpickler(io.BytesIO(content), encoding="bytes").load()
+            batch = {_text(key): value for key, value in batch.items()}
+            if name.endswith("meta"):
+                arrays |= {
+                    k: np.array([*map(_text, batch[k])]) for k in _LABELS.values() if k in batch
+                }
+            else:
+                arrays[f"{name}/data"] = batch["data"].array.reshape(-1, 3, 32, 32)
+                arrays |= {f"{name}/{k}": np.array(batch[k], int) for k in _LABELS if k in batch}
+        except Exception as error:  # a garbled pickle can raise nearly anything
+            raise _no_batch(name, error) from error
+    return arrays
 
 
-def _contents(file: File) -> Iterator[tuple[str, bytes]]:
-    with explained(f"read {file.path}"):
-        if ".tar" not in file.id:
-            yield PurePosixPath(file.id).name, read_file(file.path)
+def _no_batch(name: str, cause: object) -> UsageError:
+    return UsageError(f"{name} is not a CIFAR batch: {cause}. Download it again.")
+
+
+def _contents(path: str) -> Iterator[tuple[str, bytes]]:
+    with explained(f"read {path}"):
+        if _BATCH.fullmatch(name := os.path.basename(path)):
+            yield name, read_file(path)
             return
         try:
-            with tarfile.open(file.path) as archive:
+            with open_file(path) as file, tarfile.open(fileobj=file) as archive:
                 for member in archive:
-                    name = PurePosixPath(member.name).name
-                    if (
-                        member.isfile()
-                        and _BATCH.fullmatch(name)
-                        and (content := archive.extractfile(member))
+                    name = os.path.basename(member.name)
+                    if _BATCH.fullmatch(name) and (
+                        content := member.isfile() and archive.extractfile(member)
                     ):
                         yield name, content.read()
         except (tarfile.TarError, EOFError) as error:
-            raise UsageError(f"Cannot read {file.path}: {error}. Download it again.") from error
+            raise UsageError(f"Cannot read {path}: {error}. Download it again.") from error
 
 
 class _Bytes:
@@ -121,16 +151,5 @@ class _RestrictedUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it would call {module}.{name}")
 
 
-def _unpickle(content: bytes, name: str) -> dict[str, Any]:
-    try:
-        batch = _RestrictedUnpickler(io.BytesIO(content), encoding="bytes").load()
-        return {_text(key): value for key, value in batch.items()}
-    except Exception as error:  # a garbled pickle can raise nearly anything
-        raise UsageError(f"{name} is not a CIFAR batch: {error}. Download it again.") from error
-
-
 def _text(value: Any) -> str:
     return value.decode("latin1") if isinstance(value, bytes) else str(value)
-
-
-READER = Reader(claims, scan, ArrayCodec, {"label", "layout"})

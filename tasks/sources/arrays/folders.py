@@ -2,49 +2,55 @@
 
 import re
 from collections import Counter
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from tensorprep.errors import UsageError, counted
+from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.tasks.codecs.arrays import LazyRows, as_rows, dtype_of
-from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.listing import File, stem_of
 from tensorprep.tasks.core.remarks import Doubt
-from tensorprep.tasks.sources.arrays.formats import open_arrays
-from tensorprep.tasks.sources.arrays.pairing import named_arrays, role_of
-from tensorprep.tasks.sources.arrays.rows import Part, scan_arrays
+from tensorprep.tasks.sources.arrays.pairing import role_of
+from tensorprep.tasks.sources.arrays.remote import Named
+from tensorprep.tasks.sources.arrays.rows import ArraySpec, Part, RemoteRows, scan_arrays
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.layouts import Layout, read_layout
-from tensorprep.tasks.sources.layouts.tree import stem_of
 
 TIFF_SUFFIXES = (".tif", ".tiff")
 _PART = re.compile(r"(?<![a-z])(part|shard|chunk|batch)(?![a-z])", re.IGNORECASE)
 _FILES_SAMPLED = 20
 _TOO_MANY_FOR_PARTS = 5
 
+Opened: TypeAlias = Callable[[Sequence[File]], list[Named]]
+_ArraysOf: TypeAlias = Callable[[File], list[Any]]
 
-def scan_folder(source: SourceSpec, files: list[File]) -> Scan | None:
-    """None unless each file is one array, and the paths say more than its split."""
+
+def scan_folder(source: ArraySpec, files: list[File], opened: Opened) -> Scan | None:
+    """Return the rows, if each file is one array and the paths say more than its split."""
     is_asked = source.whole_files or source.pattern or files[0].suffix in TIFF_SUFFIXES
     roles = set(map(_role, files))
     if not is_asked and (len(files) < 2 or {"inputs", "targets"} <= roles):
         return None
-    sample = [_arrays(file, source) for file in files[:: len(files) // _FILES_SAMPLED + 1]]
+    arrays_of = _arrays_of(files, opened)
+    sample = [*map(arrays_of, files[:: len(files) // _FILES_SAMPLED + 1])]
     if not is_asked and any(len(arrays) != 1 for arrays in sample):
         return None
     shapes = {np.shape(array) for arrays in sample for array in arrays}
     if not is_asked and "targets" in roles and (len(shapes) > 1 or len(files) <= 2 * len(SPLITS)):
         return None
     if source.whole_files or (source.whole_files is None and _are_samples(source, files, shapes)):
-        return _scan_samples(source, files)
+        return _scan_samples(source, files, arrays_of)
     layout = read_layout([file.id for file in files], source, whole_files=False)
     if not (layout.classes or source.pattern):
         return None
     used = [files[at] for at in layout.used]
-    parts = [Part(file.id.removesuffix(file.suffix), None, _array(file, source)) for file in used]
+    parts = [
+        Part(file.id.removesuffix(file.suffix), None, _array(file, arrays_of)) for file in used
+    ]
     scan = scan_arrays(parts, source)
     if source.whole_files is None:
         scan.notes.append("Each file holds many rows.")
@@ -54,12 +60,12 @@ def scan_folder(source: SourceSpec, files: list[File]) -> Scan | None:
 
 
 def is_part(file: File) -> bool:
-    """Whether its name says that it holds some of the rows."""
+    """Return whether its name says that it holds some of the rows."""
     return _PART.search(file.name) is not None
 
 
 def one_row_or_many(files: list[File], *, are_alike: bool) -> Doubt:
-    """The doubt about files that may each be a sample, or a stack of samples."""
+    """Return the doubt about files that may each be a sample, or a stack of samples."""
     readings: dict[str, dict[str, Any]] = {}
     if are_alike:
         readings["Each file is one row."] = {"whole_files": True}
@@ -72,12 +78,12 @@ def one_row_or_many(files: list[File], *, are_alike: bool) -> Doubt:
 
 
 def _has_classmates(layout: Layout) -> bool:
-    """Whether several files have the same class and split."""
+    """Return whether several files have the same class and split."""
     splits = [0] * len(layout.used) if layout.splits is None else layout.splits.tolist()
     return max(Counter(zip(layout.labels.tolist(), splits, strict=True)).values()) > 1
 
 
-def _are_samples(source: SourceSpec, files: list[File], shapes: set[tuple[int, ...]]) -> bool:
+def _are_samples(source: ArraySpec, files: list[File], shapes: set[tuple[int, ...]]) -> bool:
     if files[0].suffix in TIFF_SUFFIXES or len(shapes) > 1:
         return files[0].suffix in TIFF_SUFFIXES
     if is_part(files[0]):
@@ -90,23 +96,33 @@ def _are_samples(source: SourceSpec, files: list[File], shapes: set[tuple[int, .
     return is_row and len(files) >= _TOO_MANY_FOR_PARTS
 
 
-def _scan_samples(source: SourceSpec, files: list[File]) -> Scan:
+def _scan_samples(source: ArraySpec, files: list[File], arrays_of: _ArraysOf) -> Scan:
     layout = read_layout([file.id for file in files], source)
     used = [files[at] for at in layout.used] or files[:1]
-    first = np.array(_array(used[0], source)[:])
+    first: Any = _array(used[0], arrays_of)
+    form, shape, dtype = _form(first), (len(layout.used), *first.shape), first.dtype
+
+    def sample(file: File) -> Any:
+        if _form(array := _array(file, arrays_of)) != form:
+            raise UsageError(
+                f"{file.id} is {_form(array)}, but {used[0].id} is {form}. Give the files one "
+                "dtype and shape, or list some in the source's `ignore:`."
+            )
+        return array
 
     def fetch(rows: Positions) -> Array:
-        samples = np.empty((len(rows), *first.shape), first.dtype)
+        samples = np.empty((len(rows), *shape[1:]), dtype)
         for at, row in enumerate(rows.tolist()):  # one at a time, since each keeps its file open
-            if _form(array := _array(used[row], source)) != _form(first):
-                raise UsageError(
-                    f"{used[row].id} is {_form(array)}, but {used[0].id} is {_form(first)}. Give "
-                    "the files one dtype and shape, or list some in the source's `ignore:`."
-                )
-            samples[at] = array[:]
+            samples[at] = sample(used[row])[:]
         return samples
 
-    inputs = cast(Array, LazyRows((len(layout.used), *first.shape), first.dtype, fetch))
+    rows = LazyRows(shape, dtype, fetch)
+    remote = [*map(sample, used)] if is_url(used[0].path) and layout.used else []
+    if remote and all(isinstance(array, RemoteRows) and array.whole for array in remote):
+        parts, keys = map(list, zip(*(array.whole for array in remote), strict=True))
+        not_finite = sum(array.not_finite > 0 for array in remote)
+        rows = RemoteRows(shape, dtype, fetch, parts, keys, not_finite)
+    inputs = cast(Array, rows)
     axes = "chw" if used[0].suffix in TIFF_SUFFIXES else None
     scan = scan_arrays([Part(source.place, None, inputs)], source, layout=axes)
     scan.ids, scan.ids_are_positions = [files[at].id for at in layout.used], False
@@ -119,12 +135,14 @@ def _role(file: File) -> str | None:
     return role_of(file.id.removesuffix(file.name) + stem_of(file.id))
 
 
-def _arrays(file: File, source: SourceSpec) -> list[Any]:
-    return [array for _, array in named_arrays(open_arrays(file.path, trust=source.trust))]
+def _arrays_of(files: list[File], opened: Opened) -> _ArraysOf:
+    """Return a way to each file's arrays. Those behind a URL are all outlined at once."""
+    known = dict(zip(files, opened(files), strict=True)) if is_url(files[0].path) else {}
+    return lambda file: [*(known[file] if known else opened([file])[0]).values()]
 
 
-def _array(file: File, source: SourceSpec) -> Array:
-    if len(arrays := _arrays(file, source)) != 1:
+def _array(file: File, arrays_of: _ArraysOf) -> Array:
+    if len(arrays := arrays_of(file)) != 1:
         raise UsageError(
             f"{file.id} holds {len(arrays)} arrays, but the files of this folder need one each. "
             "Save it so, or list it in the source's `ignore:`."

@@ -15,14 +15,14 @@ from tensorprep.errors import UsageError, explained
 from tensorprep.storage.backend.files import uncompressed
 from tensorprep.storage.format.ptfile import data_start
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.core.files.opening import open_file, read_file, reading
+from tensorprep.tasks.core.files.opening import on_disk, open_file, read_file, reading
 
 _IDX_DTYPES = {8: ">u1", 9: ">i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 def open_arrays(path: str, *, trust: bool) -> Any:
-    """An array, or whatever nesting of arrays the file holds."""
+    """Return an array, or whatever nesting of arrays the file holds."""
     with explained(f"read {path}"), reading(path), open_file(path) as file:
         content = uncompressed(file)
         start = content.read(6)
@@ -45,13 +45,14 @@ def open_arrays(path: str, *, trust: bool) -> Any:
             raise ValueError("it is not a .pt, .npy, .npz, .mat, TIFF or IDX file")
     from tensorprep.storage.tensor_files.saving import load
 
-    if os.path.isfile(path):
-        return load(path, trust=trust, mmap=True)
+    with on_disk(path) as local:
+        if os.path.isfile(local):
+            return load(local, trust=trust, mmap=True)
     return load(io.BytesIO(read_file(path)), trust=trust)
 
 
 def _sparse(path: str, arrays: dict[str, Any]) -> Any:
-    """The matrix, if these arrays are its parts."""
+    """Return the sparse matrix whose parts these arrays are, or else the arrays."""
     if not {"format", "shape", "data"} <= arrays.keys():
         return arrays
     import scipy.sparse

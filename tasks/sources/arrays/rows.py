@@ -2,24 +2,28 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
+from pydantic import Field
 
 from tensorprep.errors import SourceChangedError, UsageError, counted, some
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.keys import Array, Positions
-from tensorprep.tasks.codecs.arrays import dtype_of
-from tensorprep.tasks.sources.base.row_keys import keys_of_rows
+from tensorprep.storage.keys import Array, Keys, Positions, offsets_of
+from tensorprep.tasks.codecs.arrays import LazyRows, dtype_of
+from tensorprep.tasks.core.samples import Read
+from tensorprep.tasks.sources.base.part_rows import Opener, PartRows
+from tensorprep.tasks.sources.base.row_keys import RowKeys, keys_of_rows
 from tensorprep.tasks.sources.base.scan import (
     Scan,
     position_ids,
     source_splits,
     split_anew,
 )
-from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.base.spec import NO_LABELS, RowsSpec
 
 _CHUNKS_IN_A_BLOCK = 4
 _MAX_CLASS_NUMBER = 100_000
@@ -38,44 +42,44 @@ class Part:
     targets_name: str = ""
 
 
+@dataclass
+class RemoteRows(LazyRows):
+    """Stands for an array behind a URL, whose rows a worker has keyed."""
+
+    parts: list[tuple[Opener, str]]
+    keys: list[Keys]  # of each part's rows
+    not_finite: int
+    whole: tuple[tuple[Opener, str], Keys] | None = None  # the same, for the array as one row
+
+
 def scan_arrays(
     parts: Sequence[Part],
-    source: SourceSpec,
+    source: RowsSpec,
     class_names: list[str] | None = None,
     require_unchanged: Callable[[], None] = lambda: None,
     layout: str | None = None,
     index: Index | None = None,
 ) -> Scan:
+    """Return the rows of the parts, one after the other, with their targets as labels."""
     _check(parts)
     first, lengths = parts[0].inputs, [len(part.inputs) for part in parts]
-    starts, dtype = np.cumsum([0, *lengths]), first.dtype.newbyteorder("=")
-
-    def fetch(rows: Positions) -> Array:
-        require_unchanged()  # reading a mapped file that has shrunk would kill the process
-        if len(parts) == 1:
-            return np.ascontiguousarray(first[rows], dtype)
-        samples = np.empty((len(rows), *first.shape[1:]), dtype)
-        owners = np.searchsorted(starts, rows, side="right") - 1
-        for owner in np.unique(owners):
-            samples[owners == owner] = parts[owner].inputs[rows[owners == owner] - starts[owner]]
-        return samples
-
-    named = [(part.name, part.split) for part in parts]
-    not_finite: list[int] = []
-    keyed = keys_of_rows(_chunks(parts, dtype, not_finite), index, ascii(source.place))
-
-    def read(rows: Positions) -> Array:
-        if (samples := keyed.read(fetch, rows)) is None:
-            raise SourceChangedError(f"{source.place} was changed during the run.")
-        return samples
-
+    named, dtype = [(part.name, part.split) for part in parts], first.dtype.newbyteorder("=")
+    remote = [inputs for part in parts if isinstance(inputs := cast(Any, part.inputs), RemoteRows)]
+    if len(remote) == len(parts):
+        openers = [opener for inputs in remote for opener in inputs.parts]
+        read: Read = PartRows.of_all(openers, [keys for inputs in remote for keys in inputs.keys])
+        keys, not_finite = cast(PartRows, read).keys, [inputs.not_finite for inputs in remote]
+    else:
+        arrays, not_finite = [part.inputs for part in parts], []
+        keyed = keys_of_rows(chunks_of_rows(arrays, dtype, not_finite), index, ascii(source.place))
+        keys, read = keyed.keys, partial(_read, arrays, keyed, require_unchanged, source.place)
     shape, layout = list(first.shape[1:]), source.layout or layout or _layout(first.shape[1:])
     if layout != "plain" and len(layout) != len(shape):
         raise UsageError(f"`layout: {layout}` does not fit rows of shape {shape}.")
     scan = Scan(
         "arrays",
         position_ids(named, lengths),
-        keyed.keys,
+        keys,
         read,
         splits=source_splits(named, lengths),
         schema={"dtype": dtype_of(first), "shape": shape, "layout": layout},
@@ -119,12 +123,34 @@ def _check(parts: Sequence[Part]) -> None:
         raise UsageError(f"Rows are {found}. Give them one dtype and shape, or use two sources.")
 
 
-def _chunks(parts: Sequence[Part], dtype: np.dtype[Any], not_finite: list[int]) -> Iterator[Array]:
-    """Adds to `not_finite` how many such rows each has."""
-    for part in parts:
-        rows = max(scratch.block_bytes() // _CHUNKS_IN_A_BLOCK // max(part.inputs[:1].nbytes, 1), 1)
-        for start in range(0, len(part.inputs), rows):
-            chunk = np.ascontiguousarray(part.inputs[start : start + rows], dtype)
+def _read(
+    arrays: list[Array], keyed: RowKeys, check: Callable[[], None], place: str, rows: Positions
+) -> Array:
+    starts, first = offsets_of([*map(len, arrays)]), arrays[0]
+
+    def fetch(rows: Positions) -> Array:
+        check()  # reading a mapped file that has shrunk would kill the process
+        if len(arrays) == 1:
+            return np.ascontiguousarray(first[rows], first.dtype.newbyteorder("="))
+        samples = np.empty((len(rows), *first.shape[1:]), first.dtype.newbyteorder("="))
+        owners = np.searchsorted(starts, rows, side="right") - 1
+        for owner in np.unique(owners):
+            samples[owners == owner] = arrays[owner][rows[owners == owner] - starts[owner]]
+        return samples
+
+    if (samples := keyed.read(fetch, rows)) is None:
+        raise SourceChangedError(f"{place} was changed during the run.")
+    return samples
+
+
+def chunks_of_rows(
+    arrays: list[Array], dtype: np.dtype[Any], not_finite: list[int]
+) -> Iterator[Array]:
+    """Yield the arrays' rows in chunks, and add to `not_finite` how many such rows each has."""
+    for array in arrays:
+        rows = max(scratch.block_bytes() // _CHUNKS_IN_A_BLOCK // max(array[:1].nbytes, 1), 1)
+        for start in range(0, len(array), rows):
+            chunk = np.ascontiguousarray(array[start : start + rows], dtype)
             if dtype.kind == "f" and not (is_finite := np.isfinite(chunk)).all():
                 not_finite.append(int((~is_finite.reshape(len(chunk), -1).all(axis=1)).sum()))
             yield chunk
@@ -141,7 +167,7 @@ def _layout(shape: tuple[int, ...]) -> str:
 
 
 def part_labels(
-    parts: Sequence[Part], source: SourceSpec, class_names: list[str] | None
+    parts: Sequence[Part], source: RowsSpec, class_names: list[str] | None
 ) -> tuple[Array | None, list[str]]:
     given = [
         _widened(part.targets) for part in parts if part.targets is not None and len(part.targets)
@@ -188,3 +214,12 @@ def _as_classes(values: Array, names: list[str] | None) -> tuple[Array, list[str
             return values, [str(number) for number in range(values.max() + 1)]
     distinct, numbers = np.unique(values, return_inverse=True)
     return numbers.astype(np.int64), [str(value) for value in distinct]
+
+
+class ArraySpec(RowsSpec):
+    """Which arrays are the inputs and the targets, and how their files are opened."""
+
+    inputs: str | None = Field(None, description="The key or the file of the input array.")
+    targets: str | None = Field(None, description="The key or the file of the target array.")
+    whole_files: bool | None = Field(None, description="Whether each file is one row.")
+    trust: bool = Field(False, description="Unpickle the file freely, which can run its code.")

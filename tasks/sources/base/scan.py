@@ -1,8 +1,9 @@
 """What a look at a source gives, whatever its kind."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +19,17 @@ from tensorprep.storage.keys import (
     as_keys,
     content_key,
 )
-from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.remarks import Remarks
-from tensorprep.tasks.core.samples import Read, _amended_key, _AmendedFiles, _AmendedRead
+from tensorprep.tasks.core.samples import (
+    AmendedRead,
+    FileBytes,
+    Read,
+    Samples,
+    SomeRows,
+    amended_key,
+    pick,
+    sample_keys,
+)
 
 NamedSplit: TypeAlias = tuple[str, int | None]  # a part of a source, and the split that it is
 
@@ -32,6 +41,8 @@ class Excluded(NamedTuple):
 
 @dataclass
 class Scan(Remarks):
+    """The rows of a source or of one of its parts, with their keys and a way to their samples."""
+
     modality: str  # the name of its codec
     ids: Sequence[str]
     keys: Keys
@@ -49,18 +60,28 @@ class Scan(Remarks):
     profiles: bool = False  # whether `keys` allow for ICC profiles, which are then applied
     schema: dict[str, Any] = field(default_factory=dict)  # part of the load step's key
     words: dict[float, str] = field(default_factory=dict)  # a table's categories, by their code
+    dialect: dict[str, Any] = field(default_factory=dict)  # how a table is written
     typical_bytes: int = 0  # of a sample, if their sizes differ
     ids_are_positions: bool = False
-    named_files: set[str] = field(default_factory=set)  # that a table points at, and depends on
-    is_self_contained: bool = True  # false if it has looked for any such files
+    is_self_contained: bool = True  # false if it depends on more than its source's parts
     excluded: list[str] = field(default_factory=list)  # the ids that the pipeline leaves out
     excluded_rows: dict[str, Excluded] = field(default_factory=dict)  # those that it had
     exported: dict[str, Any] | None = None  # what an export says of its values, which are finished
     fields: dict[str, "Scan"] = field(default_factory=dict)  # if it has `fields:`; row by row
 
+    @classmethod
+    def of(cls, codec: str, samples: Samples, schema: dict[str, Any] | None = None) -> Self:
+        """Return a scan of samples that are in memory, with their positions for ids."""
+        ids, read = Counted([""], [len(samples)]), partial(pick, samples)
+        scan = cls(codec, ids, sample_keys(samples), read, schema=schema or {})
+        scan.ids_are_positions = True
+        if not isinstance(samples, np.ndarray):
+            scan.typical_bytes = sum(map(len, cast(Any, samples))) // max(len(samples), 1)
+        return scan
+
     @property
     def by_basis(self) -> dict[str, "Scan"]:
-        """A single field goes without its name, which so changes no key and no version."""
+        """The scan of each field. A single one has no name, so that naming it changes no key."""
         return self.fields if len(self.fields) > 1 else {ROOT: self}
 
     @property
@@ -69,7 +90,7 @@ class Scan(Remarks):
         return next(keys for keys in (self.draw_keys, self.contents, self.keys) if keys is not None)
 
     def samples(self) -> Iterator[Any]:
-        """Each row's sample, read one at a time."""
+        """Yield each row's sample, read one at a time."""
         return (self.read(np.array([row]))[0] for row in range(len(self.ids)))
 
     def revise(self, rows: Sequence[int]) -> None:
@@ -82,14 +103,14 @@ class Scan(Remarks):
         """Have some rows read as `Amended` samples. They get new keys, and their splits stay."""
         if not (rows := [*amendments]):
             return
-        kind = _AmendedFiles if hasattr(self.read, "of") else _AmendedRead
-        self.draw_keys, self.read = self.drawn_by, kind(self.read, amendments)
+        self.draw_keys, self.read = self.drawn_by, AmendedRead(self.read, amendments)
         for name in ("keys", "contents", "payloads"):
             if (keys := getattr(self, name)) is not None:
                 setattr(self, name, keys := keys.copy())
-                keys[rows] = as_keys(map(_amended_key, keys[rows].tolist(), amendments.values()))
+                keys[rows] = as_keys(map(amended_key, keys[rows].tolist(), amendments.values()))
 
     def take(self, kept: Positions) -> "Scan":
+        """Return a scan of the rows at some positions."""
         names = "keys", "labels", "splits", "groups", "contents", "draw_keys", "payloads", "extents"
         present = (name for name in names if getattr(self, name) is not None)
         arrays: dict[str, Any] = {name: picked(getattr(self, name), kept) for name in present}
@@ -99,29 +120,23 @@ class Scan(Remarks):
             ids=self.ids.take(kept)
             if isinstance(self.ids, Ids)
             else [self.ids[n] for n in kept.tolist()],
-            # Files stay known by their names, so that a worker can read them itself.
-            read=read.of(kept) if hasattr(read, "of") else lambda rows: read(kept[rows]),
-            fields={name: own.take(kept) for name, own in self.fields.items()},
+            read=read.of(kept) if isinstance(read, FileBytes) else SomeRows(read, kept),
+            fields={name: scan.take(kept) for name, scan in self.fields.items()},
             **arrays,
         )
 
 
 def with_fields(fields: dict[str, Scan]) -> Scan:
-    """From a scan of the same rows for each field. The first gives them their ids and splits."""
+    """Join a scan of the same rows for each field. The first gives them their ids and splits."""
     nothing: dict[str, Any] = vars(Remarks())
     scan = replace(next(iter(fields.values())), **nothing, fields=fields, is_self_contained=False)
-    for own in fields.values():
-        scan.absorb(own)
-    scan.named_files = set().union(*(own.named_files for own in fields.values()))
+    for part in fields.values():
+        scan.absorb(part)
     return scan
 
 
-def mean_size(files: Collection[File]) -> int:
-    return sum(file.status.st_size for file in files) // max(len(files), 1)
-
-
 def position_ids(parts: Sequence[NamedSplit], lengths: Sequence[int], *, short: bool = True) -> Ids:
-    """`7` in a single part; else `test:7` if that is `short` and unique; else `name:7`."""
+    """Return ids: `7` in a single part; else `test:7` if `short` and unique; else `name:7`."""
     splits = [split for _, split in parts]
     if len(parts) == 1:
         prefixes = [""]
@@ -140,7 +155,7 @@ def split_anew(name: str) -> str:
 
 
 def source_splits(parts: Sequence[NamedSplit], lengths: Sequence[int]) -> NDArray[np.uint8] | None:
-    """Each row's split, if the parts are named after several. A lone train.csv is split anew."""
+    """Return each row's split, if the parts are named after several. One alone is split anew."""
     splits = [split for _, split in parts]
     if len(set(splits)) == 1:
         return None

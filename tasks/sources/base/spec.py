@@ -3,29 +3,18 @@
 import math
 import os
 import re
-from collections.abc import Set
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from tensorprep.errors import UsageError
 from tensorprep.storage.backend.remote import checked_url, is_url
-from tensorprep.tasks.codecs.tables.formats.settings import Dialect, column_name
-from tensorprep.tasks.core.files.opening import SUFFIX
-from tensorprep.tasks.core.settings import Settings, require_name
+from tensorprep.tasks.core.settings import Encoded, Settings, require_name
 from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
 from tensorprep.tasks.sources.base.wildcards import path_pattern
 
 NO_LABELS = "none"
-
-
-DIALECT = {"encoding", "delimiter", "decimal", "day_first", "quoted", "header", "sheet", "missing"}
-COLUMN_ROLES = ("text", "image", "id", "split", "group")
-PIXELS = {"max_pixels", "bands", "bits", "alpha", "profiles"}
-ANNOTATIONS = {"boxes", "keypoints", "upright", "difficult", "encoding"}
-_ALWAYS = {"path", "url", "type", "classes", "ignore", "fields", "resplit"}
 
 
 MAX_FIELDS = 32
@@ -43,6 +32,8 @@ def _colour(given: Any) -> str:
 
 
 class FieldSpec(Settings):
+    """Where one field of each row comes from, and of what kind it is."""
+
     files: str | None = Field(None, description="Wildcards, by which files pair up.")
     column: str | list[str] | None = Field(None, description="By default the field's name.")
     kind: FieldKind | None = Field(None, alias="as", description="By default inferred.")
@@ -70,45 +61,20 @@ class FieldSpec(Settings):
         return {} if given is None else given
 
 
-class SourceSpec(Dialect):
+class SourceSpec(Settings):
+    """The settings that sources share. Each kind adds its own in a subclass."""
+
     path: Path = Field(Path(), description="A data folder or file.")
     url: str | None = Field(None, description="Where a `path` that is a URL is kept.")
     data: SkipJsonSchema[Any] = Field(None, exclude=True, repr=False)  # in place of a path
     type: str | None = Field(None, description="Its kind, such as images, table, audio or coco.")
-    options: dict[str, Any] = Field({}, description="Arguments for a reader of your own.")
     ignore: list[str] = Field([], description="Files and folders to pass over, with wildcards.")
     fields: dict[str, FieldSpec] = Field({}, max_length=MAX_FIELDS, description="A row's parts.")
     pattern: str | None = Field(None, description="Where a path has {label}, {split} or {group}.")
     resplit: bool = Field(False, description="Draw splits though some names look like them.")
-    whole_files: bool | None = Field(None, description="Whether a text or array file is one row.")
-
     label: str | list[str] | None = Field(None, min_length=1, description="Columns, or `none`.")
-    label_type: Literal["class", "number"] | None = None
-    label_separator: str | None = Field(None, min_length=1, description="Between a row's labels.")
     classes: list[str] | None = Field(None, description="Pins the class numbers, in this order.")
-    max_pixels: int = Field(150_000_000, gt=0, description="Larger images are rejected.")
-    bands: list[PositiveInt] | None = Field(None, description="A TIFF's red, green and blue.")
-    bits: int | None = Field(None, ge=8, le=16, description="How many a 16-bit image uses.")
-    alpha: bool = Field(False, description="The fourth band really is transparency.")
-    profiles: bool = Field(True, description="Convert images with an ICC profile to sRGB.")
-
-    boxes: Literal["xywh", "xyxy", "cxcywh"] | None = Field(None, description="A box's numbers.")
-    keypoints: bool | None = Field(None, description="Whether YOLO's long lines are no polygons.")
-    upright: bool | None = Field(None, description="Whether turned photos were annotated upright.")
-    difficult: bool = Field(False, description="Give Pascal VOC's flag of each object too.")
-
-    inputs: str | None = Field(None, description="The key or the file of the input array.")
-    targets: str | None = Field(None, description="The key or the file of the target array.")
-    layout: Literal["chw", "hwc", "hw", "plain"] | None = Field(None, description="A row's axes.")
-    trust: bool = Field(False, description="Unpickle the file freely, which can run its code.")
-
-    text: str | None = Field(None, description="The column of texts to embed.")
-    image: str | None = Field(None, description="The column of image paths or bytes.")
-    root: Path | None = Field(None, description="Where image paths start; else at the table.")
-    id: str | None = Field(None, description="The column that names each row.")
-    split: str | None = Field(None, description="The column that says train, val or test.")
-    group: str | None = Field(None, description="Rows with one value here share a split.")
-    columns: dict[str, Literal["number", "category", "date", "ignore"]] = Field({})
+    root: Path | None = Field(None, description="Where the images lie, if they lie apart.")
 
     @property
     def place(self) -> str:
@@ -118,87 +84,37 @@ class SourceSpec(Dialect):
         return self.url or str(self.path)
 
     @property
-    def is_folder(self) -> bool:
-        """Or an archive, which stands for one."""
-        return self.path.is_dir() or bool(SUFFIX.search(self.path.name))
-
-    @property
     def is_held_out_folder(self) -> bool:
-        """Such as test/. The readers of files tell of theirs."""
+        """Whether the source is a folder with a name such as test/."""
         is_folder, name = self.data is None and not self.url and self.path.is_dir(), self.path.name
         return is_folder and bool(split_in_name(name)) and len(other_words(name)) < 2
 
     @property
     def has_paired_files(self) -> bool:
+        """Whether the fields are given by wildcards, and not as columns."""
         return any(spec.files for spec in self.fields.values())
 
-    @property
-    def memo_name(self) -> Path:
-        """Under which the index remembers its files."""
-        return self.path / ",".join(self.fields)
+    def given(self) -> set[str]:
+        """Return the names of the settings that differ from their defaults."""
+        return {*self.model_dump(exclude_defaults=True)}
 
     def titles(self, basis: str) -> tuple[str, ...]:
-        """The keys under which a new sample may have that field."""
+        """Return the keys under which a new sample may have that field."""
         name = basis or next(iter(self.fields), "")
-        return (
-            (name, *self.fields[name].columns(name)[:1])
-            if name in self.fields
-            else (name,) * bool(name)
-        )
+        if name in self.fields:
+            return name, *self.fields[name].columns(name)[:1]
+        return (name,) * bool(name)
 
     def for_field(self, name: str) -> Self:
-        """With that one alone, so that each field's files are remembered apart."""
+        """Return the same settings with that field alone."""
         fields = {name: self.fields[name]} if self.fields else {}
         return self.model_copy(update={"fields": fields})
 
     def named_after(self, folder: Path) -> Path:
-        """The path whose stem is the dataset's usual name."""
+        """Return the path whose stem is the dataset's usual name."""
         if self.url:
             return Path(self.url)
         return folder / (self.path.expanduser() if self.data is None else "data")
-
-    def named_columns(self) -> list[str]:
-        labels = [self.label] if isinstance(self.label, str) else self.label or []
-        titles = [*labels, *(getattr(self, role) for role in COLUMN_ROLES)]
-        return [title for title in titles if title and title != NO_LABELS]
-
-    def text_columns(self) -> list[str]:
-        """The titles of the columns that may be read as texts, and so are kept as written."""
-        fields = ((name, spec) for name, spec in self.fields.items() if spec.kind in (None, "text"))
-        titles = (title for name, spec in fields for title in spec.columns(name))
-        return [self.text] if self.text else [*titles]
-
-    @property
-    def is_of_texts(self) -> bool:
-        return bool(self.text)
-
-    def reads(self, column: str) -> bool:
-        kinds = {column_name(title): kind for title, kind in self.columns.items()}
-        is_named = column in map(column_name, self.named_columns())
-        return kinds.get(column) != "ignore" and (is_named or not (self.text or self.image))
-
-    def describes_a_table(self) -> bool:
-        return bool(self.named_columns() or self.dialect().keys() - {"encoding"})
-
-    def decoding(self) -> dict[str, Any]:
-        """The settings that decide the pixels of all images. `profiles` is in the rows' keys."""
-        return self.model_dump(include={"bands", "bits"}, exclude_defaults=True)
-
-    def require_only_settings_for(self, kind: str, known: Set[str]) -> None:
-        """A setting that is silently of no effect would hide a misread source."""
-        given = set(self.model_dump(exclude_defaults=True)) - _ALWAYS
-        if self.label == NO_LABELS:
-            given.discard("label")
-        if "group" in given - known and "pattern" in known:
-            raise UsageError(
-                f"`group` names a column, and {self.place} is read as {kind}. To take groups from "
-                'the paths, write a pattern instead, such as `pattern: "{label}/{group}/*"`.'
-            )
-        if unused := sorted(given - known):
-            raise UsageError(
-                f"{self.place} is read as {kind}, for which `{unused[0]}` has no meaning. "
-                "Remove that setting, point at another file, or set the source's `type:`."
-            )
 
     @classmethod
     def from_shorthand(cls, given: Any) -> Any:
@@ -247,7 +163,7 @@ class SourceSpec(Dialect):
                 raise ValueError(f"the field '{name}' has `colours`, which are for masks")
         if self.has_paired_files and self.data is not None:
             raise ValueError("fields in memory are the keys of dicts, and take no wildcards")
-        if self.fields and (self.text or self.image or self.inputs):
+        if self.fields and {"text", "image", "inputs"} & self.given():
             raise ValueError("has `fields`, which take the place of `text`, `image` and `inputs`")
         return self
 
@@ -270,13 +186,6 @@ class SourceSpec(Dialect):
             path_pattern(pattern)
         return pattern
 
-    @field_validator("bands")
-    @classmethod
-    def _grey_or_colour(cls, bands: list[int] | None) -> list[int] | None:
-        if bands is not None and len(bands) not in (1, 3):
-            raise ValueError("takes one band or three. To keep all bands, set `type: arrays`.")
-        return bands
-
     @field_validator("classes")
     @classmethod
     def _distinct(cls, classes: list[str] | None) -> list[str] | None:
@@ -285,7 +194,50 @@ class SourceSpec(Dialect):
         return classes
 
 
+class PixelSpec(SourceSpec):
+    """The settings of whatever reads images."""
+
+    max_pixels: int = Field(150_000_000, gt=0, description="Larger images are rejected.")
+    bands: list[PositiveInt] | None = Field(None, description="A TIFF's red, green and blue.")
+    bits: int | None = Field(None, ge=8, le=16, description="How many a 16-bit image uses.")
+    alpha: bool = Field(False, description="The fourth band really is transparency.")
+    profiles: bool = Field(True, description="Convert images with an ICC profile to sRGB.")
+
+    def decoding(self) -> dict[str, Any]:
+        """Return the settings that decide all images' pixels. `profiles` is in the rows' keys."""
+        return self.model_dump(include={"bands", "bits"}, exclude_defaults=True)
+
+    @field_validator("bands")
+    @classmethod
+    def _grey_or_colour(cls, bands: list[int] | None) -> list[int] | None:
+        if bands is not None and len(bands) not in (1, 3):
+            raise ValueError("takes one band or three. To keep all bands, set `type: arrays`.")
+        return bands
+
+
+class AnnotationSpec(PixelSpec, Encoded):
+    """The settings of whatever reads images with their boxes or masks."""
+
+    boxes: Literal["xywh", "xyxy", "cxcywh"] | None = Field(None, description="A box's numbers.")
+    keypoints: bool | None = Field(None, description="Whether YOLO's long lines are no polygons.")
+    upright: bool | None = Field(None, description="Whether turned photos were annotated upright.")
+    difficult: bool = Field(False, description="Give Pascal VOC's flag of each object too.")
+
+
+class RowsSpec(SourceSpec):
+    """The settings of whatever reads rows of numbers."""
+
+    layout: Literal["chw", "hwc", "hw", "plain"] | None = Field(None, description="A row's axes.")
+    label_type: Literal["class", "number"] | None = None
+
+
+class FieldsSpec(AnnotationSpec, RowsSpec):
+    """The settings of a source whose fields may be of any kind."""
+
+
 class SplitSpec(Settings):
+    """The shares of the rows that are drawn into train, val and test."""
+
     train: float = Field(0.8, gt=0, le=1)
     val: float = Field(0.1, ge=0, lt=1)
     test: float = Field(0.1, ge=0, lt=1)

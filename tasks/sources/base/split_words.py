@@ -17,7 +17,9 @@ SPLIT_OF_WORD = {
 _ANY = re.compile("|".join(SPLIT_OF_WORD), re.IGNORECASE)
 # dev1 is more likely a device.
 _JOINABLE = sorted(SPLIT_OF_WORD.keys() - {"dev", "t10k"}, reverse=True)
-_JOINED = re.compile(rf"([xy]|train)?({'|'.join(_JOINABLE)})(set|data|dataset|images?|[xy])?(\d*)")
+_JOINED = re.compile(
+    rf"([xy]|train)?({'|'.join(_JOINABLE)})(set|data|dataset|images?|list|[xy])?(\d*)"
+)
 _CAMEL_CASE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 
 

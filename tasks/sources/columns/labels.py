@@ -18,12 +18,12 @@ from tensorprep.tasks.codecs.tables.formats.raw_table import (
 from tensorprep.tasks.codecs.tables.identifiers import require_unsorted
 from tensorprep.tasks.codecs.tables.lists import written_lists
 from tensorprep.tasks.codecs.tables.numbers import NumberReader
-from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.columns.label_kinds import are_classes, require_single_classes
+from tensorprep.tasks.sources.columns.spec import TableSpec
 
 
 def read_labels(
-    rows: Combined, names: list[str], source: SourceSpec, reader: NumberReader
+    rows: Combined, names: list[str], source: TableSpec, reader: NumberReader
 ) -> tuple[Array, list[str], Array]:
     """The labels, the classes, and which rows have no label."""
     columns = {name: rows.cells(name, everywhere=False) for name in names}
@@ -59,7 +59,7 @@ def read_labels(
 
 
 def _is_class(
-    name: str, cells: Cells, source: SourceSpec, reader: NumberReader, notes: list[str]
+    name: str, cells: Cells, source: TableSpec, reader: NumberReader, notes: list[str]
 ) -> bool:
     if source.label_type or source.classes is not None:
         return source.label_type != "number"
@@ -99,7 +99,7 @@ def _is_multi_hot(cells: Cells) -> bool:
     return len(lengths) == 1 and lengths[0].as_py() > 1 and set(values.to_pylist()) <= {0, 1}
 
 
-def _several(name: str, cells: Cells, source: SourceSpec) -> tuple[Array, list[str]]:
+def _several(name: str, cells: Cells, source: TableSpec) -> tuple[Array, list[str]]:
     if not is_list(cells):  # an empty cell is then a row without tags
         cells = pc.split_pattern(as_text(cells).fill_null(""), source.label_separator)
     cells = cells.combine_chunks()

@@ -1,5 +1,7 @@
 """Read the classes that a table beside some images gives them."""
 
+from pathlib import Path
+
 import pyarrow as pa
 
 from tensorprep.errors import UsageError
@@ -8,13 +10,14 @@ from tensorprep.tasks.codecs.tables.formats.formats import read_table
 from tensorprep.tasks.codecs.tables.formats.raw_table import as_text
 from tensorprep.tasks.codecs.tables.numbers import NumberReader
 from tensorprep.tasks.core.files.listing import File
-from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.columns.labels import read_labels
+from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.columns.splits import split_column
 
 
-def classes_by_file(file: File, source: SourceSpec) -> dict[str, str]:
-    """Empty unless `label` plainly gives one class for each row, and no column a split."""
+def classes_by_file(file: File) -> dict[str, str]:
+    """Return each file's class, if `label` plainly gives one and no column gives a split."""
+    source = TableSpec(path=Path(file.path))
     try:
         rows = Combined([read_table(file, source)])
         if not {"file_name", "label"} <= set(rows.names) or not len(rows) or split_column(rows, ()):

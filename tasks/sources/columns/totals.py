@@ -13,7 +13,7 @@ from tensorprep.storage.keys import Array, Positions
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, RawTable, as_mask, is_text
 from tensorprep.tasks.codecs.tables.numbers import NumberReader
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.columns.spec import TableSpec
 
 _TOTAL = (
     r"(sub-? ?)?tota(l|ls|le|al|les|ux)|sum|summe|suma|somma|(ins)?gesamt(summe|ergebnis)?|razem"
@@ -26,7 +26,7 @@ _FEWEST_SUMMED, _FEWEST_UNCAPTIONED = 2, 10  # rows
 _ROUNDING = 0.002  # a spreadsheet shows rounded numbers, and sums the exact ones
 
 
-def remove_totals(table: RawTable, source: SourceSpec) -> None:
+def remove_totals(table: RawTable, source: TableSpec) -> None:
     """Take out the lines whose numbers are the sums or means of others, and say so."""
     if len(table) <= _FEWEST_SUMMED or not len(totals := _totals(table, source)):
         return
@@ -35,7 +35,7 @@ def remove_totals(table: RawTable, source: SourceSpec) -> None:
     table.remove(np.isin(np.arange(len(table)), totals))
 
 
-def _totals(table: RawTable, source: SourceSpec) -> Positions:
+def _totals(table: RawTable, source: TableSpec) -> Positions:
     columns, last = [*table.columns.values()][:_COLUMNS_COMPARED], len(table) - 1
     tail = max(len(table) - _LAST_LINES, _FEWEST_SUMMED)
     ends = [cells[tail:] for cells in columns]
@@ -80,7 +80,7 @@ class _Comparison(NamedTuple):
     greatest: Array  # by far, in their column
 
     @classmethod
-    def of(cls, table: RawTable, source: SourceSpec, lines: Positions) -> Self:
+    def of(cls, table: RawTable, source: TableSpec, lines: Positions) -> Self:
         counts = np.zeros((4, len(lines)), int)
         for values in _amounts(table, source) if len(lines) else ():
             stated, is_sample = values[lines], ~np.isnan(values)
@@ -99,7 +99,7 @@ class _Comparison(NamedTuple):
         return cls(*counts)
 
 
-def _amounts(table: RawTable, source: SourceSpec) -> Iterator[Array]:
+def _amounts(table: RawTable, source: TableSpec) -> Iterator[Array]:
     """Each column of numbers."""
     reader = NumberReader(Combined([table]), source)
     for name, cells in [*table.columns.items()][:_COLUMNS_COMPARED]:

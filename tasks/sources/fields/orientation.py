@@ -10,14 +10,14 @@ from typing import IO, cast
 import numpy as np
 
 from tensorprep.errors import Reject, counted, explained
-from tensorprep.storage.index.database import Index
-from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.core.files.opening import open_file, status_of
+from tensorprep.tasks.core.files.opening import open_file
+from tensorprep.tasks.core.files.walk import Listing
 from tensorprep.tasks.core.remarks import UnclearError
 from tensorprep.tasks.core.view import TURNS, UPRIGHT
+from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.spec import AnnotationSpec
 
 _OVERSHOOT = 1.05
 _LEAST_SHARE = 0.1  # of the photos on their side, whose boxes overrule the sizes that are stated
@@ -28,7 +28,7 @@ _READINGS = {
 }
 
 
-def laid_on_photos(scan: Scan, source: SourceSpec, index: Index) -> Scan:
+def laid_on_photos(scan: Scan, source: AnnotationSpec, listing: Listing, cache: PartCache) -> Scan:
     """Amend the annotations that need it, and reject rows whose boxes all miss their photo."""
     photos = next((field for field in scan.fields.values() if field.modality == "images"), None)
     drawn = {n: f for n, f in scan.fields.items() if f.extents is not None and len(f.extents)}
@@ -36,7 +36,7 @@ def laid_on_photos(scan: Scan, source: SourceSpec, index: Index) -> Scan:
         np.isnan(cast(Array, f.extents)).all() for f in drawn.values()
     ):
         return scan
-    outlines, is_missed = _outlines(photos, source, index), np.zeros(len(scan.ids), bool)
+    outlines, is_missed = _outlines(photos, listing, cache), np.zeros(len(scan.ids), bool)
     for name, field in drawn.items():
         extents = cast(Array, field.extents)
         is_upright, by_default = _are_upright(scan, name, extents, outlines, source.upright)
@@ -110,15 +110,14 @@ def _stored(outlines: Array) -> Array:
     return np.where(is_swapped[:, None], outlines[:, 1::-1], outlines[:, :2])
 
 
-def _outlines(photos: Scan, source: SourceSpec, index: Index) -> Array:
+def _outlines(photos: Scan, listing: Listing, cache: PartCache) -> Array:
     """Each photo's upright width and height, and its orientation. A broken one has NaN."""
     if (paths := getattr(photos.read, "paths", None)) is None:
         return np.array([_outline(io.BytesIO(content)) for content in photos.samples()])
-    with (
-        explained(f"read {source.path}"),
-        FileMemo(index, "outlines", source.memo_name, _outline_at) as memo,
-    ):
-        return np.array([memo(path, status_of(path)) for path in paths])
+    with explained(f"read {cache.spec.place}"):
+        files = [listing.at(path) for path in dict.fromkeys(paths)]
+    found = dict(zip(dict.fromkeys(paths), cache.read(_outline_at, files), strict=True))
+    return np.array([found[path] for path in paths])
 
 
 def _outline_at(path: str) -> list[float]:

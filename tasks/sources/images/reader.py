@@ -1,30 +1,39 @@
 """A folder of image files."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
+from tensorprep.errors import explained
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import KEY, Keys, Positions
-from tensorprep.tasks.codecs.images.codec import ImageCodec
-from tensorprep.tasks.codecs.images.traits import ImageHeader
+from tensorprep.tasks.codecs.images.traits import NOT_COLOURS, ImageHeader
 from tensorprep.tasks.core.files.listing import File, Files, suffix_of
-from tensorprep.tasks.core.files.walk import Listing
 from tensorprep.tasks.core.remarks import Rejection
 from tensorprep.tasks.core.samples import FileBytes
-from tensorprep.tasks.sources.base.reader import Reader
+from tensorprep.tasks.sources.arrays.reader import ArraySource
+from tensorprep.tasks.sources.arrays.rows import ArraySpec
+from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
-from tensorprep.tasks.sources.images.examining import IMAGE_SUFFIXES, Finding, findings
+from tensorprep.tasks.sources.base.spec import PixelSpec
+from tensorprep.tasks.sources.images.examining import (
+    IMAGE_SUFFIXES,
+    Finding,
+    findings,
+    starts_like_an_image,
+)
 from tensorprep.tasks.sources.images.traits import apply_traits, problem_of
 from tensorprep.tasks.sources.layouts import read_layout
+from tensorprep.tasks.sources.source import Claim, Evidence, Source
 
 _SKIPPED_SUFFIXES = {
     # Camera raw files look like TIFFs, but would give only their thumbnail.
     ".arw", ".cr2", ".dng", ".nef", ".nrw", ".pef", ".sr2", ".srw", ".3fr", ".erf",
     ".part", ".partial", ".crdownload",  # unfinished downloads
 }  # fmt: skip
+_FILES_SNIFFED = 20
 _NOT_AN_IMAGE = "it is not an image in a supported format"
 
 
@@ -46,32 +55,47 @@ class Sorted:
         return scan
 
 
-def claims(file: File) -> bool:
-    return file.suffix in IMAGE_SUFFIXES
+class ImageSource(Source[PixelSpec]):
+    """A folder of images. They are known by their content, and so it looks at every file."""
+
+    name, settings, suffixes, holds_many_rows = "images", PixelSpec, IMAGE_SUFFIXES, False
+
+    def guess(self) -> Claim:
+        files = self.listing.files
+        with explained(f"read {self.spec.place}"):
+            tried = files[:: len(files) // _FILES_SNIFFED + 1]
+            found = [file for file in tried if starts_like_an_image(file.path)]
+        return Claim(found, Evidence.NAMED if found else Evidence.NONE, holds_many_rows=False)
+
+    def scan(self, claim: Claim) -> Scan:
+        found = _sorted_out(self.listing.files, self.spec, self.cache, may_guess=True)
+        reasons = [reason for _, reason in found.rejected]
+        are_bands = reasons and not found.images and all(NOT_COLOURS in why for why in reasons)
+        if are_bands and not (self.spec.type or self.cache.unread):
+            arrays = ArraySource(cast(ArraySpec, self.spec), self.listing, self.cache)
+            arrays.require_known_settings()
+            return arrays.scan(replace(claim, holds_many_rows=True))
+        layout = read_layout([*found.images.ids], self.spec, found.others, self.cache)
+        scan = layout.describe(found.scan(np.array(layout.used, np.int64)))
+        apply_traits(scan, [found.traits[at] for at in layout.used], self.spec, self.cache.index)
+        scan.used |= {*self.listing.without(claim.files).ids} - {file.id for file in found.others}
+        return scan
 
 
-def scan(source: SourceSpec, listing: Listing, index: Index) -> Scan:
-    """Images are known by content, and so it takes all files."""
-    found = _sorted_out(listing.files, source, index, listing.unread)
-    layout = read_layout(list(found.images.ids), source, found.others)
-    scan = layout.describe(found.scan(np.array(layout.used, np.int64)))
-    apply_traits(scan, [found.traits[at] for at in layout.used], source, index)
-    return scan
+def read_images(files: Sequence[File], source: PixelSpec, cache: PartCache) -> Scan:
+    """Return a row for each image, whatever its path says."""
+    return all_rows(_sorted_out(files, source, cache, may_guess=False), source, cache.index)
 
 
-def read_images(files: Sequence[File], source: SourceSpec, index: Index) -> Scan:
-    """A row for each, whatever their paths say."""
-    return all_rows(_sorted_out(files, source, index, None), source, index)
-
-
-def all_rows(found: Sorted, source: SourceSpec, index: Index) -> Scan:
+def all_rows(found: Sorted, source: PixelSpec, index: Index) -> Scan:
+    """Return a row for each image, and reject all other files."""
     scan = found.scan(np.arange(len(found.images)))
     scan.rejected += [(file.id, _NOT_AN_IMAGE) for file in found.others]
     apply_traits(scan, found.traits, source, index)
     return scan
 
 
-def sort_out(files: Files, found: Iterable[tuple[File, Finding]], source: SourceSpec) -> Sorted:
+def sort_out(files: Files, found: Iterable[tuple[File, Finding]], source: PixelSpec) -> Sorted:
     is_image, keys, payloads, traits = np.zeros(len(files), bool), bytearray(), bytearray(), []
     rejected, others = list[Rejection](), list[File]()
     for at, (file, finding) in enumerate(found):
@@ -94,14 +118,11 @@ def sort_out(files: Files, found: Iterable[tuple[File, Finding]], source: Source
 
 
 def _sorted_out(
-    given: Sequence[File], source: SourceSpec, index: Index, unread: list[Files] | None
+    given: Sequence[File], source: PixelSpec, cache: PartCache, *, may_guess: bool
 ) -> Sorted:
     files = Files.of(given)
     is_skipped = np.fromiter((suffix_of(name) in _SKIPPED_SUFFIXES for name in files.ids), bool)
     wanted = files.take(np.flatnonzero(~is_skipped))
-    found = sort_out(wanted, findings(wanted, source, index, unread), source)
+    found = sort_out(wanted, findings(wanted, cache, may_guess=may_guess), source)
     found.others[:0] = files.take(np.flatnonzero(is_skipped))
     return found
-
-
-READER = Reader(claims, scan, ImageCodec, {*PIXELS, "pattern"}, takes_all=True)

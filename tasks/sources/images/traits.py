@@ -19,7 +19,7 @@ from tensorprep.tasks.codecs.images.traits import (
 )
 from tensorprep.tasks.core.remarks import Doubt
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.spec import PixelSpec
 
 # The first release gave other pixels for these, and so they have other keys.
 _REVISED = (PROFILE, PLAIN_BANDS)
@@ -32,7 +32,7 @@ _SAMPLES = 8
 _CRISP = 0.5  # transparency leaves most pixels opaque or clear, and a measurement hardly any
 
 
-def problem_of(header: ImageHeader, source: SourceSpec) -> str | None:
+def problem_of(header: ImageHeader, source: PixelSpec) -> str | None:
     if header.pixels > source.max_pixels:
         return (
             f"it has {header.pixels:,} pixels, over the limit of {source.max_pixels:,} "
@@ -46,12 +46,12 @@ def problem_of(header: ImageHeader, source: SourceSpec) -> str | None:
 
 
 def apply_traits(
-    scan: Scan, traits: Sequence[tuple[str, ...]], source: SourceSpec, index: Index
+    scan: Scan, traits: Sequence[tuple[str, ...]], source: PixelSpec, index: Index
 ) -> None:
     """Revise the keys of the rows that need it, and say what decoding will do to them."""
     rows: dict[str, list[int]] = {}
-    for row, own in enumerate(traits):
-        for trait in own:
+    for row, of_image in enumerate(traits):
+        for trait in of_image:
             rows.setdefault(trait, []).append(row)
     if not source.profiles:
         rows.pop(PROFILE, None)
@@ -93,7 +93,7 @@ def _fourth_band(images: str, *, can_keep: bool) -> Doubt:
 
 
 def doubts_about_bits(images: str, bits: int) -> list[Doubt]:
-    """The doubt about 16-bit images whose brightest value has so many bits, if there is one."""
+    """Return the doubt about 16-bit images whose brightest value has so many bits, if any."""
     likely = max(bits + bits % 2, 8)  # sensors have 10, 12 or 14
     readings = {
         f"They have {likely} bits, and {2**likely - 1:,} is white.": {"bits": likely},
@@ -104,7 +104,7 @@ def doubts_about_bits(images: str, bits: int) -> list[Doubt]:
 
 
 def _most(measure: str, scan: Scan, rows: list[int], index: Index) -> float:
-    """The highest value that a function of `depth` gives for a few of the images."""
+    """Return the highest value that a function of `depth` gives for a few of the images."""
     known, found = index.all(measure), []
     for row in rows[:: len(rows) // _SAMPLES + 1]:
         if (key := scan.keys[row].tobytes().hex()) not in known:

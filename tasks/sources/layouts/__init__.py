@@ -1,8 +1,4 @@
-"""Read splits and labels from the paths of files.
-
-A layout is a module with `recognise(tree)`, named in LAYOUTS. It explains the part of the tree
-that it knows, and says so.
-"""
+"""Read splits and labels from the paths of files, and from the files beside them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,44 +12,55 @@ from tensorprep.storage.keys import Positions
 from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.remarks import Remarks
 from tensorprep.tasks.core.samples import sample_keys
+from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.layouts import (
-    masks,
-    pattern,
-    split_files,
-    split_folders,
-    split_lists,
-    stray_splits,
+from tensorprep.tasks.sources.layouts.classes import (
+    BY_FOLDERS,
+    drop_wrappers,
+    find_unlabelled,
+    label_by_files,
+    label_by_folders,
+    warn_of_labels_in_names,
 )
-from tensorprep.tasks.sources.layouts.labels import (
-    class_files,
-    class_folders,
-    hub_metadata,
-    labels_in_names,
-    tiny_imagenet,
-    unlabelled,
-    webdataset,
-    wrappers,
+from tensorprep.tasks.sources.layouts.label_files import (
+    group_views,
+    label_by_cls_files,
+    label_by_hub_metadata,
+    label_by_val_annotations,
 )
+from tensorprep.tasks.sources.layouts.masks import leave_out_masks
+from tensorprep.tasks.sources.layouts.split_lists import split_by_lists
+from tensorprep.tasks.sources.layouts.splits import apply_pattern, split_by_files, split_by_folders
+from tensorprep.tasks.sources.layouts.stray_splits import doubt_stray_splits
 from tensorprep.tasks.sources.layouts.tree import Tree
 
 # Each works on what those before it have left.
-LAYOUTS = (masks, split_folders, split_files, split_lists, pattern, stray_splits)
+LAYOUTS = (
+    leave_out_masks,
+    split_by_folders,
+    split_by_files,
+    split_by_lists,
+    apply_pattern,
+    group_views,
+    doubt_stray_splits,
+)
 LABEL_LAYOUTS = (
-    webdataset,
-    unlabelled,
-    wrappers,
-    class_folders,
-    class_files,
-    tiny_imagenet,
-    hub_metadata,
-    labels_in_names,
+    label_by_cls_files,
+    find_unlabelled,
+    drop_wrappers,
+    label_by_folders,
+    label_by_files,
+    label_by_val_annotations,
+    label_by_hub_metadata,
+    warn_of_labels_in_names,
 )
 
 
 @dataclass
 class Layout:
+    """The label, split and group of each file that has a place in the source."""
+
     used: list[int]  # positions of the files that have a place
     labels: Positions
     classes: list[str]
@@ -71,7 +78,7 @@ class Layout:
         )
 
     def describe(self, scan: Scan, rows: Sequence[int] | int = 1) -> Scan:
-        """`scan` has that many `rows` from each file that is used."""
+        """Give all this to a scan that has so many `rows` from each file that is used."""
         if self.classes or scan.labels is None:
             scan.labels, scan.classes = np.repeat(self.labels, rows), self.classes
         if self.splits is not None:
@@ -86,21 +93,22 @@ def read_layout(
     names: Sequence[str],
     source: SourceSpec,
     others: Sequence[File] = (),
+    cache: PartCache | None = None,
     *,
     whole_files: bool = True,
 ) -> Layout:
-    """`others` are the files beside them, which may list their labels."""
-    tree = Tree.of(names, source, others, whole_files=whole_files)
+    """Return what the files' paths say, and the `others` beside them, which may list labels."""
+    tree = Tree.of(names, source, others, cache, whole_files=whole_files)
     is_labelled = source.label != NO_LABELS
     for layout in LAYOUTS + LABEL_LAYOUTS * is_labelled:
-        layout.recognise(tree)
+        layout(tree)
     if not is_labelled:
         tree.labels, tree.labels_from = {}, ""
     kept = _without_gaps(tree)
     used = [at for at, name in enumerate(names) if name in kept]
     names = [names[at] for at in used]
     classes = sorted({tree.labels[name] for name in names if name in tree.labels})
-    if tree.labels_from != class_folders.ORIGIN and all(map(_is_number, classes)):
+    if tree.labels_from != BY_FOLDERS and all(map(_is_number, classes)):
         classes.sort(key=int)  # folders keep the order of torchvision's ImageFolder
     numbers: dict[str | None, int] = {label: number for number, label in enumerate(classes)}
     return Layout(
@@ -114,19 +122,19 @@ def read_layout(
 
 
 def folder_splits(paths: Sequence[str], source: SourceSpec) -> tuple[NDArray[np.uint8] | None, str]:
-    """For files that a table names, if all lie in the folders of several splits. "" is no file."""
-    split_folders.recognise(tree := Tree.of(filter(None, paths), source))
+    """Return the splits of files that all lie in split folders, and their origin. "" is no file."""
+    split_by_folders(tree := Tree.of(filter(None, paths), source))
     if len(set(tree.splits.values())) < 2 or not tree.splits.keys() >= set(filter(None, paths)):
         return None, ""
     return np.array([tree.splits.get(path, 0) for path in paths], np.uint8), tree.splits_from
 
 
 def _without_gaps(tree: Tree) -> set[str]:
-    """A whole split may go without labels, as a competition's test set does; a part may not."""
+    """Return the files to use. A whole split may go without labels, but a part of one may not."""
     labelled = {tree.splits.get(name) for name in tree.files() if name in tree.labels}
     gaps = [n for n in tree.files() if n not in tree.labels and tree.splits.get(n) in labelled]
     reason = f"it has no label in {tree.labels_from}"
-    if tree.labels_from == class_folders.ORIGIN:
+    if tree.labels_from == BY_FOLDERS:
         reason = "it is outside the class folders; move it into one, or use `--label none`"
     tree.rejected += [(name, reason) for name in gaps]
     return set(tree.files()).difference(gaps)

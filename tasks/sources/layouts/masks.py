@@ -3,15 +3,17 @@
 import re
 
 from tensorprep.errors import counted
+from tensorprep.tasks.core.files.listing import stem_of
 from tensorprep.tasks.sources.base.split_words import other_words, splits_in_name, words_of
-from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, IMAGE_WORDS, Tree, stem_of
+from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, IMAGE_WORDS, Tree
 
 _WORD = r"masks?|labels?|annot(ations?)?|gt(fine|coarse)?|ground[-_ ]?truths?|segmentation[a-z]*"
 _FOLDER = re.compile(rf"(?P<of>.*?)[-_ ]?({_WORD})|({_WORD})[-_ ].*", re.IGNORECASE)
 _FILE = re.compile(r"(?P<of>.+)[-_.](mask|segmentation|seg|gt)(_\d+)?\.\w+", re.IGNORECASE)
 
 
-def recognise(tree: Tree) -> None:
+def leave_out_masks(tree: Tree) -> None:
+    """Take the files out that are masks of others."""
     if masks := [*_in_folders(tree), *_beside_images(tree)]:
         tree.leave_out("masks", masks := sorted(set(masks)))
         tree.warnings.append(

@@ -4,6 +4,7 @@ from typing import Any
 
 from tensorprep.errors import counted
 from tensorprep.storage.format.table import TRAIN
+from tensorprep.tasks.core.files.listing import stem_of
 from tensorprep.tasks.core.remarks import DRAWN
 from tensorprep.tasks.sources.base.split_words import (
     SPLIT_OF_WORD,
@@ -12,13 +13,14 @@ from tensorprep.tasks.sources.base.split_words import (
     splits_in_name,
 )
 from tensorprep.tasks.sources.base.wildcards import path_pattern
-from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, Folder, Tree, stem_of
+from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, Folder, Tree
 
 _CHANCE = 0.05  # so few names may have such a word by chance, as driving_test.jpg does
 _PATTERNS = ("{split}*", "*{split}*", "*{split}*/**")
 
 
-def recognise(tree: Tree) -> None:
+def doubt_stray_splits(tree: Tree) -> None:
+    """Raise a doubt, or warn, if names look like splits that the rows did not get."""
     pinned = set().union(*map(splits_in_name, tree.source.classes or ()))
     in_stems: dict[str, set[int]] = {}
     in_paths: dict[str, set[int]] = {}

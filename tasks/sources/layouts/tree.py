@@ -1,20 +1,20 @@
 """The files of a source, and what is known of them so far."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 from tensorprep.storage.format.table import SPLITS
-from tensorprep.tasks.core.files.listing import File
-from tensorprep.tasks.core.files.opening import SUFFIX
-from tensorprep.tasks.core.remarks import UNRELATED, Remarks
+from tensorprep.storage.index.database import Index
+from tensorprep.tasks.core.files.listing import ARCHIVE, SHARD, File
+from tensorprep.tasks.core.remarks import Remarks
+from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
 
 # Words that say what a folder holds, and not of which class.
 IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "jpg", "jpeg", "png"}
-SHARD = re.compile(r"(^|\D)(\d{4,}|0\d\d)$")  # as in train-000123
 FILLER_WORDS = {*IMAGE_WORDS, "data", "dataset", "files", "set", "split"}
 
 
@@ -28,9 +28,12 @@ class Folder:
 
 @dataclass
 class Tree(Remarks):
+    """A source's files by folder. Each layout explains the part of it that it knows."""
+
     folders: list[Folder]
     source: SourceSpec
-    others: Sequence[File]
+    others: Sequence[File]  # the files that give no rows, and may list their labels or splits
+    cache: PartCache
     whole_files: bool  # false if a file holds many rows
     labels: dict[str, str] = field(default_factory=dict)  # these three by file
     splits: dict[str, int] = field(default_factory=dict)
@@ -42,6 +45,7 @@ class Tree(Remarks):
         names: Iterable[str],
         source: SourceSpec,
         others: Sequence[File] = (),
+        cache: PartCache | None = None,
         *,
         whole_files: bool = True,
     ) -> Self:
@@ -50,9 +54,8 @@ class Tree(Remarks):
             if (path := name.rpartition("/")[0]) not in folders:
                 folders[path] = Folder(path, _names(path, source))
             folders[path].files.append(name)
-        tree = cls(list(folders.values()), source, others, whole_files)
-        tree.pass_over(UNRELATED, (file.id for file in others))
-        return tree
+        cache = cache or PartCache(Index(None), source)
+        return cls([*folders.values()], source, [*others], cache, whole_files)
 
     def files(self) -> Iterator[str]:
         return (name for folder in self.folders for name in folder.files)
@@ -62,7 +65,7 @@ class Tree(Remarks):
         return [[folder for folder in self.folders if folder.split == split] for split in splits]
 
     def is_pinned(self, name: str) -> bool:
-        """What `classes:` lists is a class, whatever it looks like."""
+        """Return whether `classes:` lists the name, which is then a class whatever it says."""
         return name in (self.source.classes or ())
 
     def remove(self, names: Iterable[str]) -> None:
@@ -79,26 +82,18 @@ class Tree(Remarks):
         """Take the labels that one of the other files lists."""
         self.labels |= labels
         self.labels_from = " and ".join(dict.fromkeys(filter(None, [self.labels_from, file.name])))
-        self.make_use_of(file)
-
-    def make_use_of(self, file: File) -> None:
-        self.passed_over[UNRELATED].remove(file.id)
+        self.used.add(file.id)
 
 
 def _names(path: str, source: SourceSpec) -> list[str]:
-    """An archive counts as the folder that it would unpack to, and a numbered shard as none."""
+    """Return a path's folders. An archive counts as one, and a numbered shard as none."""
     names = path.split("/") if path else []
     for at, name in enumerate(names):
-        if SUFFIX.search(name) and source.path.joinpath(*names[: at + 1]).is_file():
-            stem = SUFFIX.sub("", name)
+        if ARCHIVE.search(name) and (source.url or Path(source.path, *names[: at + 1]).is_file()):
+            stem = ARCHIVE.sub("", name)
             if SHARD.search(stem):
                 split = split_in_name(stem)
                 stem = "" if split is None else SPLITS[split]
             is_repeated = stem in (*names[at - 1 : at], *names[at + 1 : at + 2])
             return names[:at] + [stem] * bool(stem and not is_repeated) + names[at + 1 :]
     return names
-
-
-def stem_of(name: str) -> str:
-    name = name.rpartition("/")[2].removesuffix(".gz")
-    return name.rpartition(".")[0] or name

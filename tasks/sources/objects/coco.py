@@ -17,7 +17,7 @@ from tensorprep.tasks.codecs.objects.annotation import (
 from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.core.files.walk import text_of
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.spec import AnnotationSpec
 from tensorprep.tasks.sources.objects.boxes import Reading, Written, evidence_of, reading_of
 
 _Image: TypeAlias = tuple[list[Written], list[int] | None]
@@ -38,7 +38,7 @@ def annotation_files(files: list[File]) -> list[File]:
     return sorted(instances + [f for f in found if f.id.removesuffix(f.name) not in folders])
 
 
-def parse(source: SourceSpec, path: str) -> Parsed:
+def parse(source: AnnotationSpec, path: str) -> Parsed:
     text = read_text(path, source.encoding, has_lines=False)[0]
     try:
         content = json.loads(text)

@@ -3,22 +3,19 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorprep.errors import SourceChangedError, UsageError, counted, explained, some
-from tensorprep.storage.index.database import Index
-from tensorprep.storage.index.memo import FileMemo
-from tensorprep.storage.keys import Positions, as_keys, content_key, digest
+from tensorprep.errors import SourceChangedError, UsageError, counted, some
+from tensorprep.storage.keys import Positions, as_keys, content_key
 from tensorprep.tasks.codecs.objects.annotation import Annotation, Parsed
 from tensorprep.tasks.codecs.objects.codec import ObjectsCodec
 from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import ANNOTATIONS, SourceSpec
 
-_VERSION = 2  # raise it whenever the same file would be parsed otherwise
 _FILES_KEPT = 4
 
 
@@ -39,32 +36,25 @@ NO_OBJECTS = Entry(None, 0, "", content_key(Annotation().sample.encode()), *Anno
 
 
 class Entries:
-    """`how` is all that decides what `parse` gives, besides the file and the source's settings."""
+    """The annotations in some files, by file. `parse` is a reader, as the cache takes them."""
 
     def __init__(
         self,
         files: list[File],
         parse: Callable[[str], Parsed],
-        how: object,
-        source: SourceSpec,
-        index: Index,
+        cache: PartCache,
     ) -> None:
         self._parse, self._lock = lru_cache(_FILES_KEPT)(parse), threading.Lock()
         self.by_file: dict[File, list[Entry]] = {}
         self.classes: list[str] = []  # those that the files list
         self.evidence, self.notes, self._warnings = Counter[str](), list[str](), list[str]()
-        topic = f"annotations {digest([_VERSION, how, source.model_dump(include=ANNOTATIONS)])}"
-        with (
-            explained(f"read {source.path}"),
-            FileMemo(index, topic, source.memo_name, self._examine) as memo,
-        ):
-            for file in files:
-                entries, classes, warnings, notes, evidence = memo(file.path, file.status)
-                self.by_file[file] = [Entry(file, at, *own) for at, own in enumerate(entries)]
-                self.classes += classes
-                self._warnings += warnings
-                self.notes += notes
-                self.evidence.update(evidence)
+        for file, facts in zip(files, cache.read(partial(_examine, parse), files), strict=True):
+            entries, classes, warnings, notes, evidence = facts
+            self.by_file[file] = [Entry(file, at, *own) for at, own in enumerate(entries)]
+            self.classes += classes
+            self._warnings += warnings
+            self.notes += notes
+            self.evidence.update(evidence)
 
     def scan(self, ids: Sequence[str], entries: Sequence[Entry]) -> Scan:
         def read(rows: Positions) -> list[str]:
@@ -93,13 +83,6 @@ class Entries:
             )
         return scan
 
-    def _examine(self, path: str) -> tuple[Any, ...]:
-        parsed = self._parse(path)
-        entries = [
-            (own.image, content_key(own.sample.encode()), *own[2:]) for own in parsed.annotations
-        ]
-        return entries, parsed.classes, parsed.warnings, parsed.notes, parsed.evidence
-
     def _sample(self, entry: Entry) -> str:
         if entry.file is None:
             return Annotation().sample
@@ -107,3 +90,11 @@ class Entries:
             return self._parse(entry.file.path).annotations[entry.number].sample
         except (IndexError, UsageError):
             raise SourceChangedError(f"{entry.file.path} was changed during the run.") from None
+
+
+def _examine(parse: Callable[[str], Parsed], path: str) -> tuple[Any, ...]:
+    parsed = parse(path)
+    entries = [
+        (own.image, content_key(own.sample.encode()), *own[2:]) for own in parsed.annotations
+    ]
+    return entries, parsed.classes, parsed.warnings, parsed.notes, parsed.evidence

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from tensorprep.errors import UsageError, some
-from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.listing import File, stem_of
 from tensorprep.tasks.sources.base.split_words import split_in_name, words_of
-from tensorprep.tasks.sources.layouts.tree import IMAGE_WORDS, stem_of
+from tensorprep.tasks.sources.layouts.tree import IMAGE_WORDS
 
 _ROLES = {
     *IMAGE_WORDS,

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorprep.errors import explained
-from tensorprep.tasks.core.files.listing import File, named
-from tensorprep.tasks.core.files.opening import open_file
-from tensorprep.tasks.sources.images.reader import claims
-from tensorprep.tasks.sources.layouts.tree import stem_of
+from tensorprep.tasks.core.files.listing import File, named, stem_of
+from tensorprep.tasks.core.files.opening import read_file
+from tensorprep.tasks.sources.images.examining import IMAGE_SUFFIXES
 
 _SIGNS = {
     "yolo": (".txt", rb"\A\W*\d+(\.0)?([ \t,]+[01]([.,]\d+)?){4}"),
@@ -26,13 +25,13 @@ class Hint(NamedTuple):
 def annotations_among(files: Sequence[File]) -> Hint | None:
     """Its warning names the `type:` for them."""
     others = [*named(files, lambda name: name.lower().endswith((".txt", ".xml", ".json")))]
-    stems = {stem_of(file.id) for file in filter(claims, files)} if others else ()
+    stems = {stem_of(file.id) for file in files if file.suffix in IMAGE_SUFFIXES} if others else ()
     for kind, (suffix, sign) in _SIGNS.items() if stems else ():
         own = [file for file in others if file.suffix == suffix]
         own = own if kind == "coco" else [file for file in own if stem_of(file.id) in stems]
         for file in own[:: len(own) // _FILES_TRIED + 1]:
-            with explained(f"read {file.path}"), open_file(file.path) as content:
-                start = content.read(_PEEK)
+            with explained(f"read {file.path}"):
+                start = read_file(file.path, _PEEK)
             if re.search(sign, start, re.DOTALL):
                 warning = (
                     f"{file.id} looks like annotations. To read the images with their objects, set "

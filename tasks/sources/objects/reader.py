@@ -1,48 +1,48 @@
 """A folder of images and their annotations, as the fields `image` and `objects`."""
 
+import functools
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
 from tensorprep.errors import NoDataError, counted
-from tensorprep.storage.index.database import Index
-from tensorprep.tasks.codecs.objects.codec import ObjectsCodec
-from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.listing import File, stem_of
 from tensorprep.tasks.core.files.walk import Listing, walk
-from tensorprep.tasks.core.remarks import Remarks
+from tensorprep.tasks.core.remarks import UNRELATED, Remarks
 from tensorprep.tasks.core.samples import sample_keys
-from tensorprep.tasks.sources.base.reader import Reader
+from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.scan import Scan, with_fields
-from tensorprep.tasks.sources.base.spec import PIXELS, SourceSpec
+from tensorprep.tasks.sources.base.spec import AnnotationSpec
 from tensorprep.tasks.sources.base.wildcards import ignore_pattern
-from tensorprep.tasks.sources.images import reader as pictures
-from tensorprep.tasks.sources.layouts.tree import stem_of
+from tensorprep.tasks.sources.images.examining import IMAGE_SUFFIXES
+from tensorprep.tasks.sources.images.reader import read_images
 from tensorprep.tasks.sources.objects import coco, voc, yolo, yolo_lines
 from tensorprep.tasks.sources.objects.boxes import Reading, reading_of
 from tensorprep.tasks.sources.objects.entries import NO_OBJECTS, Entries, Entry
 from tensorprep.tasks.sources.objects.finding import Images, may_meet, named_alike, unclear
 from tensorprep.tasks.sources.objects.splits import arranged
+from tensorprep.tasks.sources.source import Claim, Evidence, Source
 
 
 @dataclass
 class _Found(Remarks):
     entries: Entries
     by_image: dict[str, Entry] = field(default_factory=dict)
-    used: list[File] = field(default_factory=list)
+    files: list[File] = field(default_factory=list)
     splits: dict[str, int] = field(default_factory=dict)  # by folder or list
     schema: dict[str, bool] = field(default_factory=dict)
 
 
-def read_objects(files: list[File], source: SourceSpec, index: Index) -> Scan:
+def read_objects(files: list[File], source: AnnotationSpec, cache: PartCache) -> Scan:
     """As one of a source's `fields:`, with a file of Pascal VOC's or YOLO's for each row."""
     if files[0].suffix == ".xml":
-        entries = _voc_entries(files, source, index)
+        entries = _voc_entries(files, source, cache)
     else:
-        entries = _yolo_entries(files, yolo.read_config([], source)[0], source, index)
+        entries = _yolo_entries(files, yolo.read_config([], source)[0], source, cache)
     each = {file.id: own[0] for file, own in entries.by_file.items()}
     sound = {name: entry for name, entry in each.items() if not entry.problem}
     scan = entries.scan([*sound], [*sound.values()])
@@ -51,13 +51,13 @@ def read_objects(files: list[File], source: SourceSpec, index: Index) -> Scan:
     return scan
 
 
-def _coco(images: list[File], others: list[File], source: SourceSpec, index: Index) -> _Found:
-    entries = Entries(
-        coco.annotation_files(others), partial(coco.parse, source), "coco", source, index
-    )
+def _coco(
+    images: list[File], others: list[File], source: AnnotationSpec, cache: PartCache
+) -> _Found:
+    entries = Entries(coco.annotation_files(others), partial(coco.parse, source), cache)
     found, known = _Found(entries, schema={"marks_crowds": True}), Images([f.id for f in images])
-    found.used = [*filter(coco.is_json, others)]
-    found.pass_over("other JSON", (f.id for f in found.used if not entries.by_file.get(f)))
+    found.files = [*filter(coco.is_json, others)]
+    found.pass_over("other JSON", (f.id for f in found.files if not entries.by_file.get(f)))
     for file, own in entries.by_file.items():
         for name, entry in zip(known.listed_in(file, [e.image for e in own]), own, strict=True):
             if (first := found.by_image.setdefault(name, entry)) is not entry and first.file:
@@ -65,20 +65,22 @@ def _coco(images: list[File], others: list[File], source: SourceSpec, index: Ind
     return found
 
 
-def _voc(images: list[File], others: list[File], source: SourceSpec, index: Index) -> _Found:
+def _voc(
+    images: list[File], others: list[File], source: AnnotationSpec, cache: PartCache
+) -> _Found:
     pairs = named_alike([file for file in others if file.suffix == ".xml"], images)
-    found = _paired(pairs, _voc_entries([*pairs.values()], source, index))
+    found = _paired(pairs, _voc_entries([*pairs.values()], source, cache))
     return replace(found, schema=_marks(source))
 
 
-def _marks(source: SourceSpec) -> dict[str, bool]:
+def _marks(source: AnnotationSpec) -> dict[str, bool]:
     return {"marks_difficult": True} if source.difficult else {}
 
 
-def _voc_entries(files: list[File], source: SourceSpec, index: Index) -> Entries:
-    @cache
+def _voc_entries(files: list[File], source: AnnotationSpec, cache: PartCache) -> Entries:
+    @functools.cache
     def read(reading: Reading) -> Entries:
-        return Entries(files, partial(voc.parse, source, reading), ["voc", reading], source, index)
+        return Entries(files, partial(voc.parse, source, reading), cache)
 
     evidence = read(Reading(voc.ORDER)).evidence
     entries = read(reading := reading_of(evidence, voc.ORDER, source.boxes, "the .xml files"))
@@ -86,11 +88,13 @@ def _voc_entries(files: list[File], source: SourceSpec, index: Index) -> Entries
     return entries
 
 
-def _yolo(images: list[File], others: list[File], source: SourceSpec, index: Index) -> _Found:
+def _yolo(
+    images: list[File], others: list[File], source: AnnotationSpec, cache: PartCache
+) -> _Found:
     pairs = named_alike([file for file in others if file.suffix == ".txt"], images)
     config, used = yolo.read_config(sorted(set(others) - {*pairs.values()}), source)
-    found = _paired(pairs, _yolo_entries([*pairs.values()], config, source, index))
-    found.used, found.splits = found.used + used, config.splits
+    found = _paired(pairs, _yolo_entries([*pairs.values()], config, source, cache))
+    found.files, found.splits = found.files + used, config.splits
     # An image that shows nothing needs no file, but a folder with none at all is not annotated.
     folders = {posixpath.dirname(image.id) for image in pairs}
     for image in (image for image in images if posixpath.dirname(image.id) in folders):
@@ -99,12 +103,11 @@ def _yolo(images: list[File], others: list[File], source: SourceSpec, index: Ind
 
 
 def _yolo_entries(
-    files: list[File], config: yolo.Config, source: SourceSpec, index: Index
+    files: list[File], config: yolo.Config, source: AnnotationSpec, cache: PartCache
 ) -> Entries:
-    @cache
+    @functools.cache
     def read(form: yolo_lines.Form, reading: Reading) -> Entries:
-        how = ["yolo", [*config.names.items()], form, reading]
-        return Entries(files, partial(config.parse, form, reading), how, source, index)
+        return Entries(files, partial(config.parse, form, reading), cache)
 
     usual, place = Reading(yolo.ORDER), "the .txt files"
     given = (config.has_keypoints or None) if source.keypoints is None else source.keypoints
@@ -127,25 +130,25 @@ def _paired(pairs: dict[File, File], entries: Entries) -> _Found:
 
 
 def _scan(
-    find: Callable[[list[File], list[File], SourceSpec, Index], _Found],
+    find: Callable[[list[File], list[File], AnnotationSpec, PartCache], _Found],
     wanted: str,
-    source: SourceSpec,
+    source: AnnotationSpec,
     listing: Listing,
-    index: Index,
+    cache: PartCache,
 ) -> Scan:
     images, others = _files(source, listing)
-    found, listing.others = find(images, others, source, index), []
+    found = find(images, others, source, cache)
     if not (images and found.by_image):
         raise NoDataError(
             f"The source {source.place} has no images with {wanted}. Point at the folder that has "
             "both, or set the source's `root:` to that of the images."
         )
-    unused = sorted(set(others) - set(found.used))
+    unused = sorted(set(others) - set(found.files))
     _doubt_empty_rows(found, [file.id for file in unused] + [name for name, _ in listing.rejected])
     rows = _sound_rows(found, {image.id for image in images}, source)
     tree = arranged({name: own.file for name, own in rows.items()}, unused, found.splits, source)
     kept = set(tree.files())
-    shown = pictures.read_images([image for image in images if image.id in kept], source, index)
+    shown = read_images([image for image in images if image.id in kept], source, cache)
     objects = found.entries.scan(shown.ids, [rows[name] for name in shown.ids])
     objects.schema = found.schema
     scan = with_fields({"image": shown, "objects": objects})
@@ -156,20 +159,23 @@ def _scan(
         scan.groups = sample_keys([tree.groups[name] for name in scan.ids])
     scan.absorb(found)
     scan.absorb(tree)
+    scan.pass_over(UNRELATED, (file.id for file in unused if file.id not in scan.used))
     return scan
 
 
-def _files(source: SourceSpec, listing: Listing) -> tuple[list[File], list[File]]:
+def _files(source: AnnotationSpec, listing: Listing) -> tuple[list[File], list[File]]:
     """The images and the other files. A source that is one file has its images near it."""
-    own = near = sorted([*listing.files, *listing.others])
-    if source.root or not source.is_folder:
+    own = near = [*listing.files]
+    if source.root or not (listing.is_folder or source.url):
         folder = source.path.parent
         folder = folder.parent if folder.name.lower().startswith("annotation") else folder
         ignored = ignore_pattern(source.ignore).fullmatch
         near = [file for file in walk(source.root or folder).files if not ignored(file.id)]
-        if not source.is_folder:
+        if not listing.is_folder:
             own = own + [file for file in near if file.suffix == ".txt"]
-    return [*filter(pictures.claims, near)], [file for file in own if not pictures.claims(file)]
+    return [f for f in near if f.suffix in IMAGE_SUFFIXES], [
+        f for f in own if f.suffix not in IMAGE_SUFFIXES
+    ]
 
 
 def _doubt_empty_rows(found: _Found, strays: list[str]) -> None:
@@ -184,7 +190,7 @@ def _doubt_empty_rows(found: _Found, strays: list[str]) -> None:
             found.by_image[name] = NO_OBJECTS._replace(problem=problem)
 
 
-def _sound_rows(found: _Found, images: set[str], source: SourceSpec) -> dict[str, Entry]:
+def _sound_rows(found: _Found, images: set[str], source: AnnotationSpec) -> dict[str, Entry]:
     """The others are told in `found`."""
     rows, ignored = {}, ignore_pattern(source.ignore).fullmatch
     for name, entry in sorted(found.by_image.items()):
@@ -206,12 +212,30 @@ def _sound_rows(found: _Found, images: set[str], source: SourceSpec) -> dict[str
     return rows
 
 
-_SETTINGS = {*PIXELS, "pattern", "root", "boxes", "encoding"}
-READERS = {
-    name: Reader(pictures.claims, partial(_scan, find, wanted), ObjectsCodec, _SETTINGS | more)
-    for name, (find, wanted, more) in {
-        "coco": (_coco, "annotations in COCO's JSON", {"upright"}),
-        "yolo": (_yolo, "YOLO's .txt files", {"keypoints"}),
-        "voc": (_voc, "Pascal VOC's .xml files", {"upright", "difficult"}),
-    }.items()
-}
+class _AnnotatedSource(Source[AnnotationSpec]):
+    """Images with annotations in one format. It is read only if `type:` names it."""
+
+    settings, holds_many_rows = AnnotationSpec, False
+    find: Callable[[list[File], list[File], AnnotationSpec, PartCache], _Found]
+    wanted: str
+
+    def claim(self) -> Claim | None:
+        return self.claiming(self.listing.files if self.spec.type else (), Evidence.ASKED)
+
+    def scan(self, claim: Claim) -> Scan:
+        return _scan(self.find, self.wanted, self.spec, self.listing, self.cache)
+
+
+class CocoSource(_AnnotatedSource):
+    name, find, wanted = "coco", staticmethod(_coco), "annotations in COCO's JSON"
+    refuses = frozenset({"label", "fields", "keypoints", "difficult"})
+
+
+class YoloSource(_AnnotatedSource):
+    name, find, wanted = "yolo", staticmethod(_yolo), "YOLO's .txt files"
+    refuses = frozenset({"label", "fields", "upright", "difficult"})
+
+
+class VocSource(_AnnotatedSource):
+    name, find, wanted = "voc", staticmethod(_voc), "Pascal VOC's .xml files"
+    refuses = frozenset({"label", "fields", "keypoints"})

@@ -5,23 +5,23 @@ from collections.abc import Iterator
 
 from tensorprep.errors import UsageError, counted, some
 from tensorprep.storage.format.table import TRAIN
-from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.listing import File, stem_of
 from tensorprep.tasks.core.files.text import read_text
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.spec import AnnotationSpec
 from tensorprep.tasks.sources.base.split_words import other_words, split_in_name, splits_in_name
-from tensorprep.tasks.sources.layouts import pattern
 from tensorprep.tasks.sources.layouts.split_lists import LIST_WORDS, in_two_lists
-from tensorprep.tasks.sources.layouts.tree import Tree, stem_of
+from tensorprep.tasks.sources.layouts.splits import apply_pattern
+from tensorprep.tasks.sources.layouts.tree import Tree
 from tensorprep.tasks.sources.objects.finding import Images
 
 
 def arranged(
-    rows: dict[str, File | None], others: list[File], stated: dict[str, int], source: SourceSpec
+    rows: dict[str, File | None], others: list[File], stated: dict[str, int], source: AnnotationSpec
 ) -> Tree:
     """`rows` has each image's file of annotations, and `stated` the splits of folders or lists."""
     if "{label}" in (source.pattern or ""):
         raise UsageError("The objects give the classes. Write * for {label} in the `pattern:`.")
-    pattern.recognise(tree := Tree.of(rows, source, others))
+    apply_pattern(tree := Tree.of(rows, source, others))
     if not tree.splits:
         _from_lists(tree, _lists(others, stated))
     for origin, splits in () if tree.splits else _from_names(tree, rows, stated):
@@ -60,8 +60,7 @@ def _from_lists(tree: Tree, lists: dict[File, set[int]]) -> None:
                 twice[name] = in_two_lists(file)
     if tree.splits:
         tree.splits_from = f"the lists {some(file.id for file in lists)}"
-        for file in lists:
-            tree.make_use_of(file)
+        tree.used |= {file.id for file in lists}
     tree.remove(twice)
     tree.rejected += twice.items()
 

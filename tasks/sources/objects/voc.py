@@ -7,14 +7,14 @@ from xml.etree import ElementTree
 from tensorprep.errors import Reject, UsageError
 from tensorprep.tasks.codecs.objects.annotation import Annotation, Parsed, class_name
 from tensorprep.tasks.core.files.text import read_text
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.spec import AnnotationSpec
 from tensorprep.tasks.sources.objects.boxes import Reading, Written, evidence_of
 
 ORDER = "xyxy"
 _CORNERS, _TURNED = ("xmin", "ymin", "xmax", "ymax"), ("cx", "cy", "w", "h", "angle")
 
 
-def parse(source: SourceSpec, reading: Reading, path: str) -> Parsed:
+def parse(source: AnnotationSpec, reading: Reading, path: str) -> Parsed:
     parsed = Parsed()
     try:
         root = ElementTree.fromstring(read_text(path, source.encoding)[0].lstrip())

@@ -9,7 +9,7 @@ from tensorprep.errors import Reject, UsageError, some
 from tensorprep.tasks.codecs.objects.annotation import Annotation, Parsed, class_name, distinct
 from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.files.text import read_text
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.spec import AnnotationSpec
 from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD
 from tensorprep.tasks.sources.objects import yolo_lines
 from tensorprep.tasks.sources.objects.boxes import MOST_OUTSIDE, UNIT, Reading, Written, evidence_of
@@ -71,7 +71,7 @@ def is_config(file: File) -> bool:
     return _NAMES.fullmatch(file.name) is not None
 
 
-def read_config(files: list[File], source: SourceSpec) -> tuple[Config, list[File]]:
+def read_config(files: list[File], source: AnnotationSpec) -> tuple[Config, list[File]]:
     """And the files that it comes from. The source's `classes:` stand in if there are none."""
     configs = ((file, _config(file, source.encoding)) for file in filter(is_config, files))
     found = {file: config for file, config in configs if config.names}

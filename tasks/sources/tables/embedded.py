@@ -25,10 +25,10 @@ from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.files.opening import open_file, reading
 from tensorprep.tasks.core.form import BYTES
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.columns.spec import TableSpec
+from tensorprep.tasks.sources.fields.kinds import KINDS
 from tensorprep.tasks.sources.images.examining import image_payload_key
 from tensorprep.tasks.sources.images.traits import apply_traits, problem_of
-from tensorprep.tasks.sources.kinds import KINDS
 from tensorprep.tasks.sources.media import kind_of_content
 
 
@@ -65,7 +65,7 @@ class EmbeddedFiles:
         return "image" if sniff(first[:64]) else kind_of_content(first)
 
     def scan(
-        self, rows: Combined, ids: Sequence[str], kind: str, source: SourceSpec, index: Index
+        self, rows: Combined, ids: Sequence[str], kind: str, source: TableSpec, index: Index
     ) -> Scan:
         """`source` has this field alone."""
         keys, payloads, traits, size = [], [], [], 0

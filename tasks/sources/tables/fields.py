@@ -15,8 +15,9 @@ from tensorprep.tasks.codecs.tables.formats.settings import column_name
 from tensorprep.tasks.codecs.tables.lists import written_lists
 from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.files.opening import is_file, read_file, reading
-from tensorprep.tasks.sources.base.spec import FieldSpec, SourceSpec
-from tensorprep.tasks.sources.spool import SpooledField
+from tensorprep.tasks.sources.base.spec import FieldSpec
+from tensorprep.tasks.sources.columns.spec import TableSpec
+from tensorprep.tasks.sources.fields.spool import SpooledField
 from tensorprep.tasks.sources.tables.embedded import EmbeddedFiles
 from tensorprep.tasks.sources.tables.named_files import TITLES, NamedFiles, kind_named_in
 
@@ -26,7 +27,7 @@ class ColumnField(NamedTuple):
     columns: list[str]  # none for features that take all the others
 
 
-def whole_columns(source: SourceSpec) -> set[str]:
+def whole_columns(source: TableSpec) -> set[str]:
     """Those whose vectors are no features, and so stay in one column."""
     own = ((name, spec) for name, spec in source.fields.items() if spec.kind != "features")
     return {column_name(title) for name, spec in own for title in spec.columns(name)}
@@ -62,7 +63,7 @@ def column_field(
 
 
 def spooled(
-    name: str, kind: str, cells: Cells, folders: Iterable[Path], source: SourceSpec
+    name: str, kind: str, cells: Cells, folders: Iterable[Path], source: TableSpec
 ) -> SpooledField:
     """A column of lists, of bytes, or of the paths of files, which start at each row's folder."""
     field = SpooledField(kind, source)

@@ -11,7 +11,6 @@ import numpy as np
 
 from tensorprep.errors import explained, some
 from tensorprep.storage.format.table import TRAIN
-from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import KEY_BYTES, Array, as_keys
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, as_text, is_text
@@ -20,11 +19,13 @@ from tensorprep.tasks.core.files.opening import status_of
 from tensorprep.tasks.core.files.walk import text_of, walk
 from tensorprep.tasks.core.remarks import DRAWN
 from tensorprep.tasks.core.samples import FileBytes
+from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
-from tensorprep.tasks.sources.kinds import KINDS, kind_of_suffix
-from tensorprep.tasks.sources.layouts import folder_splits, stray_splits
+from tensorprep.tasks.sources.columns.spec import TableSpec
+from tensorprep.tasks.sources.fields.kinds import KINDS, kind_of_suffix
+from tensorprep.tasks.sources.layouts import folder_splits
+from tensorprep.tasks.sources.layouts.stray_splits import doubt_stray_splits
 from tensorprep.tasks.sources.layouts.tree import Tree
 from tensorprep.tasks.sources.tables.locating import Locator, files_near
 
@@ -46,7 +47,7 @@ class NamedFiles:
     """`files` are the tables', if they have any, and `beside` those in the source's folder."""
 
     def __init__(
-        self, rows: Combined, files: list[File], beside: Sequence[File], source: SourceSpec
+        self, rows: Combined, files: list[File], beside: Sequence[File], source: TableSpec
     ) -> None:
         self._rows, self._source, self._is_in_memory = rows, source, not files
         folders = [Path(file.path).parent for file in files] or [source.path] * len(rows.tables)
@@ -69,7 +70,7 @@ class NamedFiles:
         return 2 * len({paths[0] for paths in found if paths}) > len(written)
 
     def scan(
-        self, column: str, kind: str, source: SourceSpec, splits: Array | None, index: Index
+        self, column: str, kind: str, source: TableSpec, splits: Array | None, cache: PartCache
     ) -> Scan:
         """`source` has this field alone. `splits` are the table's own, if it has any."""
         rows, written = self._rows, _paths(self._rows.cells(column))
@@ -79,7 +80,7 @@ class NamedFiles:
             files = {
                 ids[row]: File(ids[row], path, status_of(path)) for row, path in located.items()
             }
-        found = KINDS[kind].read([*files.values()], source, index)
+        found = KINDS[kind].read([*files.values()], source, cache)
         known, reasons = {name: at for at, name in enumerate(found.ids)}, dict(found.rejected)
         for row in (row for row in located if ids[row] not in known):
             rows.problems.setdefault(row, reasons.get(ids[row], "its file has gone"))
@@ -88,12 +89,12 @@ class NamedFiles:
         else:
             scan = replace(found, keys=as_keys([_NO_KEY] * len(ids)), read=FileBytes(paths))
         scan.ids, scan.rejected = ids, []
-        scan.named_files, scan.is_self_contained = set(map(os.path.normpath, paths)), False
+        scan.used, scan.is_self_contained = set(map(os.path.normpath, paths)), False
         places = [os.path.relpath(path, self.folders[0]) if path else "" for path in paths]
         if splits is None:
             scan.splits, scan.splits_from = folder_splits(places, self._source)
         if splits is None and scan.splits is None:
-            stray_splits.recognise(tree := Tree.of(filter(None, places), self._source))
+            doubt_stray_splits(tree := Tree.of(filter(None, places), self._source))
             scan.warnings += tree.warnings
             scan.doubts += [
                 (f"{evidence} Or give the table a column 'split'.", DRAWN)

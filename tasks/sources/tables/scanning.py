@@ -12,7 +12,6 @@ from tensorprep.errors import UsageError, some
 from tensorprep.storage.backend.scratch import block_bytes, by_page, joined, picked, spans, where
 from tensorprep.storage.format.ids import Ids, as_ids
 from tensorprep.storage.format.table import NO_LABEL
-from tensorprep.storage.index.database import Index
 from tensorprep.storage.joins import repeats
 from tensorprep.storage.keys import Array, Keys, text_keys
 from tensorprep.tasks.codecs.tables.features import read_features
@@ -31,16 +30,17 @@ from tensorprep.tasks.codecs.tables.numbers import NumberReader
 from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.remarks import UNRELATED
 from tensorprep.tasks.core.samples import Clip
+from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.row_keys import keys_of_rows
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, with_fields
-from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.base.spec import NO_LABELS
 from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.base.splitting import copy_keys, least_among_copies, split_keys
 from tensorprep.tasks.sources.columns.labels import read_labels
+from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.columns.splits import own_splits, split_column, unused_splits
 from tensorprep.tasks.sources.columns.totals import remove_totals
-from tensorprep.tasks.sources.media import seconds_of
-from tensorprep.tasks.sources.spool import SpooledField
+from tensorprep.tasks.sources.fields.spool import SpooledField
 from tensorprep.tasks.sources.tables.embedded import EmbeddedFiles
 from tensorprep.tasks.sources.tables.fields import column_field, spooled, whole_columns
 from tensorprep.tasks.sources.tables.named_files import TITLES, NamedFiles, kind_named_in
@@ -54,8 +54,8 @@ _IMAGE_WORDS = "image|img|photo|picture"
 def scan_tables(
     tables: list[RawTable],
     files: list[File],
-    source: SourceSpec,
-    index: Index,
+    source: TableSpec,
+    cache: PartCache,
     beside: Sequence[File] = (),
     held: dict[str, SpooledField] | None = None,
 ) -> Scan:
@@ -81,13 +81,13 @@ def scan_tables(
         raise UsageError(f"{tables[0].name} has a header but no rows.{problem} Check the file.")
     files = [file for file in files if file.id in {table.name for table in rows.tables}]
     named = NamedFiles(rows, files, beside, source)
-    scan = _Scanner(rows, files, source, index, named, held or {}).scan()
+    scan = _Scanner(rows, files, source, cache, named, held or {}).scan()
     scan.rejected += [rejection for table in tables for rejection in table.rejected]
     scan.pass_over(UNRELATED, unrelated)
     return scan
 
 
-def _unrelated(tables: list[RawTable], source: SourceSpec) -> list[str]:
+def _unrelated(tables: list[RawTable], source: TableSpec) -> list[str]:
     """Those with other columns than the splits have, or than the tables that the settings mean."""
     columns = {table.name: {*table.columns, *table.embedded} for table in tables}
     named = set(map(column_name, source.named_columns()))
@@ -102,12 +102,12 @@ class _Scanner:
         self,
         rows: Combined,
         files: list[File],
-        source: SourceSpec,
-        index: Index,
+        source: TableSpec,
+        cache: PartCache,
         named: NamedFiles,
         held: dict[str, SpooledField],
     ) -> None:
-        self._rows, self._files, self._source, self._index = rows, files, source, index
+        self._rows, self._files, self._source, self._cache = rows, files, source, cache
         self._named, self._held = named, held
         self._timing: list[str | None] = []  # the columns that cut recordings
         self._fields = {
@@ -275,21 +275,21 @@ class _Scanner:
         cells = as_text(self._rows.cells(name))
         self._rows.reject(is_null(cells), if_empty)
         self._rows.notes.append(f"Text: {name}.")
-        return replace(scan_texts(ids, self._rows.texts(name)), ids_are_positions=True)
+        return replace(scan_texts(self._rows.texts(name), ids), ids_are_positions=True)
 
     def _file_field(
-        self, column: str, kind: str, source: SourceSpec, ids: Sequence[str], splits: Array | None
+        self, column: str, kind: str, source: TableSpec, ids: Sequence[str], splits: Array | None
     ) -> Scan:
         rows, title = self._rows, TITLES.get(kind, "Files")
         rows.notes.append(f"{title}: {column}.")
         if column in rows.names:
-            scan = self._named.scan(column, kind, source, splits, self._index)
+            scan = self._named.scan(column, kind, source, splits, self._cache)
             return self._in_parts(scan, ids, source) if kind in ("audio", "video") else scan
         if lacking := [t.name for t in rows.tables if column not in map(column_name, t.embedded)]:
             raise UsageError(f"{some(lacking)} lacks the {title.lower()} '{column}'. Move it away.")
-        return EmbeddedFiles(self._files, column).scan(rows, ids, kind, source, self._index)
+        return EmbeddedFiles(self._files, column).scan(rows, ids, kind, source, self._cache.index)
 
-    def _in_parts(self, scan: Scan, ids: Sequence[str], source: SourceSpec) -> Scan:
+    def _in_parts(self, scan: Scan, ids: Sequence[str], source: TableSpec) -> Scan:
         """A scan of recordings, with each row cut to the part that its line names."""
         ignored = {name for name, kind in self._kinds.items() if kind == "ignore"}
         segments = Segments(self._rows, scan.ids, {*ignored, *self._labels}, self._numbers)
@@ -299,7 +299,7 @@ class _Scanner:
             segments.require_none()
             return scan
         clips = cast(list[Clip], scan.read(np.arange(len(self._rows))))
-        scan.amend(segments.spans(seconds_of(clips, source, self._index)))
+        scan.amend(segments.spans(np.array([clip.seconds for clip in clips], float)))
         self._timing += segments.columns
         is_named_twice = len({*scan.ids}) < len(scan.ids)
         return replace(scan, ids=ids, ids_are_positions=True) if is_named_twice else scan
@@ -318,17 +318,18 @@ class _Scanner:
         scan = Scan(
             "table",
             ids,
-            keys_of_rows(chunks, self._index, name).keys,
+            keys_of_rows(chunks, self._cache.index, name).keys,
             lambda at: np.ascontiguousarray(matrix[at]),
             schema=schema | ({"units": found.units} if found.units else {}),
             words=found.words,
+            dialect=self._source.dialect(),
             ids_are_positions=True,
         )
         if not found.draws_by_matrix:
             chunks = (
                 np.stack([c[part] for c in found.drawing], 1) for part in spans(len(rows), size)
             )
-            scan.draw_keys = keys_of_rows(chunks, self._index, f"draws of {name}").keys
+            scan.draw_keys = keys_of_rows(chunks, self._cache.index, f"draws of {name}").keys
         return scan
 
     def _ids(self, name: str) -> Ids:

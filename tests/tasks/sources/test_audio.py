@@ -142,7 +142,7 @@ def test_an_edit_while_it_is_read_is_noticed():
     content = write_sound("a.wav").read_bytes()
     write_sound("a.wav", 441)
     with pytest.raises(SourceChangedError):
-        Clip("a.wav", content_key(content), len(content)).held()
+        Clip("a.wav", content_key(content), len(content)).open().__enter__()
 
 
 def test_class_folders(run):
@@ -174,15 +174,15 @@ def test_class_folders(run):
         tp.plan(loads("calls", size=8))
 
 
-def test_what_the_first_release_read_stays_and_names_the_type():
+def test_a_table_beside_recordings_gives_way_and_is_named():
     for n in range(3):
         write_sound(f"set/{n}.wav")
     write_lines("set/features.csv", ["file,tempo", "0.wav,1", "1.wav,2", "2.wav,3"])
-    assert "Read as a table" in said(summary := planned("set"))
-    assert "`type: audio`" in said(summary)
-    assert "Read as audio" in said(tp.plan(loads("set"), type="audio"))
+    assert "Read as audio" in said(summary := planned("set"))
+    assert "`type: table`" in said(summary)
+    assert "Read as a table" in said(tp.plan(loads("set"), type="table"))
     with refused("`rate` of the step 'load' is for audio"):
-        tp.plan(loads("set", rate=8000))
+        tp.plan(loads("set", rate=8000), type="table")
 
 
 def test_a_table_with_transcripts(run):

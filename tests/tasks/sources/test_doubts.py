@@ -125,14 +125,16 @@ def test_a_cover_among_recordings():
         with wave.open(f"set/{number}.wav", "wb") as file:
             file.setparams((1, 2, 8000, 0, "NONE", ""))
             file.writeframes(bytes([number] * 800))
-    assert rows(readings("set", "3 files of audio")) == [3, 1]
+    assert planned("set")["rows"] == 3
+    write_tree("[1,2].png")
+    assert rows(readings("set", "3 files of audio")) == [3, 3]
 
 
 def test_an_array_beside_each_image():
     write_tree("[1,2,3,4,5].png")
     for number in range(1, 6):
         np.save(f"set/{number}.npy", np.full(4, number))
-    assert_said(readings("set", "5 files of images"), "Read as images", "Read as arrays")
+    assert_said(readings("set", "5 files of images"), "Read as arrays", "Read as images")
 
 
 def test_lines_that_may_have_columns():

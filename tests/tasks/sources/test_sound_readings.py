@@ -4,7 +4,6 @@ import json
 import pickle
 import struct
 from fractions import Fraction
-from functools import partial
 from pathlib import Path
 
 import av
@@ -17,7 +16,7 @@ from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import hash_file
 from tensorprep.tasks.core import samples as clip
 from tensorprep.tasks.core.samples import detached, sample_keys
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.registry import AnySourceSpec
 from tensorprep.tasks.sources.scanning import scan_source
 from tests.helpers import counts, refused, said, settle, write_lines
 from tests.media import grey_frames, made, tone, write_encoded, write_sound, write_video
@@ -46,7 +45,7 @@ def manifest(*rows, **source):
 
 
 def scanned(path, **settings):
-    return scan_source(SourceSpec(path=path, **settings), Index(None), Path())
+    return scan_source(AnySourceSpec(path=path, **settings), Index(None), Path())
 
 
 @pytest.mark.parametrize(
@@ -103,9 +102,10 @@ def test_parts_of_one_recording_hash_it_once_and_can_be_sent(monkeypatch):
     scan, hashed, real = scanned("set/list.jsonl", type="audio"), [], clip.hash_content
     monkeypatch.setattr(clip, "hash_content", lambda file: hashed.append(1) or real(file))
     for part in scan.read(rows := np.arange(8)):
-        part.sample.held()
-    sent = pickle.dumps(detached(partial(scan.read), rows))
-    assert (len(hashed), round(len(sent) / Path("set/a.wav").stat().st_size)) == (1, 1)
+        with part.sample.open():
+            pass
+    sent = pickle.dumps(detached(scan.read, rows))
+    assert len(hashed) == 1 and len(sent) < Path("set/a.wav").stat().st_size / 100
     assert np.array_equal(sample_keys(pickle.loads(sent)(rows)), scan.keys)
 
 

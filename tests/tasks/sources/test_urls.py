@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import socket
 import stat
 from collections import Counter
@@ -14,6 +15,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import tensorprep as tp
 from tensorprep.storage.backend.remote import RemotePath
+from tensorprep.tasks.core.files.downloads import download
 from tests.helpers import PIXELS_ONLY, assert_same, computed, planned, refused, write_photo
 
 LISTINGS = {
@@ -75,13 +77,13 @@ def write_table(files, first_label):
 
 
 @pytest.mark.parametrize("files", LISTINGS, indirect=True)
-def test_an_edit_that_keeps_the_size_is_seen(run, files, tmp_path):
+def test_an_edit_that_keeps_the_size_is_seen(run, files):
     pipeline = tp.Pipeline(source="far://host/data", steps={"load": {}})
     for label in (0, 1):
         write_table(files, label)
         assert run(pipeline).labels.sum() == 10 + label
     assert computed(run(pipeline)) == [0]
-    assert stat.S_IMODE((tmp_path / "cache/sources").stat().st_mode) == 0o700
+    assert stat.S_IMODE(os.stat(download("far://host/data/table.csv").path).st_mode) == 0o600
 
 
 @pytest.mark.parametrize(

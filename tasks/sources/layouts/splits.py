@@ -1,17 +1,26 @@
-"""train/, val/ and test/, at any one level, and with affixes such as seg_train/ or test1/."""
+"""Splits and groups that the names of folders and files give."""
 
 import re
 from collections import Counter
 
-from tensorprep.errors import counted, some
+from tensorprep.errors import UsageError, counted, some
 from tensorprep.storage.format.table import TEST, TRAIN
-from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD, other_words, splits_in_name
+from tensorprep.tasks.core.files.listing import stem_of
+from tensorprep.tasks.sources.base.scan import source_splits
+from tensorprep.tasks.sources.base.split_words import (
+    SPLIT_OF_WORD,
+    other_words,
+    split_in_name,
+    splits_in_name,
+)
+from tensorprep.tasks.sources.base.wildcards import path_pattern
 from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, Folder, Tree
 
 _HELD_OUT = re.compile(r"(?<![a-z])(eval(uation)?|hold.?out)(?![a-z])", re.IGNORECASE)
 
 
-def recognise(tree: Tree) -> None:
+def split_by_folders(tree: Tree) -> None:
+    """Read train/, val/ and test/ at any one level, also with affixes such as seg_train/."""
     if "{split}" in (tree.source.pattern or ""):
         return
     for depth in range(max((len(folder.names) for folder in tree.folders), default=0)):
@@ -85,3 +94,52 @@ def _take(tree: Tree, depth: int, splits: dict[str, int]) -> None:
 
 def _size(folders: list[Folder]) -> int:
     return sum(len(folder.files) for folder in folders)
+
+
+def split_by_files(tree: Tree) -> None:
+    """Read a file with many rows for each split, such as train.txt, dev.txt and test.txt."""
+    if tree.splits or tree.whole_files or "{split}" in (tree.source.pattern or ""):
+        return
+    named = [(name, split_in_name(stem_of(name))) for name in tree.files()]
+    if named and (splits := source_splits(named, [1] * len(named))) is not None:
+        tree.splits = dict(zip(tree.files(), splits.tolist(), strict=True))
+        tree.splits_from = f"the files {some(tree.files())}"
+
+
+def apply_pattern(tree: Tree) -> None:
+    """Read the user's own `pattern:`, such as "{label}_{group}_*.png"."""
+    if not (given := tree.source.pattern) or not tree.folders:
+        return
+    pattern = path_pattern(given)
+    matches = {name: found for name in tree.files() if (found := pattern.fullmatch(name))}
+    if not matches:
+        raise UsageError(
+            f"The source's `pattern: {given}` fits none of its files, such as "
+            f"{next(tree.files())}. It describes the end of a path, with * for any part of a name."
+        )
+    fields = {
+        field: {name: found[field] for name, found in matches.items()}
+        for field in pattern.groupindex
+    }
+    others = [name for name in tree.files() if name not in matches]
+    if tree.splits and "label" in fields:  # a whole split may go without labels
+        fitting = {tree.splits[name] for name in matches}
+        others = [name for name in others if tree.splits[name] in fitting]
+    if others:
+        tree.leave_out("unlike the pattern", others)
+        tree.warnings.append(
+            f"The source's `pattern:` does not fit {counted(len(others), 'file')}, such as "
+            f"{others[0]}. Widen it to use them, or list them in `ignore:`."
+        )
+    tree.groups = fields.get("group", {})
+    if "label" in fields:
+        tree.labels, tree.labels_from = fields["label"], f"the pattern {given}"
+    if "split" in fields:
+        tree.splits = {name: SPLIT_OF_WORD[word.lower()] for name, word in fields["split"].items()}
+        tree.splits_from = f"the pattern {given}"
+    for folder in tree.folders:  # a folder that gives the split or the group is not the class
+        if found := matches.get(folder.files[0]):
+            spans = [found.span(field) for field in fields]
+            explained = {found.string.count("/", 0, start) for start, _ in spans}
+            taken = {n for depth, n in enumerate(folder.path.split("/")) if depth in explained}
+            folder.names = [name for name in folder.names if name not in taken]

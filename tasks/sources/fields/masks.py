@@ -8,33 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from tensorprep.errors import UsageError, counted, explained, some
-from tensorprep.storage.index.database import Index
-from tensorprep.storage.index.memo import FileMemo
+from tensorprep.errors import UsageError, counted, some
 from tensorprep.storage.keys import as_keys
 from tensorprep.tasks.codecs.masks.blur import blurred, drawn_colours
 from tensorprep.tasks.codecs.masks.codec import MaskCodec
 from tensorprep.tasks.codecs.masks.traits import MAX_COLOURS, Traits, are_grey, listed_in, traits_of
-from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.listing import File, mean_size
 from tensorprep.tasks.core.files.opening import read_file
 from tensorprep.tasks.core.remarks import Doubt, UnclearError
 from tensorprep.tasks.core.samples import FileBytes
-from tensorprep.tasks.sources.base.scan import Scan, mean_size
-from tensorprep.tasks.sources.base.spec import FieldSpec, SourceSpec
+from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import FieldSpec, PixelSpec
 
 _FEW_COLOURS = 16
 
 
-def read_masks(files: list[File], source: SourceSpec, index: Index) -> Scan:
-    topic, examine = (
-        f"traits of masks up to {source.max_pixels}",
-        partial(_examine, source.max_pixels),
-    )
-    with (
-        explained(f"read {source.path}"),
-        FileMemo(index, topic, source.memo_name, examine) as memo,
-    ):
-        found = {file: Traits(*memo(file.path, file.status)) for file in files}
+def read_masks(files: list[File], source: PixelSpec, cache: PartCache) -> Scan:
+    """Return a row for each mask that can be read."""
+    facts = cache.read(partial(_examine, source.max_pixels), files)
+    found = {file: Traits(*values) for file, values in zip(files, facts, strict=True)}
     sound = {file: own for file, own in found.items() if not own.problem}
     scan = Scan(
         MaskCodec.name,
@@ -47,7 +40,7 @@ def read_masks(files: list[File], source: SourceSpec, index: Index) -> Scan:
     return _described(scan, [*sound.values()], source)
 
 
-def held_masks(scan: Scan, source: SourceSpec) -> Scan:
+def held_masks(scan: Scan, source: PixelSpec) -> Scan:
     """From a scan of the files' contents."""
     masks = [traits_of(content, source.max_pixels) for content in scan.samples()]
     return _described(replace(scan, modality=MaskCodec.name), masks, source)
@@ -57,7 +50,7 @@ def _examine(max_pixels: int, path: str) -> tuple[Any, ...]:
     return tuple(traits_of(read_file(path), max_pixels))
 
 
-def _described(scan: Scan, masks: Sequence[Traits], source: SourceSpec) -> Scan:
+def _described(scan: Scan, masks: Sequence[Traits], source: PixelSpec) -> Scan:
     ((name, spec),) = source.fields.items()
     sizes = [mask.size or (np.nan, np.nan) for mask in masks]
     scan.extents = np.pad(

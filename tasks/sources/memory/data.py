@@ -13,19 +13,22 @@ from tensorprep.tasks.codecs.arrays import as_array, as_rows
 from tensorprep.tasks.core.remarks import Remarks
 from tensorprep.tasks.sources.arrays.pairing import is_pair, named_arrays, pair_up, role_of
 from tensorprep.tasks.sources.arrays.rows import Part, scan_arrays
+from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
+from tensorprep.tasks.sources.base.spec import NO_LABELS
 from tensorprep.tasks.sources.base.split_words import split_in_name
-from tensorprep.tasks.sources.spool import Spool
+from tensorprep.tasks.sources.fields.spool import Spool
+from tensorprep.tasks.sources.memory.spec import MemorySpec
 
 
-def scan_memory(data: Any, source: SourceSpec, index: Index | None = None) -> Scan:
+def scan_memory(data: Any, source: MemorySpec, cache: PartCache) -> Scan:
+    """Return the rows of anything that `tp.run` takes from memory."""
     if source.fields:
-        from tensorprep.tasks.sources.fields.records import scan_records
+        from tensorprep.tasks.sources.memory.records import scan_records
 
         return scan_records(data, source)
     if not isinstance(data, Mapping) or not data or not all(map(_is_hugging_face, data.values())):
-        return _scan(data, source, index)
+        return _scan(data, source, cache.index)
     splits = {name: rows for name, rows in data.items() if split_in_name(name) is not None}
     if not splits:
         raise UsageError(f"None of {some(data)} is named train, val or test. Give one of them.")
@@ -39,14 +42,14 @@ def _is_hugging_face(data: Any) -> bool:
     return hasattr(data, "features") and hasattr(data, "column_names")
 
 
-def _scan(data: Any, source: SourceSpec, index: Index | None = None) -> Scan:
+def _scan(data: Any, source: MemorySpec, index: Index | None = None) -> Scan:
     is_by_split = isinstance(data, Mapping) and all(
         split_in_name(str(key)) is not None for key in data
     )
     sets = dict(data) if is_by_split else {"data": data}
     sets = {name: _with_lists_of_texts(dataset) for name, dataset in sets.items()}
     if any(_is_table(dataset, source, alone=not is_by_split) for dataset in sets.values()):
-        from tensorprep.tasks.sources.tables.frames import scan_frames
+        from tensorprep.tasks.sources.memory.records import scan_frames
 
         return scan_frames(sets if is_by_split else {"the data": data}, source)
     if all(isinstance(s, Mapping) or hasattr(s, "ndim") or is_pair(s) for s in sets.values()):
@@ -76,7 +79,7 @@ def _scan(data: Any, source: SourceSpec, index: Index | None = None) -> Scan:
     return scan
 
 
-def _is_table(data: Any, source: SourceSpec, *, alone: bool) -> bool:
+def _is_table(data: Any, source: MemorySpec, *, alone: bool) -> bool:
     """Otherwise it is arrays or samples, as a frame of numbers in a pair or a split is."""
     if _is_hugging_face(data) and not source.text:
         has_images = any(type(kind).__name__ == "Image" for kind in data.features.values())
@@ -105,7 +108,7 @@ def _with_lists_of_texts(data: Any) -> Any:
     return list(data) if is_texts else data
 
 
-def _with_keys(dataset: Any, source: SourceSpec) -> tuple[SourceSpec, list[str] | None]:
+def _with_keys(dataset: Any, source: MemorySpec) -> tuple[MemorySpec, list[str] | None]:
     """Where samples are dicts, the keys that their names point at, and the names of classes."""
     is_sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)
     if source.inputs or not is_sized or not isinstance(item := dataset[0], Mapping):
@@ -125,7 +128,7 @@ def _with_keys(dataset: Any, source: SourceSpec) -> tuple[SourceSpec, list[str] 
     return source.model_copy(update=keys), getattr(feature, "names", None)
 
 
-def _samples(dataset: Any, source: SourceSpec) -> Iterator[tuple[Any, Any]]:
+def _samples(dataset: Any, source: MemorySpec) -> Iterator[tuple[Any, Any]]:
     if isinstance(dataset, tuple) and len(dataset) == 2 and isinstance(dataset[0], list):
         if len(dataset[0]) != len(dataset[1]):
             raise UsageError(f"There are {len(dataset[0])} inputs but {len(dataset[1])} targets.")

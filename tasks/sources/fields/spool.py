@@ -22,9 +22,9 @@ from tensorprep.tasks.core.remarks import UnclearError
 from tensorprep.tasks.core.view import TURNS, UPRIGHT, turned
 from tensorprep.tasks.sources.arrays.rows import Part, part_labels, scan_arrays
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, source_splits
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.spec import FieldsSpec
+from tensorprep.tasks.sources.fields.kinds import KINDS
 from tensorprep.tasks.sources.images.traits import doubts_about_bits
-from tensorprep.tasks.sources.kinds import KINDS
 from tensorprep.tasks.sources.texts import scan_texts
 
 _PICTURE = "a picture"
@@ -33,7 +33,7 @@ _PICTURE = "a picture"
 class Spool:
     """Each sample is read once, into a file: a Dataset may be slow, random or beyond memory."""
 
-    def __init__(self, source: SourceSpec, *, has_followers: bool = False) -> None:
+    def __init__(self, source: FieldsSpec, *, has_followers: bool = False) -> None:
         """With `has_followers`, pictures keep their orientation, for masks to turn with them."""
         self._source, self._has_followers = source, has_followers
         # The pictures as their files would give them, from the first for which that differs.
@@ -95,7 +95,7 @@ class Spool:
         self._shapes.append(array.shape)
         self._file.write(array.tobytes())
 
-    def scan(self, parts: list[Part], source: SourceSpec, classes: Any) -> Scan:
+    def scan(self, parts: list[Part], source: FieldsSpec, classes: Any) -> Scan:
         """`parts` have the positions of their samples as inputs."""
         if not self._source.bits:
             for doubt in doubts_about_bits("in memory", self._brightest.bit_length()):
@@ -108,7 +108,7 @@ class Spool:
             scan.schema |= self._source.model_dump(include={"bits"}, exclude_none=True)
         return scan
 
-    def _scan(self, parts: list[Part], source: SourceSpec, classes: Any) -> Scan:
+    def _scan(self, parts: list[Part], source: FieldsSpec, classes: Any) -> Scan:
         classes = [str(name) for name in classes] if isinstance(classes, list | tuple) else None
         if self._first is None:
             raise UsageError("The data has no rows.")
@@ -123,17 +123,17 @@ class Spool:
             return scan_arrays(parts, source, classes)
         lengths = [len(part.inputs) for part in parts]
         ids = position_ids([(part.name, part.split) for part in parts], lengths)
-        scan = scan_texts(ids, self._texts) if self._texts else self._scan_files(ids, *self._first)
+        scan = scan_texts(self._texts, ids) if self._texts else self._scan_files(ids, *self._first)
         scan.labels, scan.classes = part_labels(parts, source, classes)
         scan.splits = source_splits([(part.name, part.split) for part in parts], lengths)
         scan.splits_from = "" if scan.splits is None else f"the names {some(p.name for p in parts)}"
         scan.ids_are_positions = True
         return scan
 
-    def field(self, source: SourceSpec, *, is_image: bool) -> Scan:
+    def field(self, source: FieldsSpec, *, is_image: bool) -> Scan:
         """All samples, as one of several fields."""
         is_image = is_image or (self._first is not None and self._first[0] == _PICTURE)
-        own = SourceSpec(data=(), layout=source.layout if is_image else "plain")
+        own = FieldsSpec(data=(), layout=source.layout if is_image else "plain")
         return self.scan([Part("data", None, np.arange(len(self)))], own, None)
 
     def _scan_files(self, ids: Sequence[str], form: str, dtype: np.dtype[Any]) -> Scan:
@@ -176,7 +176,7 @@ def _as_png(pixels: Array, turn: int) -> bytes:
 class SpooledField:
     """A field whose values no table's cell can hold. Some rows may lack one."""
 
-    def __init__(self, kind: str | None, source: SourceSpec) -> None:
+    def __init__(self, kind: str | None, source: FieldsSpec) -> None:
         has_masks = any(spec.kind == "mask" for spec in source.fields.values())
         self._spool, self.rows = Spool(source, has_followers=has_masks), list[int]()
         self._is_image, self._kind = kind == "image", KINDS.get(kind or "")
@@ -188,7 +188,7 @@ class SpooledField:
             )
             self.rows.append(row)
 
-    def scan(self, count: int, source: SourceSpec) -> tuple[Scan, Array]:
+    def scan(self, count: int, source: FieldsSpec) -> tuple[Scan, Array]:
         """Of that many rows, and which of them lack a value. The source has this field alone."""
         places = np.full(count, -1)
         places[self.rows] = np.arange(len(self.rows))

@@ -1,28 +1,28 @@
-"""A source behind a URL. Objects are known by a tag of their content, and read only if it is new.
+"""List a source's files: below a folder or a URL, and inside its archives.
 
-A file without such a tag is hashed on every scan: its size and time could both survive an edit.
+Objects are known by a tag of their content. A file without one is hashed on every scan, since its
+size and time could both survive an edit.
 """
 
 import secrets
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorprep.errors import UsageError, explained
 from tensorprep.storage.backend import scratch
-from tensorprep.storage.backend.files import locked, stamp_of
-from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, UNTAGGED, RemotePath, Stamp, is_url
-from tensorprep.storage.backend.remote_cache import private_cache
+from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, UNTAGGED, RemotePath, Stamp
 from tensorprep.storage.format.ids import Ids, Texts, encoded
-from tensorprep.storage.index.database import Index
-from tensorprep.storage.keys import Array, digest
+from tensorprep.storage.keys import Array
 from tensorprep.storage.store import MARKER
-from tensorprep.tasks.core.files.listing import Collected, File, as_stamps
-from tensorprep.tasks.core.files.opening import open_file
+from tensorprep.tasks.core.files.listing import ARCHIVE, Collected, File, as_stamps, named
+from tensorprep.tasks.core.files.opening import archive_at, member_status
 from tensorprep.tasks.core.files.walk import Listing, distinct_texts, is_hidden
-from tensorprep.tasks.core.remarks import HIDDEN
+from tensorprep.tasks.core.remarks import HIDDEN, Remarks
+from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.wildcards import ignore_pattern
 
 
 class Objects(NamedTuple):
@@ -34,7 +34,7 @@ class Objects(NamedTuple):
 
 
 def list_prefixes(url: str, prefixes: list[str], *, deep: bool) -> Objects:
-    """All below them, or else one level. Each ends with a slash, or is empty."""
+    """List all below the prefixes, or else one level. Each ends with a slash, or is empty."""
 
     def listed(prefix: str) -> tuple[dict[str, Stamp], list[str]]:
         place = RemotePath(f"{url}/{prefix}".removesuffix("/"))
@@ -66,7 +66,7 @@ def _content_tag(url: str, name: str) -> int:
 
 
 def list_objects(url: str, parts: list[Objects] | None = None) -> Listing:
-    """In any order. `parts` are what tasks have listed."""
+    """Return the objects below a URL, in any order. `parts` are what tasks have listed."""
     parts = parts or [list_prefixes(url, [""], deep=True)]
     if not any(len(part.names) for part in parts):
         raise UsageError(f"There is nothing at {url}. Check the URL.")
@@ -87,41 +87,49 @@ def list_objects(url: str, parts: list[Objects] | None = None) -> Listing:
             else:
                 text = texts.get(name, name)
                 found.add(text, seen, f"{url}/{name}" if text != name else "")
-    (listing := Listing(found.files())).pass_over(HIDDEN, sorted(hidden))
+    files = found.files()
+    is_folder = len(files) != 1 or files[0].path != url or bool(ARCHIVE.search(url))
+    (listing := Listing(files, is_folder)).pass_over(HIDDEN, sorted(hidden))
     return listing
 
 
-def mirror(url: str, files: Sequence[File], index: Index) -> Path:
-    """A local copy, for the kinds of source whose readers need real files."""
-    root = private_cache("sources") / digest(url)
-    with locked(root.with_suffix(".lock")), explained(f"copy {url} to {root}"):
-        known: dict[str, Any] = index.get("mirrors", url) or {}
-        for stale in {path for path in root.rglob("*") if path.is_file()} - {
-            root / f.id for f in files
-        }:
-            stale.unlink()
-
-        def update(file: File) -> tuple[Any, Stamp | None]:
-            path = root / file.id
-            if known.get(file.id) != (_identity(file), stamp_of(path)):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                unfinished = path.with_name(f".{path.name}.part")
-                RemotePath(file.path).download(unfinished)
-                unfinished.replace(path)
-            return _identity(file), stamp_of(path)
-
-        with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
-            copied = dict(zip((file.id for file in files), pool.map(update, files), strict=True))
-        index.put("mirrors", {url: copied})
-    return root / files[0].id if files[0].path == url else root
+def without_ignored(listing: Listing, spec: SourceSpec) -> Listing:
+    """Return the listing without the files that `ignore:` names."""
+    if not spec.ignore:
+        return listing
+    ignored = named(listing.files, ignore_pattern(spec.ignore).fullmatch)
+    listing = listing.with_files(listing.without(ignored))
+    listing.pass_over("set to be ignored", (file.id for file in ignored))
+    return listing
 
 
-def _identity(file: File) -> tuple[int, int]:
-    return file.status.st_size, file.status.st_ino
+def with_members(listing: Listing, archives: Sequence[File], cache: PartCache) -> Listing:
+    """Return the listing with the archives' members in place of those archives.
+
+    Their ids start with the archive's, unless that is the source itself.
+    """
+    opened, inside, remarks = [], [], Remarks()
+    for archive, (members, replaced) in zip(archives, cache.read(_members, archives), strict=True):
+        if "[Content_Types].xml" in members or any(n.endswith("/data.pkl") for n in members):
+            continue  # a workbook, or a file of torch.save
+        opened.append(archive)
+        prefix, hidden = f"{archive.id}/" * (archive.path != cache.spec.place), set()
+        for name, text in distinct_texts([*members]).items():
+            (size, problem), parts = members[name], text.split("/")
+            if depth := next((at for at, part in enumerate(parts, 1) if is_hidden(part)), 0):
+                hidden.add(prefix + "/".join(parts[:depth]))  # a folder counts once
+            elif problem:
+                remarks.rejected.append((prefix + text, problem))
+            else:
+                status = member_status(archive.status, size)
+                inside.append(File(prefix + text, f"{archive.path}/{name}", status))
+        remarks.pass_over(HIDDEN, sorted(hidden))
+        remarks.pass_over("replaced by a later member", (prefix + name for name in replaced))
+    (listing := listing.with_files(sorted([*listing.without(opened), *inside]))).absorb(remarks)
+    return listing
 
 
-def starts_like_an_image(path: str) -> bool:
-    from tensorprep.tasks.codecs.images.formats import sniff
-
-    with RemotePath(path).open() if is_url(path) else open_file(path) as file:
-        return sniff(file.read(64)) is not None
+def _members(path: str) -> tuple[dict[str, tuple[int, str | None]], list[str]]:
+    archive = archive_at(path)
+    members = {name: (size, archive.problem(name)) for name, size in archive.sizes.items()}
+    return members, sorted(archive.replaced)

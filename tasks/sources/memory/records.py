@@ -1,7 +1,4 @@
-"""Dicts in memory as rows with fields.
-
-Their texts and numbers make a table, which so gives labels, ids and splits as a file's would.
-"""
+"""Dicts and data frames in memory, whose texts and numbers are read as a table's would be."""
 
 from collections.abc import Iterator, Mapping, Sized
 from datetime import date
@@ -9,14 +6,19 @@ from numbers import Number
 from typing import Any
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.index.database import Index
+from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable
+from tensorprep.tasks.codecs.tables.formats.values import table_of_values
+from tensorprep.tasks.sources.arrays.pairing import is_pair
+from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.split_words import split_in_name
-from tensorprep.tasks.sources.spool import SpooledField
-from tensorprep.tasks.sources.tables.frames import scan_frames
+from tensorprep.tasks.sources.fields.spool import SpooledField
+from tensorprep.tasks.sources.memory.spec import MemorySpec
+from tensorprep.tasks.sources.tables.scanning import scan_tables
 
 
-def scan_records(data: Any, source: SourceSpec) -> Scan:
+def scan_records(data: Any, source: MemorySpec) -> Scan:
     is_by_split = isinstance(data, Mapping) and all(
         split_in_name(str(name)) is not None for name in data
     )
@@ -70,3 +72,25 @@ def _records(data: Any) -> Iterator[Mapping[Any, Any]]:
 
 def _is_cell(value: Any) -> bool:
     return isinstance(value, str | Number | date | None) or getattr(value, "ndim", None) == 0
+
+
+def scan_frames(
+    frames: dict[str, Any], source: MemorySpec, held: dict[str, SpooledField] | None = None
+) -> Scan:
+    names = sorted(frames, key=lambda name: split_in_name(name) or 0)
+    tables = [_table(name, frames[name], source.text_columns()) for name in names]
+    return scan_tables(tables, [], source, PartCache(Index(None), source), held=held)
+
+
+def _table(name: str, data: Any, texts: list[str]) -> RawTable:
+    if not is_pair(data):
+        return table_of_values(name, data, texts=texts)
+    table = table_of_values(name, data[0], texts=texts)
+    labels = table_of_values(name, {"label": data[1]})
+    if len(labels) != len(table) or "label" in table.columns:
+        raise UsageError(
+            f"In {name}, a frame needs one target for each row, and no column 'label' of its own. "
+            "Or give one frame, and name its column of labels with `label`."
+        )
+    table.columns |= labels.columns
+    return table

@@ -1,27 +1,25 @@
-"""Files that look like part of the data set, and were not used.
+"""Account for every file of a source: it is used, rejected or counted as ignored.
 
-Those that would give other rows, labels or splits raise a doubt, and the others a warning.
+Unused files that would give other rows, labels or splits raise a doubt, and others a warning.
 """
 
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from tensorprep.errors import counted, some
+from tensorprep.errors import explained, some
 from tensorprep.storage.format.table import TRAIN
-from tensorprep.tasks.core.files.listing import File, named
+from tensorprep.tasks.core.files.listing import File, named, stem_of, suffix_of
+from tensorprep.tasks.core.files.opening import read_file
+from tensorprep.tasks.core.files.walk import Listing
 from tensorprep.tasks.core.remarks import UNRELATED, Doubt
-from tensorprep.tasks.core.samples import FileBytes
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD, split_in_name, splits_in_name
-from tensorprep.tasks.sources.layouts.tree import stem_of
-from tensorprep.tasks.sources.registry import READERS
+from tensorprep.tasks.sources.objects.hints import annotations_among
+from tensorprep.tasks.sources.source import FEW_FILES, Claim, Source
 
 _ANNOTATIONS = re.compile(r"label|annot|class(es|_)|ground.?truth|caption|split", re.IGNORECASE)
-_FEW_PICTURES = 5
 _LISTS_TRIED, _LINES_TRIED, _LIST_BYTES = 20, 1000, 2**26
 _LIST_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
 _LABEL_TITLES = ("label", "labels", "class")
@@ -37,27 +35,55 @@ _REMEDIES = {
 }
 
 
-def unused_data(kind: str, scan: Scan, explained: set[str]) -> Iterator[str]:
-    """One warning for each kind of them."""
+def settle_account(scan: Scan, chosen: Source[Any], claim: Claim, kinds: list[Source[Any]]) -> None:
+    """Count the files that gave nothing as ignored, and point out those that look like data."""
+    listing = chosen.listing
+    told = scan.used.union((name for name, _ in scan.rejected), *scan.passed_over.values())
+    scan.pass_over(UNRELATED, (n for n in listing.without(claim.files).ids if n not in told))
+    scan.absorb(listing)
+    if skipped := [f"{kind} ({count:,})" for kind, count in scan.skipped.items()]:
+        scan.notes.append(f"Skipped: {', '.join(skipped)}.")
+    if not (names := {*scan.passed_over.get(UNRELATED, ())}):
+        return
+    unused = listing.with_files(named(listing.files, names.__contains__))
+    scan.doubts += _unused_lists(scan, unused.files, chosen.spec)
+    hint = None if chosen.spec.type or chosen.spec.fields else annotations_among(listing.files)
+    if hint:
+        scan.warnings.append(hint.warning)
+    elif captions := _captions_beside(scan):
+        scan.notes.append(
+            "Most rows have a .txt file beside them. To read both, set the source's "
+            f'`fields: {{{chosen.field or "image"}: "**/*{suffix_of(scan.ids[0])}", '
+            'caption: "**/*.txt"}`.'
+        )
+    if not chosen.spec.has_paired_files:  # whose wildcards have chosen their files
+        known = hint.files if hint else captions
+        unused = unused.with_files(named(unused.files, lambda name: name not in known))
+        scan.warnings += _unused_data(chosen.name, scan, unused, kinds)
+
+
+def _unused_data(kind: str, scan: Scan, unused: Listing, kinds: list[Source[Any]]) -> Iterator[str]:
+    """Yield a warning for each kind of unused file that looks like data."""
+    kind_of = dict.fromkeys(unused.files.ids, "text")
+    for other in reversed(kinds):
+        files = other.of(unused).recognised()
+        kind_of |= dict.fromkeys((file.id for file in files), other.name)
     by_kind: dict[str, list[str]] = {}
-    status: Any = None  # a kind claims a file by its name alone
-    for name in sorted(set(scan.passed_over.get(UNRELATED, ())) - explained):
-        file = File(name, name, status)
-        other = next((other for other in READERS if READERS[other].claims(file)), "text")
-        if other != "text" or splits_in_name(name) or _ANNOTATIONS.search(name):
-            by_kind.setdefault(other, []).append(name)
-    for other, names in by_kind.items():
-        if other == "images" and len(names) <= _FEW_PICTURES and not splits_in_name(names[0]):
-            continue  # they may just show the data
-        remedy = f"To read that, point the source at it, or set `type: {other}`"
-        if other == "text":
+    for name, other_kind in kind_of.items():
+        if other_kind != "text" or splits_in_name(name) or _ANNOTATIONS.search(name):
+            by_kind.setdefault(other_kind, []).append(name)
+    for other_kind, names in by_kind.items():
+        if other_kind == "images" and len(names) <= FEW_FILES and not splits_in_name(names[0]):
+            continue
+        remedy = f"To read that, point the source at it, or set `type: {other_kind}`"
+        if other_kind == "text":
             remedy = "If it holds rows, labels or splits, point at a table of them (`type: table`)"
-        remedy = _REMEDIES.get((kind, scan.modality, other), remedy)
+        remedy = _REMEDIES.get((kind, scan.modality, other_kind), remedy)
         yield f"Not used: {some(names, 3)}. {remedy}; else list that in the source's `ignore:`."
 
 
-def captions_beside(scan: Scan) -> set[str]:
-    """The text files that are named like a row, if most rows have one."""
+def _captions_beside(scan: Scan) -> set[str]:
+    """Return the text files that are named like a row, if most rows have one."""
     texts = {name for name in scan.passed_over.get(UNRELATED, ()) if name.endswith(".txt")}
     if 2 * len(texts) <= len(scan.ids):
         return set()
@@ -65,8 +91,8 @@ def captions_beside(scan: Scan) -> set[str]:
     return captions if 2 * len(captions) > len(scan.ids) else set()
 
 
-def unopened(archives: list[File], files: Sequence[File]) -> Doubt:
-    """For archives that have nearly all the bytes, beside files that give rows too."""
+def unopened(archives: Sequence[File], files: Sequence[File]) -> Doubt:
+    """Return the doubt about archives with nearly all the bytes, beside files that give rows."""
     packed = [file.id for file in archives]
     others = sorted({file.id for file in files}.difference(packed))
     # Folders stand for their files, unless an archive lies in there too.
@@ -82,26 +108,8 @@ def unopened(archives: list[File], files: Sequence[File]) -> Doubt:
     )
 
 
-def outnumbered(kind: str, scan: Scan, source: SourceSpec) -> Iterator[Doubt]:
-    """Images, sounds or videos that are unused, though there is one for each row or more."""
-    unused, least = scan.passed_over.get(UNRELATED, []), max(len(scan.ids), 1)
-    least += kind == "table"  # it may well have a line for each
-    if source.type or source.fields or source.describes_a_table() or len(unused) < least:
-        return
-    status: Any = None
-    for other in (
-        other for other in ("images", "audio", "video") if other not in (kind, scan.modality)
-    ):
-        if len(names := [n for n in unused if READERS[other].claims(File(n, n, status))]) >= least:
-            yield (
-                f"As {kind}, the source has {counted(len(scan.ids), 'row')}. But it also has "
-                f"{counted(len(names), 'file')} of {other}, such as {names[0]}.",
-                {f"Read the {other}.": {"type": other}, f"Read the {kind}.": {"type": kind}},
-            )
-
-
-def unused_lists(scan: Scan, files: Sequence[File], source: SourceSpec) -> Iterator[Doubt]:
-    """Tables and lists that name the rows' files, and have the splits or labels that those lack."""
+def _unused_lists(scan: Scan, files: Sequence[File], source: SourceSpec) -> Iterator[Doubt]:
+    """Yield a doubt for each list that names the rows' files, with splits or labels they lack."""
     unused = {name for name in scan.passed_over.get(UNRELATED, ()) if _may_list_rows(name)}
     if scan.ids_are_positions or not unused:
         return
@@ -136,8 +144,9 @@ def _may_list_rows(name: str) -> bool:
 
 
 def _naming(file: File, names: set[str]) -> list[str]:
-    """The file's lines if most of them have one of the names, and otherwise none."""
-    (content,) = FileBytes([file.path])(np.zeros(1, np.int64))
+    """Return the file's lines if most of them have one of the names, and otherwise none."""
+    with explained(f"read {file.path}"):
+        content = read_file(file.path)
     lines = [line for line in content.decode("utf-8-sig", "replace").splitlines() if line.strip()]
     tried = lines[:: len(lines) // _LINES_TRIED + 1]
     hits = sum(not names.isdisjoint([*_cells(line), *re.split(r"[\s/\\]", line)]) for line in tried)
@@ -149,7 +158,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _gives_splits(name: str, lines: list[str], rows: int) -> bool:
-    """A held-out list of only some of the rows does, and so do cells that name several splits."""
+    """Return whether the list holds out only some of the rows, or its cells name several splits."""
     if split_in_name(stem_of(name)) not in (None, TRAIN):
         return len(lines) < rows
     cells = {cell.lower() for line in lines for cell in re.split(r'[,;|\t" ]', line)}

@@ -1,1 +1,0 @@
-"""Files that `tensorprep export` wrote, as a source."""

@@ -1,1 +1,0 @@
-"""The layouts that give rows their classes."""
