@@ -135,7 +135,7 @@ def _send_event(event: dict[str, Any]) -> None:
     """Unlike `emit_event`, a request tells whether the event has arrived."""
     related: Any = run_coro_as_sync(_this_run())
     with get_client(sync_client=True) as client:
-        client.request("POST", "/events", json=[event | {"related": related}])
+        client.request("POST", "/events", json=[event | {"related": [*event["related"], *related]}])
 
 
 async def _this_run() -> list[dict[str, str]]:

@@ -62,7 +62,7 @@ class RestFlowRun:
         self._post("/logs/", logs)
 
     def send_event(self, event: dict[str, Any]) -> None:
-        self._post("/events", [event | {"related": self._related}])
+        self._post("/events", [event | {"related": [*event["related"], *self._related]}])
 
     def end(self, state: str, message: str | None = None) -> None:
         self._post(
