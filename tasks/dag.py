@@ -8,7 +8,9 @@ can carry out without Prefect. Binding also keeps Prefect from traversing the ar
 """
 
 import logging
+import random
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, TypeAlias
 
 from prefect import State, Task, get_run_logger, task
@@ -117,3 +119,15 @@ def _without_our_traceback(record: logging.LogRecord) -> bool:
     if record.exc_info and isinstance(record.exc_info[1], TransientError):
         record.exc_info = None
     return True
+
+
+def _keep_prefect_off_the_global_generator() -> None:
+    """Give Prefect's threads a generator of their own, for their pings and their retries' jitter.
+
+    A draw from Python's global one while a seeded step runs would change that step's row.
+    """
+    for module in ("websockets.asyncio.connection", "prefect.utilities.math"):
+        vars(import_module(module))["random"] = random.SystemRandom()
+
+
+_keep_prefect_off_the_global_generator()

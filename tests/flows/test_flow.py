@@ -1,5 +1,7 @@
 """Prefect and the calling process carry out one body, and draw one graph."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -77,3 +79,14 @@ def test_the_process_tries_again_as_often_as_prefect(photos, monkeypatch, faults
         with pytest.raises(TransientError, match="Not yet"):
             call(Errand("load", "flaky", flaky))
     assert pauses == [1, 2, 4]
+
+
+def test_prefect_leaves_pythons_random_generator_to_the_steps(server, photos):
+    """In a new process, since the first ping comes as Prefect connects."""
+    script = (
+        "import random, tensorprep as tp, tensorprep.flows.prefect_flow\n"
+        "before = random.getstate()\n"
+        "tp.run(tp.Pipeline(source='photos', steps={'load': {'size': 8}}), quiet=True)\n"
+        "assert random.getstate() == before"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
