@@ -8,16 +8,15 @@ import logging
 import time
 from contextlib import ExitStack, suppress
 from functools import cached_property
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import httpx
-from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 
 from tensorprep.flows.server.connection import impatient_client, without_retries
-from tensorprep.flows.server.patience import pause_asked, waiting_when_busy
+from tensorprep.flows.server.patience import pause_asked, refusing_when, waiting_when_busy
 
 _SECONDS_TO_COME_BACK = 2
 _WORKERS = (EventsWorker, APILogWorker)
@@ -27,6 +26,7 @@ _last_api_url: str | None = None
 class ServerWatch:
     def __init__(self) -> None:
         self.is_down = False  # when it was last asked
+        self._has_given_up = False
         self._undo = ExitStack()
 
     def answers(self) -> bool:
@@ -49,12 +49,11 @@ class ServerWatch:
             raise error
 
     def give_up(self) -> None:
-        """Inside the flow: what Prefect asks of the server from now on fails at once."""
-        hooks = get_client(sync_client=True)._client.event_hooks["request"]
-        hooks.append(_refuse)
-        self._undo.callback(hooks.remove, _refuse)
+        """Let each request that Prefect's engine still makes for this run fail at once."""
+        self._has_given_up = True
 
     def __enter__(self) -> Self:
+        self._undo.enter_context(refusing_when(lambda: self._has_given_up))
         self._undo.callback(setattr, logging, "raiseExceptions", logging.raiseExceptions)
         # Else each lost batch of logs is printed, and one may be lost before we hear of the outage.
         logging.raiseExceptions = False
@@ -87,10 +86,6 @@ def leave_other_server(api_url: str) -> None:
             EventsWorker.instance().drain()
         _drop_what_is_queued()
     _last_api_url = api_url
-
-
-def _refuse(request: httpx.Request) -> NoReturn:
-    raise httpx.RequestError("the server is down", request=request)
 
 
 def _drop_what_is_queued() -> None:

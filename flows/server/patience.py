@@ -1,8 +1,9 @@
-"""Make Prefect's clients wait out a busy server.
+"""Make Prefect's clients wait out a busy server, and give up on one that has gone.
 
-By themselves they give a request six tries however short the pauses are, and the websocket that
-carries the task runs one. Prefect makes these clients in many places and has no hook for them, so
-their methods are wrapped. Outside of `waiting_when_busy`, the wrappers change nothing.
+By themselves they try a request six times, however short the pauses are, and try the websocket
+that carries the task runs only once. Prefect makes these clients in many places and has no hook
+for them, so their methods are wrapped. Outside of `waiting_when_busy` and `refusing_when`, the
+wrappers change nothing.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ from websockets.exceptions import InvalidStatus
 from tensorprep.flows.server.busy import BUSY, Backoff, seconds_asked
 
 _may_wait = ContextVar("may_wait", default=False)
+_is_hopeless: ContextVar[Callable[[], bool]] = ContextVar("is_hopeless", default=lambda: False)
 
 
 @contextmanager
@@ -31,6 +33,17 @@ def waiting_when_busy(may_wait: bool = True) -> Iterator[None]:
         yield
     finally:
         _may_wait.reset(token)
+
+
+@contextmanager
+def refusing_when(is_hopeless: Callable[[], bool]) -> Iterator[None]:
+    """Within the block, a synchronous request fails at once whenever `is_hopeless` says so."""
+    _wrap_clients()
+    token = _is_hopeless.set(is_hopeless)
+    try:
+        yield
+    finally:
+        _is_hopeless.reset(token)
 
 
 def pause_asked(error: BaseException | None) -> float | None:
@@ -52,11 +65,13 @@ def _wrap_clients() -> None:
 
 def _patient(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
-    def repeated(*arguments: Any, **options: Any) -> Any:
+    def repeated(client: httpx.Client, request: httpx.Request, **options: Any) -> Any:
+        if _is_hopeless.get()():
+            raise httpx.RequestError("the server is down", request=request)
         backoff = Backoff()
         while True:
             try:
-                return method(*arguments, **options)
+                return method(client, request, **options)
             except httpx.HTTPStatusError as refusal:
                 time.sleep(_pause_or_raise(backoff, refusal))
 
