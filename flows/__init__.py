@@ -1,4 +1,4 @@
-"""Pipelines, their planning, and the Prefect flow that runs them."""
+"""Pipelines, their planning, and the flow that runs them. Start reading at `flow.py`."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""gc with its options checked, and its outcome in words."""
+"""Run gc for the command and for its flow: check the options, and put the outcome into words."""
 
 from dataclasses import asdict
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from tensorprep.errors import UsageError, counted, some
-from tensorprep.flows.spec.durations import seconds_in
+from tensorprep.flows.spec.options import seconds_in
 from tensorprep.storage.store import Store
 from tensorprep.storage.upkeep.gc import collect
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from tensorprep.flows.cleanup import clean_up, cleanup_lines
 from tensorprep.flows.explain.markdown import literal
 from tensorprep.flows.prefect_flow import AbsolutePath, as_deployment
-from tensorprep.flows.spec import durations
+from tensorprep.flows.spec.options import DURATION_PATTERN
 from tensorprep.storage.upkeep.gc import DEFAULT_GRACE, DEFAULT_KEEP
 
 
@@ -16,7 +16,7 @@ from tensorprep.storage.upkeep.gc import DEFAULT_GRACE, DEFAULT_KEEP
 def gc(
     store: AbsolutePath,
     keep: Annotated[int, Field(ge=0)] = DEFAULT_KEEP,
-    grace: Annotated[str, Field(pattern=durations.PATTERN)] = DEFAULT_GRACE,
+    grace: Annotated[str, Field(pattern=DURATION_PATTERN)] = DEFAULT_GRACE,
     dry_run: bool = False,
 ) -> Any:
     """Drop old versions, merge small artifacts, and remove what nothing needs.

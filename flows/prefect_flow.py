@@ -56,7 +56,7 @@ def _run_name() -> str:
 
 
 def _cancel_if_stopped(flow: object, flow_run: FlowRun, state: State[Any]) -> None:
-    """Prefect takes a signal for a crash if it comes just before the flow's body."""
+    """Mark a run as Cancelled if a signal came just before its body. Prefect calls that a crash."""
     if isinstance(sys.exception(), KeyboardInterrupt | TerminationSignal):
         with get_client(sync_client=True) as client:
             client.set_flow_run_state(flow_run.id, Cancelled(message=STOPPED), force=True)
@@ -128,6 +128,7 @@ def as_deployment(body: Callable[[], object]) -> Any:
 
 
 def run_unattended(target: str, options: Options) -> Summary:
+    """Carry out a deployment's run. A failure is also sent as an event, since nobody watches."""
     with failure_announced(options.name or default_name(Path(target))):
         return _deployed(target, options)
 
@@ -150,7 +151,7 @@ def _deployed(target: str, options: Options) -> Summary:
 
 
 def _failed_deployment(error: TensorprepError) -> State[Any]:
-    """A deployment's process raises the error of its state again, and would log that as a crash."""
+    """Return the state for an expected error, and keep Prefect from logging it as a crash too."""
     logging.getLogger("prefect.flow_runs").addFilter(_is_news)
     return state_of(error)
 
@@ -214,7 +215,10 @@ def _call_preprocess(job: Job, body: Callable[[], Any]) -> Any:
 
 
 def _take_handed_over() -> Callable[[], Any] | None:
-    """`preprocess` cannot name the variable itself, since Prefect pickles it with its globals."""
+    """Return the body that `run_as_flow` has left for this call of the flow, if any.
+
+    `preprocess` cannot read the variable itself, since Prefect pickles it with its globals.
+    """
     body = _handed_over.get()
     _handed_over.set(None)
     return body

@@ -20,6 +20,7 @@ _IN_PROCESS = "TENSORPREP_TEST_IN_PROCESS"  # the tests that are not about Prefe
 
 
 def run_job(run: RunState, console: Console) -> RunRecord:
+    """Bring a job's dataset up to date, and return the record of the run."""
     with sigterm_deferred(), failure_noted(run), run.writing():
         if os.environ.get(_IN_PROCESS) and not run.job.runner:
             return prepare(run, Engine(run), console)

@@ -26,18 +26,18 @@ _PROVENANCE = "provenance"
 
 
 def scrub_store(store: Store) -> dict[str, Any]:
-    """Rewrite the files that hold such text. No key, value or version changes."""
+    """Rewrite the files that hold secrets or unused code. No key, value or version changes."""
     store.require_present()
     with store.lock():
         files = [path for name in store.all_names() for path in _scrub_dataset(store, name)]
-    entries = (entry for own in store.catalog.by_step().values() for entry in own)
+    entries = (entry for of_step in store.catalog.by_step().values() for entry in of_step)
     paths = (store.catalog.folder / entry.name for entry in entries if not entry.problem)
     files += filter(_scrub_artifact, paths)
     return {"store": str(store.root), "files": [*map(str, files)]}
 
 
 def scrubbed(run: RunRecord, files: dict[str, bytes]) -> tuple[RunRecord, dict[str, bytes]]:
-    """A run's record and its attached files by name, as this release would have stored them."""
+    """Return a run's record and its attached files, as this release would have stored them."""
     steps = {
         n: replace(s, settings=with_hidden_arguments(s.settings)) for n, s in run.steps.items()
     }
@@ -57,7 +57,7 @@ def scrubbed(run: RunRecord, files: dict[str, bytes]) -> tuple[RunRecord, dict[s
 
 
 def scrubbed_provenance(run: RunRecord, provenance: dict[str, Any]) -> dict[str, Any]:
-    """The record of how a run made its version, with no secret and no more code than it used."""
+    """Return the record of how a version was made, without secrets and unused code."""
     pipeline, code = provenance["pipeline"], provenance["code"]
     steps = {name: hidden(step) for name, step in pipeline["steps"].items()}
     if not all(map(is_excerpt, code.values())):
@@ -71,7 +71,7 @@ def _secrets_of(run: RunRecord) -> list[tuple[str, str]]:
 
 
 def _tells_a_secret(run: RunRecord, text: str) -> bool:
-    """Whether it may say how such an argument, or a dict that holds one, has changed."""
+    """Whether the text may quote a secret argument of the run, or a dict that holds one."""
     arguments = (
         item for s in run.steps.values() for item in s.settings.get("arguments", {}).items()
     )

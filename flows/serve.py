@@ -5,30 +5,37 @@ import os
 import signal
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from zoneinfo import ZoneInfo, available_timezones
 
+import tzlocal
 from prefect import Flow, flow
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
 from prefect.runner import Runner
-from prefect.schedules import Schedule
+from prefect.schedules import Cron, Interval, Schedule
 from prefect.types.entrypoint import EntrypointType
 from pydantic import Field
 from slugify import slugify
 
+from tensorprep.errors import UsageError, suggest
 from tensorprep.flows.prefect_flow import SETTINGS, as_deployment, run_unattended
 from tensorprep.flows.server.connection import connected, shared_with_process
 from tensorprep.flows.server.discovery import Server
 from tensorprep.flows.server.notifications import notifying
 from tensorprep.flows.spec.job import Job
-from tensorprep.flows.spec.options import DEVICE_PATTERN, Options
+from tensorprep.flows.spec.options import DEVICE_PATTERN, Options, seconds_in
 from tensorprep.storage.backend.remote import is_url
 
 # A run that falls due while another is going is dropped, so that runs never pile up.
 _ONE_AT_A_TIME = ConcurrencyLimitConfig(
     limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
 )
+
+_SHORTEST = timedelta(seconds=10)
+_FIRST_RUN_DELAY = timedelta(seconds=15)  # time for the server's scheduler to notice
 
 
 def serve_job(
@@ -39,7 +46,7 @@ def serve_job(
     notify: str | None,
     ready: Callable[[], None],
 ) -> None:
-    """Returns on Ctrl-C or SIGTERM, leaving the schedule paused."""
+    """Run the job on its schedule until Ctrl-C or SIGTERM, which leave the schedule paused."""
     options = job.options
     if options.store or not job.pipeline.store:  # else each run reads it from the pipeline file
         options = replace(options, store=str(job.store.root))
@@ -68,7 +75,10 @@ def serve_job(
 
 
 def _flow_for(served_target: str, served_name: str, options: Options) -> Flow[..., Any]:
-    """A target, a model, a store or a cluster can bring code with it, so a run may choose none."""
+    """Make a flow whose runs can change only the device, the threads and `refit`.
+
+    A target, a model, a store or a cluster can bring code with it, so a run may choose none.
+    """
 
     def served(
         target: str,
@@ -91,3 +101,28 @@ def _flow_for(served_target: str, served_name: str, options: Options) -> Flow[..
 
     served.__annotations__ |= {"target": Literal[served_target], "name": Literal[served_name]}
     return flow(**SETTINGS)(served)
+
+
+def make_schedule(cron: str | None, every: str | None, timezone: str | None) -> Schedule:
+    timezone = timezone or tzlocal.get_localzone_name() or "UTC"
+    if timezone not in (known := available_timezones()):
+        raise UsageError(f"Unknown time zone '{timezone}'. {suggest(timezone, sorted(known))}")
+    if (cron is None) == (every is None):
+        raise UsageError('Give one schedule: --cron "0 2 * * *" or --every 15m.')
+    if every is not None:
+        start = (datetime.now(UTC) + _FIRST_RUN_DELAY).astimezone(ZoneInfo(timezone))
+        return Interval(_duration(every), anchor_date=start, timezone=timezone)
+    try:
+        return Cron(str(cron), timezone=timezone)
+    except ValueError:
+        raise UsageError(
+            f"'{cron}' is not a cron expression. Give minute, hour, day, month and weekday in "
+            'quotes, such as "0 2 * * *" for 02:00 daily.'
+        ) from None
+
+
+def _duration(text: str) -> timedelta:
+    duration = timedelta(seconds=seconds_in(text) or 0)
+    if duration >= _SHORTEST and not text.isdecimal():
+        return duration
+    raise UsageError(f"--every takes a time of 10s or more, such as 15m or 1h30m, not '{text}'.")

@@ -36,7 +36,7 @@ loaders:                # batches as torchvision's detection models take them
 
 
 def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str, Any]:
-    """The file's path, and how the source was read."""
+    """Write the file. Return its path, and the lines that say how the source was read."""
     job = Job.of(Pipeline(source=source), options, publishes=False)
     path = path or Path(f"{job.name}.yaml")
     if path.suffix.lower() not in FILE_SUFFIXES:
@@ -44,7 +44,7 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str
     if path.exists():
         raise UsageError(f"{path} exists already. Name another file with --output.")
     scan = scan_source(job.source, job.store.index, job.pipeline.folder)
-    codecs = {basis: codec_of(own, job.source) for basis, own in scan.by_basis.items()}
+    codecs = {basis: codec_of(field, job.source) for basis, field in scan.by_basis.items()}
     codec = next(iter(codecs.values()))
 
     def relative(target: str) -> str:
@@ -76,7 +76,7 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str
     ]
     with explained(f"write {path}"), path.open("x", encoding="utf-8") as file:
         file.write("\n".join(lines))
-    forms = {basis: own.form for basis, own in codecs.items()}
+    forms = {basis: field.form for basis, field in codecs.items()}
     lines = reading(scan, codecs, arrange(scan, None, SplitSpec()), None, forms)
     return {"path": str(path), "reading": lines, "notes": scan.notes, "warnings": scan.warnings}
 
@@ -101,7 +101,7 @@ def _steps(codec: Codec, model: str | None) -> list[str]:
 
 
 def _annotated(model: str | None) -> list[str]:
-    """Only images with objects have several fields without `fields:`."""
+    """Return the steps for images with objects, the one source with fields but no `fields:`."""
     size = "" if model else ", size: native"
     return [
         f"  image: {{use: load{size}}}   # or `size: 640`; the objects follow",

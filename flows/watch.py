@@ -33,6 +33,8 @@ _MOST_SECONDS_TO_SETTLE = 60  # files that never stop coming still get their run
 
 
 class _Look(NamedTuple):
+    """What one scan found: a run that is ready to start, or the error that prevents one."""
+
     run: RunState | TensorprepError
     seen: object  # equal for two looks if their runs would do the same; of an error, its text
 
@@ -44,7 +46,7 @@ class _Look(NamedTuple):
 def runs_on_change(
     target: str, options: Options, server: Callable[[], Server], console: Console
 ) -> Iterator[RunRecord | TensorprepError]:
-    """The outcome of a first run, and of one for each change. It ends only on a signal."""
+    """Yield the outcome of a first run, then of one for each change. Only a signal ends it."""
 
     def look() -> _Look:
         run = None
@@ -77,7 +79,10 @@ def _outcome(
 
 
 def _outline(graph: Graph, version: str | None = None) -> object:
-    """Only a plan looks at the files that the user's steps read, and its version shows them."""
+    """Return a value that differs between two graphs if their runs would do different things.
+
+    Only a plan looks at the files that the user's steps read, so its version is included then.
+    """
     has_code = any(node.step.own_code for node in graph.nodes)
     version = (version or make_plan(graph).version.id) if has_code else None
     rows = graph.table
@@ -106,7 +111,7 @@ def _at_rest(look: Callable[[], _Look], found: _Look) -> _Look:
 
 
 def _rejected_files(look: _Look) -> list[object]:
-    """Their stamps. One that is being written is rejected for the same reason until it is whole."""
+    """Return the stamps of the rejected files, which tell whether one is still being written."""
     stamps: list[object] = []
     if graph := look.graph:
         for name, _ in graph.scan.rejected:

@@ -49,7 +49,7 @@ class DaskExecutor(RunnerExecutor):
         self._next_look, self._deadline = 0.0, math.inf
 
     def new_trouble(self) -> str | None:
-        """Dask would hold the tasks for ever."""
+        """Warn when no fitting worker is left, and later give up. Dask would wait for ever."""
         if (now := time.monotonic()) < self._next_look:
             return None
         self._next_look = now + 1
@@ -69,7 +69,7 @@ class DaskExecutor(RunnerExecutor):
 
     @property
     def slots(self) -> int:
-        """Asked anew each time, since workers come and go."""
+        """One more than the workers' threads. They are counted anew, since workers come and go."""
         return max(sum(worker["nthreads"] for worker in self._workers()), 1) + 1
 
     @property
@@ -102,7 +102,7 @@ class DaskExecutor(RunnerExecutor):
 
 @contextmanager
 def start_dask(given: Any, lease: Place) -> Iterator[DaskExecutor]:
-    """`given` is a DaskSpec, or the user's own DaskTaskRunner."""
+    """Start or join the cluster that `given` names: a DaskSpec, or the user's DaskTaskRunner."""
     spec = given if isinstance(given, DaskSpec) else DaskSpec()
     with ExitStack() as stack:
         # Dask logs each step of a cluster's start and end, and a heartbeat that comes too late.
@@ -164,9 +164,9 @@ def _cluster(spec: DaskSpec) -> Any:
         "protocol": "tls",
     }
     # Dask would count the pages of mapped artifacts, and restart a healthy worker.
-    own = local | quiet | {"memory_limit": 0} | spec.options
+    shared = local | quiet | {"memory_limit": 0} | spec.options
     workers = {
-        n: {"cls": _Nanny, "options": o | own} for n, o in enumerate(options[: spec.workers])
+        n: {"cls": _Nanny, "options": o | shared} for n, o in enumerate(options[: spec.workers])
     }
     scheduler = {"cls": distributed.Scheduler, "options": local | {"port": 0, "dashboard": False}}
     return distributed.SpecCluster(workers, scheduler, security=security, **quiet)
@@ -187,7 +187,7 @@ def _require_reach(client: Any, lease: Place) -> None:
 
 
 def _problem(version: str, lease: Place, api_url: str) -> str | None:
-    """Runs on each worker."""
+    """Say why the worker that this runs on cannot take the run's tasks, or return None."""
     import httpx
 
     try:

@@ -15,7 +15,11 @@ from tensorprep.storage.store import Store
 
 @contextmanager
 def failure_noted(run: RunState, *, is_unattended: bool = False) -> Iterator[None]:
-    """A mistyped command makes no dataset, so a first run's is noted only if nobody saw it."""
+    """Note the block's error in the store, and raise it again.
+
+    A mistyped command should make no dataset, so a first run's error is noted only if the run
+    `is_unattended`.
+    """
     try:
         yield
     except Exception as error:
@@ -28,7 +32,7 @@ def failure_noted(run: RunState, *, is_unattended: bool = False) -> Iterator[Non
 
 
 def note_unreadable(target: str, options: Options, error: Exception, flow_run_id: str) -> None:
-    """For a pipeline file that no longer says which dataset it makes."""
+    """Note that a pipeline file cannot be read, under the dataset that it last made."""
     with suppress(TensorprepError):
         (store := Store(options.store)).require_present()
         file = str(Path(target).expanduser().resolve())
@@ -42,6 +46,6 @@ def _note(store: Store, name: str, error: Exception, flow_run_id: str | None) ->
 
 
 def told(error: Exception) -> str:
-    """The error as it is stored and announced, without the secrets that it may quote."""
+    """Return the error's text for the store and for events, without any secret that it quotes."""
     text = str(error) if isinstance(error, TensorprepError) else repr(error)
     return without_known_secrets(re.sub(r"://[^\s/]*@", "://", text))

@@ -122,6 +122,7 @@ class PrefectEngine(Engine):
 
 @contextmanager
 def failure_announced(name: str) -> Iterator[None]:
+    """Send the block's error to the server as an event, and raise it again."""
     try:
         yield
     except Exception as error:
@@ -132,7 +133,7 @@ def failure_announced(name: str) -> Iterator[None]:
 
 
 def _send_event(event: dict[str, Any]) -> None:
-    """Unlike `emit_event`, a request tells whether the event has arrived."""
+    """Post an event. Unlike `emit_event`, this raises if the event does not arrive."""
     related: Any = run_coro_as_sync(_this_run())
     with get_client(sync_client=True) as client:
         client.request("POST", "/events", json=[event | {"related": [*event["related"], *related]}])
@@ -145,7 +146,7 @@ async def _this_run() -> list[dict[str, str]]:
 
 @contextmanager
 def _harmless() -> Iterator[None]:
-    """A server that stumbles must not fail hours of work over a progress bar."""
+    """Log a failed request and go on. A progress bar must not fail hours of work."""
     try:
         yield
     except httpx.HTTPError as error:

@@ -1,23 +1,35 @@
-"""What a run records of how it made its version, for people and for reading it back."""
+"""What a run records of how it made its version: its pipeline as JSON, its code and its groups."""
 
 import io
 import json
+import os
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from tensorprep.flows.execute.recipe import pipeline_settings
+from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.plan.plan import Plan
+from tensorprep.flows.spec.pipeline import Pipeline
+from tensorprep.hiding import hidden
 from tensorprep.storage.joins import repeats
 from tensorprep.tasks.code.excerpts import excerpts
 from tensorprep.tasks.code.texts import joined
+from tensorprep.tasks.core.settings import Settings, StepSpec
+from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import copy_keys, split_keys
 from tensorprep.tasks.sources.base.strata import connected
 
 _MOST_WORDS = 100_000
 
+# Each is the only key of a dict that stands for what JSON cannot hold.
+PAIRS = "<pairs>"  # a mapping whose keys are not all texts
+PYTHON = "<python>"  # an object, which no file can give
+_MOST_ITEMS = 10_000
+
 
 def attachments(plan: Plan) -> dict[str, tuple[bytes, str]]:
-    """The content and the suffix of each."""
+    """Return the files to attach to the run's record, each as its content and its suffix."""
     graph = plan.graph
     own_code = (node.step.own_code for node in graph.nodes)
     sources = joined(code.snapshot for code in own_code if code)
@@ -37,7 +49,10 @@ def attachments(plan: Plan) -> dict[str, tuple[bytes, str]]:
 
 
 def _groups(plan: Plan) -> bytes | None:
-    """The first of the rows that a fold must keep with each, unless the rows' keys tell that."""
+    """Return an .npy file that gives each row the first row that must share a fold with it.
+
+    Returns None if the rows' keys tell that already.
+    """
     scan, rows = plan.graph.scan, plan.version.rows
     if scan.groups is None and scan.payloads is None and len(scan.by_basis) == 1:
         return None
@@ -46,3 +61,69 @@ def _groups(plan: Plan) -> bytes | None:
         return None
     np.save(file := io.BytesIO(), connected(ties).astype(np.min_scalar_type(len(rows))))
     return file.getvalue()
+
+
+def pipeline_settings(graph: Graph) -> dict[str, Any]:
+    """Return the pipeline as JSON, with the run's options and exclusions written into it."""
+    job, scan, pipeline = graph.job, graph.scan, graph.job.pipeline
+    source = _plain(job.source.model_copy(update={"url": None, "data": None}))
+    place = job.source.place if job.source.data is None else {PYTHON: job.source.place}
+    split = pipeline.split or (SplitSpec() if scan.splits is None else None)
+    settings = {
+        "name": job.name,
+        "source": source | {"path": place},
+        "split": split and split.model_dump(exclude_none=True),
+        "keep_splits": job.keep_splits or None,
+        "exclude": scan.excluded,
+        "steps": {name: _step(name, spec, pipeline) for name, spec in graph.specs.items()},
+        "loaders": _plain(pipeline.loaders),
+        "max_rejected": pipeline.max_rejected,
+        "max_removed": pipeline.max_removed,
+        "report": pipeline.report or None,
+    }
+    return {name: value for name, value in settings.items() if value not in (None, [], {})}
+
+
+def _step(name: str, spec: StepSpec, pipeline: Pipeline) -> dict[str, Any]:
+    """Return a step's settings as JSON, with absolute paths, since the file will lie elsewhere."""
+
+    def placed(value: Any) -> Any:
+        return str(pipeline.path_to(value)) if isinstance(value, Path) else value
+
+    settings = dict(_plain(spec))
+    for setting in settings.keys() & type(spec).model_fields.keys():
+        value = getattr(spec, setting)
+        if setting == "model" and isinstance(value, str):
+            value = Path(value) if os.path.isdir(pipeline.folder / value) else value
+        settings[setting] = _plain(
+            [*map(placed, value)] if isinstance(value, list) else placed(value)
+        )
+    return dict(hidden({n: value for n, value in settings.items() if (n, value) != ("use", name)}))
+
+
+def _plain(value: Any, inside: tuple[int, ...] = (), *, is_exact: bool = False) -> Any:
+    """Return a value as JSON, or else a marker that names its type.
+
+    An argument of the user's function `is_exact`: it is never converted, since a list in place of a
+    tuple would give another key.
+    """
+    if isinstance(value, Settings):
+        known = type(value).model_fields
+        fields = ((known[n].alias or n, known[n].get_default(), v) for n, v in value if n in known)
+        given = {n: _plain(v) for n, usual, v in fields if type(v) is not type(usual) or v != usual}
+        return given | {n: _plain(v, is_exact=True) for n, v in (value.model_extra or {}).items()}
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    is_open = type(value) in (dict, list) or (type(value) is tuple and not is_exact)
+    if is_open and id(value) not in inside and len(value) <= _MOST_ITEMS:
+        parts = [*value.items()] if isinstance(value, dict) else [[item] for item in value]
+        inside = (*inside, id(value))
+        parts = [[_plain(v, inside, is_exact=is_exact) for v in part] for part in parts]
+        if not isinstance(value, dict):
+            return [item for (item,) in parts]
+        return dict(parts) if all(type(key) is str for key in value) else {PAIRS: parts}
+    if not is_exact and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not is_exact and hasattr(value, "__qualname__"):
+        return f"{value.__module__}:{value.__qualname__}"
+    return {PYTHON: type(value).__name__}

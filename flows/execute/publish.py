@@ -11,7 +11,7 @@ from tensorprep.storage.upkeep.needs import artifacts_of
 
 
 def publish(run: RunState, plan: Plan) -> RunRecord:
-    """Moves "latest" only once each split's loader has given a batch."""
+    """Store the version, take a batch from each split's loader, and only then move "latest"."""
     job = run.job
     job.store.add_version(plan.version, plan.paging, run.flow_run_id)
     record = run.record(plan)
@@ -24,7 +24,7 @@ def publish(run: RunState, plan: Plan) -> RunRecord:
 
 
 def loaders_are_tried(plan: Plan) -> bool:
-    """Whether the latest version has these very loaders, over rows of the same kind."""
+    """Whether the latest version has the same loaders over the same kind of rows."""
     old, manifest, rows = plan.job.previous, plan.job.previous_manifest, plan.version.rows
     if old is None or manifest is None:
         return False

@@ -7,8 +7,7 @@ from functools import cached_property
 from tensorprep.errors import UsageError
 from tensorprep.flows.execute.provenance import attachments
 from tensorprep.flows.explain.summary import run_summary
-from tensorprep.flows.plan.checks.due import Check, Checks
-from tensorprep.flows.plan.checks.spot_checks import suspected_on_failure
+from tensorprep.flows.plan.checks.due import Check, Checks, suspected_on_failure
 from tensorprep.flows.plan.graph import Graph, build_graph
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.plan.planner import make_plan
@@ -26,6 +25,8 @@ from tensorprep.tasks.sources.listing import Objects, list_prefixes
 
 
 class RunState:
+    """One run of a job: its scan, its latest plan, its checks and what it has computed so far."""
+
     def __init__(self, job: Job) -> None:
         self.job, self.result, self.stop = job, Result(), Stop()
         self.flow_run_id: str | None = None
@@ -39,7 +40,7 @@ class RunState:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Around a run, whose plans then claim what they count on."""
+        """Create the store, and hold a lease that keeps gc from what the run's plans count on."""
         # A mistyped path should leave no store behind.
         if self.lease or not self.job.source.path.exists():
             yield
@@ -58,7 +59,7 @@ class RunState:
             require_device(name)
 
     def device_for(self, node: Node) -> str:
-        """The device of a step's tasks. Only a step that can use a GPU makes the run start one."""
+        """Return the device for a step's tasks. Only a step that can use a GPU starts one."""
         return self._accelerator if node.wants_accelerator else "cpu"
 
     @cached_property
@@ -70,7 +71,7 @@ class RunState:
         return str(choose_device(self.job.options.device))
 
     def warm_up(self, nodes: Iterable[Node]) -> None:
-        """Load what their steps need, if they are to run in this process."""
+        """Load the models of these steps ahead of their tasks, if those run in this process."""
         if not self.job.runner:
             from tensorprep.tasks.worker.perform import warm_up
 
@@ -79,7 +80,7 @@ class RunState:
 
     @property
     def lists_by_tasks(self) -> bool:
-        """A source that was small last time is not worth a cluster's start."""
+        """Whether workers are to list the source. One that was small last time needs none."""
         job = self.job
         is_large = job.previous is None or job.previous.summary["rows"] > page_rows()
         is_due = self.objects is None and not self.graph_if_built
@@ -89,7 +90,7 @@ class RunState:
         self._id = new_run_id()  # "latest" goes by its time
 
     def scan(self) -> bool:
-        """Whether it is complete. Else tasks have to read the `unread` files first."""
+        """Scan the source. Return False if tasks have to read the `unread` files first."""
         job = self.job
         if self.graph_if_built or self.unread or not (job.runner or job.source.url):
             return not self.unread
@@ -139,13 +140,13 @@ class RunState:
 
     def task(self, action: Action, rows: Rows, graph: Graph | None = None) -> Task:
         graph = graph or self.graph
-        reads = {basis: own.read for basis, own in graph.scan.by_basis.items()}
+        reads = {basis: field.read for basis, field in graph.scan.by_basis.items()}
         where = reads, self.job.store, self.device_for(rows.node), self.job.options.workers
         codec = graph.codecs[rows.node.root.needs.field] if action in ("fit", "tally") else None
         return Task(action, rows, *where, self.stop, graph.libraries, self.flow_run_id, codec)
 
     def due_checks(self, plan: Plan) -> Iterator[Check]:
-        """The checks of stored rows that are still due."""
+        """Yield the checks of stored rows that this run has yet to make."""
         return self._checks.due(plan)
 
     def checked_plan(self, perform: Callable[[Check], object]) -> Plan:
@@ -165,7 +166,7 @@ class RunState:
         return plan
 
     def record(self, plan: Plan) -> RunRecord:
-        """Once all that `plan` needs is done."""
+        """Return the run's record. Call it once all that `plan` needs is done."""
         if self._checks.are_made or self.result.counts:  # code may have filled a cache of its own
             for code in filter(None, (node.step.own_code for node in self.graph.nodes)):
                 code.note_own_changes()

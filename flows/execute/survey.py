@@ -113,14 +113,17 @@ def _first_tasks(run: RunState, guess: Graph) -> list[Task]:
 
 
 def _is_in_doubt(store: Store, node: Node, guess: Graph) -> bool:
-    """Whether the step's key may not be the one that a plan gives it."""
+    """Whether a probe may yet give the step another key than it has in the guessed graph."""
     probe = store.probes.get(node.key)
     is_ruled_out = probe and probe.rules_out(guess.libraries)
     return bool(is_ruled_out) or needs_probing(store, node, guess.libraries)
 
 
 def _needs_just_files(node: Node) -> bool:
-    """A step of the user's has to pass its spot check first, and a fit needs all rows."""
+    """Whether a step can be computed from a row's file alone, before the scan has ended.
+
+    A step of the user's has to pass its spot check first, and a fit needs all rows.
+    """
     is_plain = not any(inside.step.own_code or inside.needs.fit for inside in node.task_nodes)
     is_keyed_by_files = node.needs.rows == "map" and not node.work.keyed_by
     return node.stores_rows and not node.stored_inputs and is_plain and is_keyed_by_files

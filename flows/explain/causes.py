@@ -30,7 +30,7 @@ _PART = "part."
 
 
 def cause(plan: Plan, step: StepPlan, computed: NDArray[np.bool_]) -> str:
-    """`computed` is true for one of each distinct row that the run computes."""
+    """Say why the step computes rows. `computed` marks one of each distinct row that it does."""
     job, node, count = plan.job, step.node, int(np.count_nonzero(computed))
     if not count:
         return "cached" if node.keep else "not needed"
@@ -45,6 +45,7 @@ def cause(plan: Plan, step: StepPlan, computed: NDArray[np.bool_]) -> str:
 
 
 def hidden_by(plan: Plan, step: StepPlan) -> str:
+    """Say which filters or expansions have to run before the step's rows are known."""
     before = takewhile(lambda other: other is not step, plan.steps.values())
     due = [s.node for s in before if s.node.needs.rows in ("filter", "expand") and not s.is_done]
     tables = {table for node in step.node.lineage for table in node.work.tables}
@@ -53,7 +54,7 @@ def hidden_by(plan: Plan, step: StepPlan) -> str:
 
 
 def step_change(name: str, steps: dict[str, StepRecord], previous: dict[str, StepRecord]) -> str:
-    """Why a step's key is none of the previous run's."""
+    """Say why a step has another key than in the previous run."""
     new, old = steps[name], previous.get(name)
     if old is None or old.kind != new.kind:
         return "new step"
@@ -87,6 +88,7 @@ def step_change(name: str, steps: dict[str, StepRecord], previous: dict[str, Ste
 
 
 def _row_changes(plan: Plan, step: StepPlan, old_name: str, computed: NDArray[np.bool_]) -> str:
+    """Say why these rows are missing from a step whose key has not changed."""
     rows, node = step.everything[computed], step.node
     contents = picked(rows.table.bases[node.work.basis], rows.positions)
     if (old := previous_with(plan, node.work.table, node.work.basis, contents)) is None:
@@ -102,7 +104,7 @@ def _row_changes(plan: Plan, step: StepPlan, old_name: str, computed: NDArray[np
     is_known = contains(table.bases.get(basis, table.keys), contents)
     # A line number is no identity: after an insertion, every later one names another row.
     are_named = node.work.table == ROOT and not plan.graph.scan.ids_are_positions
-    dropped = {name for own in old.dropped.values() for name, _ in own}
+    dropped = {name for of_filter in old.dropped.values() for name, _ in of_filter}
     is_late = any(c.rule for c in takewhile(lambda c: c is not column, old.columns.values()))
     is_edited, is_let_in = np.zeros((2, len(rows)), bool)
     if are_named:
@@ -145,7 +147,7 @@ def _shown_settings(step: StepRecord) -> dict[str, Any]:
 
 
 def _change(name: str, old: Any, new: Any) -> str:
-    """Of long values only what differs, which the cut might hide."""
+    """Describe a changed setting. Of long values it shows only the parts that differ."""
     if any(_shown(value).endswith("...") for value in (old, new)):
         if isinstance(old, dict) and isinstance(new, dict):
             parts = (part for part in old | new if old.get(part) != new.get(part))

@@ -1,4 +1,4 @@
-"""The pages in which a plan's version differs from the previous one. The rest needs no look."""
+"""Find the pages in which a plan's version differs from the previous one, and read only those."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from tensorprep.storage.keys import Keys
 
 
 class Change(NamedTuple):
+    """The rows of both versions, without the pages that the two have in common."""
+
     old: Version
     new: Table
     shared: int  # the rows that are in neither
@@ -31,7 +33,7 @@ def change_of(plan: Plan) -> Change | None:
 
 
 def previous_with(plan: Plan, table: str, basis: str, keys: Keys) -> Version | None:
-    """As much of the previous version as may have those keys, or those rows' ids."""
+    """Return the pages of the previous version that may hold these keys, or their rows' ids."""
     if (shared := _shared_pages(plan)) and plan.paging:
         rows = where(contains(keys, plan.version.table(table).bases[basis]))
         rows = rows if table == ROOT else plan.version.ancestors(table, ROOT)[rows]

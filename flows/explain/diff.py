@@ -7,19 +7,20 @@ import numpy as np
 
 from tensorprep.errors import UsageError
 from tensorprep.flows.explain.causes import step_change
+from tensorprep.flows.plan.previous.pairing import find_in_turn
 from tensorprep.storage.backend.scratch import by_page, picked, spans, where
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.table import SPLITS, Table
 from tensorprep.storage.format.version import ColumnInfo, Version
-from tensorprep.storage.joins import contains, find, repeats
-from tensorprep.storage.keys import Keys, Positions, combined, mix
+from tensorprep.storage.joins import contains
+from tensorprep.storage.keys import Keys, Positions, combined
 from tensorprep.storage.store import Store
 
 _Rows: TypeAlias = tuple[Positions, Positions]  # old ones, and their new partners
 
 
 def diff(store: Store, name: str, old: str | None, new: str | None) -> dict[str, Any]:
-    """`new` defaults to the latest version, and `old` to the one before `new`."""
+    """Compare two versions. `new` defaults to the latest, and `old` to the one before `new`."""
     after = store.find_run(name, new)
     before = store.find_run(name, old) if old else previous_run(store, name, after)
     if before is None:
@@ -33,7 +34,7 @@ def previous_run(store: Store, name: str, run: RunRecord) -> RunRecord | None:
 
 
 def compare(store: Store, before: RunRecord, after: RunRecord) -> dict[str, Any]:
-    """Of the pages in which they differ."""
+    """Compare the versions of two runs, reading only the pages in which they differ."""
     manifests = store.manifest(before.version), store.manifest(after.version)
     shared = manifests[0].shared_with(manifests[1].row_pages)
     versions = manifests[0].version(shared), manifests[1].version(shared)
@@ -61,7 +62,7 @@ def compare(store: Store, before: RunRecord, after: RunRecord) -> dict[str, Any]
 
 
 def _edited_fields(old: Version, new: Version, edited: _Rows) -> dict[str, Any]:
-    """For each of several fields, the edited rows in which it has changed."""
+    """Return, for each of several fields, the ids of the edited rows in which it has changed."""
     fields = [c.basis for c in new.columns.values() if c.basis and not c.input]
     was, now = old.rows.bases, new.rows.bases
     found = {
@@ -75,7 +76,7 @@ def _edited_fields(old: Version, new: Version, edited: _Rows) -> dict[str, Any]:
 
 
 def _changed_children(old: Version, new: Version) -> dict[str, dict[str, int]]:
-    """By their content, since their ids are positions."""
+    """Count each table's added and removed children, by content, since their ids are positions."""
     changes = {}
     for name in (name for name in new.children if name in old.children):
         was, now = old.children[name].keys, new.children[name].keys
@@ -92,22 +93,12 @@ class _Pairs:
         self.is_taken, self.partners = np.zeros(old, bool), np.full(new, -1)
 
     def match(self, was: Keys, now: Keys) -> _Rows:
+        """Pair the rows that are still single and have equal keys, and return those pairs."""
         old, new = where(~self.is_taken), where(self.partners < 0)
-        found = find(_in_turn(picked(now, new)), _in_turn(picked(was, old)))
+        found = find_in_turn(picked(now, new), picked(was, old))
         old, new = old[found[found >= 0]], new[found >= 0]
         self.is_taken[old], self.partners[new] = True, old
         return old, new
-
-
-def _in_turn(keys: Keys) -> Keys:
-    """So that the second of some equal keys matches the second of the others, and so on."""
-    later, first = repeats(keys)
-    if not len(later):
-        return keys
-    order, keys = np.argsort(first, kind="stable"), keys.copy()
-    turns = np.arange(len(order)) - np.searchsorted(first[order], first[order])
-    keys[later[order]] = mix(keys[later[order]], "turn", turns)
-    return keys
 
 
 def _both(ids: Keys, contents: Keys) -> Keys:
@@ -129,7 +120,7 @@ def _split_names(table: Table, rows: Positions) -> list[str]:
 
 
 def _label_names(table: Table, rows: Positions) -> list[Any]:
-    """By name, so that a shift of the class numbers relabels nothing."""
+    """Return the rows' labels by name, so that a shift of the class numbers relabels nothing."""
     labels = table.labels[rows]
     if not table.classes:
         return list(np.where(np.isnan(labels), None, labels).tolist())  # type: ignore[call-overload]

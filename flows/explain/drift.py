@@ -1,4 +1,4 @@
-"""What a user should hear of how a version differs from the dataset's previous one."""
+"""Warn of how a version differs from the dataset's previous one, or say why the run must stop."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -34,6 +34,7 @@ _USUAL_LOSS = 0.1
 
 
 def drift(plan: Plan) -> Iterator[str]:
+    """Yield the warnings about the differences from the previous version."""
     job, version, scan = plan.job, plan.version, plan.graph.scan
     if not job.previous or job.previous.version == version.id:
         return
@@ -61,7 +62,7 @@ def too_many_removed(plan: Plan) -> str | None:
 
 
 def rows_mixed_up(plan: Plan) -> str | None:
-    """Says how an edit of the source has undone an exclusion, or would redraw rows' splits."""
+    """Say how an edit of the source has undone an exclusion, or would redraw rows' splits."""
     job, scan, table = plan.job, plan.graph.scan, plan.graph.table
     is_same_file = job.maker not in (None, IN_CODE) and not job.other_maker
     if not job.previous or job.previous.version == plan.version.id:
@@ -79,7 +80,10 @@ def rows_mixed_up(plan: Plan) -> str | None:
 
 
 def _loss(plan: Plan, allowed: float) -> str | None:
-    """Says how many rows have gone, if over that share. Those that an edit leaves out have not."""
+    """Say how many rows have gone, if it is more than the `allowed` share.
+
+    Rows that an edit of the pipeline leaves out do not count as gone.
+    """
     job, version, scan = plan.job, plan.version, plan.graph.scan
     if not job.previous or job.previous.version == version.id or job.has_left_its_source:
         return None
@@ -104,7 +108,7 @@ def _loss(plan: Plan, allowed: float) -> str | None:
 
 
 def _missing(old: Table, keys: Keys, ids: Keys) -> Sequence[str]:
-    """The ids of the old rows that are neither among those keys, nor among those hashed ids."""
+    """Return the ids of the old rows that match neither one of `keys` nor a hash in `ids`."""
     changed = old.ids.take(where(~contains(keys, old.keys)))
     return changed.take(where(~contains(ids, changed.keys())))
 
@@ -114,7 +118,7 @@ def _newly_excluded(plan: Plan) -> set[str]:
 
 
 def _rejected_by_an_edit(plan: Plan) -> set[str]:
-    """The ids of the rows that steps have begun to reject, if any step is new or edited."""
+    """Return the ids of the rows that steps have begun to reject, if a step is new or edited."""
     assert plan.job.previous
     previous = plan.job.previous
     known = [with_hidden_arguments(step.settings) for step in previous.steps.values()]
@@ -134,7 +138,7 @@ def _is_other_data(plan: Plan, change: Change) -> bool:
 
 
 def _scan_as_before(job: Job) -> Scan | None:
-    """What the source gives under the latest version's settings, if those have been edited."""
+    """Scan the source with the latest version's settings. Return None if they are unchanged."""
     if not (settings := job.previous_settings.get("source")):
         return None
     with suppress(ValidationError, UsageError):
@@ -146,15 +150,17 @@ def _scan_as_before(job: Job) -> Scan | None:
 
 
 def _filtered(version: Version) -> list[str]:
-    """The ids of the source's rows that filters have dropped, and that so have not gone."""
-    own = (rows for name, rows in version.dropped.items() if version.columns[name].table == ROOT)
-    return [name for rows in own for name, _ in rows]
+    """Return the ids of the source's rows that filters have dropped."""
+    by_filter = (
+        rows for name, rows in version.dropped.items() if version.columns[name].table == ROOT
+    )
+    return [name for rows in by_filter for name, _ in rows]
 
 
 def _read_otherwise(
     scan: Scan, summary: dict[str, Any], old: Version, new: Version
 ) -> Iterator[str]:
-    """After an upgrade. What this release does differently, it says in a note or a warning."""
+    """Warn if an older release made the previous version, and read the source differently."""
     if "reading" in summary:
         return
     said = {*summary["notes"], *summary["warnings"]}
@@ -173,7 +179,7 @@ def _read_otherwise(
 
 
 def _holds_all(new: Table, old: Table) -> bool:
-    """Each with its content, its split and its kind of label."""
+    """Whether `new` has every row of `old`, with the same content, split and kind of label."""
     at = find(old.keys, new.keys)
     is_alike = old.labels.shape[1:] == new.labels.shape[1:] and set(old.classes) <= set(new.classes)
     moved = at.min() < 0 or (new.splits[at] != old.splits)[firsts(old.keys)].any()
@@ -206,7 +212,7 @@ def _changed_rows(scan: Scan, old: Table, new: Table) -> Iterator[str]:
 
 
 def _earlier_positions(old: Table, new: Table, by_content: Positions, *, by_id: bool) -> Positions:
-    """Where each row stood before, or -1: by its id, else by its content if that is unique."""
+    """Return each row's position in `old`, or -1. It is found by id, else by unique content."""
     before = find(new.ids.keys(), old.ids.keys()) if by_id else np.full(len(new), -1)
     repeated = find(np.concatenate([r.keys[~firsts(r.keys)] for r in (old, new)]), old.keys)
     return np.where((before >= 0) | np.isin(by_content, repeated), before, by_content)

@@ -91,7 +91,7 @@ def _provenance(store: Store, name: str, run: RunRecord) -> dict[str, Any]:
 
 
 def versions_of(store: Store, name: str) -> list[dict[str, Any]]:
-    """Newest first, each with what its first run computed."""
+    """List a dataset's versions, newest first, each with the cause of its first run's work."""
     tags: dict[str, list[str]] = {}
     for tag in sorted(store.tags(name), key=lambda tag: tag != LATEST):
         with suppress(DamageError):
@@ -107,12 +107,12 @@ def versions_of(store: Store, name: str) -> list[dict[str, Any]]:
 
 
 def _columns(store: Store, manifest: Manifest) -> dict[str, dict[str, Any]]:
-    """What is stored of each. A file that other versions share counts in full."""
+    """Describe the stored files of each column. One that other versions share counts in full."""
     found = {}
     for name, entries in artifacts_of(store, manifest).items():
         info = manifest.columns[name]
-        own = {entry.holds: entry for entry in entries if entry.step_key == info.key}
-        rows, state = own.get("rows"), own.get(artifact.STATE)
+        by_content = {entry.holds: entry for entry in entries if entry.step_key == info.key}
+        rows, state = by_content.get("rows"), by_content.get(artifact.STATE)
         found[name] = {
             "form": describe_form(rows.layout or {}) if rows and info.kept else None,
             "files": len(entries),
@@ -124,7 +124,7 @@ def _columns(store: Store, manifest: Manifest) -> dict[str, dict[str, Any]]:
 
 def _fitted(store: Store, entry: Entry) -> dict[str, Any]:
     state = artifact.read(store.catalog.folder / entry.name)
-    fitted = {name: own for name, own in state.metadata.items() if name in ("rows", "features")}
+    fitted = {name: value for name, value in state.metadata.items() if name in ("rows", "features")}
     for name in ("mean", "std"):
         if (values := state.arrays.get(f"data.{name}")) is not None:
             fitted[name] = values.ravel().tolist()

@@ -57,7 +57,7 @@ def summary_key(summary: Summary) -> str:
 
 
 def log_lines(summary: Summary) -> Iterator[tuple[int, str]]:
-    """Each with its level."""
+    """Yield the summary as lines for the flow run's log, each after its level."""
     yield logging.INFO, headline(summary)
     for name, step in summary["steps"].items():
         counts = f"{step['computed']} computed, {step['reused']} reused"
@@ -67,14 +67,14 @@ def log_lines(summary: Summary) -> Iterator[tuple[int, str]]:
 
 
 def all_warnings(summary: Summary) -> list[str]:
-    """With one for the rejected rows."""
+    """Return the summary's warnings, and one more if any row was rejected."""
     rejected, count = summary["rejected"], counted(len(summary["rejected"]), "row")
     told = [f"Rejected {count}, such as {row['id']}: {row['reason']}." for row in rejected[:1]]
     return [*summary["warnings"], *told]
 
 
 def literal(value: object) -> str:
-    """Text that might be markup goes in a code span, where not even a web address is special."""
+    """Return a value as Markdown. Text that might be markup or a link goes into a code span."""
     text = f"{value:,}" if isinstance(value, int) else plain(value).plain.replace("\n", " ")
     if _SURELY_NOT_MARKUP.fullmatch(text) or re.fullmatch(r"\d+\.\d s", text):
         return text

@@ -26,7 +26,7 @@ def reading(
     *,
     keeps_splits: bool = False,
 ) -> list[str]:
-    """`forms` are those of a loaded row, by basis."""
+    """Return the lines that say how the source was read. `forms` has a loaded row's, by basis."""
     kinds = ", ".join(c.description + f" ({name})" * bool(name) for name, c in codecs.items())
     labels = f"Labels come from {scan.labels_from}." if scan.labels_from else ""
     if not rows.classes and all((rows.labels[p] == -1).all() for p in spans(len(rows))):
@@ -47,12 +47,12 @@ def _splits(scan: Scan, split: SplitSpec | None) -> str:
         is_stratified = bool(split and split.stratify)
         by = (next(iter(scan.by_basis)) or "content") if scan.groups is None else "group"
         return f"Splits are drawn by each row's {by}{', class by class' * is_stratified}."
-    own = f"Splits come from {scan.splits_from}"
+    origin = f"Splits come from {scan.splits_from}"
     if VAL in scan.splits:
-        return f"{own}."
+        return f"{origin}."
     if split and split.val_from_train:
-        return f"{own}; val is drawn from train."
-    return f"{own}; `split: {{val_from_train: 0.1}}` would add val."
+        return f"{origin}; val is drawn from train."
+    return f"{origin}; `split: {{val_from_train: 0.1}}` would add val."
 
 
 def _first_row(rows: Table, forms: dict[str, Form]) -> str:

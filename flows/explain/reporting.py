@@ -18,7 +18,7 @@ _FROM_THE_RUN = ("name", "version", "rows", "splits", "classes", "rejected")
 
 
 def make_report(store: Store, name: str, run: RunRecord) -> tuple[Report, bytes]:
-    """The findings, and their page."""
+    """Return a version's findings as JSON, and the HTML page that shows them."""
     from tensorprep.tasks.data.data import Data
     from tensorprep.tasks.report.findings import Findings
     from tensorprep.tasks.report.page import render
@@ -34,6 +34,7 @@ def make_report(store: Store, name: str, run: RunRecord) -> tuple[Report, bytes]
 
 
 def stored_report(store: Store, name: str, run: RunRecord) -> Report | None:
+    """Return the stored report of the run's version, or None if it is missing or out of date."""
     page = store.report_path(name, run.version, "html")
     with suppress(DamageError):
         stored = read_json(store.report_path(name, run.version, "json"))
@@ -55,7 +56,7 @@ def store_report(store: Store, name: str, run: RunRecord) -> None:
 
 
 def with_stored_report(job: Job, run: RunRecord) -> RunRecord:
-    """In its summary, if the pipeline asks for one."""
+    """Add the report's path and headlines to the run's summary, if the pipeline asks for one."""
     if report := job.pipeline.report and stored_report(job.store, job.name, run):
         run.summary["report"] = {"path": report["path"], "headlines": headlines(report)}
     return run

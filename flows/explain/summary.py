@@ -1,4 +1,4 @@
-"""The account of a run or a plan, as plain JSON values."""
+"""Summarise a run or a plan in plain JSON values."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def plan_summary(plan: Plan) -> Summary:
 def run_summary(
     plan: Plan, result: Result, spot_checked: dict[str, int], flow_run_id: str | None
 ) -> Summary:
-    """Of a run that has done all that `plan` needs."""
+    """Summarise a run that has done all that `plan` needs."""
     steps = plan.steps.items()
     computed = {n: step.is_first & contains(result.computed(n), step.keys) for n, step in steps}
     summary = _summary(plan, computed)
@@ -54,7 +54,7 @@ def run_summary(
 
 
 def dropped_rows(dropped: Dropped, most: int | None = None) -> dict[str, Any]:
-    """By filter."""
+    """Return the number of rows that each filter has dropped, and the first `most` of them."""
     return {
         name: {"count": len(rows), "rows": _listed(rows[:most])} for name, rows in dropped.items()
     }
@@ -66,7 +66,7 @@ def _summary(plan: Plan, computed: dict[str, Array]) -> Summary:
     forms = dict(reversed({node.needs.field: node.step.form for node in loads}.items()))
     dropped, children = plan.version.dropped, plan.version.children
     tables = [name for name, step in plan.steps.items() if step.node.needs.rows == "expand"]
-    rejected = [row for own in plan.rejected.values() for row in own]
+    rejected = [row for of_table in plan.rejected.values() for row in of_table]
     return {
         "name": job.name,
         "version": plan.version.id,

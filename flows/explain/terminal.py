@@ -34,7 +34,7 @@ def say(console: Console, text: object, style: str = "") -> None:
 def print_table(
     console: Console, headings: Sequence[str], rows: Iterable[Sequence[object]]
 ) -> None:
-    """A heading that starts with > is of a right-aligned column."""
+    """Print a table. A column whose heading starts with > is aligned to the right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in headings:
         if heading.startswith(">"):

@@ -13,7 +13,7 @@ _COUNT, _ACROSS, _SIDE, _GAP = 10, 5, 136, 4
 
 
 def earlier_thumbnails(store: Store, name: str, version: Version) -> str:
-    """The dataset's last ones, if this version still has their rows."""
+    """Return the pictures last drawn for the dataset, if this version still has their rows."""
     _, keys, found = store.index.get(_SPACE, name) or (None, b"", "")
     return found if contains(version.rows.keys, as_keys([keys])).all() else ""
 
@@ -27,7 +27,7 @@ def thumbnails(store: Store, name: str, run: RunRecord, version: Version | None 
 
 
 def _drawn(store: Store, name: str, run: RunRecord, version: Version | None) -> tuple[bytes, str]:
-    """With the keys of their rows."""
+    """Draw a sheet of sample rows. Return those rows' keys, and the sheet as Markdown."""
     from PIL import Image, ImageOps
 
     from tensorprep.tasks.data.data import Data

@@ -1,4 +1,4 @@
-"""What stops a run before its work, and what a user should hear of a plan that is right."""
+"""Find the reasons to stop a run before its work, and the warnings about a plan that is right."""
 
 from collections.abc import Iterator
 
@@ -25,6 +25,7 @@ _MOST_TO_PASTE = 200
 
 
 def reason_to_fail(plan: Plan) -> str | None:
+    """Return the message with which the run must stop, or None if it may go on."""
     by_table = (_too_many_rejected(plan, table) for table in plan.rejected)
     problem = next(filter(None, by_table), None) or _nothing_left(plan)
     if problem or plan.graph.whole is not None:  # a preview publishes nothing
@@ -62,7 +63,7 @@ def _classes_alike(plan: Plan) -> str | None:
 
 
 def _copies_in_two_groups(plan: Plan) -> str | None:
-    """Their groups draw their splits, and so may put a test row's copy into train."""
+    """Refuse copies in groups of different splits, which would put a test row's copy into train."""
     scan, rows = plan.graph.scan, plan.version.rows
     may_be_dropped = any(
         s.node.needs.rows == "filter" and not s.is_done for s in plan.steps.values()
@@ -87,7 +88,7 @@ def _copies_in_two_groups(plan: Plan) -> str | None:
 
 
 def _straddling(keys: Keys, rows: Table) -> tuple[Positions, Positions]:
-    """The rows that lie in another split than the first with their key does, and those firsts."""
+    """Return the rows in another split than the first row with their key, and those first rows."""
     later, first = repeats(keys)
     differs = rows.splits[later] != rows.splits[first]
     return later[differs], first[differs]
@@ -125,7 +126,7 @@ def _too_many_rejected(plan: Plan, table: str) -> str | None:
 
 
 def warnings_of(plan: Plan) -> list[str]:
-    """Those of a preview are about all of the source."""
+    """Return a plan's warnings. Those of a preview are about the whole source, not the sample."""
     job, scan, whole = plan.job, plan.graph.scan, plan.graph.whole
     rows = plan.version.rows if whole is None else whole
     warnings = [*scan.warnings, *_splits(job, scan, rows), *_duplicates(plan, rows)]
@@ -149,23 +150,23 @@ def _step(node: Node) -> Iterator[str]:
 
 
 def _splits(job: Job, scan: Scan, rows: Table) -> Iterator[str]:
-    own, wanted = scan.splits, job.pipeline.split or SplitSpec()
-    shares = [split for split in SPLITS if own is None and getattr(wanted, split)]
+    given, wanted = scan.splits, job.pipeline.split or SplitSpec()
+    shares = [split for split in SPLITS if given is None and getattr(wanted, split)]
     shares += ["val"] * bool(wanted.val_from_train)
     present = rows.split_counts()
     if empty := [split for split in shares if split not in present]:
         yield f"No row falls in {' or '.join(empty)}, so there is no loader for it."
     yield from _classes_left_out(rows, [split for split in present if split in shares], wanted)
-    if own is not None and job.pipeline.split:
-        if VAL in own or not wanted.val_from_train:
-            remedy = "" if VAL in own else " Its `val_from_train` adds a val split."
+    if given is not None and job.pipeline.split:
+        if VAL in given or not wanted.val_from_train:
+            remedy = "" if VAL in given else " Its `val_from_train` adds a val split."
             yield f"The source has its own splits, so `split:` is not used.{remedy}"
-    elif own is None and not job.pipeline.split and job.source.is_held_out_folder:
+    elif given is None and not job.pipeline.split and job.source.is_held_out_folder:
         yield split_anew(job.source.path.name)
 
 
 def _duplicates(plan: Plan, rows: Table) -> Iterator[str]:
-    """In the source's own splits, or among a table's features under different ids or groups."""
+    """Warn of equal rows in different splits, which the source or its groups have put there."""
     scan, keys = plan.graph.scan, rows.keys
     if scan.splits is None and scan.groups is None:  # then copies draw the same split
         return

@@ -1,1 +1,1 @@
-"""What a run has to compute. With built-in steps it needs neither torch nor Prefect."""
+"""Work out what a run has to compute. With built-in steps this needs neither torch nor Prefect."""

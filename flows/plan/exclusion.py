@@ -45,7 +45,7 @@ def without_excluded(scan: Scan, pipeline: Pipeline) -> Scan:
 
 
 def misspelt_exclusion(scan: Scan) -> str | None:
-    """Says which id names no row but nearly names one, which would then stay in."""
+    """Say which excluded id names no row but nearly names one, which would then stay in."""
     if scan.ids_are_positions and not any("#" in name for name in scan.excluded):
         return None
     unknown = {_plain(name): name for name in scan.excluded if name not in scan.excluded_rows}
@@ -68,7 +68,7 @@ def _plain(name: str) -> str:
 
 
 def _tails(path: str) -> list[str]:
-    """The path, and what is left of it after each of its folders."""
+    """Return the path, and what is left of it after each of its folders."""
     return [path.split("/", depth)[-1] for depth in range(path.count("/") + 1)]
 
 
@@ -80,11 +80,11 @@ def _ids(pipeline: Pipeline, ids: Ids, rejected: set[str]) -> set[str]:
     lines = [*map(_readings, read_text(path, None)[0].split("\n"))]
     doubtful = {name for readings in lines if len(readings) > 1 for name in readings}
     known = {*ids.at(where(ids.among(doubtful))), *rejected} if doubtful else set()
-    return {next((name for name in own if name in known), own[-1]) for own in lines} - {""}
+    return {next((name for name in line if name in known), line[-1]) for line in lines} - {""}
 
 
 def _readings(line: str) -> list[str]:
-    """Longest first. A # may start a comment, or be part of an id."""
+    """Return the ids that a line may mean, longest first, since a # may start a comment."""
     line = unicodedata.normalize("NFC", line.strip())
     starts = [mark.start() for mark in islice(re.finditer(r"(?<!\S)#", line), _MOST_MARKS)]
     return [line, *(line[:start].rstrip() for start in reversed(starts))]

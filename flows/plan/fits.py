@@ -19,7 +19,7 @@ MAX_COMPARED = 500_000  # the time grows with the square
 
 
 def with_fit(job: Job, rows: Rows) -> Rows:
-    """The rows that the node is fitted on, with the node under the key that this gives it."""
+    """Return the rows that the node is fitted on. Their node has the key that this fit gives it."""
     if rows.node.judges_all:
         return _all_by_preference(rows)
     training = rows[(picked(rows.table.splits, rows.positions) == TRAIN) & (rows.epochs <= 0)]
@@ -36,7 +36,7 @@ def replaces_frozen_fit(job: Job, node: Node) -> bool:
 
 
 def _all_by_preference(rows: Rows) -> Rows:
-    """Test rows, then val, then train; and each by their keys, then by their ids."""
+    """Order the rows as `dedupe` prefers them: test, val, then train; within each by key and id."""
     if len(rows) > MAX_COMPARED:
         raise UsageError(
             f"The step '{rows.node.name}' compares all pairs, and takes {MAX_COMPARED:,} rows "
@@ -70,7 +70,7 @@ def _fitted(job: Job, node: Node, training: Rows) -> Node:
 
 
 def _frozen(job: Job, node: Node) -> Node | None:
-    """The previous run's fit of this very step, or else the last one that was frozen."""
+    """Return the node under its frozen fit: that of the previous run, or else an earlier one."""
     if not node.needs.frozen or job.options.refit or not job.previous:
         return None
     last = job.previous
@@ -82,7 +82,7 @@ def _frozen(job: Job, node: Node) -> Node | None:
 
 
 def _fit_among(node: Node, fits: Iterable[FrozenFit]) -> Node | None:
-    """By key and fields, since the step may have had another name."""
+    """Find the node's fit by its key and its fields, since the step may have had another name."""
     fields = {above.needs.field for above in node.lineage if not above.inputs}
     steps = (fit.step for fit in fits if fit.step.fit and fit.fields == fields)
     candidates = ((replace(node, fit=step.fit), step.key) for step in steps)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from tensorprep.flows.plan.exclusion import without_excluded
 from tensorprep.flows.plan.previous.splits import with_kept_splits
-from tensorprep.flows.plan.sample import sample_rows
 from tensorprep.flows.plan.wiring import (
     Inputs,
     field_of,
@@ -14,8 +15,9 @@ from tensorprep.flows.plan.wiring import (
     require_fitting_inputs,
 )
 from tensorprep.flows.spec.job import Job
-from tensorprep.storage.format.table import Table
+from tensorprep.storage.format.table import TRAIN, Table
 from tensorprep.storage.index.probes import Libraries, library_versions
+from tensorprep.storage.keys import Positions
 from tensorprep.tasks.core.card import Card, Wishes
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.files.listing import Files
@@ -25,6 +27,7 @@ from tensorprep.tasks.core.step import Scope, Step
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
+from tensorprep.tasks.sources.base.strata import draws, ranked, strata
 from tensorprep.tasks.sources.listing import Objects
 from tensorprep.tasks.sources.registry import codec_of
 from tensorprep.tasks.sources.scanning import scan_source
@@ -47,29 +50,32 @@ class Graph:
 def build_graph(
     job: Job, objects: list[Objects] | None = None, unread: list[Files] | None = None
 ) -> Graph:
-    """If files end up in `unread`, their keys are guesses, under which nothing may be stored."""
+    """Scan the source, and make the steps.
+
+    If files end up in `unread`, their keys are guesses, under which nothing may be stored.
+    """
     pipeline, index = job.pipeline, job.store.index
     scan = scan_source(job.source, index, pipeline.folder, objects, unread)
     scan = without_excluded(scan, pipeline)
-    codecs = {basis: codec_of(own, job.source) for basis, own in scan.by_basis.items()}
+    codecs = {basis: codec_of(part, job.source) for basis, part in scan.by_basis.items()}
     specs = step_specs(pipeline.steps, codecs, job.options.model, job.options.precision)
     table = arrange(scan, job.source.classes, pipeline.split or SplitSpec())
     table = with_kept_splits(job, scan, table)
     whole = table if job.options.limit else None
     if job.options.limit:
-        chosen = sample_rows(table, job.options.limit)
+        chosen = _sample_rows(table, job.options.limit)
         scan, table = scan.take(chosen), table.take(chosen)
     file = job.source.path if job.source.path.is_file() else None
     inputs, scopes = inputs_of(specs), dict[str, Scope]()
     for name, spec in specs.items():
         if inputs[name]:
             above = scopes[first := inputs[name][0].step]
-            is_own = above.is_below_own_code or is_own_code(specs[first].use)
-            scopes[name] = replace(above, is_below_own_code=is_own)
+            is_below = above.is_below_own_code or is_own_code(specs[first].use)
+            scopes[name] = replace(above, is_below_own_code=is_below)
         else:
             basis = field_of(name, spec, list(scan.fields))
-            own = codecs[basis], pipeline.folder, index, basis, job.source.titles(basis)
-            scopes[name] = Scope(*own, classes=tuple(table.classes), source=file)
+            given = codecs[basis], pipeline.folder, index, basis, job.source.titles(basis)
+            scopes[name] = Scope(*given, classes=tuple(table.classes), source=file)
     return Graph(job, scan, codecs, table, _nodes(specs, inputs, scopes), specs, whole)
 
 
@@ -94,7 +100,10 @@ def _nodes(specs: dict[str, StepSpec], inputs: Inputs, scopes: dict[str, Scope])
 
 
 def _wishes(steps: dict[str, Step], inputs: Inputs) -> dict[str, Wishes]:
-    """A model's go up its first inputs, as far as another model or the maker of its table."""
+    """Tell each step which models read it, and whether an expansion does.
+
+    Both pass up the first inputs, as far as another model or the step that makes the table.
+    """
     models: dict[str, dict[str, Card]] = {name: {} for name in steps}
     expanded: set[str] = set()
 
@@ -111,3 +120,13 @@ def _wishes(steps: dict[str, Step], inputs: Inputs) -> dict[str, Wishes]:
             if step.needs.rows == "expand":
                 expanded.add(other)
     return {name: Wishes(name, models[name], name in expanded) for name in steps}
+
+
+def _sample_rows(table: Table, limit: int) -> Positions:
+    """Choose a preview's rows from each class in turn, so that a larger sample holds a smaller."""
+    order, alone = draws(table.keys, "preview"), np.arange(len(table))
+    by_class, is_held_out = strata(table.labels, table.classes), table.splits != TRAIN
+    # A training row comes first, for the steps that are fitted.
+    order -= ranked(by_class, alone, is_held_out, order).within == 0
+    turns = ranked(by_class, alone, order).within
+    return np.sort(np.lexsort((order, is_held_out, turns))[:limit])

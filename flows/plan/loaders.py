@@ -10,6 +10,7 @@ from tensorprep.tasks.core.form import require_aligned
 
 
 def loader_settings(graph: Graph, steps: dict[str, StepPlan]) -> dict[str, Any]:
+    """Return the loaders' settings, with the default column and target filled in."""
     settings = graph.job.pipeline.loaders.as_recorded()
     columns = [name for name, step in steps.items() if step.node.step.has_column]
     if not graph.job.pipeline.steps and len(graph.codecs) > 1:  # the end of each field's branch

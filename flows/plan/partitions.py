@@ -32,37 +32,38 @@ class Piece:
 
 
 def pieces(missing: list[Rows], slots: int, catalog: Catalog | None = None) -> list[Piece]:
-    """`missing` has each step's rows. Partition by partition, so that each is soon through.
+    """Divide each step's `missing` rows into pieces, and order those partition by partition.
 
-    With the `catalog`, each is told where its inputs lie.
+    That order takes a partition through all steps early. With the `catalog`, each piece is told
+    where its stored inputs lie.
     """
     missing, numbers = list(filter(len, missing)), dict[Node, Array]()
     counts = {}
     for table in dict.fromkeys(rows.node.work.table for rows in missing):
-        own = [rows for rows in missing if rows.node.work.table == table]
-        number, counts[table] = _partitions(own, slots)
-        numbers |= {rows.node: by_page(number, rows.positions) for rows in own}
+        of_table = [rows for rows in missing if rows.node.work.table == table]
+        number, counts[table] = _partitions(of_table, slots)
+        numbers |= {rows.node: by_page(number, rows.positions) for rows in of_table}
     by_node = {rows.node: rows for rows in missing}
     made: dict[tuple[Node, int], Piece] = {}
     for rows in missing:
-        node, own_numbers = rows.node, numbers[rows.node]
+        node, partition_of = rows.node, numbers[rows.node]
         makers = {n: _makers(rows.keys(n), by_node[n], numbers[n]) for n in feeding(node, by_node)}
         stored = _stored_inputs(rows, catalog) if catalog else {}
-        for at, chosen in _groups(own_numbers):
+        for at, chosen in _groups(partition_of):
             sources = ((n, np.unique(makers[n][chosen]).tolist()) for n in makers)
             after = [
                 made[above, other] for above, others in sources for other in others if other >= 0
             ]
             inputs = {
-                key: [own.entries[file] for file in np.unique(own.files[chosen]) if file >= 0]
-                for key, own in stored.items()
+                key: [found.entries[file] for file in np.unique(found.files[chosen]) if file >= 0]
+                for key, found in stored.items()
             }
             made[node, at] = Piece(rows[chosen], at + 1, counts[node.work.table], after, inputs)
     return sorted(made.values(), key=lambda piece: piece.number / piece.of)
 
 
 def feeding(node: Node, among: Container[Node]) -> list[Node]:
-    """The nearest of those on each way up from the node, as far as stored rows."""
+    """Return the nearest nodes of `among` on each way up from the node, stopping at stored rows."""
     found = []
     for above in (given.node for given in node.inputs):
         if above in among:
@@ -73,7 +74,7 @@ def feeding(node: Node, among: Container[Node]) -> list[Node]:
 
 
 def count_of(rows: int, size: int, slots: int) -> int:
-    """How many partitions so many rows make, if there are to be about `size` in each."""
+    """Return the number of partitions for so many rows, with about `size` rows in each."""
     return min(math.ceil(rows / size), max(MAX_PARTITIONS, _PER_SLOT * slots))
 
 
@@ -85,14 +86,14 @@ def _stored_inputs(rows: Rows, catalog: Catalog) -> dict[str, Located]:
 
 
 def _makers(wanted: Keys, made: Rows, numbers: Array) -> Array:
-    """The partition that computes each wanted row, or -1."""
+    """Return the partition that computes each wanted row, or -1."""
     if are_equal(wanted, keys := made.keys()):
         return numbers
     return by_page(lambda at: np.where(at < 0, -1, numbers[at]), find(wanted, keys))
 
 
 def _groups(numbers: Array) -> Iterator[tuple[int, Array | slice]]:
-    """Each number with its rows, which mostly lie together."""
+    """Yield each partition's number with its rows, as a slice if they lie together."""
     if (numbers[1:] < numbers[:-1]).any():
         return ((int(numbers[rows[0]]), rows) for rows in groups_of(numbers))
     edges = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)]
@@ -100,14 +101,14 @@ def _groups(numbers: Array) -> Iterator[tuple[int, Array | slice]]:
 
 
 def _partitions(missing: list[Rows], slots: int) -> tuple[Callable[[Positions], Array], int]:
-    """What gives the partition of rows of their table, and how many there are."""
+    """Return a function from the table's rows to their partitions, and the number of those."""
     table = missing[0].table
     is_busy = np.zeros(len(table), bool)
     for rows in missing:
         is_busy[rows.positions] = True
     busy = where(is_busy)
     # Rows with equal content stay together, since one's input may be computed for the other.
-    followers, leaders = (busy[own] for own in repeats(picked(table.keys, busy)))
+    followers, leaders = (busy[at] for at in repeats(picked(table.keys, busy)))
     is_busy[followers] = False
     busy = where(is_busy) if len(followers) else busy
     asked = (node.needs.task_rows for rows in missing for node in (rows.node, rows.node.root))

@@ -23,6 +23,8 @@ from tensorprep.tasks.core.task import Rows
 
 @dataclass(frozen=True)
 class StepPlan:
+    """The rows that one step has to hold, and which of them the store lacks."""
+
     everything: Rows  # each row that the step has to hold
     keys: Keys
     is_first: NDArray[np.bool_]  # of the rows with its key
@@ -49,7 +51,7 @@ class StepPlan:
 
     @cached_property
     def is_missing(self) -> NDArray[np.bool_]:
-        """True for one of each distinct row that has to be computed."""
+        """Marks one of each distinct row that has to be computed."""
         if self.needed.all():
             return self.is_first
         is_missing = self.needed.copy()
@@ -111,5 +113,5 @@ class Plan:
         return not (step.is_hidden or any(each.lacks_state for each in inside))
 
     def stage(self) -> list[StepPlan]:
-        """The steps that can run now."""
+        """Return the steps that can run now."""
         return [step for step in self.steps.values() if not step.waits]

@@ -12,12 +12,11 @@ from tensorprep.flows.plan.checks.rejections import (
     rejected_rows,
 )
 from tensorprep.flows.plan.checks.traces import traced_rows
-from tensorprep.flows.plan.demand import passed_on, with_waits
 from tensorprep.flows.plan.fits import with_fit
 from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.plan.loaders import loader_settings
 from tensorprep.flows.plan.plan import Plan, StepPlan
-from tensorprep.flows.plan.stages import stages
+from tensorprep.flows.plan.stages import passed_on, stages, with_waits
 from tensorprep.flows.plan.tables import Tables
 from tensorprep.storage.backend.scratch import joined, picked
 from tensorprep.storage.format.artifact import children_key, held_keys, traces_key
@@ -42,7 +41,10 @@ Claim: TypeAlias = Callable[[list[str]], None]
 
 
 def make_plan(graph: Graph, claim: Claim | None = None) -> Plan:
-    """Changes nothing. A run may `claim` the keys from gc before the store is searched for them."""
+    """Compare a graph with the store, and change nothing.
+
+    A run passes `claim`, which keeps keys from gc before the store is searched for them.
+    """
     return _Planner(graph, claim or (lambda _: None)).plan()
 
 
@@ -81,14 +83,14 @@ class _Planner:
         self._claim([version.id, *(paging.pages if paging else ())])
         keyings = {node.result.table: node.result for node in self._nodes.values()}
         sizes = {n: len(self._tables[n]) for n in keyings if self._tables.are_known(keyings[n])}
-        rejected = {name: sorted(own) for name, own in self._rejected.items()}
+        rejected = {name: sorted(rows) for name, rows in self._rejected.items()}
         loaders = loader_settings(self._graph, steps)
         left = self._tables.left(ROOT)
         known = sizes, left, self._retries
         return Plan(self._graph, rejected, version, paging, steps, loaders, *known)
 
     def _keyed(self, node: Node) -> Node:
-        """In its first generation that the installed libraries are not known to contradict."""
+        """Return the node in the first generation that the installed libraries may give."""
         node, probes = self._linked(node), self._graph.job.store.probes
         while True:
             keyed = self._fitted(node)
@@ -98,13 +100,13 @@ class _Planner:
             node = replace(node, generation=node.generation + 1)
 
     def _linked(self, node: Node) -> Node:
-        """Below its inputs as the plan has them by now."""
+        """Return the node with its inputs as the plan has them by now."""
         inputs = tuple(given._replace(node=self._nodes[given.node.name]) for given in node.inputs)
         self._nodes[node.name] = node if inputs == node.inputs else replace(node, inputs=inputs)
         return self._nodes[node.name]
 
     def _fitted(self, node: Node) -> Node:
-        """A fit is the first of its stage, so the rows that it stands on are settled."""
+        """Return the node under its fit's key. A fit starts its stage, so its rows are settled."""
         if node.needs.fit and not self._is_hidden(node):
             self._tables.add_keys(node)
             if len(rows := self._tables.rows(node)):
@@ -133,7 +135,7 @@ class _Planner:
         return node.name in self._hidden
 
     def _find_rows(self, node: Node) -> None:
-        """Drop those that it has rejected, and add its children as far as they are known."""
+        """Drop the rows that the node has rejected, and add its known children."""
         tables, catalog = self._tables, self._catalog
         if reasons := stored_rejections(catalog, node.key):
             rows, why = rejected_rows(catalog, tables.rows(node), reasons)
@@ -192,7 +194,7 @@ class _Planner:
         return StepPlan(rows, keys, is_first, needed, *fit, outputs)
 
     def _keys(self, rows: Rows) -> tuple[Keys, Array]:
-        """And which is the first of each. Most steps have those of the step above."""
+        """Return the rows' keys, and a mark on the first row with each. Most steps share them."""
         which = rows.node.work, rows.node.epochs, len(rows)  # tables only ever lose rows
         if which not in self._known_keys:
             self._known_keys[which] = (keys := rows.keys()), firsts(keys)
@@ -227,7 +229,7 @@ class _Planner:
         return None if numbers is None else {DATA: numbers}
 
     def _inputs_of_retries(self, node: Node) -> list[Keys]:
-        """The node's rows that a step of the user's has rejected, and reads again in each run."""
+        """Return the keys of the node's rows that a user's step rejected, and reads in each run."""
         readers = (r for r in self._retries if any(i.node is node for i in r.node.stored_inputs))
         return [rows.keys(node) for rows in readers]
 

@@ -14,7 +14,7 @@ from tensorprep.tasks.core.node import Node
 
 
 def bytes_needed(plan: Plan) -> int:
-    """A step of the user's counts for nothing until it has stored a row to judge by."""
+    """Estimate the size of the missing rows. A user's step counts once it has stored some."""
     return sum(
         len(step.missing) * (_row_bytes(plan.job, step.node) + KEY_BYTES)
         for step in plan.steps.values()
@@ -23,7 +23,7 @@ def bytes_needed(plan: Plan) -> int:
 
 
 def bytes_free(job: Job) -> int | None:
-    """None for object storage."""
+    """Return the free space on the store's disk, or None for object storage."""
     if not isinstance(root := job.store.root, Path):
         return None
     return shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free

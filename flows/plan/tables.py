@@ -26,14 +26,14 @@ class Tables:
         return self._tables[name]
 
     def hide(self, name: str) -> None:
-        """Which rows it has depends on work that is not yet done."""
+        """Note that the table's rows depend on work that is not yet done."""
         self._unknown.add(name)
 
     def are_known(self, rows: Keying) -> bool:
         return self._unknown.isdisjoint(rows.tables)
 
     def left(self, name: str) -> Positions:
-        """The rows that nothing has dropped so far."""
+        """Return the table's rows that nothing has dropped so far."""
         if name not in self._left:
             self._left[name] = where(self.is_left(name))
         return self._left[name]
@@ -48,7 +48,7 @@ class Tables:
             self._is_left[name][rows], self._left = False, {}
 
     def rows(self, node: Node) -> Rows:
-        """All that the node has to hold: with epochs, each training row once for each."""
+        """Return the rows that the node has to hold. A training row comes once for each epoch."""
         table, left = self._tables[node.work.table], self.left(node.work.table)
         if not node.epochs:
             return Rows(node, table, left, filled(len(left), NO_EPOCH))
@@ -85,7 +85,7 @@ class Tables:
         self._is_left[node.name] = np.ones(len(lists.keys), bool)
 
     def kept(self) -> dict[str, Table]:
-        """Each without its dropped rows."""
+        """Return each table without its dropped rows."""
         kept = {}
         for name, table in self._tables.items():
             left = self.left(name)
@@ -96,7 +96,7 @@ class Tables:
         return kept
 
     def _members(self, node: Node) -> KeyLists:
-        """The keys under which the node holds each parent's children."""
+        """Return the keys under which the node holds each parent's children."""
         table, left = self._tables[node.result.table], self.left(node.result.table)
         assert table.parentage
         parents = len(self._tables[table.parentage.table])

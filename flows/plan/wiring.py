@@ -1,4 +1,4 @@
-"""What each step reads, and whether those inputs go together."""
+"""Resolve what each step reads, and check that those inputs go together."""
 
 from itertools import combinations
 from typing import NamedTuple, TypeAlias
@@ -35,7 +35,7 @@ def inputs_of(specs: dict[str, StepSpec]) -> Inputs:
                 f"The step '{name}' takes one input. Join the {len(given)} in a step of your own."
             )
         inputs[name] = [_reference(name, text, columns, specs) for text in given]
-    read = {reference.step for own in inputs.values() for reference in own}
+    read = {reference.step for references in inputs.values() for reference in references}
     for name, spec in specs.items():
         if not spec.keep and name not in read:
             raise UsageError(f"No step reads '{name}', so it needs `keep: true` to be of any use.")
@@ -43,7 +43,7 @@ def inputs_of(specs: dict[str, StepSpec]) -> Inputs:
 
 
 def field_of(name: str, spec: StepSpec, fields: list[str]) -> str:
-    """The basis of a step that reads the source."""
+    """Return the field that a `load` step reads, which is the basis of its keys."""
     if (field := getattr(spec, "field", None)) and field not in fields:
         remedy = suggest(field, fields) if fields else "Name them in the source's `fields:`."
         raise UsageError(f"The source has no field '{field}' for the step '{name}'. {remedy}")
@@ -51,7 +51,7 @@ def field_of(name: str, spec: StepSpec, fields: list[str]) -> str:
 
 
 def leader_of(name: str, spec: StepSpec, fields: dict[str, Form]) -> str | None:
-    """The step whose images a mask or objects follow. `fields` has what each `load` reads."""
+    """Return the step whose images a mask or objects follow. `fields` has each load's form."""
     shapes = {step: form.shape or [] for step, form in fields.items()}
     images = [step for step, shape in shapes.items() if len(shape) == 3 and VARIES not in shape]
     if not fields[name].is_annotation:
@@ -89,8 +89,8 @@ def require_fitting_inputs(node: Node) -> None:
                 f"The step '{name}' reads {one.epochs} epochs of '{one.name}' and {other.epochs} "
                 f"of '{other.name}'. Give both the same `epochs`."
             )
-    if own := node.needs.epochs:
-        for epochs in {other.epochs for other in above} - {0, own}:
+    if wanted := node.needs.epochs:
+        for epochs in {other.epochs for other in above} - {0, wanted}:
             raise UsageError(
                 f"The step '{name}' reads {epochs} epochs. Give it `epochs: {epochs}`."
             )

@@ -39,7 +39,7 @@ def connected(server: Server) -> Iterator[None]:
 
 @contextmanager
 def pointed_at(server: Server) -> Iterator[None]:
-    """The address and the password hold for this context alone, and are written nowhere."""
+    """Point Prefect at the server within this context. The address and password are not saved."""
     api: dict[str, object] = {"url": server.api_url}
     if server.auth_string:
         api["auth_string"] = SecretStr(server.auth_string)
@@ -62,7 +62,10 @@ def in_environment(variables: dict[str, str]) -> Iterator[None]:
 
 @contextmanager
 def shared_with_process() -> Iterator[None]:
-    """A task runner's own threads and children see only the environment's server, or start one."""
+    """Put the current server into the environment for the length of a block.
+
+    A task runner's threads and children look only there, and would otherwise start a server.
+    """
     settings = get_current_settings()
     shared = {"PREFECT_API_URL": str(settings.api.url)}
     if settings.api.auth_string:
@@ -77,7 +80,7 @@ def shared_with_process() -> Iterator[None]:
 
 @contextmanager
 def console_logs_hidden() -> Iterator[None]:
-    """Prefect's lines about each task go to the UI, and would bury our own on the terminal."""
+    """Keep Prefect's lines about each task off the terminal. They still go to the UI."""
     loggers = [logging.getLogger(name) for name in ("", "prefect.flow_runs", "prefect.task_runs")]
     handlers = [h for log in loggers for h in log.handlers if isinstance(h, PrefectConsoleHandler)]
 
@@ -94,7 +97,7 @@ def console_logs_hidden() -> Iterator[None]:
 
 
 def wait_until_recorded(flow_run_id: UUID | None, tasks: int) -> None:
-    """Task runs reach the database late, as events; a server that stops first loses them."""
+    """Wait until the server has the run's ended tasks, which it would lose if it stopped first."""
     EventsWorker.instance().wait_until_empty()
     APILogWorker.drain_all()
     ended = {"type": {"any_": sorted(TERMINAL_STATES)}, "name": {"any_": ["NotReady"]}}
@@ -111,7 +114,7 @@ def wait_until_recorded(flow_run_id: UUID | None, tasks: int) -> None:
 
 
 def without_retries() -> AbstractContextManager[object]:
-    """A server that is down fails a request at once. A busy one is still waited for."""
+    """Let a request fail at once if the server is down. A busy one is still waited for."""
     return _with_settings("client", {"max_retries": 0})
 
 
@@ -120,6 +123,7 @@ def impatient_client() -> SyncPrefectClient:
 
 
 def unusable(server: Server, error: httpx.HTTPError) -> TensorprepError:
+    """Turn a failed request into an error that gives the cause and the remedy."""
     status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
     if status in BUSY:
         problem = f"has been busy for minutes (status {status}). Run again later."
@@ -139,14 +143,14 @@ def unusable(server: Server, error: httpx.HTTPError) -> TensorprepError:
 
 
 def cause_of(error: httpx.HTTPError) -> str:
-    """The error's own text may quote the URL, with its password."""
+    """Name the cause of a failed request, without the URL, which may hold a password."""
     if isinstance(error, httpx.HTTPStatusError):
         return f"status {error.response.status_code}"
     return str(error) or "timed out"
 
 
 def _require_answer(server: Server) -> None:
-    """Prefect's own client would retry for a long time, and end in a traceback."""
+    """Raise if the server refuses a request. Prefect would retry at length, then crash."""
     with without_retries(), impatient_client() as client:
         try:
             client.request("POST", "/flows/count", json={})  # the health check takes no credentials
@@ -157,7 +161,7 @@ def _require_answer(server: Server) -> None:
 def _with_settings(
     group: str, values: dict[str, object], **ungrouped: object
 ) -> AbstractContextManager[object]:
-    """`temporary_settings` would read all of the environment again, for a tenth of a second."""
+    """Change some of Prefect's settings for a block, faster than `temporary_settings` does."""
     now = get_settings_context()
     changed = getattr(now.settings, group).model_copy(update=values)
     settings = now.settings.model_copy(update={group: changed, **ungrouped})

@@ -35,6 +35,8 @@ _SERVER_AUTH = "PREFECT_SERVER_API_AUTH_STRING"
 
 @dataclass
 class Server:
+    """A Prefect server's addresses and password, and its process if we started it."""
+
     api_url: str
     ui_url: str | None  # None for a temporary server
     process: "subprocess.Popen[bytes] | None" = None  # if this process started it
@@ -76,7 +78,7 @@ _temporary: Server | None = None
 
 
 def bypass_proxy(url: str) -> None:
-    """No proxy can reach our loopback. Prefect's clients hear of that only from the environment."""
+    """Add a loopback URL's host to NO_PROXY, since no proxy can reach it."""
     from urllib.request import getproxies  # slow, and a run with nothing to do has no server
 
     host, proxies = urlsplit(url).hostname, getproxies()
@@ -90,7 +92,7 @@ def find_server() -> Server | None:
 
 
 def plain_server() -> Server | None:
-    """That of `find_server`, if it is known without importing Prefect, and takes plain HTTP."""
+    """Return the server of `find_server`, if it speaks plain HTTP and is known without Prefect."""
     if "prefect" in sys.modules:  # this may be a subflow, and the engine costs little by now
         return None
     if url := os.environ.get("PREFECT_API_URL"):
@@ -108,7 +110,7 @@ def lost_warning(server: Server) -> str:
 
 
 def configured_server() -> Server | None:
-    """The server of the flow run that we are inside, or the one in Prefect's settings."""
+    """Return the server in Prefect's settings, or that of the flow run that we are inside."""
     if "prefect" not in sys.modules and not _may_be_configured():
         return None
     from prefect.context import FlowRunContext
@@ -125,6 +127,7 @@ def configured_server() -> Server | None:
 
 
 def local_server() -> Server | None:
+    """Return the server that `tensorprep ui` is running on this machine, if any."""
     with suppress(OSError, ValueError, KeyError), address_file().open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -141,7 +144,7 @@ def local_server() -> Server | None:
 
 
 def temporary_server() -> Server:
-    """Starts in the background, and serves this process until it ends."""
+    """Return this process's temporary server, which starts in the background on the first call."""
     global _temporary
     if _temporary is None or _temporary.process is None or _temporary.process.poll() is not None:
         _temporary = start_server(0, temporary=True)
@@ -177,7 +180,7 @@ def start_server(port: int, *, temporary: bool = False) -> Server:
 
 
 def _server_at(url: str, ui_url: str | None) -> Server:
-    """Our own server if the URL names it. Credentials leave the URL, which gets printed."""
+    """Return the server at a URL, which may be our own. The URL loses its credentials."""
     url, credentials = _split_credentials(url)
     local = local_server()
     if local and url.rstrip("/").replace("//localhost:", f"//{HOST}:") == local.api_url:
@@ -186,7 +189,7 @@ def _server_at(url: str, ui_url: str | None) -> Server:
 
 
 def _split_credentials(url: str) -> tuple[str, str | None]:
-    """Unlike `urlsplit`, this also copes with a password that holds a slash or a bracket."""
+    """Split a URL from its credentials. Unlike `urlsplit`, this copes with any password."""
     if not (parts := re.fullmatch(r"(\w+://)?(.*)@(.*)", url, re.DOTALL)):
         return url, None
     user, _, password = parts[2].partition(":")
@@ -194,7 +197,7 @@ def _split_credentials(url: str) -> tuple[str, str | None]:
 
 
 def _chosen_password() -> str | None:
-    """The one that the user's Prefect settings give to servers."""
+    """Return the password that the user's Prefect settings give to servers, if any."""
     if "prefect" not in sys.modules and not _may_set(_SERVER_AUTH, _NAMES_A_PASSWORD):
         return None
     from prefect.settings import get_current_settings

@@ -32,7 +32,7 @@ _MESSAGES = {
 
 @contextmanager
 def notifying(deployment: UUID, url: str | None) -> Iterator[None]:
-    """Without a `url`, it only ends what a killed process may have left."""
+    """Post to `url` within the block. Automations that a killed process has left are removed."""
     name = f"tensorprep-{deployment}"
     _withdraw(name)
     with ExitStack() as stack:

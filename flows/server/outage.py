@@ -24,6 +24,8 @@ _last_api_url: str | None = None
 
 
 class ServerWatch:
+    """Tracks whether the server is up during a run, and quiets Prefect while it is down."""
+
     def __init__(self) -> None:
         self.is_down = False  # when it was last asked
         self._has_given_up = False
@@ -78,7 +80,7 @@ class ServerWatch:
 
 
 def leave_other_server(api_url: str) -> None:
-    """Task runs travel as events, and Prefect's worker for those stays with its first server."""
+    """Stop Prefect's worker for events if it serves another server, which it would stay with."""
     global _last_api_url
     if _last_api_url not in (None, api_url):
         with suppress(httpx.TransportError):

@@ -10,14 +10,18 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
 import uvicorn
+from starlette.datastructures import Headers
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
 
 from tensorprep.flows.server.discovery import HOST
 from tensorprep.flows.server.home import address_file, open_private, prefect_home, read_password
-from tensorprep.flows.server.origins import SameOriginOnly
 from tensorprep.storage.backend.files import locked
 
 _DEFAULTS = {
@@ -39,7 +43,10 @@ _is_dismissed = threading.Event()
 
 class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """systemd and Slurm signal all processes at once, and the run has yet to record its end."""
+        """Put off the exit until the parent's run has recorded its end.
+
+        systemd and Slurm signal all processes at once.
+        """
         delay = 0 if _is_dismissed.is_set() else _SECONDS_FOR_THE_PARENT
         timer = threading.Timer(delay, super().handle_exit, (sig, frame))
         timer.daemon = True
@@ -80,7 +87,7 @@ def main(listener: socket.socket, temporary: bool) -> None:
 
 
 def _protect_database() -> None:
-    """SQLite gives the database's permissions to the files that it makes beside it."""
+    """Let only the owner read the SQLite database, and so the files that SQLite puts beside it."""
     from prefect.settings import get_current_settings
     from sqlalchemy import make_url
 
@@ -110,6 +117,31 @@ def _end_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
     _is_dismissed.set()
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+@dataclass
+class SameOriginOnly:
+    """Middleware that refuses requests from the pages of other sites.
+
+    CORS would only hide the answer from such a page, and does not apply to websockets.
+    """
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or _is_allowed(Headers(scope=scope)):
+            await self.app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await WebSocketClose()(scope, receive, send)
+        else:
+            await PlainTextResponse("Other origins are not allowed.", 403)(scope, receive, send)
+
+
+def _is_allowed(headers: Headers) -> bool:
+    """Compare the origin with the host that was asked for, since a tunnel changes our address."""
+    if "origin" not in headers or headers.get("sec-fetch-site") == "same-origin":
+        return True
+    return headers["origin"].partition("://")[2] == headers.get("host")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ class RestError(Exception):
 
 
 class RestFlowRun:
-    """It is Running from the start."""
+    """A flow run that is recorded by plain HTTP requests. It is Running from the start."""
 
     def __init__(
         self, server: Server, flow: str, name: str, parameters: dict[str, str], tags: list[str]
@@ -42,7 +42,7 @@ class RestFlowRun:
         self._related = [_resource("flow-run", self.id, name), _resource("flow", flow_id, flow)]
 
     def add_task(self, kind: str, title: str, state_name: str, after: Iterable[str]) -> str:
-        """One that has ended. Its id."""
+        """Record a task that has ended, below the tasks with the ids `after`. Return its id."""
         task = {"flow_run_id": self.id, "name": title, "task_key": kind, "dynamic_key": title}
         edges = [{"input_type": "task_run", "id": other} for other in after]
         state = {"type": "COMPLETED", "name": state_name, "message": title}
@@ -90,6 +90,6 @@ class RestFlowRun:
             return response.status, response.getheader("Retry-After"), response.read()
 
 
-def _resource(kind: str, own_id: str, name: str) -> dict[str, str]:
-    parts = {"id": f"prefect.{kind}.{own_id}", "role": kind, "name": name}
+def _resource(kind: str, resource_id: str, name: str) -> dict[str, str]:
+    parts = {"id": f"prefect.{kind}.{resource_id}", "role": kind, "name": name}
     return {f"prefect.resource.{part}": value for part, value in parts.items()}

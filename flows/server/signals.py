@@ -49,7 +49,7 @@ def sigterm_as_interrupt() -> Iterator[_Handler]:
 
 @contextmanager
 def sigterm_deferred() -> Iterator[None]:
-    """SIGTERM interrupts the block, and then takes the course that the calling program gave it."""
+    """Let SIGTERM interrupt the block, and only afterwards do what the calling program chose."""
     before, handler = signal.getsignal(signal.SIGTERM), _Handler()
     if isinstance(before, _Handler):  # the command's own
         yield
@@ -66,7 +66,7 @@ def sigterm_deferred() -> Iterator[None]:
 
 
 def reclaim_sigterm() -> None:
-    """Call this in a flow, whose engine has set a handler that would show the run as Crashed."""
+    """Put our handler back inside a flow, since Prefect's would show the run as Crashed."""
     if _handlers and _is_main_thread():
         signal.signal(signal.SIGTERM, _handlers[-1])
 

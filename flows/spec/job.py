@@ -42,7 +42,7 @@ class Job:
 
     @classmethod
     def of(cls, target: Target, options: Options, *, publishes: bool = True) -> Self:
-        """A job that `publishes` no version may have a name that is another pipeline's."""
+        """Bind a target to its store and name. Unless it `publishes`, the name may be another's."""
         pipeline, named_after, maker = _pipeline_of(target)
         source, root = _source_of(pipeline, options), pipeline.store
         if root and "://" not in str(root):
@@ -66,13 +66,13 @@ class Job:
 
     @property
     def parameters(self) -> dict[str, str]:
-        """For the UI. A job may hold tensors and functions, so it cannot be one itself."""
-        own = {"target": self.source.place, "store": str(self.store.root), "name": self.name}
-        return own | ({"pipeline": self.maker} if self.maker else {})
+        """The parameters that the UI shows for the flow run."""
+        shown = {"target": self.source.place, "store": str(self.store.root), "name": self.name}
+        return shown | ({"pipeline": self.maker} if self.maker else {})
 
     @property
     def tags(self) -> list[str]:
-        """Of its flow run."""
+        """The tags of the flow run."""
         return [self.name, *[PREVIEW] * bool(self.options.limit)]
 
     @property
@@ -136,7 +136,7 @@ class Job:
         return None
 
     def previous_version(self, without: frozenset[str]) -> Version | None:
-        """Less some of its pages."""
+        """Return the latest version without the named pages, or None if it cannot be read."""
         if without not in self._previous_parts and self.previous_manifest:
             with suppress(DamageError):
                 self._previous_parts[without] = self.previous_manifest.version(without)
@@ -148,7 +148,10 @@ class Job:
 
     @property
     def _replaces_plain_data(self) -> bool:
-        """Data in memory shares one default name, which only settings for its rows can claim."""
+        """Whether this is data in memory, and the latest version had no settings that choose rows.
+
+        Data in memory shares one default name, which only such settings can claim.
+        """
         before, usual = self.previous_settings, SplitSpec().model_dump(exclude_none=True)
         choices = {*before.get("source", ())} - {"path", "label", "text", "type"}
         chooses_rows = choices or {"exclude", "keep_splits"} & {*before}
@@ -157,7 +160,7 @@ class Job:
 
     @property
     def takeover(self) -> str | None:
-        """Says which pipeline has this job's name, unless the name was chosen.
+        """The message that another pipeline has this job's name, unless the name was chosen.
 
         A pipeline file may take over from a `tp.Pipeline`, and either from a bare run.
         """
@@ -189,7 +192,7 @@ def default_name(path: Path) -> str:
 
 
 def _pipeline_of(target: Target) -> tuple[Pipeline, Path, str | None]:
-    """The pipeline, the path that it is named after, and where the user wrote it, if anywhere."""
+    """Return a target's pipeline, the path that it is named after, and where the user wrote it."""
     if not isinstance(target, str | os.PathLike):
         pipeline = target if isinstance(target, Pipeline) else Pipeline(source={"data": target})
         maker = IN_CODE if pipeline is target else None

@@ -12,6 +12,9 @@ from tensorprep.tasks.steps.embed.plan import Precision
 
 DEVICE_PATTERN = r"^(auto|cpu|mps|(cuda|xpu)(:\d+)?)$"
 
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+DURATION_PATTERN = r"^(\d{1,7}|(\d{1,5}[smhdw]){1,5})$"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -33,7 +36,7 @@ class Options:
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """From the `locals()` of a function that has some of them as parameters."""
+        """Pick the options out of a function's `locals()`."""
         return cls(**{f.name: arguments[f.name] for f in fields(cls) if f.name in arguments})
 
     def __post_init__(self) -> None:
@@ -53,3 +56,11 @@ class Options:
             raise UsageError(f"max_removed is a share from 0 to 1, not {share!r}.")
         if self.limit is not None and not (isinstance(self.limit, Integral) and self.limit > 0):
             raise UsageError(f"A preview takes 1 row or more, not {self.limit!r}.")
+
+
+def seconds_in(text: str) -> int | None:
+    """Return the seconds in a duration such as 90, 15m or 1h30m, or None for any other text."""
+    if not re.fullmatch(DURATION_PATTERN, text):
+        return None
+    parts = re.findall(r"(\d+)(\D?)", text)
+    return sum(int(number) * _SECONDS[unit or "s"] for number, unit in parts)

@@ -33,7 +33,15 @@ AnyStep = Annotated[SerializeAsAny[StepSpec], BeforeValidator(_as_spec)]
 
 
 class Pipeline(Settings):
-    """Takes the keys of a pipeline file. Relative paths start at the current folder."""
+    """A source, with its splits, steps and loaders. Pass it to `tp.run`.
+
+    Its arguments are the keys of a pipeline file, which the fields below describe. A step may also
+    be a function. Relative paths start at the current folder.
+
+    Example:
+        >>> steps = {"load": {"size": 224}, "normalise": {}, "embed": {}}
+        >>> data = tp.run(tp.Pipeline(source="photos/", steps=steps))
+    """
 
     source: AnySourceSpec
     name: str | None = Field(None, description="By default the stem of the file or the source.")
@@ -70,7 +78,7 @@ class Pipeline(Settings):
 
     @property
     def folder(self) -> Path:
-        """Where relative paths start."""
+        """The folder at which relative paths start."""
         return self._folder
 
     def located_in(self, folder: Path) -> Self:

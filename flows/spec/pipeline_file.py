@@ -15,7 +15,7 @@ MAX_VALUES = 50_000  # with aliases written out
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2's plain values: `no`, `007` and `2024-01-31` stay text, and `1e-3` is a number."""
+    """Reads values as YAML 1.2 does: `no`, `007` and `2024-01-31` are text, `1e-3` a number."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -73,7 +73,7 @@ def _parse(content: bytes) -> Any:
 
 
 def _check_extent(content: bytes) -> None:
-    """Count while parsing: building a deep or self-multiplying document could take for ever."""
+    """Refuse a deep or self-multiplying document before it is built, which could take for ever."""
     count = 0
     open_collections: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}

@@ -23,7 +23,7 @@ class DaskSpec(Settings):
 
 
 def checked_runner(given: Any) -> Any:
-    """None for this process, a DaskSpec, or a Prefect task runner."""
+    """Return what `runner:` means: None for this process, a DaskSpec, or a Prefect task runner."""
     if given is None or given == "local":
         return None
     if given == "dask" or (isinstance(given, str) and "://" in given):

@@ -37,8 +37,36 @@ def run(
 ) -> Run:
     """Bring a dataset up to date, computing only the rows that the store lacks.
 
-    `target` is a data folder, a data file, a pipeline file, a `Pipeline`, or data in memory.
-    Progress and the summary go to stderr unless `quiet`.
+    Args:
+        target: A data folder, a data file, a URL, a pipeline file, a `Pipeline`, or data in memory.
+        store: The store's folder or URL. By default the pipeline's, else `$TENSORPREP_STORE`, else
+            `./.tensorprep`.
+        name: The dataset's name. By default the pipeline's, else the target's stem.
+        model: The model to embed with: a name like `timm/resnet50.a1_in1k`, a folder or a module.
+        label: The label column of a table, or "none" to read no labels.
+        text: The column of a table whose texts are to be embedded.
+        type: The kind of source, such as "audio" or "coco". By default it is told from the files.
+        precision: "fp32", "bf16", "fp16" or "int8", for all models.
+        device: "auto", "cpu", "cuda", "cuda:N", "mps" or "xpu".
+        workers: The number of threads that compute. By default one for each core.
+        runner: "dask", the address of a Dask scheduler, or a Prefect task runner. By default tasks
+            run in this process.
+        refit: Fit frozen statistics again.
+        max_removed: The share of the latest version's rows that may disappear; 1 allows all.
+        keep_splits: Whether edited rows keep their splits. By default such an edit stops the run.
+        limit: Make a preview of so many rows, which leaves "latest" where it is.
+        debug: Run on the calling thread, and raise a step's own exception, for a debugger.
+        quiet: Print nothing. Otherwise progress and the summary go to stderr.
+
+    Returns:
+        The new version as a data object, with the run's `summary`.
+
+    Raises:
+        TensorprepError: With the cause and a remedy. Finished work is kept.
+
+    Example:
+        >>> data = tp.run("photos/")
+        >>> embeddings, labels = next(iter(data.loader("train")))
     """
     from tensorprep.flows.execute.state import RunState
     from tensorprep.flows.explain.terminal import make_console, print_summary
@@ -52,9 +80,9 @@ def run(
     try:
         record = run_job(state := RunState(job), console)
     except TensorprepError as error:
-        if debug and own_traceback(error) and (own := error.__cause__):
-            own.add_note(str(error))
-            raise own from None  # for a debugger to look at afterwards
+        if debug and own_traceback(error) and (cause := error.__cause__):
+            cause.add_note(str(error))
+            raise cause from None  # for a debugger to look at afterwards
         raise
     print_summary(console, record.summary)
 
@@ -64,15 +92,35 @@ def run(
 
 
 def preview(target: Target, rows: int = 10, **options: Any) -> Run:
-    """Run a sample that is spread over the classes, with `run`'s other arguments.
+    """Try a pipeline on a sample that is spread over the classes. "latest" stays where it is.
 
-    "latest" stays where it is. The full run reuses the rows, but fits its own statistics.
+    The full run reuses the sample's rows, but fits its own statistics.
+
+    Args:
+        target: As for `run`.
+        rows: The size of the sample.
+        **options: Any other arguments of `run`.
+
+    Example:
+        >>> tp.preview("photos.yaml", rows=5)["load"][0]
     """
     return run(target, limit=rows, **options)
 
 
 def plan(target: Target, **options: Any) -> dict[str, Any]:
-    """The summary of what `run` would compute with the same arguments, and why."""
+    """Say what `run` would compute, and why, without computing anything.
+
+    Args:
+        target: As for `run`.
+        **options: Any other arguments of `run`, except `quiet`.
+
+    Returns:
+        A summary in plain JSON values. Its "steps" has each step's counts and their cause.
+
+    Example:
+        >>> tp.plan("photos/")["steps"]["embed"]
+        {'computed': 4, 'reused': 24, 'reason': '4 new rows'}
+    """
     from tensorprep.flows.explain.summary import plan_summary
     from tensorprep.flows.plan.graph import build_graph
     from tensorprep.flows.plan.planner import make_plan
@@ -90,9 +138,16 @@ def open(
     version: str | None = None,
     code: str | PathLike[str] | None = None,
 ) -> Data:
-    """Open a dataset's latest version, or the one with a given id or tag. Needs no source.
+    """Open a stored version of a dataset. Its source is not needed.
 
-    `code` is the folder from which `transform` is to import your own steps.
+    Args:
+        name: The dataset's name, which may end in a version, as in "photos@v1".
+        store: The store's folder or URL. By default `$TENSORPREP_STORE`, else `./.tensorprep`.
+        version: A version's id or tag. By default the latest.
+        code: The folder from which `transform` is to import your own steps.
+
+    Example:
+        >>> loaders = tp.open("photos").loaders(batch_size=64)
     """
     from tensorprep.storage.store import Store
     from tensorprep.tasks.data.data import Data

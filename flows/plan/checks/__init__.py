@@ -1,1 +1,1 @@
-"""What a run makes sure of before it trusts stored rows."""
+"""The checks that a run makes before it trusts stored rows."""

@@ -1,15 +1,22 @@
-"""The checks that a run still owes before it reuses stored rows, in the order to make them."""
+"""Choose the checks that a run owes before it reuses stored rows, and the rows to check."""
 
+import random
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tensorprep.flows.plan.checks.spot_checks import reused_rows, sample, spread
+from tensorprep.errors import StaleError
 from tensorprep.flows.plan.plan import Plan, StepPlan
+from tensorprep.storage.backend.scratch import where
+from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.lookup import stored_rejections
 from tensorprep.storage.index.probes import Libraries, Probe
+from tensorprep.storage.joins import contains, find
+from tensorprep.storage.keys import Positions, as_keys
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
@@ -17,13 +24,18 @@ from tensorprep.tasks.core.task import Action, Rows
 
 _PROBED_ROWS = 16
 
+_ROWS = 4
+_SUSPECTS = "rows that failed a spot check"
+
 
 class Check(NamedTuple):
+    """A probe after an upgrade, another try of rejected rows, or a spot check of a user's step."""
+
     action: Action
     rows: Rows
 
     def premise(self, plan: Plan) -> object:
-        """What the plan takes from the store, and the check may overturn."""
+        """Return the stored fact that the plan rests on, and that this check may overturn."""
         store, key = plan.job.store, self.rows.node.key
         if self.action == "retry":
             return stored_rejections(store.catalog, key)
@@ -32,7 +44,7 @@ class Check(NamedTuple):
 
 
 class Checks:
-    """Those of one run. `result` is what it has computed so far."""
+    """Remembers the checks that one run has made. `result` is what it has computed so far."""
 
     def __init__(self, result: Result) -> None:
         self._result = result
@@ -42,10 +54,11 @@ class Checks:
 
     @property
     def are_made(self) -> bool:
-        """Whether any has been made, which may have run the user's code."""
+        """Whether any check has been made, which may have run the user's code."""
         return bool(self.spot_checked or self._probed or self._retried)
 
     def due(self, plan: Plan) -> Iterator[Check]:
+        """Yield the checks that are still due, in the order in which to make them."""
         for step in filter(plan.can_run, plan.steps.values()):
             store, node = plan.job.store, step.node
             if node.key in self._probed:
@@ -60,7 +73,9 @@ class Checks:
             if len(untried) and plan.can_run(plan.steps[rows.node.name]):
                 yield Check("retry", untried)
         for name, step in plan.steps.items():
-            if name not in self.spot_checked and len(rows := sample(plan, step, self._result)):
+            if name not in self.spot_checked and len(
+                rows := _spot_checked_rows(plan, step, self._result)
+            ):
                 yield Check("check", rows)
 
     def note(self, check: Check) -> None:
@@ -75,14 +90,14 @@ class Checks:
     def _probed_rows(self, plan: Plan, step: StepPlan) -> Rows:
         if not step.node.stores_rows:
             return step.everything[:0]
-        is_reused = reused_rows(plan, step, self._result)
+        is_reused = _reused_rows(plan, step, self._result)
         if step.node.runs_own_code:  # it may be dear
-            return step.everything[spread(is_reused)]
-        return step.everything[spread(is_reused, _PROBED_ROWS)]
+            return step.everything[_spread(is_reused)]
+        return step.everything[_spread(is_reused, _PROBED_ROWS)]
 
 
 def _has_untried_rows(plan: Plan, node: Node) -> bool:
-    """Whether this dataset's rows may come from other libraries, which others' rows have passed."""
+    """Whether this dataset's rows may come from other libraries, and were not probed themselves."""
     previous = plan.job.previous
     if previous and any(step.key == node.key for step in previous.steps.values()):
         before = previous.summary.get("libraries")
@@ -92,9 +107,65 @@ def _has_untried_rows(plan: Plan, node: Node) -> bool:
 
 
 def needs_probing(store: Store, node: Node, libraries: Libraries) -> bool:
-    """Whether nothing says yet that those libraries give the rows that the step has stored."""
+    """Whether it is still unknown if these libraries give the rows that the step has stored."""
     if node.needs.view or node.judges_all:
         return False
     if not (probe := store.probes.get(node.key) or Probe()).agreeing:
         return node.stores_rows and bool(store.catalog.sound(*node.address, "rows"))
     return not node.step.own_code and libraries not in probe.agreeing
+
+
+def _spot_checked_rows(plan: Plan, step: StepPlan, result: Result) -> Rows:
+    """Choose the reused rows of a user's step to compute again: a few, and others in each run."""
+    rows, node = step.everything, step.node
+    inside = list(node.task_nodes)
+    user_step = next((above for above in node.aligned if above.step.own_code), None)
+    is_checked = user_step and user_step.step.own_code and user_step.step.own_code.is_spot_checked
+    if not (user_step and is_checked and node.stores_rows and plan.can_run(step)):
+        return rows[:0]
+    is_reused = _reused_rows(plan, step, result)
+    suspects = find(as_keys([plan.job.store.index.get(_SUSPECTS, node.key) or b""]), step.keys)
+    chosen = {row for row in suspects.tolist() if row >= 0 and is_reused[row]}
+    # A user's step shows in the first stored step at or below it. Further down, rows are in doubt
+    # only where they have outlived the input that they were made from.
+    if user_step not in inside:
+        remade = result.computed(
+            user_step.name
+        )  # an expansion's children have new keys if they differ
+        is_reused &= (
+            len(remade) > 0
+            and user_step.needs.rows != "expand"
+            and contains(remade, rows.keys(user_step))
+        )
+    if len(chosen) < _ROWS:
+        chosen.update(_spread(is_reused).tolist())
+    return rows[np.array(sorted(chosen), np.int64)]
+
+
+def _reused_rows(plan: Plan, step: StepPlan, result: Result) -> NDArray[np.bool_]:
+    """Mark the rows of a step that an earlier run has stored, and whose inputs are stored too."""
+    is_reused = ~step.needed & ~contains(result.computed(step.node.name), step.keys)
+    for above in (given.node for given in step.node.stored_inputs):  # they may be lost, or new
+        if (inputs := plan.steps[above.name]).needed.any():
+            is_lacking = above.needs.rows == "expand" or contains(
+                inputs.missing.keys(), step.everything.keys(above)
+            )
+            is_reused &= np.logical_not(is_lacking)
+    return is_reused
+
+
+def _spread(is_eligible: NDArray[np.bool_], count: int = _ROWS) -> Positions:
+    """Cut the eligible rows into `count` parts, and draw one row from each."""
+    parts = filter(len, np.array_split(where(is_eligible), count))
+    return np.array([random.SystemRandom().choice(part) for part in parts], np.int64)
+
+
+@contextmanager
+def suspected_on_failure(index: Index, rows: Rows) -> Iterator[None]:
+    """Remember the rows of a failed spot check, so that the next run checks the same ones."""
+    try:
+        yield
+    except StaleError:
+        index.put(_SUSPECTS, {rows.node.key: rows.keys().tobytes()})
+        raise
+    index.forget(_SUSPECTS, [rows.node.key])

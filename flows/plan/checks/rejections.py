@@ -13,7 +13,11 @@ from tensorprep.tasks.core.task import Rows
 def rejected_rows(
     catalog: Catalog, rows: Rows, reasons: dict[bytes, str]
 ) -> tuple[Rows, list[str]]:
-    """Those with a stored reason. The user's code is asked again, which takes its stored inputs."""
+    """Return the rows that have a stored rejection, and the reason for each.
+
+    The user's code is asked about them again, so for such a step a row counts only if its inputs
+    are stored.
+    """
     rows = rows[np.flatnonzero(contains(as_keys(reasons), rows.keys()))]
     for given in rows.node.stored_inputs if rows.node.step.own_code else ():
         if len(rows):
@@ -22,7 +26,7 @@ def rejected_rows(
 
 
 def may_hold_forbidden_values(catalog: Catalog, node: Node) -> bool:
-    """Whether a step has stored NaN or infinity, as one does that allowed them at the time."""
+    """Whether a step has stored NaN or infinity, though its settings now forbid them."""
     if not (node.inputs and node.stores_rows) or node.needs.rows == "pool":
         return False
     for inside in node.task_nodes:
@@ -33,7 +37,7 @@ def may_hold_forbidden_values(catalog: Catalog, node: Node) -> bool:
 
 
 def made_non_finite(catalog: Catalog, rows: Rows, keys: Keys, owners: Positions) -> Rows:
-    """The rows with finite inputs whose stored values are not. `owners` has each key's row."""
+    """Return the rows with finite inputs but other stored values. `owners` has each key's row."""
     rows = rows[np.unique(owners[_non_finite(catalog, rows.node, keys)])]
     for above in (given.node for given in rows.node.stored_inputs):
         if len(rows):

@@ -35,7 +35,7 @@ class Traced(NamedTuple):
 
 
 def traced_rows(job: Job, node: Node, inputs: Keys) -> Traced | None:
-    """None unless the step has read a file for one of those inputs."""
+    """Key a step's rows by the files that they read. Return None if none of them has read any."""
     if not node.step.own_code or not (known := stored_traces(job.store.catalog, *node.address)):
         return None
     if not len(positions := np.flatnonzero(contains(as_keys(known), inputs))):
@@ -60,7 +60,11 @@ class _Files:
         self.links_in_use: list[bytes] = []
 
     def expected(self, texts: frozenset[str]) -> str:
-        """Traces that still hold tell what a row reads. Else it is likely to read as before."""
+        """Return the trace that a row is expected to have now, given those that are stored for it.
+
+        A trace that still holds tells what the row reads. Otherwise it probably reads the same
+        files as before.
+        """
         traces = [*map(from_text, texts)]
         likely = [*filter(self._holds, traces)] or [min(traces, key=lambda t: (len(t), sorted(t)))]
         return as_text({entry: self._state(entry) for trace in likely for entry in trace})
@@ -86,7 +90,7 @@ class _Files:
 
 
 def require_files_at_rest(steps: list[StepPlan], tries: Counter[tuple[str, str]]) -> None:
-    """Count the plans that ask for each row of a traced step, lest they go on for ever."""
+    """Count the plans that ask for each row of a traced step, and stop if there are too many."""
     traced = [step for step in steps if step.node.is_traced]
     for step in traced:
         tries.update(rows := dict.fromkeys(((step.node.key, row) for row in step.missing.ids()), 1))

@@ -13,7 +13,7 @@ from tensorprep.tasks.sources.base.scan import Scan
 
 
 def stale_exclusions(job: Job, scan: Scan, table: Table) -> str | None:
-    """Says which ids have lost their rows since the previous version, and what to write now."""
+    """Say which excluded ids have lost their rows since the previous version, and what to write."""
     known: dict[str, str | None] = job.previous_provenance.get("excluded", {})
     if not known and scan.excluded == job.previous_settings.get("exclude"):  # an older record
         known = dict.fromkeys(scan.excluded_rows)
@@ -50,7 +50,7 @@ def stale_exclusions(job: Job, scan: Scan, table: Table) -> str | None:
 
 
 def _has_shifted(place: int, pairing: Pairing, table: Table) -> bool:
-    """Unless the known rows just before and after that place have the ids that they had."""
+    """Whether one of the known rows just before and after `place` has another id than it had."""
     rows = pairing.rows
     beside = rows[max((at := int(np.searchsorted(rows, place))) - 1, 0) : at + 1]
     return not len(beside) or table.ids.at(beside) != pairing.old.ids.at(pairing.before[beside])

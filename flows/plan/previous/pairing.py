@@ -34,16 +34,16 @@ class Pairing:
 
 
 def paired(job: Job, scan: Scan, new: Table) -> Pairing | None:
-    """Pairs rows by their names; else by their content, unchanged columns or positions."""
+    """Pair rows with the previous version's, by id, content, unchanged columns or position."""
     if not job.previous or (version := job.previous_version(frozenset())) is None:
         return None
     old, field = version.rows, next(iter(scan.by_basis.values()))
     load = next(name for name, step in job.previous.steps.items() if not step.input)
     old_columns = [name for name, _ in restored(load, job.previous.steps).form.columns or ()]
     new_columns = [name for name, _ in field.schema.get("columns", ())]
-    by_id, before = find(new.ids.keys(), old.ids.keys()), _in_turn(new.keys, old.keys)
+    by_id, before = find(new.ids.keys(), old.ids.keys()), find_in_turn(new.keys, old.keys)
     if scan.draw_keys is not None and len(scan.draw_keys) == len(new):  # as an older release had it
-        before = _either(before, _in_turn(scan.draw_keys, old.keys))
+        before = _either(before, find_in_turn(scan.draw_keys, old.keys))
     if not (scan.ids_are_positions or job.previous.ids_are_positions):
         return Pairing(old, _either(by_id, before), old_columns, new_columns)
     is_unedited = (before >= 0).sum() == min(len(old), len(new))
@@ -69,11 +69,13 @@ def _covers(before: Positions, old: Table) -> bool:
     return bool((before >= 0).sum() > _MOST * min(len(old), len(before)))
 
 
-def _in_turn(wanted: Keys, held: Keys) -> Positions:
-    """As `find`, but the second of some equal keys finds the second of the others, and so on."""
+def find_in_turn(wanted: Keys, held: Keys) -> Positions:
+    """Like `find`, but the second of some equal keys finds the second of those held, and so on."""
 
     def numbered(keys: Keys) -> Keys:
         later, first = repeats(keys)
+        if not len(later):
+            return keys
         order, keys = np.argsort(first, kind="stable"), keys.copy()
         turns = np.arange(len(order)) - np.searchsorted(first[order], first[order])
         keys[later[order]] = mix(keys[later[order]], "turn", turns)
@@ -83,14 +85,14 @@ def _in_turn(wanted: Keys, held: Keys) -> Positions:
 
 
 def _same_columns(old: list[str], new: list[str]) -> tuple[list[int], list[int]]:
-    """The places of the columns that have kept their names, then of those that may be renamed."""
+    """Return the places of matching columns in both lists: equal names first, then renamed ones."""
     names = [(name, name) for name in old if name in new]
     names += zip((n for n in old if n not in new), (n for n in new if n not in old), strict=False)
     return [old.index(was) for was, _ in names], [new.index(now) for _, now in names]
 
 
 def _by_cells(was: Array, now: Array, by_id: Positions, old: Table) -> Positions:
-    """Pairs rows by the columns that are as they were, if those tell enough."""
+    """Pair rows by the columns that are unchanged, if those tell the rows apart."""
 
     def keys(cells: Array, columns: Array) -> Keys:
         return row_keys(np.ascontiguousarray(cells[:, columns]), "cells")
@@ -103,13 +105,15 @@ def _by_cells(was: Array, now: Array, by_id: Positions, old: Table) -> Positions
     likeness = np.array([np.isin(a, b).mean() for a, b in zip(fewer, more, strict=True)])
     is_alike = likeness > _MOST
     is_telling = is_alike.any() and firsts(keys(was, is_alike)).mean() > _MOST
-    if is_telling and _covers(before := _in_turn(keys(now, is_alike), keys(was, is_alike)), old):
+    if is_telling and _covers(
+        before := find_in_turn(keys(now, is_alike), keys(was, is_alike)), old
+    ):
         # A row with a corrected cell is known by its other cells. The likeliest columns go first.
         for column in [at for at in np.argsort(likeness) if is_alike[at]][:_MOST_CORRECTED]:
             rest = is_alike & (np.arange(len(is_alike)) != column)
             left, free = where(before < 0), np.setdiff1d(np.arange(len(was)), before)
             if rest.any() and len(left) and len(free) and firsts(keys(was, rest)).mean() > _MOST:
-                at = _in_turn(keys(now[left], rest), keys(was[free], rest))
+                at = find_in_turn(keys(now[left], rest), keys(was[free], rest))
                 before[left[at >= 0]] = free[at[at >= 0]]
         return before
     return by_id if is_in_place.any() and len(was) == len(now) else np.full(len(now), -1)
@@ -118,7 +122,7 @@ def _by_cells(was: Array, now: Array, by_id: Positions, old: Table) -> Positions
 def _is_in_place(
     before: Positions, by_id: Positions, old: Table, new: Table, *, by_length: bool
 ) -> bool:
-    """Whether no known row has shifted; else, whether the labels or the lengths agree."""
+    """Whether rows stand where they stood, judging by known rows, else labels, else length."""
     if (is_known := before >= 0).any():
         return bool((before == by_id)[is_known].all())
     rows = where(by_id >= 0)
@@ -129,7 +133,7 @@ def _is_in_place(
 
 
 def _label_keys(table: Table) -> Keys:
-    """By name, so that a shift of the class numbers changes none."""
+    """Hash each row's label by its name, so that a shift of the class numbers changes no hash."""
     if table.classes and table.labels.ndim == 1:
         return text_keys([*table.classes, ""])[table.labels]
     return row_keys(table.labels, "label")

@@ -19,7 +19,7 @@ _REDRAW = "`keep_splits: false`"
 
 
 def with_kept_splits(job: Job, scan: Scan, table: Table) -> Table:
-    """Under `keep_splits`, the previous version's rows keep their splits, and others join them."""
+    """Under `keep_splits`, give known rows, their copies and their groups the previous splits."""
     if not (job.keep_splits and _are_drawn(job, scan) and (pairing := paired(job, scan, table))):
         return table
     if _changed_split_settings(job):
@@ -47,7 +47,7 @@ def with_kept_splits(job: Job, scan: Scan, table: Table) -> Table:
 
 
 def leak_by_redrawing(job: Job, scan: Scan, table: Table) -> str | None:
-    """Says how rows would change their splits, though no setting asks for that."""
+    """Say how rows would change their splits, though no setting asks for that."""
     if job.keep_splits is not None or not _are_drawn(job, scan) or _asks_for_other_splits(job):
         return None
     is_rekeyed = draws_by_other_keys(job)
@@ -99,7 +99,7 @@ def _are_drawn(job: Job, scan: Scan) -> bool:
 
 
 def _drawn_rows(scan: Scan, pairing: Pairing, table: Table) -> Positions:
-    """The paired rows whose splits are not the source's to say."""
+    """Return the paired rows whose splits are drawn, and not given by the source."""
     rows = pairing.rows
     if scan.splits is None:
         return rows
@@ -114,7 +114,7 @@ def _changed_split_settings(job: Job) -> set[str]:
 
 
 def _asks_for_other_splits(job: Job) -> bool:
-    """Other shares alone move only some rows, and so excuse no edit that moves them all."""
+    """Whether the settings ask for a new draw. Other shares alone do not, as they move few rows."""
     if not (before := job.previous_settings):
         return False
     changed = _changed_split_settings(job)

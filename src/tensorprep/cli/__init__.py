@@ -24,7 +24,7 @@ _COMMANDS = {
 
 
 def make_app(arguments: Sequence[str]) -> typer.Typer:
-    """With just the command that they start with, if any: building all takes a while."""
+    """Build the app with just the command that the arguments name, since all would take a while."""
     app = typer.Typer(
         callback=_tensorprep,
         no_args_is_help=True,

@@ -1,4 +1,4 @@
-"""Stdout carries a command's result, and nothing else."""
+"""Print results and errors. Stdout carries a command's result, and nothing else."""
 
 import json
 import sys
@@ -27,10 +27,10 @@ def print_error(error: TensorprepError, *, as_json: bool) -> None:
 
 
 def fail(error: TensorprepError, *, as_json: bool, debug: bool) -> NoReturn:
-    console, own = make_console(stderr=True), own_traceback(error)
-    if debug and (own or error.__cause__):
-        say(console, own or "".join(traceback.format_exception(error.__cause__)).rstrip())
+    console, users_part = make_console(stderr=True), own_traceback(error)
+    if debug and (users_part or error.__cause__):
+        say(console, users_part or "".join(traceback.format_exception(error.__cause__)).rstrip())
     print_error(error, as_json=as_json)
-    if own and not debug:
+    if users_part and not debug:
         say(console, "`tensorprep run --debug` shows the traceback.")
     sys.exit(error.exit_code)

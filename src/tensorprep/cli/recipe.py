@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from tensorprep.errors import DamageError, UsageError, explained
-from tensorprep.flows.execute.recipe import PAIRS, PYTHON
+from tensorprep.flows.execute.provenance import PAIRS, PYTHON
 from tensorprep.hiding import HIDDEN
 from tensorprep.tasks.core.settings import quoted
 
@@ -15,7 +15,7 @@ _MOST_INLINE = 100
 
 class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        """A pipeline file has YAML 1.2's numbers, such as 1e3, so text like that needs quotes."""
+        """Quote text such as 1e3, which a pipeline file would read as a number."""
         if HIDDEN in data:  # with a tag, so that the file does not run until that is filled in
             return self.represent_scalar("!hidden", data)
         style = '"' if data[:1] in "+-.0123456789" or not data.isprintable() else None
@@ -41,7 +41,10 @@ def as_yaml(settings: dict[str, Any], most_excluded: int | None = None) -> str:
 
 
 def save_recipe(found: dict[str, Any], folder: Path) -> list[str]:
-    """`found` describes the version. No file that differs is overwritten."""
+    """Write the pipeline and the code of the version that `found` describes, and list the files.
+
+    A file that exists and differs is never overwritten.
+    """
     if not found["settings"]:
         raise UsageError("This version has no record of its pipeline. A new run makes one.")
     about = f"# It made {found['version']}, and lay in {quoted(found['folder'])}.\n"

@@ -74,7 +74,7 @@ def serve(
     as_json: o.Json = False,
 ) -> None:
     """Run a pipeline on a schedule, starting the local server if none is configured."""
-    from tensorprep.flows.server.schedule import make_schedule
+    from tensorprep.flows.serve import make_schedule, serve_job
 
     make_schedule(cron, every, timezone)
     if notify is not None and not re.fullmatch(r"(?i)https?://[^\s/]+\S*", notify):
@@ -83,9 +83,6 @@ def serve(
     job = Job.of(target, options)
     make_plan(build_graph(job))  # a mistake should show now, and not at two in the morning
     server = find_server() or _started(port)
-
-    from tensorprep.flows.serve import serve_job
-
     schedule = make_schedule(cron, every, timezone)  # an interval starts now
     when = f"at '{cron}' ({schedule.timezone})" if cron else f"in a moment, then every {every}"
     where = f"{job.name} runs {when}. Watch it at {server.ui_url}/runs"
@@ -122,7 +119,7 @@ def watch(
         raise UsageError(f"The source {job.source.path} does not exist. Check the path.")
 
     def server() -> Server:
-        """Asked before each run, since the last one may have stopped."""
+        """Find or start a server. It is asked before each run, since the last may have stopped."""
         return find_server() or _started(port)
 
     for line in _login(server()):
@@ -161,7 +158,7 @@ def _started(port: int | None) -> Server:
 
 
 def _login(server: Server) -> list[str]:
-    """Names the password's file, since this output may go to a log."""
+    """Return the line that says how to log in. It names the password's file, not the password."""
     if not server.password_file:
         return []
     return [f"To log in to the UI, paste the whole line from {server.password_file}"]

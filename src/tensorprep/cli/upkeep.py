@@ -51,10 +51,10 @@ def copy(
     as_json: o.Json = False,
 ) -> None:
     """Copy one version to another store, where it becomes the latest."""
-    own_name, _, version = dataset.partition("@")
+    source_name, _, version = dataset.partition("@")
     if not target.strip():
         raise UsageError("Name the folder or the URL of the store to copy to.")
-    done = copy_version(Store(store), own_name, version, Store(target), name, scrubbed)
+    done = copy_version(Store(store), source_name, version, Store(target), name, scrubbed)
     message = "{name}@{version} is the latest in {store}.".format_map(done)
     message += f" Copied {decimal(done['bytes'])}." if done["files"] else " It had all the rows."
     emit(done, as_json, lambda console, _: say(console, message))
