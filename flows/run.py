@@ -9,6 +9,7 @@ from tensorprep.errors import TensorprepError
 from tensorprep.flows.execute.engine import Engine, NeedsPrefect
 from tensorprep.flows.execute.failures import failure_noted
 from tensorprep.flows.execute.state import RunState
+from tensorprep.flows.explain.reporting import stored_report
 from tensorprep.flows.explain.terminal import say
 from tensorprep.flows.explain.warnings import reason_to_fail
 from tensorprep.flows.flow import prepare
@@ -55,6 +56,7 @@ def _in_process_beside_a_server(run: RunState, console: Console) -> RunRecord | 
 
 
 def _has_no_work(run: RunState) -> bool:
+    """Whether no row, check or report is due, which the UI should show as it happens."""
     try:
         run.require_device()
         if run.lists_by_tasks or not run.scan():
@@ -62,7 +64,10 @@ def _has_no_work(run: RunState) -> bool:
         plan = run.plan()
     except TensorprepError:  # the flow meets it again, and shows it
         return False
-    return plan.is_done and not reason_to_fail(plan) and not any(run.due_checks(plan))
+    if not plan.is_done or reason_to_fail(plan) or any(run.due_checks(plan)):
+        return False
+    job = run.job
+    return not job.pipeline.report or bool(stored_report(job.store, job.name, run.record(plan)))
 
 
 def _in_process_alone(run: RunState, console: Console) -> RunRecord:

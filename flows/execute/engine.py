@@ -44,12 +44,9 @@ class Engine:
         return errand.done(errand.work())
 
     def start_executor(self) -> AbstractContextManager[Executor]:
-        run = self.run
-        if run.job.options.debug:
+        if self.run.job.options.debug:
             return nullcontext(InlineExecutor(self.call))
-        graph = run.graph_if_built or run.guess
-        is_on_cpu = all(run.device_for(node) == "cpu" for node in (graph.nodes if graph else ()))
-        return closing(ThreadExecutor(self.call, branches_only=is_on_cpu))
+        return closing(ThreadExecutor(self.call, self.run.uses_accelerator))
 
     def beat(self, progress: Progress) -> None:
         """Exchange news with whoever is watching. It is called often while tasks are in flight."""

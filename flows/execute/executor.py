@@ -70,14 +70,16 @@ class Executor(ABC):
 class ThreadExecutor(Executor):
     """Runs two tasks at once, so that an accelerator works while the next rows are decoded.
 
-    On a CPU one task can use all cores. With `branches_only`, a second runs only if it belongs to
-    another branch of the graph.
+    Without one, a task can use all cores, so a second runs only if it belongs to another branch of
+    the graph.
     """
 
     slots = 2
 
-    def __init__(self, call: Callable[[Errand], TaskRun], *, branches_only: bool) -> None:
-        self._call, self._branches_only = call, branches_only
+    def __init__(
+        self, call: Callable[[Errand], TaskRun], uses_accelerator: Callable[[], bool]
+    ) -> None:
+        self._call, self._uses_accelerator = call, uses_accelerator
         self._threads = ThreadPoolExecutor(self.slots)
 
     def submit(self, errand: Errand) -> Future[TaskRun]:
@@ -86,7 +88,7 @@ class ThreadExecutor(Executor):
 
     def allows(self, node: Node, running: Iterable[Node]) -> bool:
         are_related = (node in other.lineage or other in node.lineage for other in running)
-        return not (self._branches_only and any(are_related))
+        return not any(are_related) or self._uses_accelerator()
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)

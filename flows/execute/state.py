@@ -62,6 +62,11 @@ class RunState:
         """Return the device for a step's tasks. Only a step that can use a GPU starts one."""
         return self._accelerator if node.wants_accelerator else "cpu"
 
+    def uses_accelerator(self) -> bool:
+        """Whether any step runs on a GPU or the like, as far as the steps are known yet."""
+        graph = self.graph_if_built or self.guess
+        return any(self.device_for(node) != "cpu" for node in (graph.nodes if graph else ()))
+
     @cached_property
     def _accelerator(self) -> str:
         if self.job.runner:  # each worker chooses its own
