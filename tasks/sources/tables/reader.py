@@ -66,7 +66,7 @@ class TableSource(Source[TableSpec]):
         return sorted(files or claim.files, key=lambda file: split_in_name(file.id) or 0)
 
     def scan(self, claim: Claim) -> Scan:
-        from tensorprep.tasks.sources.tables.folders import read_tables  # a rerun needs no pyarrow
+        from tensorprep.tasks.sources.tables.parts import read_tables  # a rerun needs no pyarrow
         from tensorprep.tasks.sources.tables.scanning import scan_tables
 
         files, beside = [*self.parts(claim)], self.listing.with_suffixes(_NAMED_SUFFIXES)

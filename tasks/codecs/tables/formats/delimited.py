@@ -17,7 +17,6 @@ import pyarrow.csv
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.scratch import block_bytes
 from tensorprep.storage.keys import Positions
-from tensorprep.tasks.codecs.tables.formats.blocks import Blocks
 from tensorprep.tasks.codecs.tables.formats.dialects import (
     BLANKS,
     ignores_quotes,
@@ -28,7 +27,7 @@ from tensorprep.tasks.codecs.tables.formats.dialects import (
     without_padding,
 )
 from tensorprep.tasks.codecs.tables.formats.header import ROWS_SAMPLED, Header, Record, find_header
-from tensorprep.tasks.codecs.tables.formats.packed import stacked
+from tensorprep.tasks.codecs.tables.formats.packed import Blocks, stacked
 from tensorprep.tasks.codecs.tables.formats.raw_table import (
     MAX_COLUMNS,
     Cells,

@@ -1,15 +1,16 @@
-"""A table in Arrow's own format, which can lie in a mapped file and be used there."""
+"""Hold texts and tables of any size. Large ones lie in mapped files, and are used there."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tensorprep.storage.backend import scratch
+from tensorprep.storage.backend.scratch import Pile
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable
 
@@ -73,3 +74,31 @@ class _Sink(io.RawIOBase):
     def write(self, content: Any) -> int:
         self.pile.add(np.frombuffer(bytes(content), np.uint8))
         return len(content)
+
+
+class Blocks:
+    """Each has whole lines."""
+
+    def __init__(self, blocks: Iterable[str]) -> None:
+        pile, self._edges, self.first_lines = Pile(np.empty(0, np.uint8)), [0], [1]
+        self.has_quotes = self.has_padded_quotes = False
+        for block in filter(None, blocks):
+            pile.add(np.frombuffer(block.encode(), np.uint8))
+            self._edges.append(len(pile))
+            self.first_lines.append(self.first_lines[-1] + block.count("\n"))
+            self.has_quotes |= '"' in block
+            self.has_padded_quotes |= self.has_quotes and '" ' in block
+        self._content = pile.array()
+
+    def __len__(self) -> int:
+        """In bytes."""
+        return self._edges[-1]
+
+    def __iter__(self) -> Iterator[str]:
+        return (str(block, "utf-8") for block in self.encoded())
+
+    def encoded(self) -> Iterator[memoryview]:
+        return (self._content[start:end].data for start, end in pairwise(self._edges))
+
+    def start(self, characters: int) -> str:
+        return str(self._content[: 4 * characters].data, "utf-8", "ignore")[:characters]
