@@ -1,6 +1,7 @@
 """A column of a version, indexed like a tensor."""
 
 import copy
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -103,7 +104,7 @@ class Column:
         return torch.Size([len(self), *np.where(self._varies, -1, first).tolist()])
 
     @property
-    def dtype(self) -> torch.dtype | type[str] | type[bytes]:
+    def dtype(self) -> torch.dtype | type:
         """The rows' torch dtype, or else `str` or `bytes`."""
         if self._form.kind in ("utf8", "bytes"):
             return str if self._form.kind == "utf8" else bytes
@@ -220,6 +221,23 @@ class Column:
         if ((positions < -len(self)) | (positions >= len(self))).any():
             raise IndexError(f"The column '{self.name}' has only {len(self)} rows.")
         return np.asarray(positions % len(self))
+
+
+class RecordColumn(Column):
+    """A column of records. They are stored as JSON, and come as plain lists and dicts."""
+
+    @property
+    def dtype(self) -> type:
+        """`object`, since a record may be any value of JSON."""
+        return object
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, tuple):
+            raise TypeError("Index the rows first, and then a record, as in data['load'][0]['id'].")
+        return super().__getitem__(index)
+
+    def _finish(self, values: Any) -> Any:
+        return [*map(json.loads, values)]
 
 
 class Outputs:

@@ -16,12 +16,13 @@ from torch import Tensor
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.backend.files import atomic_write
 from tensorprep.storage.backend.remote import is_url
-from tensorprep.storage.column import Outputs
+from tensorprep.storage.column import Outputs, RecordColumn
 from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.keys import Array
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensor_files.saving import save
 from tensorprep.storage.tensors import dtype_name, pack_texts, to_tensor
+from tensorprep.tasks.codecs.records import as_json
 from tensorprep.tasks.data.cells import feature_names, raw_cells
 from tensorprep.tasks.data.data import Data
 from tensorprep.tasks.loaders.targets import TargetDataset
@@ -98,15 +99,22 @@ def _split(data: Data, split: str, column: str, target: str, epoch: int) -> dict
     """Read one split: its inputs as they are stored, and its targets as a loader gives them."""
     (dataset := data.dataset(split, column, target="")).set_epoch(epoch)
     inputs, labels = dataset._read(rows := np.arange(len(dataset)))
-    parts = {"inputs": dataset._finish(inputs), "targets": labels, "ids": dataset.ids}
+    inputs = _writable(data[column], dataset._finish(inputs))
+    parts = {"inputs": inputs, "targets": labels, "ids": dataset.ids}
     if not target:
         return parts
     with_target = cast(TargetDataset, data.dataset(split, column, target=target))
     with_target.set_epoch(epoch)
-    targets = with_target._targets(rows)
+    targets = _writable(data[target], with_target._targets(rows))
     if _is_ragged(targets) and -1 not in data[target].shape:  # such as masks at their native size
         targets = torch.stack(targets)
     return parts | {"targets": targets, "labels": labels}
+
+
+def _writable(column: Any, values: Any) -> Any:
+    """Return records as JSON texts, which every format can hold, and other values as they are."""
+    is_records = isinstance(column, RecordColumn)
+    return [as_json(record, column.name) for record in values] if is_records else values
 
 
 def _about_target(target: str, splits: _Splits) -> dict[str, Any]:
@@ -128,7 +136,7 @@ def _about(data: Data, column: str, splits: _Splits) -> dict[str, Any]:
         "features": feature_names(data, column),
         "stats": earlier.get("stats", {}) | stats,
         "splits": (table.splits + ord("0")).tobytes().decode(),  # in the version's order
-        "dtype": "text" if data[column].dtype is str else dtype_name(data[column]),
+        "dtype": "text" if data[column].dtype in (str, object) else dtype_name(data[column]),
         "had_groups": bool(
             table.parentage or data._attached("groups") or earlier.get("had_groups")
         ),

@@ -19,6 +19,7 @@ from tensorprep.storage.format.version import Version
 from tensorprep.storage.keys import KeyLists, Keys, Positions, combined, offsets_of
 from tensorprep.storage.reader import read_state
 from tensorprep.storage.store import Store
+from tensorprep.tasks.codecs.records import first_steps, reach
 from tensorprep.tasks.core.node import Input, Node
 from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.core.runtime.devices import choose_device, own_stream
@@ -143,6 +144,12 @@ def _field(given: Any, load: Load, *, is_alone: bool) -> Any:
             return [row[title] for row in given]
         if not are_rows and title in given:
             return given[title] if isinstance(given, Mapping) else list(given[title])
+        for outer, path in first_steps(title):  # a dotted name reaches into records
+            if all(outer in row for row in given) if are_rows else outer in given:
+                records = (row[outer] for row in given) if are_rows else given[outer]
+                found = [reach(record, path) for record in records]
+                if all(value is not None for value in found):
+                    return found
     raise UsageError(
         f"The samples lack the field '{load.titles[0]}'. Give a dict for each, with that key."
     )

@@ -29,7 +29,7 @@ class BytesCodec(Codec):
 
 
 def content_of(file: Any) -> bytes:
-    """From its bytes, its path, or either in a dict as Hugging Face has them."""
+    """Return a file's content, given that, its path, or either in a dict as the Hub has them."""
     if isinstance(file, Mapping):
         file = file.get("bytes") or file.get("path")
     if isinstance(file, bytes):

@@ -6,6 +6,7 @@ from tensorprep.tasks.codecs.masks.codec import MaskCodec
 from tensorprep.tasks.codecs.media.codecs import AudioCodec, VideoCodec
 from tensorprep.tasks.codecs.objects.codec import ObjectsCodec
 from tensorprep.tasks.codecs.raw import BytesCodec
+from tensorprep.tasks.codecs.records import RecordCodec
 from tensorprep.tasks.codecs.tables.codec import TableCodec
 from tensorprep.tasks.codecs.text import TextCodec
 from tensorprep.tasks.core.codec import Codec
@@ -18,6 +19,7 @@ CODECS: list[type[Codec]] = [
     MaskCodec,
     NpyCodec,
     ObjectsCodec,
+    RecordCodec,
     TableCodec,
     TextCodec,
     VideoCodec,

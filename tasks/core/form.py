@@ -1,6 +1,7 @@
 """What is known of a column's rows before they are computed."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -13,7 +14,10 @@ VARIES = -1
 _TYPICAL_TEXT_BYTES = 256
 
 # "classes" are numbers to users. In a batch and in the store, a row is a text of their names.
-Content: TypeAlias = Literal["mask", "objects", "classes", "sound", "spectrogram", "video"]
+# A "record" is lists and dicts to users. In a batch and in the store, it is the bytes of its JSON.
+Content: TypeAlias = Literal[
+    "mask", "objects", "classes", "record", "sound", "spectrogram", "video"
+]
 
 
 class Placement(NamedTuple):
@@ -112,6 +116,8 @@ class Form:
     def __str__(self) -> str:
         if self.outputs:
             return f"{{{', '.join(self.outputs)}}}"
+        if self.content == "record":
+            return "a record"
         if self.dtype in (TEXT, BYTES):
             return "a text" if self.dtype == TEXT else "bytes"
         sides = ", ".join("?" if side == VARIES else str(side) for side in self.shape or ())
@@ -133,3 +139,12 @@ def require_aligned(forms: dict[str, Form]) -> None:
                     "as `augment` does with `input: [image, mask]`, and read its outputs"
                 )
             raise UsageError(f"'{name}' does not fit '{picture}': {cause}.")
+
+
+def require_no_records(step: str, forms: Iterable[Form]) -> None:
+    """Raise an error if any input of a step that takes none holds records."""
+    if any(form.content == "record" for form in forms):
+        raise UsageError(
+            f"The step '{step}' takes no records. Give it a field with a dotted name, such as "
+            "`doc.body`, or a step of your own that makes a text or a tensor of each record."
+        )

@@ -1,5 +1,6 @@
 """A row's values in a few words each."""
 
+import json
 import math
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
@@ -61,6 +62,8 @@ class Cells:
         return some(classes[n] for n in (np.flatnonzero(label > 0) if label.ndim else [label]))
 
     def _cell(self, name: str, value: Any) -> str:
+        if self._forms[name].content == "record":
+            return clipped(json.dumps(value, ensure_ascii=False))
         if not isinstance(value, Tensor):
             return clipped(value) if isinstance(value, str) else decimal(len(value))
         if self._forms[name].content == "classes":

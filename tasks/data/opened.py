@@ -14,7 +14,7 @@ from torch import Tensor
 from tensorprep.errors import DamageError, UsageError, suggest
 from tensorprep.storage.batch import as_lists
 from tensorprep.storage.class_names import with_numbers
-from tensorprep.storage.column import Column, Outputs
+from tensorprep.storage.column import Column, Outputs, RecordColumn
 from tensorprep.storage.format.names import PREVIEW
 from tensorprep.storage.format.outputs import group_of, require_output
 from tensorprep.storage.format.records import RunRecord
@@ -166,6 +166,8 @@ class Opened:
         made = with_numbers(made, self._form(column).class_outputs, self.classes)
 
         def as_read(name: str, values: Any) -> Any:
+            if self._holds_records(name):
+                return [*map(json.loads, values)]
             is_even = isinstance(values, Ragged) and (values.shapes == values.shapes[0]).all()
             is_stacked = (
                 is_even and self._version.columns[step].kept and not self[name]._reads_as_list
@@ -282,9 +284,13 @@ class Opened:
     def _column(self, name: str, table: str) -> Column:
         place = self._store, self._version, name, self._claim, table
         if not (self._is_refitted(name.partition(".")[0]) and (fit := self._fit(name))):
-            return Column(*place)
+            return (RecordColumn if self._holds_records(name) else Column)(*place)
         given = self._open(self._run.steps[name].references[0], table)
         return RefittedColumn(*place, step=self._step(name), fit=fit, given=given)
+
+    def _holds_records(self, column: str) -> bool:
+        is_loaded = not self._run.steps[column.partition(".")[0]].references
+        return is_loaded and self._form(column).content == "record"
 
     def _open(self, column: str, table: str) -> Any:
         if (column, table) not in self._opened:

@@ -143,6 +143,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         for name, column in (self.listed if pad is None else self.uneven).items():
             axes = () if pad is None else np.flatnonzero(column._varies).tolist()
             listed[name] = self._shapers[name] = Shaper(is_stacked, pad, tuple(axes) or (0,))
+        listed |= {name: Shaper() for name, column in self._named.items() if column.dtype is object}
         self.collate: Callable[..., Any] = (
             Collate(listed, self._is_dict) if listed else default_collate
         )

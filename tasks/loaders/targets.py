@@ -29,7 +29,7 @@ class TargetDataset(RowDataset):
     def shape_batches(self, pad: float | None, *, is_stacked: bool) -> None:
         super().shape_batches(pad, is_stacked=is_stacked)
         column = self._target.get("")
-        is_even = column is not None and not column._reads_as_list
+        is_even = column is not None and not (column._reads_as_list or column.dtype is object)
         is_even |= self._are_masks and is_stacked and pad is None  # as their images are
         is_listed = self._are_objects and not (is_stacked or pad is not None or self._is_dict)
         self._collate = self.collate = _Collate(self.collate, is_listed, is_even)

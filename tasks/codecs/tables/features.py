@@ -56,6 +56,7 @@ class Features:
 def read_features(
     rows: Combined, names: list[str], given: dict[str, str], reader: NumberReader
 ) -> Features:
+    """Return the features in some columns. `given` has the kinds that the settings fix."""
     found = Features(scratch.empty((len(rows), len(names)), np.float64, order="F"))
     ids, counters = list[str](), dict[str, Array]()
     for name in names:
@@ -63,7 +64,8 @@ def read_features(
         if pa.types.is_nested(cells.type):
             raise UsageError(
                 f"The column '{name}' holds objects, or lists that are not equally long vectors. "
-                f"Give each value a column of its own, or set `columns: {{{name}: ignore}}`."
+                f"Set the source's `fields: [{name}]` to read it whole, `text: {name}.KEY` for a "
+                f"text in it, or `columns: {{{name}: ignore}}`."
             )
         kind, values, unit = _read(rows, name, cells, given.get(name), reader)
         if values is None:
@@ -122,7 +124,7 @@ def _add_category(
 
 
 def _settle_counters(found: Features, rows: Combined, counters: dict[str, Array]) -> None:
-    """They are features only in a table that has no others."""
+    """Make features of the columns that count the rows, but only if there are no others."""
     if found.kinds:
         found.draws_by_matrix &= not counters
         rows.notes += map(_COUNTER_NOTE.format, counters)
@@ -133,7 +135,7 @@ def _settle_counters(found: Features, rows: Combined, counters: dict[str, Array]
 
 
 def has_leading_zeros(cells: Cells) -> bool:
-    """Such as 007 or a postcode, which are names and not amounts."""
+    """Return whether any cell is like 007 or a postcode, and so a name and not an amount."""
     if not is_text(cells):
         return False
     padded = cells.filter(pc.and_not(pc.starts_with(cells, "0"), pc.starts_with(cells, "0.")))
@@ -155,7 +157,7 @@ def _id_doubt(names: list[str]) -> Doubt:
 def _read(
     rows: Combined, name: str, cells: Cells, kind: str | None, reader: NumberReader
 ) -> tuple[str, Array | None, str | None]:
-    """The column's kind, its values unless it has categories, and their unit."""
+    """Return the column's kind, its values unless it has categories, and their unit."""
     if kind == "category" or (kind is None and pa.types.is_boolean(cells.type)):
         return "category", None, None
     if pa.types.is_temporal(cells.type) and kind != "number":
@@ -166,7 +168,7 @@ def _read(
         present = pc.if_else(numbers.strays | ~np.isnan(numbers.values), cells, None)
         if kind:
             return "date", _dates(name, present, reader), None
-        if (seconds := read_dates(name, present, reader.day_first)) is not None:
+        if (seconds := read_dates(name, present, reader)) is not None:
             return "date", seconds, None
     if kind == "number" or numbers.found >= len(strays):
         if kind is None and (has_leading_zeros(cells) or _are_codes(cells, strays)):
@@ -186,7 +188,7 @@ def _read(
 
 
 def _dates(name: str, cells: Cells, reader: NumberReader) -> Array:
-    if (seconds := read_dates(name, cells, reader.day_first)) is None:
+    if (seconds := read_dates(name, cells, reader)) is None:
         raise UsageError(
             f"The column '{name}' must hold dates such as 2024-01-31 or 2024-01-31 09:30. "
             f"Rewrite them, or set `columns: {{{name}: category}}`."
@@ -199,7 +201,7 @@ def _is_like_an_id(words: int, cells: Cells) -> bool:
 
 
 def _are_codes(cells: Cells, strays: Cells) -> bool:
-    """Such as tickets, most of which are digits alone."""
+    """Return whether the cells are codes such as tickets, most of which are digits alone."""
     has_many_words = len(pc.unique(strays)) >= _MANY_STRAYS
     return has_many_words and _is_like_an_id(len(pc.unique(cells)), cells)
 

@@ -18,7 +18,7 @@ _COUNTER = re.compile(
 
 
 def identifies_rows(name: str, values: Array) -> bool:
-    """By its name, and by `values`, which are numbers or the codes of words."""
+    """Return whether a column is an id, by its name and its numbers or the codes of its words."""
     is_named = _ID.fullmatch(name) or _COUNTER.fullmatch(name)
     if not is_named or len(values) < _FEWEST_ROWS or not _are_whole(values):
         return False
@@ -32,7 +32,7 @@ def identifies_rows(name: str, values: Array) -> bool:
 
 
 def counts_rows(name: str, values: Array, files: Array) -> bool:
-    """Whether numbers go up by one from 0 or 1, though some rows have gone or files start anew."""
+    """Return whether numbers count from 0 or 1, though rows have gone or files start anew."""
     if not (_is_long_and_whole(name, values) and values.min() in (0, 1)):
         return False
     steps = np.diff(values)[np.diff(files) == 0]
@@ -43,7 +43,7 @@ def counts_rows(name: str, values: Array, files: Array) -> bool:
 
 
 def was_shuffled(name: str, values: Array) -> bool:
-    """Whether numbers would count the rows in another order, as a rank does too."""
+    """Return whether numbers would count the rows in another order, as a rank does too."""
     is_in_range = _is_long_and_whole(name, values) and values.min() in (0, 1)
     return is_in_range and bool((np.diff(np.sort(values)) == 1).all())
 
@@ -63,7 +63,7 @@ def require_unsorted(labels: Array, name: str, counter: Array) -> None:
 
 
 def names_groups(name: str, values: Array) -> bool:
-    """Whether a column of numbers is named like an id, such as a patient's, and is not a flag."""
+    """Return whether numbers are named like an id, such as a patient's, and are no flag."""
     return (
         bool(_ID.fullmatch(name))
         and _is_long_and_whole(name, values)

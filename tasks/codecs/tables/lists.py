@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +27,7 @@ _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
 
 
 def written_lists(cells: Cells, *, unquoted: bool = False) -> Cells:
-    """Text such as ['a', 'b'] or [0.5 1.0], as pandas writes a list; any other cells as they are.
+    """Return lists for text such as ['a', 'b'] or [0.5 1.0], and other cells as they are.
 
     Words need quotes unless they may be `unquoted`, since [deleted] is a word.
     """
@@ -42,7 +43,9 @@ def written_lists(cells: Cells, *, unquoted: bool = False) -> Cells:
     if not unquoted and not as_mask(pc.match_substring_regex(inner, "^(['\"].*)?$")).any():
         return cells
     lists = [text and [*map("".join, _ITEM.findall(text))] for text in inner.to_pylist()]
-    return pa.chunked_array([[[] if own == "" else own for own in lists]], pa.list_(pa.string()))
+    return pa.chunked_array(
+        [[[] if items == "" else items for items in lists]], pa.list_(pa.string())
+    )
 
 
 def spread_vectors(table: RawTable, whole: Container[str]) -> None:
@@ -57,15 +60,41 @@ def spread_vectors(table: RawTable, whole: Container[str]) -> None:
     table.columns = columns
 
 
+def item_type(cells: Cells) -> Any:
+    """Return the type of the innermost items of lists."""
+    kind = cells.type
+    while hasattr(kind, "value_field"):
+        kind = kind.value_field.type
+    return kind
+
+
+def are_records(cells: Cells) -> bool:
+    """Return whether the cells are nested, and some row is no array of numbers."""
+    kind = item_type(cells)
+    if not (is_list(cells) and (pa.types.is_primitive(kind) and not pa.types.is_temporal(kind))):
+        return bool(cells.type.num_fields) or isinstance(kind, pa.JsonType)
+    for items in chunks_of(cells.drop_null()):
+        rows = np.arange(len(items))
+        while is_list(items):
+            lengths = np.asarray(pc.list_value_length(items).fill_null(0))
+            if np.diff(lengths)[np.diff(rows) == 0].any():
+                return True
+            items = pc.list_flatten(items)
+            rows = np.repeat(rows, lengths) if is_list(items) else rows
+        if items.null_count and pa.types.is_integer(kind):
+            return True
+    return False
+
+
 def _are_names(cells: Cells, numbers: Cells) -> bool:
-    """A few pairs that repeat, such as [0, 10], stand for ranges."""
+    """Return whether the cells are a few pairs that repeat, such as the range [0, 10]."""
     lengths = pc.unique(pc.list_value_length(numbers.drop_null())).to_pylist()
     repeats = 2 * len(pc.unique(cells)) <= min(len(cells), _FEW_NAMES)
     return lengths in ([1], [2]) and repeats and pc.max(pc.list_flatten(numbers)).as_py() > 1
 
 
 def _in_brackets(cells: Cells) -> Cells:
-    """Many numbers parted by blanks, such as pixels, are a list too."""
+    """Put brackets around cells of many numbers that are parted by blanks, such as pixels."""
     is_filled = is_text(cells) and cells[:100].null_count < len(cells[:100])
     if not is_filled or not _all_match(cells[:100], _SPACED_NUMBERS):
         return cells

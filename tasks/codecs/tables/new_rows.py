@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -32,16 +33,27 @@ _NOTHING = {
 }  # fmt: skip
 
 
+class _NewRows(Dialect):
+    """How the source was written, with the names of its features, which may have dots."""
+
+    names: list[str]
+
+    def all_columns(self) -> list[str]:
+        return [*dict.fromkeys(self.names)]
+
+
 def read_new_rows(
     given: Any, schema: dict[str, Any], dialect: dict[str, Any], categories: dict[str, list[str]]
 ) -> Array:
-    source, kinds = Dialect(**dialect), dict(schema["columns"])
+    """Return the features of a file's rows, or of rows in memory, in the columns of a schema."""
+    kinds = dict(schema["columns"])
+    source = _NewRows(**dialect, names=[re.sub(r"\[\d+\]$", "", name) for name in kinds])
     if isinstance(given, str | os.PathLike):
         table = read_table(walk(Path(given)).files[0], source)
     elif isinstance(given, Mapping) and any(np.ndim(value) == 0 for value in given.values()):
         raise UsageError("transform() takes a batch. Put a single row in a list.")
     else:
-        table = table_of_values("the samples", given)
+        table = table_of_values("the samples", given, source)
     for place, reason in table.rejected:
         raise UsageError(f"Cannot transform {place}: {reason}.")
     are_values = not isinstance(given, str | os.PathLike)
@@ -50,7 +62,7 @@ def read_new_rows(
         if kinds.get(name) == "category":
             known = categories.get(name)
             is_parsed = are_values and not _is_as_written(given, name)
-            table.columns[name] = as_in_training(name, cells, known, are_values=is_parsed)
+            table.columns[name] = _as_in_training(name, cells, known, are_values=is_parsed)
     rows = Combined([table])
     names = [rows.find("transform", name) for name in kinds]
     found = read_features(rows, names, kinds, NumberReader(rows, source))
@@ -64,7 +76,7 @@ def read_new_rows(
 
 
 def _is_as_written(given: Any, name: str) -> bool:
-    """Whether that column holds only strings, so that no NaN stands in for a word such as NA."""
+    """Return whether a column holds only strings, so that no NaN stands for a word like NA."""
     pairs: Iterable[tuple[Any, Any]]
     if isinstance(given, list):
         pairs = ((title, [cell]) for row in given for title, cell in row.items())
@@ -74,8 +86,8 @@ def _is_as_written(given: Any, name: str) -> bool:
     return bool(cells) and all(isinstance(cell, str) for cell in cells)
 
 
-def as_in_training(name: str, cells: Cells, known: list[str] | None, *, are_values: bool) -> Cells:
-    """A data frame has NaN, 7 and True where its file had NA, 007 and TRUE. "" is an empty cell."""
+def _as_in_training(name: str, cells: Cells, known: list[str] | None, *, are_values: bool) -> Cells:
+    """Return categories as the fit spelled them: a frame has NaN and 7 for NA and 007."""
     if pa.types.is_nested(cells.type):
         return cells
     if known is None:
@@ -123,7 +135,7 @@ def _value(word: str) -> object:
 
 
 def _warn(message: str) -> None:
-    """In the name of whoever called into tensorprep."""
+    """Warn at the line of whoever called into tensorprep."""
     modules = [
         frame.f_globals.get("__name__", "") for frame, _ in walk_stack(inspect.currentframe())
     ]

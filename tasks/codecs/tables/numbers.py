@@ -64,12 +64,17 @@ class Numbers:
 
 
 class NumberReader:
+    """Reads the numbers in some rows, and remembers how each column is written."""
+
     def __init__(self, rows: Combined, source: Dialect) -> None:
         self._rows, self._decimal = rows, source.decimal
         self._missing = pa.array(
             [*_MISSING_WORDS, *(word.strip().lower() for word in source.missing)]
         )
         self.day_first = source.day_first
+        self.marks: dict[str, str] = {}  # each column's decimal mark
+        self.orders: dict[str, bool] = {}  # for each column of dates, whether the day comes first
+        self.is_settled = False  # `marks` come from all parts, and this one's cells have no say
         self._sentinels = [float(word) for word in source.missing if re.match(_PLAIN, word.strip())]
 
     def read(self, name: str, cells: Cells) -> Numbers:
@@ -96,11 +101,11 @@ class NumberReader:
             with suppress(pa.ArrowInvalid):  # a later cell is not
                 return _numbers(cells.cast(pa.float64()), np.zeros(len(cells), bool))
         words = pc.unique(cells)
-        bare, unit = without_unit(name, self._bare(words))
-        mark = self._mark(name, bare)
+        bare, unit = _without_unit(name, self._bare(words))
+        mark = self.marks[name] = self._mark(name, bare)
         is_number = pc.match_substring_regex(bare, _PATTERNS[mark])
         if 2 * as_mask(is_number).sum() > len(words):
-            require_one_currency(name, words.filter(is_number))
+            _require_one_currency(name, words.filter(is_number))
         digits = pc.replace_substring_regex(bare, f"{_SPACES}|\\{',' if mark == '.' else '.'}", "")
         values = pc.if_else(is_number, pc.replace_substring(digits, ",", "."), None).cast(
             pa.float64()
@@ -111,15 +116,15 @@ class NumberReader:
         return replace(_numbers(values.take(positions), strays), unit=unit)
 
     def _bare(self, words: Cells) -> Cells:
-        """Without $ or %, with a plain minus sign, and null for the words that mean `missing`."""
+        """Return words without $ or %, with a plain minus, and null for missing numbers."""
         words = pc.if_else(pc.is_in(pc.utf8_lower(words), self._missing), None, words)
         bare = pc.replace_substring_regex(pc.replace_substring(words, "\u2212", "-"), _UNITS, "")
         return pc.replace_substring_regex(pc.utf8_trim_whitespace(bare), r"^\((.*\d)\)$", r"-\1")
 
     def _mark(self, name: str, words: Cells, *, plain: bool = False) -> str:
-        """The decimal mark: as set, else as this column shows it, else as the others do."""
-        if self._decimal:
-            return self._decimal
+        """Return the decimal mark: as set, else as this column shows it, else as others do."""
+        if self._decimal or self.is_settled:
+            return self._decimal or self.marks.get(name, ".")
         if plain and not self._may_group_with_dots:
             return "."
         fits = _fits(words)
@@ -173,8 +178,8 @@ def _numbers(values: Cells, strays: Array) -> Numbers:
     return Numbers(np.where(np.isfinite(found), found + 0.0, np.nan), strays)
 
 
-def without_unit(name: str, words: Cells) -> tuple[Cells, str | None]:
-    """A column's distinct words without the unit that most of them have, and that unit."""
+def _without_unit(name: str, words: Cells) -> tuple[Cells, str | None]:
+    """Return a column's distinct words without the unit that most of them have, and that unit."""
     parts = pc.extract_regex(words, _WITH_UNIT)
     is_amount = as_mask(parts.is_valid()) & ~as_mask(pc.match_substring_regex(words, _EXPONENT))
     has_unit = is_amount & as_mask(pc.match_substring_regex(words, r"[\pL°]"))
@@ -203,7 +208,7 @@ def without_unit(name: str, words: Cells) -> tuple[Cells, str | None]:
     return pc.if_else(is_bare, pa.scalar("?", words.type), bare), _singular(spellings[0])
 
 
-def require_one_currency(name: str, words: Cells) -> None:
+def _require_one_currency(name: str, words: Cells) -> None:
     """Stop if a column's amounts have different currency signs."""
     signs = pc.struct_field(pc.extract_regex(words, f"(?P<sign>{_SIGNS})"), 0)
     if len(found := pc.unique(signs).drop_null()) > 1:
@@ -211,7 +216,7 @@ def require_one_currency(name: str, words: Cells) -> None:
 
 
 def _singular(unit: str) -> str:
-    """Case tells mW from MW, but not kg from KG."""
+    """Return one spelling of a unit. Case tells mW from MW, but not kg from KG."""
     unit = unit.removesuffix(".")
     unit = unit if unit[:1] == "M" and len(unit) < 4 and unit != "MM" else unit.lower()
     return re.sub("(?<=[a-z][a-oq-z])s$", "", unit)

@@ -15,11 +15,9 @@ from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
 from tensorprep.tasks.sources.base.wildcards import path_pattern
 
 NO_LABELS = "none"
-
-
 MAX_FIELDS = 32
 FieldKind: TypeAlias = Literal[
-    "image", "mask", "objects", "text", "audio", "video", "array", "features", "bytes"
+    "image", "mask", "objects", "text", "record", "audio", "video", "array", "features", "bytes"
 ]
 
 
@@ -52,6 +50,7 @@ class FieldSpec(Settings):
         return colours
 
     def columns(self, name: str) -> list[str]:
+        """Return the titles of the columns that a field of this name reads."""
         return [self.column] if isinstance(self.column, str) else self.column or [name]
 
     @classmethod

@@ -31,13 +31,13 @@ _CLASS_NAME = re.compile("label|class|categor|intent|(?<![a-z])id(?![a-z])")
 def read_labels(
     rows: Combined, names: list[str], source: TableSpec, reader: NumberReader
 ) -> tuple[Array, list[str], Array]:
-    """The labels, the classes, and which rows have no label."""
+    """Return the labels, the classes, and a mask of the rows that have no label."""
     columns = {name: rows.cells(name, everywhere=False) for name in names}
     (name, cells), *others = columns.items()
-    if pa.types.is_struct(cells.type) or (is_list(cells) and cells.type.value_type.num_fields):
+    if (cells.type.value_type if is_list(cells) else cells.type).num_fields:
         raise UsageError(
-            f"The label column '{name}' holds objects or nested lists. Name another, or set "
-            "`label: none`."
+            f"The label column '{name}' holds objects or nested lists. Name another, or a part "
+            f"of it as in `label: {name}.KEY`, or set `label: none`."
         )
     cells = written_lists(cells, unquoted=bool(source.label_separator))
     classes: list[str] = []
@@ -52,7 +52,7 @@ def read_labels(
     elif _is_class(name, cells, source, reader, rows.notes):
         labels, classes = _classes(cells)
         if not source.label_type and source.classes is None:
-            require_single_classes(name, classes)
+            _require_single_classes(name, classes)
     else:
         labels = _amounts(name, cells, reader)
     for counter, values in rows.counters.items() if classes and labels.ndim == 1 else ():
@@ -69,7 +69,7 @@ def _is_class(
 ) -> bool:
     if source.label_type or source.classes is not None:
         return source.label_type != "number"
-    return are_classes(name, cells, reader, notes)
+    return _are_classes(name, cells, reader, notes)
 
 
 def _classes(cells: Cells) -> tuple[Array, list[str]]:
@@ -135,7 +135,8 @@ def _several(name: str, cells: Cells, source: TableSpec) -> tuple[Array, list[st
     return labels, classes
 
 
-def are_classes(name: str, cells: Cells, reader: NumberReader, notes: list[str]) -> bool:
+def _are_classes(name: str, cells: Cells, reader: NumberReader, notes: list[str]) -> bool:
+    """Return whether a label column holds classes, and not amounts."""
     if (
         pa.types.is_boolean(cells.type)
         or pa.types.is_temporal(cells.type)
@@ -171,12 +172,12 @@ def are_classes(name: str, cells: Cells, reader: NumberReader, notes: list[str])
 
 
 def _thin_out(values: Array) -> bool:
-    """All small amounts occur, and few of the large ones."""
+    """Return whether all small values occur but few large ones, as with amounts."""
     quarter = values[-1] / 4
     return bool((values < quarter).sum() > 0.9 * quarter > 1.5 * (values > 3 * quarter).sum())
 
 
-def require_single_classes(name: str, classes: list[str]) -> None:
+def _require_single_classes(name: str, classes: list[str]) -> None:
     """Stop if some of the classes look like lists of tags."""
     known = set(classes)
     for separator in "|;,/+ ":

@@ -1,5 +1,6 @@
 """The settings of a table."""
 
+from collections.abc import Container
 from typing import Literal
 
 from pydantic import Field
@@ -30,10 +31,22 @@ class TableSpec(FieldsSpec, Dialect):
         titles = [*labels, *(getattr(self, role) for role in COLUMN_ROLES)]
         return [title for title in titles if title and title != NO_LABELS]
 
+    def all_columns(self) -> list[str]:
+        of_fields = (title for name, spec in self.fields.items() for title in spec.columns(name))
+        return [*self.named_columns(), *of_fields, *self.columns]
+
+    def field_columns(self, *kinds: str | None) -> list[str]:
+        """Return the columns of the fields that have one of these `as:`. None stands for none."""
+        fields = ((name, spec) for name, spec in self.fields.items() if spec.kind in kinds)
+        return [column_name(title) for name, spec in fields for title in spec.columns(name)]
+
     def text_columns(self) -> list[str]:
-        fields = ((name, spec) for name, spec in self.fields.items() if spec.kind in (None, "text"))
-        titles = (title for name, spec in fields for title in spec.columns(name))
-        return [self.text] if self.text else [*titles]
+        return [self.text] if self.text else self.field_columns(None, "text", "record")
+
+    def json_columns(self, nested: Container[str]) -> list[str]:
+        # A message may have to list the parts of a column that a role names.
+        others = [*self.field_columns(None, "text"), *map(column_name, self.named_columns())]
+        return [*self.field_columns("record", "objects"), *(n for n in others if n in nested)]
 
     def reads(self, column: str) -> bool:
         kinds = {column_name(title): kind for title, kind in self.columns.items()}

@@ -23,7 +23,7 @@ _FLAG_WORDS = {"is", "in", "for", "set", "flag", "image", "img"}
 
 
 def split_column(rows: Combined, taken: Container[str]) -> str | None:
-    """One that is called split, or that says nothing but train, val and test."""
+    """Return a column that is called split, or that says nothing but train, val and test."""
     by_files = len({split_in_name(table.name) for table in rows.tables}) > 1
     for name in sorted(rows.names, key=lambda name: name != "split"):
         if name in taken or not all(name in table.columns for table in rows.tables):
@@ -40,7 +40,7 @@ def split_column(rows: Combined, taken: Container[str]) -> str | None:
 
 
 def own_splits(rows: Combined, column: str | None) -> tuple[NDArray[np.uint8] | None, str]:
-    """Each row's split, and where they come from."""
+    """Return each row's split, and where they come from."""
     if column is None:
         named = [(table.name, split_in_name(table.name)) for table in rows.tables]
         return source_splits(named, rows.lengths), f"the names {some(name for name, _ in named)}"
@@ -51,7 +51,7 @@ def own_splits(rows: Combined, column: str | None) -> tuple[NDArray[np.uint8] | 
 
 
 def unused_splits(rows: Combined, taken: Container[str]) -> list[str]:
-    """The warnings for rows whose splits are drawn. Stops if a column may give them instead."""
+    """Return the warnings for drawn splits, or stop if a column may give them instead."""
     for name, cells in rows.tables[0].columns.items():
         if name not in taken and name != "label" and (words := _like_splits(name, cells)):
             raise UnclearError(_split_doubt(name, words))
@@ -74,7 +74,7 @@ def _split_doubt(name: str, words: list[str]) -> Doubt:
 
 
 def _flagged(name: str, words: list[str]) -> list[int]:
-    """The split of each word in a column such as is_train or is_valid, and none in any other."""
+    """Return the split of each word in a column such as is_train, and none for other columns."""
     split = split_in_name(name)
     if split is None or not _FLAG_WORDS.issuperset(other_words(name)):
         return []
@@ -89,7 +89,7 @@ def _some_splits(cells: Cells) -> bool:
 
 
 def _like_splits(name: str, cells: Cells) -> list[str]:
-    """The column's distinct words if they may be splits, and otherwise none."""
+    """Return the column's distinct words if they may be splits, and otherwise none."""
     is_named = name in ("split", "partition")
     if cells.type.num_fields or not (is_named or splits_in_name(name) or _some_splits(cells)):
         return []

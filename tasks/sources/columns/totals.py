@@ -32,6 +32,7 @@ def remove_totals(table: RawTable, source: TableSpec) -> None:
         return
     lines = some(str(table.lines[row]) for row in totals.tolist())
     table.notes.append(f"Not used, as a total of other rows: {table.name}, line {lines}.")
+    table.skip("lines of totals", len(totals))
     table.remove(np.isin(np.arange(len(table)), totals))
 
 
@@ -65,7 +66,7 @@ def _totals(table: RawTable, source: TableSpec) -> Positions:
 
 
 def _saying(words: str, columns: list[Cells], *, alone: bool = False) -> Positions:
-    """The rows with a cell such as "Total" or, unless the word must be `alone`, "North total"."""
+    """Return the rows that say "Total" or, unless the word must be `alone`, "North total"."""
     caption = rf"(grand )?({words}) ?:?" if alone else rf"(.{{0,40}} )?({words})([ :.(].{{0,20}})?"
     found = (pc.match_substring_regex(c, f"(?i)^{caption}$") for c in columns if is_text(c))
     return np.flatnonzero(np.any([*map(as_mask, found)], axis=0))
@@ -100,7 +101,7 @@ class _Comparison(NamedTuple):
 
 
 def _amounts(table: RawTable, source: TableSpec) -> Iterator[Array]:
-    """Each column of numbers."""
+    """Yield the values of each column of numbers."""
     reader = NumberReader(Combined([table]), source)
     for name, cells in [*table.columns.items()][:_COLUMNS_COMPARED]:
         if is_text(cells) or pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type):

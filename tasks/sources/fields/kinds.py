@@ -1,53 +1,82 @@
 """Each kind of field whose rows are files, by its `as:`."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, replace
+from io import BytesIO
+from itertools import starmap
 from typing import Any
 
-from tensorprep.tasks.codecs.masks.codec import mask_file
+from tensorprep.tasks.codecs.masks.codec import MaskCodec, mask_file
+from tensorprep.tasks.codecs.masks.traits import Traits, traits_of
 from tensorprep.tasks.codecs.media.codecs import sound_file
 from tensorprep.tasks.codecs.media.formats import AUDIO_SUFFIXES, VIDEO_SUFFIXES
+from tensorprep.tasks.codecs.media.sound import sound_traits
 from tensorprep.tasks.codecs.raw import content_of
 from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.form import BYTES
 from tensorprep.tasks.sources.arrays.npy import read_arrays
 from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import FieldsSpec
-from tensorprep.tasks.sources.fields.masks import held_masks, read_masks
+from tensorprep.tasks.sources.fields.masks import _described, read_masks
 from tensorprep.tasks.sources.images.examining import IMAGE_SUFFIXES
 from tensorprep.tasks.sources.images.reader import read_images
-from tensorprep.tasks.sources.media import held_audio, read_audio, read_bytes, read_video
+from tensorprep.tasks.sources.media import (
+    _with_mends,
+    read_audio,
+    read_bytes,
+    read_video,
+)
 from tensorprep.tasks.sources.objects.reader import read_objects
 from tensorprep.tasks.sources.texts import read_documents
 
 
 @dataclass(frozen=True)
 class FileKind:
-    """Its functions get a source that has this field alone."""
+    """How to read files of one kind. Its functions get a source that has this field alone."""
 
     read: Callable[[list[File], FieldsSpec, PartCache], Scan]  # a row for each usable file
     suffixes: Set[str] = frozenset()
-    # For a kind that a table may name or hold:
-    adopt: Callable[[Scan, FieldsSpec], Scan] | None = None  # a scan of the files' contents
-    as_file: Callable[[Any], bytes] | None = None  # a value in memory
+    # For files that a table or a program holds:
+    modality: str | None = None
+    as_file: Callable[[Any], bytes] | None = None  # from a value in memory
+    examine: Callable[[bytes, int], Any] = lambda content, max_pixels: None  # gives plain values
+    describe: Callable[[Scan, list[Any], FieldsSpec], Scan] = lambda scan, traits, source: scan
 
-
-def _as(modality: str) -> Callable[[Scan, FieldsSpec], Scan]:
-    return lambda scan, _: replace(scan, modality=modality)
+    def adopt(self, scan: Scan, source: FieldsSpec, traits: Iterable[Any] | None = None) -> Scan:
+        """Make a scan of this kind from one of bytes. `traits` are what `examine` has given."""
+        if traits is None:
+            traits = (self.examine(content, source.max_pixels) for content in scan.samples())
+        return self.describe(replace(scan, modality=self.modality or BYTES), [*traits], source)
 
 
 # A suffix stands for the first that has it.
 KINDS = {
-    "image": FileKind(read_images, IMAGE_SUFFIXES, _as("images")),
-    "mask": FileKind(read_masks, IMAGE_SUFFIXES, held_masks, mask_file),
+    "image": FileKind(read_images, IMAGE_SUFFIXES, "images"),
+    "mask": FileKind(
+        read_masks,
+        IMAGE_SUFFIXES,
+        MaskCodec.name,
+        mask_file,
+        lambda content, max_pixels: tuple(traits_of(content, max_pixels)),
+        lambda scan, traits, source: _described(scan, [*starmap(Traits, traits)], source),
+    ),
     "text": FileKind(read_documents, {".txt", ".text", ".caption", ".md"}),
     "objects": FileKind(read_objects, {".xml"}),
-    "audio": FileKind(read_audio, AUDIO_SUFFIXES, held_audio, sound_file),
-    "video": FileKind(read_video, VIDEO_SUFFIXES, _as("video"), content_of),
+    "audio": FileKind(
+        read_audio,
+        AUDIO_SUFFIXES,
+        "audio",
+        sound_file,
+        lambda content, _: sound_traits(BytesIO(content))[1],
+        lambda scan, mends, _: _with_mends(scan, mends),
+    ),
+    "video": FileKind(read_video, VIDEO_SUFFIXES, "video", content_of),
     "array": FileKind(read_arrays, {".npy"}),
     "bytes": FileKind(read_bytes),
 }
 
 
 def kind_of_suffix(suffix: str) -> str | None:
+    """Return the kind of field that files with this suffix give, if any."""
     return next((name for name, kind in KINDS.items() if suffix in kind.suffixes), None)

@@ -31,7 +31,7 @@ _PICTURE = "a picture"
 
 
 class Spool:
-    """Each sample is read once, into a file: a Dataset may be slow, random or beyond memory."""
+    """Holds samples in a file, since a Dataset may be slow, random or larger than memory."""
 
     def __init__(self, source: FieldsSpec, *, has_followers: bool = False) -> None:
         """With `has_followers`, pictures keep their orientation, for masks to turn with them."""
@@ -89,6 +89,7 @@ class Spool:
         if array.dtype.kind not in "biuf":
             raise UsageError(
                 f"Sample {len(self)} is a {type(sample).__name__}, not numbers or text."
+                + " Read its field `as: record`." * isinstance(sample, list | dict)
             )
         form = _PICTURE if is_picture else f"{dtype_of(array)} of rank {array.ndim}"
         self._require_like_first(BYTES if is_bytes else form, array.dtype)
@@ -96,7 +97,7 @@ class Spool:
         self._file.write(array.tobytes())
 
     def scan(self, parts: list[Part], source: FieldsSpec, classes: Any) -> Scan:
-        """`parts` have the positions of their samples as inputs."""
+        """Return a row for each sample. The `parts` have their samples' positions as inputs."""
         if not self._source.bits:
             for doubt in doubts_about_bits("in memory", self._brightest.bit_length()):
                 raise UnclearError(doubt)
@@ -131,13 +132,13 @@ class Spool:
         return scan
 
     def field(self, source: FieldsSpec, *, is_image: bool) -> Scan:
-        """All samples, as one of several fields."""
+        """Return a scan of all samples, as one of several fields."""
         is_image = is_image or (self._first is not None and self._first[0] == _PICTURE)
-        own = FieldsSpec(data=(), layout=source.layout if is_image else "plain")
-        return self.scan([Part("data", None, np.arange(len(self)))], own, None)
+        spec = FieldsSpec(data=(), layout=source.layout if is_image else "plain")
+        return self.scan([Part("data", None, np.arange(len(self)))], spec, None)
 
     def _scan_files(self, ids: Sequence[str], form: str, dtype: np.dtype[Any]) -> Scan:
-        """Each sample becomes the content of a file."""
+        """Return a scan in which each sample is the content of a file."""
         starts = offsets_of([*map(math.prod, self._shapes)])
         values = np.memmap(self._file, dtype, "r") if starts[-1] else np.empty(0, dtype)
         modality, encode = _AS_FILES.get(form, (NpyCodec.name, as_npy))
@@ -189,11 +190,11 @@ class SpooledField:
             self.rows.append(row)
 
     def scan(self, count: int, source: FieldsSpec) -> tuple[Scan, Array]:
-        """Of that many rows, and which of them lack a value. The source has this field alone."""
+        """Return a scan of `count` rows, and a mask of those without a value."""
         places = np.full(count, -1)
         places[self.rows] = np.arange(len(self.rows))
         scan = self._spool.field(source, is_image=self._is_image)
-        if self._kind and self._kind.adopt and scan.modality == BYTES:
+        if self._kind and self._kind.modality and scan.modality == BYTES:
             scan = self._kind.adopt(scan, source)
         return scan.take(places), places < 0
 

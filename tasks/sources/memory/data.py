@@ -80,7 +80,7 @@ def _scan(data: Any, source: MemorySpec, index: Index | None = None) -> Scan:
 
 
 def _is_table(data: Any, source: MemorySpec, *, alone: bool) -> bool:
-    """Otherwise it is arrays or samples, as a frame of numbers in a pair or a split is."""
+    """Return whether data is a table. A frame of numbers in a pair or a split is an array."""
     if _is_hugging_face(data) and not source.text:
         has_images = any(type(kind).__name__ == "Image" for kind in data.features.values())
         return not (source.inputs or has_images)
@@ -101,7 +101,7 @@ def _is_table(data: Any, source: MemorySpec, *, alone: bool) -> bool:
 
 
 def _with_lists_of_texts(data: Any) -> Any:
-    """A Series or an array of texts is read as a list of them."""
+    """Return the data with a list in place of a Series or an array of texts."""
     if is_pair(data) and isinstance(texts := _with_lists_of_texts(data[0]), list):
         return texts, list(data[1])
     is_texts = getattr(data, "ndim", 0) == 1 and isinstance(next(iter(data), None), str)
@@ -109,7 +109,7 @@ def _with_lists_of_texts(data: Any) -> Any:
 
 
 def _with_keys(dataset: Any, source: MemorySpec) -> tuple[MemorySpec, list[str] | None]:
-    """Where samples are dicts, the keys that their names point at, and the names of classes."""
+    """Return the settings with the keys of dicts' inputs and targets, and any classes' names."""
     is_sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)
     if source.inputs or not is_sized or not isinstance(item := dataset[0], Mapping):
         return source, None

@@ -1,29 +1,26 @@
-"""Files whose bytes a Parquet file holds."""
+"""Files whose bytes a Parquet file holds. They may be larger than memory, so go by row group."""
 
 import threading
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 from io import BytesIO
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from tensorprep.errors import SourceChangedError, explained
-from tensorprep.storage.index.database import Index
-from tensorprep.storage.keys import Positions, as_keys, content_key
+from tensorprep.errors import SourceChangedError
+from tensorprep.storage.keys import Positions, as_keys, content_key, offsets_of
 from tensorprep.tasks.codecs.images.formats import sniff
 from tensorprep.tasks.codecs.images.headers import read_header
 from tensorprep.tasks.codecs.images.payloads import payload_key
 from tensorprep.tasks.codecs.images.traits import ImageHeader
 from tensorprep.tasks.codecs.media.payloads import media_payload
+from tensorprep.tasks.codecs.tables.formats.arrow import embedded_files, open_parquet
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import Cells
-from tensorprep.tasks.codecs.tables.formats.settings import column_name
-from tensorprep.tasks.core.files.listing import File
-from tensorprep.tasks.core.files.opening import open_file, reading
 from tensorprep.tasks.core.form import BYTES
+from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.base.part_rows import PartRows
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.fields.kinds import KINDS
@@ -32,24 +29,76 @@ from tensorprep.tasks.sources.images.traits import apply_traits, problem_of
 from tensorprep.tasks.sources.media import kind_of_content
 
 
-class EmbeddedFiles:
-    """Reads a row group at a time, since the files may be larger than memory."""
+def embedded_kind(path: str, column: str) -> str | None:
+    """Return the kind of the first file in a column, or None if it has none."""
+    if first := next((content for content, _ in contents_of(path, column) if content), None):
+        return "image" if sniff(first[:64]) else kind_of_content(first) or "bytes"
+    return None
 
-    def __init__(self, files: list[File], column: str) -> None:
-        self._groups: list[tuple[str, int, str]] = []
-        lengths = []
-        for file in files:
-            with (
-                explained(f"read {file.path}"),
-                reading(file.path),
-                open_file(file.path) as content,
-                pq.ParquetFile(content) as parquet,
-            ):
-                title = next(t for t in parquet.schema_arrow.names if column_name(t) == column)
-                for group in range(parquet.num_row_groups):
-                    self._groups.append((file.path, group, title))
-                    lengths.append(parquet.metadata.row_group(group).num_rows)
-        self._starts = np.cumsum([0, *lengths])
+
+def contents_of(path: str, column: str) -> Iterator[tuple[bytes, bool]]:
+    """Yield the content of each row's file, and whether the row has more files than that."""
+    with open_parquet(path) as parquet:
+        for group in range(parquet.num_row_groups):
+            cells, has_several = embedded_files(parquet, column, group)
+            yield from zip((c.as_py() or b"" for c in cells), has_several.tolist(), strict=True)
+
+
+def scan_embedded(
+    rows: Combined, column: str, kind: str, ids: Sequence[str], source: TableSpec, cache: PartCache
+) -> Scan:
+    """Return a row for each file in a column. `source` has this field alone."""
+    found = cache.read(partial(_examine, column, kind, source.max_pixels), rows.parts)
+    facts = [fact for of_part in found for fact in of_part]
+    if len(facts) != len(rows):
+        raise SourceChangedError(f"{source.place} was changed while it was being read.")
+    keys, payloads, sizes, have_several, traits = zip(*facts, strict=True)
+    rows.reject(np.array(have_several), several_files(column))
+    rows.reject(np.array(sizes) == 0, f"it holds no {'image ' * (kind == 'image')}bytes")
+    parts = [(partial(_RowGroups, column), file.path) for file in rows.parts]
+    read = PartRows.of_all(parts, rows.by_table(as_keys(keys)))
+    scan = Scan(BYTES, ids, read.keys, read, payloads=as_keys(payloads), ids_are_positions=True)
+    if kind == "image":
+        headers = [ImageHeader(*header) for header in traits]
+        for row, header in enumerate(headers):
+            if problem := problem_of(header, source):
+                rows.problems.setdefault(row, problem)
+        sound = [() if row in rows.problems else each.traits for row, each in enumerate(headers)]
+        apply_traits(scan, sound, source, cache.index)
+    else:
+        scan.typical_bytes = sum(sizes) // len(ids)
+    return KINDS[kind].adopt(scan, source, traits)
+
+
+def several_files(column: str) -> str:
+    """Return the reason for rejecting a row whose cell lists more than one file."""
+    return f"its '{column}' lists several files; the name `{column}.0` means the first"
+
+
+def _examine(column: str, kind: str, max_pixels: int, path: str) -> list[tuple[Any, ...]]:
+    """Return each row's key, its payload's key, its size, whether it has several, and traits."""
+    facts = []
+    for line, (content, has_several) in enumerate(contents_of(path, column), 1):
+        if kind == "image":
+            header = read_header(BytesIO(content), f"{path}, line {line}") or ImageHeader(0)
+            payload, traits = header.pixels and image_payload_key(BytesIO(content)), tuple(header)
+        else:
+            essence = media_payload if kind in ("audio", "video") else None
+            payload = payload_key(BytesIO(content), essence)
+            traits = KINDS[kind].examine(content, max_pixels)
+        key = content_key(content)
+        facts.append((key, payload or key, len(content), has_several, traits))
+    return facts
+
+
+class _RowGroups:
+    """Reads the files in some rows of one Parquet file, and keeps its last two row groups."""
+
+    def __init__(self, column: str, path: str) -> None:
+        with open_parquet(path) as parquet:
+            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+            self._starts = offsets_of([group.num_rows for group in groups])
+        self._column, self._path = column, path
         self._group, self._lock = lru_cache(maxsize=2)(self._read_group), threading.Lock()
 
     def __call__(self, rows: Positions) -> list[bytes]:
@@ -58,48 +107,6 @@ class EmbeddedFiles:
             places = zip(groups.tolist(), (rows - self._starts[groups]).tolist(), strict=True)
             return [self._group(group)[row].as_py() or b"" for group, row in places]
 
-    def kind(self) -> str | None:
-        """Going by the first that there is."""
-        contents = (self(np.array([row]))[0] for row in range(self._starts[-1]))
-        first = next(filter(None, contents), b"")
-        return "image" if sniff(first[:64]) else kind_of_content(first)
-
-    def scan(
-        self, rows: Combined, ids: Sequence[str], kind: str, source: TableSpec, index: Index
-    ) -> Scan:
-        """`source` has this field alone."""
-        keys, payloads, traits, size = [], [], [], 0
-        lacking = "it holds no image bytes" if kind == "image" else "it holds no bytes"
-        payload = media_payload if kind in ("audio", "video") else None
-        for row in range(len(rows)):
-            (content,) = self(np.array([row]))
-            header = read_header(BytesIO(content), rows.place(row)) if kind == "image" else None
-            header = header or ImageHeader(0)
-            if problem := problem_of(header, source) if content else lacking:
-                rows.problems.setdefault(row, problem)
-            keys.append(content_key(content))
-            if header.pixels:
-                payloads.append(image_payload_key(BytesIO(content)) or keys[-1])
-            else:
-                payloads.append(payload_key(BytesIO(content), payload) or keys[-1])
-            traits.append(() if row in rows.problems else header.traits)
-            size += len(content)
-        scan = Scan(
-            BYTES, ids, as_keys(keys), self, payloads=as_keys(payloads), ids_are_positions=True
-        )
-        if kind == "image":
-            apply_traits(scan, traits, source, index)
-        else:
-            scan.typical_bytes = size // len(ids)
-        return adopt(scan, source) if (adopt := KINDS[kind].adopt) else scan
-
-    def _read_group(self, number: int) -> Cells:
-        path, group, title = self._groups[number]
-        try:
-            with open_file(path) as content, pq.ParquetFile(content) as parquet:
-                cells = parquet.read_row_group(group, [title])[title]
-        except (OSError, ValueError, LookupError) as error:
-            raise SourceChangedError(f"{path} can no longer be read: {error}") from error
-        if len(cells) != self._starts[number + 1] - self._starts[number]:
-            raise SourceChangedError(f"{path} was changed during the run.")
-        return pc.struct_field(cells, "bytes") if pa.types.is_struct(cells.type) else cells
+    def _read_group(self, group: int) -> Cells:
+        with open_parquet(self._path) as parquet:
+            return embedded_files(parquet, self._column, group)[0]

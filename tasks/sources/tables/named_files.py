@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorprep.errors import explained, some
+from tensorprep.errors import UsageError, some
 from tensorprep.storage.format.table import TRAIN, VAL
 from tensorprep.storage.keys import KEY_BYTES, Array, as_keys
+from tensorprep.tasks.codecs.tables.formats.arrow import only_item
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, as_text, is_text
 from tensorprep.tasks.core.files.listing import File, suffix_of
-from tensorprep.tasks.core.files.opening import is_file, names_in, status_of
-from tensorprep.tasks.core.files.walk import is_hidden, text_of, walk
+from tensorprep.tasks.core.files.walk import text_of, walk
 from tensorprep.tasks.core.remarks import DRAWN
 from tensorprep.tasks.core.samples import FileBytes
 from tensorprep.tasks.sources.base.cache import PartCache
@@ -29,43 +29,42 @@ from tensorprep.tasks.sources.fields.kinds import KINDS, kind_of_suffix
 from tensorprep.tasks.sources.layouts import folder_splits, read_layout
 from tensorprep.tasks.sources.layouts.stray_splits import doubt_stray_splits
 from tensorprep.tasks.sources.layouts.tree import Tree
+from tensorprep.tasks.sources.media import read_bytes
+from tensorprep.tasks.sources.tables.embedded import several_files
+from tensorprep.tasks.sources.tables.surroundings import Surroundings
 
 _NO_KEY = bytes(KEY_BYTES)  # of a rejected row
 _CELLS_TRIED = 100
 TITLES = {"image": "Images", "mask": "Masks", "audio": "Sounds", "video": "Videos"}
 
 _ABSOLUTE = re.compile(r"/|[a-z]:/|~/|\w+://", re.IGNORECASE)
-_PATHS_TRIED = 100
-_LEVELS_SEARCHED = 3
 
 
 def kind_named_in(cells: Cells) -> str | None:
-    """That of the files which most cells name, going by their suffixes."""
+    """Return the kind of the files that most cells name, going by their suffixes."""
     names = cells.drop_null()[:_CELLS_TRIED].to_pylist() if is_text(cells) else []
     kinds = Counter(kind_of_suffix(os.path.splitext(name)[1].lower()) for name in names)
-    return next(
-        (k for k, count in kinds.items() if k and KINDS[k].adopt and 2 * count > len(names)), None
-    )
+    return next((k for k, count in kinds.items() if k in TITLES and 2 * count > len(names)), None)
 
 
 class NamedFiles:
-    """`files` are the tables', if they have any, and `beside` those in the source's folder."""
+    """The files that the cells of some tables name."""
 
-    def __init__(
-        self, rows: Combined, files: list[File], beside: Sequence[File], source: TableSpec
-    ) -> None:
-        self._rows, self._source, self._is_in_memory = rows, source, not files
-        folders = [Path(file.path).parent for file in files] or [source.path] * len(rows.tables)
-        self.folders = [source.root or folder for folder in folders]
-        self._beside = [] if source.root else beside
+    def __init__(self, rows: Combined, around: Surroundings, source: TableSpec) -> None:
+        self._rows, self._around, self._source = rows, around, source
+        folders = [os.path.dirname(file.path) or "." for file in rows.parts]
+        self.folders = [
+            str(source.root or f) for f in folders or [str(source.path)] * len(rows.tables)
+        ]
+        self.files: dict[str, list[File | None]] = {}  # each row's, by the columns that were read
         self._locator = cache(
-            lambda folder, kind: Locator(
-                folder, KINDS[kind].suffixes, partial(self._near, folder, kind)
+            lambda folder, kind: _Locator(
+                folder, KINDS[kind].suffixes, around, partial(self._near, folder, kind)
             )
         )
 
     def are_in(self, cells: Cells, kind: str) -> bool:
-        """Whether most of these cells of the first table name a file of their own."""
+        """Return whether most of these cells of the first table each name another file."""
         if not (self._listed(kind) or self._source.root or kind_named_in(cells) == kind):
             return False
         if cells.type.num_fields:  # lists or objects
@@ -77,15 +76,18 @@ class NamedFiles:
     def scan(
         self, column: str, kind: str, source: TableSpec, splits: Array | None, cache: PartCache
     ) -> Scan:
-        """`source` has this field alone. `splits` are the table's own, if it has any."""
-        rows, written = self._rows, _paths(self._rows.cells(column))
+        """Return a row for each cell's file. `splits` are the table's own, if it has any."""
+        rows, (cells, has_several) = self._rows, only_item(self._rows.cells(column))
+        if cells.type.num_fields:
+            rows.find_plain(
+                "image" if source.image else f"fields: {next(iter(source.fields), kind)}", column
+            )
+        rows.reject(has_several, several_files(column))
+        written = _paths(cells)
         located = self._located(written, kind, splits)
         ids = self._ids(written, paths := [located.get(row, "") for row in range(len(rows))])
-        with explained(f"read {source.path}"):
-            files = {
-                ids[row]: File(ids[row], path, status_of(path)) for row, path in located.items()
-            }
-        found = KINDS[kind].read([*files.values()], source, cache)
+        files = self.files[column] = [self._file(*pair) for pair in zip(ids, paths, strict=True)]
+        found = KINDS[kind].read([*{f.id: f for f in files if f}.values()], source, cache)
         known, reasons = {name: at for at, name in enumerate(found.ids)}, dict(found.rejected)
         for row in (row for row in located if ids[row] not in known):
             rows.problems.setdefault(row, reasons.get(ids[row], "its file has gone"))
@@ -94,7 +96,7 @@ class NamedFiles:
         else:
             scan = replace(found, keys=as_keys([_NO_KEY] * len(ids)), read=FileBytes(paths))
         scan.ids, scan.rejected = ids, []
-        scan.used, scan.is_self_contained = set(map(os.path.normpath, paths)), False
+        scan.used, scan.is_self_contained = self._around.ids_of(paths), False
         places = [os.path.relpath(path, self.folders[0]) if path else "" for path in paths]
         if splits is None:
             scan.splits, scan.splits_from = folder_splits(places, self._source)
@@ -107,26 +109,45 @@ class NamedFiles:
             ]
         return scan
 
-    def _listed(self, kind: str) -> list[str]:
-        return [file.path for file in self._beside if file.suffix in KINDS[kind].suffixes]
+    def scan_bytes(self, column: str, name: str, cache: PartCache) -> Scan:
+        """Return a row for each cell, with the content of the file at just that path."""
+        rows, paths = self._rows, _paths(self._rows.cells(column))
+        places = zip((self.folders[table] for table in rows.files), paths, strict=True)
+        files = [self._around.file(os.path.join(folder, path)) for folder, path in places]
+        if not (found := {file: at for at, file in enumerate(dict.fromkeys(filter(None, files)))}):
+            raise UsageError(f"No row has a value for the field '{name}'. Check it, and `root:`.")
+        rows.reject(np.array([not file for file in files]), f"it has no {name}")
+        scan = read_bytes([*found], self._source, cache)
+        scan.used = self._around.ids_of(file.path for file in found)
+        return scan.take(np.array([found[file] if file else 0 for file in files]))
 
-    def _near(self, folder: Path, kind: str) -> list[str]:
-        if (listed := self._listed(kind)) or (self._is_in_memory and not self._source.root):
+    def _file(self, name: str, path: str) -> File | None:
+        file = self._around.file(path) if path else None
+        return file and file._replace(id=name)
+
+    def _listed(self, kind: str) -> Sequence[str]:
+        listing, suffixes = self._around.listing, KINDS[kind].suffixes
+        return () if self._source.root else listing.with_suffixes(suffixes).paths
+
+    def _near(self, folder: str, kind: str) -> Sequence[str]:
+        if (listed := self._listed(kind)) or not (self._rows.parts or self._source.root):
             return listed
-        found = files_near(folder, suffixes := KINDS[kind].suffixes)
-        if found or not (self._source.root and folder.is_dir()):
+        found = self._around.near(folder, suffixes := KINDS[kind].suffixes)
+        if found or not (self._source.root and os.path.isdir(folder)):
             return found
-        return [file.path for file in walk(folder).files if file.suffix in suffixes]
+        return walk(Path(folder)).with_suffixes(suffixes).paths
 
     def _located(self, written: list[str], kind: str, splits: Array | None) -> dict[int, str]:
         rows, located, start = self._rows, {}, 0
         for table, folder in zip(rows.tables, self.folders, strict=True):
-            own = written[start : start + len(table)]
+            names = written[start : start + len(table)]
             # A competition's labels.csv is about train/, and not about test/.
             split = split_in_name(table.name)
             split = TRAIN if split is None and "label" in table.name.lower() else split
-            hints = [split] * len(own) if splits is None else splits[start:][: len(own)].tolist()
-            found, how = self._locator(folder, kind).locate(own, hints)
+            hints = (
+                [split] * len(table) if splits is None else splits[start:][: len(table)].tolist()
+            )
+            found, how = self._locator(folder, kind).locate(names, hints)
             if how and (example := next((paths for paths in found if paths), None)):
                 place = os.path.relpath(example[0], folder)
                 rows.notes.append(
@@ -146,7 +167,7 @@ class NamedFiles:
         return located
 
     def _ids(self, written: list[str], paths: list[str]) -> list[str]:
-        """As written, unless one name means several files: then by where they are."""
+        """Return the paths as written or, if one means several files, where those are."""
         ids = [text_of(path).removeprefix("./") for path in written]
         found = {(name, path) for name, path in zip(ids, paths, strict=True) if path}
         if len(found) == len(dict(found)):
@@ -160,19 +181,26 @@ def _paths(cells: Cells) -> list[str]:
     return [(path or "").replace("\\", "/") for path in as_text(cells).to_pylist()]
 
 
-class Locator:
-    """All paths of a table are read in one way, so that no missing file gets a stand-in."""
+class _Locator:
+    """Reads all paths of a table in one way, so that no missing file gets a stand-in."""
 
-    def __init__(self, folder: Path, suffixes: Set[str], near: Callable[[], Sequence[str]]) -> None:
-        self._folder, self._near, self._listing = folder, near, cache(partial(_listing, suffixes))
+    def __init__(
+        self,
+        folder: str,
+        suffixes: Set[str],
+        around: Surroundings,
+        near: Callable[[], Sequence[str]],
+    ) -> None:
+        self._folder, self._suffixes, self._around, self._near = folder, suffixes, around, near
+        self._aliases = cache(self._aliases_in)
 
     def locate(
         self, written: Sequence[str], splits: Sequence[int | None]
     ) -> tuple[list[list[str]], str]:
-        """The files that each path may mean, and how they were found, unless as written."""
+        """Return the files that each path may mean, and how they were found if not as written."""
         if any(found := [self._at(path) for path in written]):
             return found, ""
-        tried = [path for path in written if path][:_PATHS_TRIED]
+        tried = [path for path in written if path][:_CELLS_TRIED]
         for length in range(max((path.count("/") for path in tried), default=0), 0, -1):
             if any(self._at(_tail(path, length)) for path in tried):
                 found = [self._at(_tail(path, length)) for path in written]
@@ -183,10 +211,20 @@ class Locator:
     def _at(self, path: str) -> list[str]:
         if not path:
             return []
-        if is_file(path := os.path.join(self._folder, path)):
+        if self._around.file(path := os.path.join(self._folder, path)):
             return [path]
         folder, name = os.path.split(path)
-        return self._listing(folder).get(text_of(name), [])
+        return self._aliases(folder).get(text_of(name), [])
+
+    def _aliases_in(self, folder: str) -> dict[str, list[str]]:
+        """Return a folder's files by composed name, and by the stem that tables often give."""
+        found: dict[str, list[str]] = {}
+        for name in sorted(self._around.names_in(folder)):
+            path = os.path.join(folder, name)
+            if suffix_of(name) in self._suffixes and self._around.file(path):
+                for alias in (text_of(name), os.path.splitext(text_of(name))[0]):
+                    found.setdefault(alias, []).append(path)
+        return found
 
     def _named(self, path: str, split: int | None) -> list[str]:
         parts = text_of(path).casefold().split("/")
@@ -195,8 +233,8 @@ class Locator:
         is_bare = "/" not in end and len(parts) > 1
         if not end or (is_bare and (not _ABSOLUTE.match(path) or parts[-2] in self._parents)):
             return []
-        if (own := _split_of(path)) is not None:
-            fitting: set[int | None] = {own, None}
+        if (written_split := _split_of(path)) is not None:
+            fitting: set[int | None] = {written_split, None}
         elif split is None or not self._repeats_names:
             return self._choices(self._by_end[end])
         elif split in self._splits:
@@ -206,14 +244,14 @@ class Locator:
         return self._choices({one: self._by_end[end].get(one, []) for one in fitting})
 
     def _choices(self, by_split: dict[int | None, list[str]]) -> list[str]:
-        """Two of each split are enough to show that a name is unclear."""
+        """Return two files of each split, which are enough to show that a name is unclear."""
         return [os.path.join(self._folder, one) for some in by_split.values() for one in some[:2]]
 
     @cached_property
     def _by_end(self) -> dict[str, dict[int | None, list[str]]]:
         """The files that each end of a path may mean, by the split of their folder."""
         paths = [os.path.relpath(path, self._folder) for path in self._near()]
-        remarks = read_layout(paths, SourceSpec(path=self._folder, label=NO_LABELS)).remarks
+        remarks = read_layout(paths, SourceSpec(path=Path(self._folder), label=NO_LABELS)).remarks
         found: dict[str, dict[int | None, list[str]]] = {}
         for path in sorted(set(paths).difference(remarks.passed_over.get("masks", ()))):
             *folders, name = text_of(path).casefold().split("/")
@@ -238,7 +276,7 @@ class Locator:
 
 
 def _unshared(written: Sequence[str], found: list[list[str]]) -> list[list[str]]:
-    """A file that several paths end in is none of them for sure."""
+    """Leave out each file that several paths end in, since it is none of them for sure."""
     owners: dict[str, set[str]] = {}
     for path, files in zip(written, found, strict=True):
         for file in files:
@@ -250,27 +288,5 @@ def _split_of(path: str) -> int | None:
     return split_in_name(os.path.dirname(path))
 
 
-def files_near(folder: Path, suffixes: Set[str]) -> list[str]:
-    """A few levels down only, since a table may lie in a home folder."""
-    levels = ("/".join("*" * depth) for depth in range(1, _LEVELS_SEARCHED + 1))
-    return [
-        str(path)
-        for level in levels
-        for path in sorted(folder.glob(level))
-        if suffix_of(path.name) in suffixes
-        and not any(map(is_hidden, path.relative_to(folder).parts))
-    ]
-
-
 def _tail(path: str, length: int) -> str:
     return "/".join(path.split("/")[-length:]).lstrip("/")
-
-
-def _listing(suffixes: Set[str], folder: str) -> dict[str, list[str]]:
-    """A folder's files by composed name, and by the stem that tables often give instead."""
-    found: dict[str, list[str]] = {}
-    for name in sorted(names_in(folder)):
-        if suffix_of(name) in suffixes and is_file(path := os.path.join(folder, name)):
-            for alias in (text_of(name), os.path.splitext(text_of(name))[0]):
-                found.setdefault(alias, []).append(path)
-    return found

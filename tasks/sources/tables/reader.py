@@ -1,18 +1,22 @@
 """Tables of features, of texts, or of images with their labels."""
 
-import os
+import json
 import re
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
 
+from tensorprep.errors import UsageError
 from tensorprep.storage.format.table import SPLITS
-from tensorprep.tasks.core.files.listing import File, compressible
+from tensorprep.tasks.core.files.listing import File, compressible, stem_of
+from tensorprep.tasks.core.files.text import read_blocks
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.columns.spec import TableSpec
-from tensorprep.tasks.sources.fields.kinds import KINDS
 from tensorprep.tasks.sources.source import Claim, Evidence, Source
 
-_NAMED_SUFFIXES = {suffix for kind in KINDS.values() if kind.adopt for suffix in kind.suffixes}
+_JSON, _JSON_LINES = compressible(".json"), compressible(".jsonl", ".ndjson")
 _SAMPLE_SUBMISSION = re.compile("sample.?submission", re.IGNORECASE)
 _SUBMISSION = re.compile(r"submission\.|sample.?submission", re.IGNORECASE)
 _OF_FILES = ("audio", "video")  # a table may name the files of these types
@@ -22,12 +26,8 @@ class TableSource(Source[TableSpec]):
     """Tables of features, of texts, or of files with their labels."""
 
     name, settings, takes_any_suffix = "table", TableSpec, True
-    refuses = frozenset({"pattern", "layout", "boxes", "keypoints", "difficult"})
-    suffixes = compressible(".csv", ".tsv", ".tab", ".jsonl", ".ndjson") | {
-        ".parquet",
-        ".xls",
-        ".xlsx",
-    }
+    refuses = frozenset({"pattern", "layout", "keypoints", "difficult"})
+    suffixes = compressible(".csv", ".tsv", ".tab") | _JSON_LINES | {".parquet", ".xls", ".xlsx"}
     likely_suffixes = (".feather", ".arrow", ".psv", ".data", ".dat", ".json", ".txt")
 
     @property
@@ -42,9 +42,11 @@ class TableSource(Source[TableSpec]):
         return [file for file in super().recognised() if not file.name.startswith("~$")]
 
     def claim(self) -> Claim | None:
-        spec, files = self.spec, self.recognised()
-        if spec.has_paired_files:
+        if (spec := self.spec).has_paired_files:
             return None
+        files = self.recognised()
+        if shards := self._lines_named_json():
+            files = sorted([*files, *shards])
         if not (spec.fields or spec.describes_a_table()):
             return None if self.field else self.claiming(files, Evidence.NAMED)
         is_certain = spec.text or spec.image or (spec.fields and not self.listing.is_folder)
@@ -69,11 +71,43 @@ class TableSource(Source[TableSpec]):
         from tensorprep.tasks.sources.tables.parts import read_tables  # a rerun needs no pyarrow
         from tensorprep.tasks.sources.tables.scanning import scan_tables
 
-        files, beside = [*self.parts(claim)], self.listing.with_suffixes(_NAMED_SUFFIXES)
+        files = [*self.parts(claim)]
         tables = read_tables(files, self.spec, self.cache)
-        scan = scan_tables(tables, files, self.spec, self.cache, [*beside])
+        scan = scan_tables(tables, files, self.spec, self.cache, self.listing)
         scan.pass_over(
             "sample submission", sorted({f.id for f in claim.files} - {f.id for f in files})
         )
-        scan.used = {file.id for file in beside if os.path.normpath(file.path) in scan.used}
         return scan
+
+    def require_known_settings(self) -> None:
+        super().require_known_settings()
+        if self.spec.boxes and not self.spec.field_columns("objects"):
+            raise UsageError(
+                f"{self.spec.place} has no field `as: objects`, so `boxes` has no meaning. Add "
+                "one to `fields:`, or remove that setting."
+            )
+
+    def _lines_named_json(self) -> list[File]:
+        """Return the .json files that hold the same JSON Lines as the .jsonl files beside them."""
+        lines, others = map(self.listing.with_suffixes, (_JSON_LINES, _JSON))
+        if not (lines and others):
+            return []
+        # 1.json beside 1.jpg is about that file.
+        stems = Counter(map(stem_of, self.listing.without(lines).ids))
+        stems.subtract(map(stem_of, others.ids))
+        tried = [file for file in others if not stems[stem_of(file.id)]]
+        (usual, _), *starts = self.cache.read(_first_keys, [lines[0], *tried])
+        return [
+            file
+            for file, (keys, has_more) in zip(tried, starts, strict=True)
+            if keys and (keys == usual or (has_more and 2 * len(keys & usual) >= len(usual)))
+        ]
+
+
+def _first_keys(path: str) -> tuple[set[str], bool]:
+    """Return the keys of the JSON object in a file's first line, and whether more lines follow."""
+    with suppress(UsageError, ValueError, RecursionError, AttributeError):
+        blocks = read_blocks(path, "latin-1")[0]  # any encoding gives keys that can be compared
+        first, _, rest = "".join(islice(blocks, 2)).lstrip().partition("\n")
+        return {*json.loads(first).keys()}, bool(rest.strip())
+    return set(), False

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
@@ -22,14 +24,15 @@ from tensorprep.tasks.codecs.tables.formats.raw_table import (
     as_text,
     chunks_of,
     is_null,
+    is_text,
     words_of,
 )
 from tensorprep.tasks.codecs.tables.formats.settings import column_name
-from tensorprep.tasks.codecs.tables.lists import spread_vectors
 from tensorprep.tasks.codecs.tables.numbers import NumberReader
 from tensorprep.tasks.core.files.listing import File
-from tensorprep.tasks.core.remarks import UNRELATED
-from tensorprep.tasks.core.samples import Clip
+from tensorprep.tasks.core.files.walk import Listing
+from tensorprep.tasks.core.remarks import UNRELATED, Remarks
+from tensorprep.tasks.core.samples import Clip, sample_keys
 from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.row_keys import keys_of_rows
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, with_fields
@@ -39,13 +42,15 @@ from tensorprep.tasks.sources.base.splitting import copy_keys, least_among_copie
 from tensorprep.tasks.sources.columns.labels import read_labels
 from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.columns.splits import own_splits, split_column, unused_splits
-from tensorprep.tasks.sources.columns.totals import remove_totals
 from tensorprep.tasks.sources.fields.spool import SpooledField
-from tensorprep.tasks.sources.tables.embedded import EmbeddedFiles
-from tensorprep.tasks.sources.tables.fields import column_field, spooled, whole_columns
+from tensorprep.tasks.sources.tables.embedded import scan_embedded
+from tensorprep.tasks.sources.tables.fields import column_field, spooled
 from tensorprep.tasks.sources.tables.named_files import TITLES, NamedFiles, kind_named_in
+from tensorprep.tasks.sources.tables.objects import Size, photo_sizes, scan_objects
+from tensorprep.tasks.sources.tables.parts import FeatureReader, left_in_parts, scan_column, tidy
 from tensorprep.tasks.sources.tables.segments import Segments
-from tensorprep.tasks.sources.texts import EMPTY_TEXT, scan_texts
+from tensorprep.tasks.sources.tables.surroundings import Surroundings
+from tensorprep.tasks.sources.texts import EMPTY_TEXT
 
 _CHUNKS_IN_A_BLOCK = 4
 _IMAGE_WORDS = "image|img|photo|picture"
@@ -56,66 +61,59 @@ def scan_tables(
     files: list[File],
     source: TableSpec,
     cache: PartCache,
-    beside: Sequence[File] = (),
+    listing: Listing,
     held: dict[str, SpooledField] | None = None,
 ) -> Scan:
-    """`files` are those of `tables`, if they have any; those `beside` lie in their folder.
+    """Return the rows of some tables, which are those of `files` unless they are in memory.
 
     `held` has the fields that came beside the tables.
     """
     unrelated = _unrelated(tables, source)
     tables = [table for table in tables if table.name not in unrelated]
-    if not (source.text or source.image):
-        whole = {"label", *map(column_name, [*source.named_columns(), *source.columns])}
-        whole |= whole_columns(source)
-        has_features = not source.fields or any(
-            spec.kind in (None, "features") for spec in source.fields.values()
-        )
-        for table in tables:
-            if has_features and not (held or table.embedded):  # those go by the rows' places
-                remove_totals(table, source)
-            spread_vectors(table, whole)
-    rows = Combined(tables)
+    for table in tables:
+        tidy(table, source, keeps_lines=bool(held))
+    rows = Combined(tables, files)
     if not len(rows):
         problem = "".join(f" {place}: {reason}." for place, reason in tables[0].rejected[:1])
         raise UsageError(f"{tables[0].name} has a header but no rows.{problem} Check the file.")
-    files = [file for file in files if file.id in {table.name for table in rows.tables}]
-    named = NamedFiles(rows, files, beside, source)
-    scan = _Scanner(rows, files, source, cache, named, held or {}).scan()
-    scan.rejected += [rejection for table in tables for rejection in table.rejected]
+    named = NamedFiles(rows, Surroundings(listing, cache), source)
+    scan = _Scanner(rows, source, cache, named, held or {}).scan()
+    for table in tables:
+        scan.absorb(Remarks(rejected=table.rejected, skipped=table.skipped))
     scan.pass_over(UNRELATED, unrelated)
     return scan
 
 
 def _unrelated(tables: list[RawTable], source: TableSpec) -> list[str]:
-    """Those with other columns than the splits have, or than the tables that the settings mean."""
+    """Return the tables with other columns than the splits have, or than the settings mean."""
     columns = {table.name: {*table.columns, *table.embedded} for table in tables}
     named = set(map(column_name, source.named_columns()))
-    main = [own for name, own in columns.items() if split_in_name(name) is not None]
-    main = main or [own for own in columns.values() if named and named <= own]
+    main = [titles for name, titles in columns.items() if split_in_name(name) is not None]
+    main = main or [titles for titles in columns.values() if named and named <= titles]
     shared = set.intersection(*main) - named if main else set()
-    return [name for name, own in columns.items() if not own >= shared and "split" not in own]
+    return [name for name, has in columns.items() if not has >= shared and "split" not in has]
 
 
 class _Scanner:
+    """Gives each column its role, and then reads the rows' fields, ids, splits and labels."""
+
     def __init__(
         self,
         rows: Combined,
-        files: list[File],
         source: TableSpec,
         cache: PartCache,
         named: NamedFiles,
         held: dict[str, SpooledField],
     ) -> None:
-        self._rows, self._files, self._source, self._cache = rows, files, source, cache
+        self._rows, self._source, self._cache = rows, source, cache
         self._named, self._held = named, held
         self._timing: list[str | None] = []  # the columns that cut recordings
         self._fields = {
-            name: column_field(name, spec, rows, named, files)
+            name: column_field(name, spec, rows, named)
             for name, spec in source.fields.items()
             if name not in held
         }
-        self._in_fields = {column for own in self._fields.values() for column in own.columns}
+        self._in_fields = {column for field in self._fields.values() for column in field.columns}
         self._numbers = NumberReader(rows, source)
         self._kinds = {
             rows.find("columns", title): str(kind) for title, kind in source.columns.items()
@@ -140,13 +138,14 @@ class _Scanner:
             alone, cells = split_keys(scan), rows.cells(by)
             scan.groups = by_page(np.where, is_null(as_text(cells)), alone, _word_keys(cells))
         if self._labels:
-            scan.labels, scan.classes, is_absent = read_labels(
+            scan.labels, classes, is_absent = read_labels(
                 rows, self._labels, self._source, self._numbers
             )
+            scan.classes = [*dict.fromkeys([*classes, *scan.classes])] if scan.classes else classes
             self._reject_unlabelled(is_absent, scan.splits)
             scan.labels = scan.labels.copy()  # Arrow's arrays are read-only
             scan.labels[is_absent] = NO_LABEL
-        elif self._source.label is None:
+        elif self._source.label is None and not scan.classes:
             rows.notes.append("There is no label; --label names its column.")
         if scan.splits is None:
             rows.warnings += unused_splits(rows, self._taken)
@@ -166,13 +165,13 @@ class _Scanner:
         return [self._rows.find("label", t) for t in ([label] if isinstance(label, str) else label)]
 
     def _role_column(self, role: str) -> str | None:
-        """As set; else a column named after the role, if its values fit."""
+        """Return the column that is set, or else one named after the role if its values fit."""
         if title := getattr(self._source, role):
-            return self._rows.find(role, title)
+            return self._rows.find_plain(role, title)
         if role == "split":
             return split_column(self._rows, {*self._taken, *self._labels})
         is_everywhere = all(role in table.columns for table in self._rows.tables)
-        if not is_everywhere or role in self._taken or self._rows.cells(role).type.num_fields:
+        if not is_everywhere or role in self._taken or self._rows.is_nested(role):
             return None
         if role == "id":
             cells = as_text(self._rows.cells(role))
@@ -187,7 +186,7 @@ class _Scanner:
         rows, given, kind = self._rows, self._source.image, self._kind
         if self._source.fields:
             return next((f.columns[0] for f in self._fields.values() if f.kind in TITLES), None)
-        embedded = [column_name(title) for title in rows.tables[0].embedded]
+        embedded = rows.embedded
         if given:
             return (
                 column_name(given) if column_name(given) in embedded else rows.find("image", given)
@@ -196,7 +195,7 @@ class _Scanner:
             return None
         columns = {n: cells for n, cells in rows.tables[0].columns.items() if n not in self._kinds}
         found = [name for name in embedded if name not in self._kinds]
-        if self._files and not embedded:
+        if rows.parts and not embedded:
             found = [name for name, cells in columns.items() if kind_named_in(cells) == kind]
         if not found:  # only the files themselves tell ids from numbers, and paths from words
             others = [name for name in columns if name not in self._labels]
@@ -220,13 +219,13 @@ class _Scanner:
         if source.fields:
             return self._with_fields(ids, splits)
         if source.text:
-            return self._texts(rows.find("text", source.text), ids, EMPTY_TEXT)
+            return self._texts(rows.find_plain("text", source.text), ids, EMPTY_TEXT)
         if (column := self._file_column) is None:
             self._point_out_files()
             return replace(self._features(ids), is_self_contained=not source.root)
         kind = self._kind
         if column not in rows.names and kind == "image" and not source.image:
-            kind = EmbeddedFiles(self._files, column).kind() or kind
+            kind = found if (found := rows.embedded[column]) in TITLES else kind
         scan = self._file_field(column, kind, source, ids, splits)
         if kind != "image" and (unused := self._unused_columns({column})):
             rows.notes.append(f"To read {some(unused)} too, name the columns in `fields:`.")
@@ -240,42 +239,67 @@ class _Scanner:
                 )
 
     def _unused_columns(self, used: set[str]) -> list[str]:
-        taken = {*used, *self._timing, *self._labels, *self._roles.values()}
+        taken = {*used, *self._rows.entered, *self._timing, *self._labels, *self._roles.values()}
         return [name for name in self._rows.names if name not in taken]
 
     def _with_fields(self, ids: Sequence[str], splits: Array | None) -> Scan:
-        scan = with_fields({name: self._field(name, ids, splits) for name in self._source.fields})
+        names = self._source.fields  # objects come last, since they need their images
+        order = sorted(names, key=lambda name: names[name].kind == "objects")
+        fields = {name: self._field(name, ids, splits) for name in order}
+        scan = with_fields({name: fields[name] for name in names})
+        scan.classes = [*dict.fromkeys(c for field in scan.fields.values() for c in field.classes)]
         # One image may have several captions.
         if scan.ids is not ids and len(repeats(as_ids(scan.ids).keys())[0]):
             scan.ids, scan.ids_are_positions = ids, True
-        takes_the_rest = self._held or not all(own.columns for own in self._fields.values())
+        takes_the_rest = self._held or not all(field.columns for field in self._fields.values())
         if not takes_the_rest and (unused := self._unused_columns(self._in_fields)):
             self._rows.notes.append(f"Columns that no field uses: {some(unused, 10)}.")
         return scan
 
     def _field(self, name: str, ids: Sequence[str], splits: Array | None) -> Scan:
-        rows, source = self._rows, self._source
+        rows, source, lacking = self._rows, self._source, f"it has no {name}"
         kind, columns = self._fields.get(name, (source.fields[name].kind, []))
         if kind == "features":
             return self._features(ids, columns)
         if columns and kind == "text":
-            return self._texts(columns[0], ids, f"it has no {name}")
+            return self._texts(rows.find_plain(f"fields: {name}", columns[0]), ids, lacking)
+        if columns and kind == "record":
+            rows.notes.append(f"Records: {columns[0]}.")
+            scan = scan_column(rows, columns[0], source, is_record=True)
+            rows.reject(scan.keys == sample_keys([""]), lacking)
+            return replace(scan, ids=ids)
+        if columns and kind == "objects":
+            return scan_objects(rows, columns[0], ids, self._photo_sizes, source)
         if columns and kind and (kind in TITLES or columns[0] not in rows.names):
             return self._file_field(columns[0], kind, source.for_field(name), ids, splits)
+        if columns and kind == "bytes" and is_text(rows.cells(columns[0])):
+            scan = self._named.scan_bytes(columns[0], name, self._cache)
+            return replace(scan, ids=ids, ids_are_positions=True)
         if columns and kind:
-            folders = (self._named.folders[file] for file in rows.files)
-            self._held[name] = spooled(name, kind, rows.cells(columns[0]), folders, source)
+            self._held[name] = spooled(name, kind, rows.cells(columns[0]), source)
         if not self._held[name].rows:
             raise UsageError(f"No row has a value for the field '{name}'. Check it, and `root:`.")
         scan, is_lacking = self._held[name].scan(len(rows), source.for_field(name))
-        rows.reject(is_lacking, f"it has no {name}")
+        rows.reject(is_lacking, lacking)
         return replace(scan, ids=ids)
+
+    def _photo_sizes(self) -> list[Size]:
+        """Return the size of each row's image, where the rows have one in a file."""
+        column = next((f.columns[0] for f in self._fields.values() if f.kind == "image"), "")
+        if column in self._rows.embedded:
+            return [*chain(*self._cache.read(partial(photo_sizes, column), self._rows.parts))]
+        files = self._named.files.get(column, [None] * len(self._rows))
+        present = [*dict.fromkeys(filter(None, files))]
+        sizes = dict(
+            zip(present, self._cache.read(partial(photo_sizes, None), present), strict=True)
+        )
+        return [sizes[file][0] if file else None for file in files]
 
     def _texts(self, name: str, ids: Sequence[str], if_empty: str) -> Scan:
         cells = as_text(self._rows.cells(name))
         self._rows.reject(is_null(cells), if_empty)
         self._rows.notes.append(f"Text: {name}.")
-        return replace(scan_texts(self._rows.texts(name), ids), ids_are_positions=True)
+        return replace(scan_column(self._rows, name, self._source, is_record=False), ids=ids)
 
     def _file_field(
         self, column: str, kind: str, source: TableSpec, ids: Sequence[str], splits: Array | None
@@ -285,12 +309,12 @@ class _Scanner:
         if column in rows.names:
             scan = self._named.scan(column, kind, source, splits, self._cache)
             return self._in_parts(scan, ids, source) if kind in ("audio", "video") else scan
-        if lacking := [t.name for t in rows.tables if column not in map(column_name, t.embedded)]:
+        if lacking := [t.name for t in rows.tables if column not in t.embedded]:
             raise UsageError(f"{some(lacking)} lacks the {title.lower()} '{column}'. Move it away.")
-        return EmbeddedFiles(self._files, column).scan(rows, ids, kind, source, self._cache.index)
+        return scan_embedded(rows, column, kind, ids, source, self._cache)
 
     def _in_parts(self, scan: Scan, ids: Sequence[str], source: TableSpec) -> Scan:
-        """A scan of recordings, with each row cut to the part that its line names."""
+        """Return a scan of recordings in which each row is the part that its line names."""
         ignored = {name for name, kind in self._kinds.items() if kind == "ignore"}
         segments = Segments(self._rows, scan.ids, {*ignored, *self._labels}, self._numbers)
         if not segments.column or len(self._rows.problems) == len(self._rows):
@@ -305,9 +329,9 @@ class _Scanner:
         return replace(scan, ids=ids, ids_are_positions=True) if is_named_twice else scan
 
     def _features(self, ids: Sequence[str], names: Sequence[str] = ()) -> Scan:
-        """Of these columns, or else of all that have no other use."""
+        """Return the features in these columns, or else in all that have no other use."""
         rows = self._rows
-        others = {*self._labels, *self._roles.values(), *self._in_fields}
+        others = {*self._labels, *self._roles.values(), *self._in_fields, *rows.entered}
         others |= {name for name, kind in self._kinds.items() if kind == "ignore"}
         names = names or [name for name in rows.names if name not in others]
         found = read_features(rows, [*names], self._kinds, self._numbers)
@@ -330,7 +354,10 @@ class _Scanner:
                 np.stack([c[part] for c in found.drawing], 1) for part in spans(len(rows), size)
             )
             scan.draw_keys = keys_of_rows(chunks, self._cache.index, f"draws of {name}").keys
-        return scan
+        reader = FeatureReader(self._source, found.kinds, self._numbers.marks, self._numbers.orders)
+        # Units and spellings may show only in all tables together. Tasks then get the values.
+        is_alike = self._source.url and reader.gives(rows, scan.keys)
+        return left_in_parts(scan, reader, rows, self._source) if is_alike else scan
 
     def _ids(self, name: str) -> Ids:
         cells = as_text(self._rows.cells(name))
@@ -338,7 +365,7 @@ class _Scanner:
         return as_ids(word.replace("\0", " ") for word in words_of(cells))
 
     def _reject_unlabelled(self, is_absent: Array, splits: NDArray[np.uint8] | None) -> None:
-        """A whole split may go without labels, as a competition's test set does."""
+        """Reject rows without a label, unless their whole split has none, as in a competition."""
         splits = np.zeros(len(is_absent), np.uint8) if splits is None else splits
         if is_absent.all():
             raise UsageError(f"The label column '{self._labels[0]}' is empty. Name another.")
@@ -352,7 +379,7 @@ class _Scanner:
         if not scan.ids_are_positions:
             later, first = repeats(picked(as_ids(scan.ids).keys(), kept))
             if len(later):
-                one, other = (int(kept[own[first.argmin()]]) for own in (first, later))
+                one, other = (int(kept[at[first.argmin()]]) for at in (first, later))
                 raise UsageError(
                     f"Two rows have the id '{scan.ids[one]}': {rows.place(one)} and "
                     f"{rows.place(other)}. Remove one, or set `id:` to a unique column; `group:` "

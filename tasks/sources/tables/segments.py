@@ -22,7 +22,7 @@ _MOST_OVER = 0.5
 
 
 class Segments:
-    """Columns that have another use, such as the label, are `taken`."""
+    """Finds the columns of starts and lengths, among those that no other role has `taken`."""
 
     def __init__(
         self, rows: Combined, paths: Sequence[str], taken: Container[str], reader: NumberReader
@@ -53,7 +53,7 @@ class Segments:
             raise UnclearError((evidence, {"Each line means its whole file.": whole}))
 
     def spans(self, whole: Array) -> dict[int, dict[str, float | None]]:
-        """The `start` and `seconds` of each row that is a part of its file's `whole` seconds."""
+        """Return the `start` and `seconds` of each row that is less than its `whole` file."""
         starts, lengths = np.nan_to_num(self._starts), self._lengths
         is_as_long = (whole > 0) & (np.abs(lengths - whole) <= _SLACK)
         is_over = (whole > 0) & (starts + np.nan_to_num(lengths) > whole + _MOST_OVER)

@@ -12,7 +12,7 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.core.card import Wishes
-from tensorprep.tasks.core.form import Form, require_aligned
+from tensorprep.tasks.core.form import Form, require_aligned, require_no_records
 from tensorprep.tasks.core.operation import Operation, on_tensors
 from tensorprep.tasks.core.settings import listed
 from tensorprep.tasks.core.step import Needs, Scope, detail, transient
@@ -62,6 +62,7 @@ class Augment(CodeStep):
         return step.holding(spec.own_code(name, given, {}, scope), scope.index)
 
     def settle(self, wishes: Wishes) -> Self:
+        require_no_records(self.name, self.input_forms)
         names = [reference.rpartition(".")[2] for reference in self.references]
         if all(form.is_annotation for form in self.input_forms):
             raise UsageError(

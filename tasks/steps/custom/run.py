@@ -1,5 +1,6 @@
 """Call the user's function, and check what it returns."""
 
+import json
 from bdb import BdbQuit
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -145,7 +146,10 @@ class Caller:
         if "seeds" in self._asks:
             known["seeds"] = to_tensor(info.seeds("step", len(self._step.above) + 1)[rows])
         values = as_lists(moved(batch.values, lambda v: upload(v, self._device).contiguous()))
-        inputs = values if isinstance(values, tuple) else (values,)
+        parts = zip(
+            values if isinstance(values, tuple) else [values], self._step.input_forms, strict=True
+        )
+        inputs = tuple([*map(json.loads, v)] if f.content == "record" else v for v, f in parts)
         return inputs, {name: known[name] for name in self._asks}
 
     @contextmanager

@@ -22,7 +22,7 @@ from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.core.card import Card, Wishes
 from tensorprep.tasks.core.codec import Codec
-from tensorprep.tasks.core.form import TEXT, VARIES, Form
+from tensorprep.tasks.core.form import TEXT, VARIES, Form, require_no_records
 from tensorprep.tasks.core.operation import Fitter, Operation, as_texts
 from tensorprep.tasks.core.settings import StepSpec, quoted
 from tensorprep.tasks.core.step import Needs, Scope, detail, transient
@@ -114,6 +114,7 @@ class Embed(CodeStep):
         ]
 
     def settle(self, wishes: Wishes) -> Self:
+        require_no_records(self.name, self.input_forms)
         if "packed" in self.card.inputs:
             self._require_untouched()
         if self.precision == "int8":

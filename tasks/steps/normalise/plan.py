@@ -13,7 +13,7 @@ from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.state import State
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.codec import Codec
-from tensorprep.tasks.core.form import VARIES, Form
+from tensorprep.tasks.core.form import VARIES, Form, require_no_records
 from tensorprep.tasks.core.operation import Fitter, Operation, RowInfo, on_tensors
 from tensorprep.tasks.core.settings import Settings, StepSpec, listed
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
@@ -90,6 +90,7 @@ class Normalise(Step):
         ]
 
     def settle(self, wishes: Wishes) -> Self:
+        require_no_records(self.name, self.input_forms)
         name, given, is_open = self.name, self.given, self.stats in (None, "model")
         stats = wishes.agreed("stats", _FIT) if is_open else self.stats
         if stats == _FIT and self.stats == "model":

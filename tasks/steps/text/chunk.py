@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from tensorprep.storage.format.state import State
 from tensorprep.tasks.core.card import Wishes
-from tensorprep.tasks.core.form import TEXT, Form
+from tensorprep.tasks.core.form import TEXT, Form, require_no_records
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_texts
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
 from tensorprep.tasks.models.card import DEFAULT_TEXT_MODEL, TEXT_LIBRARY
@@ -57,6 +57,7 @@ class Chunk(Step):
 
     def settle(self, wishes: Wishes) -> Self:
         """Without a `model`, take the tokenizer of the text model below, or of the default one."""
+        require_no_records(self.name, self.input_forms)
         self.require_text()
         if self.tokenizer or not self.find:
             return self

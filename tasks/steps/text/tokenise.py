@@ -13,7 +13,7 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import groups_of
 from tensorprep.tasks.core.card import Wishes
-from tensorprep.tasks.core.form import VARIES, Form
+from tensorprep.tasks.core.form import VARIES, Form, require_no_records
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_texts
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail
 from tensorprep.tasks.steps.text.tokenizer import TokenizerCard, TokenizerSpec
@@ -65,6 +65,7 @@ class Tokenise(Step):
         return cls(name=name, tokenizer=card.digest, card=asdict(card))
 
     def settle(self, wishes: Wishes) -> Self:
+        require_no_records(self.name, self.input_forms)
         self.require_text()
         return self
 

@@ -1,6 +1,7 @@
 """A table gives the same rows in blocks of any size, and need not fit in memory."""
 
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +111,21 @@ def test_only_the_changed_files_of_a_folder_are_read(run):
     assert {Path(path).name for path in read if ".parquet" in path} == {"2.parquet", "4.parquet"}
     assert computed(data) == [200]
     assert_same(data, run(table("parts"), store="afresh"))
+
+
+def test_json_lines_are_never_held_whole():
+    def peak(rows):
+        lines = (json.dumps({"text": f"{n} {'word ' * 400}", "label": n % 2}) for n in range(rows))
+        Path("t.jsonl").write_text("\n".join(lines))
+        tracemalloc.start()
+        with page_rows(128):
+            assert tp.plan(table({"path": "t.jsonl", "text": "text"}))["rows"] == rows
+        size, arrow = tracemalloc.get_traced_memory()[1], pa.total_allocated_bytes()
+        tracemalloc.stop()
+        return size + arrow
+
+    peak(10)  # imports
+    assert peak(8000) - peak(2000) < 6000 * 2000 / 5
 
 
 @pytest.mark.slow

@@ -51,6 +51,7 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?[^\w\n]*\n', re.IGNORECASE)
 
 
 def read_delimited(file: File, source: Dialect) -> RawTable:
+    """Return the cells of a delimited file of any size, whose dialect is detected unless set."""
     blocks, guessed = read_blocks(file.path, source.encoding)
     if hint := _EXCEL_HINT.match(first := next(blocks)):
         first = first[hint.end() - 1 :]
@@ -106,7 +107,7 @@ def read_delimited(file: File, source: Dialect) -> RawTable:
 
 
 def _require_narrow(text: str, first_line: int, delimiter: str, name: str) -> None:
-    """Only a line that crosses one of these places can be long enough to fail."""
+    """Refuse a line with too many cells. So long a line must cross one of the places tried."""
     end = 0
     for place in range(0, len(text), MAX_COLUMNS):
         if place >= end:
@@ -117,14 +118,14 @@ def _require_narrow(text: str, first_line: int, delimiter: str, name: str) -> No
 
 
 def _has_plain_quotes(text: Blocks, delimiter: str) -> bool:
-    """Whether each one opens or closes a whole cell on one line, or is doubled inside it."""
+    """Return whether each quotation mark bounds a cell on one line, or is doubled inside it."""
     ends = f"\\x{{{ord(delimiter):x}}}\\n"
     cell = f'(?:"(?:[^"\\n]|"")*"|[^"{ends}]*)'
     return all(_matches(text, f"^(?:{cell}[{ends}])*{cell}$"))
 
 
 def _quotes_padding(text: Blocks, delimiter: str) -> bool:
-    """Whether a quoted cell may start or end with white space."""
+    """Return whether a quoted cell may start or end with white space."""
     end, space = f"[\\x{{{ord(delimiter):x}}}\\n]", r"[\s\x0b\x1c-\x1f\x{85}\pZ]"
     return any(_matches(text, f'(^|{end}) *"{space}|{space}" *({end}|$)'))
 
@@ -137,7 +138,7 @@ def _matches(text: Blocks, pattern: str) -> Iterator[bool]:
 def _read_lines(
     text: Blocks, delimiter: str, has_quotes: bool, header: Header, make: _Make
 ) -> Iterator[RawTable]:
-    """For a file where each line is a row."""
+    """Yield a table for each block of a file in which each line is a row."""
     numbers = [str(number) for number in range(len(header.titles))]
     dialect = {"delimiter": delimiter, "quote_char": has_quotes and '"'}
     for block, first in zip(text.encoded(), text.first_lines, strict=False):

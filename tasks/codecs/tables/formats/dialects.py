@@ -21,7 +21,7 @@ _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 def records(
     blocks: Iterable[str], delimiter: str, quoted: bool, *, strict: bool = True, first: int = 1
 ) -> Iterator[Record]:
-    """`first` is the number of their first line."""
+    """Yield the cells of each record in some blocks, whose first line has the number `first`."""
     reader = csv.reader(
         _lines(blocks),
         delimiter=delimiter,
@@ -39,7 +39,7 @@ def records(
 
 
 def sniff(start: str, name: str, source: Dialect) -> str:
-    """The delimiter that cuts the most lines into one number of cells."""
+    """Return the delimiter that cuts the most lines into one number of cells."""
     quoted, scores = source.quoted is not False, {}
     whole_lines = start[: start.rfind("\n") + 1]
     for delimiter in _DELIMITERS:
@@ -100,19 +100,19 @@ def without_padding(blocks: Iterable[str], delimiter: str, *, everywhere: bool) 
 
 
 def ignores_quotes(blocks: Iterable[str], delimiter: str) -> bool:
-    """Whether the program that wrote a text is likely to know nothing of quoted cells."""
+    """Return whether the program that wrote a text is likely to know nothing of quoted cells."""
     return delimiter in _UNQUOTED_DELIMITERS and not _escapes(blocks, delimiter)
 
 
 def _escapes(blocks: Iterable[str], delimiter: str) -> bool:
-    """Whether some cell is quoted for a delimiter or a doubled quotation mark in it."""
+    """Return whether some cell is quoted for a delimiter or a doubled quotation mark in it."""
     mark = re.escape(delimiter)
     cell = f'"(?<![^{mark}\n]")[^"{mark}\n]*+(?:""|{mark})(?:[^"\n]|"")*+"(?![^{mark}\n])'
     return any(map(re.compile(cell).search, blocks))
 
 
 def swallowing_quote(blocks: Iterable[str], delimiter: str) -> int | None:
-    """The line of a quotation mark that does not close there, though the lines are whole rows."""
+    """Return the line of a quotation mark that stays open, though all lines are whole rows."""
     mark = re.escape(delimiter)
     # It opens a cell, and is not followed by its closing mark and the cell's end.
     opening = re.compile(f'"(?<![^{mark}\n]")(?!(?:[^"\n]|"")*+" *(?![^{mark}\n]))')
@@ -128,7 +128,7 @@ def swallowing_quote(blocks: Iterable[str], delimiter: str) -> int | None:
 
 
 def _joining_quote(blocks: Iterable[str], delimiter: str) -> int | None:
-    """The line of the first cell with line ends, if the lines of all such cells are whole rows."""
+    """Return the line of the first cell with line ends, if all such lines are whole rows."""
     widths, joined, first = Counter[int](), set[int](), None
     # Two lines may each have a row's delimiters by chance, which a careful writer then quotes.
     fewest = 3 if _escapes(blocks, delimiter) else 2
@@ -155,7 +155,7 @@ def _sample(start: str, delimiter: str, quoted: bool) -> list[list[str]]:
 
 
 def _is_blank_parted(start: str, others: list[str]) -> bool:
-    """A table of aligned numbers. Texts have blanks too, but not as many in each line."""
+    """Return whether the text is aligned numbers, with as many blanks in each line."""
     lines = start.split("\n", 20)[:20]
     if others:  # a tab may still set off a last column of names
         before_tab = lines[0].partition("\t")[0].split()

@@ -39,6 +39,7 @@ class Header(NamedTuple):
 
 
 def find_header(sample: Sequence[Record], name: str, source: Dialect) -> Header:
+    """Return the titles of the columns, given the first records of a file."""
     filled = [at for at, record in enumerate(sample) if record.filled]
     if not filled:
         raise UsageError(f"{name} is empty. Give it a header and some rows.")
@@ -71,7 +72,7 @@ def find_header(sample: Sequence[Record], name: str, source: Dialect) -> Header:
 
 
 def _have_row_names(rows: Sequence[Record], width: int) -> bool:
-    """R writes them with no title. They are distinct, and no measurements."""
+    """Return whether the rows start with distinct names, which R writes without a title."""
     if not rows or not all(len(row.cells) == width + 1 and row.cells[-1] for row in rows):
         return False
     names = {row.cells[0] for row in rows}
@@ -83,13 +84,13 @@ def _numbered(sample: Sequence[Record], at: int, remarks: Remarks) -> Header:
 
 
 def _names_the_settings(record: Record, source: Dialect) -> bool:
-    """A number is likelier the place of a column, and may stand in any row."""
+    """Return whether a line has all titles that the settings name, numbers apart."""
     named = {column_name(name) for name in source.named_columns() if not name.isdigit()}
     return bool(named) and named <= {*map(column_name, record.cells)}
 
 
 def _columns(first: Record, below: Sequence[Record]) -> list[tuple[str, list[str]]]:
-    """Each cell of a line, with the filled cells under it."""
+    """Return each cell of a line, with the filled cells under it."""
     rows = [record.cells for record in below if len(record.cells) == len(first.cells)]
     # Files that were joined end to end repeat their header.
     rows = [row for row in rows if _folded(row) != _folded(first.cells)]
@@ -100,7 +101,7 @@ def _columns(first: Record, below: Sequence[Record]) -> list[tuple[str, list[str
 
 
 def _is_data(columns: list[tuple[str, list[str]]]) -> bool:
-    """Whether the top cells are like those below. A word above numbers is a title."""
+    """Return whether the top cells are like those below. A word above numbers is a title."""
     votes = 0
     for top, cells in columns:
         numbers = [float(cell) for cell in cells if _PLAIN.fullmatch(cell)]
@@ -119,7 +120,7 @@ def _is_data(columns: list[tuple[str, list[str]]]) -> bool:
 
 
 def _doubts(header: Record, columns: list[tuple[str, list[str]]], name: str) -> list[Doubt]:
-    """For a header that holds a value, unless one of its words stands above a column of values."""
+    """Return the doubt about a header that holds a value, unless it plainly has a title."""
     odd = [top for top, _ in columns if _VALUE.fullmatch(top)]
     if not odd or _counts_up(header) or any(_is_title(*column) for column in columns):
         return []
@@ -169,7 +170,7 @@ def _folded(cells: list[str]) -> list[str]:
 
 
 def _counts_up(record: Record) -> bool:
-    """As the columns of a frame that has no names for them do."""
+    """Return whether a line counts 0, 1, 2, as the header of a frame without names does."""
     numbers = _numbers(record)
     return len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]
 

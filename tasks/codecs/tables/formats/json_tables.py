@@ -1,35 +1,56 @@
 """Read a table from JSON Lines, or from JSON as people and pandas write it."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from tensorprep.errors import UsageError
+from tensorprep.tasks.codecs.tables.formats.packed import Blocks, stacked
 from tensorprep.tasks.codecs.tables.formats.raw_table import MAX_COLUMNS, RawTable, too_wide
 from tensorprep.tasks.codecs.tables.formats.settings import Dialect
-from tensorprep.tasks.codecs.tables.formats.values import table_of_values
-from tensorprep.tasks.core.files.listing import File
-from tensorprep.tasks.core.files.text import guess_note, read_text
+from tensorprep.tasks.codecs.tables.formats.values import TableMaker, table_of_values
+from tensorprep.tasks.core.files.listing import File, uncompressed_name
+from tensorprep.tasks.core.files.text import guess_note, read_blocks, read_text
 
 
 def read_json(file: File, source: Dialect) -> RawTable:
-    text, guessed = read_text(file.path, source.encoding)
-    values = None
+    """Return the table in a file. JSON Lines are read in blocks, and one document whole."""
+    blocks, guessed = read_blocks(file.path, source.encoding)
+    start, values = "", None
+    for block in blocks:  # up to the second line that is filled
+        if "\n" in (start := start + block).strip():
+            break
+    is_named = uncompressed_name(file.id).lower().endswith(".json")
     # One line of JSON Lines is a row, even if it has only lists.
-    if text.lstrip().startswith("[") or file.id.lower().removesuffix(".gz").endswith(".json"):
+    if (is_named or start.lstrip().startswith("[")) and not _starts_with_a_line(start):
         with suppress(ValueError, RecursionError):
-            values = _table_in(json.loads(text), file.id)
+            values = _table_in(json.loads(read_text(file.path, source.encoding)[0]), file.id)
     if values is None:
-        table = _lines(text, file.id, source.text_columns())
+        table = _lines(Blocks(chain([start], blocks)), file.id, source)
     else:
-        table = table_of_values(file.id, values, texts=source.text_columns())
+        table = table_of_values(file.id, values, source)
     if guessed:
         table.notes.append(guess_note(file.id, guessed))
     return table
 
 
+def _starts_with_a_line(text: str) -> bool:
+    """Return whether the first line is whole JSON and more follows, so it is not one document."""
+    first, _, rest = text.lstrip().partition("\n")
+    return bool(rest.strip()) and _parsed(first) is not None
+
+
+def _parsed(line: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(line)
+    return None
+
+
 def _table_in(document: Any, name: str) -> Any:
-    """Records or columns."""
+    """Return the rows or the columns that a document holds."""
     if _is_list_of(dict, document):
         if max(map(len, document)) > MAX_COLUMNS:
             raise too_wide(name)
@@ -61,25 +82,37 @@ def _is_list_of(item: type, value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(one, item) for one in value)
 
 
-def _lines(text: str, name: str, texts: list[str]) -> RawTable:
+def _lines(text: Blocks, name: str, source: Dialect) -> RawTable:
+    """Return a row for each line. If a late block has new keys or types, all are read again."""
+    maker, seen = TableMaker(name, source), list[object]()
+
+    def alike() -> Iterator[RawTable]:
+        for block, first_line in zip(text, text.first_lines, strict=False):
+            part = _block(block, first_line, name, maker)
+            if maker.seen not in seen:
+                seen.append(dict(maker.seen))
+            if len(seen) == 1:
+                yield part
+
+    while len(text) and len(seen) != 1:
+        seen.clear()
+        table = stacked(alike())
+    if not (len(text) and len(table)):
+        raise UsageError(
+            f"{name} is neither whole JSON nor JSON Lines. Save one list of objects, or one "
+            "object on each line."
+        )
+    return table
+
+
+def _block(text: str, first_line: int, name: str, maker: TableMaker) -> RawTable:
     rows, lines, rejected = [], [], []
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            row = json.loads(line) if line.strip() else None
-        except (ValueError, RecursionError):
-            row = line
-        if isinstance(row, dict):
+    for number, line in enumerate(text.split("\n"), first_line):
+        if isinstance(row := _parsed(line), dict):
             if len(row) > MAX_COLUMNS:
                 raise too_wide(f"{name}, line {number},")
             rows.append(row)
             lines.append(number)
         elif line.strip():
             rejected.append((f"{name}, line {number}", "it is not one JSON object"))
-    if not rows:
-        raise UsageError(
-            f"{name} is neither whole JSON nor JSON Lines. Save one list of objects, or one "
-            "object on each line."
-        )
-    table = table_of_values(name, rows, lines, texts)
-    table.rejected = rejected
-    return table
+    return replace(maker.of_rows(rows, lines), rejected=rejected)

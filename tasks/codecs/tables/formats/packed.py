@@ -12,21 +12,20 @@ import pyarrow as pa
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.scratch import Pile
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable
+from tensorprep.tasks.codecs.tables.formats.raw_table import GROUPS, RawTable
 
-_LINES, _WRITTEN = "", " "  # no column has the first name, or one that starts with the second
+_LINES = "lines"
 
 
 def stacked(parts: Iterable[RawTable]) -> RawTable:
-    """At least one, with the same columns. They need not fit in memory together."""
+    """Join at least one table, all with the same columns. They need not fit in memory together."""
     first, second = next(parts := iter(parts)), next(parts, None)
     if second is None:
         return first
-    whole = replace(first, columns={}, rejected=[], notes=[])
+    whole = replace(first, columns={}, rejected=[], notes=[], skipped={})
 
     def noted(part: RawTable) -> RawTable:
-        whole.rejected += part.rejected
-        whole.notes += [note for note in part.notes if note not in whole.notes]
+        whole.absorb(replace(part, notes=[note for note in part.notes if note not in whole.notes]))
         return part
 
     content = _content(map(noted, chain([first, second], parts)))
@@ -34,29 +33,29 @@ def stacked(parts: Iterable[RawTable]) -> RawTable:
 
 
 def packed(table: RawTable) -> tuple[dict[str, Any], Array]:
-    """Plain values, and bytes."""
+    """Return a table as plain values, and as bytes in Arrow's own format."""
     return _about(table), _content([table]) if table.content is None else table.content
 
 
 def unpacked(about: dict[str, Any], content: Array) -> RawTable:
     arrow = pa.ipc.open_stream(pa.py_buffer(content)).read_all()
-    columns = dict(zip(arrow.column_names, arrow.columns, strict=True))
-    lines = columns.pop(_LINES)
-    written = {name[1:]: columns.pop(name) for name in [*columns] if name.startswith(_WRITTEN)}
-    return RawTable(columns=columns, lines=lines, written=written, content=content, **about)
+    groups: dict[str, Any] = {group: {} for group in GROUPS}
+    for title, cells in zip(arrow.column_names[1:], arrow.columns[1:], strict=True):
+        group, _, name = title.partition(" ")
+        groups[group][name] = cells
+    return RawTable(lines=arrow[_LINES], content=content, **groups, **about)
 
 
 def _about(table: RawTable) -> dict[str, Any]:
-    names = {each.name for each in fields(table)} - {"columns", "lines", "written", "content"}
+    names = {each.name for each in fields(table)} - {*GROUPS, "lines", "content"}
     return {name: getattr(table, name) for name in names}
 
 
 def _content(parts: Iterable[RawTable]) -> Array:
     sink, writer = _Sink(), None
     for part in parts:
-        written = {_WRITTEN + name: cells for name, cells in part.written.items()}
-        lines = pa.array(np.asarray(part.lines, np.int64))
-        arrow = pa.table(part.columns | written | {_LINES: lines})
+        columns = {f"{g} {name}": cells for g in GROUPS for name, cells in getattr(part, g).items()}
+        arrow = pa.table({_LINES: np.asarray(part.lines, np.int64)} | columns)
         writer = writer or pa.ipc.new_stream(sink, arrow.schema)
         writer.write_table(arrow)
     assert writer
@@ -77,7 +76,7 @@ class _Sink(io.RawIOBase):
 
 
 class Blocks:
-    """Each has whole lines."""
+    """A text in blocks of whole lines, which can be gone through again and again."""
 
     def __init__(self, blocks: Iterable[str]) -> None:
         pile, self._edges, self.first_lines = Pile(np.empty(0, np.uint8)), [0], [1]
@@ -91,7 +90,7 @@ class Blocks:
         self._content = pile.array()
 
     def __len__(self) -> int:
-        """In bytes."""
+        """Return its size in bytes."""
         return self._edges[-1]
 
     def __iter__(self) -> Iterator[str]:

@@ -18,6 +18,9 @@ from tensorprep.tasks.core.remarks import Remarks
 
 Cells: TypeAlias = Any  # a pyarrow array or chunked array
 
+GROUPS = ("columns", "written", "records", "keyed")  # a table's attributes with a cell for each row
+# Cells of this type only tell which rows have a record, which is kept apart as JSON.
+RECORDS = pa.struct([("record", pa.null())])
 MAX_COLUMNS = 1_000_000
 _ROWS_PER_CHUNK = 20_000
 _MOST_SLICES = 16
@@ -25,13 +28,18 @@ _MOST_SLICES = 16
 
 @dataclass
 class RawTable(Remarks):
+    """The cells of one file. Its remarks tell of the lines that gave no row."""
+
     name: str
     columns: dict[str, Cells]  # by `column_name`; text is trimmed, and an empty cell is null
     lines: Positions | Cells  # of each row in its file
     written: dict[str, Cells] = field(default_factory=dict)  # columns of texts, untrimmed
+    records: dict[str, Cells] = field(default_factory=dict)  # as JSON; "" is an empty cell
+    keyed: dict[str, Cells] = field(default_factory=dict)  # keys, for samples that stay in the file
     delimiter: str | None = None
     class_names: dict[str, list[str]] = field(default_factory=dict)  # by column
-    embedded: list[str] = field(default_factory=list)  # columns of files, which are not read yet
+    embedded: dict[str, str | None] = field(default_factory=dict)  # columns of files, and kinds
+    entered: list[str] = field(default_factory=list)  # the columns that dotted names reach into
     content: Array | None = None  # the bytes that its columns lie in, if it has been packed
 
     def __len__(self) -> int:
@@ -50,8 +58,8 @@ class RawTable(Remarks):
             parts = [chunk for start, end in edges for chunk in whole[start:end].chunks]
             return pa.chunked_array(parts, cells.type)  # no copy of what may lie in a file
 
-        self.columns = {title: kept(cells) for title, cells in self.columns.items()}
-        self.written = {title: kept(cells) for title, cells in self.written.items()}
+        for group in GROUPS:
+            setattr(self, group, {name: kept(c) for name, c in getattr(self, group).items()})
         self.lines, self.content = np.asarray(self.lines)[~rows], None
 
 
@@ -71,7 +79,7 @@ def make_table(
     drop_blank: bool,
     texts: Sequence[str] = (),
 ) -> RawTable:
-    """The columns that `texts` names are also kept as they are written."""
+    """Name and trim some columns. Those that `texts` names are also kept as they are written."""
     table, repeats, exact = RawTable(name, {}, lines), Counter[str](), {*map(column_name, texts)}
     for number, (title, given) in enumerate(zip(map(column_name, titles), columns, strict=True), 1):
         cells = _trimmed(given := _plain(given))
@@ -95,7 +103,9 @@ def make_table(
             is_blank &= is_null(cells)
             if is_header.any():  # files that were joined end to end repeat it
                 is_header &= is_text(cells) and as_mask(pc.equal(pc.utf8_lower(cells), title))
-        table.remove(is_blank | (is_header & (len(table.columns) > 1)))
+        is_header &= len(table.columns) > 1
+        table.skip("repeated headers", int(is_header.sum()))
+        table.remove(is_blank | is_header)
     return table
 
 
@@ -128,7 +138,11 @@ def is_text(cells: Cells) -> bool:
 
 
 def is_list(cells: Cells) -> bool:
-    return hasattr(cells.type, "value_field")
+    return hasattr(cells.type, "value_field") and not pa.types.is_map(cells.type)
+
+
+def is_binary(kind: Any) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
 def as_text(cells: Cells) -> Cells:
@@ -136,7 +150,13 @@ def as_text(cells: Cells) -> Cells:
         return cells
     if pa.types.is_floating(cells.type):
         cells = pc.if_else(pc.is_nan(cells), None, cells)
-    return cells.cast(pa.string())
+    try:
+        return cells.cast(pa.string())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        raise UsageError(
+            f"A column of {str(cells.type)[:80]} cannot be read as words. Name another, or set it "
+            "to ignore in `columns:`."
+        ) from None
 
 
 def as_mask(truths: Cells) -> Array:
@@ -148,7 +168,7 @@ def is_null(cells: Cells) -> Array:
 
 
 def encode(cells: Cells) -> tuple[list[str], Positions]:
-    """The distinct words of a column, and each cell's position among them, or -1."""
+    """Return the distinct words of a column, and each cell's position among them, or -1."""
     cells = as_text(cells)
     found = pc.unique(cells).drop_null()
     composed = [
@@ -160,13 +180,13 @@ def encode(cells: Cells) -> tuple[list[str], Positions]:
 
 
 def chunks_of(cells: Cells) -> Iterator[Cells]:
-    """Each small enough to become Python objects."""
+    """Yield a column in parts that are small enough to become Python objects."""
     for chunk in getattr(cells, "chunks", [cells]):
         yield from (chunk[rows] for rows in spans(len(chunk)) if len(chunk))
 
 
 def words_of(cells: Cells) -> Iterator[str]:
-    """As `encode` spells them, one for each cell. An empty cell gives ""."""
+    """Yield each cell's word as `encode` spells it, and "" for an empty cell."""
     for chunk in chunks_of(cells):
         words, positions = encode(chunk)
         yield from map([*words, ""].__getitem__, positions.tolist())

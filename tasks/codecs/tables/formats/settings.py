@@ -1,10 +1,12 @@
 """The settings that say how a table is written."""
 
 import unicodedata
+from collections.abc import Container
 from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, StrictBool
 
+from tensorprep.tasks.codecs.records import first_steps
 from tensorprep.tasks.core.settings import Encoded
 
 
@@ -36,11 +38,30 @@ class Dialect(Encoded):
         """Return the titles of the columns that may be read as texts, and so stay as written."""
         return []
 
+    def all_columns(self) -> list[str]:
+        """Return the title of each column that any setting names."""
+        return []
+
+    def dotted_columns(self, names: Container[str]) -> dict[str, tuple[str, str]]:
+        """For each dotted name that is none of the columns, return its column and the rest."""
+        found = ((column_name(title), outer_column(title, names)) for title in self.all_columns())
+        return {name: outer for name, outer in found if outer and name not in names}
+
+    def json_columns(self, nested: Container[str]) -> list[str]:
+        """Return the columns that may be read as records, given those with lists or objects."""
+        return []
+
     def reads(self, column: str) -> bool:
         """Return whether a column gives a label, a feature or the like."""
         return True
 
 
 def column_name(title: object) -> str:
-    """Case, padding and the spelling of accents make no other column."""
+    """Return a title without its case, its padding and the spelling of its accents."""
     return " ".join(unicodedata.normalize("NFC", str(title)).casefold().split())
+
+
+def outer_column(title: str, names: Container[str]) -> tuple[str, str] | None:
+    """Return the column that a title is or starts with, and the dotted name inside that."""
+    steps = ((column_name(key), rest) for key, rest in first_steps(title))
+    return next((step for step in steps if step[0] in names), None)

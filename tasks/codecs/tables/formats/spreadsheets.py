@@ -65,7 +65,7 @@ def read_spreadsheet(file: File, source: Dialect) -> RawTable:
 
 
 def _formulas_without_values(file: File, title: str) -> Counter[int]:
-    """By column. A script that writes formulas does not work them out."""
+    """Count by column the formulas that have no value, as when a script has written them."""
     import openpyxl
 
     def places(is_wanted: Callable[[Any], bool], **options: bool) -> set[tuple[int, int]]:
