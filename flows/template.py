@@ -44,7 +44,7 @@ def write_pipeline(source: str, path: Path | None, options: Options) -> dict[str
     if path.exists():
         raise UsageError(f"{path} exists already. Name another file with --output.")
     scan = scan_source(job.source, job.store.index, job.pipeline.folder)
-    codecs = {basis: codec_of(field, job.source) for basis, field in scan.by_basis.items()}
+    codecs = {basis: codec_of(field) for basis, field in scan.by_basis.items()}
     codec = next(iter(codecs.values()))
 
     def relative(target: str) -> str:

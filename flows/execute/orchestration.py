@@ -13,7 +13,7 @@ from tensorprep.flows.execute.engine import Engine
 from tensorprep.flows.execute.executor import CACHED, Errand, TaskRun
 from tensorprep.flows.execute.flight import Flight, Work
 from tensorprep.flows.execute.state import RunState
-from tensorprep.flows.execute.survey import list_source, read_new_images
+from tensorprep.flows.execute.survey import list_source, read_unread
 from tensorprep.flows.explain.reporting import store_report, stored_report
 from tensorprep.flows.plan.checks.due import Check
 from tensorprep.flows.plan.partitions import MAX_PARTITIONS, Piece, pieces
@@ -57,15 +57,13 @@ class Orchestration:
             if run.scan():
                 run.plan()
 
-        def plan() -> None:
-            run.plan()
-
         title = f"scan {run.job.name}"
-        listings = list_source(run, flight) if run.lists_by_tasks else []
-        self._scan = [flight.call(Errand("scan", title, scan_and_plan, listings))]
-        if run.unread:
-            readings = read_new_images(run, flight, self._scan)
-            self._scan = [flight.call(Errand("scan", title, plan, readings))]
+        above = list_source(run, flight) if run.lists_by_tasks else []
+        while True:
+            self._scan = [flight.call(Errand("scan", title, scan_and_plan, above))]
+            if not run.unread:
+                return
+            above = read_unread(run, flight, self._scan)
 
     def check(self, check: Check) -> None:
         """Make sure that some stored rows still hold."""

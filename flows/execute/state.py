@@ -17,10 +17,10 @@ from tensorprep.storage.format.artifact import REJECTED, children_key, rejection
 from tensorprep.storage.format.names import new_run_id
 from tensorprep.storage.format.records import RunRecord, attachment_name
 from tensorprep.storage.leases import Lease
-from tensorprep.tasks.core.files.listing import Files
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Action, Rows, Stop, Task
+from tensorprep.tasks.sources.base.cache import Delegation, UnreadParts
 from tensorprep.tasks.sources.listing import Objects, list_prefixes
 
 
@@ -32,7 +32,8 @@ class RunState:
         self.flow_run_id: str | None = None
         self.lease: Lease | None = None
         self.objects: list[Objects] | None = None  # the source's listing, until the scan is done
-        self.unread: list[Files] = []  # the new images that a scan has left to tasks
+        self.delegation = Delegation(has_workers=bool(job.runner))
+        self.unread: UnreadParts | None = None  # what the last scan has left to tasks
         self.guess: Graph | None = None  # from that scan, unless its guesses made it fail
         self.plan_if_made: Plan | None = None
         self._warnings: list[str] = []
@@ -95,32 +96,32 @@ class RunState:
         self._id = new_run_id()  # "latest" goes by its time
 
     def scan(self) -> bool:
-        """Scan the source. Return False if tasks have to read the `unread` files first."""
-        job = self.job
+        """Scan the source. Return False if tasks have to read the `unread` parts first."""
+        job, tasks = self.job, self.delegation
         if self.graph_if_built or self.unread or not (job.runner or job.source.url):
             return not self.unread
-        if self.objects is None:
+        if self.objects is None and tasks.may_guess:
             self.start_scan()
         if job.source.url and self.objects is None:
             self.objects = [list_prefixes(job.source.url, [""], deep=True)]
+        self.guess = tasks.guessed = None
         try:
-            self.guess = build_graph(job, self.objects, self.unread)
+            self.guess = build_graph(job, self.objects, tasks)
+        except UnreadParts as parts:
+            self.unread, tasks.guessed = parts, None
         except UsageError:
-            if not self.unread:
+            if not tasks.guessed:
                 self.objects = None
                 raise
+        self.unread = self.unread or tasks.guessed
         if self.guess and not self.unread:
             self.graph, self.guess, self.objects = self.guess, None, None
         return not self.unread
 
     @cached_property
     def graph(self) -> Graph:
-        if not self.unread:
-            self.start_scan()
-        self.guess = None
-        graph = build_graph(self.job, self.objects)
-        self.objects, self.unread = None, []
-        return graph
+        self.start_scan()
+        return build_graph(self.job)
 
     @property
     def graph_if_built(self) -> Graph | None:
@@ -138,7 +139,8 @@ class RunState:
 
     def rescan_because(self, reason: str) -> None:
         vars(self).pop("graph", None)
-        self.objects, self.unread, self.guess = None, [], None
+        self.objects, self.unread, self.guess = None, None, None
+        self.delegation = Delegation(self.delegation.has_workers)
         self.plan_if_made = None
         self._checks.spot_checked.clear()
         self._warnings.append(reason)

@@ -1,4 +1,4 @@
-"""The parts of a scan that tasks take over: listing by prefix, and reading new images."""
+"""The parts of a scan that tasks take over: listing by prefix, and reading new parts."""
 
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,6 @@ from tensorprep.flows.plan.partitions import count_of
 from tensorprep.flows.plan.planner import make_plan
 from tensorprep.flows.plan.space import lack_of_room
 from tensorprep.flows.plan.stages import stages
-from tensorprep.storage.backend.files import stamp
 from tensorprep.storage.format.artifact import held_keys
 from tensorprep.storage.joins import contains
 from tensorprep.storage.store import Store
@@ -24,11 +23,11 @@ from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.step import FEW_ROWS
 from tensorprep.tasks.core.task import Rows, Task
 from tensorprep.tasks.sources.base.cache import PartCache
-from tensorprep.tasks.sources.images.examining import examine
 from tensorprep.tasks.sources.listing import Objects, list_prefixes
 
 _MOST_LEVELS = 4
 _PREFIXES_PER_SLOT = 8
+_BYTES_IN_A_TASK = 2**28
 
 
 def list_source(run: RunState, flight: Flight) -> list[TaskRun]:
@@ -53,44 +52,52 @@ def list_source(run: RunState, flight: Flight) -> list[TaskRun]:
     return above
 
 
-def read_new_images(run: RunState, flight: Flight, scan: list[TaskRun]) -> list[TaskRun]:
-    """Read the files that the scan has left unread, so that the next scan knows them."""
-    executor = flight.executor()
+def read_unread(run: RunState, flight: Flight, scan: list[TaskRun]) -> list[TaskRun]:
+    """Read the parts that the scan has left unread, so that the next scan knows them.
 
-    from tensorprep.tasks.worker.first_reading import NEW_FILES, read_new_files
+    Where the scan has guessed their rows, the same tasks take those through the first steps.
+    """
+    executor, parts, guess, job = flight.executor(), run.unread, run.guess, run.job
 
-    (files,), guess, job = run.unread, run.guess, run.job
+    from tensorprep.tasks.worker.first_reading import NEW_FILES, read_new_files, read_new_parts
+
+    assert parts
+    files, are_guessed = parts.files, parts is run.delegation.guessed
     tasks = [executor.ready(task) for task in _first_tasks(run, guess)] if guess else []
     are_rows = np.zeros(len(files), bool)
     if guess and tasks:
         are_rows = contains(guess.table.ids.keys(), files.ids.keys())
     count = count_of(len(files), FEW_ROWS, executor.slots)
+    count = min(max(count, int(files.sizes.sum()) // _BYTES_IN_A_TASK), len(files))
     shares = np.array_split(np.arange(len(files)), count)
     device = next((task.device for task in tasks if task.device != "cpu"), "cpu")
 
     def start(number: int, result: Result) -> Errand:
-        share = shares[number]
+        share = files.take(shares[number])
         title = f"read {number + 1}/{count}: {counted(len(share), 'new file')}"
-        given = files.take(share), are_rows[share], job.source, tasks, run.stop, result
-        return Errand("read", title, partial(read_new_files, *given), scan, device)
+        work = partial(read_new_parts, parts.reader, share, run.stop, result)
+        if are_guessed:
+            given = share, are_rows[shares[number]], job.source, tasks, run.stop, result
+            work = partial(read_new_files, *given)
+        return Errand("read", title, work, scan, device)
 
     first = tasks[0].rows.node if tasks else None
     works = {Work(partial(start, number), first): number for number in range(count)}
     flight.progress.expect({NEW_FILES: len(files)})
     with PartCache(job.store.index, job.source) as cache:
-        memo = cache.memo(examine, adds=True)
 
         def note(work: Work) -> None:
             job.store.catalog.remember([] if executor.is_in_process else work.result.written)
             found, work.result.found = work.result.found, None
-            for file, finding in zip(files.take(shares[works[work]]), found, strict=True):
-                if finding is not False:
-                    memo.learn(file.path, stamp(file.status), finding)
+            for file, fact in zip(files.take(shares[works[work]]), found, strict=True):
+                cache.learn(parts, file, fact)
 
         readings = flight.work_off([*works], note)
     for node in guess.nodes if guess else ():
         if node.needs.view and node.input:  # these rows are new to it, though it has no work yet
             run.result.keys[node.name].add(run.result.computed(node.input.name))
+    run.unread = None
+    run.delegation.may_guess &= not are_guessed
     return readings
 
 

@@ -20,10 +20,10 @@ from tensorprep.storage.index.probes import Libraries, library_versions
 from tensorprep.storage.keys import Positions
 from tensorprep.tasks.core.card import Card, Wishes
 from tensorprep.tasks.core.codec import Codec
-from tensorprep.tasks.core.files.listing import Files
 from tensorprep.tasks.core.node import Input, Node
 from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Scope, Step
+from tensorprep.tasks.sources.base.cache import Delegation
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
@@ -48,16 +48,16 @@ class Graph:
 
 
 def build_graph(
-    job: Job, objects: list[Objects] | None = None, unread: list[Files] | None = None
+    job: Job, objects: list[Objects] | None = None, tasks: Delegation | None = None
 ) -> Graph:
     """Scan the source, and make the steps.
 
-    If files end up in `unread`, their keys are guesses, under which nothing may be stored.
+    If the scan leaves files to `tasks`, their keys are guesses, under which nothing may be stored.
     """
     pipeline, index = job.pipeline, job.store.index
-    scan = scan_source(job.source, index, pipeline.folder, objects, unread)
+    scan = scan_source(job.source, index, pipeline.folder, objects, tasks)
     scan = without_excluded(scan, pipeline)
-    codecs = {basis: codec_of(part, job.source) for basis, part in scan.by_basis.items()}
+    codecs = {basis: codec_of(part) for basis, part in scan.by_basis.items()}
     specs = step_specs(pipeline.steps, codecs, job.options.model, job.options.precision)
     table = arrange(scan, job.source.classes, pipeline.split or SplitSpec())
     table = with_kept_splits(job, scan, table)

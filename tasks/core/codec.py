@@ -48,31 +48,31 @@ class Codec(ABC):
 
     @property
     def settings(self) -> dict[str, Any] | None:
-        """Its part of the load step's key."""
+        """The codec's part of the load step's key."""
         return self.schema
 
     @property
     @abstractmethod
     def form(self) -> Form:
-        """Before any resizing."""
+        """The dtype and shape of a decoded row, before any resizing."""
 
     @abstractmethod
     def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
-        """What a user gives to `transform`, as a scan would read it."""
+        """Return what a user gives to `transform` as the samples that a scan would read."""
 
     def decode(self, samples: Samples) -> Values:
-        """For rows of one shape."""
+        """Return the values of a batch of samples, unless the codec `is_row_wise`."""
         raise NotImplementedError
 
     def decode_row(self, sample: Any, view: View | None, notice: Callable[[str], None]) -> Any:
-        """An array, or a dict of its outputs. It may raise `Reject`.
+        """Return one sample's array, or a dict of its outputs. It may raise `Reject`.
 
         An annotation follows the `view` of its image. `notice` is as in `RowInfo`, for this row.
         """
         raise NotImplementedError
 
     def picture(self, sample: Any, name: str, min_side: int) -> tuple[Image, tuple[int, int]]:
-        """In place of `decode`, for images of any size: one, perhaps reduced, and its full size."""
+        """Return one image, perhaps reduced, and its full size. Images have this for `decode`."""
         raise NotImplementedError
 
 

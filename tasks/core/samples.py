@@ -62,7 +62,7 @@ class Clip:
                 self._require_unchanged(file, seen)
 
     def _require_unchanged(self, file: IO[bytes], seen: Stamp | None) -> None:
-        """`seen` is its stamp from before it was opened, if any write must change that."""
+        """Hash the file, unless that was done under the stamp that was `seen` before opening it."""
         if seen and (self, seen) in _vouched and content_stamp(self.path) == seen:
             return
         file.seek(0, os.SEEK_END)  # empties its buffer, which a library's own reads go past

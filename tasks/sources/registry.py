@@ -11,7 +11,6 @@ from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.sources.arrays.cifar import CifarSource
 from tensorprep.tasks.sources.arrays.reader import ArraySource
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.exports import ExportSource
 from tensorprep.tasks.sources.fields.paired import PairedSource
 from tensorprep.tasks.sources.images.reader import ImageSource
@@ -38,7 +37,7 @@ else:
     )
 
 
-def codec_of(scan: Scan, source: SourceSpec | None = None) -> Codec:
+def codec_of(scan: Scan) -> Codec:
     """Return the codec of a scan's one field."""
     about = scan.profiles, scan.words, scan.typical_bytes, scan.exported is not None
     return codec_named(scan.modality)(scan.schema, scan.dialect, *about)

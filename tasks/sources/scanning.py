@@ -1,11 +1,12 @@
 """Scan a source: list its files, let the kinds claim them, read the winner's, account for all."""
 
+import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorprep.errors import NoDataError, UsageError
+from tensorprep.errors import NoDataError, UsageError, some
 from tensorprep.storage.format.ids import as_ids
 from tensorprep.storage.index.database import Index
 from tensorprep.tasks.core.files.downloads import distrust_downloads
@@ -16,7 +17,7 @@ from tensorprep.tasks.core.samples import FileBytes
 from tensorprep.tasks.sources import custom
 from tensorprep.tasks.sources.account import settle_account, unopened
 from tensorprep.tasks.sources.arbiter import are_the_bulk, choose, no_data
-from tensorprep.tasks.sources.base.cache import PartCache, Workers
+from tensorprep.tasks.sources.base.cache import Delegation, PartCache
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.fields.orientation import laid_on_photos
@@ -31,21 +32,21 @@ def scan_source(
     index: Index,
     code_folder: Path,
     objects: list[Objects] | None = None,
-    unread: list[Files] | None = None,
-    workers: Workers | None = None,
+    tasks: Delegation | None = None,
 ) -> Scan:
     """Return the source's rows, or stop if it has two readings.
 
-    `objects` are what tasks have listed. For `unread` and `workers`, see `PartCache`.
+    `objects` are what tasks have listed. With `tasks`, the scan may leave new files to those.
     """
     distrust_downloads()
     try:
-        with PartCache(index, spec, workers, unread) as cache:
+        with PartCache(index, spec, tasks) as cache:
             if spec.data is None:
                 scan, listing = _scan_files(spec, cache, code_folder, objects)
             else:
                 from tensorprep.tasks.sources.memory.data import scan_memory
 
+                _require_no_paths(spec.data, code_folder)
                 scan = scan_memory(spec.data, spec, cache)
                 listing = Listing(Files.of([]))
             _require_one_reading(scan, spec)
@@ -72,7 +73,7 @@ def _scan_files(
     # Then it has read nothing but these files, and each row is one of them.
     rows = getattr(scan.read, "paths", None)
     is_plain = isinstance(scan.read, FileBytes) and isinstance(rows, Paths) and rows.root
-    if state[0] and is_plain and scan.is_self_contained and not (cache.unread or scan.fields):
+    if state[0] and is_plain and scan.is_self_contained and not (cache.has_guessed or scan.fields):
         cache.remember("listing", state, scan)
     return scan, listing
 
@@ -117,6 +118,21 @@ def _scan_claimed(kinds: list[Source[Any]]) -> Scan:
         scan.fields = {source.field: replace(scan)}
     settle_account(scan, source, claim, kinds)
     return scan
+
+
+def _require_no_paths(data: object, folder: Path) -> None:
+    """Refuse a list of folders or files, whose names would else be taken for texts."""
+
+    def is_path(item: object) -> bool:
+        if not isinstance(item, str | os.PathLike):
+            return False
+        return item != "" and os.path.exists(folder / item)
+
+    if isinstance(data, list | tuple) and data and all(map(is_path, data)):
+        raise UsageError(
+            f"The source is a list of paths: {some(map(str, data))}. Give the one folder that "
+            "holds them, with `ignore:` for all else. If they are texts, give a NumPy array."
+        )
 
 
 def _require_one_reading(scan: Scan, spec: SourceSpec) -> None:

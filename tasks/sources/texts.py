@@ -39,7 +39,7 @@ from tensorprep.tasks.core.settings import Encoded
 from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
+from tensorprep.tasks.sources.base.split_words import other_words, split_in_name, splits_in_name
 from tensorprep.tasks.sources.layouts import read_layout
 from tensorprep.tasks.sources.source import FEW_FILES, Claim, Evidence, Source
 
@@ -93,7 +93,13 @@ class TextSource(Source[TextSpec]):
             scan.notes.insert(0, "Each line is a row; `whole_files: true` makes each file one.")
             return scan
         scan, lines = _examine_documents(claim.files, self.spec, self.cache)
-        layout = read_layout(scan.ids, self.spec)
+        others = [*self.listing.without(claim.files)]
+        lists = named(claim.files, lambda name: splits_in_name(stem_of(name)))
+        if 0 < len(lists) <= FEW_FILES:  # they are rows too, unless they name the others
+            kept = scan.take(np.flatnonzero(~np.isin(scan.ids, [file.id for file in lists])))
+            if read_layout(kept.ids, self.spec, lists).remarks.used:
+                scan, others = kept, [*others, *lists]
+        layout = read_layout(scan.ids, self.spec, others, self.cache)
         if self.spec.whole_files is None and lines > len(scan.ids) ** 2:
             scan.notes.append("Each file is one row; `whole_files: false` makes each line one.")
         return layout.describe(scan.take(np.array(layout.used, np.int64)))

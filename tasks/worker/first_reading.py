@@ -1,9 +1,10 @@
-"""Hash new images, and take them through the first steps while they are at hand."""
+"""Read a source's new parts, and take images through the first steps while they are at hand."""
 
 import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ from tensorprep.tasks.core.files.downloads import distrust_downloads
 from tensorprep.tasks.core.files.listing import Files
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Rows, Stop, Task
-from tensorprep.tasks.sources.base.cache import read_parts
+from tensorprep.tasks.sources.base.cache import GONE, read_parts
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import PixelSpec, SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
@@ -29,6 +30,20 @@ NEW_FILES = "new files"  # counted like a step's rows; no step can have this nam
 _BYTES_AT_ONCE = 2**30  # of downloads, in a temporary folder
 
 
+def read_new_parts(
+    reader: Callable[[str], object], files: Files, stop: Stop, result: Result
+) -> Result:
+    """Put the reader's fact for each file into the result."""
+    distrust_downloads()
+    result.found = []
+    for fact in read_parts(partial(_unless_refused, reader), files):
+        result.found.append(fact)
+        result.counts[NEW_FILES] += 1
+        if stop.is_set():
+            raise CancelledError("The run was cancelled; finished work is kept.")
+    return result
+
+
 def read_new_files(
     files: Files,
     are_rows: NDArray[np.bool_],
@@ -38,31 +53,27 @@ def read_new_files(
     result: Result,
 ) -> Result:
     """Note in the result what each file holds, and perform the `tasks` on those that are rows."""
-    distrust_downloads()
-    result.found, result.counts[NEW_FILES] = [], 0
+    found, result.counts[NEW_FILES] = list[Finding](), 0
     edges = np.flatnonzero(np.diff(np.cumsum(files.sizes) // _BYTES_AT_ONCE)) + 1
-    for start, end in pairwise([0, *edges.tolist(), len(files)]):
-        some_files, rows = files[start:end], np.flatnonzero(are_rows[start:end] & bool(tasks))
+    for span in np.split(np.arange(len(files)), edges):
+        rows = [*files.take(chosen := span[are_rows[span] & bool(tasks)])]
         with tempfile.TemporaryDirectory() as folder:
-            copies = {
-                some_files[at].path: f"{folder}/{at}" for at in rows if is_url(some_files[at].path)
-            }
-            for finding in read_parts(partial(_examine, copies), Files.of(some_files)):
-                if isinstance(finding, UsageError):
-                    raise finding
-                result.found.append(finding)
-                result.counts[NEW_FILES] += 1
-                if stop.is_set():
-                    raise CancelledError("The run was cancelled; finished work is kept.")
-            at_hand = [
-                some_files[at]._replace(path=copies.get(some_files[at].path, some_files[at].path))
-                for at in rows
-            ]
-            found = zip(at_hand, (result.found[start + at] for at in rows), strict=True)
-            scan = all_rows(sort_out(Files.of(at_hand), found, source), source, Index(None))
+            copies = {row.path: f"{folder}/{at}" for at, row in enumerate(rows) if is_url(row.path)}
+            found += read_new_parts(partial(_examine, copies), files.take(span), stop, result).found
+            at_hand = [row._replace(path=copies.get(row.path, row.path)) for row in rows]
+            pairs = zip(at_hand, (found[at] for at in chosen), strict=True)
+            scan = all_rows(sort_out(Files.of(at_hand), pairs, source), source, Index(None))
             for task in tasks if scan.ids else ():
                 perform(_with_rows(task, scan), result)
+    result.found = found
     return result
+
+
+def _unless_refused(reader: Callable[[str], object], path: str) -> object:
+    """Leave a refused file to the next scan, which reports it or finds a way round it."""
+    with suppress(UsageError):
+        return reader(path)
+    return GONE
 
 
 def _with_rows(task: Task, scan: Scan) -> Task:

@@ -4,7 +4,7 @@ import secrets
 import fsspec
 import pytest
 
-from tests.cluster.services import HOST, Proxy, s3_server
+from tests.cluster.services import CREDENTIALS, HOST, Proxy, s3_server
 
 
 @pytest.fixture(scope="package")
@@ -13,14 +13,7 @@ def s3(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
-        for name, value in {
-            "AWS_ACCESS_KEY_ID": "test-key",
-            "AWS_SECRET_ACCESS_KEY": "test-secret",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_CONFIG_FILE": str(folder / "none"),
-            "AWS_SHARED_CREDENTIALS_FILE": str(folder / "none"),
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }.items():
+        for name, value in CREDENTIALS.items():
             patch.setenv(name, value)
         with s3_server(folder) as port, Proxy(port) as proxy:
             patch.setenv("AWS_ENDPOINT_URL", f"http://{HOST}:{proxy.server_port}")

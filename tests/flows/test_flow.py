@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,8 +13,6 @@ from tensorprep.flows import flow, prefect_flow
 from tensorprep.flows.execute import engine
 from tensorprep.flows.execute.engine import Engine, NeedsPrefect
 from tensorprep.flows.execute.executor import CACHED, Errand
-from tensorprep.flows.execute.flight import Work
-from tensorprep.flows.execute.orchestration import Orchestration
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.spec.job import Job
 from tensorprep.flows.spec.options import Options
@@ -93,31 +90,3 @@ def test_prefect_leaves_pythons_random_generator_to_the_steps(server, photos):
         "assert random.getstate() == before"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def _doubled(number, result):
-    result.found = 2 * number
-    return result
-
-
-@pytest.mark.parametrize("is_a_flow", [False, True])
-def test_a_task_can_wait_for_errands_of_its_own(request, photos, monkeypatch, is_a_flow):
-    if is_a_flow:
-        request.getfixturevalue("server")
-        request.getfixturevalue("flows")
-    found, scan = [], Orchestration.scan
-
-    def scan_with_helpers(tasks):
-        def errand(number, result):
-            return Errand("read", f"read {number}", partial(_doubled, number, result))
-
-        def ask():
-            works = [Work(partial(errand, number)) for number in range(5)]
-            found.extend(task.result.found for task in tasks._flight.work_off(works))
-
-        tasks._flight.call(Errand("scan", "ask", ask))
-        scan(tasks)
-
-    monkeypatch.setattr(Orchestration, "scan", scan_with_helpers)
-    summary = tp.run(small(photos), quiet=True).summary
-    assert (found, bool(summary["flow_run_id"])) == ([0, 2, 4, 6, 8], is_a_flow)

@@ -24,7 +24,7 @@ _FORMAT_WORDS = re.compile(r"idx\d|ubyte")
 
 
 def named_arrays(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each array in nested dicts and pairs, by its dotted path."""
+    """Yield each array in nested dicts and pairs, by its dotted path."""
     prefix = f"{name}." if name else ""
     if isinstance(tree, Mapping):
         for key, value in tree.items():
@@ -55,8 +55,9 @@ def pair_up(
     *,
     whole_files: bool = False,
 ) -> list[Part]:
-    """`inputs` and `targets` name keys; without a split's word, they name one in each split.
+    """Return the inputs and targets of each split.
 
+    `inputs` and `targets` name arrays; without a split's word, they name one in each split.
     Arrays that are `whole_files` are all used, as inputs unless their names say otherwise.
     """
     chosen = {"inputs": inputs, "targets": targets}
@@ -102,17 +103,17 @@ def pair_up(
 
 
 def _may_give_splits(name: str) -> bool:
-    """Such as split, test_idx or val_mask."""
+    """Return whether the array has a name such as split, test_idx or val_mask."""
     return bool(split_in_name(name)) or not {"split", "splits"}.isdisjoint(words_of(name))
 
 
 def _left(arrays: dict[str, Any], used: set[str]) -> list[str]:
-    """Less the ids that an export has beside its inputs."""
+    """Return the unused arrays, less the ids that an export has beside its inputs."""
     return [name for name in arrays if name not in used and words_of(name)[-1:] != ["ids"]]
 
 
 def _with_rows_first(part: Part) -> Part:
-    """MATLAB counts samples along the last axis."""
+    """Move the samples to the first axis, if they lie along the last as in MATLAB."""
     inputs, targets = part.inputs, part.targets
     if targets is None or not isinstance(inputs, np.ndarray) or len(targets) == len(inputs):
         return part
@@ -122,7 +123,7 @@ def _with_rows_first(part: Part) -> Part:
 
 
 def _as_targets(value: Any) -> Array:
-    """Whole numbers that are Python objects stay the names of classes."""
+    """Return the targets. Whole numbers that are Python objects stay the names of classes."""
     numbers = as_rows(value)
     return numbers[:] if numbers.dtype.kind == "f" or hasattr(value, "tocsr") else as_array(value)
 
@@ -135,7 +136,7 @@ def _array(arrays: dict[str, Any], name: str, convert: Callable[[Any], Array]) -
 
 
 def role_of(name: str) -> str | None:
-    """By the last telling word. `data.train` is inputs, but `data.train.ids` is not."""
+    """Return "inputs" or "targets" by the name's last telling word. `data.ids` is neither."""
     for part in reversed(name.split(".")):
         words = [word for word in words_of(part) if word not in SPLIT_OF_WORD]
         if roles := [_ROLES[word] for word in words if word in _ROLES]:
@@ -146,7 +147,7 @@ def role_of(name: str) -> str | None:
 
 
 def _rest(name: str) -> tuple[str, ...]:
-    """What tells one pair from another of the same split, such as a part's number."""
+    """Return what tells one pair from another of the same split, such as a part's number."""
     words = (word for word in words_of(name) if word not in _ROLES and word not in SPLIT_OF_WORD)
     return tuple(word for word in words if not _FORMAT_WORDS.fullmatch(word))
 

@@ -1,22 +1,22 @@
 """The one cache of a scan: what each part of a source holds, for as long as its stamp stays."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Final, TypeAlias, TypeVar
 
 import numpy as np
 
-from tensorprep.errors import SourceChangedError, UsageError, explained
+from tensorprep.errors import SourceChangedError, explained
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.files import Stamp, is_settled, stamp
 from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, is_url
 from tensorprep.storage.format.ids import Counted, Texts, as_ids
-from tensorprep.storage.index.arrays import forget, recall, remember
+from tensorprep.storage.index.arrays import Recalled, forget, recall, remember
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.joins import are_equal
@@ -37,8 +37,25 @@ GONE: Final = False  # a reader's fact for a file that was removed since the lis
 
 Fact = TypeVar("Fact")
 Bulk: TypeAlias = tuple[Any, dict[str, Array]]  # plain values, and arrays of any size
-# Has other processes call `read_parts`, and gives its results in the order of the files.
-Workers: TypeAlias = Callable[[Callable[[str], Any], Files], Iterable[Any]]
+
+
+@dataclass(eq=False)
+class UnreadParts(Exception):
+    """Parts for tasks to read into the cache. A scan that cannot go on without them raises it."""
+
+    reader: Callable[[str], Any]
+    files: Files
+    is_bulk: bool = False
+
+
+@dataclass
+class Delegation:
+    """What the scans of one run leave to its tasks."""
+
+    has_workers: bool  # which then read all parts that lie behind a URL
+    may_guess: bool = True
+    guessed: UnreadParts | None = None  # new files, whose rows the last scan has only guessed
+    asked: set[str] = field(default_factory=set)  # a hash of each `UnreadParts` that was raised
 
 
 class PartCache(ExitStack):
@@ -48,28 +65,20 @@ class PartCache(ExitStack):
     When the `with` block ends, the files that a reader was not asked about are forgotten.
     """
 
-    def __init__(
-        self,
-        index: Index,
-        spec: SourceSpec,
-        workers: Workers | None = None,
-        unread: list[Files] | None = None,
-    ) -> None:
+    def __init__(self, index: Index, spec: SourceSpec, tasks: Delegation | None = None) -> None:
         super().__init__()
-        self.index, self.unread, self.spec, self._workers = index, unread, spec, workers
+        self.index, self.spec, self._tasks = index, spec, tasks
         self._group = ascii([spec.place, *spec.fields])
         self._memos: dict[str, FileMemo[Any]] = {}
 
     def __exit__(self, *failure: Any) -> None:
         super().__exit__(*failure)
-        self._memos, self._workers, self.unread = {}, None, None
+        self._memos, self._tasks = {}, None
 
-    def memo(self, reader: Callable[[str], Fact], *, adds: bool = False) -> FileMemo[Fact]:
-        """Return what is remembered of a reader. If it only `adds`, nothing is forgotten."""
-        if (topic := _topic(reader)) not in self._memos:
-            memo = FileMemo(self.index, topic, self._group, reader, adds=adds)
-            self._memos[topic] = self.enter_context(memo)
-        return self._memos[topic]
+    @property
+    def has_guessed(self) -> bool:
+        """Whether some facts were guesses, so that nothing may be concluded from them."""
+        return bool(self._tasks and self._tasks.guessed)
 
     def read(
         self,
@@ -79,48 +88,59 @@ class PartCache(ExitStack):
     ) -> Iterator[Fact]:
         """Yield the reader's fact for each file.
 
-        In a run whose tasks will read them, new files get a `guess` instead, and go into `unread`.
+        In a run whose tasks will read them as they load them, new files get a `guess` instead.
         """
-        memo, files = self.memo(reader), Files.of(files)
-        is_left = np.zeros(len(files), bool)
-        guess = guess if self.unread is not None else None
-        at_once = len(files) + 1 if self._is_for_workers(files) and not guess else _AT_ONCE
-        for rows in scratch.spans(len(files), at_once):
+        memo, files = self._memo(reader), Files.of(files)
+        guess = guess if self._tasks and self._tasks.may_guess else None
+        if not guess:
+            self._delegate(reader, files, lambda f: memo.known(f.path, stamp(f.status)))
+        is_guessed = np.zeros(len(files), bool)
+        for rows in scratch.spans(len(files), _AT_ONCE):
             page, due = files[rows], {}
             found = [memo.known(file.path, stamp(file.status)) for file in page]
             for at in (at for at, known in enumerate(found) if not known):
                 # Asked first: the file may change while it is being read.
                 if (settled := is_settled(page[at].status)) and guess:
-                    found[at], is_left[rows.start + at] = (guess(page[at]),), True
+                    found[at], is_guessed[rows.start + at] = (guess(page[at]),), True
                 else:
                     due[at] = settled
-            for at, fact in zip(due, self._fresh(reader, [page[at] for at in due]), strict=True):
+            for at, fact in zip(due, read_parts(reader, [page[at] for at in due]), strict=True):
                 found[at] = (fact,)
                 if due[at] and fact is not GONE:
                     memo.learn(page[at].path, stamp(page[at].status), fact)
-            if self.unread is not None and rows.stop >= len(files) and is_left.any():
-                self.unread[:] = [files.take(np.flatnonzero(is_left))]
+            if self._tasks and rows.stop == len(files) and is_guessed.any():
+                self._tasks.guessed = UnreadParts(reader, files.take(np.flatnonzero(is_guessed)))
             yield from (known[0] for known in found if known)
 
     def read_bulk(self, reader: Callable[[str], Bulk], files: Sequence[File]) -> Iterator[Bulk]:
         """Yield what `read` would, for a reader that gives arrays too. Large ones are mapped."""
-        index, topic = self.index, _topic(reader)
-        space = f"{getattr(reader, 'func', reader).__qualname__} of {self._group}"
+        index, space, topic = self.index, self._space(reader), _topic(reader)
         forget(index, space, {*index.names(space)} - {file.id for file in files})
-        states = {file: (_stamp_now(file), topic) for file in files}
-        known = {f for f in files if (recall(index, space, f.id)[0] or [None])[0] == states[f]}
-        settled = {file for file in files if is_settled(states[file][0])}
-        fresh = self._fresh(reader, [file for file in files if file not in known])
-        for file in files:
+
+        def known(file: File) -> tuple[Any, Recalled] | None:
             about, stored = recall(index, space, file.id)
-            is_known = file in known and about and about[0] == states[file]
-            if is_known and (arrays := stored.arrays()) is not None:
-                yield about[1], arrays
+            return (about[1], stored) if about and about[0] == (_stamp_now(file), topic) else None
+
+        self._delegate(reader, Files.of(files), known, is_bulk=True)
+        for file in files:
+            if (found := known(file)) and (arrays := found[1].arrays()) is not None:
+                yield found[0], arrays
                 continue
-            about, arrays = next(self._fresh(reader, [file]) if file in known else fresh)
-            if file in settled and _stamp_now(file) == states[file][0]:
-                remember(index, space, file.id, (states[file], about), arrays)
-            yield about, arrays
+            settled = is_settled(seen := _stamp_now(file))
+            (fact,) = read_parts(reader, [file])
+            if settled and seen == _stamp_now(file):
+                remember(index, space, file.id, ((seen, topic), fact[0]), fact[1])
+            yield fact
+
+    def learn(self, parts: UnreadParts, file: File, fact: Any) -> None:
+        """Remember what a task has read of a file, whose stamp had settled."""
+        if fact is GONE:
+            return
+        if parts.is_bulk:
+            about = (stamp(file.status), _topic(parts.reader)), fact[0]
+            remember(self.index, self._space(parts.reader), file.id, about, fact[1])
+        else:
+            self._memo(parts.reader, adds=True).learn(file.path, stamp(file.status), fact)
 
     def scans(self, read: Callable[[str], Scan], files: Sequence[File]) -> list[Scan]:
         """Return the rows of each part, whose samples are read again by whoever needs them."""
@@ -162,39 +182,54 @@ class PartCache(ExitStack):
 
     def _contents(self, parts: Sequence[File]) -> list[tuple[str, object]]:
         """Return each part's id with its hash or, behind a URL, with its stamp."""
-        memo = self.memo(file_key)
+        memo = self._memo(file_key)
         with explained(f"read {self.spec.place}"):
             stamps = ((part, _stamp_now(part)) for part in parts)
             return [(p.id, s if is_url(p.path) else memo(p.path, Status(*s))) for p, s in stamps]
 
-    def _is_for_workers(self, files: Sequence[File]) -> bool:
-        return bool(self._workers and files and is_url(files[0].path))
+    def _memo(self, reader: Callable[[str], Fact], *, adds: bool = False) -> FileMemo[Fact]:
+        if (topic := _topic(reader)) not in self._memos:
+            memo = FileMemo(self.index, topic, self._group, reader, adds=adds)
+            self._memos[topic] = self.enter_context(memo)
+        return self._memos[topic]
 
-    def _fresh(self, reader: Callable[[str], Fact], files: list[File]) -> Iterator[Fact]:
-        workers = self._workers if self._is_for_workers(files) else None
-        for fact in (workers or read_parts)(reader, Files.of(files)) if files else ():
-            if isinstance(fact, UsageError):
-                raise fact
-            yield fact
+    def _space(self, reader: Any) -> str:
+        """Return where a reader's arrays lie. Those from other settings are overwritten there."""
+        return f"{getattr(reader, 'func', reader).__qualname__} of {self._group}"
+
+    def _delegate(
+        self,
+        reader: Callable[[str], Any],
+        files: Files,
+        is_known: Callable[[File], object],
+        *,
+        is_bulk: bool = False,
+    ) -> None:
+        """Leave new objects to the workers. Those that they could not read are tried here."""
+        if not (self._tasks and self._tasks.has_workers and files and is_url(files[0].path)):
+            return
+        new = files.take(np.flatnonzero([not is_known(file) for file in files]))
+        if new and (request := digest(_topic(reader), new.ids.joined())) not in self._tasks.asked:
+            self._tasks.asked.add(request)
+            raise UnreadParts(reader, new, is_bulk)
 
 
-def read_parts(reader: Callable[[str], Fact], files: Files) -> Iterator[Fact | UsageError]:
-    """Yield the reader's fact for each file, or its refusal, which the scan may yet get round."""
+def read_parts(reader: Callable[[str], Fact], files: Sequence[File]) -> Iterator[Fact]:
+    """Yield the reader's fact for each file. Small objects are fetched several at a time."""
 
-    def read(path: str) -> Fact | UsageError:
-        try:
-            with explained(f"read {path}"):
-                return reader(path)
-        except UsageError as error:
-            return error
+    def read(path: str) -> Fact:
+        with explained(f"read {path}"):
+            return reader(path)
 
-    if not is_url(files[0].path):
-        yield from map(read, files.paths)
+    paths = [file.path for file in files]
+    largest = max((file.status.st_size for file in files), default=0)
+    at_once = min(scratch.block_bytes() // (largest + 1), TRANSFERS_AT_ONCE, len(paths))
+    if at_once < 2 or not is_url(paths[0]):
+        yield from map(read, paths)
         return
-    at_once = int(np.clip(scratch.block_bytes() // max(files.sizes.max(), 1), 1, TRANSFERS_AT_ONCE))
     with ThreadPoolExecutor(at_once) as pool:
-        for some_files in scratch.spans(len(files), at_once * at_once):
-            yield from pool.map(read, [file.path for file in files[some_files]])
+        for rows in scratch.spans(len(paths), at_once * at_once):
+            yield from pool.map(read, paths[rows])
 
 
 class _Rescanned:

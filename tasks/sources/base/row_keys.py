@@ -26,7 +26,7 @@ class RowKeys:
     digests: list[str]
 
     def read(self, fetch: Callable[[Positions], Array], rows: Positions) -> Array | None:
-        """What `fetch` copies, or None if that is not what was keyed."""
+        """Return the rows that `fetch` copies, or None if that is not what was keyed."""
         if not (self.digests and len(rows) > _block_rows() and scratch.is_run(rows)):
             samples = fetch(rows)
             return samples if are_equal(sample_keys(samples), self.keys[rows]) else None
@@ -39,7 +39,7 @@ class RowKeys:
 
 
 def keys_of_rows(chunks: Iterable[Array], index: Index | None, name: str) -> RowKeys:
-    """The chunks have rows of one form."""
+    """Return the keys of the chunks' rows, which all have one dtype and shape."""
     index, keys, edges, digests = index or Index(None), scratch.Pile(as_keys([])), [0], list[str]()
     known, stored = recall(index, _SPACE, name)
     old = stored.arrays() if known else None
@@ -67,7 +67,7 @@ def _block_rows() -> int:
 
 
 def _blocks(chunks: Iterable[Array]) -> Iterator[Array]:
-    """Cut by their content, so that an insertion moves no other cut."""
+    """Yield the rows in blocks that end where their content says, so an insertion moves no end."""
     rest: Array | None = None
     for chunk in filter(len, chunks):
         if chunk[:1].nbytes > _NARROW_BYTES:
@@ -83,7 +83,7 @@ def _blocks(chunks: Iterable[Array]) -> Iterator[Array]:
 
 
 def _marks(rows: Array) -> Array:
-    """Random bits from all of each row's bytes. Nothing but speed depends on them."""
+    """Return random bits from all of each row's bytes. Nothing but speed depends on them."""
     content = as_bytes(rows).reshape(len(rows), -1)
     words = content.view(f"u{np.gcd(content.shape[1], 8)}")
     factors = (np.arange(words.shape[1], dtype=np.uint64) * np.uint64(2) + np.uint64(1)) * _ODD

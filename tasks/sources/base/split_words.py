@@ -24,7 +24,7 @@ _CAMEL_CASE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 
 
 def words_of(name: str) -> list[str]:
-    """In lower case. A word is taken apart if it holds a split's, as test1 and PublicTest do."""
+    """Return a name's words in lower case. One that holds a split's, as test1 does, is parted."""
     words: list[str] = []
     for word in re.findall(r"[^\W_]+", name):
         pieces = [piece.lower() for piece in _CAMEL_CASE.findall(word)]
@@ -43,7 +43,7 @@ def splits_in_name(name: str) -> set[int]:
 
 
 def split_in_name(name: str) -> int | None:
-    """The split that a key or a data file is named after, such as x_train or test.csv."""
+    """Return the split that an array or a file is named after, such as x_train or test.csv."""
     splits = splits_in_name(name)
     return splits.pop() if len(splits) == 1 else None
 

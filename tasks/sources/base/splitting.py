@@ -18,19 +18,20 @@ from tensorprep.tasks.sources.base.strata import draws, leaders_of, ranked, stra
 
 
 def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Table:
+    """Return the scan's rows as a table, with their class numbers and splits."""
     labels = scratch.filled(len(scan.keys), NO_LABEL) if scan.labels is None else scan.labels
     if classes is not None:
         labels = _renumber(labels, scan.classes, classes)
     classes = scan.classes if classes is None else classes
     splits = _splits(scan, split, strata(labels, classes) if _is_stratified(scan, split) else None)
-    bases = {name: own.keys for name, own in scan.by_basis.items()}
-    unrevised = {n: own.contents for n, own in scan.by_basis.items() if own.contents is not None}
+    bases = {name: part.keys for name, part in scan.by_basis.items()}
+    unrevised = {n: f.contents for n, f in scan.by_basis.items() if f.contents is not None}
     ids, keys = as_ids(scan.ids), whole_row_keys(scan)
     return Table(ids, keys, labels, splits, classes, bases, unrevised=unrevised)
 
 
 def whole_row_keys(scan: Scan) -> Keys:
-    """The keys of all that each row holds, in all its fields."""
+    """Return a key for each row that covers all of its fields."""
     bases = {name: field.keys for name, field in scan.by_basis.items()}
     if len(bases) == 1 or not len(scan.keys):
         return scan.keys
@@ -38,7 +39,7 @@ def whole_row_keys(scan: Scan) -> Keys:
 
 
 def split_keys(scan: Scan) -> Keys:
-    """Rows with the same one share a split."""
+    """Return a key for each row. Rows with the same key share a split."""
     if scan.groups is not None:
         return scan.groups
     keys = scan.drawn_by
@@ -46,9 +47,9 @@ def split_keys(scan: Scan) -> Keys:
 
 
 def copy_keys(scan: Scan) -> Keys | None:
-    """Equal for rows that are copies of one sample, whatever their files' metadata.
+    """Return keys that are equal for copies of one sample, whatever their files' metadata.
 
-    None for a table's features, in which distinct samples may well agree.
+    Return None for a table's features, in which distinct samples may well agree.
     """
     fields = scan.by_basis.values()
     if all(field.modality == "table" for field in fields):
@@ -58,7 +59,7 @@ def copy_keys(scan: Scan) -> Keys | None:
 
 
 def least_among_copies(keys: Keys, copies: Keys) -> Keys:
-    """Rows with equal `copies` all get the least of their `keys`. The others keep theirs."""
+    """Return the keys, with the least of them for all rows whose `copies` are equal."""
     later, first = repeats(copies)
     if not len(later):
         return keys
@@ -93,10 +94,10 @@ def _splits(scan: Scan, split: SplitSpec, by_class: Positions | None) -> NDArray
 
 
 def _drawn(split: SplitSpec, keys: Keys) -> NDArray[np.uint8]:
-    """Each row's split depends on that row alone, so that growth never moves one."""
-    own = draws(keys, "split", split.seed)
+    """Draw each row's split from its own key alone, so that growth never moves a row."""
+    drawn = draws(keys, "split", split.seed)
     bounds = [split.train, 1 - split.test] if split.val else [1 - split.test] * 2
-    return np.add(own >= bounds[0], own >= bounds[1], dtype=np.uint8)
+    return np.add(drawn >= bounds[0], drawn >= bounds[1], dtype=np.uint8)
 
 
 def _with_val(split: SplitSpec, keys: Keys, splits: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -107,7 +108,7 @@ def _with_val(split: SplitSpec, keys: Keys, splits: NDArray[np.uint8]) -> NDArra
 def _dealt(
     keys: Keys, by_class: Positions, order: Array, val: float, test: float
 ) -> NDArray[np.uint8]:
-    """Each class is cut in the order of the usual draws, so only rows at a cut ever move."""
+    """Cut each class into splits in the order of its draws, so that only rows at a cut move."""
     rank, _, count = ranked(by_class, leaders_of(keys), order)
     # Each split gets one as soon as there are enough: first train, then val, then test.
     held_out = np.minimum(np.maximum(_share(count, val + test), (val > 0) + (test > 0)), count - 1)

@@ -9,7 +9,7 @@ from tensorprep.storage.keys import Array, Keys, Positions, prefixes, scramble
 
 
 class Ranks(NamedTuple):
-    """For each row, of its group."""
+    """The rank of each row's group."""
 
     within: Positions  # its stratum
     overall: Positions  # stratum after stratum
@@ -17,19 +17,19 @@ class Ranks(NamedTuple):
 
 
 def draws(keys: Keys, *seeds: object) -> Array:
-    """From 0 to 1."""
+    """Return a number from 0 to 1 for each key, which depends on it and the seeds alone."""
     return (scramble(prefixes(keys), *seeds) >> np.uint64(11)) / 2**53
 
 
 def leaders_of(keys: Keys) -> Positions:
-    """The first row with each row's key."""
+    """Return the first row that has each row's key."""
     leaders, (later, first) = np.arange(len(keys)), repeats(keys)
     leaders[later] = first
     return leaders
 
 
 def connected(ties: list[Keys]) -> Positions:
-    """The first row that each row is tied to by an equal key of any kind, or through others."""
+    """Return the first row that each is tied to by an equal key, directly or through others."""
     kinds = [leaders_of(keys) for keys in ties]
     leaders = kinds[0].copy()
     while any((leaders != leaders[firsts]).any() for firsts in kinds):
@@ -40,7 +40,7 @@ def connected(ties: list[Keys]) -> Positions:
 
 
 def strata(labels: Array, classes: list[str]) -> Positions:
-    """Each row's rarest class, numbered from the rarest up. Rows without any come last."""
+    """Return each row's rarest class, numbered from the rarest up. Rows without any come last."""
     if not classes:
         return np.zeros(len(labels), np.int64)
     marks = labels > 0 if labels.ndim > 1 else None
@@ -55,10 +55,10 @@ def strata(labels: Array, classes: list[str]) -> Positions:
 
 
 def ranked(strata: Positions, leaders: Positions, *by: Array) -> Ranks:
-    """A group lies in the least stratum of its rows, and is ranked `by` its leader's values."""
+    """Rank each group `by` its leader's values, within the least stratum of its rows."""
     firsts, group = np.unique(leaders, return_inverse=True)
-    np.minimum.at(own := strata[firsts], group, strata)
-    overall = np.lexsort((*(values[firsts] for values in reversed(by)), own)).argsort()
-    sizes = np.bincount(own)
-    within = overall - (sizes.cumsum() - sizes)[own]
-    return Ranks(within[group], overall[group], sizes[own][group])
+    np.minimum.at(of_groups := strata[firsts], group, strata)
+    overall = np.lexsort((*(values[firsts] for values in reversed(by)), of_groups)).argsort()
+    sizes = np.bincount(of_groups)
+    within = overall - (sizes.cumsum() - sizes)[of_groups]
+    return Ranks(within[group], overall[group], sizes[of_groups][group])

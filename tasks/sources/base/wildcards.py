@@ -16,7 +16,7 @@ _ANY_FOLDERS = "(?:[^/]*/)*?"
 
 
 def path_pattern(pattern: str) -> re.Pattern[str]:
-    """To match with the whole of a path, whose end it describes."""
+    """Return a regular expression for whole paths that end as the `pattern:` says."""
     names = re.findall(r"\{([^{}]*)\}", pattern)
     for name in names:
         if name not in _FIELDS:
@@ -28,7 +28,7 @@ def path_pattern(pattern: str) -> re.Pattern[str]:
 
 
 def ignore_pattern(globs: Iterable[str]) -> re.Pattern[str]:
-    """As in .gitignore: a folder stands for all in it, and a bare name for any depth."""
+    """Return what `ignore:` matches: all in a folder that it names, and a bare name anywhere."""
     choices = [
         ("" if "/" in glob.rstrip("/") else _ANY_FOLDERS) + _translated(glob, _WILDCARDS)
         for glob in globs
@@ -37,7 +37,7 @@ def ignore_pattern(globs: Iterable[str]) -> re.Pattern[str]:
 
 
 def field_pattern(glob: str) -> re.Pattern[str]:
-    """With a group for each wildcard, but for `{jpg,png}` and the * of a suffix."""
+    """Return a pattern with a group for each wildcard but `{jpg,png}` and a last `.*`."""
     meanings = {token: f"({meaning})" for token, meaning in _WILDCARDS.items()}
     for choices in re.findall(r"\{[^{}]*\}", glob):
         words = (re.escape(word.strip()) for word in choices[1:-1].split(","))
@@ -47,7 +47,7 @@ def field_pattern(glob: str) -> re.Pattern[str]:
 
 
 def literal_length(glob: str) -> int:
-    """How much of a path it spells out."""
+    """Return how many characters of a path the wildcards spell out."""
     return len(_TOKEN.sub(lambda token: token[0].strip("*?{}/").split(",")[0], glob))
 
 

@@ -71,7 +71,7 @@ class ImageSource(Source[PixelSpec]):
         found = _sorted_out(self.listing.files, self.spec, self.cache, may_guess=True)
         reasons = [reason for _, reason in found.rejected]
         are_bands = reasons and not found.images and all(NOT_COLOURS in why for why in reasons)
-        if are_bands and not (self.spec.type or self.cache.unread):
+        if are_bands and not (self.spec.type or self.cache.has_guessed):
             arrays = ArraySource(cast(ArraySpec, self.spec), self.listing, self.cache)
             arrays.require_known_settings()
             return arrays.scan(replace(claim, holds_many_rows=True))

@@ -1,4 +1,4 @@
-"""masks/ beside images/, or 1_mask.png beside 1.png. A mask is neither a row nor a class."""
+"""Find masks/ beside images/, or 1_mask.png beside 1.png. A mask is no row and no class."""
 
 import re
 

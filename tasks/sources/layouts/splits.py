@@ -46,7 +46,7 @@ def _plain_splits(names: set[str]) -> dict[str, int]:
 
 
 def _splits_among(names: set[str]) -> dict[str, int]:
-    """Two splits must share an affix, which bullet_train and test_tube do not."""
+    """Return the names' splits. Two must share an affix, unlike bullet_train and test_tube."""
     by_affix: dict[str, dict[str, int]] = {}
     for name in names:
         found = splits_in_name(_HELD_OUT.sub("test", name))

@@ -1,4 +1,4 @@
-"""Train, val or test in a name that has given no split."""
+"""Notice train, val or test in names that have given no split."""
 
 from typing import Any
 
@@ -72,7 +72,7 @@ def _evidence(names: list[str]) -> str:
 
 
 def _like_splits(tree: Tree) -> list[Folder]:
-    """Those in test/, or in cats_test/ beside cats/; and in a train/ that has folders of classes.
+    """Return the folders in test/, in cats_test/ beside cats/, or in a train/ that has classes.
 
     test_tube/ is a class, and so are train/ beside bus/, and valid/ beside invalid/.
     """
@@ -91,20 +91,20 @@ def _like_splits(tree: Tree) -> list[Folder]:
 
 
 def _rest(name: str) -> str:
-    """What a name says besides its split."""
+    """Return what a name says besides its split."""
     rest = "".join(word for word in other_words(name) if word not in FILLER_WORDS)
     return "" if rest.isdigit() else rest
 
 
 def _outermost(folders: list[Folder]) -> list[str]:
-    """Their paths up to the part that names a split, for `ignore:`."""
+    """Return the folders' paths up to the part that names a split, for `ignore:`."""
     paths = (folder.path.split("/") for folder in folders)
     ends = ((p, next(n for n, part in enumerate(p, 1) if splits_in_name(part))) for p in paths)
     return sorted({"/" + "/".join(parts[:end]) for parts, end in ends})
 
 
 def _fitting_pattern(files: list[str], named: dict[str, set[int]]) -> str | None:
-    """One that gives every file the split that it is named after."""
+    """Return a `pattern:` that gives every file the split that it is named after, if any does."""
     for pattern in _PATTERNS:
         matches = zip(files, map(path_pattern(pattern).fullmatch, files), strict=True)
         if all(m and {SPLIT_OF_WORD[m["split"].lower()]} == named.get(name) for name, m in matches):
