@@ -228,6 +228,48 @@ def voc(folder):
     return {"type": "voc"}
 
 
+@source
+def labelme(folder):
+    for n in ROWS:
+        put(folder / f"{n}.ppm", ppm(n))
+        shapes = [
+            {"label": kind(n), "points": [[2, 3], [3 + n, 7]], "shape_type": "rectangle"},
+            {"label": "egg", "points": [[8, 6], [8, 8]], "shape_type": "circle"},
+            {"label": "eye", "points": [[n, 1]], "shape_type": "point"},
+        ]
+        content = {"shapes": shapes, "imagePath": f"{n}.ppm", "imageWidth": 16, "imageHeight": 12}
+        put(folder / f"{n}.json", json.dumps(content))
+    return {"type": "labelme"}
+
+
+@source
+def cvat(folder):
+    labels = "".join(f"<label><name>{name}</name></label>" for name in ("wren", "owl", "egg"))
+    lines = [f"<annotations><version>1.1</version><meta><project><labels>{labels}</labels>"]
+    lines.append("</project></meta>")
+    for n in ROWS:
+        subset = "Test" if n < 4 else "Train"
+        put(folder / "images" / subset / f"{n % 8}.ppm", ppm(n))
+        lines += [
+            f'<image name="{n % 8}.ppm" subset="{subset}" width="16" height="12">',
+            f'<box label="{kind(n)}" xtl="2" ytl="3" xbr="{3 + n}" ybr="7" rotation="{10 * n}"/>',
+            '<mask label="egg" rle="1, 4, 1" left="5" top="6" width="3" height="2"/></image>',
+        ]
+    put(folder / "annotations.xml", "\n".join([*lines, "</annotations>"]))
+    return {"type": "cvat"}
+
+
+@source
+def librispeech(folder):
+    for speaker in range(2):
+        names = {n: f"{speaker}-7-{n:04}" for n in ROWS[speaker::2]}
+        for n, name in names.items():
+            put(folder / f"{speaker}/7/{name}.wav", wav(n))
+        lines = (f"{name} THE {kind(n).upper()} SANG {n} TIMES\n" for n, name in names.items())
+        put(folder / f"{speaker}/7/{speaker}-7.trans.txt", "".join(lines))
+    return {"label": "none", "fields": {"audio": "**/*.wav", "text": "**/*.txt"}}
+
+
 def write_source(name, folder):
     """The settings of a source of that name, which is written into the folder."""
     return {"path": str(folder)} | SOURCES[name](Path(folder))
@@ -237,7 +279,7 @@ def loading(settings, **options):
     """A pipeline that only loads each field."""
     import tensorprep as tp
 
-    is_annotated = settings.get("type") in ("coco", "yolo", "voc")
+    is_annotated = settings.get("type") in ("coco", "yolo", "voc", "labelme", "cvat")
     names = settings.get("fields") or (["image", "objects"] if is_annotated else ["load"])
     steps = {name: {"use": "load"} for name in names}
     return tp.Pipeline(source=settings, steps=steps, **options)

@@ -16,7 +16,11 @@ from tensorprep.tasks.sources.fields.paired import PairedSource
 from tensorprep.tasks.sources.images.reader import ImageSource
 from tensorprep.tasks.sources.media import AudioSource, VideoSource
 from tensorprep.tasks.sources.memory.spec import MemorySpec
-from tensorprep.tasks.sources.objects.reader import CocoSource, VocSource, YoloSource
+from tensorprep.tasks.sources.objects.coco import CocoSource
+from tensorprep.tasks.sources.objects.cvat import CvatSource
+from tensorprep.tasks.sources.objects.labelme import LabelMeSource
+from tensorprep.tasks.sources.objects.voc import VocSource
+from tensorprep.tasks.sources.objects.yolo import YoloSource
 from tensorprep.tasks.sources.source import Source
 from tensorprep.tasks.sources.tables.reader import TableSource
 from tensorprep.tasks.sources.texts import TextSource

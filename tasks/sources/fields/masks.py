@@ -28,20 +28,20 @@ def read_masks(files: list[File], source: PixelSpec, cache: PartCache) -> Scan:
     """Return a row for each mask that can be read."""
     facts = cache.read(partial(_examine, source.max_pixels), files)
     found = {file: Traits(*values) for file, values in zip(files, facts, strict=True)}
-    sound = {file: own for file, own in found.items() if not own.problem}
+    sound = {file: mask for file, mask in found.items() if not mask.problem}
     scan = Scan(
         MaskCodec.name,
         [file.id for file in sound],
-        as_keys(own.key for own in sound.values()),
+        as_keys(mask.key for mask in sound.values()),
         FileBytes([file.path for file in sound]),
         typical_bytes=20 * mean_size(sound),  # they pack well
-        rejected=[(file.id, own.problem) for file, own in found.items() if own.problem],
+        rejected=[(file.id, mask.problem) for file, mask in found.items() if mask.problem],
     )
     return _described(scan, [*sound.values()], source)
 
 
 def held_masks(scan: Scan, source: PixelSpec) -> Scan:
-    """From a scan of the files' contents."""
+    """Return a scan of masks, given one of their files' contents."""
     masks = [traits_of(content, source.max_pixels) for content in scan.samples()]
     return _described(replace(scan, modality=MaskCodec.name), masks, source)
 
@@ -73,7 +73,7 @@ def _described(scan: Scan, masks: Sequence[Traits], source: PixelSpec) -> Scan:
 
 
 def _sharpened(scan: Scan, masks: Sequence[Traits], name: str, spec: FieldSpec) -> Sequence[Traits]:
-    """Amend the rows that are blurred, and give the traits that all masks then have."""
+    """Amend the rows that are blurred, and return the traits that all masks then have."""
     if not (rows := blurred(masks, listed := listed_in(spec.colours))):
         return masks
     example = f"{counted(len(rows), 'mask')}, such as {scan.ids[rows[0]]}"
@@ -116,7 +116,7 @@ def _blur_doubt(masks: Sequence[Traits], example: str, name: str, spec: FieldSpe
 
 
 def _disagree(masks: Sequence[Traits], name: str, spec: FieldSpec) -> bool:
-    """Whether the files' own numbers would make one colour two classes, or two colours one."""
+    """Return whether the files' numbers would make one colour two classes, or two colours one."""
     with_palette = [mask for mask in masks if mask.palette]
     if not all(are_grey(mask.colours) for mask in with_palette):
         masks = with_palette  # the others' greys are no colours, but numbers
@@ -164,7 +164,7 @@ def _numbered(colours: list[int]) -> dict[str, int]:
 
 
 def _with(name: str, spec: FieldSpec, settings: dict[str, Any]) -> dict[str, Any]:
-    """The source's settings that add some to a field's."""
+    """Return the source's `fields:`, with some settings added to one field."""
     return {"fields": {name: spec.model_dump(by_alias=True, exclude_defaults=True) | settings}}
 
 

@@ -57,7 +57,7 @@ def laid_on_photos(scan: Scan, source: AnnotationSpec, listing: Listing, cache: 
 def _are_upright(
     scan: Scan, name: str, extents: Array, outlines: Array, given: bool | None
 ) -> tuple[Array, Array]:
-    """For each row: as the whole set tells it, and as its own size alone would."""
+    """Return whether each row was drawn upright: by the whole set, and by its size alone."""
     stated, reach, shown, stored = (
         extents[:, :2],
         extents[:, 4:],
@@ -92,7 +92,7 @@ def _are_upright(
 
 
 def _require_inside(name: str, extents: Array, size: Array) -> None:
-    """Boxes whose files state a size were checked against that."""
+    """Stop if many boxes run beyond their photos. Those with a stated size are checked by now."""
     is_unsized = extents[:, 0] == 0
     count = (is_unsized & (extents[:, 4:] > _OVERSHOOT * size).any(1)).sum()
     if count >= max(_FEWEST_MISFITS, is_unsized.sum() / 2):
@@ -106,12 +106,13 @@ def _require_inside(name: str, extents: Array, size: Array) -> None:
 
 
 def _stored(outlines: Array) -> Array:
+    """Return each photo's width and height as its pixels are stored."""
     is_swapped = np.isin(outlines[:, 2], [turn for turn, (swaps, *_) in TURNS.items() if swaps])
     return np.where(is_swapped[:, None], outlines[:, 1::-1], outlines[:, :2])
 
 
 def _outlines(photos: Scan, listing: Listing, cache: PartCache) -> Array:
-    """Each photo's upright width and height, and its orientation. A broken one has NaN."""
+    """Return each photo's upright width and height, and its orientation. A broken one has NaN."""
     if (paths := getattr(photos.read, "paths", None)) is None:
         return np.array([_outline(io.BytesIO(content)) for content in photos.samples()])
     with explained(f"read {cache.spec.place}"):

@@ -9,15 +9,45 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprep.errors import NoDataError, UsageError, some
+from tensorprep.storage.format.table import TRAIN
 from tensorprep.tasks.core.files.listing import File, stem_of
-from tensorprep.tasks.core.remarks import UNRELATED, Rejection
-from tensorprep.tasks.sources.base.cache import PartCache
-from tensorprep.tasks.sources.base.scan import Scan, with_fields
+from tensorprep.tasks.core.remarks import DRAWN, UNRELATED
+from tensorprep.tasks.sources.base.scan import NamedSplit, Scan, split_anew, with_fields
 from tensorprep.tasks.sources.base.spec import FieldsSpec
 from tensorprep.tasks.sources.base.wildcards import field_pattern, literal_length
 from tensorprep.tasks.sources.fields.kinds import KINDS, kind_of_suffix
+from tensorprep.tasks.sources.fields.transcripts import listed_texts
 from tensorprep.tasks.sources.layouts import read_layout
+from tensorprep.tasks.sources.objects.reader import listed_objects
 from tensorprep.tasks.sources.source import Claim, Evidence, Source
+
+# For each kind of field whose files may list many rows, the function that reads those.
+_LISTINGS: dict[str, Callable[..., tuple[Scan, dict[str, NamedSplit]]]] = {
+    "text": listed_texts,
+    "objects": listed_objects,
+}
+
+
+class Match(NamedTuple):
+    """A file that fits a field's wildcards."""
+
+    file: File
+    folders: tuple[str, ...]  # what each ** stood for
+    names: tuple[str, ...]  # and each * and ?
+    stems: tuple[str, ...]  # the same, less the suffix that a last * took
+
+
+class _Field(NamedTuple):
+    """A field's scan, and what it has for each row, by the row's id."""
+
+    scan: Scan
+    places: dict[str, int]  # in the scan
+    reasons: dict[str, str]  # why it is rejected
+    origins: dict[str, NamedSplit]  # its file, and the split that this gives it
+
+    def of(self, rows: list[str]) -> Scan:
+        """Return the field's scan of these rows."""
+        return self.scan.take(np.array([self.places[row] for row in rows], int))
 
 
 class PairedSource(Source[FieldsSpec]):
@@ -39,67 +69,96 @@ class PairedSource(Source[FieldsSpec]):
         return None
 
     def scan(self, claim: Claim) -> Scan:
-        return _scan(self.spec, [*claim.files], self.cache)
+        spec, listed = self.spec, [*claim.files]
+        found = matches({name: str(field.files) for name, field in spec.fields.items()}, listed)
+        first, *others = found
+        fitting = {match.file.id for matched in found.values() for match in matched}
+        unrelated = [file for file in listed if file.id not in fitting]
+        fields = {first: self._paired(first, {m.file.id: m.file for m in found[first]})}
+        fields |= {name: self._other(name, found[first], found[name]) for name in others}
+        layout = read_layout(fields[first].scan.ids, spec, unrelated, self.cache)
 
+        placed = [fields[first].scan.ids[at] for at in layout.used]
+        reasons = {row: why for row in placed if (why := _problem(row, fields))}
+        whole = [at for at, row in enumerate(placed) if row not in reasons]
+        ids = [placed[at] for at in whole]
+        scans = {name: field.of(ids) for name, field in fields.items()}
+        for name in others:
+            scans[name].rejected = []  # they are told as their rows' reasons
+        scan = layout.take(whole).describe(with_fields(scans))
+        of_objects = (name for part in scans.values() for name in part.classes)
+        scan.classes = list(dict.fromkeys([*scan.classes, *of_objects]))
+        scan.rejected += reasons.items()
+        rows = {*ids, *dict(scan.rejected)}
+        for name in others:
+            origins = fields[name].origins
+            _split_by_listings(scan, [origins[row] for row in ids], spec)
+            scan.used |= {file for row, (file, _) in origins.items() if row in rows} - rows
+        told = rows.union(scan.used, *scan.passed_over.values())
+        scan.pass_over(UNRELATED, (file.id for file in unrelated if file.id not in told))
+        scan.pass_over("paired with no row", sorted(fitting - told))
+        return scan
 
-def _scan(source: FieldsSpec, listed: list[File], cache: PartCache) -> Scan:
-    found = matches({name: str(spec.files) for name, spec in source.fields.items()}, listed)
-    first, *others = found
-    fitting = {match.file.id for matched in found.values() for match in matched}
-    unrelated = [file for file in listed if file.id not in fitting]
-    files: dict[str, list[File | None]] = {first: [match.file for match in found[first]]}
-    files |= {name: partners(found[first], found[name], name) for name in others}
-    scans = {name: _read(name, [*filter(None, files[name])], source, cache) for name in found}
-    layout = read_layout(scans[first].ids, source, unrelated, cache)
+    def _other(self, name: str, rows: list[Match], found: list[Match]) -> _Field:
+        """Read a field after the first, whose files pair up with the rows, or else list them."""
+        try:
+            pairs = partners(rows, found, name)
+        except UsageError:
+            files, ids = [match.file for match in found], [match.file.id for match in rows]
+            if not (read := _LISTINGS.get(self._kind(name, files))):
+                raise
+            scan, origins = read(ids, files, self.spec, self.cache)
+            if not origins:
+                raise
+            scan.notes.insert(0, f"The files of '{name}' list many rows, each by its name.")
+            places = {row: at for at, row in enumerate(scan.ids)}
+            return _Field(scan, places, dict(scan.rejected), origins)
+        return self._paired(name, pairs)
 
-    rows = [match.file.id for match in found[first]]
-    places = {name: _places(name, rows, files[name], scans[name]) for name in found}
-    ids, whole, rejected = [scans[first].ids[at] for at in layout.used], [], list[Rejection]()
-    for at, row in enumerate(ids):
-        if reason := next((p[row] for p in places.values() if isinstance(p[row], str)), None):
-            rejected.append((row, str(reason)))
-        else:
-            whole.append(at)
-    fields = {n: scans[n].take(np.array([places[n][ids[at]] for at in whole], int)) for n in found}
-    for name in others:
-        fields[name].rejected = []  # they are told as their rows' reasons
-    scan = layout.take(whole).describe(with_fields(fields))
-    of_objects = (name for part in fields.values() for name in part.classes)
-    scan.classes = list(dict.fromkeys([*scan.classes, *of_objects]))
-    scan.rejected += rejected
-    scan.pass_over(UNRELATED, (file.id for file in unrelated if file.id not in scan.used))
-    used = {file.id for of_field in files.values() for file in of_field if file}
-    scan.pass_over("paired with no row", sorted(fitting - used))
-    return scan
-
-
-def _read(name: str, files: list[File], source: FieldsSpec, cache: PartCache) -> Scan:
-    suffix = Counter(file.suffix for file in files).most_common(1)[0][0]
-    kind = source.fields[name].kind or kind_of_suffix(suffix)
-    if kind not in KINDS:
-        raise UsageError(
-            f"Say how to read the field '{name}', such as {files[0].id}: give it `files:`, and "
-            f"`as:` {', '.join(KINDS)}. A step of your own can read any file's bytes."
+    def _paired(self, name: str, pairs: dict[str, File]) -> _Field:
+        """Read a field that has a file for each row."""
+        if (kind := self._kind(name, files := [*pairs.values()])) not in KINDS:
+            raise UsageError(
+                f"Say how to read the field '{name}', such as {files[0].id}: give it `files:`, and "
+                f"`as:` {', '.join(KINDS)}. A step of your own can read any file's bytes."
+            )
+        scan = KINDS[kind].read(files, self.spec.for_field(name), self.cache)
+        places, reasons = {file: at for at, file in enumerate(scan.ids)}, dict(scan.rejected)
+        return _Field(
+            scan,
+            {row: places[file.id] for row, file in pairs.items() if file.id in places},
+            {row: reasons[file.id] for row, file in pairs.items() if file.id in reasons},
+            {row: (file.id, None) for row, file in pairs.items()},
         )
-    return KINDS[kind].read(files, source.for_field(name), cache)
+
+    def _kind(self, name: str, files: list[File]) -> str:
+        suffix = Counter(file.suffix for file in files).most_common(1)[0][0]
+        return self.spec.fields[name].kind or kind_of_suffix(suffix) or ""
 
 
-def _places(
-    field: str, rows: list[str], files: list[File | None], scan: Scan
-) -> dict[str, int | str]:
-    """Return by row where the field's scan has its file, or else why not."""
-    known: dict[str, int | str] = {name: at for at, name in enumerate(scan.ids)}
-    known |= {name: f"its {field}, {name}, is rejected: {why}" for name, why in scan.rejected}
-    lacking = f"it has no {field}"
-    pairs = zip(rows, files, strict=True)
-    return {row: known.get(file.id, lacking) if file else lacking for row, file in pairs}
+def _problem(row: str, fields: dict[str, _Field]) -> str | None:
+    """Return why the row lacks one of the fields, if it does."""
+    for name, field in fields.items():
+        if row in field.reasons:
+            return f"its {name}, {field.origins[row][0]}, is rejected: {field.reasons[row]}"
+        if row not in field.places:
+            return f"it has no {name}"
+    return None
 
 
-class Match(NamedTuple):
-    file: File
-    folders: tuple[str, ...]  # what each ** stood for
-    names: tuple[str, ...]  # and each * and ?
-    stems: tuple[str, ...]  # the same, less the suffix that a last * took
+def _split_by_listings(scan: Scan, origins: list[NamedSplit], spec: FieldsSpec) -> None:
+    """Give rows that have no splits those of the files that list them, such as train/text."""
+    splits = [split for _, split in origins]
+    if scan.splits is not None or spec.resplit or {*splits} in (set(), {None}, {TRAIN}):
+        return
+    named = some(dict.fromkeys(file for file, split in origins if split is not None))
+    if unnamed := dict.fromkeys(file for file, split in origins if split is None):
+        evidence = f"The rows in {named} have a split, but some in {some(unnamed)} have none."
+        scan.doubts.append((f"{evidence} Name that part train, val or test.", DRAWN))
+    elif len({*splits}) == 1:
+        scan.warnings.append(split_anew(named))
+    else:
+        scan.splits, scan.splits_from = np.array(splits, np.uint8), named
 
 
 def matches(globs: dict[str, str], files: list[File]) -> dict[str, list[Match]]:
@@ -130,8 +189,8 @@ def matches(globs: dict[str, str], files: list[File]) -> dict[str, list[Match]]:
     return {name: found[name] for name in globs}
 
 
-def partners(rows: list[Match], others: list[Match], field: str) -> list[File | None]:
-    """Return the file of another field for each row. Suffixes and case count only if they must."""
+def partners(rows: list[Match], others: list[Match], field: str) -> dict[str, File]:
+    """Return another field's file by each row's id. Suffixes and case count only if they must."""
     depth = min(len(rows[0].folders), len(others[0].folders))
     count = min(len(rows[0].names), len(others[0].names))
 
@@ -154,9 +213,10 @@ def partners(rows: list[Match], others: list[Match], field: str) -> list[File | 
     if not paired:
         raise UsageError(
             f"No file of the field '{field}', such as {others[0].file.id}, pairs with a row such "
-            f"as {rows[0].file.id}. Their wildcards must stand for the same words."
+            f"as {rows[0].file.id}. Their wildcards must stand for the same words. A field whose "
+            "files list many rows comes after the field that they name."
         )
-    return [paired.get(match.file.id) for match in rows]
+    return {row.file.id: paired[row.file.id] for row in rows if row.file.id in paired}
 
 
 def _require_one_each(rows: list[File], others: list[File], field: str) -> None:

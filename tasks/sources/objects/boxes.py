@@ -39,13 +39,15 @@ class Written(NamedTuple):
 
 
 class Reading(NamedTuple):
+    """How the boxes of a file, or of a whole set, are written."""
+
     order: str
     is_flipped: bool = False  # y counts from the bottom
-    in_shares: bool = False  # most boxes are, and so is one of only 0 and 1
-    has_outlines: bool = True  # and not one stand-in for all
+    in_shares: bool = False  # of the photo's sides, as most boxes are; so 1 is a whole side
+    has_outlines: bool = True  # false if all objects have the same stand-in for one
 
     def note(self, usual: str, place: str) -> list[str]:
-        """Says how it departs from the format's own, if it does."""
+        """Return a note on how this reading departs from the format's usual one, if it does."""
         ways = [f"as {ORDERS[self.order]}"] * (self.order != usual)
         ways += ["with y from the bottom, as their outlines show"] * self.is_flipped
         ways += ["in shares of the photo's sides"] * self.in_shares
@@ -54,13 +56,13 @@ class Reading(NamedTuple):
     def annotation(
         self, objects: list[Written], size: list[int] | None, image: str = ""
     ) -> Annotation:
-        """One image's objects, with their corners in order. It raises if one contradicts itself."""
-        numbers = [number for own in objects for number in own.numbers or ()]
+        """Return one image's objects as corners. Raise `Reject` if one contradicts itself."""
+        numbers = [number for each in objects for number in each.numbers or ()]
         in_shares = size is not UNIT and _are_shares(numbers, by_default=self.in_shares)
         sides = size or UNIT
-        found = [self._object(own, sides, sides if in_shares else UNIT) for own in objects]
+        found = [self._object(each, sides, sides if in_shares else UNIT) for each in objects]
         frame = "unit" if size is UNIT or (in_shares and not size) else size
-        return Annotation.of(found, frame, image, [own.is_difficult for own in objects])
+        return Annotation.of(found, frame, image, [each.is_difficult for each in objects])
 
     def _object(self, written: Written, size: list[int], unit: list[int]) -> Object:
         outline = written.outline
@@ -103,10 +105,10 @@ def evidence_of(images: Sequence[tuple[list[Written], list[int] | None]]) -> dic
     """Count the boxes that each order would fit, given each image's objects and its size."""
     unknown = [np.nan] * 4
     rows = [
-        [*own.numbers, *(size or unknown[:2]), own.area, *(_bounds(own.outline, size) or unknown)]
+        [*box.numbers, *(size or unknown[:2]), box.area, *(_bounds(box.outline, size) or unknown)]
         for objects, size in images
-        for own in objects
-        if own.numbers and not own.degrees
+        for box in objects
+        if box.numbers and not box.degrees
     ]
     if not rows:
         return {}
@@ -133,7 +135,7 @@ def evidence_of(images: Sequence[tuple[list[Written], list[int] | None]]) -> dic
 
 
 def reading_of(evidence: Counter[str], usual: str, given: str | None, place: str) -> Reading:
-    """The format's `usual` order, unless the evidence or the source's `boxes:` says otherwise."""
+    """Return the format's `usual` reading, unless the evidence or the `given` order differs."""
     order, is_flipped = _by_outlines(evidence, usual, given) or (
         given or _by_areas_and_photos(evidence, usual, place),
         False,
@@ -143,7 +145,7 @@ def reading_of(evidence: Counter[str], usual: str, given: str | None, place: str
 
 
 def _by_outlines(evidence: Counter[str], usual: str, given: str | None) -> tuple[str, bool] | None:
-    """The order that they bear out, and whether y then counts from the bottom."""
+    """Return the order that the outlines bear out, and whether y then counts from the bottom."""
     orders = [given] if given else [usual, *ORDERS]
     # An outline may cover just the part of its box that can be seen.
     for way, order in [*product(("outlines", "flipped"), orders), ("holds", orders[0])]:
@@ -170,7 +172,7 @@ def _by_areas_and_photos(evidence: Counter[str], usual: str, place: str) -> str:
 
 
 def _order_doubt(boxes: str, usual: str, rivals: list[str]) -> Doubt:
-    """The doubt about some boxes that do not fit their photos."""
+    """Return the doubt about some boxes that do not fit their photos."""
     readings = {f"Their numbers are {ORDERS[order]}.": {"boxes": order} for order in rivals}
     return (
         f"Read as {ORDERS[usual]}, {boxes} run backwards, or beyond their photos' pixels.",
@@ -186,7 +188,7 @@ def _corners(order: str, x: Any, y: Any, third: Any, fourth: Any) -> list[Any]:
 
 
 def _are_shares(numbers: list[float], *, by_default: bool = False) -> bool:
-    """No one draws a box within the first pixel."""
+    """Return whether the numbers are shares of the sides: no one draws within the first pixel."""
     fit = bool(numbers) and all(-MOST_OUTSIDE <= number <= 1 + MOST_OUTSIDE for number in numbers)
     return fit and (by_default or any(number % 1 for number in numbers))
 
@@ -196,7 +198,7 @@ def _is_in_shares(polygons: list[list[float]]) -> bool:
 
 
 def _bounds(outline: object, size: list[int] | None) -> list[float] | None:
-    """Those of some polygons, in pixels. Converters fill in flat ones where there are none."""
+    """Return the box around polygons in pixels, or None if a converter has just filled them in."""
     if not isinstance(outline, list) or max(map(len, outline)) < 6 or min(map(len, outline)) < 2:
         return None
     box = bounds(outline)
@@ -207,7 +209,7 @@ def _bounds(outline: object, size: list[int] | None) -> list[float] | None:
 
 
 def _overlap(one: Any, other: Any, *, of_smaller: bool = False) -> Any:
-    """The area that two boxes share, as a share of the larger. Their corners may be arrays."""
+    """Return the area that two boxes share, as a share of the larger. Corners may be arrays."""
     across, down = (
         np.maximum(np.minimum(one[at + 2], other[at + 2]) - np.maximum(one[at], other[at]), 0)
         for at in (0, 1)
@@ -221,7 +223,7 @@ def _area(box: Any) -> Any:
 
 
 def _hull(box: list[float], degrees: float) -> list[float]:
-    """The upright box around one that is turned about its centre."""
+    """Return the upright box around one that is turned about its centre."""
     cosine, sine = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
     width, height = box[2] - box[0], box[3] - box[1]
     sides = width * cosine + height * sine, width * sine + height * cosine

@@ -6,31 +6,50 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from tensorprep.errors import UsageError, some
-from tensorprep.tasks.core.files.listing import File, stem_of
+from tensorprep.tasks.core.files.listing import File, stem_of, suffix_of
+from tensorprep.tasks.core.files.walk import text_of
 from tensorprep.tasks.sources.base.split_words import split_in_name, words_of
+from tensorprep.tasks.sources.images.examining import IMAGE_SUFFIXES
 from tensorprep.tasks.sources.layouts.tree import IMAGE_WORDS
+from tensorprep.tasks.sources.objects.entries import Entries, Entry
 
-_ROLES = {
-    *IMAGE_WORDS,
-    "label",
-    "labels",
-    "annotation",
-    "annotations",
-    "annots",
-    "txt",
-    "xml",
-    "xmls",
-}
+# Words that say what a folder holds, and not which part of the set.
+_ROLES = {*IMAGE_WORDS, "label", "labels", "annotation", "annotations", "annots"}
+_ROLES |= {"txt", "xml", "xmls"}
 _PATHS_TRIED = 200
 
 
 def named_alike(annotations: list[File], images: list[File]) -> dict[File, File]:
-    """By image: labels/train/1.txt is about images/train/1.jpg, and not about images/val/1.jpg."""
+    """Return each image's file: labels/train/1.txt for images/train/1.jpg, not for val/1.jpg."""
     return _paired(annotations, images, _place) or _paired(annotations, images, lambda _: ())
 
 
+def named_in(
+    entries: Entries, images: Sequence[str], *, may_lack_suffixes: bool = False
+) -> dict[str, Entry]:
+    """Return each entry by the id of the image that it names, whether or not that exists."""
+    found, by_subset = dict[str, Entry](), dict[str, Images]()
+    for file, listed in entries.by_file.items():
+        for subset in dict.fromkeys(entry.about.subset for entry in listed):
+            if subset not in by_subset:  # CVAT gives each subset a folder, if there are several
+                inside = [name for name in images if f"/{subset}/" in f"/{name}"]
+                by_subset[subset] = Images(inside or images)
+            known, members = by_subset[subset], [e for e in listed if e.about.subset == subset]
+            paths = [entry.about.image for entry in members]
+            paths = [*map(known.with_suffix, paths)] if may_lack_suffixes else paths
+            for name, entry in zip(known.listed_in(file, paths), members, strict=True):
+                if (first := found.setdefault(name, entry)) is not entry and first.file:
+                    raise _unclear(name, [f"the entries in {first.file.id}", file.id])
+    return found
+
+
+def image_path(written: object) -> str:
+    """Return a path as annotations have it, spelled like an id."""
+    return text_of(str(written).strip()).replace("\\", "/")
+
+
 def may_meet(one: str, other: str) -> bool:
-    """Unless their folders name different splits, which may each number their files from 0."""
+    """Return false for paths in the folders of different splits, which may both count from 0."""
     return len({split_in_name(posixpath.dirname(path)) for path in (one, other)} - {None}) < 2
 
 
@@ -49,13 +68,13 @@ def _paired(
         fitting = [image for image in fitting if may_meet(image.id, file.id)]
         fitting = [image for image in fitting if stem_of(image.id) == stem_of(file.id)] or fitting
         if len(fitting) > 1:
-            raise unclear(file.id, [image.id for image in fitting])
+            raise _unclear(file.id, [image.id for image in fitting])
         if fitting and found.setdefault(fitting[0], file) != file:
-            raise unclear(fitting[0].id, [found[fitting[0]].id, file.id])
+            raise _unclear(fitting[0].id, [found[fitting[0]].id, file.id])
     return found
 
 
-def unclear(one: str, several: Sequence[str]) -> UsageError:
+def _unclear(one: str, several: Sequence[str]) -> UsageError:
     return UsageError(
         f"{one} goes with any of {some(several)}. Point at one folder, set the source's `root:` "
         "to that of the images, or list the others in `ignore:`."
@@ -63,48 +82,58 @@ def unclear(one: str, several: Sequence[str]) -> UsageError:
 
 
 class Images:
-    """Known by the ends of their paths."""
+    """The ids of images, which are looked up by the ends of their paths."""
 
     def __init__(self, ids: Sequence[str]) -> None:
         self._by_stem: dict[str, list[str]] = defaultdict(list)
         for name in ids:
             self._by_stem[stem_of(name).casefold()].append(name)
 
-    def nearest(self, path: str) -> str | None:
-        """The one that shares the most of its end, with a suffix or without."""
+    def nearest(self, path: str) -> list[str]:
+        """Return the image that shares the most of the path's end, or none if several do."""
         name, folders = posixpath.basename(path).casefold(), posixpath.dirname(path)
-        fitting = self._by_stem.get(name) or self._by_stem.get(stem_of(name), [])
-        shared = {own: _shared(posixpath.dirname(own), folders) for own in fitting}
-        best = [own for own in shared if shared[own] == max(shared.values())]
-        return best[0] if len(best) == 1 else None
+        fitting = self._by_stem.get(name) or self._alike(name)
+        shared = {image: _shared(posixpath.dirname(image), folders) for image in fitting}
+        best = [image for image in shared if shared[image] == max(shared.values())]
+        return best if len(best) == 1 else []
+
+    def with_suffix(self, path: str) -> str:
+        """Return the path with its image's suffix, if it lacks that, as a video's frames do."""
+        fitting = self._by_stem.get(posixpath.basename(path).casefold(), [])
+        suffixes = {suffix_of(image) for image in fitting}
+        is_bare = len(suffixes) == 1 and suffix_of(path) not in IMAGE_SUFFIXES
+        return path + suffixes.pop() if is_bare else path
 
     def listed_in(self, file: File, paths: Sequence[str]) -> list[str]:
-        """Where each of a file's paths leads. All go one way, so that none gets a stand-in."""
-        votes = Counter[tuple[str, str]]()
+        """Return the id that each of a file's paths means.
+
+        All are sought in the same folder, so that a missing image gets no stand-in from another.
+        """
+        votes = Counter[tuple[str, str]]()  # for a folder, and the start of a path that means it
         for path in paths[:: len(paths) // _PATHS_TRIED + 1]:
-            for own in self._by_stem.get(stem_of(path).casefold(), []):
-                if may_meet(own, path) and (count := _shared(own, path)):
-                    votes[_start(own, count), _start(path, count)] += 1
+            for image in self._alike(path):
+                if may_meet(image, path) and (count := _shared(image, path)):
+                    votes[_start(image, count), _start(path, count)] += 1
         ranks = {way: (_belongs(way[0], file), count) for way, count in votes.items()}
         best = [way for way in ranks if ranks[way] == max(ranks.values())] or [("", "")]
         if len({folder for folder, _ in best}) > 1:
-            raise unclear(file.id, sorted({folder or "." for folder, _ in best}))
-        folder, starts = best[0][0], [start for own, start in votes if own == best[0][0]]
+            raise _unclear(file.id, sorted({folder or "." for folder, _ in best}))
+        folder, starts = best[0][0], [start for other, start in votes if other == best[0][0]]
         starts.sort(key=len, reverse=True)
         ends = (next((p[len(s) :] for s in starts if p.startswith(s)), p) for p in paths)
         return [self._spelled(folder + end) for end in ends]
 
+    def _alike(self, path: str) -> list[str]:
+        return self._by_stem.get(stem_of(path).casefold(), [])
+
     def _spelled(self, path: str) -> str:
-        alike = self._by_stem.get(stem_of(path).casefold(), [])
-        return (
-            path
-            if path in alike
-            else next((n for n in alike if n.casefold() == path.casefold()), path)
-        )
+        """Return the path in the case that the image's id has."""
+        same = [image for image in self._alike(path) if image.casefold() == path.casefold()]
+        return same[0] if same and path not in same else path
 
 
 def _shared(one: str, other: str) -> int:
-    """How many parts end both paths."""
+    """Return how many parts end both paths."""
     ends = (reversed(path.casefold().split("/")) for path in (one, other))
     return len([*takewhile(lambda pair: pair[0] == pair[1], zip(*ends, strict=False))])
 
@@ -114,7 +143,7 @@ def _start(path: str, less: int) -> str:
 
 
 def _belongs(folder: str, file: File) -> int:
-    """How surely a folder's name says that its images are those of a file."""
-    split, own = split_in_name(folder), posixpath.dirname(file.id)
-    is_alike = split is not None and split in (split_in_name(file.name), split_in_name(own))
-    return is_alike + bool(own and folder.startswith(f"{own}/"))
+    """Return how surely a folder's name says that its images are those of a file."""
+    split, home = split_in_name(folder), posixpath.dirname(file.id)
+    is_alike = split is not None and split in (split_in_name(file.name), split_in_name(home))
+    return is_alike + bool(home and folder.startswith(f"{home}/"))

@@ -39,7 +39,7 @@ def evidence_of(lines: Iterable[list[float]]) -> Counter[str]:
 
 
 def form_of(evidence: Counter[str], has_keypoints: bool | None) -> Form:
-    """`has_keypoints` is what a YAML file or the source's settings say, if anything."""
+    """Return the lines' form. `has_keypoints` is what the YAML file or the settings say of it."""
     if has_keypoints or not (count := evidence["long"]):
         return "boxes" if has_keypoints else "polygons"
     if has_keypoints is None:
@@ -68,7 +68,7 @@ def form_of(evidence: Counter[str], has_keypoints: bool | None) -> Form:
 
 
 def _has_flags_or_id(numbers: list[float]) -> bool:
-    """Whether each point has a visibility of 0, 1 or 2, or a tracker's id follows the box."""
+    """Return whether each point has a visibility of 0, 1 or 2, or the box a tracker's id."""
     if min(numbers[2:4]) <= 0:
         return False
     if len(numbers) == LONGEST_BOX + 1:
@@ -78,7 +78,7 @@ def _has_flags_or_id(numbers: list[float]) -> bool:
 
 
 def _lie_in_box(numbers: list[float], step: int) -> bool:
-    """Whether most later points, of `step` numbers each, lie in the box. Hidden ones are at 0."""
+    """Return whether most points, of `step` numbers each, lie in the box. Hidden ones are at 0."""
     x, y, width, height, *rest = numbers
     points = [p for p in zip(rest[::step], rest[1::step], strict=False) if max(p) > 0]
     reach = 0.5 + _MARGIN
@@ -87,13 +87,13 @@ def _lie_in_box(numbers: list[float], step: int) -> bool:
 
 
 def _has_size_apart(numbers: list[float]) -> bool:
-    """Whether the size, taken for a point, lies far from the box, unlike a polygon's corner."""
+    """Return whether the size, taken for a point, lies too far from the box to be a corner."""
     x, y, width, height, *_ = numbers
     return abs(width - x) > width or abs(height - y) > height
 
 
 def _is_outline(numbers: list[float]) -> bool:
-    """Whether the numbers, taken as points, go round: closed, convex, or in many even steps."""
+    """Return whether the numbers, as points, go round: closed, convex, or in many even steps."""
     points = np.reshape(numbers[: len(numbers) // 2 * 2], (-1, 2))
     edges = np.roll(points, -1, 0) - points
     lengths, following = np.hypot(*edges.T), np.roll(edges, -1, 0)

@@ -25,6 +25,9 @@ PINNED = {
     "coco": ("c2039a74b909", "f30c388fb92a"),
     "yolo": ("d1c086b6b7df", "552a0c3da51a"),
     "voc": ("299f79dac9c7", "552a0c3da51a"),
+    "labelme": ("db92dccfd692", "552a0c3da51a"),
+    "cvat": ("7ca50bfae443", "552a0c3da51a"),
+    "librispeech": ("e3d7549905ff", "645b17c8cf19"),
 }
 
 
