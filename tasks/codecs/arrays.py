@@ -25,6 +25,8 @@ BFLOAT16 = np.dtype("int16", metadata={"torch": "bfloat16"})
 
 
 class ArrayCodec(Codec):
+    """Decodes samples that are the rows of one array. Images get their channels first."""
+
     name = description = "arrays"
     default_steps = ("load", "normalise")
     hashes_samples = False  # its scan's `read` checks them, many at a time
@@ -51,7 +53,7 @@ class ArrayCodec(Codec):
         raise UsageError(f"Rows must be {dtype}, as the source's are, not {dtype_of(rows)}.")
 
     def _shown(self, sample: Any) -> Any:
-        """A PIL image as a run would have stored it, and any other sample as it is."""
+        """Return a PIL image as a run would have stored it, and any other sample as it is."""
         from PIL import Image, ImageOps
 
         from tensorprep.tasks.codecs.images.decode import as_shown
@@ -78,7 +80,7 @@ class ArrayCodec(Codec):
 
 @dataclass
 class LazyRows:
-    """In place of an array that would not fit in memory: rows are made when they are asked for."""
+    """Stands for an array that would not fit in memory, and makes rows when they are asked for."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -99,7 +101,7 @@ class LazyRows:
 
 
 def as_rows(value: Any) -> Array:
-    """Like `as_array`, but also for a sparse matrix, and for numbers that are Python objects."""
+    """Return what `as_array` does, also for a sparse matrix and for numbers that are objects."""
     if isinstance(value, LazyRows):
         return cast(Array, value)
     if hasattr(value, "tocsr"):
@@ -115,7 +117,7 @@ def as_rows(value: Any) -> Array:
 
 
 def as_array(value: Any) -> Array:
-    """A tensor, an array or a list as an array, without a copy where possible."""
+    """Return a tensor, an array or a list as an array, without a copy where possible."""
     if not hasattr(value, "detach"):
         return np.asarray(value)
     from tensorprep.storage.tensors import dtype_name, to_array
@@ -129,7 +131,7 @@ def dtype_of(array: Array) -> str:
 
 
 class NpyCodec(Codec):
-    """A sample is the content of a .npy file."""
+    """Decodes a sample that is the content of a .npy file."""
 
     name, description = "npy", "arrays"
     default_steps = ("load",)
@@ -168,5 +170,6 @@ def as_npy(array: Array) -> bytes:
 
 
 def npy_schema(dtype: str, shapes: set[tuple[int, ...]]) -> dict[str, Any]:
+    """Return the schema of arrays of one rank. If any shapes differ, all sides may vary."""
     shape = list(min(shapes, default=()))
     return {"dtype": dtype, "shape": shape if len(shapes) == 1 else [VARIES] * len(shape)}

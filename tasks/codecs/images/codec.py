@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class ImageCodec(Codec):
+    """Decodes a sample that is an image file's content."""
+
     name = description = "images"
     default_steps = ("load", "normalise", "embed")
     is_slow = True

@@ -30,7 +30,7 @@ _JPEG_END = b"\xff\xd9"
 
 
 class BadImageError(Reject):
-    """The content is at fault; the message says how."""
+    """An image file's content cannot be decoded. The message says why."""
 
 
 def decode(
@@ -42,7 +42,7 @@ def decode(
     bits: int | None = None,
     profiles: bool = False,
 ) -> tuple[Image.Image, tuple[int, int]]:
-    """The first frame, upright, and its full size.
+    """Return the first frame, upright, and its full size.
 
     A large JPEG is decoded at a reduced scale that leaves each side at least `enough` pixels.
     """
@@ -89,7 +89,7 @@ def _loaded(
 
 
 def _lacks_only_end(jpeg: bytes) -> bool:
-    """If all pixels are there, it makes no difference what comes before the end marker."""
+    """Return whether a JPEG has all its pixels, so that no padding before its end changes any."""
     padded = (jpeg.removesuffix(b"\xff") + pad * 64 + _JPEG_END for pad in (b"", b"\x55", b"\xaa"))
     try:
         return len({open_image(io.BytesIO(one), "JPEG", "").tobytes() for one in padded}) == 1
@@ -98,7 +98,7 @@ def _lacks_only_end(jpeg: bytes) -> bool:
 
 
 def _bands_to_read(tiff: bytes, bands: list[int] | None, bits: int | None) -> list[int] | None:
-    """None where Pillow gives the right picture."""
+    """Return the bands to show as colours, or None if Pillow gives the right picture."""
     header = tiff_header(io.BytesIO(tiff))
     if bands and header.bands > 1:
         return bands
@@ -117,6 +117,7 @@ def _of_bands(
 
 
 def orientation(image: Image.Image) -> Any:
+    """Return a loaded image's EXIF orientation, or None."""
     # Read after loading: the TIFF and HEIC decoders turn the picture and clear the tag.
     with suppress(*BAD_CONTENT):  # broken metadata is no reason to lose a photo
         return image.getexif().get(ExifTags.Base.Orientation)
@@ -124,6 +125,7 @@ def orientation(image: Image.Image) -> Any:
 
 
 def to_rgb(image: Image.Image, content: bytes = b"", bits: int | None = None) -> Image.Image:
+    """Return an image as 8-bit RGB on white. Its file's `content` tells what Pillow has lost."""
     clear = image.info.get("transparency")
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         values, tags = np.asarray(image), getattr(image, "tag_v2", {})
@@ -142,7 +144,7 @@ def to_rgb(image: Image.Image, content: bytes = b"", bits: int | None = None) ->
 
 
 def as_shown(image: Image.Image, bits: int | None, *, profiles: bool) -> Image.Image:
-    """A PIL image in the colours that its file would give, not yet turned. Grey stays grey."""
+    """Return a PIL image in the colours that its file would give, unturned. Grey stays grey."""
     shown = image if image.mode == "L" else to_rgb(image, bits=bits)
     if profiles and transform_of(image):
         return in_srgb(image, shown.convert("RGB")).convert(shown.mode)
@@ -150,7 +152,7 @@ def as_shown(image: Image.Image, bits: int | None, *, profiles: bool) -> Image.I
 
 
 def _to_8_bits(values: Array, depth: int, bits: int | None) -> Array:
-    """From `depth` bits, of which `bits` are in use. Pillow's own conversion would clip at 255."""
+    """Scale values of `depth` bits, of which `bits` are in use. Pillow would clip them at 255."""
     top = 1 if values.dtype.kind == "f" else 2 ** min(depth, bits or 16) - 1
     if not (values.min() >= 0 and values.max() <= top):
         raise BadImageError(
@@ -161,7 +163,7 @@ def _to_8_bits(values: Array, depth: int, bits: int | None) -> Array:
 
 
 def _whiten_colour(image: Image.Image, clear: Any, content: bytes) -> Image.Image:
-    """A PNG names its transparent colour at the file's bit depth, not at the decoded one."""
+    """Paint a PNG's transparent colour white. The file names that at its own bit depth."""
     if (depth := content[PNG_BIT_DEPTH_AT]) == 16:
         is_clear = deep_png_values(content) == clear
     else:
@@ -177,7 +179,7 @@ _suspended_settings: list[bool] = []
 
 @contextmanager
 def truncation_is_an_error() -> Iterator[None]:
-    """Many training scripts tell Pillow, process-wide, to fill in truncated files."""
+    """Keep Pillow from filling in truncated files, as many training scripts tell it to."""
     with _lock:
         _suspended_settings.append(ImageFile.LOAD_TRUNCATED_IMAGES)
         ImageFile.LOAD_TRUNCATED_IMAGES = False

@@ -16,11 +16,13 @@ _DEEP_GREY_OR_RGB = (b"\x10\0", b"\x10\2")
 
 
 def is_deep_png(start: bytes) -> bool:
+    """Return whether a file begins like a grey or RGB PNG of 16 bits."""
     kind = start[PNG_BIT_DEPTH_AT : PNG_BIT_DEPTH_AT + 2]
     return sniff(start[:64]) == "PNG" and kind in _DEEP_GREY_OR_RGB
 
 
 def deep_png_values(content: bytes) -> Array:
+    """Return a PNG's 16-bit values. For colours, it is decoded once for each of their bytes."""
     high, low = (open_image(io.BytesIO(content), "PNG", "") for _ in range(2))
     if high.mode != "RGB":
         return np.asarray(high)
@@ -29,7 +31,7 @@ def deep_png_values(content: bytes) -> Array:
 
 
 def bits_in_use(content: bytes) -> int:
-    """Of a 16-bit PNG or TIFF; 0 if it cannot be read here."""
+    """Return the bits of a 16-bit PNG's or TIFF's highest value, or 0 if it is unreadable."""
     file = io.BytesIO(content)
     with suppress(TensorprepError, *BAD_CONTENT):
         if is_deep_png(content):
@@ -43,7 +45,7 @@ def bits_in_use(content: bytes) -> int:
 
 
 def crisp_alpha(content: bytes) -> float:
-    """The share of a TIFF's pixels that are wholly opaque or clear; 1 if it cannot be read here."""
+    """Return the share of a TIFF's pixels that are opaque or clear, or 1 if it is unreadable."""
     with suppress(*BAD_CONTENT):
         alpha = np.asarray(open_image(io.BytesIO(content), "TIFF", "").convert("RGBA"))[..., 3]
         # A measurement is 0 where there is no data, so clear pixels alone prove nothing.
@@ -52,7 +54,7 @@ def crisp_alpha(content: bytes) -> float:
 
 
 def looks_like_alpha(content: bytes) -> bool:
-    """Whether a PNG's fourth band is in part opaque, mostly clear, or an even fade."""
+    """Return whether a PNG's fourth band is in part opaque, mostly clear, or an even fade."""
     with suppress(*BAD_CONTENT):
         alpha = np.asarray(open_image(io.BytesIO(content), "PNG", "").getchannel("A"), np.int16)
         bends = (np.abs(np.diff(alpha, 2, axis)).sum() / alpha.size for axis in (0, 1))

@@ -28,7 +28,7 @@ BAD_CONTENT = (
 
 
 def sniff(start: bytes) -> str | None:
-    """Pillow's name for the format of a file that begins with these 64 bytes."""
+    """Return Pillow's name for the format of a file that begins with these 64 bytes."""
     if start[:4] == b"RIFF" and start[8:12] == b"WEBP":
         return "WEBP"
     if start[4:8] == b"ftyp":
@@ -39,7 +39,7 @@ def sniff(start: bytes) -> str | None:
 
 
 def open_image(file: IO[bytes], image_format: str, name: str) -> ImageFile.ImageFile:
-    """Like `Image.open`, less its process-wide size limit: `max_pixels` takes that place."""
+    """Open an image without Pillow's process-wide size limit, which `max_pixels` replaces."""
     if problem := _codec_problem(image_format):
         raise type(problem)(f"Cannot read {name}. {problem}")
     file.seek(0)

@@ -25,7 +25,7 @@ _PNG_TAGS = re.compile(b"eXIf|Raw profile type exif|XML:com.adobe.xmp|(tEXt|zTXt
 
 
 def read_header(file: IO[bytes], name: str) -> ImageHeader | None:
-    """None for what is no image; one that is broken has no pixels."""
+    """Return an image's header, or None for any other file. A broken image has 0 pixels."""
     image_format = sniff(start := file.read(64))
     if image_format is None:
         return None
@@ -46,7 +46,7 @@ def read_header(file: IO[bytes], name: str) -> ImageHeader | None:
 
 
 def outline(file: IO[bytes], name: str) -> tuple[tuple[int, int], int]:
-    """An image's upright size and its orientation, from its header."""
+    """Return an image's upright size and its orientation, from its header."""
     if image_format := sniff(start := file.read(64)):
         # To find out that a PNG has no tags, Pillow would decode it.
         has_tags = image_format != "PNG" or _PNG_TAGS.search(start + file.read())

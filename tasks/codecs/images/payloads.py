@@ -22,7 +22,7 @@ _GIF_METADATA = (b"\xfe", b"\xff")  # the comment and application extensions
 
 
 def payload_key(file: IO[bytes], payload: Payload | None) -> bytes | None:
-    """None if the format has no metadata, or the file does not follow it."""
+    """Return the hash of a file's payload, or None if its format has none or is not followed."""
     hasher = blake3()
     file.seek(0)
     with suppress(struct.error, LookupError, ValueError, OverflowError):
@@ -34,7 +34,7 @@ def payload_key(file: IO[bytes], payload: Payload | None) -> bytes | None:
 
 
 def pieces(file: IO[bytes], size: int) -> Iterator[bytes]:
-    """The next `size` bytes, or as many as there are."""
+    """Yield the next `size` bytes, or as many as there are."""
     while size > 0 and (piece := file.read(min(size, _PIECE_BYTES))):
         size -= len(piece)
         yield piece
@@ -43,7 +43,7 @@ def pieces(file: IO[bytes], size: int) -> Iterator[bytes]:
 def riff_chunks(
     file: IO[bytes], kinds: Container[bytes], order: Literal["little", "big"] = "little"
 ) -> Iterator[bytes]:
-    """The content of a RIFF or AIFF file's chunks of those kinds. A list goes by its own type."""
+    """Yield the content of a RIFF or AIFF file's chunks, or lists, of some kinds."""
     start = 12
     while file.seek(start) and len(head := file.read(8)) == 8:
         size = int.from_bytes(head[4:], order)
@@ -56,7 +56,7 @@ def riff_chunks(
 
 
 def boxes(file: IO[bytes], end: int | None = None) -> Iterator[tuple[bytes, int]]:
-    """The type and size of each MP4 or HEIF box from here on, with the file at its content."""
+    """Yield the type and size of each further MP4 or HEIF box, with the file at its content."""
     start, end = file.tell(), end or file.seek(0, os.SEEK_END)
     while start + 8 <= end:
         file.seek(start)
@@ -107,7 +107,7 @@ def _gif(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _tiff(file: IO[bytes]) -> Iterator[bytes]:
-    """Its first page, which is the one that is loaded."""
+    """Yield the coded pixels of a TIFF's first page, which is the one that is loaded."""
     import tifffile
 
     with tifffile.TiffFile(file, name="image") as tiff:
@@ -120,7 +120,7 @@ def _tiff(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _heif(file: IO[bytes]) -> Iterator[bytes]:
-    """Its metadata lies among the coded pictures, and two tables tell which item is which."""
+    """Yield a HEIF file's coded pictures. Two tables tell them from the metadata among them."""
     content = file.read()
     file.seek(0)
     meta = {kind: (file.tell(), size) for kind, size in boxes(file)}[b"meta"]

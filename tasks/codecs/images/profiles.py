@@ -13,13 +13,13 @@ _SAME_COLOUR = 4  # of 255, for the many profiles that are sRGB under another na
 
 
 def transform_of(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
-    """None if the profile is missing, broken, or changes nothing."""
+    """Return the transform to sRGB, or None if the profile is missing, broken, or sRGB."""
     profile, mode = image.info.get("icc_profile"), _MODES.get(image.mode)
     return _transform(profile, mode) if mode and profile and isinstance(profile, bytes) else None
 
 
 def in_srgb(image: Image.Image, rgb: Image.Image) -> Image.Image:
-    """`rgb` is `image` as converted with no regard to its profile."""
+    """Return the image in sRGB, given its `rgb` as converted without the profile."""
     if (transform := transform_of(image)) is None:
         return rgb
     return transform.apply(image if image.mode == "CMYK" else rgb.convert(transform.input_mode))

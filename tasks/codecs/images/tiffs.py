@@ -23,6 +23,7 @@ _MOST_FOR_PILLOW = 6
 
 
 def tiff_header(file: IO[bytes]) -> ImageHeader:
+    """Return the header of a TIFF's first page. A broken file has 0 pixels."""
     try:
         with _first_page(file) as page:
             traits = (*_band_traits(page), *[DEEP] * (page.bitspersample == 16))
@@ -32,13 +33,13 @@ def tiff_header(file: IO[bytes]) -> ImageHeader:
 
 
 def tiff_outline(file: IO[bytes]) -> tuple[tuple[int, int], int]:
-    """Its width and height as it is stored, and its orientation."""
+    """Return a TIFF's width and height as it is stored, and its orientation."""
     with _first_page(file) as page:
         return (page.imagewidth, page.imagelength), page.tags.valueof("Orientation", 1)
 
 
 def tiff_bands(file: IO[bytes], name: str) -> tuple[Array, int, int]:
-    """The first page as [bands, height, width], its bits for a value, and its orientation."""
+    """Return the first page as [bands, height, width], its bit depth, and its orientation."""
     with _first_page(file) as page:
         try:
             values = page.asarray(squeeze=False, maxworkers=1)

@@ -17,6 +17,8 @@ NOT_COLOURS = (
 
 
 class ImageHeader(NamedTuple):
+    """What an image file tells before it is decoded."""
+
     pixels: int
     bands: int = 0  # of a TIFF, or of a PNG with four
     traits: tuple[str, ...] = ()

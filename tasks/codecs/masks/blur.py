@@ -22,7 +22,7 @@ _REACH = 7  # pixels; an edge lies within such a square of both its classes
 
 
 def blurred(masks: Sequence[Traits], listed: Sequence[int] = ()) -> list[int]:
-    """The places of the masks that show blur. `listed` colours are known to be classes."""
+    """Return the positions of the masks that show blur. `listed` colours are surely classes."""
     blends = _blends(masks, listed)
     return [
         at
@@ -34,7 +34,7 @@ def blurred(masks: Sequence[Traits], listed: Sequence[int] = ()) -> list[int]:
 def drawn_colours(
     masks: Sequence[Traits], listed: Sequence[int] = (), *, is_a_guess: bool = False
 ) -> list[int] | None:
-    """The colours of the classes, or None if the blur cannot be told from classes for sure."""
+    """Return the colours of the classes, or None if the blur cannot be told from them for sure."""
     drawn = [*listed]
     if not listed:
         if 0 < len(set().union(*_blends(masks, ()))) < _SURE_BLENDS and not is_a_guess:
@@ -50,7 +50,7 @@ def drawn_colours(
 
 
 def sharpened(colours: Array, drawn: list[int], *, are_listed: bool) -> Array:
-    """Each pixel gets the nearest colour that was drawn. An edge gets one of those beside it."""
+    """Give each pixel the nearest colour that was drawn, and an edge one of those beside it."""
     from scipy.ndimage import maximum_filter
 
     found, places = np.unique(colours, return_inverse=True)
@@ -76,7 +76,7 @@ def sharpened(colours: Array, drawn: list[int], *, are_listed: bool) -> Array:
 
 
 def _blends(masks: Sequence[Traits], listed: Sequence[int]) -> list[set[int]]:
-    """For each lossless mask, the colours that smoothing has given it."""
+    """Return for each lossless mask the colours that smoothing has given it."""
     filling = {0, WHITE, *listed}.union(colour for mask in masks for colour, _ in mask.areas)
     blends = [set() if mask.is_lossy else {*mask.blends} - filling for mask in masks]
     count = len(set().union(*blends))
@@ -84,14 +84,14 @@ def _blends(masks: Sequence[Traits], listed: Sequence[int]) -> list[set[int]]:
 
 
 def _filling(masks: Sequence[Traits], rare: float) -> list[int]:
-    """The colours that fill areas, less those that fill a `rare` share of a similar one's."""
+    """Return the colours that fill areas, less those with a `rare` share of a similar one's."""
     areas = Counter[int]()
     for mask in masks:
         areas.update(dict(mask.areas))
     classes: dict[int, int] = {}
     for colour, area in areas.most_common(_MOST_CLASSES**2):
-        near = (own for own in classes if _distances([colour], [own]) <= _NOISE)
-        if not any(area < rare * classes[own] for own in near):
+        near = (other for other in classes if _distances([colour], [other]) <= _NOISE)
+        if not any(area < rare * classes[other] for other in near):
             classes[colour] = area
         if len(classes) > _MOST_CLASSES:
             break
@@ -105,5 +105,5 @@ def _filling(masks: Sequence[Traits], rare: float) -> list[int]:
 
 
 def _distances(colours: Sequence[int] | Array, others: Sequence[int]) -> Array:
-    """The greatest difference of a channel, for each pair."""
+    """Return for each pair of colours the greatest difference of a channel."""
     return np.asarray(np.abs(channels(colours)[:, None] - channels(others)).max(-1))

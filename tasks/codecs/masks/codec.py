@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class MaskCodec(Codec):
-    """Its schema has the `dtype`, and for colour masks the value of each of the `colours`."""
+    """Decodes masks. The schema has their `dtype`, and any `colours` with the value of each."""
 
     name = description = "masks"
     default_steps = ("load",)
@@ -84,7 +84,7 @@ class MaskCodec(Codec):
 
 
 def mask_file(mask: Any) -> bytes:
-    """From a path, a file's bytes, a PIL image or an array."""
+    """Return a mask file's content, given a path, a file's bytes, a PIL image or an array."""
     from PIL import Image
 
     from tensorprep.tasks.codecs.images.decode import orientation

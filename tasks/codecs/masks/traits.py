@@ -14,7 +14,7 @@ WHITE, GREY_STEP = 0xFFFFFF, 0x010101
 
 
 class Traits(NamedTuple):
-    """Colours are numbers, as 0xRRGGBB."""
+    """What one mask holds. Colours are numbers, as 0xRRGGBB."""
 
     key: bytes
     problem: str | None = None
@@ -32,6 +32,7 @@ class Traits(NamedTuple):
 
 
 def traits_of(content: bytes, max_pixels: int | None = None) -> Traits:
+    """Decode a mask's file and return its traits, or its problem."""
     from tensorprep.tasks.codecs.images.headers import read_header
     from tensorprep.tasks.codecs.masks.values import read_mask  # a rerun needs no Pillow
 
@@ -72,7 +73,7 @@ def fits_a_byte(numbers: Array) -> bool:
 
 
 def listed_in(table: dict[str, int] | None) -> list[int]:
-    """The colours of a field's `colours:`."""
+    """Return the colours of a field's `colours:`."""
     return [int(colour[1:], 16) for colour in table or ()]
 
 
@@ -81,19 +82,19 @@ def are_grey(colours: Any) -> bool:
 
 
 def channels(colours: Any) -> Array:
-    """Red, green and blue on a last axis."""
+    """Return the red, green and blue of colours, on a last axis."""
     return (np.asarray(colours, np.int32)[..., None] >> np.array([16, 8, 0], np.int32)) & 255
 
 
 def windows(values: Array) -> list[Array]:
-    """The nine views that give each pixel's neighbours. Beyond an edge, the edge repeats."""
+    """Return the nine views that give each pixel's neighbours. Beyond an edge, that repeats."""
     height, width = values.shape
     padded = np.pad(values, 1, "edge")
     return [padded[y : y + height, x : x + width] for y in range(3) for x in range(3)]
 
 
 def is_flat(values: Array) -> Array:
-    """Whether each pixel equals all its neighbours."""
+    """Return whether each pixel equals all its neighbours."""
     return np.asarray(np.all([near == values for near in windows(values)], axis=0))
 
 
@@ -110,7 +111,7 @@ def _values(numbers: Array, colours: Array) -> Iterator[tuple[int, int]]:
 
 
 def _texture(colours: Array) -> tuple[tuple[tuple[int, int], ...], tuple[int, ...]]:
-    """The `areas` and `blends` of a picture."""
+    """Return the `areas` and `blends` of a picture."""
     flat = is_flat(colours)
     filling, counts = np.unique(colours[flat], return_counts=True)
     most = np.argsort(-counts)[:MAX_COLOURS]

@@ -20,6 +20,8 @@ _NPY = b"\x93NUMPY"
 
 @dataclass(frozen=True)
 class Mask:
+    """A decoded mask, which has numbers, colours, or both."""
+
     numbers: Array | None  # unless it is in colour
     image: Image.Image | None = None  # if it has colours
     turn: int = UPRIGHT  # that both still need
@@ -27,7 +29,7 @@ class Mask:
 
     @property
     def colours(self) -> Array:
-        """As 0xRRGGBB. What is transparent counts as black."""
+        """Each pixel's colour, as 0xRRGGBB. What is transparent counts as black."""
         if self.image is None:
             raise Reject("the file holds numbers, and no colours")
         red, green, blue, alpha = np.moveaxis(np.asarray(self.image.convert("RGBA")), 2, 0)
@@ -36,13 +38,13 @@ class Mask:
         )
 
     def palette(self, most: int) -> tuple[int, ...]:
-        """The distinct `colours`; if there are too many, any that are one more."""
+        """Return the distinct `colours` or, if there are over `most`, any `most` + 1 numbers."""
         if not self.image or not (found := self.image.convert("RGBA").getcolors(most)):
             return tuple(range(most + 1))
         return tuple({(r << 16 | g << 8 | b) * (a > 0) for _, (r, g, b, a) in cast(Any, found)})
 
     def painted(self, colours: Array) -> "Mask":
-        """The same mask with other `colours`."""
+        """Return the same mask with other `colours`."""
         pixels = np.dstack([colours >> 16, colours >> 8, colours]).astype(np.uint8)
         numbers = None if np.ptp(pixels, axis=2).any() else pixels[..., 0]
         return replace(self, numbers=numbers, image=Image.fromarray(pixels))
@@ -52,6 +54,7 @@ class Mask:
 
 
 def read_mask(content: bytes) -> Mask:
+    """Decode an image or a .npy file as a mask. Raise `Reject` if it is none."""
     try:
         if content.startswith(_NPY):
             return Mask(_whole(np.load(io.BytesIO(content))))

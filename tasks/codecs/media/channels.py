@@ -14,7 +14,7 @@ _AUDIBLE = 1e-3
 
 
 def mono(blocks: Iterator[Array]) -> Iterator[Array]:
-    """The mean of each block's channels. One that is wired the wrong way round is inverted."""
+    """Yield the mean of each block's channels, after inverting any that is wired the wrong way."""
     inverted: set[int] = set()
     for block in blocks:
         if (found := inverted_channels(block)) is not None:
@@ -27,7 +27,7 @@ def mono(blocks: Iterator[Array]) -> Iterator[Array]:
 
 
 def inverted_channels(block: Array) -> set[int] | None:
-    """Those that would cancel the loudest, or None if the block is too short or quiet to tell."""
+    """Return the channels that would cancel the loudest, or None if the block cannot tell."""
     if block.shape[1] == 1:
         return set()
     sample = block[:: len(block) // _FRAMES_COMPARED | 1].astype(np.float64) / _full_scale(block)

@@ -25,6 +25,8 @@ USUAL_RATE = 16_000
 
 
 class AudioCodec(Codec):
+    """Decodes a sound, or a part of one, into a waveform of one channel."""
+
     name = description = "audio"
     default_steps = ("load", "embed")
     is_slow = is_row_wise = True
@@ -53,7 +55,7 @@ class AudioCodec(Codec):
 
 
 class VideoCodec(Codec):
-    """It gives what the header says. The step `frames` decodes the pictures."""
+    """Gives a video's length, rate and size. The step `frames` decodes the pictures."""
 
     name = description = "video"
     default_steps = ("load", "frames", "normalise", "embed", "pool")
@@ -80,7 +82,7 @@ class VideoCodec(Codec):
 
 
 def sound_file(sound: Any) -> bytes:
-    """From a file, or from a pair of values and their rate. The longer axis is time."""
+    """Return a sound file's content, given a file, or values and a rate. The long axis is time."""
     if isinstance(sound, Mapping) and "array" in sound:
         sound = sound["array"], sound["sampling_rate"]
     if hasattr(sound, "ndim"):

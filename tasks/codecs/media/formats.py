@@ -1,7 +1,9 @@
-"""Tell audio and video files by their first bytes, and which library reads them."""
+"""Tell audio and video files by their first bytes, and read their streams through PyAV."""
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import IO, Any
 
@@ -43,6 +45,8 @@ _FORMATS = {
 RARE_SOUNDS = ("amr", "ac3", "wv", "ape", "tta")
 # libsndfile knows these containers, but not every codec in them.
 _ALSO_FFMPEGS = {b"RIFF": "wav", b"RF64": "wav", b"FORM": "aiff", b"caff": "caf", b".snd": "au"}
+
+_STATE_THEIR_LENGTH = ("mov", "matroska", "avi", "flv")
 _ALSO_FFMPEGS |= {b"NIST": "nistsphere", b"riff": "w64", b"OggS": "ogg"}
 _SIGNATURES = {name: re.compile(pattern, re.DOTALL) for name, pattern in _FORMATS.items()}
 _LIBRARIES = {"soundfile": "audio", "soxr": "audio", "av": "video"}
@@ -51,6 +55,7 @@ _PEEK, _MAX_OGG_PAGE, _MOST_TAG_BYTES = 4096, 2**16, 512
 
 
 def format_of(file: IO[bytes]) -> str:
+    """Return FFmpeg's name for a file's format, or `SOUNDFILE` if that library reads it."""
     if not (start := file.read(_PEEK)):
         raise Reject("the file is empty")
     while start.startswith(b"ID3"):  # a tag, with its size in four times seven bits
@@ -71,7 +76,7 @@ def format_of(file: IO[bytes]) -> str:
 
 
 def ffmpeg_format_of(file: IO[bytes]) -> str | None:
-    """FFmpeg's name for the container of a file that libsndfile cannot open."""
+    """Return FFmpeg's name for the container of a file that libsndfile cannot open."""
     file.seek(0)
     name = _ALSO_FFMPEGS.get(file.read(4))
     file.seek(0)
@@ -83,7 +88,7 @@ def _signed(start: bytes) -> str | None:
 
 
 def _last_page(ogg: IO[bytes]) -> bytes:
-    """Its header ends with the number of its segments, and the size of each."""
+    """Return an Ogg file's last page, and reject the file if that is shorter than it states."""
     ogg.seek(max(ogg.seek(0, os.SEEK_END) - _MAX_OGG_PAGE, 0))
     page = (end := ogg.read())[end.rfind(b"OggS") :]
     if len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
@@ -92,9 +97,57 @@ def _last_page(ogg: IO[bytes]) -> bytes:
 
 
 def library(name: str, purpose: str) -> Any:
+    """Import an optional library, or fail with the name of the extra that installs it."""
     try:
         return import_module(name)
     except ImportError:
         extra = _LIBRARIES[name]
-        packages = " ".join(package for package, own in _LIBRARIES.items() if own == extra)
+        packages = " ".join(
+            package for package, its_extra in _LIBRARIES.items() if its_extra == extra
+        )
         raise missing_extra(purpose, packages, extra) from None
+
+
+@contextmanager
+def open_container(file: IO[bytes], format_name: str) -> Iterator[Any]:
+    av = library("av", "Reading video, M4A, a rare codec, or an MP3 that states no length")
+    try:
+        with av.open(file, "r", format=format_name, metadata_errors="ignore") as container:
+            yield container
+    except av.FFmpegError as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise Reject(f"the file cannot be decoded: {error.strerror}") from error
+
+
+def stated_seconds(container: Any) -> float | None:
+    return container.duration / 1e6 if (container.duration or 0) > 0 else None
+
+
+def decoded(container: Any, stream: Any) -> Iterator[Any]:
+    """Yield a stream's frames, and reject damage or a cut, which FFmpeg itself would pass over."""
+    end = 0.0
+    for packet in container.demux():
+        end = max(end, packet_end(packet))
+        if packet.stream is not stream:
+            continue
+        if packet.is_corrupt:
+            raise Reject(f"{CUT_SHORT} or damaged at {end:.1f} s")
+        for frame in packet.decode():
+            if frame.is_corrupt:
+                raise Reject(f"the file is damaged at {end:.1f} s")
+            yield frame
+    is_stated = container.format.name.startswith(_STATE_THEIR_LENGTH)
+    if (
+        is_stated
+        and (stated := stated_seconds(container))
+        and end < min(stated - 0.5, 0.99 * stated)
+    ):
+        raise Reject(f"{CUT_SHORT}: it ends after {end:.1f} of {stated:.1f} s")
+
+
+def packet_end(packet: Any) -> float:
+    if (start := packet.dts if packet.pts is None else packet.pts) is None:
+        return 0.0
+    base = packet.time_base
+    return float((start + (packet.duration or 0)) * base.numerator / base.denominator)

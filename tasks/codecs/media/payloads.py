@@ -12,7 +12,7 @@ _SEGMENT, _CLUSTER, _BLOCKS = 0x18538067, 0x1F43B675, (0xA0, 0xA3)  # Matroska's
 
 
 def media_payload(file: IO[bytes]) -> Iterator[bytes]:
-    """The coded samples and frames, piece by piece. Nothing for a format that is not known."""
+    """Yield the coded samples and frames piece by piece, or nothing for an unknown format."""
     start = 0
     while (head := file.read(12)).startswith(b"ID3"):  # its size has four times seven bits
         start += 10 + sum(byte << 7 * (3 - at) for at, byte in enumerate(head[6:10]))
@@ -46,7 +46,7 @@ def _flac(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _frames(file: IO[bytes]) -> Iterator[bytes]:
-    """The rest of an MP3, AAC or FLAC file, up to the ID3v1 and APE tags at its end."""
+    """Yield the rest of an MP3, AAC or FLAC file, up to the ID3v1 and APE tags at its end."""
     start, end = file.tell(), file.seek(0, os.SEEK_END)
     file.seek(max(end - _ID3V1_BYTES, 0))
     end -= _ID3V1_BYTES * (file.read(3) == b"TAG")
@@ -61,7 +61,7 @@ def _frames(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _ogg(file: IO[bytes]) -> Iterator[bytes]:
-    """Its packets, however they are cut into pages, less the one with the comments."""
+    """Yield an Ogg file's packets, however they are cut into pages, less that of the comments."""
     packet = bytearray()
     while (head := file.read(27)).startswith(b"OggS"):
         for size in file.read(head[26]):
@@ -74,7 +74,7 @@ def _ogg(file: IO[bytes]) -> Iterator[bytes]:
 
 def _matroska(file: IO[bytes]) -> Iterator[bytes]:
     def number() -> tuple[int, int]:
-        """Gives it with, and without, the bit that marks its width."""
+        """Read a number, and return it with and without the bit that marks its width."""
         first = file.read(1)
         width = 9 - first[0].bit_length()
         marked = int.from_bytes(first + file.read(width - 1))

@@ -17,14 +17,16 @@ import numpy as np
 from tensorprep.errors import Reject
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.codecs.media.channels import inverted_channels, mono
-from tensorprep.tasks.codecs.media.containers import decoded, open_container, stated_seconds
 from tensorprep.tasks.codecs.media.formats import (
     CUT_SHORT,
     RARE_SOUNDS,
     SOUNDFILE,
+    decoded,
     ffmpeg_format_of,
     format_of,
     library,
+    open_container,
+    stated_seconds,
 )
 from tensorprep.tasks.codecs.media.wav_header import finished
 
@@ -55,7 +57,7 @@ class _Sound(NamedTuple):
 def decode_sound(
     file: IO[bytes], rate: int, length: int | None, start: float = 0, seconds: float | None = None
 ) -> Array:
-    """The `seconds` from `start` on, or all from there; cut or padded to `length`, if any."""
+    """Return the `seconds` from `start` on, or all from there, cut or padded to any `length`."""
     pieces, count = [], 0
     with _opened(file, max(start - _RUN_UP, 0)) as sound, closing(sound.blocks):
         _require_short(length or (seconds or sound.seconds - start) * rate)
@@ -75,7 +77,7 @@ def decode_sound(
 
 
 def sound_traits(file: IO[bytes]) -> tuple[float, str]:
-    """The seconds that a file's header states, or 0; and what decoding mends, if anything."""
+    """Return the seconds that a file's header states, or 0, and what decoding mends in it."""
     with suppress(Reject), _opened(file, 0) as sound, closing(sound.blocks):
         if sound.mend or sound.is_mono:
             return sound.seconds, sound.mend
@@ -86,7 +88,7 @@ def sound_traits(file: IO[bytes]) -> tuple[float, str]:
 
 @contextmanager
 def _opened(file: IO[bytes], start: float) -> Iterator[_Sound]:
-    """Its blocks begin at `start` or earlier."""
+    """Open a file's sound, whose blocks then begin at `start` or earlier."""
     mend = ""
     if (format_name := format_of(file)) == SOUNDFILE:
         soundfile, whole = library("soundfile", "Reading audio"), finished(file)
@@ -142,7 +144,7 @@ def _of_container(container: Any, start: float) -> _Sound:
 
 
 def _start_of_video(container: Any) -> Any:
-    """The time of the first frame in seconds, or None if there is no video or no such time."""
+    """Return the second of the first frame, or None if there is no video or no such time."""
     video = container.streams.best("video")
     if not video or video.start_time is None or video.disposition & video.disposition.attached_pic:
         return None
@@ -150,7 +152,7 @@ def _start_of_video(container: Any) -> Any:
 
 
 def _cut(blocks: Iterator[Array], first: int, count: float | None) -> Iterator[Array]:
-    """So many values from the `first` on. There is silence before the blocks start."""
+    """Yield so many values from the `first` on. There is silence before the blocks start."""
     silence = (np.zeros(min(left, _BLOCK), np.float32) for left in range(-first, 0, -_BLOCK))
     skipped, left = max(first, 0), sys.maxsize if count is None else int(count)
     for block in chain(silence, blocks):
@@ -162,7 +164,7 @@ def _cut(blocks: Iterator[Array], first: int, count: float | None) -> Iterator[A
 
 
 def _descriptor(file: IO[bytes]) -> Any:
-    """With one, libsndfile reads without calling back into Python."""
+    """Return the file's descriptor if it has one, so that libsndfile need not call Python."""
     try:
         os.lseek(file.fileno(), 0, os.SEEK_SET)
     except io.UnsupportedOperation:
@@ -171,7 +173,7 @@ def _descriptor(file: IO[bytes]) -> Any:
 
 
 def _blocks(sound: Any, count: int) -> Generator[Array, None, None]:
-    """libsndfile reads what there is of a file that is cut short, and only makes a note of it."""
+    """Yield a sound's blocks, and reject a file that is cut short, which libsndfile only notes."""
     sizes = ((int(stated), int(held)) for stated, held in _LACKING.findall(sound.extra_info))
     if any(held + 1 < stated < _UNKNOWN_LENGTH for stated, held in sizes):
         raise Reject(CUT_SHORT)
@@ -186,7 +188,7 @@ def _blocks(sound: Any, count: int) -> Generator[Array, None, None]:
 
 
 def _gathered(frames: Iterator[Any]) -> Generator[Array, None, None]:
-    """In large blocks, and with silence where the file has a gap in time."""
+    """Yield the frames' samples in large blocks, with silence where the file has a gap in time."""
     av = library("av", "")
     waiting, as_floats, due = av.AudioFifo(), av.AudioResampler("flt"), None
 
@@ -210,7 +212,7 @@ def _gathered(frames: Iterator[Any]) -> Generator[Array, None, None]:
 
 
 def _some_of(frames: Iterator[Any]) -> list[Any]:
-    """Threads take turns. PyAV frees the GIL for each tiny frame, and they would fight over it."""
+    """Return the next frames, one thread at a time: PyAV frees the GIL for each tiny frame."""
     with _turn:
         return list(islice(frames, _FRAMES_IN_A_TURN))
 

@@ -10,13 +10,15 @@ import numpy as np
 
 from tensorprep.errors import Reject
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.codecs.media.containers import (
+from tensorprep.tasks.codecs.media.formats import (
+    SOUNDFILE,
     decoded,
+    format_of,
+    library,
     open_container,
     packet_end,
     stated_seconds,
 )
-from tensorprep.tasks.codecs.media.formats import SOUNDFILE, format_of, library
 from tensorprep.tasks.core.view import TURNS, UPRIGHT, turned, turned_size
 
 _NO_VIDEO = "the file holds no video that can be decoded"
@@ -25,6 +27,8 @@ _USUAL_RATE = 25
 
 
 class Video:
+    """The video stream of an open container, whose frames can be read once."""
+
     def __init__(self, container: Any) -> None:
         stream = container.streams.best("video")
         is_cover = stream and stream.disposition & stream.disposition.attached_pic
@@ -41,7 +45,7 @@ class Video:
 
     @property
     def size(self) -> tuple[int, int]:
-        """Width and height: upright, and with square pixels."""
+        """The width and height of the upright picture, in square pixels."""
         return turned_size(self._size, self._turn)
 
     @property
@@ -52,14 +56,14 @@ class Video:
         return stated and max(stated - is_end * (self._first.time or 0), 0)
 
     def seconds(self) -> float:
-        """A browser's recording states none, and is read to its end."""
+        """Return the length. A file that states none, as a browser's, is read to its end."""
         if stated := self.stated_seconds:
             return stated
         end = max(map(packet_end, self._container.demux(self._stream)), default=0)
         return float(max(end - (self._first.time or 0), 1 / self.rate))
 
     def pictures(self, per_second: float) -> Iterator[tuple[Array, int]]:
-        """Each that shows at one of the times, as [height, width, 3], and at how many of them."""
+        """Yield each picture that shows at any of the times, in RGB, and at how many of them."""
         done = 0
         for frame, end in self._with_ends():
             due = max(math.ceil((end - _ROUNDING) * per_second), 1)
@@ -69,7 +73,7 @@ class Video:
                 done = due
 
     def _with_ends(self) -> Iterator[tuple[Any, float]]:
-        """A frame shows until the next one's time, counted from the first."""
+        """Yield each frame with the time at which the next one shows, counted from the first."""
         frame, start, now = self._first, self._time_of(self._first) or 0, 0.0
         for following in chain(self._frames, [None]):
             time = None if following is None else self._time_of(following)
@@ -82,7 +86,7 @@ class Video:
             frame = following
 
     def _time_of(self, frame: Any) -> float | None:
-        """AVI has no times of display, and FFmpeg's guesses are in the order of decoding."""
+        """Return a frame's time. AVI has no times of display, and so those of decoding count."""
         stamp = frame.dts if self._container.format.name == "avi" else frame.pts
         return None if stamp is None else float(stamp * self._stream.time_base)
 
@@ -96,9 +100,9 @@ def open_video(file: IO[bytes]) -> Iterator[Video]:
 
 
 def _turn_of(frame: Any) -> int:
-    """The EXIF orientation that does what its display matrix says."""
+    """Return the EXIF orientation that does what a frame's display matrix says."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return UPRIGHT
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     turn = (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
-    return next(number for number, own in TURNS.items() if own == turn)
+    return next(number for number, steps in TURNS.items() if steps == turn)

@@ -12,14 +12,14 @@ _MOST_CHUNKS, _PADDING = 64, 1024
 
 
 def finished(file: IO[bytes]) -> IO[bytes]:
-    """The file itself, or a view of it whose header says that the samples go on to its end."""
+    """Return the file, or a view of it whose header says that the samples go on to its end."""
     place = _unfinished_length(file)
     file.seek(0)
     return file if place is None else io.BufferedReader(_Patched(file, [4, place]))
 
 
 def _unfinished_length(file: IO[bytes]) -> int | None:
-    """The place of the samples' length, if more samples follow than it states."""
+    """Return the place of the samples' length, if more samples follow than it states."""
     end, start = file.seek(0, os.SEEK_END), 12
     file.seek(0)
     if not re.match(rb"RIFF....WAVE", file.read(12), re.DOTALL):

@@ -19,7 +19,7 @@ from tensorprep.tasks.core.view import UPRIGHT, View, turned_size
 
 
 class ObjectsCodec(Codec):
-    """Its schema says `marks_crowds` if the format does, and `marks_difficult` if asked to."""
+    """Decodes objects. The schema's `marks_crowds` and `marks_difficult` each add an output."""
 
     name = description = "objects"
     default_steps = ("load",)
@@ -43,7 +43,7 @@ class ObjectsCodec(Codec):
     def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
         require_batch(given)
         try:
-            return [Annotation.of(_objects(**own), None).sample for own in given]
+            return [Annotation.of(_objects(**row), None).sample for row in given]
         except Reject as reason:
             raise UsageError(f"Cannot transform an image's objects: {reason}.") from None
         except (TypeError, ValueError):
@@ -58,21 +58,21 @@ class ObjectsCodec(Codec):
         assert view
         text, amendment = unwrapped(sample)
         content = json.loads(text)
-        objects = [Object(*own) for own in content["objects"]]
-        objects = [own for own in objects if self.schema["crowds"] or not own.is_crowd]
+        objects = [Object(*values) for values in content["objects"]]
+        objects = [each for each in objects if self.schema["crowds"] or not each.is_crowd]
         size, turn, unit = _frame(content["size"], view, amendment.get("upright"))
-        corners = np.array([own.box for own in objects]).reshape(-1, 4) * np.tile(unit, 2)
+        corners = np.array([each.box for each in objects]).reshape(-1, 4) * np.tile(unit, 2)
         boxes = view.boxes(corners, turn).astype(np.float32)
         if not (is_seen := (boxes[:, :2] < boxes[:, 2:]).all(1)).all():
             notice("Objects that lie outside the loaded picture were left out of {}.")
         objects = [objects[at] for at in np.flatnonzero(is_seen)]
-        row = {"boxes": boxes[is_seen], "labels": [own.name for own in objects]}
-        row["iscrowd"] = np.array([own.is_crowd for own in objects], np.int64)
+        row = {"boxes": boxes[is_seen], "labels": [each.name for each in objects]}
+        row["iscrowd"] = np.array([each.is_crowd for each in objects], np.int64)
         row["difficult"] = np.array(content.get("difficult") or [0] * len(boxes), np.int64)[is_seen]
         if self.schema["masks"]:
             masks = row["masks"] = np.empty((len(objects), view.down.kept, view.across.kept), "u1")
-            for mask, own in zip(masks, objects, strict=True):
-                mask[:] = view.pixels(mask_of(_outline(own, unit), *size), turn)
+            for mask, each in zip(masks, objects, strict=True):
+                mask[:] = view.pixels(mask_of(_outline(each, unit), *size), turn)
         return row
 
 
@@ -84,7 +84,7 @@ def _objects(boxes: Any, labels: Any) -> list[Object]:
 
 
 def _frame(stated: Any, view: View, is_upright: bool | None) -> tuple[tuple[int, int], int, Array]:
-    """The size that the places are meant for, the turn that they need, and their unit in pixels."""
+    """Return the size that the places are for, the turn that they need, and their pixel unit."""
     if stated == "unit":
         return view.size, UPRIGHT, np.array(view.size)
     size = (stated[0], stated[1]) if stated else turned_size(view.size, view.turn)
@@ -99,9 +99,9 @@ def _frame(stated: Any, view: View, is_upright: bool | None) -> tuple[tuple[int,
     return size, turn, np.ones(2)
 
 
-def _outline(own: Object, unit: Array) -> Any:
-    if not own.outline:
-        raise Reject(f"a {own.name} has no outline, which `masks: true` needs")
-    if isinstance(own.outline, dict):
-        return own.outline
-    return [polygon * np.resize(unit, len(polygon)) for polygon in own.outline]
+def _outline(shown: Object, unit: Array) -> Any:
+    if not shown.outline:
+        raise Reject(f"a {shown.name} has no outline, which `masks: true` needs")
+    if isinstance(shown.outline, dict):
+        return shown.outline
+    return [polygon * np.resize(unit, len(polygon)) for polygon in shown.outline]

@@ -12,16 +12,17 @@ _MAX_TRACED = 2**24
 
 
 def mask_of(outline: Any, width: int, height: int) -> Array:
-    """Both forms come to the places where the mask switches, column after column."""
+    """Return the mask that some polygons or runs fill."""
     if isinstance(outline, dict):
         return _filled(_run_ends(outline, width, height), width, height)
     mask = np.zeros((height, width), np.uint8)
-    for polygon in (own for own in outline if len(own) > 5):
+    for polygon in (places for places in outline if len(places) > 5):
         mask |= _filled(_crossings(polygon, width, height), width, height)
     return mask
 
 
 def _filled(switches: Array, width: int, height: int) -> Array:
+    """Return the mask that switches on and off at those places, counted column after column."""
     lengths = np.diff(np.sort(switches), prepend=0, append=width * height)
     values = (np.arange(len(lengths)) % 2).astype(np.uint8)
     return np.repeat(values, lengths).reshape(width, height).T
@@ -40,7 +41,7 @@ def _run_ends(outline: dict[str, Any], width: int, height: int) -> Array:
 
 
 def _unpacked(text: str) -> list[int]:
-    """Each character has five bits of a signed number, and a sixth if more follow."""
+    """Return runs from their text: five bits in each character, and a sixth if more follow."""
     runs, number, bits = list[int](), 0, 0
     for code in (ord(character) - 48 for character in text):
         number, bits = number | (code & 31) << bits, bits + 5
@@ -54,7 +55,7 @@ def _unpacked(text: str) -> list[int]:
 
 
 def _crossings(polygon: list[float], width: int, height: int) -> Array:
-    """Where its edges cross the middles of the columns."""
+    """Return the places where a polygon's edges cross the middles of the columns."""
     x, y = _traced(polygon)
     moves = np.flatnonzero(np.diff(x))
     before = np.where(x[moves + 1] < x[moves], x[moves + 1], x[moves + 1] - 1)
@@ -65,7 +66,7 @@ def _crossings(polygon: list[float], width: int, height: int) -> Array:
 
 
 def _traced(polygon: list[float]) -> tuple[Array, Array]:
-    """Every point of the fine grid along its edges."""
+    """Return every point of the fine grid along a polygon's edges."""
     if len(polygon) % 2 or not (np.abs(polygon) < _MAX_TRACED).all():
         raise Reject("a polygon is not pairs of places in the image")
     starts = (_FINE * np.reshape(polygon, (-1, 2)) + 0.5).astype(np.int64)
