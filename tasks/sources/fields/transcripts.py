@@ -38,8 +38,8 @@ def listed_texts(
     sound, empty = {}, sample_keys([""])[0]
     for row, places in by_row.items():
         if (scan.keys[places] != scan.keys[places[0]]).any():
-            holders = dict.fromkeys(lines[at][0].id for at in places)
-            scan.rejected.append((row, f"it has lines that differ, in {some(holders)}"))
+            differing = dict.fromkeys(lines[at][0].id for at in places)
+            scan.rejected.append((row, f"it has lines that differ, in {some(differing)}"))
         elif scan.keys[places[0]] == empty:
             scan.rejected.append((row, EMPTY_TEXT))
         else:
@@ -51,6 +51,13 @@ def listed_texts(
     if 2 * len(sound) <= min(len(rows), len(lines)):  # a text may begin with a name by chance
         return scan, {}
     holder_of = {row: lines[places[0]][0].id for row, places in by_row.items()}
+    holders = {*holder_of.values()}
+    for file, part in zip(files, parts, strict=True):
+        if part.dialect["has_columns"] and file.id in holders:
+            raise UsageError(
+                f"The lines of {file.id} have several columns after a name. Keep one, or read that "
+                "file as a table: point the source at it, and give each field its column."
+            )
     splits = {file.id: split_of_path(file.id) for file in files}
     return scan, {row: (holder, splits[holder]) for row, holder in holder_of.items()}
 
@@ -60,12 +67,9 @@ def _read(encoding: str | None, path: str) -> Scan:
     text, guessed = read_text(path, encoding)
     found = _LINE.findall(text)
     lines = [(name, mark[-1:], words.strip()) for name, mark, words in found if name or words]
-    if 2 * sum(mark in ("|", "\t") and mark in words for _, mark, words in lines) > len(lines):
-        raise UsageError(
-            f"The lines of {path} have several columns after a name. Keep one, or read that file "
-            "as a table: point the source at it, and give each field its column."
-        )
     scan = scan_texts([words for *_, words in lines], [text_of(name) for name, *_ in lines])
+    with_more = sum(mark in ("|", "\t") and mark in words for _, mark, words in lines)
+    scan.dialect = {"has_columns": 2 * with_more > len(lines)}
     scan.notes += [guess_note(text_of(posixpath.basename(path)), guessed)] if guessed else []
     return scan
 

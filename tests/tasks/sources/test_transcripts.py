@@ -27,6 +27,7 @@ def test_each_recording_has_its_own_line_and_key(run, tmp_path):
     assert heard(run(pipeline))["1/7/1-7-0003"] == "THE WREN SANG 3 TIMES"
     path = tmp_path / "set/1/7/1-7.trans.txt"
     write_lines(path, reversed(path.read_text().replace("SANG 3", "FLEW 3").splitlines()))
+    write_lines("set/CHAPTERS.TXT", ["1    | 110  | 19.77", "2    | 14   | 0.5"])
     data = run(pipeline)
     assert (counts(data), heard(data)["1/7/1-7-0003"]) == ({"text": 1}, "THE WREN FLEW 3 TIMES")
 
