@@ -12,7 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from tensorprep.storage.index.database import Index
 from tensorprep.tasks.core.samples import detached, sample_keys
-from tensorprep.tasks.sources.base.cache import read_parts
+from tensorprep.tasks.sources.base.cache import Delegation, PartCache, UnreadParts, read_parts
 from tensorprep.tasks.sources.registry import AnySourceSpec
 from tensorprep.tasks.sources.scanning import scan_source
 from tests.helpers import assert_same, write_lines
@@ -34,21 +34,24 @@ def upload(tmp_path):
     files.rm(tmp_path.name, recursive=True)
 
 
-@pytest.fixture
-def fetched():
-    """Counts how often a reader is called on each file, by workers that share no object with us."""
-    calls = Counter()
-
-    def workers(reader, files):
-        calls.update(files.ids)
-        reader, files = pickle.loads(pickle.dumps((reader, files)))
-        return pickle.loads(pickle.dumps([*read_parts(reader, files)]))
-
-    return calls, workers
+def scanned(settings):
+    return scan_source(AnySourceSpec(**settings), Index(None), Path())
 
 
-def scanned(settings, workers=None):
-    return scan_source(AnySourceSpec(**settings), Index(None), Path(), workers=workers)
+def scanned_by_workers(settings, opened):
+    """Return the scan, and how often a worker has read each file. What they open is not noted."""
+    spec, index, reads = AnySourceSpec(**settings), Index(Path("index.db")), Counter()
+    tasks = Delegation(has_workers=True, may_guess=False)
+    while True:
+        try:
+            return scan_source(spec, index, Path(), tasks=tasks), reads
+        except UnreadParts as parts:
+            reads.update(parts.files.ids)
+            before, given = len(opened), pickle.loads(pickle.dumps((parts.reader, parts.files)))
+            with PartCache(index, spec) as cache:
+                for file, fact in zip(parts.files, read_parts(*given), strict=True):
+                    cache.learn(parts, file, pickle.loads(pickle.dumps(fact)))
+            del opened[before:]
 
 
 def names_in(folder):
@@ -65,22 +68,16 @@ def test_a_url_gives_the_version_that_a_disk_does(run, upload, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_workers_read_the_files_and_tasks_hold_no_samples(upload, fetched, monkeypatch, kind):
-    settings, (calls, workers) = write_source(kind, "set"), fetched
+def test_workers_read_the_files_and_tasks_hold_no_samples(upload, monkeypatch, kind):
+    settings = write_source(kind, "set")
     if kind == "yolo":
         Path("set/labels/7.txt").unlink()
         write_lines("set/train.txt", [f"{n}.ppm" for n in ROWS])
-    url, is_worker, opened = upload("set"), [], []
-
-    def working(reader, files):
-        is_worker.append(True)
-        found = workers(reader, files)
-        is_worker.pop()
-        return found
+    url, opened = upload("set"), []
 
     def spying(method):
         def spy(self, path, *arguments, **options):
-            opened.extend([] if is_worker else [path])
+            opened.append(path)
             return method(self, path, *arguments, **options)
 
         return spy
@@ -89,10 +86,11 @@ def test_workers_read_the_files_and_tasks_hold_no_samples(upload, fetched, monke
         monkeypatch.setattr(MemoryFileSystem, name, spying(getattr(MemoryFileSystem, name)))
     # This file system lists no tags, so each file would be fetched to be hashed.
     monkeypatch.setattr("tensorprep.tasks.sources.listing._content_tag", lambda *_: 1)
-    scan, rows = scanned(settings | {"path": url}, working), np.array([9, 2, 11])
+    scan, reads = scanned_by_workers(settings | {"path": url}, opened)
+    rows = np.array([9, 2, 11])
     sent = {name: pickle.dumps(detached(field.read, rows)) for name, field in scan.fields.items()}
-    assert (opened, sorted(calls)) == ([], names_in("set"))
-    assert {count for name, count in calls.items() if not name.endswith(".ppm")} == {1}
+    assert (opened, sorted(reads)) == ([], names_in("set"))
+    assert {count for name, count in reads.items() if not name.endswith(".ppm")} == {1}
     for name, field in scan.fields.items():
         samples = pickle.loads(sent[name])(np.arange(len(rows)))
         assert np.array_equal(sample_keys(samples), field.keys[rows])
@@ -101,13 +99,13 @@ def test_workers_read_the_files_and_tasks_hold_no_samples(upload, fetched, monke
         )
 
 
-def test_yolos_files_are_read_twice_at_most(upload, fetched):
+def test_yolos_files_are_read_twice_at_most(upload):
     for n in ROWS:
         put(f"set/{n}.ppm", ppm(n))
         put(f"set/{n}.txt", f"0 {0.7 + n / 100} 0.75 0.95 0.95 0.8 0.8 2 0.9 0.9 2")
-    calls, workers = fetched
-    notes = " ".join(scanned({"path": upload("set"), "type": "yolo"}, workers).notes)
-    assert ("as two corners" in notes, "keypoints" in notes, calls["0.txt"]) == (True, True, 2)
+    scan, reads = scanned_by_workers({"path": upload("set"), "type": "yolo"}, [])
+    notes = " ".join(scan.notes)
+    assert ("as two corners" in notes, "keypoints" in notes, reads["0.txt"]) == (True, True, 2)
 
 
 @pytest.mark.parametrize("seed", range(6))
