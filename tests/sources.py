@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import tarfile
 import wave
 from pathlib import Path
@@ -268,6 +269,29 @@ def librispeech(folder):
         lines = (f"{name} THE {kind(n).upper()} SANG {n} TIMES\n" for n, name in names.items())
         put(folder / f"{speaker}/7/{speaker}-7.trans.txt", "".join(lines))
     return {"label": "none", "fields": {"audio": "**/*.wav", "text": "**/*.txt"}}
+
+
+@source
+def cifar(folder):
+    for name, rows in (("data_batch_1", ROWS[4:]), ("test_batch", ROWS[:4])):
+        pixels = np.stack([numbers(n, 3072) for n in rows]).astype(np.uint8)
+        put(folder / name, pickle.dumps({"data": pixels, "labels": [n % 2 for n in rows]}))
+    put(folder / "batches.meta", pickle.dumps({"label_names": [kind(0), kind(1)]}))
+    return {}
+
+
+@source
+def export(folder):
+    about = {"splits": "000000000022", "dtype": "float32", "has_labels": True}
+    facts = {"name": "birds", "version": "0", "column": "load", "classes": [kind(0), kind(1)]}
+    arrays = {"metadata": np.array(json.dumps(facts | {"export": about}))}
+    for split, rows in (("train", ROWS[:10]), ("test", ROWS[10:])):
+        arrays[f"{split}_inputs"] = np.stack([numbers(n, 5) for n in rows]).astype("<f4")
+        arrays[f"{split}_targets"] = np.array(rows, "<i8") % 2
+        arrays[f"{split}_ids"] = np.array([f"bird {n}" for n in rows])
+    np.savez(file := io.BytesIO(), **arrays)
+    put(folder / "birds.npz", file.getvalue())
+    return {"path": str(folder / "birds.npz")}
 
 
 def write_source(name, folder):

@@ -70,9 +70,13 @@ class PartCache(ExitStack):
         self.index, self.spec, self._tasks = index, spec, tasks
         self._group = ascii([spec.place, *spec.fields])
         self._memos: dict[str, FileMemo[Any]] = {}
+        self._bulk_space, self._bulk_names = f"parts of {self._group}", set[str]()
 
     def __exit__(self, *failure: Any) -> None:
         super().__exit__(*failure)
+        if self._bulk_names and not failure[0]:
+            unasked = {*self.index.names(self._bulk_space)} - self._bulk_names
+            forget(self.index, self._bulk_space, unasked)
         self._memos, self._tasks = {}, None
 
     @property
@@ -114,12 +118,12 @@ class PartCache(ExitStack):
 
     def read_bulk(self, reader: Callable[[str], Bulk], files: Sequence[File]) -> Iterator[Bulk]:
         """Yield what `read` would, for a reader that gives arrays too. Large ones are mapped."""
-        index, space, topic = self.index, self._space(reader), _topic(reader)
-        forget(index, space, {*index.names(space)} - {file.id for file in files})
+        index, space, topic = self.index, self._bulk_space, _topic(reader)
+        self._bulk_names |= {f"{topic} {file.id}" for file in files}
 
         def known(file: File) -> tuple[Any, Recalled] | None:
-            about, stored = recall(index, space, file.id)
-            return (about[1], stored) if about and about[0] == (_stamp_now(file), topic) else None
+            about, stored = recall(index, space, f"{topic} {file.id}")
+            return (about[1], stored) if about and about[0] == _stamp_now(file) else None
 
         self._delegate(reader, Files.of(files), known, is_bulk=True)
         for file in files:
@@ -129,7 +133,7 @@ class PartCache(ExitStack):
             settled = is_settled(seen := _stamp_now(file))
             (fact,) = read_parts(reader, [file])
             if settled and seen == _stamp_now(file):
-                remember(index, space, file.id, ((seen, topic), fact[0]), fact[1])
+                remember(index, space, f"{topic} {file.id}", (seen, fact[0]), fact[1])
             yield fact
 
     def learn(self, parts: UnreadParts, file: File, fact: Any) -> None:
@@ -137,8 +141,8 @@ class PartCache(ExitStack):
         if fact is GONE:
             return
         if parts.is_bulk:
-            about = (stamp(file.status), _topic(parts.reader)), fact[0]
-            remember(self.index, self._space(parts.reader), file.id, about, fact[1])
+            name, about = f"{_topic(parts.reader)} {file.id}", (stamp(file.status), fact[0])
+            remember(self.index, self._bulk_space, name, about, fact[1])
         else:
             self._memo(parts.reader, adds=True).learn(file.path, stamp(file.status), fact)
 
@@ -192,10 +196,6 @@ class PartCache(ExitStack):
             memo = FileMemo(self.index, topic, self._group, reader, adds=adds)
             self._memos[topic] = self.enter_context(memo)
         return self._memos[topic]
-
-    def _space(self, reader: Any) -> str:
-        """Return where a reader's arrays lie. Those from other settings are overwritten there."""
-        return f"{getattr(reader, 'func', reader).__qualname__} of {self._group}"
 
     def _delegate(
         self,

@@ -2,8 +2,10 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, Self, TypeAlias, cast
 
@@ -12,7 +14,7 @@ import numpy as np
 from tensorprep.errors import NoDataError, SourceChangedError, UsageError, explained
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.files import Stamp
-from tensorprep.storage.backend.remote import is_url
+from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, is_url
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.joins import are_equal
 from tensorprep.storage.keys import Array, Keys, Positions
@@ -21,9 +23,8 @@ from tensorprep.tasks.core.files.opening import content_stamp
 from tensorprep.tasks.core.samples import Read, Samples, pick, sample_keys
 from tensorprep.tasks.sources.base.scan import Scan, position_ids
 
-_PARTS_KEPT = 2
-_lock = threading.Lock()  # so that threads parse a part once
-_opened: dict[tuple[str, str, Stamp], Read] = {}
+_PARTS_KEPT = 4  # such as one file of annotations for each split
+_locks = [threading.Lock() for _ in range(4 * TRANSFERS_AT_ONCE)]  # so that threads parse once
 
 Opener: TypeAlias = Callable[[str], Read]  # from a part's path; another process can call it
 
@@ -45,22 +46,23 @@ class PartRows:
         return cls(parts, owners, places, scratch.joined(keys))
 
     def __call__(self, rows: Positions) -> Samples:
-        owners, found = self.owners[rows], list[Any]()
-        for owner in np.unique(owners).tolist():
-            opener, path = self.parts[owner]
-            wanted = rows[owners == owner]
-            try:
-                with explained(f"read {path}"):
-                    found.append(_open(opener, path)(self.places[wanted]))
-                is_same = are_equal(sample_keys(found[-1]), self.keys[wanted])
-            except (LookupError, UsageError):
-                is_same = False
-            if not is_same:
-                raise SourceChangedError(f"{path} was changed during the run.")
-        if not found:
+        if not len(rows):
             return []
+        order = self.owners[rows].argsort(kind="stable")
+        by_part = np.split(rows[order], np.flatnonzero(np.diff(self.owners[rows[order]])) + 1)
+        are_small = not self.places[rows].any() and is_url(self.parts[0][1])  # a file for each row
+        with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
+            found: Any = [*(pool.map if are_small else map)(self._of_one, by_part)]
         whole: Any = np.concatenate(found) if isinstance(found[0], np.ndarray) else [*chain(*found)]
-        return pick(whole, owners.argsort(kind="stable").argsort())
+        return pick(whole, order.argsort())
+
+    def _of_one(self, rows: Positions) -> Samples:
+        opener, path = self.parts[self.owners[rows[0]]]
+        with suppress(LookupError, UsageError), explained(f"read {path}"):
+            samples = _open(opener, path)(self.places[rows])
+            if are_equal(sample_keys(samples), self.keys[rows]):
+                return samples
+        raise SourceChangedError(f"{path} was changed during the run.")
 
     def of(self, rows: Positions) -> Read:
         """Return a reader of these rows for a worker. Only a URL is sure to be within its reach."""
@@ -80,15 +82,26 @@ def described(reader: object) -> str:
     return ascii(reader)
 
 
+@dataclass(frozen=True)
+class _Part:
+    """What tells one parsed part from another."""
+
+    reader: str
+    path: str
+    stamp: Stamp
+    opener: Opener = field(compare=False)
+
+
 def _open(opener: Opener, path: str) -> Read:
     if (seen := content_stamp(path)) is None:
         return opener(path)
-    with _lock:
-        read = _opened.pop(key := (described(opener), path, seen), None) or opener(path)
-        while len(_opened) >= _PARTS_KEPT:
-            del _opened[next(iter(_opened))]
-        _opened[key] = read
-        return read
+    with _locks[hash(path) % len(_locks)]:
+        return _parsed(_Part(described(opener), path, seen, opener))
+
+
+@lru_cache(_PARTS_KEPT)
+def _parsed(part: _Part) -> Read:
+    return part.opener(part.path)
 
 
 def joined_parts(files: Sequence[File], scans: Sequence[Scan]) -> Scan:

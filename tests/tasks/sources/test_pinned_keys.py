@@ -28,6 +28,8 @@ PINNED = {
     "labelme": ("db92dccfd692", "552a0c3da51a"),
     "cvat": ("7ca50bfae443", "552a0c3da51a"),
     "librispeech": ("e3d7549905ff", "645b17c8cf19"),
+    "cifar": ("82404fee6b8e", "f589356df7e3"),
+    "export": ("cf38589db9d2", "a3b54ae2a379"),
 }
 
 

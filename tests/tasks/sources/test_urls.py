@@ -3,20 +3,29 @@
 import hashlib
 import io
 import os
+import pickle
 import socket
 import stat
 from collections import Counter
 from datetime import UTC, datetime
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import fsspec
+import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import tensorprep as tp
 from tensorprep.storage.backend.remote import RemotePath
+from tensorprep.storage.index.database import Index
 from tensorprep.tasks.core.files.downloads import download
+from tensorprep.tasks.core.samples import detached, sample_keys
+from tensorprep.tasks.sources import custom
+from tensorprep.tasks.sources.registry import AnySourceSpec
+from tensorprep.tasks.sources.scanning import scan_source
 from tests.helpers import PIXELS_ONLY, assert_same, computed, planned, refused, write_photo
+from tests.sources import SOURCES, loading, write_source
 
 LISTINGS = {
     "size alone": lambda _: {},
@@ -149,3 +158,28 @@ def test_the_stamp_of_an_s3_object_is_that_of_the_last_release(monkeypatch):
     info = {"type": "file", "size": 5, "LastModified": written, "ETag": '"abc"', "md5": "other"}
     monkeypatch.setattr(MemoryFileSystem, "info", lambda *_: info)
     assert RemotePath("memory://a/b").stamp() == (5, 1704067200 * 10**9, 0, 7221438079771758899)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("files", ["md5"], indirect=True)
+def test_each_kind_gives_the_same_version_and_sends_no_samples(run, files, name):
+    near = run(loading(source := write_source(name, "set")))
+    files.put("set", "/set", recursive=True)
+    source["path"] = f"far://host/{source['path']}"
+    assert_same(run(loading(source, store="other")), near)
+
+    scan = scan_source(AnySourceSpec(**source), Index(None), Path())
+    for field in scan.by_basis.values():
+        files.reads.clear()
+        sent = pickle.dumps(detached(field.read, np.array([7, 2])))
+        assert (b"far://host/set" in sent, files.reads) == (True, {})
+        assert sample_keys(pickle.loads(sent)(np.arange(2))).tolist() == field.keys[[7, 2]].tolist()
+
+
+@pytest.mark.parametrize("files", ["md5"], indirect=True)
+def test_a_reader_of_your_own_gets_a_copy(run, files, monkeypatch):
+    monkeypatch.setattr(custom, "registered", {})
+    tp.source("points", ".xyz")(np.loadtxt)
+    files.pipe_file("/a.xyz", b"1 2\n3 4\n")
+    data = run(tp.Pipeline(source="far://host/a.xyz", steps={"load": {}}))
+    assert data["load"][:].tolist() == [[1, 2], [3, 4]]
