@@ -43,10 +43,10 @@ class TableSpec(FieldsSpec, Dialect):
     def text_columns(self) -> list[str]:
         return [self.text] if self.text else self.field_columns(None, "text", "record")
 
-    def json_columns(self, nested: Container[str]) -> list[str]:
+    def json_columns(self, inexact: Container[str]) -> list[str]:
         # A message may have to list the parts of a column that a role names.
         others = [*self.field_columns(None, "text"), *map(column_name, self.named_columns())]
-        return [*self.field_columns("record", "objects"), *(n for n in others if n in nested)]
+        return [*self.field_columns("record", "objects"), *(n for n in others if n in inexact)]
 
     def reads(self, column: str) -> bool:
         kinds = {column_name(title): kind for title, kind in self.columns.items()}

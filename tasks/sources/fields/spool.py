@@ -85,7 +85,10 @@ class Spool:
     def _add_array(self, sample: Any, *, is_picture: bool) -> None:
         if is_bytes := isinstance(sample, bytes):
             sample = np.frombuffer(sample, np.uint8)
-        array = as_array(sample)
+        try:
+            array = as_array(sample)
+        except ValueError:  # its lists differ in length
+            array = np.empty(0, object)
         if array.dtype.kind not in "biuf":
             raise UsageError(
                 f"Sample {len(self)} is a {type(sample).__name__}, not numbers or text."
@@ -114,7 +117,8 @@ class Spool:
         if self._first is None:
             raise UsageError("The data has no rows.")
         self._file.flush()
-        if len(set(self._shapes)) == 1 and self._first[0] != BYTES and not self._turns:
+        is_even = len(set(self._shapes)) == 1 and 0 not in self._shapes[0]
+        if is_even and self._first[0] != BYTES and not self._turns:
             rows = np.asarray(
                 np.memmap(self._file, self._first[1], "r", 0, (len(self), *self._shapes[0]))
             )

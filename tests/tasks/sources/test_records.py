@@ -14,7 +14,10 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tests.helpers import artifacts, command, computed, loaded, page_rows, planned, refused, said
+from tensorprep.storage.index.database import Index
+from tensorprep.tasks.sources.registry import AnySourceSpec
+from tensorprep.tasks.sources.scanning import scan_source
+from tests.helpers import artifacts, command, computed, loaded, page_rows, planned, refused
 from tests.sources import jsonl, loading, ppm, put
 
 UNEVEN = [
@@ -60,6 +63,18 @@ def test_each_record_stays_as_it_was_whatever_the_others_hold(run, form):
     assert computed(data) == [len(UNEVEN) - 1]
     assert [each["reason"] for each in data.summary["rejected"]] == ["it has no x"]
     assert all(torch.load(path, weights_only=True) for path in artifacts("load"))
+
+
+def test_a_record_does_not_depend_on_its_file():
+    parts = [[1, 2.5], ["word", {"a": 1}], [{"b": [2]}]]
+    for at, records in enumerate(parts):
+        put(f"set/{at}.jsonl", jsonl({"x": record} for record in records))
+    assert same(loaded({"path": "set", "fields": ["x"]})["load"][:], [r for p in parts for r in p])
+
+
+def test_uneven_lists_after_an_array_ask_for_a_record():
+    with refused("as: record"):
+        planned({"data": [{"x": [1, 2]}, {"x": [[1], [2, 3]]}], "fields": ["x"]})
 
 
 @pytest.mark.parametrize("form", WRITERS)
@@ -229,17 +244,17 @@ def test_json_lines_get_the_same_types_in_blocks_of_any_size(early, late):
     rows = [{"n": n % 7 / 2, "x": early if n < 50 else late} for n in range(70)]
     put("t.jsonl", "broken\n" * 60 + jsonl([*rows, {"n": 1, "new": "key"}]))
 
-    def outcome(store, **settings):
+    def outcome(**settings):
         try:
-            plan = tp.plan(loading({"path": "t.jsonl", **settings}), store=store)
+            scan = scan_source(AnySourceSpec(path="t.jsonl", **settings), Index(None), Path())
         except tp.TensorprepError as error:
             return str(error)
-        return plan["version"], plan["rejected"], said(plan)
+        return scan.keys.tobytes(), scan.schema, scan.rejected, scan.notes
 
     for settings in ({}, {"fields": ["x"]}):
-        whole = outcome("whole", **settings)
+        whole = outcome(**settings)
         with page_rows(1):
-            assert outcome("blocks", **settings) == whole
+            assert outcome(**settings) == whole
 
 
 def test_lines_that_give_no_row_are_counted():

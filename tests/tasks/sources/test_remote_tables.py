@@ -20,7 +20,7 @@ from tensorprep.tasks.core.samples import detached, sample_keys
 from tensorprep.tasks.sources.base.cache import read_parts
 from tensorprep.tasks.sources.registry import AnySourceSpec
 from tensorprep.tasks.sources.scanning import scan_source
-from tests.helpers import assert_same, planned
+from tests.helpers import assert_same
 from tests.sources import ROWS, SOURCES, jsonl, loading, pgm, ppm, put, wav
 
 LONG = "word " * 2000
@@ -76,6 +76,11 @@ OTHERS = records, unclear_alone, embedded_sounds_and_masks, paths_of_another_mac
 TABLES = {name: SOURCES[name] for name in NAMES} | {write.__name__: write for write in OTHERS}
 
 
+def scanned(path, workers=None, **settings):
+    spec = AnySourceSpec.model_validate(AnySourceSpec.from_shorthand({"path": path} | settings))
+    return scan_source(spec, Index(None), Path(), workers=workers)
+
+
 @pytest.fixture
 def upload(tmp_path):
     """Copies the folder `set` into a file system in memory, and gives its URL."""
@@ -106,8 +111,7 @@ def test_a_url_gives_the_version_of_a_folder(run, upload, write):
 @pytest.mark.parametrize("name", TABLES)
 def test_only_workers_open_the_files(upload, name):
     settings = TABLES[name](Path("set"))
-    spec = AnySourceSpec.model_validate(AnySourceSpec.from_shorthand({"path": upload()} | settings))
-    answers = []
+    url, answers = upload(), []
 
     def workers(reader, files):
         with patch("tensorprep.tasks.core.files.opening.is_url", is_url):
@@ -119,7 +123,7 @@ def test_only_workers_open_the_files(upload, name):
         return False
 
     with patch("tensorprep.tasks.core.files.opening.is_url", only_local):
-        scan = scan_source(spec, Index(None), Path(), workers=workers)
+        scan = scanned(url, workers, **settings)
     assert len(pickle.dumps(answers)) < 2 * len(LONG)
     rows = np.array([len(scan.ids) - 1, 0])
     for field in scan.by_basis.values():
@@ -147,15 +151,15 @@ def test_a_lone_table_finds_its_files_without_a_request_for_each(upload, place):
     with patch.object(
         RemotePath, "is_file", autospec=True, side_effect=RemotePath.is_file
     ) as asked:
-        far = planned(f"{url}/tables/t.csv")
+        far = scanned(f"{url}/tables/t.csv")
     assert asked.call_count < 3
-    assert (far["rows"], far["version"]) == (12, planned("set/tables/t.csv")["version"])
+    near = scanned("set/tables/t.csv")
+    assert (len(far.ids), [*far.ids], far.keys.tobytes()) == (12, [*near.ids], near.keys.tobytes())
 
 
 def test_an_edit_after_the_scan_is_noticed(upload):
     settings = SOURCES["features"](Path("set"))
-    spec = AnySourceSpec.model_validate(AnySourceSpec.from_shorthand({"path": upload()} | settings))
-    scan = scan_source(spec, Index(None), Path())
+    scan = scanned(upload(), **settings)
     put("set/part0.csv", Path("set/part0.csv").read_text().replace("3.0", "3.1"))
     upload()
     distrust_downloads()

@@ -23,6 +23,8 @@ def read_json(file: File, source: Dialect) -> RawTable:
     for block in blocks:  # up to the second line that is filled
         if "\n" in (start := start + block).strip():
             break
+    if not start.strip():
+        raise UsageError(f"{file.id} is empty. Give it one JSON object on each line.")
     is_named = uncompressed_name(file.id).lower().endswith(".json")
     # One line of JSON Lines is a row, even if it has only lists.
     if (is_named or start.lstrip().startswith("[")) and not _starts_with_a_line(start):
@@ -94,10 +96,10 @@ def _lines(text: Blocks, name: str, source: Dialect) -> RawTable:
             if len(seen) == 1:
                 yield part
 
-    while len(text) and len(seen) != 1:
+    while len(seen) != 1:
         seen.clear()
         table = stacked(alike())
-    if not (len(text) and len(table)):
+    if not len(table):
         raise UsageError(
             f"{name} is neither whole JSON nor JSON Lines. Save one list of objects, or one "
             "object on each line."

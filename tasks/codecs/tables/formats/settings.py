@@ -47,8 +47,8 @@ class Dialect(Encoded):
         found = ((column_name(title), outer_column(title, names)) for title in self.all_columns())
         return {name: outer for name, outer in found if outer and name not in names}
 
-    def json_columns(self, nested: Container[str]) -> list[str]:
-        """Return the columns that may be read as records, given those with lists or objects."""
+    def json_columns(self, inexact: Container[str]) -> list[str]:
+        """Return the columns to keep as JSON too, given those that Arrow cannot hold exactly."""
         return []
 
     def reads(self, column: str) -> bool:

@@ -40,7 +40,7 @@ class _Seen(NamedTuple):
     """What the values of a column have been so far."""
 
     arrow: Any = pa.null()
-    lists: bool = False
+    classes: frozenset[type] = frozenset()
     objects: bool = False
     scalars: bool = False
 
@@ -69,8 +69,13 @@ class TableMaker:
                 cells.append(self._cells(name, named[name]))
         numbers, texts = np.array(lines, np.int64), source.text_columns()
         table = make_table(self._name, titles, cells, numbers, drop_blank=False, texts=texts)
-        nested = [name for name, column in table.columns.items() if column.type.num_fields]
-        for name in source.json_columns(nested):
+        # Arrow's cells give back exactly only plain values that are all of one class.
+        inexact = [
+            column_name(titles[at]) if isinstance(at, int) else at
+            for at, seen in self.seen.items()
+            if seen.arrow.num_fields or seen.objects or len(seen.classes) > 1
+        ]
+        for name in source.json_columns(inexact):
             if name in table.columns and name in named:
                 holder = f"The column '{name}' of {self._name}"
                 texts = [as_json(v, holder) if _is_given(v) else "" for v in named[name]]
@@ -81,7 +86,7 @@ class TableMaker:
     def _cells(self, column: int | str, values: list[Any]) -> Cells:
         seen = self.seen.get(column, _Seen())
         seen = seen._replace(
-            lists=seen.lists or _has(list, values),
+            classes=seen.classes.union(map(type, values)) - {type(None)},
             objects=seen.objects or _have_objects(values),
             scalars=seen.scalars
             or any(isinstance(v, str | int | float) and v == v for v in values),
@@ -100,7 +105,7 @@ def _as_cells(values: list[Any], seen: _Seen) -> Cells:
         if cells is not None and not (pa.types.is_floating(cells.type) and _has(bool, values)):
             both = [pa.schema([("", kind)]) for kind in (seen.arrow, cells.type)]
             return cells.cast(pa.unify_schemas(both, promote_options="permissive")[0].type)
-    if seen.lists:
+    if any(issubclass(kind, list) for kind in seen.classes):
         lists = (v if isinstance(v, list) or v is None else [v] for v in values)
         return pa.array([v and [*map(text_of_value, v)] for v in lists], pa.list_(pa.string()))
     return pa.array([text_of_value(value) for value in values], pa.string())
