@@ -17,7 +17,7 @@ from tensorprep.storage.backend.remote import RemotePath, is_url
 from tensorprep.storage.index.database import Index
 from tensorprep.tasks.core.files.downloads import distrust_downloads
 from tensorprep.tasks.core.samples import detached, sample_keys
-from tensorprep.tasks.sources.base.cache import read_parts
+from tensorprep.tasks.sources.base.cache import Delegation, PartCache, UnreadParts, read_parts
 from tensorprep.tasks.sources.registry import AnySourceSpec
 from tensorprep.tasks.sources.scanning import scan_source
 from tests.helpers import assert_same
@@ -76,9 +76,12 @@ OTHERS = records, unclear_alone, embedded_sounds_and_masks, paths_of_another_mac
 TABLES = {name: SOURCES[name] for name in NAMES} | {write.__name__: write for write in OTHERS}
 
 
-def scanned(path, workers=None, **settings):
-    spec = AnySourceSpec.model_validate(AnySourceSpec.from_shorthand({"path": path} | settings))
-    return scan_source(spec, Index(None), Path(), workers=workers)
+def spec_of(path, **settings):
+    return AnySourceSpec.model_validate(AnySourceSpec.from_shorthand({"path": path} | settings))
+
+
+def scanned(path, **settings):
+    return scan_source(spec_of(path, **settings), Index(None), Path())
 
 
 @pytest.fixture
@@ -111,19 +114,23 @@ def test_a_url_gives_the_version_of_a_folder(run, upload, write):
 @pytest.mark.parametrize("name", TABLES)
 def test_only_workers_open_the_files(upload, name):
     settings = TABLES[name](Path("set"))
-    url, answers = upload(), []
-
-    def workers(reader, files):
-        with patch("tensorprep.tasks.core.files.opening.is_url", is_url):
-            answers.append([*read_parts(pickle.loads(pickle.dumps(reader)), files)])
-        return answers[-1]
+    spec, index, answers = spec_of(upload(), **settings), Index(Path("index.db")), []
+    tasks, scan = Delegation(has_workers=True, may_guess=False), None
 
     def only_local(path):
         assert not is_url(path), f"The planner has opened {path}."
         return False
 
-    with patch("tensorprep.tasks.core.files.opening.is_url", only_local):
-        scan = scanned(url, workers, **settings)
+    while scan is None:
+        try:
+            with patch("tensorprep.tasks.core.files.opening.is_url", only_local):
+                scan = scan_source(spec, index, Path(), tasks=tasks)
+        except UnreadParts as parts:
+            facts = [*read_parts(pickle.loads(pickle.dumps(parts.reader)), parts.files)]
+            answers += facts
+            with PartCache(index, spec) as cache:
+                for file, fact in zip(parts.files, facts, strict=True):
+                    cache.learn(parts, file, fact)
     assert len(pickle.dumps(answers)) < 2 * len(LONG)
     rows = np.array([len(scan.ids) - 1, 0])
     for field in scan.by_basis.values():
