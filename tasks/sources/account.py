@@ -13,9 +13,9 @@ from tensorprep.tasks.core.files.listing import File, named, stem_of, suffix_of
 from tensorprep.tasks.core.files.opening import read_file
 from tensorprep.tasks.core.files.walk import Listing
 from tensorprep.tasks.core.remarks import UNRELATED, Doubt
+from tensorprep.tasks.sources.base.names import SPLIT_OF_WORD, split_in_name, splits_in_name
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD, split_in_name, splits_in_name
 from tensorprep.tasks.sources.objects.hints import annotations_among
 from tensorprep.tasks.sources.source import FEW_FILES, Claim, Source
 

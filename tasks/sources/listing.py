@@ -21,8 +21,8 @@ from tensorprep.tasks.core.files.opening import archive_at, member_status
 from tensorprep.tasks.core.files.walk import Listing, distinct_texts, is_hidden
 from tensorprep.tasks.core.remarks import HIDDEN, Remarks
 from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.base.names import ignore_pattern
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.wildcards import ignore_pattern
 
 
 class Objects(NamedTuple):

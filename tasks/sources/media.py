@@ -3,7 +3,6 @@
 import io
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, TypeAlias
@@ -67,7 +66,7 @@ def read_audio(files: Sequence[File], source: SourceSpec, cache: PartCache) -> S
     scan = _clips(AudioCodec.name, files, found)
     seconds = sum(seconds for *_, seconds, _ in found) / max(len(found), 1)
     scan.typical_bytes = 4 * int(min(USUAL_RATE * seconds, MAX_VALUES))
-    return _with_mends(scan, [mend for *_, mend in found])
+    return with_mends(scan, [mend for *_, mend in found])
 
 
 def read_video(files: Sequence[File], source: SourceSpec, cache: PartCache) -> Scan:
@@ -89,12 +88,6 @@ class VideoSource(_MediaSource):
     likely_suffixes = (".gif",)
 
 
-def held_audio(scan: Scan, source: SourceSpec) -> Scan:
-    """Make a scan of audio from one of the files' contents."""
-    mends = [sound_traits(io.BytesIO(content))[1] for content in scan.samples()]
-    return _with_mends(replace(scan, modality=AudioCodec.name), mends)
-
-
 def kind_of_content(content: bytes) -> str | None:
     """Return "audio" or "video" if the file is either."""
     with suppress(Reject):
@@ -103,7 +96,7 @@ def kind_of_content(content: bytes) -> str | None:
     return None
 
 
-def _with_mends(scan: Scan, mends: list[str]) -> Scan:
+def with_mends(scan: Scan, mends: list[str]) -> Scan:
     """Say what decoding mends. Earlier releases did not, and so those rows have other keys."""
     for mend in dict.fromkeys(filter(None, mends)):
         example = scan.ids[mends.index(mend)]

@@ -13,7 +13,7 @@ from tensorprep.tasks.sources.arrays.reader import ArraySource
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.exports import ExportSource
 from tensorprep.tasks.sources.fields.paired import PairedSource
-from tensorprep.tasks.sources.images.reader import ImageSource
+from tensorprep.tasks.sources.images import ImageSource
 from tensorprep.tasks.sources.media import AudioSource, VideoSource
 from tensorprep.tasks.sources.memory.spec import MemorySpec
 from tensorprep.tasks.sources.objects.coco import CocoSource

@@ -94,7 +94,8 @@ def _scan_listed(kinds: list[Source[Any]]) -> tuple[Scan, Listing]:
                 raise
         else:
             if scan.ids:
-                scan.doubts[:0] = [unopened(archives, listing.files)] if is_packed else []
+                are_missed = is_packed and not scan.used.issuperset(archives.ids)
+                scan.doubts[:0] = [unopened(archives, listing.files)] if are_missed else []
                 return scan, listing
     listing = without_ignored(with_members(listing, archives, cache), spec)
     return _scan_claimed([kind.of(listing) for kind in kinds]), listing

@@ -37,9 +37,9 @@ from tensorprep.tasks.core.remarks import Doubt, Remarks
 from tensorprep.tasks.core.samples import Read, pick, sample_keys
 from tensorprep.tasks.core.settings import Encoded
 from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.base.names import other_words, split_in_name, splits_in_name
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.split_words import other_words, split_in_name, splits_in_name
 from tensorprep.tasks.sources.layouts import read_layout
 from tensorprep.tasks.sources.source import FEW_FILES, Claim, Evidence, Source
 

@@ -22,8 +22,7 @@ from tensorprep.tasks.sources.base.cache import GONE, read_parts
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import PixelSpec, SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
-from tensorprep.tasks.sources.images.examining import Finding, examine
-from tensorprep.tasks.sources.images.reader import all_rows, sort_out
+from tensorprep.tasks.sources.images import Finding, all_rows, examine, sort_out
 from tensorprep.tasks.worker.perform import perform
 
 NEW_FILES = "new files"  # counted like a step's rows; no step can have this name

@@ -16,7 +16,7 @@ import httpx
 
 import tensorprep as tp
 from tests.cluster import services
-from tests.cluster.services import QUIET, Proxy, s3_server
+from tests.cluster.services import Proxy, s3_server
 from tests.helpers import background, eventually
 from tests.sources import SOURCES, loading, write_source
 
@@ -36,7 +36,7 @@ def ip(line):
 
 
 def start(stack, *command, **env):
-    stack.callback((process := stack.enter_context(background(command, env, **QUIET))).kill)
+    stack.callback((process := stack.enter_context(background(command, env))).kill)
     return process
 
 
@@ -57,7 +57,8 @@ def is_serving():
 
 
 def downloads(proxy, name):
-    return sorted({r.path.partition(f"/sets/{name}/")[2] for r in proxy.downloaded(f"/{name}/")})
+    folder = f"/sets/{name}/"
+    return sorted({request.path.partition(folder)[2] for request in proxy.downloaded(folder)})
 
 
 def main(stack):
@@ -66,10 +67,10 @@ def main(stack):
     start(stack, sys.executable, "-m", "prefect", "server", "start", "--host", HUB, "--no-ui")
     port = stack.enter_context(s3_server(Path.cwd()))
     here, there = Proxy(port), Proxy(port)
+    os.environ.update(AWS_ENDPOINT_URL=f"http://{HUB}:{here.server_port}")
     start(stack, sys.executable, "-m", "dask", "scheduler", "--host", HUB, "--no-dashboard")
     for number in (1, 2):
         start_worker(stack, number, f"http://{HUB}:{there.server_port}")
-    os.environ.update(AWS_ENDPOINT_URL=f"http://{HUB}:{here.server_port}")
     client = stack.enter_context(distributed.Client(SCHEDULER, timeout=120, set_as_default=False))
     client.wait_for_workers(2, timeout=120)
     eventually(is_serving)

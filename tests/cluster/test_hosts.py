@@ -26,8 +26,9 @@ def test_workers_on_hosts_of_their_own_read_every_kind_of_source(run, tmp_path):
     env["TMPDIR"] = str(tmp_path / "tmp")
     env["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [env.get("PYTHONPATH")])])
     command = [*apart, sys.executable, "-m", "tests.cluster.hosts"]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr
+    with open("log.txt", "w") as log:
+        code = subprocess.call(command, env=env, stdout=log, stderr=log, timeout=900)
+    assert code == 0, Path("log.txt").read_text()[-5000:]
 
     found = json.loads(Path("found.json").read_text())
     assert [*found["sees ours"].values()] == [False, False]

@@ -66,7 +66,7 @@ def file_key(path: str) -> bytes:
 def content_stamp(path: str) -> Stamp | None:
     """Return a stamp that changes with what `open_file` gives, or None if it may not."""
     if is_url(path):
-        return download((_inside(path) or [path])[0]).stamp
+        return download(holder_of(path)).stamp
     return seen if is_settled(seen := stamp(status_of(path))) else None
 
 
@@ -92,9 +92,9 @@ def is_file(path: str) -> bool:
     return found is not None and found[1] in archive_at(found[0]).sizes
 
 
-def is_member(path: str) -> bool:
-    """Return whether the path leads into an archive."""
-    return _inside(path) is not None
+def holder_of(path: str) -> str:
+    """Return the archive that the path leads into, or else the path itself."""
+    return (_inside(path) or [path])[0]
 
 
 def names_in(folder: str) -> list[str]:

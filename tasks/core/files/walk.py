@@ -2,6 +2,7 @@
 
 import errno
 import os
+import secrets
 import stat
 import unicodedata
 from collections import Counter
@@ -14,7 +15,7 @@ import numpy as np
 
 from tensorprep.errors import explained
 from tensorprep.storage.backend.files import stamp
-from tensorprep.storage.backend.remote import is_url
+from tensorprep.storage.backend.remote import RemotePath, is_url
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.store import MARKER
 from tensorprep.tasks.core.files.listing import (
@@ -23,11 +24,12 @@ from tensorprep.tasks.core.files.listing import (
     Collected,
     File,
     Files,
+    Status,
     named,
     suffix_of,
     uncompressed_name,
 )
-from tensorprep.tasks.core.files.opening import status_of
+from tensorprep.tasks.core.files.opening import holder_of, status_of
 from tensorprep.tasks.core.remarks import HIDDEN, Remarks
 
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
@@ -64,8 +66,13 @@ class Listing(Remarks):
         return Files.of(named(self.files, lambda name: name not in taken))
 
     def at(self, path: str) -> File:
-        """Return the file at a path. Behind a URL, it has to be one of those listed."""
-        return self._by_path[path] if is_url(path) else File(path, path, status_of(path))
+        """Return the file at a path, which may lie beyond this listing."""
+        if not is_url(path):
+            return File(path, path, status_of(path))
+        if path in self._by_path:
+            return self._by_path[path]
+        tag = RemotePath(holder_of(path)).listed_tag() or secrets.randbits(64)  # then it is new
+        return File(path, path, Status(0, 0, 0, tag))
 
     @cached_property
     def _by_path(self) -> dict[str, File]:

@@ -12,7 +12,7 @@ from tensorprep.storage.keys import Array
 from tensorprep.tasks.codecs.arrays import as_array, as_rows
 from tensorprep.tasks.core.remarks import DRAWN, Remarks
 from tensorprep.tasks.sources.arrays.rows import Part
-from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD, split_in_name, words_of
+from tensorprep.tasks.sources.base.names import SPLIT_OF_WORD, split_in_name, words_of
 
 _ROLES = {
     **dict.fromkeys(("x", "input", "inputs", "data", "image", "images", "features"), "inputs"),

@@ -27,8 +27,8 @@ from tensorprep.tasks.sources.arrays.formats import open_arrays
 from tensorprep.tasks.sources.arrays.pairing import named_arrays, pair_up
 from tensorprep.tasks.sources.arrays.remote import Named, arrays_in
 from tensorprep.tasks.sources.arrays.rows import ArraySpec, Part, scan_arrays
+from tensorprep.tasks.sources.base.names import split_in_name
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.source import Claim, Evidence, Source
 
 _NAME = re.compile(

@@ -31,7 +31,7 @@ from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.version import __version__
 
 # Raise it whenever the same files and settings would give other facts, or another scan.
-_VERSION = 11
+_VERSION = 12
 _AT_ONCE = 1024
 GONE: Final = False  # a reader's fact for a file that was removed since the listing
 

@@ -11,8 +11,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from tensorprep.storage.backend.remote import checked_url, is_url
 from tensorprep.tasks.core.settings import Encoded, Settings, require_name
-from tensorprep.tasks.sources.base.split_words import other_words, split_in_name
-from tensorprep.tasks.sources.base.wildcards import path_pattern
+from tensorprep.tasks.sources.base.names import other_words, path_pattern, split_in_name
 
 NO_LABELS = "none"
 MAX_FIELDS = 32

@@ -12,8 +12,8 @@ from tensorprep.storage.format.table import TEST, TRAIN
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, encode, is_text
 from tensorprep.tasks.core.remarks import Doubt, UnclearError
+from tensorprep.tasks.sources.base.names import other_words, split_in_name, splits_in_name
 from tensorprep.tasks.sources.base.scan import source_splits, split_anew
-from tensorprep.tasks.sources.base.split_words import other_words, split_in_name, splits_in_name
 
 _AFFIXES = {"public", "private", "set", "data"}
 _HELD_OUT = re.compile("eval(uation)?|hold.?out|held.?out", re.IGNORECASE)

@@ -14,18 +14,17 @@ from tensorprep.tasks.codecs.media.sound import sound_traits
 from tensorprep.tasks.codecs.raw import content_of
 from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.form import BYTES
-from tensorprep.tasks.sources.arrays.npy import read_arrays
+from tensorprep.tasks.sources.arrays.formats import read_arrays
 from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import FieldsSpec
-from tensorprep.tasks.sources.fields.masks import _described, read_masks
-from tensorprep.tasks.sources.images.examining import IMAGE_SUFFIXES
-from tensorprep.tasks.sources.images.reader import read_images
+from tensorprep.tasks.sources.fields.masks import read_masks, with_classes
+from tensorprep.tasks.sources.images import IMAGE_SUFFIXES, read_images
 from tensorprep.tasks.sources.media import (
-    _with_mends,
     read_audio,
     read_bytes,
     read_video,
+    with_mends,
 )
 from tensorprep.tasks.sources.objects.reader import read_objects
 from tensorprep.tasks.sources.texts import read_documents
@@ -59,7 +58,7 @@ KINDS = {
         MaskCodec.name,
         mask_file,
         lambda content, max_pixels: tuple(traits_of(content, max_pixels)),
-        lambda scan, traits, source: _described(scan, [*starmap(Traits, traits)], source),
+        lambda scan, traits, source: with_classes(scan, [*starmap(Traits, traits)], source),
     ),
     "text": FileKind(read_documents, {".txt", ".text", ".caption", ".md"}),
     "objects": FileKind(read_objects, {".xml"}),
@@ -69,7 +68,7 @@ KINDS = {
         "audio",
         sound_file,
         lambda content, _: sound_traits(BytesIO(content))[1],
-        lambda scan, mends, _: _with_mends(scan, mends),
+        lambda scan, mends, _: with_mends(scan, mends),
     ),
     "video": FileKind(read_video, VIDEO_SUFFIXES, "video", content_of),
     "array": FileKind(read_arrays, {".npy"}),

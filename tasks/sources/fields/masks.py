@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -37,20 +36,14 @@ def read_masks(files: list[File], source: PixelSpec, cache: PartCache) -> Scan:
         typical_bytes=20 * mean_size(sound),  # they pack well
         rejected=[(file.id, mask.problem) for file, mask in found.items() if mask.problem],
     )
-    return _described(scan, [*sound.values()], source)
-
-
-def held_masks(scan: Scan, source: PixelSpec) -> Scan:
-    """Return a scan of masks, given one of their files' contents."""
-    masks = [traits_of(content, source.max_pixels) for content in scan.samples()]
-    return _described(replace(scan, modality=MaskCodec.name), masks, source)
+    return with_classes(scan, [*sound.values()], source)
 
 
 def _examine(max_pixels: int, path: str) -> tuple[Any, ...]:
     return tuple(traits_of(read_file(path), max_pixels))
 
 
-def _described(scan: Scan, masks: Sequence[Traits], source: PixelSpec) -> Scan:
+def with_classes(scan: Scan, masks: Sequence[Traits], source: PixelSpec) -> Scan:
     ((name, spec),) = source.fields.items()
     sizes = [mask.size or (np.nan, np.nan) for mask in masks]
     scan.extents = np.pad(

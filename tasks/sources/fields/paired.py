@@ -12,9 +12,9 @@ from tensorprep.errors import NoDataError, UsageError, some
 from tensorprep.storage.format.table import TRAIN
 from tensorprep.tasks.core.files.listing import File, stem_of
 from tensorprep.tasks.core.remarks import DRAWN, UNRELATED
+from tensorprep.tasks.sources.base.names import field_pattern, literal_length
 from tensorprep.tasks.sources.base.scan import NamedSplit, Scan, split_anew, with_fields
 from tensorprep.tasks.sources.base.spec import FieldsSpec
-from tensorprep.tasks.sources.base.wildcards import field_pattern, literal_length
 from tensorprep.tasks.sources.fields.kinds import KINDS, kind_of_suffix
 from tensorprep.tasks.sources.fields.transcripts import listed_texts
 from tensorprep.tasks.sources.layouts import read_layout

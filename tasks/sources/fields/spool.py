@@ -24,7 +24,7 @@ from tensorprep.tasks.sources.arrays.rows import Part, part_labels, scan_arrays
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, source_splits
 from tensorprep.tasks.sources.base.spec import FieldsSpec
 from tensorprep.tasks.sources.fields.kinds import KINDS
-from tensorprep.tasks.sources.images.traits import doubts_about_bits
+from tensorprep.tasks.sources.image_traits import doubts_about_bits
 from tensorprep.tasks.sources.texts import scan_texts
 
 _PICTURE = "a picture"

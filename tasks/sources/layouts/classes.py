@@ -6,7 +6,7 @@ from collections import Counter
 from tensorprep.errors import counted, some
 from tensorprep.storage.format.table import TRAIN
 from tensorprep.tasks.core.files.listing import stem_of
-from tensorprep.tasks.sources.base.split_words import other_words, splits_in_name, words_of
+from tensorprep.tasks.sources.base.names import other_words, splits_in_name, words_of
 from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, IMAGE_WORDS, Folder, Tree
 
 BY_FOLDERS = "the folders' names"

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tensorprep.tasks.core.files.listing import File
-from tensorprep.tasks.core.files.opening import is_member, read_file
+from tensorprep.tasks.core.files.opening import holder_of, read_file
 from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.core.files.walk import text_of
 from tensorprep.tasks.sources.layouts.tree import Tree
@@ -62,7 +62,7 @@ def label_by_val_annotations(tree: Tree) -> None:
 def label_by_cls_files(tree: Tree) -> None:
     """Read WebDataset's 0001.cls, which holds the class of 0001.jpg beside it in an archive."""
     files = _of_samples(tree, [file for file in tree.others if file.suffix == ".cls"])
-    if tree.labels or not files or not is_member(next(iter(files.values())).path):
+    if tree.labels or not any(holder_of(file.path) != file.path for file in files.values()):
         return
     texts = dict(zip(files, tree.cache.read(_class_in, [*files.values()]), strict=True))
     tree.labels, tree.labels_from = {n: text for n, text in texts.items() if text}, "the .cls files"

@@ -4,7 +4,7 @@ import re
 
 from tensorprep.errors import counted
 from tensorprep.tasks.core.files.listing import stem_of
-from tensorprep.tasks.sources.base.split_words import other_words, splits_in_name, words_of
+from tensorprep.tasks.sources.base.names import other_words, splits_in_name, words_of
 from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, IMAGE_WORDS, Tree
 
 _WORD = r"masks?|labels?|annot(ations?)?|gt(fine|coarse)?|ground[-_ ]?truths?|segmentation[a-z]*"

@@ -9,7 +9,7 @@ from tensorprep.storage.format.table import TRAIN
 from tensorprep.tasks.core.files.listing import File, stem_of
 from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.core.remarks import UnclearError
-from tensorprep.tasks.sources.base.split_words import other_words, splits_in_name, words_of
+from tensorprep.tasks.sources.base.names import other_words, splits_in_name, words_of
 from tensorprep.tasks.sources.layouts.tree import Tree
 
 _LIST_WORDS = {"list", "images", "files", "split", "set"}

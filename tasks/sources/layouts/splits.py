@@ -6,14 +6,14 @@ from collections import Counter
 from tensorprep.errors import UsageError, counted, some
 from tensorprep.storage.format.table import TEST, TRAIN
 from tensorprep.tasks.core.files.listing import stem_of
-from tensorprep.tasks.sources.base.scan import source_splits
-from tensorprep.tasks.sources.base.split_words import (
+from tensorprep.tasks.sources.base.names import (
     SPLIT_OF_WORD,
     other_words,
+    path_pattern,
     split_in_name,
     splits_in_name,
 )
-from tensorprep.tasks.sources.base.wildcards import path_pattern
+from tensorprep.tasks.sources.base.scan import source_splits
 from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, Folder, Tree
 
 _HELD_OUT = re.compile(r"(?<![a-z])(eval(uation)?|hold.?out)(?![a-z])", re.IGNORECASE)

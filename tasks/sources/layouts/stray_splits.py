@@ -6,13 +6,13 @@ from tensorprep.errors import counted
 from tensorprep.storage.format.table import TRAIN
 from tensorprep.tasks.core.files.listing import stem_of
 from tensorprep.tasks.core.remarks import DRAWN
-from tensorprep.tasks.sources.base.split_words import (
+from tensorprep.tasks.sources.base.names import (
     SPLIT_OF_WORD,
     other_words,
+    path_pattern,
     split_in_name,
     splits_in_name,
 )
-from tensorprep.tasks.sources.base.wildcards import path_pattern
 from tensorprep.tasks.sources.layouts.tree import FILLER_WORDS, Folder, Tree
 
 _CHANCE = 0.05  # so few names may have such a word by chance, as driving_test.jpg does

@@ -10,8 +10,8 @@ from tensorprep.storage.index.database import Index
 from tensorprep.tasks.core.files.listing import ARCHIVE, SHARD, File
 from tensorprep.tasks.core.remarks import Remarks
 from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.base.names import split_in_name
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.base.split_words import split_in_name
 
 # Words that say what a folder holds, and not of which class.
 IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "jpg", "jpeg", "png"}

@@ -14,9 +14,9 @@ from tensorprep.tasks.core.remarks import Remarks
 from tensorprep.tasks.sources.arrays.pairing import is_pair, named_arrays, pair_up, role_of
 from tensorprep.tasks.sources.arrays.rows import Part, scan_arrays
 from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.base.names import split_in_name
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import NO_LABELS
-from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.fields.spool import Spool
 from tensorprep.tasks.sources.memory.spec import MemorySpec
 

@@ -17,8 +17,8 @@ from tensorprep.tasks.core.files.listing import Files
 from tensorprep.tasks.core.files.walk import Listing
 from tensorprep.tasks.sources.arrays.pairing import is_pair
 from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.base.names import split_in_name
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.fields.spool import SpooledField
 from tensorprep.tasks.sources.memory.spec import MemorySpec
 from tensorprep.tasks.sources.tables.scanning import scan_tables

@@ -12,11 +12,10 @@ from tensorprep.tasks.core.files.walk import walk
 from tensorprep.tasks.core.remarks import UNRELATED, Remarks
 from tensorprep.tasks.core.samples import sample_keys
 from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.base.names import ignore_pattern
 from tensorprep.tasks.sources.base.scan import Scan, with_fields
 from tensorprep.tasks.sources.base.spec import AnnotationSpec
-from tensorprep.tasks.sources.base.wildcards import ignore_pattern
-from tensorprep.tasks.sources.images.examining import IMAGE_SUFFIXES
-from tensorprep.tasks.sources.images.reader import read_images
+from tensorprep.tasks.sources.images import IMAGE_SUFFIXES, read_images
 from tensorprep.tasks.sources.layouts.split_lists import (
     leave_out_unsplit,
     split_by_stated_lists,

@@ -8,8 +8,8 @@ from itertools import takewhile
 from tensorprep.errors import UsageError, some
 from tensorprep.tasks.core.files.listing import File, stem_of, suffix_of
 from tensorprep.tasks.core.files.walk import text_of
-from tensorprep.tasks.sources.base.split_words import split_in_name, words_of
-from tensorprep.tasks.sources.images.examining import IMAGE_SUFFIXES
+from tensorprep.tasks.sources.base.names import split_in_name, words_of
+from tensorprep.tasks.sources.images import IMAGE_SUFFIXES
 from tensorprep.tasks.sources.layouts.tree import IMAGE_WORDS
 from tensorprep.tasks.sources.objects.entries import Entries, Entry
 

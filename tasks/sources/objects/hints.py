@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensorprep.errors import explained
 from tensorprep.tasks.core.files.listing import File, named, stem_of
 from tensorprep.tasks.core.files.opening import read_file
-from tensorprep.tasks.sources.images.examining import IMAGE_SUFFIXES
+from tensorprep.tasks.sources.images import IMAGE_SUFFIXES
 
 # For each `type:`, its files' suffix, whether they are named like images, and a mark in them.
 _SIGNS = {

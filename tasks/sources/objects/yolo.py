@@ -12,8 +12,8 @@ from tensorprep.tasks.codecs.objects.annotation import Annotation, Parsed, class
 from tensorprep.tasks.core.files.listing import File, stem_of, suffix_of
 from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.base.names import SPLIT_OF_WORD
 from tensorprep.tasks.sources.base.spec import AnnotationSpec
-from tensorprep.tasks.sources.base.split_words import SPLIT_OF_WORD
 from tensorprep.tasks.sources.objects import yolo_lines
 from tensorprep.tasks.sources.objects.annotated import AnnotatedSource
 from tensorprep.tasks.sources.objects.boxes import (

@@ -24,8 +24,8 @@ from tensorprep.tasks.sources.base.part_rows import PartRows
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.fields.kinds import KINDS
-from tensorprep.tasks.sources.images.examining import image_payload_key
-from tensorprep.tasks.sources.images.traits import apply_traits, problem_of
+from tensorprep.tasks.sources.image_traits import apply_traits, problem_of
+from tensorprep.tasks.sources.images import image_payload_key
 from tensorprep.tasks.sources.media import kind_of_content
 
 

@@ -21,9 +21,9 @@ from tensorprep.tasks.core.files.walk import text_of, walk
 from tensorprep.tasks.core.remarks import DRAWN
 from tensorprep.tasks.core.samples import FileBytes
 from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.base.names import split_in_name
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
-from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.fields.kinds import KINDS, kind_of_suffix
 from tensorprep.tasks.sources.layouts import folder_splits, read_layout

@@ -11,8 +11,8 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.format.table import SPLITS
 from tensorprep.tasks.core.files.listing import File, compressible, stem_of
 from tensorprep.tasks.core.files.text import read_blocks
+from tensorprep.tasks.sources.base.names import split_in_name
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.source import Claim, Evidence, Source
 

@@ -34,10 +34,10 @@ from tensorprep.tasks.core.files.walk import Listing
 from tensorprep.tasks.core.remarks import UNRELATED, Remarks
 from tensorprep.tasks.core.samples import Clip, sample_keys
 from tensorprep.tasks.sources.base.cache import PartCache
+from tensorprep.tasks.sources.base.names import split_in_name
 from tensorprep.tasks.sources.base.row_keys import keys_of_rows
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, with_fields
 from tensorprep.tasks.sources.base.spec import NO_LABELS
-from tensorprep.tasks.sources.base.split_words import split_in_name
 from tensorprep.tasks.sources.base.splitting import copy_keys, least_among_copies, split_keys
 from tensorprep.tasks.sources.columns.labels import read_labels
 from tensorprep.tasks.sources.columns.spec import TableSpec

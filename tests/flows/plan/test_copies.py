@@ -23,7 +23,7 @@ from tensorprep.storage.keys import text_keys
 from tensorprep.tasks.codecs.images.payloads import payload_key
 from tensorprep.tasks.codecs.media.payloads import media_payload
 from tensorprep.tasks.sources.base.strata import connected
-from tensorprep.tasks.sources.images.examining import image_payload_key
+from tensorprep.tasks.sources.images import image_payload_key
 from tests.helpers import write_lines, write_photo
 
 pillow_heif.register_heif_opener()
