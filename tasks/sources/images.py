@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Literal, TypeAlias, cast
+from types import EllipsisType
+from typing import IO, TypeAlias, cast
 
 import numpy as np
 
@@ -44,7 +45,7 @@ IMAGE_SUFFIXES = {
 
 # A file's key, its payload's key and its header, as plain values; None if it is no image.
 Examined: TypeAlias = tuple[bytes, bytes, int, int, tuple[str, ...]] | None
-Finding: TypeAlias = Examined | Literal[False]  # the last if the file has gone since the listing
+Finding: TypeAlias = Examined | EllipsisType  # the last if the file has gone since the listing
 
 
 @dataclass
@@ -109,14 +110,16 @@ def sort_out(files: Files, found: Iterable[tuple[File, Finding]], source: PixelS
     is_image, keys, payloads, traits = np.zeros(len(files), bool), bytearray(), bytearray(), []
     rejected, others = list[Rejection](), list[File]()
     for at, (file, finding) in enumerate(found):
+        if isinstance(finding, EllipsisType):
+            continue
         if finding is None and file.suffix not in IMAGE_SUFFIXES:
             others.append(file)
         elif finding is None:
             reason = _NOT_AN_IMAGE if file.status.st_size else "the file is empty"
             rejected.append((file.id, reason))
-        elif finding and (problem := problem_of(ImageHeader(*finding[2:]), source)):
+        elif problem := problem_of(ImageHeader(*finding[2:]), source):
             rejected.append((file.id, problem))
-        elif finding:
+        else:
             is_image[at] = True
             keys += finding[0]
             payloads += finding[1]

@@ -12,7 +12,6 @@ from tests.helpers import ROOT
 from tests.sources import SOURCES, loading, write_source
 
 pytestmark = pytest.mark.cluster
-LISTS = {"train.txt", "test.txt", "classes.txt"}  # which say what the other files are for
 
 
 def test_workers_on_hosts_of_their_own_read_every_kind_of_source(run, tmp_path):
@@ -35,4 +34,4 @@ def test_workers_on_hosts_of_their_own_read_every_kind_of_source(run, tmp_path):
     for name in SOURCES:
         far, near = found["sources"][name], run(loading(write_source(name, f"near/{name}")))
         assert (name, far["version"]) == (name, near.version)
-        assert (name, {*far["here"]} - LISTS, bool(far["there"])) == (name, set(), True)
+        assert (name, far["here"], bool(far["there"])) == (name, [], True)

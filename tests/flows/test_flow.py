@@ -42,6 +42,7 @@ def test_both_ways_give_the_same_version_and_the_same_graph(server, photos):
         assert server.edges(flow_run) == {(a.title, t.title) for t in here.graph for a in t.above}
 
 
+@pytest.mark.slow
 def test_tp_run_calls_the_flow_of_deployments_and_its_named_tasks(server, photos):
     flow_run = tp.run(small(photos, same=lambda batch: batch), quiet=True).summary["flow_run_id"]
     server.tasks(flow_run)
@@ -81,6 +82,7 @@ def test_the_process_tries_again_as_often_as_prefect(photos, monkeypatch, faults
     assert pauses == [1, 2, 4]
 
 
+@pytest.mark.slow
 def test_prefect_leaves_pythons_random_generator_to_the_steps(server, photos):
     """In a new process, since the first ping comes as Prefect connects."""
     script = (

@@ -48,6 +48,7 @@ def test_a_preview_spreads_over_the_classes_and_keeps_its_rows_but_not_its_fit(r
     assert not torch.equal(whole.stats()["mean"], larger.stats()["mean"])
 
 
+@pytest.mark.slow
 def test_a_preview_leaves_the_dataset_as_it_is(run, server, photos):
     pipeline = tp.Pipeline(source=photos, steps=FITTED, max_removed=0.1, report=True)
     whole = run(pipeline)

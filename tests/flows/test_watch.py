@@ -74,6 +74,7 @@ def test_it_outlives_mistakes_and_its_server_and_ignores_its_own_log(photos, tmp
         assert second.tasks(summary["flow_run_id"])["build loaders"] == "Completed"
 
 
+@pytest.mark.slow
 def test_what_cannot_be_watched():
     assert "does not exist" in cli("watch", "nowhere", code=2).stderr
     assert "use `serve`" in cli("watch", "s3://bucket/photos", code=2).stderr

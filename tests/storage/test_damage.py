@@ -108,6 +108,7 @@ def test_a_lost_index_costs_no_rows(run, pipeline, expected, damage):
     assert computed(run(pipeline)) == [0, 0]
 
 
+@pytest.mark.slow
 def test_verify_finds_rot_that_leaves_no_trace(run, pipeline, expected):
     rot(path := smallest("load"), lambda: tp.plan(pipeline))
     assert str(path) in cli("verify", code=1).stdout
@@ -115,6 +116,7 @@ def test_verify_finds_rot_that_leaves_no_trace(run, pipeline, expected):
     assert cli_json("verify")["ok"]
 
 
+@pytest.mark.slow
 def test_an_open_reader_notices_a_write_in_place(expected):
     column = tp.open("photos")["load"]
     assert len(column[:]) == 27

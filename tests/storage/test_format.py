@@ -68,6 +68,7 @@ def test_only_the_newest_format_is_written(run):
     assert formats_in("new") == (2, {2})
 
 
+@pytest.mark.slow
 def test_keys_and_splits(run):
     def first_key(source):
         store = Path(tempfile.mkdtemp(dir="."))

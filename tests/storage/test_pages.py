@@ -64,6 +64,7 @@ def all_steps():
     return every_step.pipeline("set")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [tagged_table, parts_with_gaps, all_steps, lambda: array(ROWS, y=ROWS[:, :2])]
 )
@@ -135,6 +136,7 @@ def test_changes_are_told_as_without_pages(run, tmp_path):
     assert command("diff", "photos") == command("diff", "photos", "--store", "whole")
 
 
+@pytest.mark.slow
 def test_without_a_change_no_row_and_no_neighbour_is_read(run):
     large, tiny = array(ROWS), array(ROWS[:5, :2], "tiny")
     settle()
@@ -165,6 +167,7 @@ def test_a_damaged_page(run, damage):
     assert_same(healed, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip, Path.unlink])
 def test_remembered_arrays_are_checked(run, damage):
     pipeline = array(ROWS)
@@ -176,6 +179,7 @@ def test_remembered_arrays_are_checked(run, damage):
     assert_same(run(pipeline), expected)
 
 
+@pytest.mark.slow
 def test_hashes_are_remembered_beyond_the_largest_value_of_the_index(run, tmp_path, monkeypatch):
     monkeypatch.setattr(database, "MAX_ENTRY_BYTES", 2000)
     pipeline = tp.Pipeline(source=write_photos(tmp_path / "photos", 300), steps=PIXELS_ONLY)
@@ -188,6 +192,7 @@ def test_hashes_are_remembered_beyond_the_largest_value_of_the_index(run, tmp_pa
     assert {Path(path).name for path in read if path.endswith(".png")} == {"0001.png"}
 
 
+@pytest.mark.slow
 def test_a_remembered_listing_misses_no_change(run, photos):
     pipeline = tp.Pipeline(source=photos, steps=PIXELS_ONLY)
     write_photo(photos / "cat/cafe\u0301.png", 99)
@@ -209,6 +214,7 @@ def test_a_remembered_listing_misses_no_change(run, photos):
         assert run(pipeline).version == run(pipeline, store="afresh").version
 
 
+@pytest.mark.slow
 def test_a_large_fit_is_made_in_parts(run, server, tmp_path):
     photos = write_photos(tmp_path / "photos", 400)
     pipeline = tp.Pipeline(source=photos, steps=PIXELS_ONLY | {"normalise": {}})
@@ -234,6 +240,7 @@ def test_an_array_that_is_edited_between_scan_and_load(run, columns):
     assert_same(data, run(tp.Pipeline(source=rows, steps={"load": {}}), store="afresh"))
 
 
+@pytest.mark.slow
 def test_gc_keeps_unlabelled_rows_under_labels_of_each_shape(run):
     for width in (2, 3):
         data = {"train": (ROWS[:300], ROWS[:300, :width]), "test": {"x": ROWS[300:600]}}

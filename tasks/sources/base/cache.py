@@ -33,7 +33,7 @@ from tensorprep.version import __version__
 # Raise it whenever the same files and settings would give other facts, or another scan.
 _VERSION = 12
 _AT_ONCE = 1024
-GONE: Final = False  # a reader's fact for a file that was removed since the listing
+GONE: Final = ...  # a reader's fact for a file that was removed since the listing; never kept
 
 Fact = TypeVar("Fact")
 Bulk: TypeAlias = tuple[Any, dict[str, Array]]  # plain values, and arrays of any size

@@ -35,6 +35,7 @@ def test_the_graph_runs_from_the_scan_to_the_loaders(server, grown):
     assert states == dict.fromkeys(chains[1], "Completed") | dict.fromkeys(cached, "Cached")
 
 
+@pytest.mark.slow
 def test_the_artifacts(server, grown):
     artifacts = {found["type"]: found for found in server.of_run("artifacts", grown)}
     assert artifacts["progress"]["data"] == 100
@@ -42,6 +43,7 @@ def test_the_artifacts(server, grown):
         assert part in artifacts["markdown"]["data"]
 
 
+@pytest.mark.slow
 def test_an_unchanged_run_is_cached_and_emits_no_event(run, server, photos):
     first, second = (run(small(photos), name="events").summary for _ in range(2))
     states = server.tasks(second["flow_run_id"])
@@ -59,6 +61,7 @@ def test_an_unchanged_run_is_cached_and_emits_no_event(run, server, photos):
     assert eventually(versions) == [first["version"], third["version"]]
 
 
+@pytest.mark.slow
 def test_tasks_stay_few_however_many_rows(run, server):
     steps = {"load": {"keep": False}, "same": lambda batch: batch}
     data = run(tp.Pipeline(source=torch.arange(40_000.0), steps=steps))
@@ -66,6 +69,7 @@ def test_tasks_stay_few_however_many_rows(run, server):
     assert len(server.tasks(data.summary["flow_run_id"])) == 64 + 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faults", "state"), [(2, "Completed"), pytest.param(99, "Failed", marks=pytest.mark.slow)]
 )
@@ -113,6 +117,7 @@ def test_a_server_that_is_down(flows, photos, tmp_path):
     assert f"{url} does not answer" in cli("run", photos, code=1).stderr
 
 
+@pytest.mark.slow
 def test_inside_a_flow_and_inside_an_event_loop(server, photos):
     @flow
     def outer():
@@ -159,6 +164,7 @@ def test_the_ui_takes_the_password_and_shows_the_graph_and_the_summary(server, g
     assert elsewhere == []
 
 
+@pytest.mark.slow
 def test_a_run_is_tagged_and_names_its_pipeline_file(run, server, photos):
     file = write_lines("tagged.yaml", ["source: photos", "steps: {load: {size: 8}}"])
     for options in ({"limit": 2}, {}, {}):  # the last has no work, and does without the engine

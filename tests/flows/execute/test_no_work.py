@@ -39,6 +39,7 @@ def announced(server, pipeline, last):
     return eventually(versions)
 
 
+@pytest.mark.slow
 def test_no_server_is_started(run, server, pipeline, photos, tmp_path):
     versions = [tp.open(pipeline.stem).version]
     for change in (
@@ -56,6 +57,7 @@ def test_no_server_is_started(run, server, pipeline, photos, tmp_path):
     assert announced(server, pipeline, versions[-1]) == versions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_configured", [False, True])
 def test_a_running_server_shows_the_run(server, pipeline, photos, is_configured):
     env = {"PREFECT_API_URL": server.url} if is_configured else {}
@@ -79,6 +81,7 @@ def test_a_running_server_shows_the_run(server, pipeline, photos, is_configured)
     assert "data:image/jpeg" not in server.of_run("artifacts", fewer["flow_run_id"])[0]["data"]
 
 
+@pytest.mark.slow
 def test_a_busy_server_is_waited_for(server, pipeline):
     with busy_proxy(server, refusals=2) as proxy:
         url = proxy.url.replace("//", f"//{server.password}@")
@@ -90,6 +93,7 @@ def test_a_busy_server_is_waited_for(server, pipeline):
     assert server.auth[1] not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_new_loaders_are_tried_and_a_failure_is_shown(server, pipeline, photos):
     before = tp.open(pipeline.stem).version
     shutil.move(photos / "cat", photos / "lion")

@@ -1,5 +1,7 @@
 """A run says how it read its source."""
 
+import pytest
+
 import tensorprep as tp
 from tests.helpers import PIXELS_ONLY, cli, write_lines, write_tree
 
@@ -12,6 +14,7 @@ LINES = [
 ]
 
 
+@pytest.mark.slow
 def test_plan_run_init_and_the_ui_show_the_reading(run, server):
     write_tree("[train,test]/[a,b]/1.png")
     for name in ("train/a/1.xml", "train/b/1.xml", ".DS_Store"):

@@ -124,6 +124,7 @@ def test_native_sizes_and_aspect_buckets(run):
     torch.testing.assert_close(data.transform(photos), data["normalise"][:])
 
 
+@pytest.mark.slow
 def test_a_model_embeds_ragged_images_as_it_does_each_alone(run):
     photos = [write_photo(f"set/{at}.png", at, (40 + 24 * (at % 2), 40)) for at in range(4)]
     steps = {"load": {"size": "native"}, "normalise": {}, "embed": {}}
@@ -143,6 +144,7 @@ def test_branches_run_side_by_side(run, monkeypatch):
     assert counts(data) == {"a": 2, "b": 2}
 
 
+@pytest.mark.slow
 def test_the_graph_has_the_edges_of_the_dag(run, server):
     steps = {"left": {"use": torch.neg}, "right": {"use": torch.abs, "input": "load"}}
     data = run(of_numbers(**steps, both={"use": minus, "input": ["left", "right"]}))

@@ -61,6 +61,7 @@ def test_the_printed_setting_moves_no_row(run, edit, has_ids):
     assert after.items() <= before.items()
 
 
+@pytest.mark.slow
 def test_kept_splits_last_through_growth_until_they_are_given_up(run):
     rows = written(table())
     before = splits_by_row(rows, run("t.csv"))

@@ -90,6 +90,7 @@ def test_the_password_lasts_unless_others_could_read_it(tmp_path, monkeypatch):
     assert mode(password_file()) == 0o600
 
 
+@pytest.mark.slow
 def test_ui_tells_how_to_log_in_and_to_point_prefect_at_it(server):
     said = cli("ui").stdout
     assert f"paste the whole line from {password_file()}" in said
@@ -107,6 +108,7 @@ def test_a_setting_that_names_our_server_needs_no_password(server, host):
     assert server.auth[1] not in repr(found)
 
 
+@pytest.mark.slow
 def test_the_password_goes_to_no_other_server(run, server, photos):
     run(small(photos))
     assert get_current_settings().api.auth_string is None
@@ -118,6 +120,7 @@ def test_the_password_goes_to_no_other_server(run, server, photos):
     assert b64encode(server.password.encode()).decode() not in str(other.heads)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("written", "meant"), [("s3cret", "s3cret"), ("s3cret%40%3A", "s3cret@:"), ("a/s3cret", None)]
 )

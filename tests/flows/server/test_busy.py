@@ -25,6 +25,7 @@ def test_retry_after_holds_seconds_or_a_date():
         assert busy.seconds_asked(useless) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["engine", "rest"])
 def test_retry_after_is_honoured(server, way):
     with busy_proxy(server, lambda route: "/flows/" in route, retry_after=1) as proxy:

@@ -30,6 +30,7 @@ def shape(event):
     return event["resource"], related, event["payload"]
 
 
+@pytest.mark.slow
 def test_both_ways_send_what_prefects_own_decorator_would(server, photos):
     Path("p.yaml").write_text("source: photos\nsteps: {load: {size: 8}}")
     by_prefect = tp.run("p.yaml", quiet=True).summary
@@ -55,6 +56,7 @@ def test_both_ways_send_what_prefects_own_decorator_would(server, photos):
         assert f"prefect.flow-run.{summary['flow_run_id']}" in str(event["related"])
 
 
+@pytest.mark.slow
 def test_data_in_memory_and_previews_are_no_assets(server):
     pipeline = tp.Pipeline(source=np.eye(12), steps={"load": {}})
     tp.preview(pipeline, 3, quiet=True)

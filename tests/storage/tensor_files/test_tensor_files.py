@@ -71,6 +71,7 @@ def test_map_location(save, place):
     assert torch.equal(tp.load("a.pt", lambda storage, _: storage), TENSOR)
 
 
+@pytest.mark.slow
 def test_old_files_and_files_from_a_gpu():
     torch.save(TENSOR, "old.pt", _use_new_zipfile_serialization=False)
     torch.save(TENSOR, "cpu.pt")

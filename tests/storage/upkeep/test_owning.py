@@ -31,6 +31,7 @@ from tests.helpers import (
 )
 
 
+@pytest.mark.slow
 def test_a_copy_opens_and_is_reused(run, tmp_path):
     for n, caption in enumerate([100, 101, 102, 3, 0, 105]):
         every_step.write_row(tmp_path / f"rows/a/{n}.png", n, caption)
@@ -134,6 +135,7 @@ def test_failures_are_shown_until_a_run_succeeds(run, photos):
     assert command("show", "photos")["failure"] is None
 
 
+@pytest.mark.slow
 def test_rm_asks_first(run, photos):
     run(tp.Pipeline(source=photos, steps=PIXELS_ONLY), name="kept")
     write_photos(photos, 2, start=24)

@@ -96,6 +96,7 @@ def test_a_store_holds_no_secret_and_no_code_that_is_not_reached(run, project, m
         run("served/rows.yaml")
 
 
+@pytest.mark.slow
 def test_scrub_cleans_what_an_earlier_release_stored(run, project, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr("tensorprep.hiding.is_secret_name", lambda *_, **__: False)

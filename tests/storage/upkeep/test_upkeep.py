@@ -37,6 +37,7 @@ def snapshot():
     return {path: path.read_bytes() for path in files if path.name != "index.sqlite"}
 
 
+@pytest.mark.slow
 def test_ls_show_and_diff(run, photos):
     first = run(pixels(photos, normalise={}))
     write_photo(photos / "cat/new.png", 50)
@@ -87,6 +88,7 @@ def test_inserting_a_line_renames_no_row(run):
     assert found["relabelled"] == [{"id": "2", "from": "b", "to": "a"}]
 
 
+@pytest.mark.slow
 def test_gc_keeps_the_latest_the_tagged_and_the_last_few(run, photos):
     versions = [run(pixels(photos, load={"size": size})).version for size in (8, 9, 10, 11)]
     cli("tag", f"photos@{versions[0]}", "paper")
@@ -108,6 +110,7 @@ def test_gc_keeps_the_latest_the_tagged_and_the_last_few(run, photos):
     assert (len(artifacts("load")), verify()["ok"]) == (1, True)
 
 
+@pytest.mark.slow
 def test_gc_merges_under_an_open_version(run, photos):
     steps = {
         "pair": lambda b, labels: (b[:, 0].bfloat16(), labels + 5),
@@ -153,6 +156,7 @@ def test_gc_spares_what_is_recent_in_use_or_not_its_own(run, photos):
     assert [path.exists() for path in (abandoned, busy, *foreign)] == [False] + [True] * 4
 
 
+@pytest.mark.slow
 def test_gc_in_the_middle_of_a_run_takes_nothing_from_it(run, photos):
     @tp.step(version=1)
     def interrupted(batch):
@@ -165,6 +169,7 @@ def test_gc_in_the_middle_of_a_run_takes_nothing_from_it(run, photos):
     assert verify()["ok"]
 
 
+@pytest.mark.slow
 def test_a_frozen_fit_lasts_as_long_as_its_dataset(run, photos):
     def frozen(size, **options):
         pipeline = pixels(photos, load={"size": size}, normalise={"freeze": True})
@@ -234,6 +239,7 @@ def test_locks_by_the_rules_of_nfs(run, photos, monkeypatch):
     assert len(is_open["load"][:]) == 24
 
 
+@pytest.mark.slow
 def test_unkept_pixels_never_reach_the_disk(run, photos):
     kept = run(small(photos), store="kept")
     lean = run(small(photos, load={"size": 32, "keep": False}))
@@ -276,6 +282,7 @@ def test_names_cannot_leave_the_store(run, photos, name, tmp_path):
     assert sorted(tmp_path.parent.rglob("out*")) == before
 
 
+@pytest.mark.slow
 def test_a_newer_format_is_refused_untouched(run, photos):
     run(pixels(photos))
     Path(".tensorprep/tensorprep-store.json").write_text(json.dumps({"format": 3}))

@@ -26,6 +26,7 @@ def test_it_is_exact_across_blocks(run):
             data.nearest(query)
 
 
+@pytest.mark.slow
 def test_each_query_finds_the_column_of_its_field(run, photos):
     captions = {"cat": "a purring kitten, number", "dog": "a barking puppy, number"}
     for path in photos.glob("*/*.png"):
@@ -52,6 +53,7 @@ def test_a_tables_row(run):
     assert data.nearest(4) == data.nearest("4")
 
 
+@pytest.mark.slow
 def test_images_by_their_description(run, photos):
     import transformers as hf
 

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 import tensorprep as tp
 from tests import every_step
 from tests.helpers import command, write_lines
@@ -16,6 +18,7 @@ def test_a_tables_cells_read_as_in_its_file(run):
     assert "<b>a" not in data._repr_html_()
 
 
+@pytest.mark.slow
 def test_each_step_is_shown_in_a_notebook(run, tmp_path):
     for n in range(4):
         every_step.write_row(tmp_path / f"rows/a/{n}.png", n, 100 + n)

@@ -72,6 +72,7 @@ def test_batch_counts_and_who_drops(data):
         data.loaders(sampler=[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_workers_start_in_any_way_without_a_copy(data, method):
     options = {"multiprocessing_context": method, "worker_init_fn": note_worker}
@@ -126,6 +127,7 @@ def test_balanced_sampling(data):
     assert Counter(drawn.tolist()) == {0: 50, 1: 50}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_resuming_in_mid_epoch(data, workers):
     whole, first, second = (data.loader("train", batch_size=9, num_workers=workers) for _ in "abc")
@@ -174,6 +176,7 @@ assert "prefect" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_share_the_rows(run, tmp_path, monkeypatch):
     source = {"train": INPUTS[:15], "val": INPUTS[15:26]}
     store = run(tp.Pipeline(source=source, steps={"load": {}})).summary["store"]

@@ -153,6 +153,7 @@ def test_packing(data):
     assert (targets[last.segments == 0] == -100).all()
 
 
+@pytest.mark.slow
 def test_a_row_that_has_its_end_token_gets_no_other(run):
     steps = {"load": {}, "tokenise": {"model": GPT2}}
     data = run(tp.Pipeline(source=["a<|endoftext|>", "b"], steps=steps, loaders={"pack": 4}))

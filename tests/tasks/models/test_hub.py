@@ -98,6 +98,7 @@ def default_run(run, photos):
     return run(small(photos)), Path(huggingface_hub.hf_hub_download(RESNET18, "config.json")).parent
 
 
+@pytest.mark.slow
 def test_the_default_model_keeps_its_key(default_run, hub):
     data, folder = default_run
     hub.publish(RESNET18, folder)
@@ -128,6 +129,7 @@ def routed_text():
     return TEXTS, "./model"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [routed_text, sharded_vit, pickled_timm])
 def test_with_and_without_listings_a_name_is_its_folder(run, hub, make):
     source, folder = make()

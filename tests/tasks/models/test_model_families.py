@@ -228,6 +228,7 @@ def test_weights_of_other_names_are_refused(library):
         tp.plan(source, model="model")
 
 
+@pytest.mark.slow
 def test_the_key_covers_a_routers_folders(run):
     def router(seed):
         encoders = (saved(*text_encoder(s), folder=f"encoder{s}") for s in (0, seed))

@@ -38,6 +38,7 @@ def assert_matches(data, folder, embed):
     assert cosine_similarity(data["embed"][:], expected.flatten(1)).min() >= 0.999
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [RESNET18, RESNET50])
 def test_timm(run, samples, name):
     model = timm.create_model(f"hf-hub:{name}", pretrained=True, num_classes=0).eval()
@@ -67,6 +68,7 @@ def test_transformers(run, samples, name, released_key):
     assert command("show", "samples")["steps"]["embed"]["key"] == released_key
 
 
+@pytest.mark.slow
 def test_torchvision_from_its_download_cache(run, samples, weights, tmp_path, monkeypatch):
     preset = torchvision.models.ResNet18_Weights.DEFAULT
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
@@ -97,6 +99,7 @@ def test_a_weights_file_is_keyed_by_its_values(run, photos, weights):
     assert not torch.allclose(first["embed"][:], second["embed"][:])
 
 
+@pytest.mark.slow
 def test_a_local_copy_of_a_model_is_the_same_model(run, photos):
     run(small(photos))
     shutil.copytree(Path(hf_hub_download(RESNET18, "config.json")).parent, "copy")
@@ -136,6 +139,7 @@ def test_wrong_models(photos, model, message):
         tp.plan(photos, model=model)
 
 
+@pytest.mark.slow
 def test_models_that_disagree_are_shown_how_to_branch(photos):
     dino = {"use": "embed", "input": "normalise", "model": "facebook/dinov2-small"}
     with pytest.raises(
@@ -144,6 +148,7 @@ def test_models_that_disagree_are_shown_how_to_branch(photos):
         tp.plan(small(photos, dino=dino))
 
 
+@pytest.mark.slow
 def test_reduced_precision_has_its_own_key(run, photos):
     full, half = run(small(photos)), run(small(photos, embed={"precision": "bf16"}))
     assert (computed(half), reasons(half)[2]) == ([0, 0, 24], "precision: fp32 -> bf16")
@@ -170,6 +175,7 @@ def test_weights_that_are_cast_once_give_what_autocast_gives():
         assert torch.equal(cast(images), usual(images))
 
 
+@pytest.mark.slow
 def test_out_of_memory_halves_the_batch(run, photos, monkeypatch):
     expected, forward = run(small(photos), store="other")["embed"][:], torch.nn.Conv2d.forward
     tried = []
@@ -187,6 +193,7 @@ def test_out_of_memory_halves_the_batch(run, photos, monkeypatch):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_leaves_the_callers_torch_as_it_was(run, photos, weights):
     torch.save(weights | {"bn1.bias": weights["bn1.bias"] * 3}, "unseen.pt")
     state, threads = torch.get_rng_state(), torch.get_num_threads()

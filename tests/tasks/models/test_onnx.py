@@ -49,6 +49,7 @@ def test_the_export_agrees_with_torch_and_spares_importing_timm(run, photos, cac
     assert export.read_bytes() == sound
 
 
+@pytest.mark.slow
 def test_a_bad_export_means_torch_for_fp32_and_an_error_for_int8(run, photos, cache, monkeypatch):
     export = torch.onnx.export
 

@@ -19,6 +19,7 @@ print(json.dumps([run.summary["steps"]["embed"]["computed"], "transformers" in s
 AWKWARD = ["Hello", "[SEP] [PAD] x", "\u732b \U0001f642 \u200b", "word " * 300, "a b", "c d", "e f"]
 
 
+@pytest.mark.slow
 def test_the_export_gives_what_encode_gives_in_any_batch(run):
     data = run(tp.Pipeline(source=AWKWARD, steps={"load": {}, "embed": {"truncate": True}}))
     expected = SentenceTransformer(DEFAULT_TEXT_MODEL).encode(AWKWARD, convert_to_tensor=True)

@@ -40,6 +40,7 @@ def test_a_model_that_cannot_be_copied_is_still_lent():
         assert lent is model
 
 
+@pytest.mark.slow
 def test_no_two_threads_are_in_one_tokenizer(run, monkeypatch):
     (model := SentenceTransformer(saved(*text_encoder(), folder="plain"))).max_seq_length = 8
     model.save("model")

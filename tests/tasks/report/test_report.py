@@ -112,6 +112,7 @@ def test_the_page_works_offline_and_shows_text_as_text(run, tmp_path):
         assert (page.title(), troubles) == ("photos: tensorprep report", [])
 
 
+@pytest.mark.slow
 def test_excluding_the_findings_recomputes_nothing(run, photos):
     Image.open(photos / "cat/0000.png").resize((96, 80)).save(photos / "cat/again.jpg", quality=80)
     report = report_of(first := run(small(photos)))
@@ -131,6 +132,7 @@ def test_excluding_the_findings_recomputes_nothing(run, photos):
     assert tp.plan(emptied, device=torch.device("cpu"))["notes"] == ["Excluded 0 rows."]
 
 
+@pytest.mark.slow
 def test_drift_is_told_from_growth(run, tmp_path):
     photos = write_photos(tmp_path / "photos", 100)
     run(small(photos))
@@ -178,6 +180,7 @@ def test_tables_get_the_parts_that_apply(run):
     assert report["probes"]["normalise"]["metric"] == "R²"
 
 
+@pytest.mark.slow
 def test_texts_that_differ_by_a_slip_are_duplicates(run):
     texts = [
         "How do I reset my card's PIN number?",

@@ -79,6 +79,7 @@ def test_a_file_for_each_sample(suffix):
         planned({"path": "set", "whole_files": True})
 
 
+@pytest.mark.slow
 def test_more_files_than_may_be_open():
     for number in range(300):
         save(f"set/{number % 2}/{number}.npy", X + number)

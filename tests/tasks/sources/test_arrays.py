@@ -206,6 +206,7 @@ def test_a_fit_on_images_leaves_out_what_load_rejects(run, photos, keep):
     assert torch.equal(clean.transform(new), clean["normalise"][:3])
 
 
+@pytest.mark.slow
 def test_small_grey_arrays_are_enlarged_for_the_model(run):
     grey = X[:4, 0, :4]
     found = run(grey, model=RESNET18)
@@ -327,6 +328,7 @@ def test_a_source_of_the_users_own(run):
     assert run("own.yaml")["load"].shape == (9, 9)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not FASHION.exists(), reason="Debian's dataset-fashion-mnist is not installed")
 def test_fashion_mnist(run):
     data = run(FASHION, foreseen=False)

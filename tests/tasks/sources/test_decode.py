@@ -58,6 +58,7 @@ def test_one_picture_in_many_forms(real_data, pattern, reference, tolerance):
     assert max(distances.values()) <= tolerance, distances
 
 
+@pytest.mark.slow
 def test_every_other_sample_gives_its_first_frame_on_white(real_data):
     for folder in ("gif", "webp", "jpeg", "tiff", "reference"):
         for path in (real_data / "formats" / folder).iterdir():

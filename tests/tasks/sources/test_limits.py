@@ -21,6 +21,7 @@ def write_one_line(path, start, repeated):
     Path(path).write_bytes(gzip.compress(start) + piece * 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start", "repeated"),
     [("a.txt", b"", b"word "), ("a.csv", b"x,y\n", b"1,"), ("a.jsonl", b'{"x": "', b"a")],
@@ -35,6 +36,7 @@ def test_a_line_of_a_gigabyte(name, start, repeated):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
 def test_a_line_of_millions_of_cells(name):
     cells = ",".join(f'"{number}": 1' for number in range(1_100_000))

@@ -99,6 +99,7 @@ def test_coco(run):
     assert found(alone) == {"val2017/a.jpg": ("val", ("dog", CORNERS))}
 
 
+@pytest.mark.slow
 def test_each_image_has_a_key_of_its_own(run):
     def sizes(objects):
         return torch.tensor([len(labels) and int(labels[0]) for labels in objects["labels"]])
@@ -290,6 +291,7 @@ def test_a_stated_size_tells_annotations_of_the_upright_image(run):
     assert run(pipeline("coco"))["objects.boxes"][5][1].tolist() == [12, 4, 28, 20]
 
 
+@pytest.mark.slow
 def test_augmented_batches_as_detection_models_take_them(run):
     @tp.step(expand=True)
     def crops(image, objects):

@@ -95,6 +95,7 @@ def test_a_line_that_means_its_whole_file_keeps_its_key(times):
     assert scanned("set/list.jsonl", type="audio").keys.tolist() == [hash_file("set/a.wav")]
 
 
+@pytest.mark.slow
 def test_parts_of_one_recording_hash_it_once_and_can_be_sent(monkeypatch):
     write_scale("set/a.wav")
     manifest(*({"file": "a.wav", "offset": n, "duration": 1} for n in range(8)))

@@ -97,6 +97,7 @@ def write_part(number, rows=200, width=3):
     pq.write_table(content, f"parts/{number}.parquet", row_group_size=rows // 4)
 
 
+@pytest.mark.slow
 def test_only_the_changed_files_of_a_folder_are_read(run):
     for number in range(4):
         write_part(number)
@@ -113,6 +114,7 @@ def test_only_the_changed_files_of_a_folder_are_read(run):
     assert_same(data, run(table("parts"), store="afresh"))
 
 
+@pytest.mark.slow
 def test_json_lines_are_never_held_whole():
     def peak(rows):
         lines = (json.dumps({"text": f"{n} {'word ' * 400}", "label": n % 2}) for n in range(rows))

@@ -19,6 +19,7 @@ def assert_matches_sentence_transformers(data, texts):
     assert cosine >= 0.999
 
 
+@pytest.mark.slow
 def test_only_new_texts_are_embedded(run):
     def run_on(rows):
         with open("t.csv", "w", newline="") as file:
@@ -43,6 +44,7 @@ def test_only_new_texts_are_embedded(run):
     assert next(iter(data.loader(column="load", batch_size=2)))[0] == data["load"][:2]
 
 
+@pytest.mark.slow
 def test_word_lists_and_folders(run):
     Path("words.txt").write_text("cat\r\n\r\n cafe\u0301 \r\nnull\r\ncat", "utf-16")
     words = run("words.txt")
@@ -118,6 +120,7 @@ def test_banking77(run, real_data):
     assert accuracy >= 0.90
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", ["a few plain words, ", "汉字"])
 def test_the_space_for_texts_is_foreseen(run, words):
     steps = {"load": {}} | ({"tokenise": {"model": GPT2}} if words.isascii() else {})

@@ -113,6 +113,7 @@ def test_damage_that_the_decoder_would_patch_up():
     assert any("is damaged at" in reason for reason in told)
 
 
+@pytest.mark.slow
 def test_a_run(run):
     for n in range(3):
         write_video(f"clips/{'ab'[n % 2]}/{n}.mp4", grey_frames(10 + 5 * n, 10 * n))
@@ -149,6 +150,7 @@ def test_frames_are_stored_as_they_come(run, monkeypatch):
     assert held == [4, 4, 2]
 
 
+@pytest.mark.slow
 def test_the_usual_steps_give_the_model_what_it_gets_of_a_photo(run):
     from PIL import Image
 

@@ -70,6 +70,7 @@ def test_children_have_their_parents_label_split_and_columns(run):
     }
 
 
+@pytest.mark.slow
 def test_children_are_keyed_by_their_content(run):
     before = run(documents(TEXTS, pool={}))
     assert before["pool"][:, 0].tolist() == [6, 3.25, 4]
@@ -93,6 +94,7 @@ def test_a_row_may_have_no_children_unless_they_are_pooled(run):
     ]
 
 
+@pytest.mark.slow
 def test_a_filter_on_children_and_one_on_their_parents(run):
     def pipeline(least):
         steps = {"long": {"use": "filter", "min": least}, "pool": {"input": "length"}}
@@ -134,6 +136,7 @@ def test_tiles_cover_an_image_at_its_own_size(run):
     assert torch.equal(data["tiles"][:], torch.stack(expected))
 
 
+@pytest.mark.slow
 def test_tokens_are_the_tokenizers_own_and_never_cut(run):
     from transformers import AutoTokenizer
 
@@ -149,6 +152,7 @@ def test_tokens_are_the_tokenizers_own_and_never_cut(run):
         assert data.transform(texts[:1], name)[0].tolist() == expected[0]
 
 
+@pytest.mark.slow
 def test_chunks_end_between_sentences(run):
     sentences = [f"This is sentence number {number}, and it ends here." for number in range(60)]
     steps = {"load": {}, "chunk": {"tokens": 50, "model": GPT2}}
@@ -173,6 +177,7 @@ def test_any_text_is_cut_within_the_limit_and_nothing_is_lost(tokenizer, text, o
     assert len(joined) > len(whole) if overlap else joined == whole
 
 
+@pytest.mark.slow
 def test_an_edit_changes_few_chunks_of_any_speech(tokenizer, real_data):
     cut, draws, changed = Cutter("chunk", tokenizer, 256, 32), random.Random(0), []
     for speech in draws.sample(sorted(real_data.glob("text/speeches/*.txt")), 25):

@@ -39,6 +39,7 @@ def test_moving_the_bounds_computes_only_the_rows_let_in(run):
     assert_same(tight, run(filtered(min=5, max=5), store="afresh"))
 
 
+@pytest.mark.slow
 def test_each_dropped_row_is_shown_with_its_reason(run, server):
     data = run(filtered(torch.tensor([[0.1], [0.5], [torch.nan], [7]]), min=0.5, max=1))
     reasons = ["load is 0.1, below 0.5", "load is NaN", "load is 7, above 1"]

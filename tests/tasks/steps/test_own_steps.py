@@ -76,6 +76,7 @@ def rows(**steps):
     return tp.Pipeline(source=(inputs, torch.arange(20) % 2), steps={"load": {}} | steps)
 
 
+@pytest.mark.slow
 def test_editing_a_helper_recomputes_that_step_and_those_below(run, project):
     first = run("p.yaml")
     assert torch.equal(first["mine"][:], (first["load"][:] * 2.0 + 1) * 2)
@@ -389,6 +390,7 @@ def test_a_module_embeds_in_eval_mode_and_is_left_as_it_was(run):
     assert computed(run(pipeline)) == [0, 20, 20]
 
 
+@pytest.mark.slow
 def test_a_timm_module_brings_its_statistics(run, photos):
     network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0)
     named, held = run(small(photos)), run(small(photos), model=network)
@@ -404,6 +406,7 @@ def test_an_opened_version_finds_its_code_again(run, project):
         tp.open("p").transform(["photos/cat/0000.png"])
 
 
+@pytest.mark.slow
 def test_the_example_rotates_pastes_and_fools(run, tmp_path):
     module = example("own_steps")
     data = run(module.pipeline(write_photos(tmp_path / "photos", 8)))

@@ -28,6 +28,7 @@ def test_no_special_token_comes_twice(run):
     assert rows == [[101, 1037, 1038, 102]] * 4 + [[101, 1037, 102, 1038, 102]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", SENTENCES)
 def test_chunks_end_between_sentences(run, script):
     sentences = [SENTENCES[script].format(n) for n in range(40)]

@@ -64,6 +64,7 @@ def with_gain(row, value):
     return [value if n == row else 1 for n in range(ROWS)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [by_row, by_batch, on_threads])
 def test_only_the_row_that_read_a_changed_file_is_computed(run, step):
     pipeline = rows(mine=step, below=lambda batch: torch.stack([*batch]))
@@ -89,6 +90,7 @@ def noisy(image):
     return image + gain([torch.randint(2, [])]) + torch.rand([])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "steps",
     [

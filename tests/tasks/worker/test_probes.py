@@ -56,6 +56,7 @@ def tokens(texts=TEXTS, **settings):
     return tp.Pipeline(source=texts, steps=steps, **settings)
 
 
+@pytest.mark.slow
 def test_an_upgrade_that_changes_nothing_is_compared_once(run, server, photos):
     first = run(small(photos))
     with installed("torch", "99"):
@@ -73,6 +74,7 @@ def test_an_upgrade_that_changes_nothing_is_compared_once(run, server, photos):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [("  ", " "), ("number", "No.")], ids=["specimen", "real rows"])
 def test_an_upgrade_that_changes_values_gives_the_step_a_new_key(run, change):
     first = run(tokens())
@@ -92,6 +94,7 @@ def test_an_upgrade_that_changes_values_gives_the_step_a_new_key(run, change):
     assert (back.version, counts(back)) == (first.version, {})
 
 
+@pytest.mark.slow
 def test_the_new_key_outlasts_gc_and_copy(run):
     run(tokens())
     with another_tokenizer("  ", " "):
@@ -104,6 +107,7 @@ def test_the_new_key_outlasts_gc_and_copy(run):
     assert verify()["ok"]
 
 
+@pytest.mark.slow
 def test_two_stores_do_not_mix_the_values_of_two_libraries(run):
     run(tokens(), store="old")
     with another_tokenizer("  ", " "):
@@ -125,6 +129,7 @@ def test_rounding_in_pixels_passes_and_another_resize_does_not(run, photos):
     assert_same(run(pipeline), first)
 
 
+@pytest.mark.slow
 def test_a_store_without_probes_adopts_its_first(run):
     version = run(tokens()).version
     shutil.rmtree(".tensorprep/probes")
@@ -134,6 +139,7 @@ def test_a_store_without_probes_adopts_its_first(run):
         assert counts(run(tokens(), foreseen=False))["tokenise"] == 8
 
 
+@pytest.mark.slow
 def test_another_datasets_rows_do_not_vouch_for_this_ones(run):
     run(tokens())
     with another_tokenizer("number", "No."):

@@ -28,6 +28,7 @@ def rows(**steps):
     return tp.Pipeline(source=torch.arange(20.0)[:, None], steps={"load": {}} | steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [True, False])
 def test_a_rejected_row_is_tried_again(run, keep):
     pipeline = rows(mine={"use": calibrate, "keep": keep}, below=lambda batch: torch.stack(batch))

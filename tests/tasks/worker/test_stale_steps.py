@@ -134,6 +134,7 @@ def _gain(_own_folder):
     set_gain("1")
 
 
+@pytest.mark.slow
 def test_a_spot_check_costs_a_few_rows_and_leaves_no_trace(run, server):
     def logged(batch):
         with open("log", "a") as log:
