@@ -33,6 +33,15 @@ os.environ.update(
 metadata.version = cache(metadata.version)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A server takes long to start, so of the tests that need one only the flow's are quick."""
+    for item in items:
+        is_kept = item.path.name == "test_flow.py" or item.get_closest_marker("cluster")
+        if "server" in item.fixturenames and not is_kept:
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     gc.freeze()  # the imports' objects, which each collection would go through
 

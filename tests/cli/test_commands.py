@@ -75,6 +75,7 @@ def test_a_terminal_gets_bars_with_rate_and_time_left(server, tmp_path):
         (["serve", "photos", "--every", "1h", "--timezone", "Europe/Berlim"], "Europe/Berlin"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_exit_with_2(photos, tmp_path, arguments, message):
     (tmp_path / "empty").mkdir()
     assert (
