@@ -29,6 +29,7 @@ from tests.helpers import (
     computed,
     gc,
     reasons,
+    settle,
     verify,
     write_lines,
 )
@@ -163,6 +164,23 @@ def test_a_new_field(run, boards):
     assert reasons(run("games.yaml")) == ["this tensorprep decodes the rows differently"]
 
 
+@pytest.mark.slow
+def test_a_sources_own_labels_and_version(run, boards, monkeypatch):
+    def read(spec, path):
+        words = Path(path).read_text().split()
+        scan = Scan.of("boards", ["xo......."] * len(words))
+        scan.classes, scan.labels = words[:: kind.version * 2 - 3], np.arange(len(words))
+        return scan
+
+    monkeypatch.setattr(kind := scanning.SOURCES[-1], "read", staticmethod(read))
+    write_lines("games/a/1.board", ["10", "2"])
+    write_lines("games/b/2.board", ["1"])
+    settle()
+    assert ((data := run("games")).classes, data.labels.tolist()) == (["1", "2", "10"], [1, 2, 0])
+    kind.version = 2
+    assert run("games").labels.tolist() == [2, 1, 0]
+
+
 def test_init_writes_a_new_default_step(run, example, register, boards):
     register(example("class Clamp").Clamp)
     boards.default_steps = ("load", "clamp")
@@ -186,7 +204,7 @@ def test_only_their_own_folders_ask_for_a_kind_of_step_or_field():
     steps = "|".join(step.kind for step in (*registry.BUILT_IN, registry.Custom))
     asking = {
         "steps": rf'kind\W*(==|!=|in) \W?"({steps})"|isinstance\(.*\b({steps.title()})(Spec)?\b',
-        "sources": r"modality\W*(==|!=|in)\W|isinstance\(.*Codec",
+        "codecs": r"modality\W*(==|!=|in)\W|isinstance\(.*Codec",
     }
     found = [
         path

@@ -30,6 +30,9 @@ class Codec(ABC):
     is_slow: ClassVar[bool] = False
     hashes_samples: ClassVar[bool] = True  # whether `sample_keys` gives its rows' keys
     is_row_wise: ClassVar[bool] = False  # it has `decode_row` in place of `decode`
+    has_copies: ClassVar[bool] = True  # equal samples are copies of one, and no coincidence
+    is_photo: ClassVar[bool] = False  # masks and boxes are laid on it, and tables may list it
+    can_be_cut: ClassVar[bool] = False  # an amendment may name a part of a sample, in seconds
     # The settings of `load` that it takes, with their defaults. They join its schema.
     options: ClassVar[dict[str, Any]] = {}
 

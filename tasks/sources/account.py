@@ -120,7 +120,7 @@ def _unused_lists(scan: Scan, files: Sequence[File], source: SourceSpec) -> Iter
     names |= {stem for stem in map(stem_of, names) if not stem.isdecimal()}
     lists = {file.id: lines for file in found[:_LISTS_TRIED] if (lines := _naming(file, names))}
     ignoring = {"That is no part of the data set.": {"ignore": [f"/{name}" for name in lists]}}
-    is_of_images = scan.modality == "images" and not scan.fields
+    is_of_images = scan.codec.is_photo and not scan.fields
     for name, lines in lists.items():
         is_table = is_of_images and not name.lower().endswith(".txt")
         titles = [title for title in _cells(lines[0]) if title.lower() in _LABEL_TITLES]

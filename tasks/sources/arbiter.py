@@ -15,7 +15,7 @@ from tensorprep.tasks.sources.source import FEW_FILES, Claim, Source
 
 _LEAD = 4  # a claim gives way to one that is so many times its size
 _FEW_BYTES = 4096  # so small a table may just list a few files
-_BULK = 0.9  # of the bytes
+_TRIFLE, _BULK = 0.01, 0.9  # shares of the bytes
 
 
 def choose(sources: Sequence[Source[Any]]) -> tuple[Source[Any], Claim]:
@@ -87,8 +87,9 @@ def _gives_way(claim: Claim, other: Claim) -> bool:
     if claim.holds_many_rows:  # such as a table of labels beside photos
         if (size := total_size(ours)) <= _FEW_BYTES:
             return len(ours) < len(theirs)
-        is_outnumbered = len(theirs) > max(FEW_FILES, 2 * len(ours) - 1)
-        return is_outnumbered and size < _BULK * (size + total_size(theirs))
+        share = size / (size + total_size(theirs))
+        is_outnumbered = len(theirs) >= len(ours) * (1 if share < _TRIFLE else 2)
+        return len(theirs) > FEW_FILES and is_outnumbered and share < _BULK
     if other.holds_many_rows:  # such as plots beside a table
         most = FEW_FILES if total_size(theirs) > _FEW_BYTES else 1
         return len(ours) <= most or _LEAD * len(ours) <= len(theirs)

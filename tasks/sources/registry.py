@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import create_model
 
-from tensorprep.tasks.codecs.registry import codec_named
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.sources.arrays.cifar import CifarSource
 from tensorprep.tasks.sources.arrays.reader import ArraySource
@@ -44,4 +43,4 @@ else:
 def codec_of(scan: Scan) -> Codec:
     """Return the codec of a scan's one field."""
     about = scan.profiles, scan.words, scan.typical_bytes, scan.exported is not None
-    return codec_named(scan.modality)(scan.schema, scan.dialect, *about)
+    return scan.codec(scan.schema, scan.dialect, *about)

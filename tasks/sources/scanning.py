@@ -9,6 +9,7 @@ from typing import Any
 from tensorprep.errors import NoDataError, UsageError, some
 from tensorprep.storage.format.ids import as_ids
 from tensorprep.storage.index.database import Index
+from tensorprep.storage.keys import digest
 from tensorprep.tasks.core.files.downloads import distrust_downloads
 from tensorprep.tasks.core.files.listing import ARCHIVE, Files, Paths, named
 from tensorprep.tasks.core.files.walk import Listing, walk_quickly
@@ -107,7 +108,8 @@ def _scan_claimed(kinds: list[Source[Any]]) -> Scan:
     try:
         source.require_known_settings()
         parts, make = source.parts(claim), partial(source.scan, claim)
-        scan = source.cache.remembered(parts, listing, make) if parts else make()
+        context = parts and digest([source.name, source.version], listing.files.ids.joined())
+        scan = source.cache.remembered(parts, context, make) if parts else make()
     except UnclearError:
         raise
     except UsageError as error:

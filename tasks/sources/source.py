@@ -1,11 +1,11 @@
 """The contract of a kind of source: which files it claims, their parts, and how one is read."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from copy import copy
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
-from typing import ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from tensorprep.errors import UsageError
 from tensorprep.tasks.core.files.listing import File, compressible
@@ -49,6 +49,7 @@ class Source(Generic[Spec]):
     """
 
     name: str  # its `type:`
+    version: ClassVar[int] = 1  # raise it whenever `read` would give other rows
     settings: ClassVar[type[SourceSpec]] = SourceSpec
     refuses: ClassVar[Set[str]] = {"label", "root", "fields"}  # of the settings that it inherits
     suffixes: Set[str] = frozenset()
@@ -97,7 +98,9 @@ class Source(Generic[Spec]):
         names, others = [file.id for file in claim.files], self.listing.without(claim.files)
         layout = read_layout(names, self.spec, others, self.cache, whole_files=False)
         files = [claim.files[at] for at in layout.used]
-        scans = self.cache.scans(partial(self.read, self.spec), files)
+        scans = self.cache.scans(partial(_read, self.read, self.version, self.spec), files)
+        if any(scan.classes for scan in scans):  # a row's own label says more than its folder
+            layout.classes, layout.remarks.labels_from = [], ""
         return layout.describe(joined_parts(files, scans), [len(scan.keys) for scan in scans])
 
     @property
@@ -137,3 +140,8 @@ class Source(Generic[Spec]):
                 f"{place} is read as {self.name}, for which `{min(unused)}` has no meaning. "
                 "Remove that setting, point at another file, or set the source's `type:`."
             )
+
+
+def _read(read: Callable[[Any, str], Scan], version: int, spec: SourceSpec, path: str) -> Scan:
+    """Call a kind's `read`. The cache tells readers by their arguments, and so by the version."""
+    return read(spec, path)

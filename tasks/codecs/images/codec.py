@@ -19,7 +19,7 @@ class ImageCodec(Codec):
 
     name = description = "images"
     default_steps = ("load", "normalise", "embed")
-    is_slow = True
+    is_slow = is_photo = True
 
     @property
     def settings(self) -> dict[str, Any] | None:

@@ -29,7 +29,7 @@ class AudioCodec(Codec):
 
     name = description = "audio"
     default_steps = ("load", "embed")
-    is_slow = is_row_wise = True
+    is_slow = is_row_wise = can_be_cut = True
     options: ClassVar[dict[str, Any]] = {"rate": USUAL_RATE, "seconds": None}
 
     @property

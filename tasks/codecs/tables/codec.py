@@ -15,6 +15,7 @@ class TableCodec(Codec):
     name = "table"
     description = "a table of features"
     default_steps = ("load", "normalise")
+    has_copies = False
     hashes_samples = False  # its cells are in memory since the scan, and cannot change
 
     @property

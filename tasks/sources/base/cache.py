@@ -23,7 +23,6 @@ from tensorprep.storage.joins import are_equal
 from tensorprep.storage.keys import Array, Positions, digest
 from tensorprep.tasks.core.files.listing import File, Files, Status
 from tensorprep.tasks.core.files.opening import file_key, member_status
-from tensorprep.tasks.core.files.walk import Listing
 from tensorprep.tasks.core.samples import Read, Samples, detached
 from tensorprep.tasks.sources.base.part_rows import PartRows, described
 from tensorprep.tasks.sources.base.scan import Scan
@@ -154,12 +153,12 @@ class PartCache(ExitStack):
             scan.read = PartRows.of_all([(partial(_read_of, read), file.path)], [scan.keys])
         return scans
 
-    def remembered(self, parts: Sequence[File], listing: Listing, make: Callable[[], Scan]) -> Scan:
-        """Return a scan that depends on the parts' content, and on the other files' names alone.
+    def remembered(self, parts: Sequence[File], context: object, make: Callable[[], Scan]) -> Scan:
+        """Return a scan that depends on the parts' content, and on plain values, its `context`.
 
         If it is known, the parts are not read until rows of them have to be loaded.
         """
-        state = self._contents(parts), digest("names", listing.files.ids.joined())
+        state = self._contents(parts), context
         if known := self.recalled("parts", state):
             return replace(known, read=_Rescanned(self, make, known))
         scan = make()

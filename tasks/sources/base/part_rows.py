@@ -1,5 +1,6 @@
 """Rows that lie many to a file, and are read by whichever process needs them."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -112,7 +113,8 @@ def joined_parts(files: Sequence[File], scans: Sequence[Scan]) -> Scan:
     for file, scan in zip(files, scans, strict=True):
         if (scan.modality, scan.schema) != (first.modality, first.schema):
             raise UsageError(
-                f"The rows of {file.id} are unlike those of {files[0].id}. Remove one."
+                f"The rows of {file.id} are {scan.modality} {scan.schema}, but those of "
+                f"{files[0].id} are {first.modality} {first.schema}. Give all rows one form."
             )
     parts = [cast(PartRows, scan.read).parts[0] for scan in scans]
     read = PartRows.of_all(parts, [scan.keys for scan in scans])
@@ -123,7 +125,9 @@ def joined_parts(files: Sequence[File], scans: Sequence[Scan]) -> Scan:
     if any(scan.payloads is not None for scan in scans):
         whole.payloads = scratch.joined(s.keys if s.payloads is None else s.payloads for s in scans)
     if any(scan.classes for scan in scans):
-        whole.classes = [*dict.fromkeys(name for scan in scans for name in scan.classes)]
+        names = {name for scan in scans for name in scan.classes}
+        are_numbers = all(re.fullmatch(r"[-+]?[0-9]{1,18}", name) for name in names)
+        whole.classes = sorted(sorted(names), key=int if are_numbers else str)
         whole.labels = scratch.joined(_renumbered(scan, whole.classes) for scan in scans)
         whole.labels_from = "the files' content"
     sizes = [scan.typical_bytes for scan in scans]

@@ -19,6 +19,8 @@ from tensorprep.storage.keys import (
     as_keys,
     content_key,
 )
+from tensorprep.tasks.codecs.registry import codec_named
+from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.remarks import Remarks
 from tensorprep.tasks.core.samples import (
     AmendedRead,
@@ -78,6 +80,11 @@ class Scan(Remarks):
         if not isinstance(samples, np.ndarray):
             scan.typical_bytes = sum(map(len, cast(Any, samples))) // max(len(samples), 1)
         return scan
+
+    @property
+    def codec(self) -> type[Codec]:
+        """The kind of its one field, or of its first."""
+        return codec_named(self.modality)
 
     @property
     def by_basis(self) -> dict[str, "Scan"]:

@@ -52,7 +52,7 @@ def copy_keys(scan: Scan) -> Keys | None:
     Return None for a table's features, in which distinct samples may well agree.
     """
     fields = scan.by_basis.values()
-    if all(field.modality == "table" for field in fields):
+    if not any(field.codec.has_copies for field in fields):
         return None
     keys = [field.keys if field.payloads is None else field.payloads for field in fields]
     return keys[0] if len(keys) == 1 else by_page(lambda *parts: combined(parts), *keys)

@@ -30,7 +30,7 @@ _READINGS = {
 
 def laid_on_photos(scan: Scan, source: AnnotationSpec, listing: Listing, cache: PartCache) -> Scan:
     """Amend the annotations that need it, and reject rows whose boxes all miss their photo."""
-    photos = next((field for field in scan.fields.values() if field.modality == "images"), None)
+    photos = next((field for field in scan.fields.values() if field.codec.is_photo), None)
     drawn = {n: f for n, f in scan.fields.items() if f.extents is not None and len(f.extents)}
     if not (photos and drawn) or all(
         np.isnan(cast(Array, f.extents)).all() for f in drawn.values()

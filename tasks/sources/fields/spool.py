@@ -45,6 +45,11 @@ class Spool:
         self._shapes: list[tuple[int, ...]] = []
         self._first: tuple[str, np.dtype[Any]] | None = None
 
+    @property
+    def holds_bytes(self) -> bool:
+        """Whether its samples are the contents of files."""
+        return self._first is not None and self._first[0] == BYTES
+
     def __len__(self) -> int:
         return len(self._texts) + len(self._shapes)
 
@@ -154,7 +159,7 @@ class Spool:
         keys = as_keys(content_key(as_file(row)) for row in range(len(self)))
         scan = Scan(modality, ids, keys, lambda rows: [as_file(row) for row in rows])
         scan.typical_bytes = values.nbytes // len(self)
-        if modality == NpyCodec.name:
+        if form not in _AS_FILES:
             scan.schema = npy_schema(dtype_of(np.empty(0, dtype)), set(self._shapes))
         return scan
 
@@ -198,7 +203,7 @@ class SpooledField:
         places = np.full(count, -1)
         places[self.rows] = np.arange(len(self.rows))
         scan = self._spool.field(source, is_image=self._is_image)
-        if self._kind and self._kind.modality and scan.modality == BYTES:
+        if self._kind and self._kind.modality and self._spool.holds_bytes:
             scan = self._kind.adopt(scan, source)
         return scan.take(places), places < 0
 

@@ -319,7 +319,7 @@ class _Scanner:
         segments = Segments(self._rows, scan.ids, {*ignored, *self._labels}, self._numbers)
         if not segments.column or len(self._rows.problems) == len(self._rows):
             return scan
-        if scan.modality == "video":
+        if not scan.codec.can_be_cut:
             segments.require_none()
             return scan
         clips = cast(list[Clip], scan.read(np.arange(len(self._rows))))
