@@ -22,6 +22,7 @@ from tensorprep.tasks.sources.source import FEW_FILES, Claim, Source
 _ANNOTATIONS = re.compile(r"label|annot|class(es|_)|ground.?truth|caption|split", re.IGNORECASE)
 _LISTS_TRIED, _LINES_TRIED, _LIST_BYTES = 20, 1000, 2**26
 _LIST_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
+_PROSE = (".md", ".rst", ".text")
 _LABEL_TITLES = ("label", "labels", "class")
 # By the source's kind, what its rows are, and the kind of the unused file.
 _REMEDIES = {
@@ -72,6 +73,8 @@ def _unused_data(kind: str, scan: Scan, unused: Listing, kinds: list[Source[Any]
     for name, other_kind in kind_of.items():
         if other_kind != "text" or splits_in_name(name) or _ANNOTATIONS.search(name):
             by_kind.setdefault(other_kind, []).append(name)
+    if kind == "text" and len(prose := unused.with_suffixes(_PROSE)) > FEW_FILES:
+        yield f"Not used: {some(prose.ids, 3)}. `type: text` reads them, or `ignore:` them."
     for other_kind, names in by_kind.items():
         if other_kind == "images" and len(names) <= FEW_FILES and not splits_in_name(names[0]):
             continue

@@ -116,7 +116,8 @@ def _values(inputs: list[Any], dtype: str, source: RowsSpec) -> Scan:
         parts = [Part("the export", None, _narrowed(part, dtype)) for part in inputs]
         return scan_arrays(parts, source, layout="plain")
     rows, schema = [row for part in inputs for row in part], {}
-    kind: str = TextCodec.name if isinstance(rows[0], str) else BytesCodec.name
+    are_texts = isinstance(rows[0], str)
+    kind: str = TextCodec.name if are_texts else BytesCodec.name
     if isinstance(rows[0], np.ndarray):
         rows = [_narrowed(row, dtype) for row in rows]
         kind, schema = NpyCodec.name, npy_schema(dtype_of(rows[0]), {row.shape for row in rows})

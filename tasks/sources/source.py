@@ -38,7 +38,6 @@ class Claim:
     evidence: Evidence
     holds_many_rows: bool  # each of the files
     may_accompany: bool = False  # such a file is about any other that has its stem
-    weighed: Sequence[File] = ()  # by the arbiter: the files that no other claim explains
 
 
 class Source(Generic[Spec]):
@@ -95,8 +94,8 @@ class Source(Generic[Spec]):
 
     def scan(self, claim: Claim) -> Scan:
         """Return all rows, with the labels and splits that the paths of their parts give."""
-        names, others = [file.id for file in claim.files], self.listing.without(claim.files)
-        layout = read_layout(names, self.spec, others, self.cache, whole_files=False)
+        # No other file has a say, since the scan is remembered by its parts' content alone.
+        layout = read_layout([file.id for file in claim.files], self.spec, whole_files=False)
         files = [claim.files[at] for at in layout.used]
         scans = self.cache.scans(partial(_read, self.read, self.version, self.spec), files)
         if any(scan.classes for scan in scans):  # a row's own label says more than its folder

@@ -45,7 +45,6 @@ from tensorprep.tasks.sources.source import FEW_FILES, Claim, Evidence, Source
 
 _TEXTS_AT_ONCE = 1024
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e|copying)\.\w+", re.IGNORECASE)
-_PROSE = compressible(".md", ".rst", ".text")
 
 EMPTY_TEXT = "the text is empty"
 
@@ -63,13 +62,16 @@ class TextSource(Source[TextSpec]):
     likely_suffixes, takes_any_suffix = (".text", ".tokens"), True
 
     def recognised(self) -> Sequence[File]:
-        """Return the .txt files, and those of any other suffix that many texts have."""
-        plain, listing = super().recognised(), self.listing
-        many = {suffix for suffix, count in listing.suffix_counts().items() if count > FEW_FILES}
-        suffixes = many & _PROSE
+        """Return the .txt files and, if texts are asked for, the many of any other suffix."""
+        files, listing = super().recognised(), self.listing
         if self.spec.type == self.name:
-            suffixes = {s for s in many if _are_texts(listing.with_suffixes({s}), plain)}
-        files = listing.with_suffixes(suffixes | self.suffixes) if plain or suffixes else plain
+            many = (
+                suffix for suffix, count in listing.suffix_counts().items() if count > FEW_FILES
+            )
+            texts = {
+                suffix for suffix in many if _are_texts(listing.with_suffixes({suffix}), files)
+            }
+            files = listing.with_suffixes(texts | self.suffixes)
         return named(files, lambda name: not _ABOUT_THE_DATA.fullmatch(name))
 
     def claiming(self, files: Sequence[File], evidence: Evidence) -> Claim | None:

@@ -57,7 +57,7 @@ class CifarSource(Source[RowsSpec]):
     def scan(self, claim: Claim) -> Scan:
         spec, files = self.spec, self.parts(claim)
         found = {
-            n: a for arrays in arrays_in(_arrays, files, self.cache) for n, a in arrays.items()
+            n: a for arrays in arrays_in(_arrays, self.cache, files) for n, a in arrays.items()
         }
         present = [key for key in _LABELS if any(name.endswith(f"/{key}") for name in found)]
         key = spec.label if spec.label not in (None, NO_LABELS) else next(iter(present), None)

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -25,7 +26,7 @@ _PART = re.compile(r"(?<![a-z])(part|shard|chunk|batch)(?![a-z])", re.IGNORECASE
 _FILES_SAMPLED = 20
 _TOO_MANY_FOR_PARTS = 5
 
-Opened: TypeAlias = Callable[[Sequence[File]], list[Named]]
+Opened: TypeAlias = Callable[..., list[Named]]  # `arrays_in`, from its files on
 _ArraysOf: TypeAlias = Callable[[File], list[Any]]
 
 
@@ -35,11 +36,11 @@ def scan_folder(source: ArraySpec, files: list[File], opened: Opened) -> Scan | 
     roles = set(map(_role, files))
     if not is_asked and (len(files) < 2 or {"inputs", "targets"} <= roles):
         return None
-    arrays_of = _arrays_of(files, opened)
+    arrays_of = _arrays_of(files, opened, are_rows=True)
     sample = [*map(arrays_of, files[:: len(files) // _FILES_SAMPLED + 1])]
     if not is_asked and any(len(arrays) != 1 for arrays in sample):
         return None
-    shapes = {np.shape(array) for arrays in sample for array in arrays}
+    shapes = {array.shape[1:] for arrays in sample for array in arrays}
     if not is_asked and "targets" in roles and (len(shapes) > 1 or len(files) <= 2 * len(SPLITS)):
         return None
     if source.whole_files or (source.whole_files is None and _are_samples(source, files, shapes)):
@@ -48,6 +49,7 @@ def scan_folder(source: ArraySpec, files: list[File], opened: Opened) -> Scan | 
     if not (layout.classes or source.pattern):
         return None
     used = [files[at] for at in layout.used]
+    arrays_of = _arrays_of(used, opened, are_rows=False)
     parts = [
         Part(file.id.removesuffix(file.suffix), None, _array(file, arrays_of)) for file in used
     ]
@@ -100,7 +102,7 @@ def _scan_samples(source: ArraySpec, files: list[File], arrays_of: _ArraysOf) ->
     layout = read_layout([file.id for file in files], source)
     used = [files[at] for at in layout.used] or files[:1]
     first: Any = _array(used[0], arrays_of)
-    form, shape, dtype = _form(first), (len(layout.used), *first.shape), first.dtype
+    form, shape, dtype = _form(first), (len(layout.used), *first.shape[1:]), first.dtype
 
     def sample(file: File) -> Any:
         if _form(array := _array(file, arrays_of)) != form:
@@ -113,14 +115,14 @@ def _scan_samples(source: ArraySpec, files: list[File], arrays_of: _ArraysOf) ->
     def fetch(rows: Positions) -> Array:
         samples = np.empty((len(rows), *shape[1:]), dtype)
         for at, row in enumerate(rows.tolist()):  # one at a time, since each keeps its file open
-            samples[at] = sample(used[row])[:]
+            samples[at] = sample(used[row])[:][0]
         return samples
 
     rows = LazyRows(shape, dtype, fetch)
     remote = [*map(sample, used)] if is_url(used[0].path) and layout.used else []
-    if remote and all(isinstance(array, RemoteRows) and array.whole for array in remote):
-        parts, keys = map(list, zip(*(array.whole for array in remote), strict=True))
-        not_finite = sum(array.not_finite > 0 for array in remote)
+    if remote and all(isinstance(row, RemoteRows) for row in remote):
+        parts, keys = [row.parts[0] for row in remote], [row.keys[0] for row in remote]
+        not_finite = sum(row.not_finite for row in remote)
         rows = RemoteRows(shape, dtype, fetch, parts, keys, not_finite)
     inputs = cast(Array, rows)
     axes = "chw" if used[0].suffix in TIFF_SUFFIXES else None
@@ -135,9 +137,10 @@ def _role(file: File) -> str | None:
     return role_of(file.id.removesuffix(file.name) + stem_of(file.id))
 
 
-def _arrays_of(files: list[File], opened: Opened) -> _ArraysOf:
+def _arrays_of(files: list[File], opened: Opened, *, are_rows: bool) -> _ArraysOf:
     """Return a way to each file's arrays. Those behind a URL are all outlined at once."""
-    known = dict(zip(files, opened(files), strict=True)) if is_url(files[0].path) else {}
+    opened, is_remote = partial(opened, are_rows=are_rows), files and is_url(files[0].path)
+    known = dict(zip(files, opened(files), strict=True)) if is_remote else {}
     return lambda file: [*(known[file] if known else opened([file])[0]).values()]
 
 
@@ -151,4 +154,4 @@ def _array(file: File, arrays_of: _ArraysOf) -> Array:
 
 
 def _form(array: Array) -> str:
-    return f"{dtype_of(array)}{list(array.shape)}"
+    return f"{dtype_of(array)}{list(array.shape[1:])}"

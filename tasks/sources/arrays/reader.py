@@ -61,7 +61,7 @@ class ArraySource(Source[ArraySpec]):
         # torchvision keeps each download beside its unpacked copy.
         copies = {name for name in ids if name.endswith(".gz") and name[:-3] in ids}
         files = [file for file in claim.files if file.id not in copies and file != targets]
-        opened = partial(arrays_in, partial(_named_arrays_of, spec.trust), cache=self.cache)
+        opened = partial(arrays_in, partial(_named_arrays_of, spec.trust), self.cache)
         scan = None if spec.inputs or spec.targets else scan_folder(spec, files, opened)
         scan = scan or self._scan_parts(files, opened, inputs, targets)
         scan.pass_over("unpacked beside it", sorted(copies))

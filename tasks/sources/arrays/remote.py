@@ -8,9 +8,9 @@ import numpy as np
 
 from tensorprep.storage.backend.remote import is_url
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.codecs.arrays import BFLOAT16, as_rows, dtype_of
+from tensorprep.tasks.codecs.arrays import BFLOAT16, LazyRows, as_rows, dtype_of
 from tensorprep.tasks.core.files.listing import File
-from tensorprep.tasks.core.samples import Read, sample_keys
+from tensorprep.tasks.core.samples import Read
 from tensorprep.tasks.sources.arrays.rows import RemoteRows, chunks_of_rows
 from tensorprep.tasks.sources.base.cache import Bulk, PartCache
 from tensorprep.tasks.sources.base.part_rows import PartRows
@@ -18,26 +18,36 @@ from tensorprep.tasks.sources.base.row_keys import keys_of_rows
 
 _INLINE_BYTES = 64  # of a row; so narrow an array may be the targets, and comes with its outline
 
-_WHOLE_BYTES = 2**28  # a larger array is no single row
 
 Named: TypeAlias = dict[str, Any]
 
 
 def arrays_in(
-    opener: Callable[[str], Named], files: Sequence[File], cache: PartCache
+    opener: Callable[[str], Named],
+    cache: PartCache,
+    files: Sequence[File],
+    *,
+    are_rows: bool = False,
 ) -> list[Named]:
-    """Return what `opener` gives for each file, with stand-ins for the arrays behind a URL."""
+    """Return what `opener` gives for each file, with stand-ins for the arrays behind a URL.
+
+    If the arrays `are_rows`, each is given as an array of that one row.
+    """
+    opener = partial(_as_single_rows, opener) if are_rows else opener
     if not (files and is_url(files[0].path)):
         return [opener(file.path) for file in files]
     found, outlines = [], cache.read_bulk(partial(_outline, opener), files)
     for file, (forms, arrays) in zip(files, outlines, strict=True):
-        if forms is None:
-            found.append(opener(file.path))
-            continue
-        found.append(
-            {name: _stand_in(opener, file.path, name, form, arrays) for name, form in forms.items()}
-        )
+        stand_ins = {n: _stand_in(opener, file.path, n, forms[n], arrays) for n in forms or ()}
+        found.append(opener(file.path) if forms is None else stand_ins)
     return found
+
+
+def _as_single_rows(opener: Callable[[str], Named], path: str) -> Named:
+    def single(rows: Array) -> LazyRows:
+        return LazyRows((1, *rows.shape), rows.dtype, lambda at: rows[:][None][at])
+
+    return {name: single(as_rows(value)) for name, value in opener(path).items()}
 
 
 def _outline(opener: Callable[[str], Named], path: str) -> Bulk:
@@ -54,8 +64,6 @@ def _outline(opener: Callable[[str], Named], path: str) -> Bulk:
         if dtype.kind in "biuf" and 0 not in rows.shape:
             chunks = chunks_of_rows([rows], dtype, not_finite)
             arrays[f"keys of {name}"] = keys_of_rows(chunks, None, "").keys
-            if rows[:1].nbytes * len(rows) <= _WHOLE_BYTES:
-                arrays[f"key of {name}"] = sample_keys(_as_one_row(rows))
         forms[name] = rows.shape, dtype.str, dtype_of(rows) == "bfloat16", sum(not_finite)
     return forms, arrays
 
@@ -65,26 +73,15 @@ def _stand_in(
 ) -> Any:
     shape, dtype, is_bfloat16, not_finite = form
     dtype, values = BFLOAT16 if is_bfloat16 else np.dtype(dtype), arrays.get(f"values of {name}")
-    if f"keys of {name}" not in arrays:
+    if (keys := arrays.get(f"keys of {name}")) is None:
         return np.empty(shape, dtype) if values is None else values
     part = partial(_rows_of, opener, name), path
-    keys = arrays[f"keys of {name}"]
     fetch: Any = (
         PartRows.of_all([part], [keys]) if values is None else values.view(dtype).__getitem__
     )
-    key = arrays.get(f"key of {name}")
-    whole = None if key is None else ((partial(_row_of, opener, name), path), key)
-    return RemoteRows(shape, dtype, fetch, [part], [keys], not_finite, whole)
-
-
-def _as_one_row(rows: Array) -> Array:
-    return np.ascontiguousarray(rows[:], rows.dtype.newbyteorder("="))[None]
+    return RemoteRows(shape, dtype, fetch, [part], [keys], not_finite)
 
 
 def _rows_of(opener: Callable[[str], Named], name: str, path: str) -> Read:
     rows = as_rows(opener(path)[name])
     return lambda at: np.ascontiguousarray(rows[at], rows.dtype.newbyteorder("="))
-
-
-def _row_of(opener: Callable[[str], Named], name: str, path: str) -> Read:
-    return _as_one_row(as_rows(opener(path)[name])).__getitem__

@@ -49,7 +49,6 @@ class RemoteRows(LazyRows):
     parts: list[tuple[Opener, str]]
     keys: list[Keys]  # of each part's rows
     not_finite: int
-    whole: tuple[tuple[Opener, str], Keys] | None = None  # the same, for the array as one row
 
 
 def scan_arrays(

@@ -1,6 +1,7 @@
 """The one cache of a scan: what each part of a source holds, for as long as its stamp stays."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -236,9 +237,14 @@ class _Rescanned:
 
     def __init__(self, cache: PartCache, make: Callable[[], Scan], known: Scan) -> None:
         self._cache, self._make, self._known = cache, make, known
+        self._lock = threading.Lock()
+
+    def _read(self) -> Read:
+        with self._lock:
+            return self._fresh
 
     @cached_property
-    def _read(self) -> Read:
+    def _fresh(self) -> Read:
         with self._cache:
             fresh = self._make()
         if not are_equal(fresh.keys, self._known.keys) or fresh.schema != self._known.schema:
@@ -246,10 +252,10 @@ class _Rescanned:
         return fresh.read
 
     def __call__(self, rows: Positions) -> Samples:
-        return self._read(rows)
+        return self._read()(rows)
 
     def of(self, rows: Positions) -> Read:
-        return detached(self._read, rows)
+        return detached(self._read(), rows)
 
 
 def _topic(reader: object) -> str:

@@ -4,7 +4,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Sequence
 
-from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.core.files.listing import ARCHIVE, SHARD, File
 from tensorprep.tasks.core.files.opening import holder_of, read_file
 from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.core.files.walk import text_of
@@ -70,10 +70,14 @@ def label_by_cls_files(tree: Tree) -> None:
 
 
 def group_views(tree: Tree) -> None:
-    """Keep 1.left.jpg and 1.right.jpg in one split, if 1.cls or the like is about them both."""
-    if tree.groups or not tree.whole_files or not tree.others:
+    """Keep 1.left.jpg and 1.right.jpg of a shard in one split, if 1.cls or 1.json is about both."""
+    if tree.groups or not any(name.count(".") > 1 for name in tree.files()):
         return
-    shared = _of_samples(tree, tree.others)
+    holders = ((file, holder_of(file.path)) for file in tree.others)
+    packed = [(file, ARCHIVE.sub("", holder)) for file, holder in holders if holder != file.path]
+    shared = _of_samples(
+        tree, [f for f, stem in packed if f.suffix == ".cls" or SHARD.search(stem)]
+    )
     counts = Counter(file.id for file in shared.values())
     views = {name: file.id for name, file in shared.items() if counts[file.id] > 1}
     if 2 * len(views) > len([*tree.files()]) and len({*views.values()}) > 1:

@@ -48,7 +48,8 @@ def write(**counts):
         ({"csv": 1, "ppm": 3}, "a table", 1000),
         ({"csv": 2, "txt": 1, "npy": 1}, "a table", 2000),
         ({"wav": 12, "csv": 1}, "audio", 12),
-        ({"rst": 20, "txt": 5}, "texts", 25),
+        ({"rst": 20, "txt": 5}, "texts", 5),
+        ({"csv": 1, "rst": 9}, "a table", 1000),
         ({"txt": 8, "rst": 1, "log": 20}, "texts", 8),
     ],
 )
@@ -64,6 +65,39 @@ def test_rival_claims_stop_the_run_and_name_each_type(counts):
     assert planned({"path": "set", "type": "images"})["rows"] == counts["ppm"]
 
 
+@pytest.mark.parametrize(
+    ("files", "kind"),
+    [
+        ({"train.csv": "csv", "test.csv": "csv", "plots/{}.ppm": "ppm"}, "a table"),
+        ({"a/{}.ppm": "ppm", "b/{}.ppm": "ppm", "stats.csv": "csv"}, "images"),
+        ({"a/{}.txt": "txt", "b/{}.txt": "txt", "figure{}.ppm": "ppm"}, "texts"),
+        ({"{}.ppm": "ppm", "{}.ppm.txt": "txt", "gt_{}.txt": "txt", "{}_b.txt": "txt"}, "images"),
+        ({"iris.data": "csv", "description.txt": "txt"}, "a table"),
+        ({"photo{}": "ppm", "notes.txt": "txt"}, "images"),
+    ],
+)
+def test_files_that_are_laid_out_as_a_data_set_win(files, kind):
+    for name, content in files.items():
+        for n in range(8):
+            put(f"set/{name.format(n)}", CONTENTS[content](n))
+    assert planned("set")["reading"][0].startswith(f"Read as {kind}")
+
+
+def test_a_pair_of_arrays_does_not_give_way_to_a_larger_log():
+    write(csv=1)
+    put("set/x.npy", npy(np.ones((40, 4))))
+    put("set/y.npy", npy(np.arange(40) % 2))
+    with refused("2 files of arrays"):
+        planned("set")
+
+
+def test_a_file_that_is_named_like_a_class_makes_no_group():
+    for n in range(40):
+        put(f"set/{'ab'[n % 2]}/{'ab'[n % 2]}.{n}.ppm", ppm(n))
+        put(f"set/{'ab'[n % 2]}/{'ab'[n % 2]}.json", "{}")
+    assert "drawn by each row's content" in said(planned("set"))
+
+
 def test_texts_that_are_named_like_recordings_accompany_them():
     for n in range(8):
         put(f"set/{n}.wav", wav(n))
@@ -76,6 +110,7 @@ def test_type_text_reads_texts_of_any_suffix_but_not_those_about_others():
     for n in range(8):
         put(f"set/txt{n}.ann", "T1 Person")
     assert planned({"path": "set", "type": "text"})["rows"] == 28
+    assert "`type: text` reads them" in warned(planned({"path": write(rst=6), "ignore": "*.wav"}))
 
 
 @pytest.mark.parametrize("lines", [False, True])
