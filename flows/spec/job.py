@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +18,7 @@ from tensorprep.storage.format.names import MAX_NAME_BYTES, PREVIEW, UNSAFE_IN_N
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.store import Store
+from tensorprep.tasks.core.files.listing import uncompressed_name
 from tensorprep.tasks.core.files.walk import text_of
 from tensorprep.tasks.sources.base.spec import SplitSpec
 from tensorprep.tasks.sources.registry import AnySourceSpec
@@ -27,7 +27,6 @@ Target: TypeAlias = Any  # a path, a Pipeline, or data in memory
 IN_CODE = "tp.Pipeline"
 _A_PIPELINE = f"a {IN_CODE}"
 _MAX_REMOVED = 0.5
-_COMPRESSION = re.compile(r"\.gz$|(?<=\.tar)\.(xz|bz2)$")
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +185,7 @@ class Job:
 
 def default_name(path: Path) -> str:
     path = Path(os.path.abspath(path))
-    stem = path.name if path.is_dir() else Path(_COMPRESSION.sub("", path.name)).stem
+    stem = path.name if path.is_dir() else Path(uncompressed_name(path.name)).stem
     name = UNSAFE_IN_NAMES.sub("_", text_of(stem)).encode()[:MAX_NAME_BYTES]
     return name.decode(errors="ignore") or "data"
 
