@@ -16,7 +16,7 @@ from tensorprep.tasks.core.remarks import UNRELATED, Doubt
 from tensorprep.tasks.sources.base.names import SPLIT_OF_WORD, split_in_name, splits_in_name
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.objects.hints import annotations_among
+from tensorprep.tasks.sources.objects.hints import Hint, annotations_among
 from tensorprep.tasks.sources.source import FEW_FILES, Claim, Source
 
 _ANNOTATIONS = re.compile(r"label|annot|class(es|_)|ground.?truth|caption|split", re.IGNORECASE)
@@ -48,8 +48,7 @@ def settle_account(scan: Scan, chosen: Source[Any], claim: Claim, kinds: list[So
         return
     unused = listing.with_files(named(listing.files, names.__contains__))
     scan.doubts += _unused_lists(scan, unused.files, chosen.spec)
-    hint = None if chosen.spec.type or chosen.spec.fields else annotations_among(listing.files)
-    if hint:
+    if hint := unread_annotations(chosen):
         scan.warnings.append(hint.warning)
     elif captions := _captions_beside(scan):
         scan.notes.append(
@@ -61,6 +60,12 @@ def settle_account(scan: Scan, chosen: Source[Any], claim: Claim, kinds: list[So
         known = hint.files if hint else captions
         unused = unused.with_files(named(unused.files, lambda name: name not in known))
         scan.warnings += _unused_data(chosen.name, scan, unused, kinds)
+
+
+def unread_annotations(chosen: Source[Any]) -> Hint | None:
+    """Return a hint at annotations among the files, unless the settings say what to read."""
+    is_told = chosen.spec.type or chosen.spec.fields
+    return None if is_told else annotations_among(chosen.listing.files)
 
 
 def _unused_data(kind: str, scan: Scan, unused: Listing, kinds: list[Source[Any]]) -> Iterator[str]:
@@ -111,14 +116,11 @@ def unopened(archives: Sequence[File], files: Sequence[File]) -> Doubt:
     )
 
 
-def _unused_lists(scan: Scan, files: Sequence[File], source: SourceSpec) -> Iterator[Doubt]:
+def _unused_lists(scan: Scan, unused: Sequence[File], source: SourceSpec) -> Iterator[Doubt]:
     """Yield a doubt for each list that names the rows' files, with splits or labels they lack."""
-    unused = {name for name in scan.passed_over.get(UNRELATED, ()) if _may_list_rows(name)}
-    if scan.ids_are_positions or not unused:
+    found = [file for file in named(unused, _may_list_rows) if file.status.st_size < _LIST_BYTES]
+    if scan.ids_are_positions or not found:
         return
-    found = [
-        file for file in named(files, unused.__contains__) if file.status.st_size < _LIST_BYTES
-    ]
     names = {name.rpartition("/")[2] for name in scan.ids}
     names |= {stem for stem in map(stem_of, names) if not stem.isdecimal()}
     lists = {file.id: lines for file in found[:_LISTS_TRIED] if (lines := _naming(file, names))}

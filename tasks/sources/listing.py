@@ -18,7 +18,7 @@ from tensorprep.storage.keys import Array
 from tensorprep.storage.store import MARKER
 from tensorprep.tasks.core.files.listing import ARCHIVE, Collected, File, as_stamps, named
 from tensorprep.tasks.core.files.opening import archive_at, member_status
-from tensorprep.tasks.core.files.walk import Listing, distinct_texts, is_hidden
+from tensorprep.tasks.core.files.walk import Listing, distinct_texts, hidden_part
 from tensorprep.tasks.core.remarks import HIDDEN, Remarks
 from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.names import ignore_pattern
@@ -57,7 +57,7 @@ def list_prefixes(url: str, prefixes: list[str], *, deep: bool) -> Objects:
 
 
 def _content_tag(url: str, name: str) -> int:
-    if name and any(map(is_hidden, name.split("/"))):  # it will be passed over
+    if name and hidden_part(name) is not None:  # it will be passed over
         return UNTAGGED
     try:
         return RemotePath(f"{url}/{name}".removesuffix("/")).content_tag()
@@ -82,8 +82,8 @@ def list_objects(url: str, parts: list[Objects] | None = None) -> Listing:
                 continue
             if not name:
                 found.add(RemotePath(url).name, seen, url)
-            elif any(map(is_hidden, steps := name.split("/"))):  # a folder counts once
-                hidden.add("/".join(steps[: [*map(is_hidden, steps)].index(True) + 1]))
+            elif (top := hidden_part(name)) is not None:
+                hidden.add(top)
             else:
                 text = texts.get(name, name)
                 found.add(text, seen, f"{url}/{name}" if text != name else "")
@@ -115,9 +115,9 @@ def with_members(listing: Listing, archives: Sequence[File], cache: PartCache) -
         opened.append(archive)
         prefix, hidden = f"{archive.id}/" * (archive.path != cache.spec.place), set()
         for name, text in distinct_texts([*members]).items():
-            (size, problem), parts = members[name], text.split("/")
-            if depth := next((at for at, part in enumerate(parts, 1) if is_hidden(part)), 0):
-                hidden.add(prefix + "/".join(parts[:depth]))  # a folder counts once
+            size, problem = members[name]
+            if (part := hidden_part(text)) is not None:
+                hidden.add(prefix + part)
             elif problem:
                 remarks.rejected.append((prefix + text, problem))
             else:

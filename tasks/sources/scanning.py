@@ -16,14 +16,13 @@ from tensorprep.tasks.core.files.walk import Listing, walk_quickly
 from tensorprep.tasks.core.remarks import DRAWN, UnclearError, question
 from tensorprep.tasks.core.samples import FileBytes
 from tensorprep.tasks.sources import custom
-from tensorprep.tasks.sources.account import settle_account, unopened
+from tensorprep.tasks.sources.account import settle_account, unopened, unread_annotations
 from tensorprep.tasks.sources.arbiter import are_the_bulk, choose, no_data
 from tensorprep.tasks.sources.base.cache import Delegation, PartCache
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.fields.orientation import laid_on_photos
 from tensorprep.tasks.sources.listing import Objects, list_objects, with_members, without_ignored
-from tensorprep.tasks.sources.objects.hints import annotations_among
 from tensorprep.tasks.sources.registry import SOURCES, AnySourceSpec
 from tensorprep.tasks.sources.source import Source
 
@@ -113,7 +112,7 @@ def _scan_claimed(kinds: list[Source[Any]]) -> Scan:
     except UnclearError:
         raise
     except UsageError as error:
-        hint = None if spec.type or spec.fields else annotations_among(listing.files)
+        hint = unread_annotations(source)
         raise type(error)(f"{error} {hint.warning}") if hint else error from None
     if not (scan.ids or scan.rejected):
         raise no_data(spec, listing)

@@ -69,13 +69,14 @@ class Listing(Remarks):
         """Return the file at a path, which may lie beyond this listing."""
         if not is_url(path):
             return File(path, path, status_of(path))
-        if path in self._by_path:
-            return self._by_path[path]
+        if path in self.by_path:
+            return self.by_path[path]
         tag = RemotePath(holder_of(path)).listed_tag() or secrets.randbits(64)  # then it is new
         return File(path, path, Status(0, 0, 0, tag))
 
     @cached_property
-    def _by_path(self) -> dict[str, File]:
+    def by_path(self) -> dict[str, File]:
+        """Each file by its path."""
         return {file.path: file for file in self.files}
 
     @cached_property
@@ -93,6 +94,13 @@ def _full_suffix(name: str) -> str:
 
 def is_hidden(name: str) -> bool:
     return not name or name.startswith(".") or name in _SYSTEM_NAMES
+
+
+def hidden_part(path: str) -> str | None:
+    """Return the path up to its first hidden name, so that a folder counts once; or None."""
+    names = path.split("/")
+    depth = next((at for at, name in enumerate(names, 1) if is_hidden(name)), 0)
+    return "/".join(names[:depth]) if depth else None
 
 
 def walk(root: Path, skips: Callable[[str], bool] = is_hidden) -> Listing:

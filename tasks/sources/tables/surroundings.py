@@ -34,8 +34,8 @@ class Surroundings:
         if is_url(path):
             folder, name = posixpath.split(_normal(path))
             return self._objects_in(folder).get(name)
-        if path in self._listed or not is_file(path):
-            return self._listed.get(path)
+        if path in self.listing.by_path or not is_file(path):
+            return self.listing.by_path.get(path)
         with explained(f"read {path}"):
             return File(path, path, status_of(path))
 
@@ -62,11 +62,7 @@ class Surroundings:
         used |= {
             archive for folder in {*map(os.path.dirname, used)} for archive in _archives(folder)
         }
-        return {file.id for path, file in self._listed.items() if _normal(path) in used}
-
-    @cached_property
-    def _listed(self) -> dict[str, File]:
-        return {file.path: file for file in self.listing.files}
+        return {file.id for path, file in self.listing.by_path.items() if _normal(path) in used}
 
     @cached_property
     def _objects(self) -> dict[str, dict[str, File]]:
