@@ -118,7 +118,7 @@ class PartCache(ExitStack):
 
     def read_bulk(self, reader: Callable[[str], Bulk], files: Sequence[File]) -> Iterator[Bulk]:
         """Yield what `read` would, for a reader that gives arrays too. Large ones are mapped."""
-        index, space, topic = self.index, self._bulk_space, _topic(reader)
+        index, space, topic = self.index, self._bulk_space, _bulk_topic(reader)
         self._bulk_names |= {f"{topic} {file.id}" for file in files}
 
         def known(file: File) -> tuple[Any, Recalled] | None:
@@ -141,7 +141,7 @@ class PartCache(ExitStack):
         if fact is GONE:
             return
         if parts.is_bulk:
-            name, about = f"{_topic(parts.reader)} {file.id}", (stamp(file.status), fact[0])
+            name, about = f"{_bulk_topic(parts.reader)} {file.id}", (stamp(file.status), fact[0])
             remember(self.index, self._bulk_space, name, about, fact[1])
         else:
             self._memo(parts.reader, adds=True).learn(file.path, stamp(file.status), fact)
@@ -260,6 +260,11 @@ class _Rescanned:
 
 def _topic(reader: object) -> str:
     return f"{_VERSION} {digest(described(reader))}"
+
+
+def _bulk_topic(reader: object) -> str:
+    """Name the release too, as whole scans do: an upgrade may parse a part in another way."""
+    return f"{_topic(reader)} {__version__}"
 
 
 def _stamp_now(file: File) -> Stamp:
