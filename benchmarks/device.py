@@ -89,7 +89,7 @@ def _script(model: nn.Module, device: torch.device, workers: int) -> Tensor:
 def _ours(model: nn.Module, precision: str, files: list[Path], device: torch.device, cores: int):
     from tensorprep.tasks.codecs.images.decode import decode
     from tensorprep.tasks.core.card import Card
-    from tensorprep.tasks.core.resize import Resize
+    from tensorprep.tasks.core.geometry.resize import Resize
     from tensorprep.tasks.core.runtime.devices import map_in_order, own_stream
     from tensorprep.tasks.core.runtime.numerics import standard_numerics
     from tensorprep.tasks.models.inputs import image_inputs

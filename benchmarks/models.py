@@ -14,8 +14,8 @@ from benchmarks.harness import interleaved, print_table, server
 from benchmarks.photos import copy_photos
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.card import Card
-from tensorprep.tasks.core.runtime.devices import map_in_order
 from tensorprep.tasks.core.runtime.machine import usable_cores
+from tensorprep.tasks.core.runtime.threads import map_in_order
 from tensorprep.tasks.data.data import Data
 from tensorprep.tasks.models.card import DEFAULT_TEXT_MODEL
 from tensorprep.tasks.models.onnx.images import exported

@@ -18,6 +18,7 @@ from tensorprep.storage.format.names import PREVIEW
 from tensorprep.storage.format.records import RunRecord, attachment_name, read_json, write_json
 from tensorprep.storage.store import FAILURE, Store
 from tensorprep.storage.upkeep.frozen import set_aside_records
+from tensorprep.storage.writer import rewrite_settings
 from tensorprep.tasks.code.excerpts import excerpts
 from tensorprep.tasks.code.syntax import is_excerpt
 from tensorprep.tasks.code.texts import Sources
@@ -121,8 +122,6 @@ def _scrub_artifact(path: Place) -> bool:
     with explained(f"read {path}"), suppress(FileNotFoundError):  # gc has merged it
         settings = artifact.read(path, keys_only=True).metadata.get("params", {})
         if with_hidden_arguments(settings) != settings:
-            from tensorprep.storage.writer import rewrite_settings  # imports torch
-
             rewrite_settings(path, with_hidden_arguments(settings))
             return True
     return False

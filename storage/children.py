@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import cast
 
 import numpy as np
-from torch import Tensor
 
 from tensorprep.storage.batch import Batch, Values
 from tensorprep.storage.format.artifact import children_key
@@ -21,7 +20,7 @@ from tensorprep.storage.keys import (
 )
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import compact, to_array, to_tensor
+from tensorprep.storage.tensors import Dense, compact, to_array, to_tensor
 from tensorprep.storage.writer import Origin, RowWriter
 
 
@@ -47,13 +46,15 @@ class ChildWriter:
         if len(keys):
             with self._lock:
                 self._children.add(keys, children)
-        return Batch(to_tensor(as_lines(keys)))
+        return Batch(as_lines(keys))
 
     def add(self, parents: Keys, batch: Batch) -> None:
         """Store each parent's list of children. `batch` has the keys that `put_away` returned."""
         assert batch.counts is not None
         shapes = np.stack([batch.counts, np.full(len(batch), KEY_BYTES)], axis=1)
-        self._lists.add(parents, Batch(Ragged(cast(Tensor, batch.values).flatten(), shapes)))
+        self._lists.add(
+            parents, Batch(Ragged(to_tensor(cast(Dense, batch.values)).flatten(), shapes))
+        )
 
     def flush(self) -> None:
         self._children.flush()

@@ -4,11 +4,11 @@ from collections.abc import Container, Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
-import torch
 
 from tensorprep.errors import UsageError, suggest
 from tensorprep.storage.batch import Nested
 from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.tensors import to_tensor
 
 
 def joined(names: Iterable[str]) -> str:
@@ -24,7 +24,7 @@ def numbered(rows: Sequence[str], classes: Sequence[str]) -> Ragged:
     numbers, each = {name: at for at, name in enumerate(classes)}, [*map(names_of, rows)]
     for name in {name for names in each for name in names} - numbers.keys():
         raise UsageError(f"There is no class '{name}'. {suggest(name, classes)}")
-    values = torch.tensor([numbers[name] for names in each for name in names], dtype=torch.int64)
+    values = to_tensor(np.array([numbers[name] for names in each for name in names], np.int64))
     return Ragged(values, np.array([*map(len, each)], np.int64)[:, None])
 
 

@@ -42,7 +42,7 @@ def fetch(catalog: Catalog, entry: Entry) -> Array:
     copy = folder / f"{digest([str(place), entry.stamp])}.pt"
     # Whoever wants it next waits here, and downloads nothing.
     with locked(folder / f".{copy.name[:2]}.lock"), explained(f"read {place}"):
-        with suppress(OSError, DamageError, RuntimeError), copy.open("rb") as file:
+        with suppress(OSError, DamageError), copy.open("rb") as file:
             artifact.parse(place, file)
             os.utime(copy)
             return map_file(copy, entry.size)

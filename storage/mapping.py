@@ -1,6 +1,10 @@
 """Map artifacts into memory, and copy rows out of many of them at once."""
 
+import ctypes
 import math
+import mmap
+import os
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,14 +12,11 @@ from types import SimpleNamespace
 from typing import cast
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from tensorprep.storage.batch import Batch, Values
 from tensorprep.storage.format.artifact import Layout
 from tensorprep.storage.format.outputs import (
     TARGETS,
-    Output,
     group_of,
     output_names,
     outputs_of,
@@ -23,12 +24,30 @@ from tensorprep.storage.format.outputs import (
 )
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.ragged import Ragged
-from tensorprep.storage.tensors import to_tensor
+from tensorprep.storage.tensors import Dense, as_dtype, to_tensor
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+class _Mapping:
+    """Read-only memory that is unmapped once no array views it."""
+
+    def __init__(self, address: int, size: int) -> None:
+        form = {"shape": (size,), "typestr": "|u1", "data": (address, True)}
+        self.__array_interface__ = {"version": 3, **form}
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False
 
 
 def map_file(path: Path, size: int) -> Array:
-    """Map a file into memory. Unlike Python's mmap, torch's holds no file open."""
-    return torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8).numpy()
+    """Map a file into memory. Python's mmap would hold it open, and a column may have thousands."""
+    with path.open("rb", buffering=0) as file:
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), 0)
+    if address == -1:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return np.asarray(_Mapping(address, size))
 
 
 def arrays_in(content: Array, layout: Layout) -> dict[str, Array]:
@@ -69,7 +88,7 @@ class Gatherer:
         `spans` has a start and an end within each ragged row, if only that part is wanted.
         """
         found = {path: self._values(path, files, rows, spans) for path in self._outputs}
-        targets = cast(Tensor | None, found.pop(TARGETS, None))
+        targets = to_tensor(cast(Dense, found.pop(TARGETS))) if TARGETS in found else None
         if self._chosen in found:
             return Batch(found[self._chosen], targets)
         return Batch({name: found[path] for name, path in self._group.items()}, targets)
@@ -82,7 +101,7 @@ class Gatherer:
 
         output = self._outputs[path]
         if output.kind == "tensor":
-            return _tensor(part(""), output)
+            return as_dtype(part(""), output.dtype)
         flat, starts = self._flat[path], part(".starts")
         bounds = (starts, part(".ends")) if spans is None else starts + spans.T
         places = zip(files.tolist(), bounds[0].tolist(), bounds[1].tolist(), strict=True)
@@ -92,12 +111,8 @@ class Gatherer:
         if output.kind == "bytes":
             return [piece.tobytes() for piece in pieces]
         values = np.concatenate(pieces or [next(iter(flat.values()))[:0]])
-        return Ragged(_tensor(values, output), part(".shapes") if spans is None else np.diff(spans))
-
-
-def _tensor(array: Array, output: Output) -> Tensor:
-    plain = to_tensor(array)
-    return plain.view(torch.bfloat16) if output.dtype == "bfloat16" else plain
+        shapes = part(".shapes") if spans is None else np.diff(spans)
+        return Ragged(to_tensor(as_dtype(values, output.dtype)), shapes)
 
 
 class Scattered:

@@ -22,7 +22,6 @@ from tensorprep.storage.index.locating import Entry, Located
 from tensorprep.storage.keys import Array, Keys, Positions, groups_of
 from tensorprep.storage.mapping import Gatherer, arrays_in, map_file
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import to_tensor
 
 _REMEDY = "Run the dataset's pipeline again to rebuild what is lost."
 _SECONDS_TRUSTED = 1
@@ -91,9 +90,9 @@ class _Mapped:
         with explained(f"read {path}"):
             try:
                 content = map_file(path, entry.size)
-            except RuntimeError as error:  # torch's word for any trouble with the file
+            except OSError:
                 if stamp_of(path) == entry.stamp:
-                    raise OSError(str(error)) from error
+                    raise
                 raise GoneError from None
             if stamp_of(path) != entry.stamp:
                 raise GoneError
@@ -142,6 +141,10 @@ class StoredRows:
 
     def take(self, positions: Positions, spans: Positions | None = None) -> Batch:
         """Return a fresh copy of the rows at those positions, which the caller may change."""
+        return self.take_arrays(positions, spans).in_torch()
+
+    def take_arrays(self, positions: Positions, spans: Positions | None = None) -> Batch:
+        """Return what `take` does, but with arrays where NumPy can hold the rows."""
         return self._patiently(lambda: self._mapped().take(positions, spans))
 
     def about(self, name: str) -> Array:
@@ -205,5 +208,5 @@ def read_state(store: Store, kind: str, step_key: str) -> State:
             for entry in store.catalog.sound(kind, step_key, artifact.STATE):
                 store.catalog.condemn(entry, str(error))
             raise DamageError(f"{path} is damaged: {error}. {_REMEDY}") from error
-    data = {name[5:]: to_tensor(a) for name, a in found.arrays.items() if name.startswith("data.")}
+    data = {name[5:]: a for name, a in found.arrays.items() if name.startswith("data.")}
     return State(data, found.metadata)

@@ -2,12 +2,11 @@
 
 import io
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from tensorprep.errors import UsageError
 from tensorprep.hiding import with_hidden_arguments
@@ -17,12 +16,24 @@ from tensorprep.storage.format import artifact
 from tensorprep.storage.format.artifact import Layout, file_metadata
 from tensorprep.storage.format.outputs import DATA, NAMED, TARGETS, describe_form
 from tensorprep.storage.format.ptfile import leaves
+from tensorprep.storage.format.ptwriter import can_save, save_arrays
 from tensorprep.storage.format.state import State
 from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.keys import KEY, Keys, as_lines
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import compact, dtype_name, pack_texts, to_array, to_tensor
+from tensorprep.storage.tensors import (
+    Dense,
+    compact,
+    dtype_name,
+    is_dense,
+    pack_texts,
+    to_array,
+    to_numbers,
+    to_tensor,
+)
+
+_VALUES_AT_ONCE = 2**16  # few enough to stay in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -106,15 +117,15 @@ def _content(batch: Batch) -> dict[str, Any]:
     return stored | ({} if batch.targets is None else {TARGETS: compact(batch.targets)})
 
 
-def _tensors(values: Values) -> Tensor | dict[str, Tensor]:
+def _tensors(values: Values) -> Dense | Mapping[str, Dense]:
     if not isinstance(values, Ragged):
-        return compact(values) if isinstance(values, Tensor) else pack_texts(values)
+        return pack_texts(values) if isinstance(values, list) else compact(values)
     flat, offsets = compact(values.values), values.offsets
     parts = {"offsets": offsets, "shapes": values.shapes}
     if values.shapes.shape[1] == 1 and "int" in dtype_name(flat):  # `pack` asks how tokens end
         parts["last"] = np.full(len(values), -1)
         parts["last"][values.sizes > 0] = to_array(flat)[offsets[1:][values.sizes > 0] - 1]
-    return {"values": flat} | {name: compact(to_tensor(part)) for name, part in parts.items()}
+    return {"values": flat} | {name: compact(part) for name, part in parts.items()}
 
 
 def _layout(content: dict[str, Any]) -> Layout:
@@ -128,19 +139,23 @@ def _non_finite(batch: Batch) -> dict[str, str]:
 
 
 def write_state(store: Store, origin: Origin, state: State) -> None:
-    content = {"data": {name: compact(tensor) for name, tensor in state.tensors.items()}}
+    content = {"data": {name: compact(tensor) for name, tensor in state.values.items()}}
     key, no_rows = origin.step["key"], np.empty(0, KEY)
     _write_step(store, origin, artifact.STATE, key, content, no_rows, **state.metadata)
 
 
 def rewrite_settings(path: Place, settings: dict[str, Any]) -> None:
     """Write an artifact again, with other settings in its metadata."""
+    import torch
+
     artifact.parse_whole(path, stored := path.read_bytes())  # a new checksum must hide no damage
     content = torch.load(io.BytesIO(stored), weights_only=True)
     _save(path, content, content.pop("metadata") | {"params": settings})
 
 
 def torch_save(content: object, file: IO[bytes]) -> None:
+    import torch
+
     try:
         torch.save(content, file)
     except RuntimeError as error:
@@ -151,8 +166,8 @@ def torch_save(content: object, file: IO[bytes]) -> None:
 
 
 def common_metadata(data: object) -> dict[str, Any]:
-    single = data if isinstance(data, Tensor) else None
-    tensors = {path: leaf for path, leaf in leaves(data) if isinstance(leaf, Tensor)}
+    single = data if is_dense(data) else None
+    tensors = {path: leaf for path, leaf in leaves(data) if is_dense(leaf)}
     shapes = {path: list(tensor.shape) for path, tensor in tensors.items()}
     dtypes = {path: dtype_name(tensor) for path, tensor in tensors.items()}
     if single is None:
@@ -177,7 +192,7 @@ def _write_step(
 
 
 def _write(path: Place, content: dict[str, Any], keys: Keys, metadata: dict[str, Any]) -> None:
-    content = content | {"keys": to_tensor(as_lines(keys))}
+    content = content | {"keys": as_lines(keys)}
     _save(path, content, common_metadata(content.get(DATA, content.get(NAMED))) | metadata)
 
 
@@ -185,22 +200,29 @@ def _save(path: Place, content: dict[str, Any], metadata: dict[str, Any]) -> Non
     tensors = {name: (dtype_name(tensor), to_array(tensor)) for name, tensor in leaves(content)}
     metadata["checksum"] = artifact.checksum(metadata, tensors)
     with atomic_write(path) as file:
-        torch_save(content | {"metadata": metadata}, file)
+        if all(can_save(leaf) for _, leaf in leaves(content)):
+            save_arrays(content | {"metadata": metadata}, file)
+        else:
+            torch_save(partwise(_own_tensor, content) | {"metadata": metadata}, file)
 
 
-def _statistics(tensor: Tensor) -> dict[str, float | None]:
+def _own_tensor(values: Dense) -> Dense:
+    return compact(to_tensor(values))
+
+
+def _statistics(tensor: Dense) -> dict[str, float | None]:
     """Return the mean, std, min and max of the finite values, since JSON has no others."""
     count, total, squares, low, high = 0.0, 0.0, 0.0, math.inf, -math.inf
-    if tensor.numel() and not tensor.is_complex():
-        for chunk in tensor.reshape(-1).split(2**18):  # small enough to stay in the CPU's cache
-            values = (chunk if chunk.dtype == torch.uint8 else chunk.double()).numpy()
-            if chunk.is_floating_point() and not (finite := np.isfinite(values)).all():
-                values = values[finite]
-            if len(values):
-                low, high = min(low, float(values.min())), max(high, float(values.max()))
-                values = values.astype(np.float64, copy=False)
-                count, total = count + len(values), total + float(values.sum())
-                squares += float(np.einsum("i,i", values, values))
+    flat = tensor.reshape(-1)
+    for start in range(0, 0 if "complex" in dtype_name(flat) else len(flat), _VALUES_AT_ONCE):
+        values = to_numbers(flat[start : start + _VALUES_AT_ONCE])
+        if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+            values = values[finite]
+        if len(values):
+            low, high = min(low, float(values.min())), max(high, float(values.max()))
+            values = values.astype(np.float64, copy=False)
+            count, total = count + len(values), total + float(values.sum())
+            squares += float(np.einsum("i,i", values, values))
     mean = total / count if count else math.nan
     std = math.sqrt(max(squares / count - mean * mean, 0)) if count else math.nan
     found = {"mean": mean, "std": std, "min": low, "max": high}

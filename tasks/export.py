@@ -171,7 +171,10 @@ def _safetensors(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> 
     texts = {name: v if isinstance(v, str) else json.dumps(v) for name, v in others.items()}
     if len(json.dumps(texts)) > _SAFETENSORS_HEADER_BYTES:
         for name in named.keys() - tensors.keys():
-            tensors |= {f"{name}.{part}": t.clone() for part, t in pack_texts(named[name]).items()}
+            tensors |= {
+                f"{name}.{part}": to_tensor(t).clone()
+                for part, t in pack_texts(named[name]).items()
+            }
             del texts[name]
     file.write(safetensors.torch.save(tensors, texts))
 
@@ -234,7 +237,7 @@ def _flattened(parts: dict[str, Any]) -> dict[str, Any]:
             flat[f"{name}.offsets"] = to_tensor(rows.offsets)
             flat[f"{name}.shapes"] = to_tensor(rows.shapes)
         elif isinstance(values[0], bytes):
-            flat |= {f"{name}.{part}": tensor for part, tensor in pack_texts(values).items()}
+            flat |= {f"{name}.{part}": to_tensor(a) for part, a in pack_texts(values).items()}
         else:
             flat[name] = values
     return flat

@@ -77,7 +77,7 @@ def transform(
         with own_stream(chosen):
             made = _Pass(chunk, start, check).through(nodes, appliers)
             batches.append(made.output(goal.output, goal.node.name).on_cpu())
-    return Batch.join(batches).values
+    return Batch.join(batches).in_torch().values
 
 
 def fitted_state(store: Store, record: StepRecord) -> State | None:

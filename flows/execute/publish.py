@@ -15,7 +15,7 @@ def publish(run: RunState, plan: Plan) -> RunRecord:
     job = run.job
     job.store.add_version(plan.version, plan.paging, run.flow_run_id)
     record = run.record(plan)
-    if run.result.counts or not loaders_are_tried(plan):
+    if not loaders_are_tried(plan):
         _try_loaders(job, record, plan.version)
     run.commit(plan, record)
     if plan.paging:  # for `ls`

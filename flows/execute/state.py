@@ -19,6 +19,7 @@ from tensorprep.storage.format.records import RunRecord, attachment_name
 from tensorprep.storage.leases import Lease
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
+from tensorprep.tasks.core.runtime.devices import choose_device, require_device
 from tensorprep.tasks.core.task import Action, Rows, Stop, Task
 from tensorprep.tasks.sources.base.cache import Delegation, UnreadParts
 from tensorprep.tasks.sources.listing import Objects, list_prefixes
@@ -55,8 +56,6 @@ class RunState:
     def require_device(self) -> None:
         """Check a device that the user has named. A runner's workers check their own."""
         if (name := self.job.options.device) not in ("auto", "cpu") and not self.job.runner:
-            from tensorprep.tasks.core.runtime.devices import require_device
-
             require_device(name)
 
     def device_for(self, node: Node) -> str:
@@ -72,8 +71,6 @@ class RunState:
     def _accelerator(self) -> str:
         if self.job.runner:  # each worker chooses its own
             return self.job.options.device
-        from tensorprep.tasks.core.runtime.devices import choose_device
-
         return str(choose_device(self.job.options.device))
 
     def warm_up(self, nodes: Iterable[Node]) -> None:

@@ -1,6 +1,6 @@
 """Write arrays as `torch.save` writes tensors, without torch.
 
-A run that computes no row still writes a manifest, and importing torch would take most of its time.
+Importing it would take most of a small run's time.
 """
 
 import pickle
@@ -18,6 +18,11 @@ _STORAGE_OF_DTYPE = {dtype: storage for storage, dtype in DTYPE_OF_STORAGE.items
 _PROTOCOL = 2  # the only one that `weights_only=True` is sure to read
 _ALIGNMENT = 64  # of each member, for `torch.load(mmap=True)`
 _HEADER_BYTES = 30 + 20 + 4  # a member's own, its 64-bit sizes, and that of its padding
+
+
+def can_save(value: object) -> bool:
+    """Whether `save_arrays` can write the value as a tensor."""
+    return isinstance(value, np.ndarray) and value.dtype.name in _STORAGE_OF_DTYPE
 
 
 def save_arrays(content: dict[str, Any], file: IO[bytes]) -> None:

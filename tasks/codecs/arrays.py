@@ -4,21 +4,18 @@ import io
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.batch import Values
 from tensorprep.storage.keys import Array, Positions
+from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.tensors import Dense, as_dtype, dtype_name, to_array
 from tensorprep.tasks.core.codec import Codec, require_batch
 from tensorprep.tasks.core.form import VARIES, Form
 from tensorprep.tasks.core.samples import Samples
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from tensorprep.storage.batch import Values
-
 
 # NumPy has no bfloat16, so its bits travel as integers that say what they are.
 BFLOAT16 = np.dtype("int16", metadata={"torch": "bfloat16"})
@@ -65,17 +62,13 @@ class ArrayCodec(Codec):
         upright = ImageOps.exif_transpose(sample)
         return as_shown(upright, self.schema.get("bits"), profiles=self.profiles)
 
-    def decode(self, samples: Samples) -> "Tensor":
-        import torch
-
-        from tensorprep.storage.tensors import to_tensor
-
-        values, layout = to_tensor(cast(Array, samples)), self.schema["layout"]
-        if self.schema["dtype"] == "bfloat16":
-            values = values.view(torch.bfloat16)
+    def decode(self, samples: Samples) -> Dense:
+        values, layout = cast(Array, samples), self.schema["layout"]
         if layout == "hwc":
-            return values.permute(0, 3, 1, 2)
-        return values.unsqueeze(1) if layout == "hw" or values.ndim == 1 else values
+            values = values.transpose(0, 3, 1, 2)
+        elif layout == "hw" or values.ndim == 1:
+            values = values[:, None]
+        return as_dtype(values, self.schema["dtype"])
 
 
 @dataclass
@@ -120,8 +113,6 @@ def as_array(value: Any) -> Array:
     """Return a tensor, an array or a list as an array, without a copy where possible."""
     if not hasattr(value, "detach"):
         return np.asarray(value)
-    from tensorprep.storage.tensors import dtype_name, to_array
-
     array = to_array(value.detach().cpu())
     return array.view(BFLOAT16) if dtype_name(value) == "bfloat16" else array
 
@@ -152,16 +143,11 @@ class NpyCodec(Codec):
                 )
         return [*map(as_npy, arrays)]
 
-    def decode(self, samples: Samples) -> "Values":
-        import torch
-
-        from tensorprep.storage.ragged import Ragged
-        from tensorprep.storage.tensors import to_tensor
-
-        rows = [to_tensor(np.load(io.BytesIO(file))) for file in cast(list[bytes], samples)]
-        if self.schema["dtype"] == "bfloat16":
-            rows = [row.view(torch.bfloat16) for row in rows]
-        return Ragged.of(rows) if VARIES in self.schema["shape"] else torch.stack(rows)
+    def decode(self, samples: Samples) -> Values:
+        rows = [np.load(io.BytesIO(file)) for file in cast(list[bytes], samples)]
+        if VARIES in self.schema["shape"]:
+            return Ragged.of([as_dtype(row, self.schema["dtype"]) for row in rows])
+        return as_dtype(np.stack(rows), self.schema["dtype"])
 
 
 def as_npy(array: Array) -> bytes:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tensorprep.errors import UsageError
 from tensorprep.tasks.core.form import Form
+from tensorprep.tasks.core.geometry.view import View
 from tensorprep.tasks.core.samples import Samples
-from tensorprep.tasks.core.view import View
 
 if TYPE_CHECKING:
     from PIL.Image import Image

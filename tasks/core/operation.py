@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Protocol, Self, cast
+from typing import TYPE_CHECKING, Any, Protocol, Self, cast
 
 import numpy as np
 
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import Array, Keys, Positions, mix, prefixes, scramble
+from tensorprep.storage.tensors import Dense, to_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -76,7 +77,7 @@ class Operation:
 class Fitter(Protocol):
     """Fits a step's state. It is given each batch of training rows once."""
 
-    def add(self, values: Tensor) -> None: ...
+    def add(self, values: Any) -> None: ...
 
     def state(self) -> State: ...
 
@@ -108,13 +109,13 @@ def in_turn(rows: RowInfo, work: Callable[[int], None]) -> int:
 
 
 def on_tensors(
-    step: str, function: Callable[[Tensor, RowInfo], Tensor]
+    step: str, function: Callable[[Any, RowInfo], Dense]
 ) -> Callable[[Batch, RowInfo], Batch]:
     """Turn a function on tensors into one on batches. Ragged rows reach it one shape at a time."""
     from tensorprep.storage.ragged import Ragged
 
     def apply(batch: Batch, rows: RowInfo) -> Batch:
-        if isinstance(values := as_tensors(step, batch.values), Ragged):
+        if isinstance(values := as_numbers(step, batch.values), Ragged):
             return replace(
                 batch, values=values.map(lambda alike, at: function(alike, rows.take(at)))
             )
@@ -124,6 +125,11 @@ def on_tensors(
 
 
 def as_tensors(step: str, values: Nested) -> Tensor | Ragged:
+    numbers = as_numbers(step, values)
+    return to_tensor(numbers) if isinstance(numbers, np.ndarray) else numbers
+
+
+def as_numbers(step: str, values: Nested) -> Dense | Ragged:
     if isinstance(values := one_output(step, values), list):
         raise UsageError(f"The step '{step}' takes tensors, but its input is text. Embed it first.")
     return values

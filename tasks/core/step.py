@@ -19,12 +19,11 @@ from tensorprep.tasks.core.card import Card, Wishes
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.form import BYTES, TEXT, Form
 from tensorprep.tasks.core.operation import Fitter, Operation, not_text
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.user_code import UserCode
 
 if TYPE_CHECKING:
-    import torch
-
     from tensorprep.storage.batch import Batch
 
 FEW_ROWS = 256
@@ -100,6 +99,7 @@ class Step(ABC):
     can_allow_nan: ClassVar[bool] = False
     has_column: ClassVar[bool] = True
     reads_source: ClassVar[bool] = False
+    takes_arrays: ClassVar[bool] = False  # its operation and its fitter need no tensors
     is_made_first: ClassVar[bool] = False  # what it imports may change the others' keys
 
     name: str = transient()
@@ -160,10 +160,10 @@ class Step(ABC):
         return Needs()
 
     @abstractmethod
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         """Return the operation that computes its rows. `state` is its fit, if it needs one."""
 
-    def warm_up(self, device: torch.device) -> None:  # noqa: B027  (most have nothing to load)
+    def warm_up(self, device: Device) -> None:  # noqa: B027  (most have nothing to load)
         """Load ahead of time what `open` will need, and keep it for this process."""
 
     def fitter(self, codec: Codec) -> Fitter:

@@ -18,9 +18,10 @@ from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.tensors import to_tensor
 from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.core.form import TEXT
-from tensorprep.tasks.core.runtime.devices import map_in_order
+from tensorprep.tasks.core.runtime.devices import CPU
 from tensorprep.tasks.core.runtime.machine import usable_cores
 from tensorprep.tasks.core.runtime.numerics import standard_numerics
+from tensorprep.tasks.core.runtime.threads import map_in_order
 from tensorprep.tasks.data.opened import Opened
 from tensorprep.tasks.sources.fields.kinds import kind_of_suffix
 from tensorprep.tasks.steps.embed.plan import for_queries
@@ -182,7 +183,7 @@ def _described(data: Opened, column: str, text: str) -> Tensor:
         from tensorprep.tasks.models.hf.vision import described
         from tensorprep.tasks.models.loading import load_model
 
-        with load_model(card, torch.device("cpu")).borrowed() as model:
+        with load_model(card, CPU).borrowed() as model:
             if (vector := described(model, card, text)) is not None:
                 return vector
     remedy = "Give a vector or a new row, which on the command line is JSON."

@@ -138,7 +138,7 @@ class Opened:
             return _exported_stats(export["stats"], column)
         if not (found := self._statistics(column)):
             raise UsageError(f"'{column}' is not a normalise step, and has no statistics.")
-        stats = {name: found[name].flatten() for name in ("mean", "std")}
+        stats = {name: torch.tensor(found[name]).flatten() for name in ("mean", "std")}
         return stats | ({"features": found["features"]} if "features" in found else {})
 
     def transform(self, samples: Any, column: str | None = None, *, device: str = "auto") -> Any:

@@ -12,8 +12,9 @@ from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.keys import KEY, Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.tasks.core.operation import RowInfo
+from tensorprep.tasks.core.runtime.devices import CPU
 from tensorprep.tasks.core.step import Step
-from tensorprep.tasks.steps.normalise.run import _EMPTY, Moments
+from tensorprep.tasks.steps.normalise.fitting import EMPTY, Moments
 
 _BYTES_AT_ONCE = 2**23
 
@@ -33,7 +34,7 @@ def refitted(step: Step, stored: State, given: Column, training: Positions) -> S
         for _, values in batch.by_shape() if isinstance(batch, Ragged) else [(None, batch)]:
             moments.add(values[:, tensors["numbers"]] if is_table else values)
             for at in tensors["hot_columns"].unique() if is_table else ():
-                is_found = torch.isin(tensors["hot_codes"], values[:, at].nan_to_num(_EMPTY))
+                is_found = torch.isin(tensors["hot_codes"], values[:, at].nan_to_num(EMPTY))
                 is_seen |= is_found & (tensors["hot_columns"] == at)
     if is_table:
         tensors["hot_codes"] = tensors["hot_codes"].where(is_seen, torch.nan)
@@ -54,7 +55,7 @@ class RefittedColumn(Column):
         values = self._given._finish(self._given._take(rows, epoch, spans).values)
         keys, unknown = np.zeros(len(rows), KEY), np.full(len(rows), -1)
         about = RowInfo(list, keys, unknown, unknown)
-        return self._step.open(torch.device("cpu"), self._fit).apply(Batch(values), about)
+        return self._step.open(CPU, self._fit).apply(Batch(values), about).in_torch()
 
     def _files(self, rows: Positions, epoch: int) -> tuple[Positions, list[Entry]]:
         return self._given._files(rows, epoch)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.tensors import dtype_name
-from tensorprep.tasks.core.resize import Resize
+from tensorprep.tasks.core.geometry.resize import Resize
 from tensorprep.tasks.core.runtime.numerics import standard_numerics
 from tensorprep.tasks.models.inputs import side_or_pair
 from tensorprep.tasks.models.processors import PIXELS, Outputs, Processor, pack
@@ -45,7 +45,7 @@ def fitting_inputs(name: str, stated: dict[str, Any], recipe: dict[str, Any]) ->
         inputs["channels"] = "bgr" if processor.is_bgr else "grey"
     if recipe["channels"] == 1:
         probes = [probe.convert("L").convert("RGB") for probe in probes]
-    ours = (resize.picture(probe, probe.size) for probe in probes)
+    ours = (torch.tensor(resize.picture(probe, probe.size)) for probe in probes)
     if not all(map(_same_picture, ours, pictures)):
         inputs |= {"processor": recipe, "size": side_or_pair(pictures[0].shape[1:])}
         if len({picture.shape for picture in pictures}) > 1:

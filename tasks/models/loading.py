@@ -12,6 +12,7 @@ from torch import nn
 from tensorprep.errors import TensorprepError, UsageError, some
 from tensorprep.storage.index.database import Index
 from tensorprep.tasks.core.card import Card
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.runtime.numerics import generator_lock, standard_numerics
 from tensorprep.tasks.models import checks, timm_models
 from tensorprep.tasks.models.card import TEXT_LIBRARY, keyed
@@ -20,13 +21,11 @@ from tensorprep.tasks.models.sharing import SharedModel
 from tensorprep.tasks.models.tuning import tuned
 
 _MODELS_KEPT = 4
-_loaded: dict[tuple[str, torch.device, torch.dtype | None], SharedModel] = {}
-_copies: dict[tuple[str, torch.device], tuple[Hashable, SharedModel]] = {}
+_loaded: dict[tuple[str, Device, torch.dtype | None], SharedModel] = {}
+_copies: dict[tuple[str, Device], tuple[Hashable, SharedModel]] = {}
 
 
-def load_model(
-    card: Card, device: torch.device, autocast: torch.dtype | None = None
-) -> SharedModel:
+def load_model(card: Card, device: Device, autocast: torch.dtype | None = None) -> SharedModel:
     with _own_draws():
         shared = _loaded.pop(place := (card.digest, device, autocast), None)
         if shared is None:
@@ -41,9 +40,7 @@ def load_model(
         return shared
 
 
-def copied_module(
-    network: nn.Module, device: torch.device, step: str, run: Hashable
-) -> SharedModel:
+def copied_module(network: nn.Module, device: Device, step: str, run: Hashable) -> SharedModel:
     """Copy a user's module to the device, once in each run. The original is left as it is."""
     with generator_lock:
         kept = _copies.pop(place := (step, device), None)

@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.keys import Array
+from tensorprep.storage.tensors import Dense, to_numbers
 
 _WORD_START = re.compile(r"(?<=\s)\S")
 _UNIT_TOLERANCE = 0.02  # wide enough for bf16
@@ -46,12 +47,12 @@ class Pieces:
             self._weights.append([max(tokens - added, 1) for _, tokens in pieces])
             self.texts += [piece for piece, _ in pieces]
 
-    def averaged(self, embeddings: Tensor) -> Tensor:
+    def averaged(self, embeddings: Dense) -> Dense:
         """Return one vector for each text, given one for each piece."""
         if not self._weights:
             return embeddings
-        by_text = embeddings.split([*map(len, self._weights)])
-        return torch.stack([*map(_mean, by_text, self._weights)])
+        by_text = np.split(to_numbers(embeddings), np.cumsum([*map(len, self._weights)])[:-1])
+        return np.stack([*map(_mean, by_text, self._weights)])
 
 
 def _halved(text: str, count: int, window: Window) -> list[tuple[str, int]]:
@@ -65,10 +66,11 @@ def _halved(text: str, count: int, window: Window) -> list[tuple[str, int]]:
     return [piece for half, tokens in counted for piece in _halved(half, tokens, window)]
 
 
-def _mean(vectors: Tensor, tokens: list[int]) -> Tensor:
+def _mean(vectors: Array, tokens: list[int]) -> Array:
     """Average vectors by their pieces' tokens. Unit vectors give a unit vector again."""
     if len(vectors) == 1:
-        return vectors[0]
-    mean = (vectors * (torch.tensor(tokens) / sum(tokens))[:, None]).sum(0)
-    are_units = ((vectors.norm(dim=1) - 1).abs() < _UNIT_TOLERANCE).all()
-    return torch.nn.functional.normalize(mean, dim=0) if are_units else mean
+        return np.asarray(vectors[0])
+    mean = np.average(vectors, axis=0, weights=tokens)
+    if (np.abs(np.linalg.norm(vectors, axis=1) - 1) < _UNIT_TOLERANCE).all():
+        mean /= max(float(np.linalg.norm(mean)), 1e-12)
+    return np.asarray(mean, vectors.dtype)

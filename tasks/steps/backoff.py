@@ -1,15 +1,15 @@
 """Work on fewer rows at once when memory runs out."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from tensorprep.errors import TensorprepError
+from tensorprep.storage.tensors import Dense
+from tensorprep.tasks.core.runtime.devices import Device
 
 # By work and device, the most values at once. Each task would otherwise run out of memory anew.
-_limits: dict[tuple[Hashable, torch.device], int] = {}
+_limits: dict[tuple[Hashable, Device], int] = {}
 
 
 class Backoff:
@@ -18,14 +18,14 @@ class Backoff:
     Steps with an equal `work` share that size, since they need the same memory for the same input.
     """
 
-    def __init__(self, step: str, work: Hashable, device: torch.device) -> None:
+    def __init__(self, step: str, work: Hashable, device: Device) -> None:
         self._step, self._device, self._place = step, device, (work, device)
 
     def map(
-        self, function: Callable[[Any], Tensor], rows: Tensor | list[str], most: int
-    ) -> Iterator[Tensor]:
+        self, function: Callable[[Any], Dense], rows: Dense | list[str], most: int
+    ) -> Iterator[Dense]:
         """Yield the function's result for each slice of up to `most` rows."""
-        row_values = max(rows[0].numel(), 1) if isinstance(rows, Tensor) else 1
+        row_values = 1 if isinstance(rows, list) else max(math.prod(rows.shape[1:]), 1)
         if limit := _limits.get(self._place):
             most = min(most, max(limit // row_values, 1))
         done, has_shrunk = 0, False
@@ -49,8 +49,8 @@ class Backoff:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    # Only CUDA and XPU have an exception of their own for it.
-    return isinstance(error, torch.OutOfMemoryError) or any(
+    # Only NumPy, CUDA and XPU have an exception of their own for it.
+    return type(error).__name__.endswith("MemoryError") or any(
         words in str(error)
         for words in ("out of memory", "can't allocate memory", "Failed to allocate")
     )

@@ -13,11 +13,12 @@ from tensorprep.storage.keys import Array
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.form import BYTES, TEXT, VARIES
 from tensorprep.tasks.core.operation import Operation, RowInfo, one_output
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 
 class FilterSpec(StepSpec):
@@ -61,7 +62,7 @@ class Filter(Step):
     def rule(self) -> dict[str, Any]:
         return {"min": self.min, "max": self.max}
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         import torch
 
         from tensorprep.storage.batch import Batch

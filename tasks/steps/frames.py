@@ -9,16 +9,16 @@ from pydantic import Field
 
 from tensorprep.errors import Reject, UsageError
 from tensorprep.storage.format.state import State
+from tensorprep.storage.keys import Array
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation, RowInfo, require_few_children
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.samples import opened
 from tensorprep.tasks.core.step import Needs, Scope, detail
 from tensorprep.tasks.steps.load.sizing import SizeSpec, Sizing
 
 if TYPE_CHECKING:
-    import torch
-
     from tensorprep.storage.batch import Batch
 
 _BYTES_HELD = 2**23
@@ -53,7 +53,7 @@ class Frames(Sizing):
     def needs(self) -> Needs:
         return Needs(rows="expand", rejects=True, samples=(self.field,))
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         import numpy as np
 
         from tensorprep.storage.batch import Batch
@@ -79,7 +79,7 @@ class Frames(Sizing):
         from tensorprep.tasks.codecs.media.video import open_video
         from tensorprep.tasks.steps.load.run import Sizer
 
-        sizer, held, count = Sizer(self), list["torch.Tensor"](), 0
+        sizer, held, count = Sizer(self), list[Array](), 0
         with opened(sample) as file, open_video(file) as video:
             require_few_children(self.name, int((video.stated_seconds or 0) * self.per_second))
             for pixels, times in video.pictures(self.per_second):
@@ -89,5 +89,5 @@ class Frames(Sizing):
                     if len(held) * picture.nbytes >= _BYTES_HELD:
                         yield Batch(sizer.joined(held))
                         held = []
-                    held.append(picture.contiguous())
+                    held.append(picture)
         yield Batch(sizer.joined(held))

@@ -11,11 +11,12 @@ from tensorprep.storage.keys import offsets_of
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_tensors
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, Step
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 
 class Pool(Step):
@@ -39,7 +40,7 @@ class Pool(Step):
     def needs(self) -> Needs:
         return Needs(rows="pool", task_rows=None)
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         import torch
 
         from tensorprep.storage.batch import Batch, Values, partwise

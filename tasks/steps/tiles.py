@@ -11,6 +11,7 @@ from tensorprep.storage.format.state import State
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_tensors, require_few_children
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, Step
 from tensorprep.tasks.steps.load.sizing import Side
@@ -48,7 +49,7 @@ class Tiles(Step):
     def needs(self) -> Needs:
         return Needs(rows="expand")
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         import torch
 
         from tensorprep.storage.batch import Batch, as_lists

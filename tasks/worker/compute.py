@@ -14,10 +14,11 @@ from tensorprep.storage.joins import contains
 from tensorprep.storage.keys import as_keys
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.writer import Origin, RowWriter, write_state
-from tensorprep.tasks.core.operation import Fitter, MergingFitter, as_tensors
+from tensorprep.tasks.core.operation import Fitter, MergingFitter, as_numbers
 from tensorprep.tasks.core.result import Result
-from tensorprep.tasks.core.runtime.devices import processor
+from tensorprep.tasks.core.runtime.machine import processor
 from tensorprep.tasks.core.task import Rows, Task
+from tensorprep.tasks.worker.applying import as_taken
 from tensorprep.tasks.worker.probing import take_probes
 from tensorprep.tasks.worker.producer import Producer
 from tensorprep.tasks.worker.rejections import store_rejections
@@ -73,7 +74,7 @@ def fit_state(task: Task, result: Result) -> None:
     producer, fitter = Producer(task, result), node.step.fitter(task.codec)
     with closing(producer.batches()) as batches:
         for done in batches:
-            values = as_tensors(node.name, done.batch.values)
+            values = as_numbers(node.name, as_taken(node, done.batch).values)
             for _, alike in values.by_shape() if isinstance(values, Ragged) else [(None, values)]:
                 fitter.add(alike)
             producer.count(done)

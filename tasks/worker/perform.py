@@ -17,10 +17,8 @@ from tensorprep.tasks.core.task import Task
 from tensorprep.tasks.worker.compute import compute_rows, fit_state
 from tensorprep.tasks.worker.probing import probe_step, require_same_libraries
 from tensorprep.tasks.worker.rejections import retry_rejected
-from tensorprep.tasks.worker.spot_check import check_rows
 
 
-@standard_numerics()
 def perform(task: Task, result: Result) -> Result:
     """Fills `result` as it goes, so that a caller in this process sees progress, and part of it."""
     distrust_downloads()
@@ -28,7 +26,14 @@ def perform(task: Task, result: Result) -> Result:
         require_same_store(task.lease)
     threads = task.threads or max(usable_cores() // task.sharing, 1)
     task = replace(task, device=str(choose_device(task.device)), threads=threads)
+    return _perform(task, result)
+
+
+@standard_numerics()  # only now, since choosing the device may have imported torch
+def _perform(task: Task, result: Result) -> Result:
     if task.is_checking:
+        from tensorprep.tasks.worker.spot_check import check_rows  # it imports torch
+
         {"check": check_rows, "probe": probe_step, "retry": retry_rejected}[task.action](task)
         return result
     require_same_libraries(task)
@@ -40,10 +45,9 @@ def perform(task: Task, result: Result) -> Result:
     return result
 
 
-@standard_numerics()
 def warm_up(step: Step, device: str) -> None:
     with suppress(Exception):  # its task meets the fault again, and reports it
-        step.warm_up(choose_device(device))
+        standard_numerics()(step.warm_up)(choose_device(device))
 
 
 def require_same_store(lease: Place) -> None:

@@ -9,9 +9,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
 from tensorprep.errors import StaleError
 from tensorprep.storage.backend.scratch import joined, spans
@@ -23,18 +21,19 @@ from tensorprep.storage.keys import Array, content_key, digest, scramble, text_k
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.reader import StoredRows
 from tensorprep.storage.store import Store
-from tensorprep.storage.tensors import compact, dtype_name, to_array, to_tensor
+from tensorprep.storage.tensors import compact, dtype_name, to_array, to_numbers, to_tensor
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.form import TEXT
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.operation import Operation, RowInfo
 from tensorprep.tasks.core.result import Result
-from tensorprep.tasks.core.runtime.devices import own_stream, processor
+from tensorprep.tasks.core.runtime.devices import Device, own_stream
+from tensorprep.tasks.core.runtime.machine import processor
 from tensorprep.tasks.core.runtime.numerics import own_generators
 from tensorprep.tasks.core.task import Task
 from tensorprep.tasks.steps.load.plan import Load
+from tensorprep.tasks.worker.applying import as_taken
 from tensorprep.tasks.worker.producer import Producer, open_step
-from tensorprep.tasks.worker.spot_check import check_rows
 
 _ROWS_AT_ONCE = 1024
 
@@ -66,6 +65,8 @@ _JPEG = (
 
 def probe_step(task: Task) -> None:
     """Decide whether the run's libraries may use a step's stored rows, and note that."""
+    from tensorprep.tasks.worker.spot_check import check_rows  # it imports torch
+
     node, store, libraries = task.rows.node, task.store, task.libraries
     probe = store.probes.get(node.key) or Probe()
     is_new = not probe.agreeing
@@ -92,10 +93,8 @@ def matches(store: Store, node: Node, probe: Probe, device: str) -> bool:
     """Whether the step still gives what it gave for its specimen, if it has one."""
     if not (probe.specimen and probe.reading):
         return True
-    operation = open_step(store, node, torch.device(device))
-    return probe.reading.agrees_with(
-        read_specimen(node, operation, probe.specimen, torch.device(device))
-    )
+    operation = open_step(store, node, Device(device))
+    return probe.reading.agrees_with(read_specimen(node, operation, probe.specimen, Device(device)))
 
 
 def require_same_libraries(task: Task) -> None:
@@ -123,7 +122,7 @@ def take_probes(task: Task, producer: Producer) -> None:
         probe = probe or Probe(agreeing=[task.libraries])
         if specimen:
             with suppress(Exception):  # then only its real rows can be compared
-                device = torch.device(task.device)
+                device = Device(task.device)
                 reading = read_specimen(node, producer.operation(node), specimen, device)
                 probe = replace(probe, specimen=specimen, reading=reading)
         task.store.probes.put(node.key, probe)
@@ -169,21 +168,21 @@ def specimen_for(node: Node, given: Batch) -> dict[str, Any] | None:
         return next(({"kind": kind} for kind, fits in kinds.items() if fits and is_alone), None)
     if isinstance(values := given.values, list):
         return {"kind": "texts"} if isinstance(values[0], str) else None
-    if given.counts is not None or not isinstance(values, Tensor | Ragged):
+    if given.counts is not None or isinstance(values, dict | tuple):
         return None
-    row = values.rows()[0] if isinstance(values, Ragged) else values[0]
+    row = values.rows()[0] if isinstance(values, Ragged) else values[0, ...]
     shape = list(row.shape)
-    if row.numel() > _MOST_VALUES and isinstance(values, Ragged):
-        shape[-1] = max(shape[-1] * _MOST_VALUES // row.numel(), 1)
+    if (size := math.prod(shape)) > _MOST_VALUES and isinstance(values, Ragged):
+        shape[-1] = max(shape[-1] * _MOST_VALUES // size, 1)
     kind = "ragged" if isinstance(values, Ragged) else "tensor"
     return {"kind": kind, "dtype": dtype_name(row), "shape": shape}
 
 
 def read_specimen(
-    node: Node, operation: Operation, specimen: dict[str, Any], device: torch.device
+    node: Node, operation: Operation, specimen: dict[str, Any], device: Device
 ) -> Reading:
     """Run an operation on a specimen, and return what a comparison needs of its output."""
-    batch = Batch(_made(node, specimen))
+    batch = as_taken(node, Batch(_made(node, specimen)))
     with own_stream(device):
         made = operation.apply(batch, _rows(len(batch))).on_cpu()
     exact: list[Any] = [None if made.counts is None else made.counts.tolist()]
@@ -197,10 +196,11 @@ def read_specimen(
             dtype_name(flat),
             part.shapes.tolist() if isinstance(part, Ragged) else part.shape,
         ]
-        if flat.is_floating_point() or flat.dtype == torch.uint8:
+        if (dtype := dtype_name(flat)) == "uint8" or "float" in dtype:
             chosen = np.linspace(0, len(flat) - 1, min(len(flat), _NUMBERS_KEPT)).astype(np.int64)
-            numbers.append(flat[chosen].float().nan_to_num(0, 0, 0).tolist())
-            are_pixels.append(flat.dtype == torch.uint8)
+            some = to_numbers(flat[chosen]).astype(np.float32)
+            numbers.append(np.nan_to_num(some, nan=0, posinf=0, neginf=0).tolist())
+            are_pixels.append(dtype == "uint8")
         else:
             exact.append(digest("values", to_array(flat)))
     is_full = device.type == "cpu" and not node.needs.low_precision
@@ -209,6 +209,8 @@ def read_specimen(
 
 def _made(node: Node, specimen: dict[str, Any]) -> Values:
     if "shape" in specimen:
+        import torch
+
         dtype, noise = getattr(torch, specimen["dtype"]), to_tensor(_noise(specimen["shape"]))
         row = (noise - 0.5 if dtype.is_floating_point else noise * 128).to(dtype)
         return Ragged.of([row]) if specimen["kind"] == "ragged" else row[None]

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
-import torch
 
 from tensorprep.errors import CancelledError, SourceChangedError
 from tensorprep.storage.batch import Batch, Values
@@ -19,7 +18,8 @@ from tensorprep.storage.store import Store
 from tensorprep.tasks.core.node import Input, Node
 from tensorprep.tasks.core.operation import Operation, RowInfo
 from tensorprep.tasks.core.result import Result
-from tensorprep.tasks.core.runtime.devices import map_in_order, own_stream
+from tensorprep.tasks.core.runtime.devices import CPU, Device, own_stream
+from tensorprep.tasks.core.runtime.threads import map_in_order
 from tensorprep.tasks.core.samples import sample_keys
 from tensorprep.tasks.core.task import Rows, Task
 from tensorprep.tasks.worker.applying import Applier
@@ -29,7 +29,6 @@ from tensorprep.tasks.worker.rekeying import Rekeyer
 _BATCH_BYTES = 2 * 2**20
 _MAX_BATCH_ROWS = 2**14
 _FIRST_ROWS = 32
-_CPU = torch.device("cpu")
 
 
 class Produced(NamedTuple):
@@ -45,7 +44,7 @@ class Producer:
         self, task: Task, result: Result, put_away: Callable[[Batch], Batch] | None = None
     ) -> None:
         self._store_children = put_away
-        self._task, self._result, self._device = task, result, torch.device(task.device)
+        self._task, self._result, self._device = task, result, Device(task.device)
         rows, node = task.rows, task.rows.node
         self._goal = node.inputs[0] if task.is_fitting else Input(node)
         self._members: KeyLists | None = None
@@ -129,7 +128,7 @@ class Producer:
             given = [self._given(each, made, chunk) for each in node.inputs]
             batch = Batch.beside(given + [self._samples(node, f, rows) for f in node.needs.samples])
             self.first_inputs.setdefault(node, batch)
-            with own_stream(self._device if node.inputs else _CPU):
+            with own_stream(self._device if node.inputs else CPU):
                 batch, kept, keys = self._apply(node, chunk, batch)
                 if len(kept) < len(chunk):
                     chunk, made = chunk[kept], {n: done.take(kept) for n, done in made.items()}
@@ -156,8 +155,8 @@ class Producer:
         if given.node in made:
             return made[given.node].output(given.output, given.node.name)
         if not (members := self._members):
-            return self._stored[given].take(chunk)
-        children = self._stored[given].take(runs_at(members.offsets, chunk))
+            return self._stored[given].take_arrays(chunk)
+        children = self._stored[given].take_arrays(runs_at(members.offsets, chunk))
         return replace(children, counts=members.offsets[chunk + 1] - members.offsets[chunk])
 
     def _apply(
@@ -200,6 +199,6 @@ class Producer:
         )
 
 
-def open_step(store: Store, node: Node, device: torch.device) -> Operation:
+def open_step(store: Store, node: Node, device: Device) -> Operation:
     """Return a node's operation, with its fitted state read from the store."""
     return node.step.open(device, read_state(store, *node.address) if node.fit else None)

@@ -16,7 +16,6 @@ from tensorprep.storage.index.traces import (
     traced_key,
 )
 from tensorprep.storage.keys import Keys, as_keys, as_lines
-from tensorprep.storage.tensors import to_tensor
 from tensorprep.storage.writer import Origin, RowWriter
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
@@ -71,7 +70,7 @@ class Rekeyer:
             )
             rows, texts = zip(*traces.values(), strict=True)
             values: dict[str, Values] = {
-                "row": to_tensor(as_lines(as_keys(rows))),
+                "row": as_lines(as_keys(rows)),
                 "files": [*texts],
             }
             writer = RowWriter(self._task.store, origin, stored=[])

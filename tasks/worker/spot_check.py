@@ -20,7 +20,7 @@ from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.reader import StoredRows
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
-from tensorprep.tasks.core.runtime.devices import processor
+from tensorprep.tasks.core.runtime.machine import processor
 from tensorprep.tasks.core.runtime.numerics import own_generators
 from tensorprep.tasks.core.task import Rows, Task
 from tensorprep.tasks.steps.independence import agree
@@ -41,7 +41,7 @@ def check_rows(task: Task) -> Producer | None:
     ids = [name for done in made for name in done.rows.ids()]
     stored, entries = _stored(task, np.concatenate([done.rows.keys() for done in made]))
     samples = [part.values if isinstance(part, Ragged) else part for part in stored.parts()]
-    fresh = (done.batch[at : at + 1] for done in made for at in range(len(done.batch)))
+    fresh = (done.batch[at : at + 1].in_torch() for done in made for at in range(len(done.batch)))
     for at, (name, new) in enumerate(zip(ids, fresh, strict=True)):
         exact = at in entries and _rounds_alike(task, entries[at])
         if not agree(stored[at : at + 1], new, partial(_are_close, samples, exact)):

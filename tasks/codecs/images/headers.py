@@ -18,7 +18,7 @@ from tensorprep.tasks.codecs.images.traits import (
     PROFILE,
     ImageHeader,
 )
-from tensorprep.tasks.core.view import TURNS, UPRIGHT, turned_size
+from tensorprep.tasks.core.geometry.view import TURNS, UPRIGHT, turned_size
 
 _WEAK_SIGNATURES = ("BMP", "PPM")  # text may begin so too
 _PNG_TAGS = re.compile(b"eXIf|Raw profile type exif|XML:com.adobe.xmp|(tEXt|zTXt|iTXt)exif")

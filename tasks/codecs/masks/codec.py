@@ -16,8 +16,8 @@ from tensorprep.tasks.codecs.masks.traits import fits_a_byte, listed_in, traits_
 from tensorprep.tasks.codecs.raw import content_of
 from tensorprep.tasks.core.codec import Codec, require_batch
 from tensorprep.tasks.core.form import VARIES, Form
+from tensorprep.tasks.core.geometry.view import UPRIGHT, View
 from tensorprep.tasks.core.samples import Amended, Samples, unwrapped
-from tensorprep.tasks.core.view import UPRIGHT, View
 
 if TYPE_CHECKING:
     from tensorprep.tasks.codecs.masks.values import Mask

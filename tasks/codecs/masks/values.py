@@ -13,7 +13,7 @@ from tensorprep.tasks.codecs.images.decode import orientation, truncation_is_an_
 from tensorprep.tasks.codecs.images.depth import PNG_BIT_DEPTH_AT
 from tensorprep.tasks.codecs.images.formats import BAD_CONTENT, open_image, sniff
 from tensorprep.tasks.codecs.images.headers import outline
-from tensorprep.tasks.core.view import TURNS, UPRIGHT, turned
+from tensorprep.tasks.core.geometry.view import TURNS, UPRIGHT, turned
 
 _NPY = b"\x93NUMPY"
 

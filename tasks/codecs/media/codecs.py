@@ -18,8 +18,8 @@ from tensorprep.tasks.codecs.raw import content_of
 from tensorprep.tasks.core.codec import Codec, require_batch
 from tensorprep.tasks.core.files.opening import file_key, status_of
 from tensorprep.tasks.core.form import VARIES, Form
+from tensorprep.tasks.core.geometry.view import View
 from tensorprep.tasks.core.samples import Clip, Samples, opened, unwrapped
-from tensorprep.tasks.core.view import View
 
 USUAL_RATE = 16_000
 

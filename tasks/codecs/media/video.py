@@ -19,7 +19,7 @@ from tensorprep.tasks.codecs.media.formats import (
     packet_end,
     stated_seconds,
 )
-from tensorprep.tasks.core.view import TURNS, UPRIGHT, turned, turned_size
+from tensorprep.tasks.core.geometry.view import TURNS, UPRIGHT, turned, turned_size
 
 _NO_VIDEO = "the file holds no video that can be decoded"
 _ROUNDING = 0.0006  # seconds: Matroska keeps times to a millisecond

@@ -14,8 +14,8 @@ from tensorprep.tasks.codecs.objects.annotation import Annotation, Object, class
 from tensorprep.tasks.codecs.objects.outlines import mask_of
 from tensorprep.tasks.core.codec import Codec, require_batch
 from tensorprep.tasks.core.form import VARIES, Form
+from tensorprep.tasks.core.geometry.view import UPRIGHT, View, turned_size
 from tensorprep.tasks.core.samples import Samples, unwrapped
-from tensorprep.tasks.core.view import UPRIGHT, View, turned_size
 
 
 class ObjectsCodec(Codec):

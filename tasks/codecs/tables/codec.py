@@ -1,14 +1,11 @@
 """A table's features as a field: one float64 for each cell."""
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.samples import Samples
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class TableCodec(Codec):
@@ -27,7 +24,5 @@ class TableCodec(Codec):
 
         return read_new_rows(given, self.schema, self.dialect, categories)
 
-    def decode(self, samples: Samples) -> "Tensor":
-        from tensorprep.storage.tensors import to_tensor
-
-        return to_tensor(cast(Array, samples))
+    def decode(self, samples: Samples) -> Array:
+        return cast(Array, samples)

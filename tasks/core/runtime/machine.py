@@ -1,9 +1,12 @@
-"""The cores and the memory that this process may use, within a container's or a job's limits."""
+"""The processor, and the cores and memory that a container's or a job's limits leave of it."""
 
 import math
 import os
+import platform
+import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePath
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -19,6 +22,23 @@ def usable_memory() -> int:
     limits = [*_limits("memory", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(limit for (limit,) in limits)])
+
+
+def processor() -> str:
+    """Name the CPU's architecture and instruction set, which decide how kernels round."""
+    sets = {"AVX512": {"avx512vl", "avx512bw", "avx512dq"}, "AVX2": {"avx2"}, "SVE256": {"sve"}}
+    best = next((name for name, flags in sets.items() if flags <= cpu_flags()), "DEFAULT")
+    return f"{platform.machine()} {os.environ.get('ATEN_CPU_CAPABILITY', best).upper()}"
+
+
+@cache
+def cpu_flags() -> frozenset[str]:
+    """Return the instruction sets that Linux lists for the CPU, or none on another system."""
+    with suppress(OSError), open("/proc/cpuinfo") as file:
+        for line in file:
+            if found := re.match(r"(?:flags|Features)\s*:(.*)", line):
+                return frozenset(found[1].split())
+    return frozenset()
 
 
 def _limits(controller: str, *files: str) -> Iterator[list[int]]:

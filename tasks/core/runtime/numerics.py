@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
-import torch
+
+from tensorprep.storage.tensors import has_torch
 
 # Held by all that draws from torch's one global generator, or counts on it.
 generator_lock = threading.RLock()
@@ -24,6 +25,11 @@ def standard_numerics() -> Iterator[None]:
     The first two belong to the whole process, so the last thread to leave restores them.
     """
     global _users
+    if not has_torch():
+        yield
+        return
+    import torch
+
     with ExitStack() as stack:
         with _lock:
             if not _users:
@@ -46,6 +52,8 @@ def _leave() -> None:
 
 @contextmanager
 def _full_float32() -> Iterator[None]:
+    import torch
+
     backends: Any = torch.backends
     cudnn, mkldnn = backends.cudnn, backends.mkldnn
     kernels = backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn
@@ -75,6 +83,8 @@ def _put_back(kernel: Any, precision: str) -> None:
 @contextmanager
 def own_generators() -> Iterator[None]:
     """Let a block draw from the global random generators, and restore their states afterwards."""
+    import torch
+
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with generator_lock, torch.random.fork_rng(devices=gpus):
         states = np.random.get_state(), random.getstate()

@@ -146,4 +146,4 @@ def described(model: torch.nn.Module, card: Card, text: str) -> Tensor | None:
     with torch.no_grad():
         output = whole.get_text_features(**tokens)
     vectors: Tensor = output if isinstance(output, Tensor) else output.pooler_output
-    return pieces.averaged(vectors.float())[0]
+    return torch.as_tensor(pieces.averaged(vectors.float())[0])

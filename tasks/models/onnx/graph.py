@@ -1,23 +1,30 @@
 """Export a model to ONNX once, check it against torch, cache it and run it."""
 
+from __future__ import annotations
+
 import io
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor, nn
+import numpy as np
 
 from tensorprep.errors import TensorprepError
 from tensorprep.storage.backend.files import atomic_write, cache_folder
-from tensorprep.storage.keys import KEY_BYTES, content_key, digest
+from tensorprep.storage.keys import KEY_BYTES, Array, content_key, digest
+from tensorprep.storage.tensors import Dense, to_array, to_tensor
 from tensorprep.tasks.core.runtime.numerics import generator_lock
+from tensorprep.tasks.core.runtime.threads import cores_at_hand
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 
 class Graph:
@@ -31,10 +38,10 @@ class Graph:
         self._sessions: dict[int, Any] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, values: Tensor) -> Tensor:
-        session = self.session(torch.get_num_threads())  # 1 in a thread of our pool
-        inputs = {session.get_inputs()[0].name: values.contiguous().numpy()}
-        return torch.from_numpy(session.run(None, inputs)[0])
+    def __call__(self, values: Dense) -> Array:
+        session = self.session(cores_at_hand())
+        inputs = {session.get_inputs()[0].name: np.ascontiguousarray(to_array(values))}
+        return np.asarray(session.run(None, inputs)[0])
 
     def session(self, threads: int) -> Any:
         with self._lock:
@@ -80,7 +87,7 @@ def cached_export(
     A failure is remembered in this process, and without `tries_again` in later ones too.
     """
     with _lock:
-        key = digest([*what, runtime().__version__, torch.__version__])
+        key = digest([*what, runtime().__version__, metadata.version("torch")])
         path = cache_folder() / "onnx" / f"{key}.bin"
         if path not in _exports:
             if len(_exports) >= _GRAPHS_KEPT:
@@ -101,6 +108,8 @@ def cached_export(
 
 @contextmanager
 def exporting() -> Iterator[None]:
+    import torch
+
     try:
         with generator_lock, warnings.catch_warnings(action="ignore"), torch.no_grad():
             yield
@@ -113,6 +122,8 @@ def exporting() -> Iterator[None]:
 
 def traced(model: nn.Module, example: Tensor, name: str, axes: dict[int, str]) -> bytes:
     """Export a model as ONNX bytes. `axes` names the input's axes that may have any length."""
+    import torch
+
     options: dict[str, Any] = {"input_names": [name], "dynamic_axes": {name: axes}}
     options["f"] = file = io.BytesIO()
     # The dynamo exporter takes about ten times as long, and its graphs run no faster.
@@ -120,7 +131,8 @@ def traced(model: nn.Module, example: Tensor, name: str, axes: dict[int, str]) -
     return file.getvalue()
 
 
-def require_agreement(found: Tensor, expected: Tensor) -> None:
+def require_agreement(given: Array, expected: Tensor) -> None:
+    found = to_tensor(given)
     if not (error := ((found - expected).norm(dim=1) / expected.norm(dim=1)).max()) <= _MAX_ERROR:
         raise ExportError(f"its export differs from it by {error:.1e}")
 

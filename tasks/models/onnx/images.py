@@ -8,12 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from tensorprep.storage.keys import digest
+from tensorprep.storage.keys import Array, digest
+from tensorprep.storage.tensors import Dense, to_tensor
 from tensorprep.tasks.core.card import Card
-from tensorprep.tasks.models.loading import build_model
 from tensorprep.tasks.models.onnx.graph import (
     ExportError,
     Graph,
@@ -29,22 +28,25 @@ _CALIBRATION_BATCH = 4
 _POOLING = ("GlobalAveragePool", "ReduceMean", "Flatten", "Reshape")
 
 
-def exported(card: Card, images: Tensor) -> Graph:
+def exported(card: Card, images: Dense) -> Graph:
     """Return the model's export for images of this shape. A new export is checked on them."""
     return cached_export([card.digest, images.shape[1:]], lambda: _export(card, images))
 
 
-def quantised(card: Card, images: list[Tensor]) -> Graph:
+def quantised(card: Card, images: list[Array]) -> Graph:
     """Quantise a model to int8, with ranges that are calibrated on these images.
 
     A layer's range is the mean over small batches, so that one outlier costs no precision.
     """
-    images = sorted(images, key=lambda image: digest("", image.numpy()))  # however they came
-    batches = torch.stack(images).split(_CALIBRATION_BATCH)
+    images = sorted(images, key=lambda image: digest("", image))  # however they came
+    batches = [
+        np.stack(images[at : at + _CALIBRATION_BATCH])
+        for at in range(0, len(images), _CALIBRATION_BATCH)
+    ]
     exact = exported(card, batches[0])
     from onnxruntime import quantization
 
-    feed: Iterator[Any] = ({"images": batch.contiguous().numpy()} for batch in batches)
+    feed: Iterator[Any] = ({"images": np.ascontiguousarray(batch)} for batch in batches)
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
         source.write_bytes(exact.content)
@@ -62,8 +64,9 @@ def quantised(card: Card, images: list[Tensor]) -> Graph:
         finally:
             logging.root.removeFilter(quiet)
         graph = Graph(target.read_bytes(), full_range=True)
-    probe = torch.stack(images[:_IMAGES_CHECKED])
-    cosine = torch.cosine_similarity(graph(probe), exact(probe)).mean()
+    probe = np.stack(images[:_IMAGES_CHECKED])
+    rough, true = (v / np.linalg.norm(v, axis=1)[:, None] for v in (graph(probe), exact(probe)))
+    cosine = (rough * true).sum(1).mean()
     if not cosine >= _LEAST_INT8_COSINE:
         raise ExportError(
             f"its int8 embeddings have a cosine of only {cosine:.2f} with the true ones"
@@ -82,8 +85,12 @@ def _last_pooling(graph: Graph) -> list[str]:
     return [node.name for node in takewhile(lambda node: node.op_type in _POOLING, nodes)]
 
 
-def _export(card: Card, images: Tensor) -> Graph:
-    model = build_model(card)
+def _export(card: Card, given: Dense) -> Graph:
+    import torch
+
+    from tensorprep.tasks.models.loading import build_model
+
+    model, images = build_model(card), to_tensor(given)
     # One more row than it is traced with, to catch a batch size that became a constant.
     probe = torch.cat([images[:2], images[:1].flip(-1)])
     with exporting():

@@ -13,8 +13,8 @@ from tensorprep.errors import Reject, counted, explained
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.core.files.opening import open_file
 from tensorprep.tasks.core.files.walk import Listing
+from tensorprep.tasks.core.geometry.view import TURNS, UPRIGHT
 from tensorprep.tasks.core.remarks import UnclearError
-from tensorprep.tasks.core.view import TURNS, UPRIGHT
 from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import AnnotationSpec

@@ -18,8 +18,8 @@ from tensorprep.tasks.codecs.images.decode import as_shown, orientation
 from tensorprep.tasks.codecs.images.profiles import transform_of
 from tensorprep.tasks.codecs.raw import BytesCodec
 from tensorprep.tasks.core.form import BYTES
+from tensorprep.tasks.core.geometry.view import TURNS, UPRIGHT, turned
 from tensorprep.tasks.core.remarks import UnclearError
-from tensorprep.tasks.core.view import TURNS, UPRIGHT, turned
 from tensorprep.tasks.sources.arrays.rows import Part, part_labels, scan_arrays
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, source_splits
 from tensorprep.tasks.sources.base.spec import FieldsSpec

@@ -17,9 +17,9 @@ from tensorprep.tasks.codecs.objects.codec import ObjectsCodec
 from tensorprep.tasks.codecs.tables.formats.combined import Combined, records_of
 from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable
 from tensorprep.tasks.core.files.opening import read_file
+from tensorprep.tasks.core.geometry.view import TURNS
 from tensorprep.tasks.core.remarks import UnclearError
 from tensorprep.tasks.core.samples import Read, pick
-from tensorprep.tasks.core.view import TURNS
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.objects.boxes import ORDERS, Reading, Written, evidence_of, reading_of

@@ -14,13 +14,14 @@ from tensorprep.storage.keys import digest
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.form import Form, require_aligned, require_no_records
 from tensorprep.tasks.core.operation import Operation, on_tensors
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.settings import listed
 from tensorprep.tasks.core.step import Needs, Scope, detail, transient
 from tensorprep.tasks.steps.augment.transforms import build_transforms, in_full
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 MAX_EPOCHS = 1000
 _MOVING = re.compile("Affine|Aug|Crop|Elastic|Flip|Pad|Perspective|Resize|Rotat|ScaleJ|Size|Zoom")
@@ -85,7 +86,7 @@ class Augment(CodeStep):
     def needs(self) -> Needs:
         return Needs(epochs=self.epochs, training_only=not self.has_eval)
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         from tensorprep.tasks.steps.augment.run import Augmenter, Joint
 
         # Two augment steps in a row must not make the same draws.

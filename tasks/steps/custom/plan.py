@@ -14,11 +14,12 @@ from tensorprep.tasks.code.decorator import ALLOWS_NAN, marks_of
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.step import Needs, Scope, detail
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json, resolved
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 _FILLED_IN = ("labels", "seeds", "device")
 
@@ -79,7 +80,7 @@ class Custom(CodeStep):
             labels="labels" in self.asks,
         )
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         from tensorprep.tasks.steps.custom.run import Caller
 
         size = self.batch_size or (1 if self.calls == "expand" else None)  # a row may give much

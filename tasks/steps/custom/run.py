@@ -21,7 +21,7 @@ from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import to_tensor
 from tensorprep.tasks.core.files.text import clean_text
 from tensorprep.tasks.core.operation import RowInfo, in_turn
-from tensorprep.tasks.core.runtime.devices import upload
+from tensorprep.tasks.core.runtime.devices import CPU, Device, upload
 from tensorprep.tasks.steps.custom import returned
 from tensorprep.tasks.steps.independence import require_independent
 from tensorprep.tasks.steps.own import CodeStep, failure
@@ -38,11 +38,11 @@ class Caller:
         asks: list[str],
         calls: str | None,
         classes: list[str] | None,
-        device: torch.device,
+        device: Device,
     ) -> None:
         assert step.own_code
         self._step, self._code, self._asks, self._calls = step, step.own_code, asks, calls
-        self._device = device if "device" in self._asks else torch.device("cpu")
+        self._device = device if "device" in self._asks else CPU
         self._classes, self._rows_to_check = classes, 1
 
     def __call__(self, batch: Batch, info: RowInfo) -> Batch:
@@ -142,7 +142,10 @@ class Caller:
         """Return copies of some rows' inputs, and the arguments that the function asks for."""
         batch = batch.take(rows)
         labels = to_tensor(info.labels[rows]) if batch.targets is None else batch.targets.clone()
-        known: dict[str, Any] = {"labels": upload(labels, self._device), "device": self._device}
+        known: dict[str, Any] = {
+            "labels": upload(labels, self._device),
+            "device": torch.device(self._device),
+        }
         if "seeds" in self._asks:
             known["seeds"] = to_tensor(info.seeds("step", len(self._step.above) + 1)[rows])
         values = as_lists(moved(batch.values, lambda v: upload(v, self._device).contiguous()))

@@ -11,11 +11,12 @@ from tensorprep.storage.keys import Array
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.operation import Fitter, Operation
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Needs, Scope, Step
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 
 class DedupeSpec(StepSpec):
@@ -45,7 +46,7 @@ class Dedupe(Step):
     def rule(self) -> dict[str, Any]:
         return {"similarity": self.similarity}
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         raise NotImplementedError  # its fit is all that it computes
 
     def fitter(self, codec: Codec) -> Fitter:

@@ -1,29 +1,35 @@
 """Choose what runs an embed step's model, and give it its input in the form that it takes."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from importlib.metadata import PackageNotFoundError
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
-from tensorprep.storage.tensors import given_statistics, standardise
+from tensorprep.storage.keys import Array
+from tensorprep.storage.tensors import Dense, given_statistics, standardise, to_numbers, to_tensor
 from tensorprep.tasks.core.card import Card
-from tensorprep.tasks.core.resize import Resize
-from tensorprep.tasks.core.runtime.devices import upload
+from tensorprep.tasks.core.geometry.resize import Resize
+from tensorprep.tasks.core.runtime.devices import CPU, Device, upload
 from tensorprep.tasks.models.card import TEXT_LIBRARY
-from tensorprep.tasks.models.loading import copied_module, load_model
 from tensorprep.tasks.models.onnx import images as onnx_images
 from tensorprep.tasks.models.onnx import texts as onnx_texts
 from tensorprep.tasks.models.onnx.graph import ExportError, Graph, is_installed
 from tensorprep.tasks.models.pieces import Pieces
-from tensorprep.tasks.models.sharing import SharedModel
 
-AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from tensorprep.tasks.models.sharing import SharedModel
+
+_AUTOCAST = {"bf16": "bfloat16", "fp16": "float16"}
 _int8_graph = lru_cache(maxsize=2)(Graph)  # or each task would start a session of its own
 
 
@@ -46,19 +52,19 @@ class Engine:
         precision: str,
         runtime: str,
         resize: bool,
-        device: torch.device,
+        device: Device,
         state: State | None,
         arguments: dict[str, Any] | None = None,
     ) -> None:
         self._arguments = arguments or {}
         self.card, self.precision, self._network = card, precision, network
         needs_cpu = precision == "int8" or (device.type == "mps" and _has_float64(network))
-        self.device = torch.device("cpu") if needs_cpu else device
+        self.device = CPU if needs_cpu else device
         self.fallback: str | None = None  # why torch runs a model that ONNX Runtime was to run
         self._resize = Resize.of(card.inputs) if resize else None
         self._graph: Graph | None = None
         if state:
-            content = state.tensors["onnx"].numpy().tobytes()
+            content = state.arrays["onnx"].tobytes()
             self._graph = _int8_graph(content, full_range=state.metadata.get("full_range", False))
         self._wants_onnx = (
             (device.type, precision, runtime) == ("cpu", "fp32", "auto")
@@ -66,9 +72,17 @@ class Engine:
             and is_installed()
         )
 
-    def __call__(self, values: Tensor | list[str]) -> Any:
+    @property
+    def needs_torch(self) -> bool:
+        return not (self._graph or self._wants_onnx)
+
+    def __call__(self, values: Dense | list[str]) -> Any:
+        if self._is_prepared(values) and (graph := self._graph_for(values)):
+            return graph(values)
+        import torch
+
         with torch.no_grad(), self._autocast():
-            if not isinstance(values, Tensor):
+            if isinstance(values, list):
                 return self._run(values)
             values = self.prepare(values)
             if graph := self._graph_for(values):
@@ -79,16 +93,18 @@ class Engine:
 
     @cached_property
     def model(self) -> SharedModel:
+        from tensorprep.tasks.models.loading import copied_module, load_model
+
         if network := self._network:
             return copied_module(network.module, self.device, network.step, network.run)
-        return load_model(self.card, self.device, AUTOCAST.get(self.precision))
+        return load_model(self.card, self.device, self._autocast_dtype)
 
     @cached_property
     def text_graph(self) -> onnx_texts.TextGraph | None:
         """The text model's ONNX export, or None. Many cannot be exported, so none is no warning."""
         if self._wants_onnx and self.card.library == TEXT_LIBRARY:
             with suppress(ExportError, PackageNotFoundError):
-                return onnx_texts.exported(self.card, self._arguments)
+                return onnx_texts.exported(self.card, self._arguments, self._export_text_model)
         return None
 
     def pieces(self, texts: list[str]) -> Pieces:
@@ -105,8 +121,8 @@ class Engine:
     def warm_up(self, shape: list[int] | None) -> None:
         """Load or export the model ahead of time. `shape` is that of its images, if known."""
         if self._wants_onnx and shape:
-            noise = torch.rand(2, *shape, generator=torch.Generator())
-            if graph := self._graph_for(self.prepare(noise)):
+            noise = np.random.default_rng(0).random((2, *shape), np.float32)
+            if graph := self._graph_for(noise if self._is_prepared(noise) else self.prepare(noise)):
                 graph.session(1)
         elif not self.text_graph:
             _ = self.model
@@ -115,8 +131,10 @@ class Engine:
         """Give up ONNX Runtime unless images are resized, since an export holds for one shape."""
         self._wants_onnx &= self._resize is not None
 
-    def prepare(self, values: Tensor) -> Tensor:
-        values = upload(values, self.device)
+    def prepare(self, given: Dense) -> Tensor:
+        import torch
+
+        values = upload(to_tensor(given), self.device)
         if values.ndim == 4 and values.shape[1] == 1 and "size" in self.card.inputs:
             values = values.expand(-1, 3, -1, -1)
         if values.dtype == torch.uint8:  # no normalise step stands above
@@ -132,11 +150,22 @@ class Engine:
         dtype = next((weights.dtype for weights in parameters), torch.float32)
         return values.to(dtype) if values.is_floating_point() else values
 
+    def _is_prepared(self, values: object) -> TypeGuard[Array]:
+        """Whether the values are an array of images that `prepare` would leave as they are."""
+        if not isinstance(values, np.ndarray) or self._resize or "channels" in self.card.inputs:
+            return False
+        return values.dtype == np.float32 and values.ndim == 4 and values.shape[1] > 1
+
+    def _export_text_model(self) -> Graph:
+        from tensorprep.tasks.models.onnx.text_export import export
+
+        return export(self.card, self._arguments)
+
     def _run(self, values: Tensor | list[str]) -> Any:
         with self.model.borrowed() as model:
             return model(values, **self._arguments)
 
-    def _graph_for(self, images: Tensor) -> Graph | None:
+    def _graph_for(self, images: Dense) -> Graph | None:
         if self._graph is None and self._wants_onnx and images.ndim == 4:
             try:
                 self._graph = onnx_images.exported(self.card, images)
@@ -144,9 +173,17 @@ class Engine:
                 self.fallback, self._wants_onnx = str(error), False
         return self._graph
 
+    @property
+    def _autocast_dtype(self) -> torch.dtype | None:
+        import torch
+
+        return getattr(torch, name) if (name := _AUTOCAST.get(self.precision)) else None
+
     @contextmanager
     def _autocast(self) -> Iterator[None]:
-        dtype = AUTOCAST.get(self.precision)
+        import torch
+
+        dtype = self._autocast_dtype
         # Entered even for fp32, to shut out an autocast block of the caller's.
         with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
             if dtype and not torch.is_autocast_enabled(self.device.type):
@@ -158,7 +195,7 @@ class Engine:
 
 def _has_float64(network: UserNetwork | None) -> bool:
     tensors = () if network is None else network.module.state_dict().values()
-    return any(getattr(tensor, "dtype", None) == torch.float64 for tensor in tensors)
+    return any(str(getattr(tensor, "dtype", "")) == "torch.float64" for tensor in tensors)
 
 
 def _grey(images: Tensor) -> Tensor:
@@ -171,10 +208,10 @@ class Calibration:
 
     def __init__(self, name: str, engine: Engine) -> None:
         self._name, self._engine = name, engine
-        self._images: list[Tensor] = []
+        self._images: list[Array] = []
 
-    def add(self, values: Tensor) -> None:
-        self._images += self._engine.prepare(values).unbind()
+    def add(self, values: Dense) -> None:
+        self._images += [*to_numbers(self._engine.prepare(values))]
 
     def state(self) -> State:
         try:
@@ -183,5 +220,4 @@ class Calibration:
             raise UsageError(
                 f"The model of '{self._name}' cannot run in int8: {error}. Use `precision: fp32`."
             ) from error
-        model = torch.frombuffer(bytearray(content), dtype=torch.uint8)
-        return State({"onnx": model}, {"full_range": True})
+        return State({"onnx": np.frombuffer(content, np.uint8)}, {"full_range": True})

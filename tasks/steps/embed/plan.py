@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
@@ -24,6 +25,7 @@ from tensorprep.tasks.core.card import Card, Wishes
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.form import TEXT, VARIES, Form, require_no_records
 from tensorprep.tasks.core.operation import Fitter, Operation, as_texts
+from tensorprep.tasks.core.runtime.devices import CPU, Device
 from tensorprep.tasks.core.settings import StepSpec, quoted
 from tensorprep.tasks.core.step import Needs, Scope, detail, transient
 from tensorprep.tasks.core.user_code import UserCode
@@ -34,8 +36,6 @@ from tensorprep.tasks.steps.embed.usage import usage_of
 from tensorprep.tasks.steps.own import CodeSpec, CodeStep, is_own_code, resolved
 
 if TYPE_CHECKING:
-    import torch
-
     from tensorprep.storage.batch import Batch
     from tensorprep.tasks.steps.embed.engines import Engine
 
@@ -67,6 +67,7 @@ class EmbedSpec(CodeSpec):
 class Embed(CodeStep):
     kind = "embed"
     spec = EmbedSpec
+    takes_arrays = True
     is_made_first = True  # a network's module may set torch's default dtype
 
     weights: str  # the card's digest
@@ -149,37 +150,35 @@ class Embed(CodeStep):
 
         @cache
         def engine() -> Engine:
-            import torch
-
-            return replace(self, precision="fp32")._engine(torch.device("cpu"), None)
+            return replace(self, precision="fp32")._engine(CPU, None)
 
         return lambda batch: engine().is_any_long(as_texts(self.name, batch.values))
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         from tensorprep.tasks.steps.embed.run import Embedder, text_operation
 
         in_pieces, texts = bool(self.in_pieces), self._texts_at_once
         if graph := (engine := self._engine(device, state)).text_graph:
             rows = min(_TEXTS_SORTED, texts)
             return text_operation(self.name, graph, self.batch_size, rows, in_pieces=in_pieces)
+        if engine.needs_torch:  # before any thread starts, so that each gets one core
+            import_module("torch")
         sides = (self.origin.form.shape or [])[-2:]
         pixels = 224**2 if self.resize or VARIES in sides else math.prod(sides)
         embedder = Embedder(self, engine, self.batch_size, pixels, in_pieces=in_pieces)
         rows = min(embedder.rows_wanted, texts) if device.type == "cpu" else embedder.rows_wanted
         return Operation(embedder, rows, embedder.is_threadsafe)
 
-    def warm_up(self, device: torch.device) -> None:
+    def warm_up(self, device: Device) -> None:
         if not self.own_code and self.precision != "int8":
             shape = self.given.shape or []
             is_image = len(shape) == 3 and all(side > 0 for side in shape)
             self._engine(device, None).warm_up(shape if is_image else None)
 
     def fitter(self, codec: Codec) -> Fitter:
-        import torch
-
         from tensorprep.tasks.steps.embed.engines import Calibration
 
-        return Calibration(self.name, self._engine(torch.device("cpu"), None))
+        return Calibration(self.name, self._engine(CPU, None))
 
     @property
     def _texts_at_once(self) -> int:
@@ -187,7 +186,7 @@ class Embed(CodeStep):
         typical = self.given.typical_bytes if self.in_pieces else 0
         return max(_TEXT_BYTES_AT_ONCE // max(typical, 1), 1)
 
-    def _engine(self, device: torch.device, state: State | None) -> Engine:
+    def _engine(self, device: Device, state: State | None) -> Engine:
         from tensorprep.tasks.steps.embed.engines import Engine, UserNetwork
 
         network = UserNetwork(self.own_code.target, self.name, self.run) if self.own_code else None

@@ -3,19 +3,17 @@
 from typing import cast
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from tensorprep.errors import TensorprepError, UsageError
 from tensorprep.storage.batch import Batch
-from tensorprep.storage.keys import Positions
+from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.tensors import Dense, is_dense, to_numbers, to_tensor
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_texts, one_output
 from tensorprep.tasks.models.onnx.texts import TextGraph
 from tensorprep.tasks.models.pieces import Pieces
 from tensorprep.tasks.steps.backoff import Backoff, is_out_of_memory
 from tensorprep.tasks.steps.embed.engines import Engine
-from tensorprep.tasks.steps.independence import require_independent
 from tensorprep.tasks.steps.own import CodeStep
 
 _BATCHES_SORTED = 8
@@ -58,11 +56,11 @@ class Embedder:
             raise UsageError(f"The model of '{self._name}' must give vectors of one length.")
         return Batch(made.stacked() if are_vectors else made, batch.targets)
 
-    def _embeddings(self, values: Tensor | list[str], rows: RowInfo) -> Tensor:
+    def _embeddings(self, values: Dense | list[str], rows: RowInfo) -> Dense:
         self._is_checked |= rows.is_spot_check
-        if isinstance(values, Tensor) == self._is_text:
+        if isinstance(values, list) != self._is_text:
             raise wrong_input(self._name, "text" if self._is_text else "tensors")
-        if isinstance(values, Tensor):
+        if not isinstance(values, list):
             embeddings = (
                 self._checked(values, rows)
                 if self._step.own_code
@@ -79,11 +77,15 @@ class Embedder:
         # Texts of like length share a batch, which then needs little padding.
         order = sorted(range(len(pieces.texts)), key=lambda at: -len(pieces.texts[at]))
         embeddings = self._in_batches([pieces.texts[at] for at in order], rows)
-        return pieces.averaged(embeddings[torch.tensor(order).argsort()])
+        return pieces.averaged(embeddings[np.argsort(order)])
 
-    def _checked(self, values: Tensor, rows: RowInfo) -> Tensor:
+    def _checked(self, given: Dense, rows: RowInfo) -> Dense:
+        from tensorprep.tasks.steps.independence import require_independent
+
+        values = to_tensor(given)
+
         def apply(chosen: Positions) -> Batch:
-            return Batch(self._in_batches(values[chosen], rows))
+            return Batch(to_tensor(self._in_batches(values[chosen], rows)))
 
         with self._step.running():
             result = apply(np.arange(len(values)))
@@ -91,33 +93,33 @@ class Embedder:
                 exact = self._device.type == "cpu" and self._precision == "fp32"
                 require_independent(self._name, Batch(values), result, apply, exact=exact)
                 self._is_checked = len(values) > 1
-        return cast(Tensor, result.values)
+        return cast(Dense, result.values)
 
-    def _in_batches(self, values: Tensor | list[str], rows: RowInfo) -> Tensor:
-        outputs: list[Tensor] = []
+    def _in_batches(self, values: Dense | list[str], rows: RowInfo) -> Array:
+        outputs: list[Dense] = []
         for output in self._backoff.map(self._embed, values, self.batch_size):
             outputs.append(output)
-            if not isinstance(values, Tensor):  # long texts may have thousands of pieces
+            if isinstance(values, list):  # long texts may have thousands of pieces
                 rows.stop_if_asked()
-        embeddings = torch.cat(outputs)
+        embeddings = np.concatenate(outputs)
         require_finite(self._name, embeddings, self._precision)
         return embeddings
 
-    def _embed(self, values: Tensor | list[str]) -> Tensor:
+    def _embed(self, values: Dense | list[str]) -> Array:
         try:
             output = self._engine(values)
         except Exception as error:
             if isinstance(error, TensorprepError) or is_out_of_memory(error):
                 raise
             raise self._misfit(values, error) from error
-        if not isinstance(output, Tensor) or output.shape[:1] != (len(values),):
+        if not is_dense(output) or output.shape[:1] != (len(values),):
             raise UsageError(
                 f"The model of '{self._name}' must return one tensor, a row for each input."
             )
-        return output.float().cpu()
+        return to_numbers(output).astype(np.float32, copy=False)
 
-    def _misfit(self, values: Tensor | list[str], error: Exception) -> TensorprepError:
-        given = f"rows of shape {list(values.shape[1:])}" if isinstance(values, Tensor) else "text"
+    def _misfit(self, values: Dense | list[str], error: Exception) -> TensorprepError:
+        given = "text" if isinstance(values, list) else f"rows of shape {list(values.shape[1:])}"
         return TensorprepError(
             f"The model of the step '{self._name}', {self._card.name}, failed on {given}: "
             f"{str(error).rstrip('.')}. Check the `size` and the steps above it."
@@ -128,8 +130,8 @@ def wrong_input(step: str, wanted: str) -> UsageError:
     return UsageError(f"The model of '{step}' takes {wanted}. Check its `input:`.")
 
 
-def require_finite(step: str, embeddings: Tensor, precision: str) -> None:
-    if not embeddings.isfinite().all():
+def require_finite(step: str, embeddings: Array, precision: str) -> None:
+    if not np.isfinite(embeddings).all():
         raise TensorprepError(
             f"The step '{step}' gave NaN or infinity at precision {precision}. "
             "Check its weights and its input, or use `precision: fp32`."
@@ -156,7 +158,7 @@ def text_operation(
             order.append(positions)
             parts.append(part)
             rows.stop_if_asked()
-        embeddings = torch.cat(parts)[np.concatenate(order).argsort()]
+        embeddings = np.concatenate(parts)[np.concatenate(order).argsort()]
         require_finite(name, embeddings, "fp32")
         return Batch(pieces.averaged(embeddings), batch.targets)
 

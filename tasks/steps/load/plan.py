@@ -15,11 +15,12 @@ from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.form import Form, Placement
 from tensorprep.tasks.core.operation import Operation
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.step import FEW_ROWS, Needs, Scope, detail, transient
 from tensorprep.tasks.steps.load.sizing import GEOMETRY, NATIVE, SizeSpec, Sizing
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 _FORMAT_1_CODECS = ("arrays", "images", "table", "text")  # their other settings tell them apart
 _OPTIONS = {"rate": "audio", "seconds": "audio", "masks": "objects", "crowds": "objects"}
@@ -112,7 +113,7 @@ class Load(Sizing):
         kind, is_old = codec_named(self.modality), self.is_from_old_release
         return kind(self.schema or {}, self.dialect, self.profiles, is_from_old_release=is_old)
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         from tensorprep.tasks.steps.load.run import Decoder
 
         if not self.codec.is_row_wise:

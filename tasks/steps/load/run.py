@@ -6,27 +6,28 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
 from tensorprep.errors import Reject, UsageError
 from tensorprep.storage.batch import Batch, Values
 from tensorprep.storage.class_names import joined
+from tensorprep.storage.keys import Array
 from tensorprep.storage.ragged import Ragged
-from tensorprep.storage.tensors import to_tensor
+from tensorprep.storage.tensors import to_array, to_tensor
 from tensorprep.tasks.codecs.images.headers import outline
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.form import VARIES, Form
+from tensorprep.tasks.core.geometry.resize import Resize, Span, buckets
+from tensorprep.tasks.core.geometry.view import UPRIGHT, View
 from tensorprep.tasks.core.operation import RowInfo
-from tensorprep.tasks.core.resize import Resize, Span, buckets
 from tensorprep.tasks.core.samples import Samples
 from tensorprep.tasks.core.step import Step
-from tensorprep.tasks.core.view import UPRIGHT, View
-from tensorprep.tasks.models.processors import Processor, pack
+
+if TYPE_CHECKING:
+    from tensorprep.tasks.models.processors import Processor
 
 _JPEG_HEADROOM = 3  # decoding at only twice the size needed moved embeddings to cosine 0.999
 _FULL_SIZE = 2**16  # no JPEG has a longer side
@@ -44,7 +45,7 @@ class Decoder:
         if not codec.form.has_any_size:
             return Batch(sizer.batch(codec.decode(samples), rows.ids))
 
-        def picture(row: int, name: str) -> torch.Tensor:
+        def picture(row: int, name: str) -> Array:
             return sizer.picture(*codec.picture(samples[row], name, sizer.enough), name)
 
         return Batch(sizer.joined(images) if (images := _each(picture, rows)) else [])
@@ -86,8 +87,8 @@ def _each(decode: Callable[[int, str], Any], rows: RowInfo) -> list[Any]:
 def _joined(rows: list[Any], form: Form) -> Values:
     if form.content == "classes":
         return [*map(joined, rows)]
-    tensors = [to_tensor(row).to(getattr(torch, str(form.dtype))) for row in rows]
-    return Ragged.of(tensors) if VARIES in (form.shape or ()) else torch.stack(tensors)
+    arrays = [np.asarray(row, form.dtype) for row in rows]
+    return Ragged.of(arrays) if VARIES in (form.shape or ()) else np.stack(arrays)
 
 
 class Sizer:
@@ -101,25 +102,25 @@ class Sizer:
         # A picture may come reduced, as long as its sides have so many pixels.
         self.enough = _JPEG_HEADROOM * max(self._resize.before_crop) if self._resize else _FULL_SIZE
 
-    def picture(self, image: Image.Image, full_size: tuple[int, int], name: str) -> Tensor:
+    def picture(self, image: Image.Image, full_size: tuple[int, int], name: str) -> Array:
         if resize := self._resize_for(full_size):
             return resize.picture(image, full_size)
         if not self._has_processor:
-            return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+            return np.asarray(image).transpose(2, 0, 1)
         if max(image.size) > _MAX_ASPECT * min(image.size):
             raise Reject(f"one side is over {_MAX_ASPECT} times the other")
         return self._processed(image, name)
 
-    def joined(self, pictures: list[Tensor]) -> Tensor | Ragged:
+    def joined(self, pictures: list[Array]) -> Array | Ragged:
         if VARIES in (self._form.shape or ()):
             return Ragged.of(pictures)
-        return torch.stack(pictures).to(getattr(torch, str(self._form.dtype)))
+        return np.array(pictures, self._form.dtype)
 
     def batch(self, values: Any, names: Callable[[], list[str]]) -> Any:
         """Resize a batch of arrays that all have one shape."""
         if self._has_processor:
-            images = map(Image.fromarray, values.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy())
-            return torch.stack(list(map(self._processed, images, names())))
+            pixels = to_tensor(values).expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
+            return np.stack([*map(self._processed, map(Image.fromarray, pixels), names())])
         return self._resize.batch(values) if self._resize else values
 
     def view(self, size: tuple[int, int], turn: int) -> View:
@@ -135,8 +136,10 @@ class Sizer:
         height, width = min(self._buckets, key=lambda b: abs(math.log(aspect * b[0] / b[1])))
         return replace(self._resize, height=height, width=width)
 
-    def _processed(self, image: Image.Image, name: str) -> Tensor:
+    def _processed(self, image: Image.Image, name: str) -> Array:
         with _building:
+            from tensorprep.tasks.models.processors import pack
+
             processor, shape = _processor(self._step), self._form.shape
         try:
             outputs = processor(image)
@@ -150,10 +153,12 @@ class Sizer:
                 f"The model's own processor gives {name} the shape {list(row.shape)}, but the rows "
                 f"of a column need one shape, here {shape}. Set `size:` on '{self._step.name}'."
             )
-        return row
+        return to_array(row)
 
 
 @lru_cache(maxsize=4)
-def _processor(step: Step) -> Processor:
+def _processor(step: Step) -> "Processor":
+    from tensorprep.tasks.models.processors import Processor
+
     settings = step.settings()
     return Processor(settings["processor"], settings.get("size", 0))

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.state import State
+from tensorprep.storage.keys import Array
+from tensorprep.storage.tensors import given_statistics
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.form import VARIES, Form, require_no_records
-from tensorprep.tasks.core.operation import Fitter, Operation, RowInfo, on_tensors
+from tensorprep.tasks.core.operation import Fitter, Operation, on_tensors
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.settings import Settings, StepSpec, listed
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
+from tensorprep.tasks.steps.normalise.fitting import Moments, TableFit
+from tensorprep.tasks.steps.normalise.run import (
+    Normaliser,
+    Normalising,
+    TableNormaliser,
+    categories,
+    halved,
+    over_time,
+    within_memory,
+)
 from tensorprep.tasks.steps.normalise.widths import width_error
-
-if TYPE_CHECKING:
-    import torch
 
 _FIT = "fit"
 
@@ -56,6 +65,7 @@ class NormaliseSpec(StepSpec):
 class Normalise(Step):
     kind = "normalise"
     spec = NormaliseSpec
+    takes_arrays = True
 
     # float32 on disk and statistics applied on reading give the same values, so the same key.
     stats: Any  # "fit", or a mean and a std
@@ -130,20 +140,12 @@ class Normalise(Step):
             keep=keep,
         )
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
-        from tensorprep.tasks.steps.normalise.run import (
-            Normaliser,
-            TableNormaliser,
-            halved,
-            over_time,
-            within_memory,
-        )
-
-        tensors, columns = self._tensors(state), self.given.columns
-        normalise: Callable[[torch.Tensor, RowInfo], torch.Tensor] = (
-            Normaliser(self.name, tensors, device, fitted=bool(state), from_model=self.from_model)
+    def open(self, device: Device, state: State | None) -> Operation:
+        arrays, columns = self._arrays(state), self.given.columns
+        normalise: Normalising = (
+            Normaliser(self.name, arrays, device, fitted=bool(state), from_model=self.from_model)
             if columns is None
-            else TableNormaliser(columns, tensors)
+            else TableNormaliser(columns, arrays)
         )
         normalise = over_time(normalise) if self._is_timed else normalise
         normalise = halved(normalise) if self.float16 else normalise
@@ -152,18 +154,14 @@ class Normalise(Step):
         return Operation(on_tensors(self.name, normalise))
 
     def fitter(self, codec: Codec) -> Fitter:
-        from tensorprep.tasks.steps.normalise.run import Moments, TableFit
-
         columns = self.given.columns
         return (
             Moments(is_timed=self._is_timed) if columns is None else TableFit(columns, codec.words)
         )
 
     def statistics(self, state: State | None) -> dict[str, Any]:
-        from tensorprep.tasks.steps.normalise.run import categories
-
-        tensors, columns = self._tensors(state), self.given.columns
-        found: dict[str, Any] = {"mean": tensors["mean"], "std": tensors["std"]}
+        arrays, columns = self._arrays(state), self.given.columns
+        found: dict[str, Any] = {"mean": arrays["mean"], "std": arrays["std"]}
         if state and columns is not None:
             found |= {
                 "features": state.metadata["features"],
@@ -171,12 +169,10 @@ class Normalise(Step):
             }
         return found
 
-    def _tensors(self, state: State | None) -> dict[str, torch.Tensor]:
-        from tensorprep.storage.tensors import given_statistics
-
+    def _arrays(self, state: State | None) -> dict[str, Array]:
         # A view's are applied as they are stored, so they must have the right axes already.
         images = not self.is_view or len(self._loaded_shape) >= 3
-        return state.tensors if state else given_statistics(**self.stats, images=images)
+        return state.arrays if state else given_statistics(**self.stats, images=images)
 
     @property
     def _loaded_shape(self) -> list[int]:

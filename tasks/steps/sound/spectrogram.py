@@ -14,11 +14,11 @@ from tensorprep.storage.keys import Array
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.form import VARIES, Form
 from tensorprep.tasks.core.operation import Operation, RowInfo
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.step import Scope
 from tensorprep.tasks.steps.sound.rates import SoundSpec, SoundStep
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 
@@ -64,7 +64,7 @@ class Spectrogram(SoundStep):
         typical = int(self.given.nbytes * share)
         return Form("float32", [self.mels, columns], typical_bytes=typical, content="spectrogram")
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         import torch
 
         from tensorprep.storage.batch import Batch

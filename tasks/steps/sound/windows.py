@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from tensorprep.storage.format.state import State
 from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation, RowInfo, require_few_children
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.step import Needs, Scope
 from tensorprep.tasks.steps.sound.rates import SoundSpec, SoundStep
 
@@ -50,7 +51,7 @@ class Windows(SoundStep):
     def needs(self) -> Needs:
         return Needs(rows="expand")
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         import torch
 
         def windows(batch: Batch, rows: RowInfo) -> Batch:

@@ -15,13 +15,12 @@ from tensorprep.storage.format.state import State
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.form import TEXT, Form, require_no_records
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_texts
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
 from tensorprep.tasks.models.card import DEFAULT_TEXT_MODEL, TEXT_LIBRARY
 from tensorprep.tasks.steps.text.tokenizer import TokenizerCard, TokenizerSpec
 
 if TYPE_CHECKING:
-    import torch
-
     from tensorprep.storage.batch import Batch
     from tensorprep.tasks.steps.text.cutting import Cutter
 
@@ -83,7 +82,7 @@ class Chunk(Step):
 
         return is_cut_otherwise
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         cutter = self._cutter()
 
         def chunk(batch: Batch, rows: RowInfo) -> Batch:

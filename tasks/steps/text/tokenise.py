@@ -15,11 +15,11 @@ from tensorprep.storage.keys import groups_of
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.form import VARIES, Form, require_no_records
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_texts
+from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail
 from tensorprep.tasks.steps.text.tokenizer import TokenizerCard, TokenizerSpec
 
 if TYPE_CHECKING:
-    import torch
     from tokenizers import Tokenizer
 
     from tensorprep.storage.batch import Batch
@@ -95,7 +95,7 @@ class Tokenise(Step):
 
         return has_doubled
 
-    def open(self, device: torch.device, state: State | None) -> Operation:
+    def open(self, device: Device, state: State | None) -> Operation:
         import torch
 
         from tensorprep.storage.batch import Batch

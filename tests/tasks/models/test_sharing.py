@@ -11,13 +11,12 @@ from torch.overrides import TorchFunctionMode
 
 import tensorprep as tp
 from tensorprep.storage.tensors import standardise
+from tensorprep.tasks.core.runtime.devices import CPU
 from tensorprep.tasks.models import loading
 from tensorprep.tasks.models.sharing import SharedModel
 from tensorprep.tasks.steps import backoff
 from tensorprep.tasks.steps.normalise import run as normalising
 from tests.tasks.models.tiny_models import saved, text_encoder
-
-CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -104,17 +103,14 @@ def test_a_size_that_fits_is_kept_for_later_tasks_of_the_same_work():
 
 
 def test_normalise_backs_off(run, photos, monkeypatch):
-    data, upload = (
-        run(tp.Pipeline(source=photos, steps={"load": {}, "normalise": {}})),
-        normalising.upload,
-    )
+    data = run(tp.Pipeline(source=photos, steps={"load": {}, "normalise": {}}))
 
-    def short_of_memory(values, device):
+    def short_of_memory(values, *statistics):
         if len(values) > 5:
             raise torch.OutOfMemoryError
-        return upload(values, device)
+        return standardise(values, *statistics)
 
-    monkeypatch.setattr(normalising, "upload", short_of_memory)
+    monkeypatch.setattr(normalising, "standardise", short_of_memory)
     found = data.transform([photos / name for name in data.ids])
     torch.testing.assert_close(found, data["normalise"][:])
 
@@ -165,6 +161,8 @@ def test_augment_draws_on_the_cpu(run, photos):
     expected = data.transform(paths := [photos / name for name in data.ids])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            normalising, "standardise", lambda *given: standardise(*given).as_subclass(OnMps)
+            normalising,
+            "standardise",
+            lambda *given: torch.tensor(standardise(*given)).as_subclass(OnMps),
         )
         assert torch.equal(data.transform(paths), expected)

@@ -63,7 +63,7 @@ def test_pieces_fit_and_leave_nothing_out(text):
     assert "".join(pieces.texts[1:]).replace(" ", "") == text.replace(" ", "")
     lengths = torch.tensor([[len(piece) * 10.0] for piece in pieces.texts])
     weighted = lengths[1:].square().sum() / lengths[1:].sum()
-    assert_close(pieces.averaged(lengths), [[50], [weighted]])
+    assert_close(torch.tensor(pieces.averaged(lengths)), [[50], [weighted]])
 
 
 @each_runtime

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageFile, ImageOps
 
 from tensorprep.tasks.codecs.images.decode import BadImageError, decode
-from tensorprep.tasks.core.resize import Resize
+from tensorprep.tasks.core.geometry.resize import Resize
 from tests.helpers import write_photo
 
 
@@ -106,5 +106,5 @@ def test_floats_of_unknown_scale_are_refused():
 @pytest.mark.parametrize("size", [(200_000, 1), (1, 200_000), (1, 1)])
 def test_a_thin_strip_is_not_scaled_whole(size):
     image = Image.new("RGB", size, (9, 99, 199))
-    found = Resize(224, 224, 0.95, False, "bicubic").picture(image, size)
+    found = torch.tensor(Resize(224, 224, 0.95, False, "bicubic").picture(image, size))
     assert torch.equal(found, torch.tensor([9, 99, 199]).view(3, 1, 1).expand(3, 224, 224))

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import tensorprep as tp
-from tensorprep.tasks.core import resize
 from tensorprep.tasks.steps.text.tokenise import Tokenise
 from tests.helpers import (
     GPT2,
@@ -117,14 +116,17 @@ def test_two_stores_do_not_mix_the_values_of_two_libraries(run):
 
 
 def test_rounding_in_pixels_passes_and_another_resize_does_not(run, photos):
-    pipeline, real = tp.Pipeline(source=photos, steps={"load": {"size": 16}}), resize.interpolate
+    pipeline, real = (
+        tp.Pipeline(source=photos, steps={"load": {"size": 16}}),
+        torch.nn.functional.interpolate,
+    )
     first = run(pipeline)
     for shift, expected in ((1, {}), (9, {"load": 24})):
 
         def shifted(*arguments, shift=shift, **options):
             return real(*arguments, **options).clamp(max=255 - shift) + shift
 
-        with installed("torch", str(shift)), patch.object(resize, "interpolate", shifted):
+        with installed("torch", str(shift)), patch("torch.nn.functional.interpolate", shifted):
             assert counts(run(pipeline, foreseen=False)) == expected
     assert_same(run(pipeline), first)
 

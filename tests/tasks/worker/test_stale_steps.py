@@ -225,7 +225,7 @@ def test_rounding_passes(run, monkeypatch):
     set_gain("1.00001")
     assert computed(run(rows(mine=scaled))) == [0, 0]
     set_gain("1.005")
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "another")
     assert computed(run(rows(mine=scaled))) == [0, 0]
 
 

@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
-from torch.nn.functional import interpolate
 
 from tensorprep.storage.keys import Array
+from tensorprep.storage.tensors import Dense, dtype_name, has_torch, to_tensor
+from tensorprep.tasks.core.geometry.resampling import resampled
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _MAX_ASPECT = 8
 _MAX_BUCKET_ASPECT = 4
@@ -74,7 +76,7 @@ class Resize:
             spans.append(Span(*stretch, scaled, self._skipped(scaled - kept), kept))
         return spans[1], spans[0]
 
-    def picture(self, image: Image.Image, full_size: tuple[int, int]) -> Tensor:
+    def picture(self, image: Image.Image, full_size: tuple[int, int]) -> Array:
         across, down = self.spans(full_size)
         scaled = down.scaled, across.scaled
         if across.start or down.start:
@@ -84,12 +86,16 @@ class Resize:
             image = image.resize(scaled[::-1], Image.Resampling[self.filter.upper()], box)
         elif self.filter not in ("bilinear", "bicubic"):  # torch has only these two for uint8
             image = image.resize(scaled[::-1], Image.Resampling[self.filter.upper()])
-        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
-        return self._resize_and_crop(pixels[None], scaled)[0]
+        if not has_torch():
+            return resampled(np.asarray(image), scaled, self._kept(scaled), self._mode).transpose(
+                2, 0, 1
+            )
+        pixels = to_tensor(np.array(image)).permute(2, 0, 1)
+        return self._resize_and_crop(pixels[None], scaled)[0].numpy()
 
-    def batch(self, images: Tensor) -> Tensor:
+    def batch(self, values: Dense) -> "Tensor":
         """Resize a batch of images. uint8 stays uint8, and anything else becomes float32."""
-        images = images if images.dtype == torch.uint8 else images.float()
+        images = to_tensor(values) if dtype_name(values) == "uint8" else to_tensor(values).float()
         return self._resize_and_crop(images, self._scaled(*images.shape[-2:]))
 
     def _scaled(self, height: int, width: int) -> tuple[int, int]:
@@ -111,12 +117,20 @@ class Resize:
     def _skipped(self, margin: int) -> int:
         return margin // 2 if self.floor else round(margin / 2)
 
-    def _resize_and_crop(self, images: Tensor, scaled: tuple[int, int]) -> Tensor:
-        if images.shape[-2:] != scaled:
-            mode = "bilinear" if self.filter == "bilinear" else "bicubic"
-            images = interpolate(images, scaled, mode=mode, antialias=True)
+    @property
+    def _mode(self) -> str:
+        return "bilinear" if self.filter == "bilinear" else "bicubic"
+
+    def _kept(self, scaled: tuple[int, int]) -> tuple[slice, slice]:
         top, left = self._skipped(scaled[0] - self.height), self._skipped(scaled[1] - self.width)
-        return images[..., top : top + self.height, left : left + self.width]
+        return slice(top, top + self.height), slice(left, left + self.width)
+
+    def _resize_and_crop(self, images: "Tensor", scaled: tuple[int, int]) -> "Tensor":
+        from torch.nn.functional import interpolate
+
+        if images.shape[-2:] != scaled:
+            images = interpolate(images, scaled, mode=self._mode, antialias=True)
+        return images[..., *self._kept(scaled)]
 
 
 def buckets(size: int, step: int) -> list[tuple[int, int]]:

@@ -10,7 +10,7 @@ import numpy as np
 from tensorprep.storage.keys import Array
 
 if TYPE_CHECKING:
-    from tensorprep.tasks.core.resize import Span
+    from tensorprep.tasks.core.geometry.resize import Span
 
 UPRIGHT = 1
 # By EXIF orientation: whether the axes are swapped, and whether x and y are then mirrored.

@@ -1,0 +1,1 @@
+"""Where the pixels of a picture go when it is turned, resized and cropped."""
