@@ -1,14 +1,18 @@
-"""Choose who carries the flow out: Prefect, or the calling process if no row is missing."""
+"""Choose who carries the flow out: Prefect, the calling process, or one after the other."""
 
 import os
 from contextlib import suppress
+from functools import partial
+from importlib import import_module
 
 from rich.console import Console
 
 from tensorprep.errors import TensorprepError
 from tensorprep.flows.execute.engine import Engine, NeedsPrefect
 from tensorprep.flows.execute.failures import failure_noted
+from tensorprep.flows.execute.head_start import HeadStartEngine
 from tensorprep.flows.execute.state import RunState
+from tensorprep.flows.execute.untold import kept_for_a_server
 from tensorprep.flows.explain.reporting import stored_report
 from tensorprep.flows.explain.terminal import say
 from tensorprep.flows.explain.warnings import reason_to_fail
@@ -18,21 +22,20 @@ from tensorprep.flows.server.signals import sigterm_deferred
 from tensorprep.storage.format.records import RunRecord
 
 _IN_PROCESS = "TENSORPREP_TEST_IN_PROCESS"  # the tests that are not about Prefect do without it
+_import_prefect = partial(import_module, "tensorprep.flows.prefect_flow")
 
 
 def run_job(run: RunState, console: Console) -> RunRecord:
     """Bring a job's dataset up to date, and return the record of the run."""
+    job = run.job
     with sigterm_deferred(), failure_noted(run), run.writing():
-        if os.environ.get(_IN_PROCESS) and not run.job.runner:
+        if os.environ.get(_IN_PROCESS) and not (job.runner or job.options.flow):
             return prepare(run, Engine(run), console)
-        if record := _in_process_beside_a_server(run, console):
+        if not job.options.flow and (record := _in_process_beside_a_server(run, console)):
             return record
         if server := find_server():
             return _as_flow(run, server, console)
-        with suppress(NeedsPrefect):
-            return _in_process_alone(run, console)
-        say(console, "Starting a temporary Prefect server; `tensorprep ui` spares this wait.")
-        return _as_flow(run, temporary_server(), console)
+        return _without_a_server(run, console)
 
 
 def _in_process_beside_a_server(run: RunState, console: Console) -> RunRecord | None:
@@ -70,23 +73,23 @@ def _has_no_work(run: RunState) -> bool:
     return not job.pipeline.report or bool(stored_report(job.store, job.name, run.record(plan)))
 
 
-def _in_process_alone(run: RunState, console: Console) -> RunRecord:
-    """Finish a run that at most checks stored rows. Raise `NeedsPrefect` at any other work."""
+def _without_a_server(run: RunState, console: Console) -> RunRecord:
+    """Start on the work at once. A flow takes over if the run is a first one, or is not short."""
+    job = run.job
+    is_flow = job.options.flow or not (job.previous or job.options.limit)
     run.require_device()
-    if run.lease and run.job.store.catalog.is_empty():  # there is sure to be work
-        temporary_server()
-
-    def only_checks() -> bool:
-        return not run.job.runner and bool(run.plan_if_made and run.plan_if_made.is_done)
-
-    record = prepare(run, Engine(run, takes_work=only_checks), console)
-    say(console, "There was nothing to compute, so no Prefect server was started.")
-    return record
+    engine = HeadStartEngine(run, _import_prefect, is_flow=is_flow)
+    with kept_for_a_server(engine):
+        with suppress(NeedsPrefect):
+            record = prepare(run, engine, console)
+            say(console, "No Prefect server was needed. The next one will list this run.")
+            return record
+        server = temporary_server()
+        run.hand_over()
+        return _as_flow(run, server, console)
 
 
 def _as_flow(run: RunState, server: Server, console: Console) -> RunRecord:
     from tensorprep.flows.prefect_flow import run_as_flow
 
-    if server.process and (plan := run.plan_if_made):  # models load while the server starts
-        run.warm_up(step.node for step in plan.steps.values() if not step.is_done)
     return run_as_flow(run, server, console)

@@ -320,6 +320,14 @@ class Store:
                     notes[folder / file] = note
         return dict(sorted(notes.items(), key=lambda item: item[1]["run"]))
 
+    def untold(self, name: str) -> list[Place]:
+        """Return the notes of the runs that no Prefect server has listed yet, oldest first."""
+        stems = _stems(self._runs(name), RUN_ID.pattern, r"untold\.json")
+        return [self._runs(name) / f"{stem}.json" for stem in stems]
+
+    def untold_path(self, name: str, note_id: str) -> Place:
+        return self._runs(name) / f"{note_id}.untold.json"
+
     def version_path(self, version_id: str) -> Place:
         return self.root / "versions" / f"{version_id}.pt"
 

@@ -1,7 +1,6 @@
 """What the flow's body needs of whoever carries it out, and the engine that is this process."""
 
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 
 from tensorprep.errors import TransientError
@@ -20,18 +19,18 @@ from tensorprep.storage.format.version import Version
 
 
 class NeedsPrefect(Exception):
-    """The calling process has met work that it leaves to a flow. The run's state stays valid."""
+    """The calling process leaves the rest of a run to a flow. The run's state stays valid."""
 
 
 class Engine:
     """Carries a run's tasks out in the calling process, and tells nobody.
 
     `PrefectEngine` makes Prefect tasks of them, and `RetellingEngine` reports them to a server
-    afterwards. `takes_work` is asked before any task goes to an executor.
+    afterwards.
     """
 
-    def __init__(self, run: RunState, takes_work: Callable[[], bool] = lambda: True) -> None:
-        self.run, self.takes_work = run, takes_work
+    def __init__(self, run: RunState) -> None:
+        self.run = run
         self.started = 0  # the number of tasks, with those that failed
         self.graph: list[TaskRun] = []  # the tasks that succeeded, each after those above it
 
@@ -50,6 +49,10 @@ class Engine:
 
     def beat(self, progress: Progress) -> None:
         """Exchange news with whoever is watching. It is called often while tasks are in flight."""
+
+    def is_relieved(self) -> bool:
+        """Whether a flow is ready to take the run over."""
+        return False
 
     def warn(self, warning: str) -> None:
         """Add a warning to the run's log."""

@@ -45,7 +45,7 @@ def _note(store: Store, name: str, error: Exception, flow_run_id: str | None) ->
     store.note_failure(name, told(error), flow_run_id)
 
 
-def told(error: Exception) -> str:
+def told(error: BaseException) -> str:
     """Return the error's text for the store and for events, without any secret that it quotes."""
     text = str(error) if isinstance(error, TensorprepError) else repr(error)
     return without_known_secrets(re.sub(r"://[^\s/]*@", "://", text))

@@ -45,8 +45,6 @@ class Flight:
 
     def executor(self) -> Executor:
         """Return the executor. It starts only once there is work, since a cluster may be slow."""
-        if not self._engine.takes_work():
-            raise NeedsPrefect
         if self._executor is None:
             self._executor = self._resources.enter_context(self._engine.start_executor())
         return self._executor
@@ -60,13 +58,22 @@ class Flight:
         return task_run
 
     def work_off(
-        self, works: Sequence[Work], ended_well: Callable[[Work], None] = lambda _: None
+        self,
+        works: Sequence[Work],
+        ended_well: Callable[[Work], None] = lambda _: None,
+        *,
+        is_resumable: bool = False,
     ) -> list[TaskRun]:
-        """Run all works on the executor, and return their tasks. One failure stops the others."""
+        """Run all works on the executor, and return their tasks. One failure stops the others.
+
+        A flow may take over before the first starts, and if the work `is_resumable`, at any time.
+        """
         executor, running, stop, waiting = self.executor(), self._running, self._run.stop, [*works]
         ended: queue.SimpleQueue[Future[TaskRun]] = queue.SimpleQueue()
         try:
             while waiting or running:
+                if (is_resumable or len(waiting) == len(works)) and self._engine.is_relieved():
+                    raise NeedsPrefect
                 while work := self._next(executor, waiting):
                     waiting.remove(work)
                     errand = work.start(work.result)
@@ -80,7 +87,9 @@ class Flight:
                     raise CancelledError("The run was cancelled; finished work is kept.")
         except BaseException as error:
             self._abandon(executor)
-            if isinstance(error, SourceChangedError | TransientError):  # another try may follow
+            if isinstance(
+                error, SourceChangedError | TransientError | NeedsPrefect
+            ):  # the run goes on
                 stop.clear()
             raise
         return [work.task_run for work in works if work.task_run]

@@ -39,7 +39,7 @@ class Orchestration:
         self._scan: list[TaskRun] = []
         self._loaders: list[TaskRun] = []
         self._tasks: dict[str, list[TaskRun]] = {}  # by step
-        self._cached: dict[str, TaskRun] = {}
+        self._cached: dict[str, list[TaskRun]] = {}
         self._fits: dict[str, TaskRun] = {}
         self._written: dict[str, list[Entry]] = {}  # by step key: one artifact that it has
 
@@ -70,14 +70,26 @@ class Orchestration:
         self._work_off(check.action, [Piece(check.rows)])
 
     def show_cached(self, plan: Plan) -> None:
-        """Give each step that can run now one task for all of its reused rows."""
+        """Give each step that can run now a task for its reused rows, and one for a head start."""
+        run = self._run
         for step in plan.stage():
-            name, reused = step.node.name, step.distinct - len(step.missing)
+            node, name = step.node, step.node.name
+            early = run.head_start.get(name, 0)
             # A step with `keep: false` has no task of its own to show that it has just run.
-            if reused and name not in self._tasks and not self._run.result.keys[name]:
-                title = f"{name}: {counted(reused, 'row')} cached"
-                self._cached[name] = self._show_cached(title, self._edges(step.node, []))
-                self._tasks[name] = [self._cached[name]]
+            if name in self._tasks or len(run.result.keys[name]) > early:
+                continue
+            stored = step.distinct - len(step.missing)
+            early, errands = min(early, stored), []
+            if reused := stored - early:
+                errands.append((CACHED, f"{name}: {counted(reused, 'row')} cached"))
+            if early:
+                errands.append(
+                    (node.step.kind, f"{name}: {counted(early, 'row')} computed before the flow")
+                )
+            if errands:
+                above = self._edges(node, [])
+                self._cached[name] = [self._show(*errand, above) for errand in errands]
+                self._tasks[name] = [*self._cached[name]]
 
     def compute(self, plan: Plan) -> None:
         """Fit the steps that need it, then take each partition through those that can run now."""
@@ -103,13 +115,14 @@ class Orchestration:
     def report(self, record: RunRecord) -> None:
         about = self._run.job.store, self._run.job.name, record
         if stored_report(*about):
-            self._show_cached("report: cached", self._loaders)
+            self._show(CACHED, "report: cached", self._loaders)
         else:
             work = partial(store_report, *about)
             self._flight.call(Errand("report", "report", work, self._loaders))
 
-    def _show_cached(self, title: str, above: Sequence[TaskRun]) -> TaskRun:
-        return self._flight.call(Errand(CACHED, title, lambda: None, above))
+    def _show(self, kind: str, title: str, above: Sequence[TaskRun]) -> TaskRun:
+        """Run a task that only stands for work which is done already."""
+        return self._flight.call(Errand(kind, title, lambda: None, above))
 
     def _fit(self, rows: Rows) -> None:
         """Fit a step. A large fit that can be merged is shared among tasks, by adjacent rows."""
@@ -145,7 +158,7 @@ class Orchestration:
                 self._run.job.store.catalog.remember(work.result.written)
 
         def start(piece: Piece, result: Result) -> Errand:
-            from tensorprep.tasks.worker.perform import perform  # a run without work needs no torch
+            from tensorprep.tasks.worker.perform import perform  # only a run with work needs it
 
             task = executor.ready(self._task(action, piece))
             work, above = partial(perform, task, result), self._above(action, piece)
@@ -156,7 +169,7 @@ class Orchestration:
         for piece, work in works.items():
             work.after = [works[other] for other in piece.after]
         self._works = works
-        self._flight.work_off([*works.values()], note)
+        self._flight.work_off([*works.values()], note, is_resumable=action == "compute")
         self._works = {}
         return [*works.values()]
 
@@ -197,9 +210,7 @@ class Orchestration:
         found: list[TaskRun] = []
         for above in (given.node for given in node.inputs):
             computed = [self._task_run(piece) for piece in after if piece.rows.node is above]
-            cached = (
-                [] if from_all or above.name not in self._cached else [self._cached[above.name]]
-            )
+            cached = [] if from_all else self._cached.get(above.name)
             is_passed = any(piece.rows.node in above.lineage[1:] for piece in after)
             shown = (
                 [] if is_passed and not above.stores_rows else cached or self._tasks.get(above.name)

@@ -3,11 +3,13 @@
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 from uuid import UUID
 
 import httpx
 from prefect import artifacts, get_client, get_run_logger
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.events.related import related_resources_from_run_context
 from prefect.runtime import flow_run
 from prefect.utilities.asyncutils import run_coro_as_sync
@@ -16,6 +18,7 @@ from tensorprep.errors import CancelledError
 from tensorprep.flows.execute.engine import Engine
 from tensorprep.flows.execute.executor import Errand, Executor, TaskRun
 from tensorprep.flows.execute.failures import told
+from tensorprep.flows.execute.retelling import retell_before
 from tensorprep.flows.execute.runners import prefect_task, start_runner, task_run_of
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain.markdown import all_warnings, log_lines, summary_key, summary_markdown
@@ -25,7 +28,7 @@ from tensorprep.flows.server.connection import cause_of, without_retries
 from tensorprep.flows.server.events import announce_failure, announce_versions, announce_warnings
 from tensorprep.flows.server.outage import ServerWatch
 from tensorprep.flows.server.patience import pause_asked, waiting_when_busy
-from tensorprep.flows.server.rest import flow_run_name
+from tensorprep.flows.server.rest import RestError, flow_run_name
 from tensorprep.flows.spec.runner import DaskSpec
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
@@ -45,12 +48,17 @@ class PrefectEngine(Engine):
         self._next_beat = time.monotonic() + _SECONDS_BETWEEN_BEATS
 
     def introduce(self, parameters: dict[str, str] | None = None) -> None:
-        """Name and tag the flow run after its dataset, which only the pipeline file may know."""
+        """Name and tag the flow run after its dataset, which only the pipeline file may know.
+
+        The server then hears of the earlier runs that it has missed.
+        """
         job, self.run.flow_run_id = self.run.job, flow_run.id
         name = flow_run_name(job.name, flow_run.scheduled_start_time)
         tags = sorted({*flow_run.tags, *job.tags})
         with _harmless(), get_client(sync_client=True) as client:
             client.update_flow_run(UUID(flow_run.id), name=name, tags=tags, parameters=parameters)
+            with without_retries():
+                retell_before(job, partial(_post, client))
 
     def call(self, errand: Errand) -> TaskRun:
         above = [task_run.state for task_run in errand.above]
@@ -130,6 +138,14 @@ def failure_announced(name: str) -> Iterator[None]:
             with _harmless(), without_retries():
                 announce_failure(name, told(error), _send_event)
         raise
+
+
+def _post(client: SyncPrefectClient, path: Any, body: object) -> Any:
+    try:
+        answer = client.request("POST", path, json=body)
+    except httpx.HTTPError as error:
+        raise RestError(cause_of(error)) from error
+    return answer.json() if answer.content else None
 
 
 def _send_event(event: dict[str, Any]) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 
+import numpy as np
+
 from tensorprep.errors import UsageError
 from tensorprep.flows.execute.provenance import attachments
 from tensorprep.flows.explain.summary import run_summary
@@ -16,6 +18,7 @@ from tensorprep.storage.backend.scratch import page_rows
 from tensorprep.storage.format.artifact import REJECTED, children_key, rejections_key, traces_key
 from tensorprep.storage.format.names import new_run_id
 from tensorprep.storage.format.records import RunRecord, attachment_name
+from tensorprep.storage.joins import contains
 from tensorprep.storage.leases import Lease
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
@@ -31,12 +34,14 @@ class RunState:
     def __init__(self, job: Job) -> None:
         self.job, self.result, self.stop = job, Result(), Stop()
         self.flow_run_id: str | None = None
+        self.record_id: str | None = None  # once it has stored its record
         self.lease: Lease | None = None
         self.objects: list[Objects] | None = None  # the source's listing, until the scan is done
         self.delegation = Delegation(has_workers=bool(job.runner))
         self.unread: UnreadParts | None = None  # what the last scan has left to tasks
         self.guess: Graph | None = None  # from that scan, unless its guesses made it fail
         self.plan_if_made: Plan | None = None
+        self.head_start: dict[str, int] = {}  # by step: the rows computed before the flow began
         self._warnings: list[str] = []
         self._checks = Checks(self.result)
 
@@ -134,6 +139,17 @@ class RunState:
         self.plan_if_made = make_plan(self.graph, self.lease.hold if self.lease else None)
         return self.plan_if_made
 
+    def hand_over(self) -> None:
+        """Note how far the calling process has come, for the flow that takes the run over."""
+        result, before = self.result, self.plan_if_made
+        if before and not before.is_done:
+            left = self.replan().steps
+            # A view has no work for rows whose input is stored, but these were new to it.
+            for name, step in ((n, s) for n, s in before.steps.items() if s.node.needs.view):
+                counted = np.concatenate([result.computed(name), left[name].missing.keys()])
+                result.add(name, (keys := step.missing.keys())[~contains(counted, keys)])
+        self.head_start = {name: len(keys) for name, keys in result.keys.items()}
+
     def rescan_because(self, reason: str) -> None:
         vars(self).pop("graph", None)
         self.objects, self.unread, self.guess = None, None, None
@@ -191,6 +207,7 @@ class RunState:
             self.lease.require_unbroken()
             self.lease.hold(files)
         self.job.store.commit(self.job.name, record, files)
+        self.record_id = record.id
         for node in (step.node for step in plan.steps.values()):
             addresses = [node.address, (REJECTED, rejections_key(node.key))]
             addresses += [(node.step.kind, children_key(node.key))] * (node.needs.rows == "expand")

@@ -14,7 +14,7 @@ _MAX_TABLE_ROWS = 50
 _SURELY_NOT_MARKUP = re.compile(r"[^\W_]([^\W_]|[ ,;()'-]|: |\. |\.$| -> )*")
 
 
-def summary_markdown(summary: Summary, thumbnails: str) -> str:
+def summary_markdown(summary: Summary, opening: str) -> str:
     splits = ", ".join(f"{split} {rows:,}" for split, rows in summary["splits"].items())
     version = "preview" if "preview_of" in summary else summary["version"]
     steps = [
@@ -25,7 +25,7 @@ def summary_markdown(summary: Summary, thumbnails: str) -> str:
         f"## {literal(summary['name'])}",
         f"Version `{version}` has **{counted(summary['rows'], 'row')}**: {splits}.",
         summary["pipeline"] and f"Its pipeline is {literal(summary['pipeline'])}",
-        thumbnails,
+        opening,
         _table(["Step", "Computed", "Reused", "Time", "Why"], steps),
         *(f"**Warning:** {literal(warning)}" for warning in summary["warnings"]),
         "### How the source was read",

@@ -13,6 +13,7 @@ class Progress:
     def __init__(self, rows_done: Callable[[str], int], console: Console) -> None:
         self._rows_done, self._console = rows_done, console
         self._totals: dict[str, int] = {}
+        self._earlier: dict[str, int] = {}  # the rows that were done before the clock started
         self._bars: rich.progress.Progress | None = None
         self._started = self._last_line = time.monotonic()
 
@@ -21,6 +22,7 @@ class Progress:
             self._started = self._last_line = time.monotonic()
         for step, rows in remaining.items():
             if rows:
+                self._earlier.setdefault(step, self._rows_done(step))
                 self._totals[step] = self._rows_done(step) + rows
         if self._console.is_terminal and self._bars is None:
             self._bars = rich.progress.Progress(
@@ -71,9 +73,9 @@ class Progress:
     def _status(self, step: str) -> str:
         done, total = self._done(step), self._totals[step]
         status = f"{done:,}/{total:,} rows"
-        if 0 < done < total:
+        if self._earlier[step] < done < total:
             # Steps take turns, so only the rate by the clock says when one will end.
-            rate = done / (time.monotonic() - self._started)
+            rate = (done - self._earlier[step]) / (time.monotonic() - self._started)
             minutes, seconds = divmod(round((total - done) / rate), 60)
             status += f", {rate:,.{int(rate < 10)}f}/s, {minutes}:{seconds:02} left"
         return status

@@ -7,26 +7,35 @@ from tensorprep.storage.format.version import Version
 from tensorprep.storage.joins import contains
 from tensorprep.storage.keys import as_keys
 from tensorprep.storage.store import Store
+from tensorprep.storage.tensors import has_torch
 
-_SPACE = "thumbnails"
+_SPACE = "sample pictures"
 _COUNT, _ACROSS, _SIDE, _GAP = 10, 5, 136, 4
 
 
-def earlier_thumbnails(store: Store, name: str, version: Version) -> str:
-    """Return the pictures last drawn for the dataset, if this version still has their rows."""
-    _, keys, found = store.index.get(_SPACE, name) or (None, b"", "")
-    return found if contains(version.rows.keys, as_keys([keys])).all() else ""
+def earlier_thumbnails(store: Store, name: str, version: Version) -> str | None:
+    """Return the pictures last drawn for the dataset, if this version has their rows and steps."""
+    _, steps, keys, found = store.index.get(_SPACE, name) or (None, None, b"", None)
+    is_valid = steps == _steps_of(version) and contains(version.rows.keys, as_keys([keys])).all()
+    return found if is_valid else None
 
 
-def thumbnails(store: Store, name: str, run: RunRecord, version: Version | None = None) -> str:
-    drawn, _, found = store.index.get(_SPACE, name) or (None, b"", "")
+def thumbnails(store: Store, name: str, run: RunRecord, version: Version) -> str:
+    """Return pictures of a version. Earlier ones will do where new ones would import torch."""
+    if not has_torch() and (earlier := earlier_thumbnails(store, name, version)) is not None:
+        return earlier
+    drawn, _, _, found = store.index.get(_SPACE, name) or (None, None, b"", "")
     if drawn != run.version and not store.catalog.is_remote:  # downloads are dear
         keys, found = _drawn(store, name, run, version)
-        store.index.put(_SPACE, {name: (run.version, keys, found)})
-    return found
+        store.index.put(_SPACE, {name: (run.version, _steps_of(version), keys, found)})
+    return str(found)
 
 
-def _drawn(store: Store, name: str, run: RunRecord, version: Version | None) -> tuple[bytes, str]:
+def _steps_of(version: Version) -> list[str]:
+    return [column.key for column in version.columns.values()]
+
+
+def _drawn(store: Store, name: str, run: RunRecord, version: Version) -> tuple[bytes, str]:
     """Draw a sheet of sample rows. Return those rows' keys, and the sheet as Markdown."""
     from PIL import Image, ImageOps
 

@@ -5,12 +5,14 @@ import fcntl
 import json
 import os
 import re
+import selectors
 import socket
 import subprocess
 import sys
-import time
+import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -49,18 +51,31 @@ class Server:
     def link(self, flow_run_id: object) -> str | None:
         return f"{self.ui_url}/runs/flow-run/{flow_run_id}" if self.ui_url else None
 
-    def wait_until_ready(self) -> None:
-        import httpx
+    def is_ready(self, patience: float = 0) -> bool:
+        """Whether a server that we started has answered or ended, within so many seconds."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._greeting, selectors.EVENT_READ)
+            return bool(selector.select(patience))
 
-        deadline = time.monotonic() + _START_SECONDS
-        while self.process and self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(httpx.TransportError):
-                httpx.get(f"{self.api_url}/health", timeout=2, trust_env=False, verify=False)
+    def wait_until_ready(self) -> None:
+        if not self.process:
+            return
+        with suppress(OSError):
+            has_answered = self.is_ready(_START_SECONDS) and self._greeting.recv(1, socket.MSG_PEEK)
+            if has_answered and self.process.poll() is None:
                 return
-            time.sleep(0.02)
-        if self.process:
-            self.stop()
-            raise TensorprepError(f"The Prefect server did not start. Its log is {log_file()}.")
+        self.stop()
+        raise TensorprepError(f"The Prefect server did not start. Its log is {log_file()}.")
+
+    @cached_property
+    def _greeting(self) -> socket.socket:
+        """A request that waits in the listener's queue until the server is up."""
+        connection = socket.socket()
+        with suppress(OSError):  # it has ended, and the socket then reads as closed
+            connection.connect((HOST, urlsplit(self.api_url).port))
+            connection.sendall(b"GET /api/health HTTP/1.0\r\n\r\n")
+        weakref.finalize(self, connection.close)
+        return connection
 
     def stop(self) -> None:
         if self.process and self.process.poll() is None:

@@ -26,9 +26,11 @@ _NOT_IN_KEYS = re.compile(r"""[\s\0#?&%"'<>[\]{}|\\^`\ud800-\udfff]""")
 _LONGEST_KEY = 512
 
 
-def announce_versions(store: Store, name: str, send: Send) -> None:
-    """Send the events of each version that no server has heard of, oldest first."""
+def announce_versions(store: Store, name: str, send: Send, last_run: str | None = None) -> None:
+    """Send the events of each version up to `last_run` that no server has had, oldest first."""
     for path, note in store.unannounced(name).items():
+        if last_run and note["run"] > last_run:
+            return
         if stamp_of(store.version_path(note["version"])):  # else gc has dropped it since
             payload = {"name": name, "store": str(store.root)}
             payload |= {part: note[part] for part in ("version", "rows")}

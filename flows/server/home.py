@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -10,6 +11,7 @@ from urllib.parse import quote
 
 from tensorprep.errors import UsageError, explained
 from tensorprep.storage.backend.files import locked
+from tensorprep.storage.keys import digest
 
 _OTHERS = 0o077  # the permissions of everyone but the owner
 
@@ -50,6 +52,28 @@ def ensure_password() -> str:
                 with open_private(path) as file:
                     file.write(f"tensorprep:{secrets.token_urlsafe(24)}\n")
             return read_password()
+
+
+def remember_store(root: str) -> None:
+    """Tell the next `tensorprep ui`, wherever it is started, that a store has runs for it."""
+    with suppress(OSError):  # then a run of that store tells the server
+        if not (path := _stores_folder() / digest(ascii(root))).exists():
+            for folder in (prefect_home(), path.parent):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            path.write_bytes(os.fsencode(root))
+
+
+def take_remembered_stores() -> Iterator[str]:
+    """Yield the stores of `remember_store`, and forget each."""
+    for path in _stores_folder().glob("*"):
+        with suppress(OSError):
+            root = os.fsdecode(path.read_bytes())
+            path.unlink()
+            yield root
+
+
+def _stores_folder() -> Path:
+    return prefect_home() / "tensorprep-stores"
 
 
 def open_private(path: Path) -> IO[str]:

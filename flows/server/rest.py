@@ -4,11 +4,11 @@ import json
 import os
 import time
 from base64 import b64encode
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from datetime import UTC, datetime
 from http.client import HTTPConnection, HTTPException
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 from tensorprep.flows.server.busy import Backoff
@@ -26,20 +26,32 @@ class RestError(Exception):
     """The server is down, stays busy, or wants more than a plain request has, such as a key."""
 
 
+Post: TypeAlias = Callable[[str, object], Any]  # sends JSON to a path, or raises RestError
+
+
 class RestFlowRun:
-    """A flow run that is recorded by plain HTTP requests. It is Running from the start."""
+    """A flow run that is recorded request by request. It is Running from the start.
+
+    With the `key` of an earlier one it is that flow run again, which may have ended.
+    """
 
     def __init__(
-        self, server: Server, flow: str, name: str, parameters: dict[str, str], tags: list[str]
+        self,
+        post: Post,
+        name: str,
+        parameters: dict[str, str],
+        tags: list[str],
+        key: str | None = None,
     ) -> None:
-        self._url = urlsplit(server.api_url.rstrip("/"))
-        self._headers = {"Content-Type": "application/json"}
-        if auth_string := server.auth_string or os.environ.get("PREFECT_API_AUTH_STRING"):
-            self._headers["Authorization"] = f"Basic {b64encode(auth_string.encode()).decode()}"
-        flow_id = self._post("/flows/", {"name": flow})["id"]
+        self._post, flow_id = post, post("/flows/", {"name": FLOW_NAME})["id"]
         run = {"flow_id": flow_id, "name": name, "parameters": parameters, "tags": tags}
-        self.id: str = self._post("/flow_runs/", run | {"state": {"type": "RUNNING"}})["id"]
-        self._related = [_resource("flow-run", self.id, name), _resource("flow", flow_id, flow)]
+        made = post("/flow_runs/", run | {"idempotency_key": key, "state": {"type": "RUNNING"}})
+        self.id: str = made["id"]
+        self.has_ended: bool = made["state_type"] != "RUNNING"
+        self._related = [
+            _resource("flow-run", self.id, name),
+            _resource("flow", flow_id, FLOW_NAME),
+        ]
 
     def add_task(self, kind: str, title: str, state_name: str, after: Iterable[str]) -> str:
         """Record a task that has ended, below the tasks with the ids `after`. Return its id."""
@@ -53,10 +65,11 @@ class RestFlowRun:
         page = {"key": key, "type": "markdown", "data": markdown}
         self._post("/artifacts/", page | {"flow_run_id": self.id})
 
-    def log(self, lines: Iterable[tuple[int, str]]) -> None:
+    def log(self, lines: Iterable[tuple[int, str]], time: str | None = None) -> None:
         source = {"name": "prefect.flow_runs", "flow_run_id": self.id}
         logs = [
-            source | {"level": level, "message": line, "timestamp": datetime.now(UTC).isoformat()}
+            source
+            | {"level": level, "message": line, "timestamp": time or datetime.now(UTC).isoformat()}
             for level, line in lines
         ]
         self._post("/logs/", logs)
@@ -69,7 +82,17 @@ class RestFlowRun:
             f"/flow_runs/{self.id}/set_state", {"state": {"type": state, "message": message}}
         )
 
-    def _post(self, path: str, body: object) -> Any:
+
+class PlainClient:
+    """Posts JSON to a server that speaks plain HTTP."""
+
+    def __init__(self, server: Server) -> None:
+        self._url = urlsplit(server.api_url.rstrip("/"))
+        self._headers = {"Content-Type": "application/json"}
+        if auth_string := server.auth_string or os.environ.get("PREFECT_API_AUTH_STRING"):
+            self._headers["Authorization"] = f"Basic {b64encode(auth_string.encode()).decode()}"
+
+    def post(self, path: str, body: object) -> Any:
         backoff = Backoff()
         try:
             while True:

@@ -33,6 +33,7 @@ class Options:
     keep_splits: bool | None = None
     limit: int | None = None
     debug: bool = False
+    flow: bool = False
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:

@@ -33,6 +33,7 @@ def run(
     keep_splits: bool | None = None,
     limit: int | None = None,
     debug: bool = False,
+    flow: bool = False,
     quiet: bool = False,
 ) -> Run:
     """Bring a dataset up to date, computing only the rows that the store lacks.
@@ -56,6 +57,7 @@ def run(
         keep_splits: Whether edited rows keep their splits. By default such an edit stops the run.
         limit: Make a preview of so many rows, which leaves "latest" where it is.
         debug: Run on the calling thread, and raise a step's own exception, for a debugger.
+        flow: Be a Prefect flow run, however short, even if a server must start for it.
         quiet: Print nothing. Otherwise progress and the summary go to stderr.
 
     Returns:

@@ -31,6 +31,7 @@ from tensorprep.storage.upkeep.parts import Part, cover, is_worth_merging, small
 from tensorprep.storage.upkeep.retention import Live, Retention
 
 DEFAULT_KEEP = 5
+_UNTOLD_RUNS_KEPT = 1000  # for a Prefect server that may never come
 DEFAULT_GRACE = "1h"
 
 
@@ -120,6 +121,8 @@ class _Collector:
                     self._remove(store.run_path(name, run_id))
                 elif not self._dry_run:
                     set_aside(store, name, run_id)
+            for path in store.untold(name)[:-_UNTOLD_RUNS_KEPT]:
+                self._remove(path)
             attached = retention.attachments(name, spare_runs) | leased
             for path in (file for file in store.attachments(name) if file.name not in attached):
                 self._remove(path)

@@ -37,4 +37,7 @@ Limit = Annotated[
 Debug = Annotated[
     bool, Option("--debug", help="Run on one thread, and show your own code's traceback.")
 ]
+Flow = Annotated[
+    bool, Option("--flow", help="Be a Prefect flow run, even if a server must start for it.")
+]
 UnusedStore = Annotated[str | None, Option(hidden=True)]  # so that a script can pass it to all

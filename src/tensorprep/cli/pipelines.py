@@ -39,6 +39,7 @@ def run(
     keep_splits: o.KeepSplits = None,
     limit: o.Limit = None,
     debug: o.Debug = False,
+    flow: o.Flow = False,
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:

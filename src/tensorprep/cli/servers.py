@@ -11,7 +11,8 @@ import typer
 
 from tensorprep.cli import options as o
 from tensorprep.cli.output import emit, print_error
-from tensorprep.errors import TensorprepError, UsageError
+from tensorprep.errors import TensorprepError, UsageError, counted
+from tensorprep.flows.execute.retelling import retell_all
 from tensorprep.flows.explain.terminal import make_console, print_summary, say
 from tensorprep.flows.plan.graph import build_graph
 from tensorprep.flows.plan.planner import make_plan
@@ -33,7 +34,7 @@ Port = Annotated[
 ]
 
 
-def ui(port: Port = None, store: o.UnusedStore = None, as_json: o.Json = False) -> None:
+def ui(port: Port = None, store: o.Store = None, as_json: o.Json = False) -> None:
     """Start the local Prefect server and its UI. Later runs find it by themselves."""
     if other := configured_server():
         note = f"Runs go to {other.api_url} for as long as Prefect's settings name that server."
@@ -42,8 +43,10 @@ def ui(port: Port = None, store: o.UnusedStore = None, as_json: o.Json = False) 
     state = "Ctrl-C stops it." if server.process else "It was running already."
     lines = [f"The Prefect UI is at {server.ui_url}/runs", *_login(server), *_exports(server)]
     _announce(server, [*lines, state], as_json)
-    if server.process:
-        with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt):
+        if count := retell_all(server, store):
+            say(make_console(stderr=True), f"Listed {counted(count, 'run')} that had no server.")
+        if server.process:
             server.process.wait()
             raise TensorprepError(f"The Prefect server stopped. Its log is {log_file()}.")
 
