@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-cluster test-lowest lint bench
+.PHONY: demo test test-slow test-cluster test-lowest lint bench gpu
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$$DATA")
@@ -29,6 +29,15 @@ lint: .venv/installed-dev
 bench: .venv/bench/installed
 	.venv/bench/bin/python -m benchmarks $(SUITES) $(if $(DATA),--photos "$$DATA") $(if $(TEXTS),--texts "$$TEXTS") \
 		$(if $(MEDIA),--media "$$MEDIA")
+
+# It installs nothing, and needs only torch, torchvision, NumPy and Pillow. The tests of whole runs
+# join in where the project's own environment exists.
+gpu: GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu:
+	$(GPU_PYTHON) tests/gpu/test_bare.py
+	$(if $(wildcard $(dir $(GPU_PYTHON))pytest),$(GPU_PYTHON) -m pytest tests/gpu/test_cuda.py)
+	$(GPU_PYTHON) -m benchmarks device
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

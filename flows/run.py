@@ -11,8 +11,8 @@ from tensorprep.errors import TensorprepError
 from tensorprep.flows.execute.engine import Engine, NeedsPrefect
 from tensorprep.flows.execute.failures import failure_noted
 from tensorprep.flows.execute.head_start import HeadStartEngine
+from tensorprep.flows.execute.retelling.notes import kept_for_a_server
 from tensorprep.flows.execute.state import RunState
-from tensorprep.flows.execute.untold import kept_for_a_server
 from tensorprep.flows.explain.reporting import stored_report
 from tensorprep.flows.explain.terminal import say
 from tensorprep.flows.explain.warnings import reason_to_fail
@@ -43,7 +43,7 @@ def _in_process_beside_a_server(run: RunState, console: Console) -> RunRecord | 
     # A first scan may be long, and is then better made in the flow, where the UI shows it.
     if not (run.job.previous and (server := plain_server()) and _has_no_work(run)):
         return None
-    from tensorprep.flows.execute.retelling import RetellingEngine
+    from tensorprep.flows.execute.retelling.engine import RetellingEngine
     from tensorprep.flows.server.rest import RestError
 
     try:

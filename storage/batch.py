@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.storage.format.outputs import group_of, require_output
+from tensorprep.storage.images import ImageFile
 from tensorprep.storage.keys import Positions, offsets_of, runs_at
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import Dense, concatenated, is_dense, is_tensor, to_tensor
@@ -92,9 +93,15 @@ class Batch:
         targets = None if self.targets is None else self.targets.cpu()
         return Batch(moved(self.values, lambda tensor: tensor.cpu()), targets, self.counts)
 
+    def decoded(self) -> Batch:
+        """Return the batch with pixels in place of its encoded images."""
+        return replace(self, values=partwise(_pixels, self.values))
+
     def in_torch(self) -> Batch:
-        """Return the batch with a tensor in place of each array."""
-        values = partwise(lambda v: to_tensor(v) if isinstance(v, np.ndarray) else v, self.values)
+        """Return the batch with tensors in place of its arrays and its encoded images."""
+        values = partwise(
+            lambda v: to_tensor(v) if isinstance(v, np.ndarray) else _pixels(v), self.values
+        )
         return Batch(values, self.targets, self.counts)
 
     @staticmethod
@@ -138,6 +145,18 @@ def moved(nested: Nested, move: Callable[[Tensor], Tensor]) -> Any:
 def as_lists(nested: Nested) -> Any:
     """Return the values as users get them, with ragged rows as a list of tensors."""
     return partwise(lambda v: v.rows() if isinstance(v, Ragged) else v, nested)
+
+
+def are_image_files(values: object) -> TypeGuard[list[ImageFile]]:
+    return isinstance(values, list) and bool(values) and isinstance(values[0], ImageFile)
+
+
+def _pixels(values: Values) -> Values:
+    if not are_image_files(values):
+        return values
+    from tensorprep.storage.images.coding import decoded  # only such a column needs Pillow
+
+    return Ragged.of([*map(decoded, values)])
 
 
 def _non_finite(values: Values) -> NDArray[np.bool_] | None:

@@ -16,12 +16,14 @@ import numpy as np
 from tensorprep.storage.batch import Batch, Values
 from tensorprep.storage.format.artifact import Layout
 from tensorprep.storage.format.outputs import (
+    IMAGE_FILES,
     TARGETS,
     group_of,
     output_names,
     outputs_of,
     path_of,
 )
+from tensorprep.storage.images import ImageFile
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import Dense, as_dtype, to_tensor
@@ -67,6 +69,7 @@ class Gatherer:
         self._group = {name: path_of(full) for name, full in group.items()}
         wanted = {self._chosen, TARGETS, *self._group.values()}
         self._outputs = {path: form for path, form in outputs.items() if path in wanted}
+        self._is_encoded = IMAGE_FILES in layout
         self._fixed: dict[str, Scattered] = defaultdict(lambda: Scattered(files))
         self._flat: dict[str, dict[int, Array]] = defaultdict(dict)
 
@@ -76,7 +79,9 @@ class Gatherer:
                 self._fixed[path].add(file, arrays[path])
                 continue
             offsets = arrays[f"{path}.offsets"]
-            self._flat[path][file] = arrays[f"{path}.{output.kind}"]
+            self._flat[path][file] = arrays[
+                IMAGE_FILES if self._is_encoded else f"{path}.{output.kind}"
+            ]
             self._fixed[f"{path}.starts"].add(file, offsets[:-1])
             self._fixed[f"{path}.ends"].add(file, offsets[1:])
             if output.kind == "values":
@@ -110,6 +115,9 @@ class Gatherer:
             return [str(piece.data, "utf-8") for piece in pieces]
         if output.kind == "bytes":
             return [piece.tobytes() for piece in pieces]
+        if self._is_encoded and pieces:
+            sized = zip(pieces, part(".shapes").tolist(), strict=True)
+            return list[bytes](ImageFile.of(p.tobytes(), tuple(shape)) for p, shape in sized)
         values = np.concatenate(pieces or [next(iter(flat.values()))[:0]])
         shapes = part(".shapes") if spans is None else np.diff(spans)
         return Ragged(to_tensor(as_dtype(values, output.dtype)), shapes)

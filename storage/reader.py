@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from tensorprep.storage.batch import Batch
 from tensorprep.storage.downloads import GoneError, cap, fetch
 from tensorprep.storage.format import artifact
 from tensorprep.storage.format.artifact import Layout
-from tensorprep.storage.format.outputs import describe_form, path_of
+from tensorprep.storage.format.outputs import IMAGE_FILES, describe_form, path_of
 from tensorprep.storage.format.ptfile import NotATorchFileError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.index.locating import Entry, Located
@@ -134,9 +135,11 @@ class StoredRows:
     def layout(self) -> Layout:
         return self.located.first.layout or {}
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
-        """Approximate bytes for each row."""
+        """Approximate bytes for each row, once it is read."""
+        if IMAGE_FILES in self.layout:
+            return int(self.about("shapes").prod(1).mean())
         return self.located.first.size // self.located.first.rows
 
     def take(self, positions: Positions, spans: Positions | None = None) -> Batch:
@@ -144,7 +147,7 @@ class StoredRows:
         return self.take_arrays(positions, spans).in_torch()
 
     def take_arrays(self, positions: Positions, spans: Positions | None = None) -> Batch:
-        """Return what `take` does, but with arrays where NumPy can hold the rows."""
+        """Return what `take` does, but with arrays where they will do, and images undecoded."""
         return self._patiently(lambda: self._mapped().take(positions, spans))
 
     def about(self, name: str) -> Array:

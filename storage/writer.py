@@ -11,7 +11,7 @@ import numpy as np
 from tensorprep.errors import UsageError
 from tensorprep.hiding import with_hidden_arguments
 from tensorprep.storage.backend.files import Place, atomic_write
-from tensorprep.storage.batch import Batch, Values, partwise
+from tensorprep.storage.batch import Batch, Values, are_image_files, partwise
 from tensorprep.storage.format import artifact
 from tensorprep.storage.format.artifact import Layout, file_metadata
 from tensorprep.storage.format.outputs import DATA, NAMED, TARGETS, describe_form
@@ -118,6 +118,9 @@ def _content(batch: Batch) -> dict[str, Any]:
 
 
 def _tensors(values: Values) -> Dense | Mapping[str, Dense]:
+    if are_image_files(values):
+        packed, shapes = pack_texts(values), np.array([file.shape for file in values], np.int64)
+        return {"files": packed["bytes"], "offsets": packed["offsets"], "shapes": shapes}
     if not isinstance(values, Ragged):
         return pack_texts(values) if isinstance(values, list) else compact(values)
     flat, offsets = compact(values.values), values.offsets

@@ -29,7 +29,7 @@ from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.core.user_code import UserCode
 from tensorprep.tasks.steps.load.plan import Load
 from tensorprep.tasks.steps.registry import restored
-from tensorprep.tasks.worker.applying import Applier
+from tensorprep.tasks.worker.applying import Applier, as_taken
 from tensorprep.tasks.worker.version_check import VersionCheck
 
 _BATCH_ROWS = 256
@@ -185,7 +185,7 @@ class _Pass:
             batch, keys = self._given(node)
             ids = self._ids[node.work.table]
             if node in appliers:
-                outcome = appliers[node](batch, _new_rows(ids, keys))
+                outcome = appliers[node](as_taken(node, batch), _new_rows(ids, keys))
                 for row, reason in outcome.rejected.items():
                     raise UsageError(f"Cannot transform {ids[row]}: {reason}.")
                 for trace in outcome.traces.values():

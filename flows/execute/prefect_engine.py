@@ -18,7 +18,7 @@ from tensorprep.errors import CancelledError
 from tensorprep.flows.execute.engine import Engine
 from tensorprep.flows.execute.executor import Errand, Executor, TaskRun
 from tensorprep.flows.execute.failures import told
-from tensorprep.flows.execute.retelling import retell_before
+from tensorprep.flows.execute.retelling.sending import retell_before
 from tensorprep.flows.execute.runners import prefect_task, start_runner, task_run_of
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.explain.markdown import all_warnings, log_lines, summary_key, summary_markdown

@@ -9,7 +9,7 @@ from tensorprep.flows.explain.causes import cause, hidden_by
 from tensorprep.flows.explain.reading import reading
 from tensorprep.flows.explain.warnings import reason_to_fail, warnings_of
 from tensorprep.flows.plan.plan import Plan, StepPlan
-from tensorprep.flows.plan.space import bytes_free, bytes_needed, lack_of_room
+from tensorprep.flows.plan.space import bytes_free, bytes_needed, lack_of_room, ways_to_store
 from tensorprep.storage.format.records import Summary
 from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.format.version import Dropped
@@ -31,6 +31,8 @@ def plan_summary(plan: Plan) -> Summary:
     if any(s.node.needs.rows == "filter" and not s.is_done for s in plan.steps.values()):
         summary["filtered"] = None
     summary["disk"] = {"needed": bytes_needed(plan), "free": bytes_free(plan.job)}
+    if ways := ways_to_store(plan):
+        summary["disk"]["images"] = ways
     takeover = None if plan.job.options.limit else plan.job.takeover
     if problem := takeover or reason_to_fail(plan) or lack_of_room(plan):
         summary["warnings"].append(f"The run would fail: {problem}")

@@ -78,6 +78,12 @@ def print_summary(console: Console, summary: Summary) -> None:
     if (disk := summary.get("disk")) and disk["needed"]:
         free = "" if disk["free"] is None else f"; {decimal(disk['free'])} is free"
         say(console, f"It needs about {decimal(disk['needed'])} in the store{free}.")
+    for name, ways in summary.get("disk", {}).get("images", {}).items():
+        say(
+            console,
+            f"The images of {name} take about {decimal(ways['pixels'])} as pixels, or "
+            f"{decimal(ways['encoded'])} with `encoded: true`, which decodes each as it is read.",
+        )
     print_remarks(console, summary)
     if report := summary.get("report"):
         say(console, "\n".join([*report["headlines"], f"The report is {report['path']}"]))

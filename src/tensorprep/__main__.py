@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 
 
 def main() -> None:
@@ -9,6 +10,8 @@ def main() -> None:
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
 
+    # Else pydantic reads the entry points of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     from tensorprep import cli
 
     cli.main()

@@ -7,6 +7,7 @@ from tensorprep.errors import UsageError, suggest
 from tensorprep.storage.format.artifact import Layout
 
 DATA, TARGETS, NAMED = "data", "targets", "outputs"
+IMAGE_FILES = f"{DATA}.files"  # in place of the values of ragged images
 Kind: TypeAlias = Literal["tensor", "utf8", "bytes", "values"]  # the last is of ragged rows
 
 
@@ -28,6 +29,8 @@ def outputs_of(layout: Layout) -> dict[str, Output]:
         path, _, part = name.rpartition(".")
         if name in (DATA, TARGETS) or path == NAMED:
             found[name] = Output("tensor", dtype, tuple(shape[1:]))
+        elif name == IMAGE_FILES:
+            found[path] = Output("values", dtype, (-1,) * 3)
         elif part in ("utf8", "bytes", "values"):
             rank = layout[f"{path}.shapes"][1][1] if part == "values" else 0
             found[path] = Output(cast(Kind, part), dtype, (-1,) * rank)

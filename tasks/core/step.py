@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.records import StepRecord
@@ -72,6 +72,14 @@ class Needs:
     frozen: bool = False  # its fit stays until a run asks to refit
     view: bool = False  # it stores its `statistics`, which readers apply to its input's rows
     keep: bool = True
+
+
+class ImageBytes(NamedTuple):
+    """Approximate bytes for each image, in the two ways in which it can be stored."""
+
+    pixels: int
+    encoded: int
+    is_encoded: bool  # whether the step is set to store files
 
 
 def detail(default: Any = None, *, stored_as: str | None = None) -> Any:
@@ -169,6 +177,10 @@ class Step(ABC):
     def fitter(self, codec: Codec) -> Fitter:
         """Return a new fitter. A step whose `needs` ask for a fit has to define this."""
         raise NotImplementedError
+
+    def image_bytes(self, samples: Iterable[Any]) -> ImageBytes | None:
+        """Weigh its rows if they are whole images. Its field's `samples` are read on demand."""
+        return None
 
     def correction(self) -> Callable[[Batch], bool] | None:
         """Return a test for input batches that an early release gave other values for, if any."""

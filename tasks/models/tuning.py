@@ -3,11 +3,31 @@
 from contextlib import suppress
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+_MOST_COLOURS = 4
+
+
+class _Stem(nn.Conv2d):
+    """A convolution of the picture itself, which stays in fp32 under bf16's autocast.
+
+    It takes small differences of large values, and so would lose the most by rounding.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.float()).bfloat16()
 
 
 def tuned(model: nn.Module, autocast: torch.dtype | None, *, folds: bool = True) -> nn.Module:
     model = _folded(model) if folds else model
+    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    if (
+        autocast == torch.bfloat16
+        and type(first) is nn.Conv2d
+        and first.in_channels <= _MOST_COLOURS
+    ):
+        first.__class__ = _Stem
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)

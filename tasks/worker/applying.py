@@ -50,7 +50,6 @@ class Applier:
 
     def __call__(self, batch: Batch, info: RowInfo) -> Outcome:
         tracer, needs = self._tracer, self._node.needs
-        batch = as_taken(self._node, batch)
         outcome = self._traced(tracer, batch, info) if tracer else self._apply(batch, info)
         if self._node.inputs and not (needs.allows_nan or needs.view):
             self._reject_non_finite(batch, outcome)
@@ -154,6 +153,6 @@ class Applier:
 
 def as_taken(node: Node, batch: Batch) -> Batch:
     """Return a batch as the node's step takes it: in tensors, unless arrays will do."""
-    if node.step.takes_arrays or not node.inputs:
+    if not node.inputs:
         return batch
-    return batch.in_torch()
+    return batch.decoded() if node.step.takes_arrays else batch.in_torch()

@@ -184,7 +184,7 @@ def read_specimen(
     """Run an operation on a specimen, and return what a comparison needs of its output."""
     batch = as_taken(node, Batch(_made(node, specimen)))
     with own_stream(device):
-        made = operation.apply(batch, _rows(len(batch))).on_cpu()
+        made = operation.apply(batch, _rows(len(batch))).on_cpu().decoded()
     exact: list[Any] = [None if made.counts is None else made.counts.tolist()]
     numbers, are_pixels = [], []
     for part in made.parts():

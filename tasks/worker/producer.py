@@ -22,7 +22,7 @@ from tensorprep.tasks.core.runtime.devices import CPU, Device, own_stream
 from tensorprep.tasks.core.runtime.threads import map_in_order
 from tensorprep.tasks.core.samples import sample_keys
 from tensorprep.tasks.core.task import Rows, Task
-from tensorprep.tasks.worker.applying import Applier
+from tensorprep.tasks.worker.applying import Applier, as_taken
 from tensorprep.tasks.worker.pacing import BATCH_SECONDS, Pace
 from tensorprep.tasks.worker.rekeying import Rekeyer
 
@@ -127,7 +127,7 @@ class Producer:
             rows = self._task.rows[chunk]
             given = [self._given(each, made, chunk) for each in node.inputs]
             batch = Batch.beside(given + [self._samples(node, f, rows) for f in node.needs.samples])
-            self.first_inputs.setdefault(node, batch)
+            self.first_inputs.setdefault(node, batch := as_taken(node, batch))
             with own_stream(self._device if node.inputs else CPU):
                 batch, kept, keys = self._apply(node, chunk, batch)
                 if len(kept) < len(chunk):

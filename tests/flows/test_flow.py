@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from pathlib import Path
+from contextlib import suppress
 
 import pytest
 from rich.console import Console
@@ -56,12 +56,33 @@ def test_tp_run_calls_the_flow_of_deployments_and_its_named_tasks(server, photos
     assert shown["parameters"].keys() == {"target", "store", "name", "pipeline"}
 
 
-def test_work_that_the_process_refuses_is_left_untouched(photos):
-    run = RunState(Job.of(small(photos), Options()))
-    with pytest.raises(NeedsPrefect):
-        flow.prepare(run, refusing := Engine(run, takes_work=lambda: False), QUIET)
-    assert [task.title for task in refusing.graph] == ["scan photos"]
-    assert (run.plan().is_done, list(Path().rglob("*.pt"))) == (False, [])
+@pytest.mark.parametrize("stats", ["model", "fit"])
+@pytest.mark.parametrize("tasks", range(1, 6))
+def test_a_run_that_is_taken_over_at_any_task_computes_and_counts_each_row_once(
+    photos, tasks, stats
+):
+    class Relieved(Engine):
+        def is_relieved(self):
+            return self.started >= tasks
+
+    def brightness(images):
+        return images.mean((1, 2, 3))
+
+    steps = {"normalise": {"stats": stats}, "brightness": {"use": brightness, "input": "normalise"}}
+    pipeline = small(photos, **steps)
+    run = RunState(Job.of(pipeline, Options(store="here")))
+    with run.writing():
+        with suppress(NeedsPrefect):
+            flow.prepare(run, Relieved(run), QUIET)
+        run.hand_over()
+        record = flow.prepare(run, second := Engine(run), QUIET)
+
+    assert [step["computed"] for step in record.summary["steps"].values()] == [24] * 4
+    assert [run.result.counts[step] for step in ("load", "embed", "brightness")] == [24] * 3
+    titles = " ".join(task.title for task in second.graph)
+    assert "cached" not in titles
+    assert tasks < 3 or "load: 24 rows computed before the flow" in titles
+    assert_same(tp.open("photos", store="here"), tp.run(pipeline, quiet=True))
 
 
 @pytest.mark.parametrize("faults", [3, 4])

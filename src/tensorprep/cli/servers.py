@@ -12,7 +12,7 @@ import typer
 from tensorprep.cli import options as o
 from tensorprep.cli.output import emit, print_error
 from tensorprep.errors import TensorprepError, UsageError, counted
-from tensorprep.flows.execute.retelling import retell_all
+from tensorprep.flows.execute.retelling.sending import retell_all
 from tensorprep.flows.explain.terminal import make_console, print_summary, say
 from tensorprep.flows.plan.graph import build_graph
 from tensorprep.flows.plan.planner import make_plan

@@ -10,10 +10,10 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from tensorprep.errors import Reject
+from tensorprep.storage.images.profiles import in_srgb, transform_of
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.codecs.images.depth import PNG_BIT_DEPTH_AT, deep_png_values, is_deep_png
 from tensorprep.tasks.codecs.images.formats import BAD_CONTENT, open_image, sniff
-from tensorprep.tasks.codecs.images.profiles import in_srgb, transform_of
 from tensorprep.tasks.codecs.images.tiffs import tiff_bands, tiff_header
 from tensorprep.tasks.codecs.images.traits import DEEP, MANY_BANDS, NOT_COLOURS, PLAIN_BANDS
 

@@ -5,10 +5,10 @@ import re
 from contextlib import suppress
 from typing import IO
 
+from tensorprep.storage.images.profiles import transform_of
 from tensorprep.tasks.codecs.images.decode import BadImageError, orientation
 from tensorprep.tasks.codecs.images.depth import is_deep_png
 from tensorprep.tasks.codecs.images.formats import BAD_CONTENT, open_image, sniff
-from tensorprep.tasks.codecs.images.profiles import transform_of
 from tensorprep.tasks.codecs.images.tiffs import tiff_header, tiff_outline
 from tensorprep.tasks.codecs.images.traits import (
     DEEP,

@@ -20,11 +20,14 @@ from tensorprep.errors import TensorprepError
 from tensorprep.storage.backend.files import atomic_write, cache_folder
 from tensorprep.storage.keys import KEY_BYTES, Array, content_key, digest
 from tensorprep.storage.tensors import Dense, to_array, to_tensor
+from tensorprep.tasks.core.runtime.machine import cpu_flags
 from tensorprep.tasks.core.runtime.numerics import generator_lock
 from tensorprep.tasks.core.runtime.threads import cores_at_hand
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+_VNNI = {"avx512_vnni", "avx_vnni"}
 
 
 class Graph:
@@ -49,7 +52,8 @@ class Graph:
                 options = runtime().SessionOptions()
                 options.intra_op_num_threads, options.log_severity_level = threads, 3
                 options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-                if self._full_range:  # else an x86 without VNNI overflows, and gives other values
+                # Without VNNI, an x86 would overflow. With it, this only halves the speed.
+                if self._full_range and not cpu_flags() & _VNNI:
                     options.add_session_config_entry("session.x64quantprecision", "1")
                 self._sessions[threads] = runtime().InferenceSession(
                     self.content, options, providers=["CPUExecutionProvider"]

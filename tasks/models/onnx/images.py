@@ -23,6 +23,7 @@ from tensorprep.tasks.models.onnx.graph import (
 )
 
 _LEAST_INT8_COSINE = 0.9
+_INT8_STEPS = 127
 _IMAGES_CHECKED = 8
 _CALIBRATION_BATCH = 4
 _POOLING = ("GlobalAveragePool", "ReduceMean", "Flatten", "Reshape")
@@ -49,7 +50,7 @@ def quantised(card: Card, images: list[Array]) -> Graph:
     feed: Iterator[Any] = ({"images": np.ascontiguousarray(batch)} for batch in batches)
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
-        source.write_bytes(exact.content)
+        source.write_bytes(_with_rounded_kernels(exact.content))
         logging.root.addFilter(quiet := lambda record: "onnxruntime" not in record.pathname)
         try:
             quantization.quantize_static(
@@ -72,6 +73,27 @@ def quantised(card: Card, images: list[Array]) -> Graph:
             f"its int8 embeddings have a cosine of only {cosine:.2f} with the true ones"
         )
     return graph
+
+
+def _with_rounded_kernels(content: bytes) -> bytes:
+    """Round each convolution's weights to int8's steps, so that each kernel keeps its sum.
+
+    Neighbouring pixels are alike, so the errors within a kernel then cancel out. Rounding each
+    weight to its nearest step, as ONNX Runtime does, loses more than all else in int8 together.
+    """
+    import onnx
+
+    model = onnx.load_from_string(content)
+    names = {node.input[1] for node in model.graph.node if node.op_type == "Conv"}
+    for stored in (tensor for tensor in model.graph.initializer if tensor.name in names):
+        weights = onnx.numpy_helper.to_array(stored)
+        kernels = weights.reshape(*weights.shape[:2], -1)
+        step = np.abs(kernels).max((1, 2), keepdims=True).clip(min=1e-30) / _INT8_STEPS
+        whole, rest = np.divmod(kernels / step, 1)
+        whole += (-rest).argsort(2).argsort(2) < rest.sum(2, keepdims=True).round()
+        rounded = (whole.clip(-_INT8_STEPS, _INT8_STEPS) * step).reshape(weights.shape)
+        stored.CopyFrom(onnx.numpy_helper.from_array(rounded, stored.name))
+    return bytes(model.SerializeToString())
 
 
 def _last_pooling(graph: Graph) -> list[str]:

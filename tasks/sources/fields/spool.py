@@ -12,10 +12,10 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from tensorprep.errors import UsageError, some
+from tensorprep.storage.images.profiles import transform_of
 from tensorprep.storage.keys import Array, as_keys, content_key, offsets_of
 from tensorprep.tasks.codecs.arrays import NpyCodec, as_array, as_npy, dtype_of, npy_schema
 from tensorprep.tasks.codecs.images.decode import as_shown, orientation
-from tensorprep.tasks.codecs.images.profiles import transform_of
 from tensorprep.tasks.codecs.raw import BytesCodec
 from tensorprep.tasks.core.form import BYTES
 from tensorprep.tasks.core.geometry.view import TURNS, UPRIGHT, turned

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 Precision: TypeAlias = Literal["fp32", "bf16", "fp16", "int8"]
 
-_CALIBRATION_ROWS = 64
+_CALIBRATION_ROWS = 16
 _TEXTS_IN_A_TASK = 2048
 _TEXTS_SORTED = 256  # enough for many to have the same length
 _TEXT_BYTES_AT_ONCE = 2**17  # some seconds' work for a CPU
@@ -138,7 +138,7 @@ class Embed(CodeStep):
         if self.precision != "int8":
             return needs
         needs = replace(needs, accelerator=False, fit=True, frozen=True)
-        return replace(needs, fit_rows=_CALIBRATION_ROWS, fit_version=2)
+        return replace(needs, fit_rows=_CALIBRATION_ROWS, fit_version=3)
 
     def is_same_code(self, code: UserCode, index: Index) -> bool:
         return digest(code.settings(index)) == self.weights

@@ -1,6 +1,8 @@
 """Run a model on a batch, in smaller pieces if memory runs out."""
 
-from typing import cast
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -14,7 +16,9 @@ from tensorprep.tasks.models.onnx.texts import TextGraph
 from tensorprep.tasks.models.pieces import Pieces
 from tensorprep.tasks.steps.backoff import Backoff, is_out_of_memory
 from tensorprep.tasks.steps.embed.engines import Engine
-from tensorprep.tasks.steps.own import CodeStep
+
+if TYPE_CHECKING:
+    from tensorprep.tasks.steps.own import CodeStep
 
 _BATCHES_SORTED = 8
 

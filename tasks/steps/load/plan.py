@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,7 +17,7 @@ from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.form import Form, Placement
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.runtime.devices import Device
-from tensorprep.tasks.core.step import FEW_ROWS, Needs, Scope, detail, transient
+from tensorprep.tasks.core.step import FEW_ROWS, ImageBytes, Needs, Scope, detail, transient
 from tensorprep.tasks.steps.load.sizing import GEOMETRY, NATIVE, SizeSpec, Sizing
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ _MOST_COLOURS = 4
 
 
 class LoadSpec(SizeSpec):
+    encoded: bool = Field(False, description="Store images of `size: native` as files.")
     field: str | None = Field(None, description="By default the step's name, else the first.")
     follows: str | None = Field(None, description="The load of a mask's or the objects' image.")
     masks: bool | None = Field(None, description="Give each object's mask too.")
@@ -49,6 +51,7 @@ class Load(Sizing):
     read_as: str | None = None  # the codec's name: the same bytes may be a text, or not
     codec_version: int | None = None  # None for version 1
     follows: list[int] | None = None  # the shape of the images as they are read
+    encoded: bool | None = None
     field: str = detail(ROOT)
     titles: list[str] = detail([])
     modality: str = detail()
@@ -69,7 +72,11 @@ class Load(Sizing):
         read: dict[str, Any] = {"dtype": codec.form.dtype, "shape": codec.form.shape or []}
         read |= {"dialect": codec.dialect, "profiles": codec.profiles, "options": options}
         read |= {"field": scope.field, "typical_bytes": codec.typical_bytes}
-        read |= {"titles": list(scope.titles), "is_from_old_release": False}
+        read |= {
+            "titles": list(scope.titles),
+            "is_from_old_release": False,
+            "encoded": spec.encoded or None,
+        }
         read["read_as"] = None if codec.name in _FORMAT_1_CODECS else codec.name
         read["codec_version"] = codec.version if codec.version > 1 else None
         return cls(name=name, schema=codec.settings, modality=codec.name, **spec.geometry(), **read)
@@ -80,7 +87,20 @@ class Load(Sizing):
         return ["load: {}" + hint * field.has_any_size]
 
     def settle(self, wishes: Wishes) -> Self:
-        return (self._with_options(wishes) if self.codec.options else self)._placed(wishes)
+        step = (self._with_options(wishes) if self.codec.options else self)._placed(wishes)
+        if self.encoded and not step._has_whole_images:
+            raise UsageError(
+                f"`encoded` of the step '{self.name}' is for image files with `size: native`. "
+                "Set that size, or remove `encoded`."
+            )
+        return step
+
+    def image_bytes(self, samples: Iterable[Any]) -> ImageBytes | None:
+        if not self._has_whole_images:
+            return None
+        from tensorprep.tasks.steps.load.run import weighed
+
+        return weighed(samples, is_encoded=bool(self.encoded))
 
     @property
     def form(self) -> Form:
@@ -121,6 +141,10 @@ class Load(Sizing):
         # Small rows are mostly Python's work, at which two threads are slower than one.
         threadsafe = not 0 < self.form.nbytes < _SMALL_BYTES
         return Operation(Decoder(self, self.codec).row_by_row, None, threadsafe, _MOST_ROWS)
+
+    @property
+    def _has_whole_images(self) -> bool:
+        return self.size == NATIVE and self.codec.is_photo
 
     @property
     def _placement(self) -> Placement:

@@ -3,7 +3,8 @@
 import io
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, cast
@@ -14,9 +15,11 @@ from PIL import Image
 from tensorprep.errors import Reject, UsageError
 from tensorprep.storage.batch import Batch, Values
 from tensorprep.storage.class_names import joined
+from tensorprep.storage.images.coding import encoded
 from tensorprep.storage.keys import Array
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import to_array, to_tensor
+from tensorprep.tasks.codecs.images.formats import sniff
 from tensorprep.tasks.codecs.images.headers import outline
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.form import VARIES, Form
@@ -24,7 +27,7 @@ from tensorprep.tasks.core.geometry.resize import Resize, Span, buckets
 from tensorprep.tasks.core.geometry.view import UPRIGHT, View
 from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.core.samples import Samples
-from tensorprep.tasks.core.step import Step
+from tensorprep.tasks.core.step import ImageBytes, Step
 
 if TYPE_CHECKING:
     from tensorprep.tasks.models.processors import Processor
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
 _JPEG_HEADROOM = 3  # decoding at only twice the size needed moved embeddings to cosine 0.999
 _FULL_SIZE = 2**16  # no JPEG has a longer side
 _MAX_ASPECT = 100  # a processor scales a thin strip whole, which could take gigabytes
+_BYTES_WEIGHED = 2**25
 _building = threading.Lock()  # transformers imports lazily, which is not safe across threads
 
 
@@ -39,6 +43,7 @@ class Decoder:
     def __init__(self, step: Step, codec: Codec) -> None:
         self._codec, self._form, self._sizer = codec, step.form, Sizer(step)
         self._field, self._follows = step.needs.field, step.settings().get("follows")
+        self._keeps_files = "encoded" in step.settings()
 
     def __call__(self, batch: Batch, rows: RowInfo) -> Batch:
         samples, codec, sizer = cast(Samples, batch.values), self._codec, self._sizer
@@ -48,6 +53,11 @@ class Decoder:
         def picture(row: int, name: str) -> Array:
             return sizer.picture(*codec.picture(samples[row], name, sizer.enough), name)
 
+        def file(row: int, name: str) -> bytes:
+            return encoded(picture(row, name), cast(bytes, samples[row]))
+
+        if self._keeps_files:
+            return Batch(_each(file, rows))
         return Batch(sizer.joined(images) if (images := _each(picture, rows)) else [])
 
     def row_by_row(self, batch: Batch, rows: RowInfo) -> Batch:
@@ -89,6 +99,22 @@ def _joined(rows: list[Any], form: Form) -> Values:
         return [*map(joined, rows)]
     arrays = [np.asarray(row, form.dtype) for row in rows]
     return Ragged.of(arrays) if VARIES in (form.shape or ()) else np.stack(arrays)
+
+
+def weighed(files: Iterable[bytes], *, is_encoded: bool) -> ImageBytes | None:
+    """Estimate what such images take in the store, from their headers."""
+    sizes, read = [], 0
+    for file in files:
+        with suppress(Reject):
+            pixels = 3 * math.prod(outline(io.BytesIO(file), "")[0])
+            is_kept = sniff(file[:64]) in ("JPEG", "PNG")
+            sizes.append((pixels, len(file) if is_kept else pixels // 2))  # as a PNG
+        if (read := read + len(file)) > _BYTES_WEIGHED:
+            break
+    if not sizes:
+        return None
+    as_pixels, as_files = np.mean(sizes, 0).astype(int).tolist()
+    return ImageBytes(as_pixels, as_files, is_encoded)
 
 
 class Sizer:

@@ -48,7 +48,7 @@ def test_no_server_is_started(run, server, pipeline, photos, tmp_path):
     ):
         change()
         summary = run_lightly(pipeline, PREFECT_HOME=str(tmp_path / "home"))
-        assert (summary["flow_run_id"], (tmp_path / "home").exists()) == (None, False)
+        assert (summary["flow_run_id"], [*tmp_path.glob("home/*.db")]) == (None, [])
         versions.append(summary["version"])
     assert_same(tp.open(pipeline.stem), tp.run(pipeline, store="fresh", name="other", quiet=True))
 

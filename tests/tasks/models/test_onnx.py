@@ -89,4 +89,13 @@ def test_int8_holds_on_photos_unlike_those_of_its_calibration(run, real_data):
         Path("few", path.parent.name, path.name).symlink_to(path)
     others = sorted(real_data.glob("annotated/yolo/**/*.jpg"))[::2]
     exact, rough = (run("few", precision=p).transform(others) for p in ("fp32", "int8"))
-    assert torch.cosine_similarity(exact, rough).min() > 0.96
+    assert torch.cosine_similarity(exact, rough).min() > 0.975
+
+
+@pytest.mark.slow
+def test_bf16_holds_on_the_photos_that_it_finds_hardest(run, real_data):
+    for path in sorted(real_data.glob("flowers/*/*.jpg"))[10::50]:
+        Path("few/all").mkdir(parents=True, exist_ok=True)
+        Path("few/all", path.name).symlink_to(path)
+    exact, rough = (run("few", precision=p)["embed"][:] for p in ("fp32", "bf16"))
+    assert 0.999 < torch.cosine_similarity(exact, rough).min() < 0.99999

@@ -14,7 +14,9 @@ from tests.media import grey_frames, made, write_sound, write_video, write_voc
 
 def shown(data):
     """The first row, once both pages are known to have pictures."""
-    assert "![Samples](data:image/jpeg" in thumbnails(data._store, data.name, data._run)
+    assert "![Samples](data:image/jpeg" in thumbnails(
+        data._store, data.name, data._run, data._version
+    )
     page = Path(command("report", data.name)["path"]).read_text()
     assert '<img src="data:image/jpeg' in page
     return np.asarray(painter(data)(0, 48))

@@ -6,8 +6,6 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image, ImageCms
 
-from tensorprep.tasks.codecs.images.formats import BAD_CONTENT
-
 _MODES = {"L": "L", "LA": "L", "CMYK": "CMYK", "RGB": "RGB", "RGBA": "RGB", "P": "RGB", "PA": "RGB"}
 _SAME_COLOUR = 4  # of 255, for the many profiles that are sRGB under another name
 
@@ -32,7 +30,7 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     try:
         theirs, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")
         transform = ImageCms.buildTransform(theirs, srgb, mode, "RGB", flags=flags)
-    except (ImageCms.PyCMSError, *BAD_CONTENT):
+    except (ImageCms.PyCMSError, OSError, ValueError):
         return None
     levels = np.arange(0, 256, 51, dtype=np.uint8)
     colours = np.stack(np.meshgrid(*[levels] * Image.getmodebands(mode)), axis=-1)
