@@ -209,10 +209,9 @@ def read_specimen(
 
 def _made(node: Node, specimen: dict[str, Any]) -> Values:
     if "shape" in specimen:
-        import torch
-
-        dtype, noise = getattr(torch, specimen["dtype"]), to_tensor(_noise(specimen["shape"]))
-        row = (noise - 0.5 if dtype.is_floating_point else noise * 128).to(dtype)
+        dtype, noise = specimen["dtype"], _noise(specimen["shape"])
+        values = np.asarray(noise - 0.5 if "float" in dtype else noise * 128)
+        row = to_tensor(values).bfloat16() if dtype == "bfloat16" else values.astype(dtype)
         return Ragged.of([row]) if specimen["kind"] == "ragged" else row[None]
     makers: dict[str, Callable[[], list[Any]]] = {
         "texts": lambda: _TEXTS + [" ".join(_TEXTS * 8)] * (node.needs.rows == "expand"),

@@ -120,7 +120,8 @@ def test_the_next_run_tells_its_server_of_the_short_ones(run, server, photos, al
     assert ("load 1/1: 2 rows", "normalise 1/1: 2 rows") in server.edges(short["id"])
     (page,) = server.of_run("artifacts", short["id"])
     assert all(part in page["data"] for part in (version, "| embed | 2 | 24 |", "It ran without"))
-    times = [datetime.fromisoformat(log["timestamp"]) for log in server.of_run("logs", short["id"])]
+    logs = server.post("/logs/filter", logs={"flow_run_id": {"any_": [short["id"]]}})
+    times = [datetime.fromisoformat(log["timestamp"]) for log in logs]
     assert before < min(times) < max(times) < after
 
 
