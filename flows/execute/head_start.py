@@ -52,4 +52,5 @@ class HeadStartEngine(Engine):
             self._server = temporary_server()
 
     def is_relieved(self) -> bool:
-        return bool(self._server and self._server.is_ready())
+        # A server that has died takes nothing over, and the work goes on without it.
+        return bool(self._server and self._server.is_ready() and self._server.is_alive)

@@ -1,12 +1,13 @@
 """Make a finished plan's version the dataset's latest."""
 
+from dataclasses import replace
 from typing import Any
 
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.format.records import RunRecord
-from tensorprep.storage.format.version import Version
+from tensorprep.storage.format.version import ColumnInfo, Version
 from tensorprep.storage.upkeep.needs import artifacts_of
 
 
@@ -29,8 +30,13 @@ def loaders_are_tried(plan: Plan) -> bool:
     if old is None or manifest is None:
         return False
     label_form = rows.labels.dtype.name, rows.labels.ndim, bool(rows.classes)
-    is_alike = (manifest.columns, manifest.label_form) == (plan.version.columns, label_form)
-    return is_alike and old.loaders == plan.loaders
+    is_alike = _unfitted(manifest.columns) == _unfitted(plan.version.columns)
+    return is_alike and (manifest.label_form, old.loaders) == (label_form, plan.loaders)
+
+
+def _unfitted(columns: dict[str, ColumnInfo]) -> list[ColumnInfo]:
+    """Return the columns without the keys that every new fit changes."""
+    return [replace(column, key="") if column.fitted else column for column in columns.values()]
 
 
 def _try_loaders(job: Job, record: RunRecord, version: Version) -> None:

@@ -51,6 +51,11 @@ class Server:
     def link(self, flow_run_id: object) -> str | None:
         return f"{self.ui_url}/runs/flow-run/{flow_run_id}" if self.ui_url else None
 
+    @property
+    def is_alive(self) -> bool:
+        """Whether we have started it, and its process has not ended."""
+        return bool(self.process and self.process.poll() is None)
+
     def is_ready(self, patience: float = 0) -> bool:
         """Whether a server that we started has answered or ended, within so many seconds."""
         with selectors.DefaultSelector() as selector:
@@ -62,7 +67,7 @@ class Server:
             return
         with suppress(OSError):
             has_answered = self.is_ready(_START_SECONDS) and self._greeting.recv(1, socket.MSG_PEEK)
-            if has_answered and self.process.poll() is None:
+            if has_answered and self.is_alive:
                 return
         self.stop()
         raise TensorprepError(f"The Prefect server did not start. Its log is {log_file()}.")
@@ -161,7 +166,7 @@ def local_server() -> Server | None:
 def temporary_server() -> Server:
     """Return this process's temporary server, which starts in the background on the first call."""
     global _temporary
-    if _temporary is None or _temporary.process is None or _temporary.process.poll() is not None:
+    if _temporary is None or not _temporary.is_alive:
         _temporary = start_server(0, temporary=True)
     return _temporary
 

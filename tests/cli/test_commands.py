@@ -29,7 +29,7 @@ def test_a_user_without_a_server(photos, tmp_path):
     assert {"name", "version", "rejected", "ignored", "warnings"} < set(first)
 
     again = cli("run", photos, "--name", "photos", env=offline)
-    assert "no Prefect server was started" in again.stderr
+    assert "No Prefect server was needed" in again.stderr
     assert f"photos@{first['version']}: 24 rows" in again.stdout
     write_photos(photos, 2, start=24)
     Path(".tensorprep/index.sqlite").unlink()

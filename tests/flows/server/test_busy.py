@@ -11,7 +11,7 @@ from tensorprep.errors import TensorprepError
 from tensorprep.flows.server import busy
 from tensorprep.flows.server.connection import connected
 from tensorprep.flows.server.discovery import Server
-from tensorprep.flows.server.rest import RestFlowRun
+from tensorprep.flows.server.rest import PlainClient, RestFlowRun
 from tests.flows.server.proxy import busy_proxy
 from tests.helpers import cli
 
@@ -31,7 +31,7 @@ def test_retry_after_is_honoured(server, way):
     with busy_proxy(server, lambda route: "/flows/" in route, retry_after=1) as proxy:
         behind, start = Server(proxy.url, None, auth_string=server.password), time.monotonic()
         if way == "rest":
-            RestFlowRun(behind, "waiting", "waiting", {}, []).end("COMPLETED")
+            RestFlowRun(PlainClient(behind).post, "waiting", {}, []).end("COMPLETED")
         else:
             with connected(behind):
                 pass

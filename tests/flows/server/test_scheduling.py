@@ -1,6 +1,7 @@
 """Real servers, workers and signals."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -108,8 +109,12 @@ def test_runs_from_before_the_ui_are_listed_with_all_their_tasks(tmp_path):
     write_photos(tmp_path / "photos", 600)
     summary = cli_json("run", "early.yaml", env=env)
     with ui_process(env) as api:
-        states = [task["state_name"] for task in api.of_run("task_runs", summary["flow_run_id"])]
-    assert states == ["Completed"] * 11
+        tasks = api.of_run("task_runs", summary["flow_run_id"])
+    assert {task["state_name"] for task in tasks} == {"Completed"}
+    titles = "\n".join(task["name"] for task in tasks)
+    assert all(title in titles for title in ("scan early", "build loaders"))
+    for step in ("load", "normalise", "embed"):  # some before the flow, and the rest in it
+        assert sum(map(int, re.findall(rf"{step}.*: (\d+) row", titles))) == 600
 
 
 def test_prefect_deploy_and_a_worker(server, photos, tmp_path):

@@ -1,5 +1,6 @@
 """SIGTERM stops a run as Ctrl-C does."""
 
+import json
 import multiprocessing
 import os
 import signal
@@ -7,7 +8,7 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -55,6 +56,13 @@ def wait_for_some_rows():
 def started_run(api, name):
     (flow_run,) = [each for each in api.flow_runs(name) if each["state_type"] != "SCHEDULED"]
     return flow_run
+
+
+def flow_run_states(home):
+    place = f"file:{home}/prefect.db?mode=ro"
+    with suppress(sqlite3.OperationalError), closing(sqlite3.connect(place, uri=True)) as database:
+        return database.execute("select state_type from flow_run").fetchall()
+    return []
 
 
 def assert_rows_kept():
@@ -105,14 +113,28 @@ def test_the_temporary_server_records_the_end_though_it_is_signalled_too(tmp_pat
     write_pipeline("all")
     with background(WAYS["run"][0], {"PREFECT_HOME": str(tmp_path / "home")}) as process:
         wait_for_some_rows()
+        eventually(lambda: flow_run_states(tmp_path / "home") == [("RUNNING",)], 180)
         (temporary,) = psutil.Process(process.pid).children()
         temporary.terminate()
         time.sleep(1)
         process.terminate()
         process.wait(60)
     assert not temporary.is_running()
-    with closing(sqlite3.connect(tmp_path / "home/prefect.db")) as database:
-        assert database.execute("select state_type from flow_run").fetchall() == [("CANCELLED",)]
+    assert flow_run_states(tmp_path / "home") == [("CANCELLED",)]
+    assert_rows_kept()
+
+
+@pytest.mark.slow
+def test_a_run_outlives_a_server_that_never_starts_and_notes_its_cancellation(tmp_path):
+    write_pipeline("early")
+    env = {"PREFECT_HOME": str(tmp_path / "home")}
+    with background(WAYS["run"][0], env, stderr=subprocess.PIPE) as process:
+        eventually(psutil.Process(process.pid).children)[0].kill()
+        wait_for_some_rows()
+        process.terminate()
+        said = process.communicate(timeout=60)[1]
+    (note,) = Path(".tensorprep/runs/early").glob("*.untold.json")
+    assert (json.loads(note.read_text())["state"], "Traceback" in said) == ("CANCELLED", False)
     assert_rows_kept()
 
 
