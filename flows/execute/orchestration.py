@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -207,16 +207,22 @@ class Orchestration:
 
     def _edges(self, node: Node, after: list[Piece], *, from_all: bool = False) -> list[TaskRun]:
         """For each input, find the tasks that computed these rows of it, or else any it has."""
-        found: list[TaskRun] = []
-        for above in (given.node for given in node.inputs):
+
+        def of_inputs(below: Node) -> list[TaskRun]:
+            found = (task for given in below.inputs for task in of(given.node))
+            return list(dict.fromkeys(found)) or self._scan
+
+        @cache  # the ways up may be far more than the nodes
+        def of(above: Node) -> list[TaskRun]:
             computed = [self._task_run(piece) for piece in after if piece.rows.node is above]
             cached = [] if from_all else self._cached.get(above.name)
             is_passed = any(piece.rows.node in above.lineage[1:] for piece in after)
             shown = (
                 [] if is_passed and not above.stores_rows else cached or self._tasks.get(above.name)
             )
-            found += computed or shown or self._edges(above, after, from_all=from_all)
-        return list(dict.fromkeys(found)) or self._scan
+            return computed or shown or of_inputs(above)
+
+        return of_inputs(node)
 
 
 def _title(action: Action, piece: Piece) -> str:

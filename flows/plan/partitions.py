@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -64,13 +65,18 @@ def pieces(missing: list[Rows], slots: int, catalog: Catalog | None = None) -> l
 
 def feeding(node: Node, among: Container[Node]) -> list[Node]:
     """Return the nearest nodes of `among` on each way up from the node, stopping at stored rows."""
-    found = []
-    for above in (given.node for given in node.inputs):
-        if above in among:
-            found.append(above)
-        elif not above.stores_rows:
-            found += feeding(above, among)
-    return list(dict.fromkeys(found))
+
+    @cache  # the ways may be far more than the nodes
+    def nearest(below: Node) -> list[Node]:
+        found = []
+        for above in (given.node for given in below.inputs):
+            if above in among:
+                found.append(above)
+            elif not above.stores_rows:
+                found += nearest(above)
+        return list(dict.fromkeys(found))
+
+    return nearest(node)
 
 
 def count_of(rows: int, size: int, slots: int) -> int:

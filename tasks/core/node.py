@@ -1,7 +1,7 @@
 """A step in its place in the graph, and so with a key."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -39,7 +39,7 @@ class Node:
     """A step in its place in the graph, with its inputs, its fit and its key."""
 
     step: Step
-    inputs: tuple[Input, ...]
+    inputs: tuple[Input, ...] = field(repr=False)  # it would follow every way up
     keep: bool
     salt: str | None
     fit: str | None = None  # the hash of the training rows that it is fitted on

@@ -89,7 +89,7 @@ def detail(default: Any = None, *, stored_as: str | None = None) -> Any:
 
 def transient(default: Any = None) -> Any:
     """Declare a step's field that is neither hashed nor recorded."""
-    return field(default_factory=lambda: default, metadata={"role": "transient"})
+    return field(default_factory=lambda: default, repr=False, metadata={"role": "transient"})
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
