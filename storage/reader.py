@@ -167,7 +167,8 @@ class StoredRows:
             entry = located.entries[located.files[rows[0]]]
             with explained(f"read {catalog.folder / entry.name}"):
                 try:
-                    part = artifact.read_parts(catalog.folder / entry.name, [name])[name]
+                    path = catalog.folder / entry.name
+                    part = artifact.read_part(path, name, entry.layout, entry.stamp)
                 except (FileNotFoundError, NotATorchFileError):
                     raise GoneError from None
             found[rows] = part[located.offsets[rows]]

@@ -57,6 +57,7 @@ class _Planner:
         self._hidden: set[str] = set()
         self._fitted_on: dict[str, Rows] = {}
         self._unlisted: dict[str, Positions] = {}  # by expansion: parents without known children
+        self._stored: dict[str, list[Entry]] = {}  # by step: its artifacts of rows
         self._held: dict[str, Keys] = {}  # by step: all that its column has to hold
         self._rejected: dict[str, list[Rejection]] = {ROOT: list(graph.scan.rejected)}
         self._dropped: Dropped = {}
@@ -151,7 +152,9 @@ class _Planner:
             lists, is_known = stored_children(self._catalog, *node.address, rows.keys())
             tables.add_children(rows, lists)
             self._unlisted[node.name] = rows.positions[~is_known]
-        if may_hold_forbidden_values(catalog, node):
+        if node.stores_rows:  # after an expansion's lists, which are written after its children
+            self._stored[node.name] = catalog.sound(*node.address, "rows")
+        if may_hold_forbidden_values(node, self._stored.get(node.name, [])):
             rows = tables.rows(node)
             keys, owners = rows.keys(), np.arange(len(rows))
             if node.needs.rows == "expand":
@@ -178,11 +181,11 @@ class _Planner:
             children, left = self._tables[node.name], self._tables.left(node.name)
             assert children.parentage
             self._held[node.name] = children.keys[left]
-            located = catalog.locate(*node.address, children.keys[left])
+            located = catalog.locate_in(self._stored[node.name], children.keys[left])
             lost, entries = children.parentage.rows[left[located.is_missing]], located.entries
             needed = np.isin(rows.positions, np.concatenate([self._unlisted[node.name], lost]))
         elif node.stores_rows:
-            located = catalog.locate(*node.address, keys)
+            located = catalog.locate_in(self._stored[node.name], keys)
             needed, entries = located.is_missing, located.entries
         elif node.judges_all:
             needed |= lacks_state

@@ -46,9 +46,12 @@ def listing(folder: Place, pattern: re.Pattern[str]) -> dict[str, Stamp]:
             return {
                 n: seen for n, seen in folder.children().items() if seen and pattern.fullmatch(n)
             }
+        start = f"{folder}/"
         for name in filter(pattern.fullmatch, _names_in(folder)):
-            with suppress(FileNotFoundError):  # gc took it just now
-                found[name] = stamp(os.stat(f"{folder}/{name}"))
+            try:
+                found[name] = stamp(os.stat(start + name))
+            except FileNotFoundError:  # gc took it just now
+                continue
     return found
 
 

@@ -1,17 +1,22 @@
 """The artifact format: naming, checksums and checked reading. See docs/format.md."""
 
 import io
+import math
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata as distributions
+from pathlib import Path
 from typing import IO, Any, Literal, TypeAlias
 
+import numpy as np
+
 from tensorprep.errors import DamageError, TensorprepError
-from tensorprep.storage.backend.files import Place, require_whole
+from tensorprep.storage.backend.files import Place, Stamp, require_whole, stamp
 from tensorprep.storage.format import ptfile
 from tensorprep.storage.keys import KEY, Array, Keys, digest
 
@@ -110,11 +115,17 @@ def read(path: Place, *, keys_only: bool = False) -> Artifact:
     return read_whole(path)
 
 
-def read_parts(path: Place, names: Iterable[str]) -> dict[str, Array]:
-    """Read a few tensors of an artifact, without checking them or reading the rest."""
+def read_part(path: Place, name: str, layout: Layout | None, seen: Stamp | None) -> Array:
+    """Read one tensor of an artifact, without checking it or reading the rest.
+
+    The `layout` spares parsing a local file that still has the stamp it was `seen` with.
+    """
     with path.open("rb") as file:
-        infos = dict(ptfile.leaves(ptfile.outline(file).tree))
-        return {name: infos[name].read(file) for name in names}
+        if layout and isinstance(path, Path) and stamp(os.fstat(file.fileno())) == seen:
+            dtype, shape, start = layout[name]
+            file.seek(start)
+            return np.ndarray(shape, dtype, file.read(math.prod(shape) * np.dtype(dtype).itemsize))
+        return dict(ptfile.leaves(ptfile.outline(file).tree))[name].read(file)
 
 
 def parse_whole(path: Place, content: bytes) -> Artifact:

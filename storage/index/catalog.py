@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import starmap
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,13 +19,22 @@ from tensorprep.storage.backend.files import Place, Stamp, listing, remove, stam
 from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, RemotePath
 from tensorprep.storage.format import artifact
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.index.locating import Entry, Located, locate, pages_space
+from tensorprep.storage.index.locating import FEW_ROWS, Entry, Located, locate, pages_space
 from tensorprep.storage.keys import KEY, Keys
 
 MISSING = "it is missing"
-_KEYS, _NON_FINITE = "keys", "non-finite rows"
+CONTENTS = "contents"  # the index's space for the arrays of each step's small artifacts
+_KEYS, _NON_FINITE, _DAMAGE = "keys", "non-finite rows", "last damage"
 _FORMAT_1_KINDS = ("load", "normalise", "augment", "embed", "custom")
 _STEP_KEY = re.compile("[0-9a-f]{32}")
+
+
+class _Look(NamedTuple):
+    """What a folder held, in which no file was damaged."""
+
+    files: dict[str, Stamp]
+    entries: list[Entry]
+    last_damage: bytes | None  # changes whenever any process finds damage in that folder
 
 
 class Catalog:
@@ -36,9 +46,10 @@ class Catalog:
 
     def __init__(self, folder: Place, index: Index) -> None:
         self.folder = folder
-        self.is_remote, self._index = isinstance(folder, RemotePath), index
+        self.is_remote, self.index = isinstance(folder, RemotePath), index
         self._found_damaged: set[tuple[str, Stamp | None]] = set()
         self._only_by_step: set[str] = set()  # kinds; nothing is added to the old place
+        self._looks: dict[str, _Look] = {}  # the last at each folder
 
     def path(self, kind: str, step_key: str, name: str) -> Place:
         """Return where a new artifact is to be written."""
@@ -82,11 +93,11 @@ class Catalog:
         return self.locate_in(self.sound(kind, step_key, "rows"), wanted)
 
     def locate_in(self, entries: list[Entry], wanted: Keys) -> Located:
-        return locate(entries, wanted, self.keys, self._index)
+        return locate(entries, wanted, self.keys, self.index)
 
     def keys(self, entry: Entry) -> Keys:
         """Return the row keys in an artifact, or no keys if it can no longer be read."""
-        if content := self._index.get(_KEYS, entry.name):
+        if content := entry.few_keys or self.index.get(_KEYS, entry.name):
             return np.frombuffer(content, KEY)
         with explained(f"read {self.folder / entry.name}"), suppress(FileNotFoundError):
             try:
@@ -105,7 +116,7 @@ class Catalog:
 
     def remember(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            self._index.put(_space(entry.name.rpartition("/")[0]), {entry.name: tuple(entry)})
+            self._note(entry.name.rpartition("/")[0], [entry])
 
     def condemn(self, entry: Entry, problem: str) -> None:
         """Remember damage that a reader has met, so that the next run makes up for it."""
@@ -130,25 +141,60 @@ class Catalog:
         if stamp_of(path) in (entry.stamp, None):  # else a run has written it anew
             if entry.stamp:
                 remove(path)
-            for space in (_space(entry.name.rpartition("/")[0]), _KEYS, _NON_FINITE):
-                self._index.forget(space, [entry.name])
+            self._looks.pop(folder := entry.name.rpartition("/")[0], None)
+            for space in (_space(folder), _KEYS, _NON_FINITE):
+                self.index.forget(space, [entry.name])
+            self.index.forget(CONTENTS, [entry.step_key])
 
     def tidy(self, kind: str, step_key: str) -> None:
         """Clean up after a step's artifacts were removed. No run may be writing any meanwhile."""
-        self._index.clear(pages_space(step_key))
+        self.index.clear(pages_space(step_key))
         if step_key and isinstance(folder := self.folder / kind / step_key, Path):
             with suppress(OSError):  # it has others
                 os.rmdir(folder)
 
     def _listed(self, folder: str, *, recheck: bool = False) -> list[Entry]:
-        """List a folder's artifacts.
+        """List a folder's artifacts. Those that are as they were at the last look take one stat."""
+        last, damage = self._looks.get(folder), self.index.get(_DAMAGE, folder)
+        if last and last.last_damage == damage and not recheck:
+            files = listing(self.folder / folder, artifact.FILE_NAME)
+            if files == last.files:
+                return [*last.entries]
+            if files.items() > last.files.items():
+                new = {name: seen for name, seen in files.items() if name not in last.files}
+                known = self.index.some(_space(folder), [f"{folder}/{name}" for name in new])
+                entries = [*last.entries, *self._current(folder, new, known)]
+                return self._looked(folder, _Look(files, entries, damage))
+        known = self.index.all(_space(folder))
+        files = listing(self.folder / folder, artifact.FILE_NAME)
+        entries = self._current(folder, files, known, recheck=recheck)
+        return self._looked(folder, _Look(files, entries, damage))
+
+    def _looked(self, folder: str, look: _Look) -> list[Entry]:
+        """Keep a look for the next, and return the last entry for each name, in order."""
+        by_name = {entry.name: entry for entry in look.entries}
+        entries = [by_name[name] for name in sorted(by_name)]
+        if sum(not entry.problem for entry in entries) == len(look.files):
+            self._looks[folder] = look._replace(entries=entries)
+        else:
+            self._looks.pop(folder, None)
+        return [*entries]
+
+    def _current(
+        self,
+        folder: str,
+        files: dict[str, Stamp],
+        remembered: dict[str, Any],
+        *,
+        recheck: bool = False,
+    ) -> list[Entry]:
+        """Bring what the index remembers up to date with some files.
 
         Check those that changed, or that only the index calls damaged.
         """
-        known = {name: Entry(*fields) for name, fields in self._index.all(_space(folder)).items()}
-        current = {name: e._replace(stamp=None, problem=MISSING) for name, e in known.items()}
-        unchecked = []
-        for file_name, seen in listing(self.folder / folder, artifact.FILE_NAME).items():
+        known = {name: Entry(*fields) for name, fields in remembered.items()}
+        current, unchecked = {}, []
+        for file_name, seen in files.items():
             name = f"{folder}/{file_name}"
             old = current[name] = known.get(name) or _unknown(name)
             is_hearsay = old.problem and (name, seen) not in self._found_damaged
@@ -165,10 +211,17 @@ class Catalog:
                 checked = list(pool.map(check, *zip(*unchecked, strict=True)))
         else:
             checked = list(starmap(check, unchecked))
-        current |= {entry.name: entry for entry in checked}
-        changed = {name: tuple(e) for name, e in current.items() if e != known.get(name)}
-        self._index.put(_space(folder), changed)
-        return [current[name] for name in sorted(current)]
+        gone = [
+            known[name]._replace(stamp=None, problem=MISSING) for name in known.keys() - current
+        ]
+        self._note(folder, [entry for entry in checked + gone if entry != known.get(entry.name)])
+        return [*(current | {entry.name: entry for entry in checked + gone}).values()]
+
+    def _note(self, folder: str, entries: list[Entry]) -> None:
+        self.index.put(_space(folder), {entry.name: tuple(entry) for entry in entries})
+        if any(entry.problem and entry.stamp for entry in entries):
+            self._looks.pop(folder, None)
+            self.index.put(_DAMAGE, {folder: os.urandom(8)})
 
     def _folders_of(self, kind: str) -> list[str]:
         """Return the folders of one kind of step, or none if they are not the store's.
@@ -192,16 +245,17 @@ class Catalog:
         return None
 
     def _non_finite_mask(self, entry: Entry) -> str | None:
-        if not self._index.get(_NON_FINITE, entry.name):  # another machine has told of it
+        if not self.index.get(_NON_FINITE, entry.name):  # another machine has told of it
             self._check(entry, entry.stamp, keys_only=True)
-        mask: str | None = self._index.get(_NON_FINITE, entry.name)
+        mask: str | None = self.index.get(_NON_FINITE, entry.name)
         return mask
 
     def _note_rows(self, name: str, found: artifact.Artifact) -> None:
-        if self.is_remote or len(found.keys) <= scratch.page_rows():  # else the file is quicker
-            self._index.put(_KEYS, {name: found.keys.tobytes()})
+        is_worth_it = self.is_remote or len(found.keys) <= scratch.page_rows()  # else read the file
+        if is_worth_it and len(found.keys) > FEW_ROWS:
+            self.index.put(_KEYS, {name: found.keys.tobytes()})
         if mask := found.metadata.get("non_finite"):
-            self._index.put(_NON_FINITE, {name: mask})
+            self.index.put(_NON_FINITE, {name: mask})
 
     def _check(self, old: Entry, seen: Stamp | None, *, keys_only: bool = False) -> Entry:
         path = self.folder / old.name
@@ -218,7 +272,8 @@ class Catalog:
                 return old._replace(stamp=seen, problem=str(error))
         self._note_rows(old.name, found)
         rows = len(found.keys), found.keys[:1].tobytes(), found.layout
-        return Entry(old.name, seen, step_key, holds, *rows, "non_finite" in found.metadata)
+        entry = Entry(old.name, seen, step_key, holds, *rows, "non_finite" in found.metadata)
+        return entry._replace(few_keys=found.keys.tobytes()) if entry.rows <= FEW_ROWS else entry
 
 
 def _unknown(name: str) -> Entry:

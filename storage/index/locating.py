@@ -14,9 +14,10 @@ from tensorprep.storage.format import artifact
 from tensorprep.storage.format.cuts import cut, marks_of
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.joins import find, matches
-from tensorprep.storage.keys import Array, Keys, Positions, as_keys, digest, offsets_of
+from tensorprep.storage.keys import KEY_BYTES, Array, Keys, Positions, as_keys, digest, offsets_of
 
 NOWHERE = -1
+FEW_ROWS = 256
 _PAGES_JOINED_AT_ONCE = 32
 
 
@@ -32,6 +33,7 @@ class Entry(NamedTuple):
     layout: artifact.Layout | None = None
     has_non_finite: bool = False
     problem: str = ""
+    few_keys: bytes = b""  # all its keys, if it has no more than FEW_ROWS
 
     @property
     def size(self) -> int:
@@ -152,14 +154,23 @@ def _join(
     files, offsets = (scratch.empty((len(wanted),), np.int32) for _ in range(2))
     files[:], offsets[:] = NOWHERE, 0
     # An artifact's rows are mostly wanted in their own order, which its name then shows.
-    starts = find(as_keys(entry.first_key for entry in entries), wanted).tolist()
-    for file, (entry, start) in reversed(list(enumerate(zip(entries, starts, strict=True)))):
+    large = {file: entry for file, entry in enumerate(entries) if not entry.few_keys}
+    starts = find(as_keys(entry.first_key for entry in large.values()), wanted).tolist()
+    for (file, entry), start in reversed(list(zip(large.items(), starts, strict=True))):
         rows = slice(start, start + entry.rows)
         if 0 <= start <= len(wanted) - entry.rows and _has_just(entry, wanted[rows]):
             files[rows], offsets[rows] = file, np.arange(entry.rows)
-    if len(rest := scratch.where(files == NOWHERE)):
-        for found, in_files, places in held_rows(entries, scratch.picked(wanted, rest), keys_of):
-            files[rest[found]], offsets[rest[found]] = in_files, places
+    # Each increment leaves a small artifact, so those are searched all at once.
+    if len(large) < len(entries) and len(rest := scratch.where(files == NOWHERE)):
+        keys = [entry.few_keys for entry in entries]
+        firsts = offsets_of([*map(len, keys)]) // KEY_BYTES
+        for found, places in matches(scratch.picked(wanted, rest), as_keys(keys)):
+            in_files = np.searchsorted(firsts, places, "right") - 1
+            files[rest[found]], offsets[rest[found]] = in_files, places - firsts[in_files]
+    if large and len(rest := scratch.where(files == NOWHERE)):
+        held = held_rows([*large.values()], scratch.picked(wanted, rest), keys_of)
+        for found, in_large, places in held:
+            files[rest[found]], offsets[rest[found]] = np.array([*large])[in_large], places
     return files, offsets
 
 

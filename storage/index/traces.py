@@ -44,9 +44,9 @@ def stored_traces(catalog: Catalog, kind: str, step_key: str) -> dict[bytes, set
     """Return the texts of a step's stored traces, by the key of the step's input."""
     traces = defaultdict(set)
     for found in stored_rows(catalog, kind, traces_key(step_key)):
-        content = found.arrays["outputs.files.utf8"].tobytes()
-        rows = found.arrays["outputs.row"].reshape(-1).view(KEY).tolist()
-        spans = pairwise(found.arrays["outputs.files.offsets"].tolist())
+        content = found["outputs.files.utf8"].tobytes()
+        rows = found["outputs.row"].reshape(-1).view(KEY).tolist()
+        spans = pairwise(found["outputs.files.offsets"].tolist())
         for row, (start, end) in zip(rows, spans, strict=True):
             traces[row].add(content[start:end].decode())
     return dict(traces)

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.storage.index.catalog import Catalog
+from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.joins import contains
 from tensorprep.storage.keys import Keys, Positions, as_keys
 from tensorprep.tasks.core.node import Node
@@ -25,15 +26,15 @@ def rejected_rows(
     return rows, [reasons[key] for key in rows.keys().tolist()]
 
 
-def may_hold_forbidden_values(catalog: Catalog, node: Node) -> bool:
-    """Whether a step has stored NaN or infinity, though its settings now forbid them."""
+def may_hold_forbidden_values(node: Node, stored: list[Entry]) -> bool:
+    """Whether a step has `stored` NaN or infinity, though its settings now forbid them."""
     if not (node.inputs and node.stores_rows) or node.needs.rows == "pool":
         return False
     for inside in node.task_nodes:
         is_unknown = not inside.inputs and "float" in str(inside.step.form.dtype)
         if inside.needs.allows_nan or is_unknown:
             return False
-    return any(entry.has_non_finite for entry in catalog.sound(*node.address, "rows"))
+    return any(entry.has_non_finite for entry in stored)
 
 
 def made_non_finite(catalog: Catalog, rows: Rows, keys: Keys, owners: Positions) -> Rows:
