@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from tensorprep.storage.keys import Positions
 from tensorprep.tasks.core.operation import require_few_children
+from tensorprep.tasks.steps.text.long_texts import tokens_of
 
 _CLOSING = r"""(?:(?!\})[\p{Pe}\p{Pf}"'])*"""  # a brace closes code
 # Unicode's full stops are in numbers and abbreviations too. Its other marks need no space.
@@ -32,9 +33,7 @@ class Cutter:
         self._room = max(tokens - overlap - tokenizer.num_special_tokens_to_add(False), 1)
 
     def __call__(self, text: str, sentence_end: Any = SENTENCE_END) -> list[str]:
-        offsets = self._tokenizer.encode(text, add_special_tokens=False).offsets
-        whole = _Text(text, np.array([end for _, end in offsets], np.int64), sentence_end)
-        require_few_children(self._step, len(offsets) // self._room)
+        whole = _Text(text, self._token_ends(text), sentence_end)
         pieces, waiting = [], [(0, len(text))]
         while waiting:
             start, end = waiting.pop()
@@ -50,6 +49,13 @@ class Cutter:
                 pieces.append(piece or text[start:end].strip())
         require_few_children(self._step, len(pieces))
         return pieces
+
+    def _token_ends(self, text: str) -> Positions:
+        parts, count = [], 0
+        for _, ends in tokens_of(self._tokenizer, text):
+            parts.append(ends.copy())  # a view would keep all of its window
+            require_few_children(self._step, (count := count + len(ends)) // self._room)
+        return np.concatenate(parts)
 
     def _count(self, piece: str) -> int:
         return len(self._tokenizer.encode(piece))
@@ -93,10 +99,13 @@ class _Text:
     def _gaps(self, kind: int) -> tuple[Positions, Positions, Positions]:
         """Return the places of one kind of gap, the tokens before each, and their hashes."""
         if kind not in self._ranked:
-            text, places = self._text, np.unique(self._ends)  # the last kind is between tokens
+            text = self._text
             if kind < len(self._kinds):
-                places = np.array([gap.end() for gap in self._kinds[kind].finditer(text)], np.int64)
-            before = (text[max(at - _HASHED, 0) : at].encode() for at in places.tolist())
+                gaps = self._kinds[kind].finditer(text)
+                places = np.fromiter((gap.end() for gap in gaps), np.int64)
+            else:  # the last kind is between tokens
+                places = np.unique(self._ends)
+            before = (text[max(at - _HASHED, 0) : at].encode() for at in map(int, places))
             hashes = np.fromiter(map(zlib.crc32, before), np.int64)
             self._ranked[kind] = places, self._ends.searchsorted(places, "right"), hashes
         return self._ranked[kind]

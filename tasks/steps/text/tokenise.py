@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from itertools import chain, compress
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tensorprep.storage.batch import Batch
 
 _CHARACTERS_AT_ONCE = 2**22  # the tokenizer holds some 25 bytes for each
+_LONG_TEXT = 2**20  # characters; of the text that it is at, it holds far more
 
 
 class _Frame(NamedTuple):
@@ -48,6 +49,19 @@ class _Frame(NamedTuple):
             return ids
         before = [] if text[:start] == self.start else self.start
         return before + text + ([] if text[len(text) - end :] == self.end else self.end)
+
+
+def _ids(tokenizer: Tokenizer, frame: _Frame, texts: list[str]) -> Iterator[list[int]]:
+    """Yield each text's tokens, with the special ones. A very long text is read in windows."""
+    from tensorprep.tasks.steps.text.long_texts import tokens_of
+
+    usual = iter(tokenizer.encode_batch_fast([text for text in texts if len(text) <= _LONG_TEXT]))
+    for text in texts:
+        if len(text) <= _LONG_TEXT:
+            yield next(usual).ids
+        else:
+            parts = (ids.tolist() for ids, _ in tokens_of(tokenizer, text))
+            yield [*chain(frame.start, chain.from_iterable(parts), frame.end)]
 
 
 class Tokenise(Step):
@@ -105,7 +119,7 @@ class Tokenise(Step):
         frame = _Frame.of(tokenizer)
 
         def encoded(texts: list[str]) -> Ragged:
-            rows = [frame.once(encoding.ids) for encoding in tokenizer.encode_batch_fast(texts)]
+            rows = [*map(frame.once, _ids(tokenizer, frame, texts))]
             lengths = np.fromiter(map(len, rows), np.int64)
             values = np.fromiter(chain.from_iterable(rows), np.int64, lengths.sum())
             return Ragged(torch.from_numpy(values), lengths[:, None])
