@@ -30,6 +30,7 @@ from tensorprep.tasks.sources.exports import MARK
 
 _Splits: TypeAlias = dict[str, dict[str, Any]]  # inputs, targets, ids and maybe labels, by split
 _VALUES_PER_GROUP = 2**24
+_MOST_PADDING, _FEW_CHARACTERS = 3, 2**18  # times the texts' own length; and what is always fine
 _SAFETENSORS_HEADER_BYTES = 99_000_000  # the format allows 100 million in all
 
 
@@ -152,12 +153,26 @@ def _torch(
 
 
 def _npz(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None:
+    flat = {split: _flattened(parts) for split, parts in splits.items()}
+    # All splits get the same arrays, so that one piece of code reads them.
+    for name in {n for parts in flat.values() for n, v in parts.items() if _are_uneven_texts(v)}:
+        for parts in flat.values():
+            parts |= {f"{name}.{part}": t for part, t in pack_texts(parts.pop(name)).items()}
     arrays: dict[str, Any] = {
         f"{split}_{name.replace('.', '_')}": _array(values)
-        for split, parts in splits.items()
-        for name, values in _flattened(parts).items()
+        for split, parts in flat.items()
+        for name, values in parts.items()
     }
     np.savez(file, metadata=json.dumps(metadata), **arrays)
+
+
+def _are_uneven_texts(values: Tensor | list[str]) -> bool:
+    """Whether these are texts that NumPy's strings would mostly pad, or would cut short."""
+    if isinstance(values, Tensor):
+        return False
+    padded, needed = len(values) * max(map(len, values)), sum(map(len, values))
+    is_wasteful = padded > max(_MOST_PADDING * needed, _FEW_CHARACTERS)
+    return is_wasteful or any(text.endswith("\0") for text in values)
 
 
 def _safetensors(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None:

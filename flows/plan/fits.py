@@ -43,7 +43,8 @@ def _all_by_preference(rows: Rows) -> Rows:
             f"at most, not {len(rows):,}. Put a filter above it, or take a part of the source."
         )
     splits = rows.table.splits[rows.positions]
-    order = np.lexsort((np.array(rows.ids()), rows.keys().view(f"S{KEY_BYTES}"), TEST - splits))
+    ids = np.array(rows.ids(), object)  # as strings, each would be as long as the longest
+    order = np.lexsort((ids, rows.keys().view(f"S{KEY_BYTES}"), TEST - splits))
     fit = digest("all rows", rows.keys()[order], splits[order])
     return replace(rows[order], node=replace(rows.node, fit=fit))
 

@@ -1,3 +1,6 @@
+import json
+import os
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -89,3 +92,21 @@ def test_the_loaders_target_is_exported_in_each_format(run):
     assert command("export", data.name, "own.pt", "--column", "notes.mask")["target"] is None
     command("export", data.name, "labels.pt", "--target", "")
     assert torch.equal(tp.load("labels.pt")["train"]["targets"], data.labels)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_one_long_text_or_id_pads_no_other(run, suffix):
+    rows = [{"id": f"r{n}", "text": f"line {n}"} for n in range(150)]
+    rows[7] = {"id": "i" * 20_000, "text": "é" * 30_000}
+    source = {"path": write_lines("t.jsonl", map(json.dumps, rows)), "id": "id", "text": "text"}
+    data = run(tp.Pipeline(source=source, steps={"load": {}}))
+    assert_reads_back(run, data, "load", suffix)
+    assert os.path.getsize(f"load.{suffix}") < 4 * os.path.getsize("t.jsonl")
+    if suffix == "npz":
+        assert {"val_inputs_utf8", "train_inputs_utf8", "test_ids_offsets"} < {*np.load("load.npz")}
+
+
+def test_texts_of_like_length_are_strings_in_an_npz(run):
+    data = run(tp.Pipeline(source=["a", "bb" * 9], steps={"load": {}}, split={"train": 1}))
+    command("export", data.name, "few.npz")
+    assert np.load("few.npz")["train_inputs"].tolist() == data["load"][:]
