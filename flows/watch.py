@@ -22,6 +22,7 @@ from tensorprep.flows.server.discovery import Server
 from tensorprep.flows.spec.job import Job
 from tensorprep.flows.spec.options import Options
 from tensorprep.storage.backend.files import stamp
+from tensorprep.storage.format.labels import as_stored
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.keys import digest
 
@@ -86,7 +87,7 @@ def _outline(graph: Graph, version: str | None = None) -> object:
     has_code = any(node.step.own_code for node in graph.nodes)
     version = (version or make_plan(graph).version.id) if has_code else None
     rows = graph.table
-    arrays = rows.ids.joined(), rows.labels, rows.splits, *rows.bases.values()
+    arrays = rows.ids.joined(), *as_stored(rows.labels).values(), rows.splits, *rows.bases.values()
     content = digest([rows.classes, [node.key for node in graph.nodes]], *arrays)
     return graph.job.pipeline, content, graph.scan.rejected, version
 

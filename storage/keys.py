@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from blake3 import blake3
@@ -42,11 +42,23 @@ def canonical(value: object) -> bytes:
     return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
 
 
-def digest(description: object, *arrays: Array) -> str:
+class Implied(NamedTuple):
+    """Stands for an array that is hashed without ever being whole in memory."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    pieces: Iterable[Array]
+
+
+def digest(description: object, *arrays: Array | Implied) -> str:
     """Hash a JSON value, and the shapes and bytes of some arrays."""
     hasher = blake3(canonical([description, [[*a.shape, a.itemsize] for a in arrays]]))
     for array in arrays:
-        for piece in [array] if array.flags.c_contiguous else _pieces(array):
+        if isinstance(array, Implied):
+            pieces = array.pieces
+        else:
+            pieces = [array] if array.flags.c_contiguous else _pieces(array)
+        for piece in pieces:
             hasher.update(as_bytes(piece).data)
     return hasher.hexdigest(KEY_BYTES)
 

@@ -25,6 +25,7 @@ from tensorprep.storage.backend.files import (
 from tensorprep.storage.backend.notices import CLAIM, Notice
 from tensorprep.storage.backend.remote import RemotePath, checked_url, is_url
 from tensorprep.storage.format import artifact
+from tensorprep.storage.format.labels import Tags
 from tensorprep.storage.format.manifest import Manifest, write_manifest
 from tensorprep.storage.format.names import (
     ATTACHMENT,
@@ -216,13 +217,16 @@ class Store:
     def identified(self, version: Version, paging: Paging | None) -> Version:
         """Return the version with its id.
 
-        The index remembers that for a large one, by its pages.
+        The index remembers that for a large one, by its pages, and for one with tags.
         """
-        if not paging:
+        if paging:
+            name = digest(paging.metadata())
+        elif isinstance(labels := version.rows.labels, Tags):
+            name = version.hashed_with(*labels.arrays().values())
+        else:
             return version
-        pages = digest(paging.metadata())
-        if not (known := self.index.get(_VERSION_IDS, pages)):
-            self.index.put(_VERSION_IDS, {pages: (known := version.id)})
+        if not (known := self.index.get(_VERSION_IDS, name)):
+            self.index.put(_VERSION_IDS, {name: (known := version.id)})
         return replace(version, known_id=known)
 
     def version_ids(self) -> list[str]:

@@ -9,6 +9,7 @@ from tensorprep.errors import UsageError
 from tensorprep.flows.explain.causes import step_change
 from tensorprep.flows.plan.previous.pairing import find_in_turn
 from tensorprep.storage.backend.scratch import by_page, picked, spans, where
+from tensorprep.storage.format.labels import tags_of
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.table import SPLITS, Table
 from tensorprep.storage.format.version import ColumnInfo, Version
@@ -121,11 +122,11 @@ def _split_names(table: Table, rows: Positions) -> list[str]:
 
 def _label_names(table: Table, rows: Positions) -> list[Any]:
     """Return the rows' labels by name, so that a shift of the class numbers relabels nothing."""
-    labels = table.labels[rows]
+    if table.classes and table.labels.ndim == 2:
+        return tags_of(table.labels[rows]).names(table.classes)
+    labels = np.asarray(table.labels[rows])
     if not table.classes:
         return list(np.where(np.isnan(labels), None, labels).tolist())  # type: ignore[call-overload]
-    if labels.ndim == 2:
-        return [sorted(table.classes[n] for n in np.flatnonzero(hot > 0)) for hot in labels]
     names = [*table.classes, None]
     return [names[label] for label in labels.tolist()]
 

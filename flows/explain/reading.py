@@ -29,7 +29,7 @@ def reading(
     """Return the lines that say how the source was read. `forms` has a loaded row's, by basis."""
     kinds = ", ".join(c.description + f" ({name})" * bool(name) for name, c in codecs.items())
     labels = f"Labels come from {scan.labels_from}." if scan.labels_from else ""
-    if not rows.classes and all((rows.labels[p] == -1).all() for p in spans(len(rows))):
+    if not rows.classes and all(np.all(rows.labels[p] == -1) for p in spans(len(rows))):
         labels = "There are no labels."
     lines = [" ".join(filter(None, [f"Read as {kinds}.", labels, _splits(scan, split)]))]
     lines[0] += " Rows of the previous version keep theirs." * keeps_splits

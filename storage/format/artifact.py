@@ -20,7 +20,7 @@ from tensorprep.storage.backend.files import Place, Stamp, require_whole, stamp
 from tensorprep.storage.format import ptfile
 from tensorprep.storage.keys import KEY, Array, Keys, digest
 
-FORMAT = 2  # the one that is written; all earlier ones are read
+FORMAT = 3  # the one that is written; all earlier ones are read
 MAX_BYTES = 64 * 2**20
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.pt")
 REJECTED = "rejected"  # the folder of all steps' rejections
@@ -125,7 +125,8 @@ def read_part(path: Place, name: str, layout: Layout | None, seen: Stamp | None)
             dtype, shape, start = layout[name]
             file.seek(start)
             return np.ndarray(shape, dtype, file.read(math.prod(shape) * np.dtype(dtype).itemsize))
-        return dict(ptfile.leaves(ptfile.outline(file).tree))[name].read(file)
+        info: ptfile.TensorInfo = dict(ptfile.leaves(ptfile.outline(file).tree))[name]
+        return info.read(file)
 
 
 def parse_whole(path: Place, content: bytes) -> Artifact:

@@ -14,6 +14,14 @@ from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.files import Place, atomic_write
 from tensorprep.storage.format.artifact import Artifact, checksum, file_metadata
 from tensorprep.storage.format.ids import Counted, Ids, Texts
+from tensorprep.storage.format.labels import (
+    LabelPile,
+    Labels,
+    Tags,
+    compacted,
+    popped_labels,
+    tags_of,
+)
 from tensorprep.storage.format.pages import Page, Paging
 from tensorprep.storage.format.ptfile import leaves
 from tensorprep.storage.format.ptwriter import save_arrays
@@ -72,7 +80,9 @@ class Manifest:
     @property
     def label_form(self) -> tuple[str, int, bool]:
         """The labels' dtype and number of axes, and whether they are classes."""
-        labels = self._empty_labels if self._listed else self.file.arrays["data.labels"]
+        labels = self._empty_labels if self._listed else self.file.arrays.get("data.labels")
+        if labels is None:
+            return Tags.dtype.name, Tags.ndim, True
         return labels.dtype.name, labels.ndim, bool(self.file.metadata["classes"])
 
     @property
@@ -107,13 +117,15 @@ class Manifest:
         if not self._listed:
             arrays = _arrays(self.file)
             ids = Texts(np.append(arrays["ids"], np.uint8(0))[: None if len(self.file.keys) else 0])
-            return Version.from_stored(self.file.metadata, arrays, ids, self.dropped())
-        arrays, all_ids = self._rows(without)
+            labels = popped_labels(arrays, self.file.metadata["classes"])
+            assert labels is not None
+            return Version.from_stored(self.file.metadata, arrays, ids, labels, self.dropped())
+        arrays, all_ids, labels = self._rows(without)
         for number, names in enumerate(self._listed["spare"]):
             pages = self.read_pages([name for name in names if name not in without])
             keys = (page.arrays["keys"] for page in pages)
             arrays[f"spare.{number}"] = scratch.joined(chain([_NO_KEYS], keys))
-        return Version.from_stored(self.file.metadata, arrays, all_ids, self.dropped())
+        return Version.from_stored(self.file.metadata, arrays, all_ids, labels, self.dropped())
 
     @property
     def _listed(self) -> dict[str, Any]:
@@ -125,18 +137,20 @@ class Manifest:
         dtype, *shape = self._listed["labels"]
         return np.empty((0, *shape), dtype)
 
-    def _rows(self, without: Container[str]) -> tuple[dict[str, Array], Ids]:
+    def _rows(self, without: Container[str]) -> tuple[dict[str, Array], Ids, Labels]:
         names, counted = self.row_pages, self._listed.get("ids")
         wanted = [at for at, name in enumerate(names) if name not in without]
         read = wanted or [0]  # any page tells which arrays there are
         piles: dict[str, scratch.Pile] = defaultdict(scratch.Pile)
+        labels = LabelPile()
         for at, page in zip(read, self.read_pages([names[at] for at in read]), strict=True):
             arrays = _arrays(page)
             if counted:
                 steps = arrays.pop("steps", None)
                 steps = np.arange(len(page.keys)) if steps is None else steps
                 arrays["ids"] = counted["firsts"][at] + steps
-            arrays["labels"] = self._labels(page)
+            of_page = self._labels(page, popped_labels(arrays, page.metadata["classes"] or ()))
+            labels.add(of_page if wanted else of_page[:0])
             for table, parent in self.file.metadata.get("tables", {}).items():
                 before = piles["keys" if parent == ROOT else f"parents.{parent}"]
                 arrays[f"parents.{table}"] = arrays[f"parents.{table}"] + len(before)
@@ -145,23 +159,26 @@ class Manifest:
         arrays = {name: pile.array() for name, pile in piles.items()}
         ids = arrays.pop("ids")
         if not counted:
-            return arrays, Texts(ids)
+            return arrays, Texts(ids), labels.labels()
         is_whole = len(ids) == sum(counted["lengths"])
-        return arrays, Counted(counted["prefixes"], counted["lengths"], None if is_whole else ids)
+        all_ids = Counted(counted["prefixes"], counted["lengths"], None if is_whole else ids)
+        return arrays, all_ids, labels.labels()
 
-    def _labels(self, page: Artifact) -> Array:
-        stored, classes, form = (
-            page.arrays.get("data.labels"),
-            page.metadata["classes"],
-            self._empty_labels,
-        )
+    def _labels(self, page: Artifact, stored: Labels | None) -> Labels:
+        """Return the labels that a page has `stored`, numbered by the version's classes."""
+        classes, form = page.metadata["classes"], self._empty_labels
+        has_tags = isinstance(compacted(form, self.file.metadata["classes"]), Tags)
+        if stored is None and has_tags:
+            return Tags.unlabelled(len(page.keys), form.shape[1])
         if stored is None:
             return np.full((len(page.keys), *form.shape[1:]), NO_LABEL, form.dtype)
         if classes is None:
             return stored
         numbers = [self._class_numbers[name] for name in classes]
+        if has_tags and (isinstance(stored, Tags) or not classes):
+            return tags_of(stored).renumbered(numbers, form.shape[1])
         if stored.ndim == 1:
-            return np.array([*numbers, NO_LABEL], form.dtype)[stored]
+            return np.array([*numbers, NO_LABEL], form.dtype).take(stored)
         labels = np.zeros((len(stored), *form.shape[1:]), form.dtype)
         labels[:, numbers] = stored
         return labels

@@ -12,6 +12,7 @@ import numpy as np
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.format.cuts import cut, marks_of
 from tensorprep.storage.format.ids import Counted
+from tensorprep.storage.format.labels import Tags, are_all_absent, as_stored
 from tensorprep.storage.format.table import NO_LABEL, ROOT, Table
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.keys import Array, Keys, Positions, as_lines, digest, scramble
@@ -120,6 +121,8 @@ def _labels(table: Table, rows: slice) -> tuple[dict[str, Array], list[str] | No
     A new class then changes no other page.
     """
     labels = table.labels[rows]
+    if isinstance(labels, Tags):
+        return _tags(labels, table.classes)
     if (labels == NO_LABEL).all():
         return {}, None
     if not table.classes:
@@ -132,6 +135,16 @@ def _labels(table: Table, rows: slice) -> tuple[dict[str, Array], list[str] | No
     numbers = np.full(len(table.classes) + 1, NO_LABEL, np.int32)
     numbers[used] = np.arange(len(used))
     return {"labels": numbers[labels]}, classes
+
+
+def _tags(tags: Tags, classes: list[str]) -> tuple[dict[str, Array], list[str] | None]:
+    if not len(tags) or (are_all_absent(tags) and len(tags.unknown) == tags.width):
+        return {}, None
+    found = np.union1d(np.flatnonzero(tags.counts()), tags.unknown_if_used)
+    used = sorted(found.tolist(), key=classes.__getitem__)
+    numbers = np.full(tags.width, NO_LABEL)
+    numbers[used] = np.arange(len(used))
+    return as_stored(tags.renumbered(numbers, len(used))), [classes[number] for number in used]
 
 
 def _keys(keys: Keys, rows: slice) -> Content:

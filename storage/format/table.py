@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.format.ids import ChildIds, Ids
-from tensorprep.storage.keys import Array, KeyLists, Keys, Positions
+from tensorprep.storage.format.labels import NO_LABEL as NO_LABEL
+from tensorprep.storage.format.labels import Labels, Tags, are_all_absent, labels_at, tags_of
+from tensorprep.storage.keys import KeyLists, Keys, Positions, row_keys, text_keys
 
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST = range(len(SPLITS))
-NO_LABEL = -1
 NO_EPOCH = -1
 ROOT = ""  # the name of the source's table, and of its field if it has just one
 
@@ -38,7 +39,7 @@ class Table:
 
     ids: Ids
     keys: Keys  # of all that a row holds
-    labels: Array  # int64 class numbers, or float32 numbers or multi-hot vectors
+    labels: Labels
     splits: NDArray[np.uint8]  # positions in SPLITS
     classes: list[str]
     bases: dict[str, Keys]
@@ -61,7 +62,7 @@ class Table:
             self,
             ids=self.ids.take(positions),
             keys=keys,
-            labels=picked(self.labels, positions),
+            labels=labels_at(self.labels, positions),
             splits=picked(self.splits, positions),
             bases={
                 n: keys if k is self.keys else picked(k, positions) for n, k in self.bases.items()
@@ -74,7 +75,7 @@ class Table:
 
     def children(self, parentage: Parentage, keys: Keys, bases: dict[str, Keys]) -> "Table":
         """Return a table of these rows' children, which inherit their labels and splits."""
-        labels, splits = (picked(array, parentage.rows) for array in (self.labels, self.splits))
+        labels, splits = labels_at(self.labels, parentage.rows), picked(self.splits, parentage.rows)
         ids = ChildIds(self.ids, parentage.rows, parentage.numbers)
         return Table(ids, keys, labels, splits, self.classes, bases, parentage)
 
@@ -83,17 +84,25 @@ class Table:
         return {split: count for split, count in zip(SPLITS, counts, strict=True) if count}
 
     def class_counts(self, split: int | None = None) -> dict[str, int]:
-        if not self.classes or (self.labels.size and self.labels.max() < 0):  # objects have them
+        if not self.classes or are_all_absent(self.labels):  # objects have classes too
             return {}
         counts = np.zeros(len(self.classes), np.int64)
         for rows in scratch.spans(len(self)):
             labels = self.labels[rows]
             labels = labels if split is None else labels[self.splits[rows] == split]
-            if labels.ndim == 2:
-                counts += (labels > 0).sum(axis=0)
+            if isinstance(labels, Tags) or labels.ndim == 2:
+                counts += tags_of(labels).counts()
             else:
                 counts += np.bincount(labels[labels >= 0], minlength=len(counts))
         return dict(zip(self.classes, counts.tolist(), strict=True))
+
+    def label_keys(self) -> Keys:
+        """Hash each row's label by name, so that a shift of the class numbers changes no hash."""
+        if isinstance(self.labels, Tags):
+            return text_keys(map(ascii, self.labels.names(self.classes)))
+        if self.classes and self.labels.ndim == 1:
+            return text_keys([*self.classes, ""])[self.labels]
+        return row_keys(self.labels, "label")
 
 
 def copies_of(splits: NDArray[np.uint8], epochs: int) -> tuple[Positions, Positions]:

@@ -7,29 +7,34 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from tensorprep.storage.backend.scratch import by_page, counting, picked
+from tensorprep.storage.backend.scratch import counting, joined, picked, spans
 from tensorprep.storage.format.ids import Ids
+from tensorprep.storage.format.labels import Labels, Tags, as_stored, labels_at
 from tensorprep.storage.format.table import NO_EPOCH, ROOT, SPLITS, Parentage, Table, copies_of
-from tensorprep.storage.keys import KEY, Array, Keys, Positions, as_lines, digest, mix
+from tensorprep.storage.keys import KEY, Array, Implied, Keys, Positions, as_lines, digest, mix
 
 ID_LENGTH = 12
+_MOST_CELLS_HASHED = 2**31  # of multi-hot rows; hashing their zeros takes seconds by then
 
 KeyedBy: TypeAlias = tuple[Literal["label", "epoch"], ...]  # what a key covers besides content
 
 
-def column_keys(keys: Keys, keyed_by: KeyedBy, labels: Array, epochs: Positions) -> Keys:
+def column_keys(keys: Keys, keyed_by: KeyedBy, labels: Labels, epochs: Positions) -> Keys:
     """Return the keys of a column's values: row keys, mixed with what it is `keyed_by`."""
 
-    def mixed(keys: Keys, labels: Array, epochs: Positions) -> Keys:
+    def mixed(keys: Keys, labels: Labels, epochs: Positions) -> Keys:
         for what in keyed_by:
             if what == "label":
-                keys = mix(keys, what, labels)
+                keys = mix(keys, what, np.asarray(labels))
             else:
                 keys, varied = keys.copy(), epochs != NO_EPOCH
                 keys[varied] = mix(keys[varied], what, epochs[varied].astype("<i8"))
         return keys
 
-    return by_page(mixed, keys, labels, epochs) if keyed_by else keys
+    if not keyed_by:
+        return keys
+    size = labels.piece_rows if isinstance(labels, Tags) and "label" in keyed_by else None
+    return joined(mixed(keys[rows], labels[rows], epochs[rows]) for rows in spans(len(keys), size))
 
 
 @dataclass(frozen=True)
@@ -98,13 +103,21 @@ class Version:
         """
         if self.known_id:
             return self.known_id
+        if not isinstance(labels := self.rows.labels, Tags):
+            return self.hashed_with(labels)[:ID_LENGTH]
+        if len(labels) * labels.width > _MOST_CELLS_HASHED:
+            return self.hashed_with(*labels.arrays().values())[:ID_LENGTH]
+        return self.hashed_with(labels.matrix)[:ID_LENGTH]
+
+    def hashed_with(self, *labels: Array | Implied) -> str:
+        """Hash all that the id covers, with the labels in the given form."""
         columns = [self.columns[name].to_json() for name in sorted(self.columns)]
         description = ["version", self.rows.classes, self.rows.labels.dtype.name, columns]
         description += [self.scanned] if self.scanned else []
-        arrays = [self.rows.keys, *self._row_arrays().values()]
+        arrays = [self.rows.keys, self.rows.ids.joined(), *labels, self.rows.splits]
         for parentage in (self.children[name].parentage for name in sorted(self.children)):
             arrays += parentage[1:] if parentage else ()
-        return digest(description, *arrays)[:ID_LENGTH]
+        return digest(description, *arrays)
 
     def table(self, name: str) -> Table:
         return self.children[name] if name else self.rows
@@ -115,7 +128,7 @@ class Version:
         if not column.keyed_by:
             return table.bases[column.basis]
         rows, epochs = copies_of(table.splits, column.epochs)
-        keys, labels = picked(table.bases[column.basis], rows), picked(table.labels, rows)
+        keys, labels = picked(table.bases[column.basis], rows), labels_at(table.labels, rows)
         return column_keys(keys, column.keyed_by, labels, epochs)
 
     def ancestors(self, table: str, above: str) -> Positions:
@@ -147,7 +160,8 @@ class Version:
         return self.id == other.id and ours == theirs
 
     def arrays(self) -> dict[str, Array]:
-        return self._row_arrays() | self._optional_arrays()
+        arrays = {"ids": self.rows.ids.joined(), **as_stored(self.rows.labels)}
+        return arrays | {"splits": self.rows.splits} | self._optional_arrays()
 
     def metadata(self) -> dict[str, Any]:
         columns = [column.to_json() for column in self.columns.values()]
@@ -159,7 +173,12 @@ class Version:
 
     @classmethod
     def from_stored(
-        cls, metadata: dict[str, Any], arrays: dict[str, Array], ids: Ids, dropped: Dropped
+        cls,
+        metadata: dict[str, Any],
+        arrays: dict[str, Array],
+        ids: Ids,
+        labels: Labels,
+        dropped: Dropped,
     ) -> Self:
         columns = columns_in(metadata)
 
@@ -169,10 +188,7 @@ class Version:
         def bases(table: str) -> dict[str, Keys]:
             return {b: keys(f"bases.{b}") if b else root_keys for b in _bases(columns, table)}
 
-        root_keys, labelling = (
-            keys("keys"),
-            (arrays["labels"], arrays["splits"], metadata["classes"]),
-        )
+        root_keys, labelling = keys("keys"), (labels, arrays["splits"], metadata["classes"])
         tables = {ROOT: Table(ids, root_keys, *labelling, bases(ROOT))}
         for name, parent in metadata.get("tables", {}).items():
             parentage = Parentage(parent, arrays[f"parents.{name}"], arrays[f"numbers.{name}"])
@@ -194,13 +210,6 @@ class Version:
         if parentage := table.parentage:
             arrays |= {f"parents.{name}": parentage.rows, f"numbers.{name}": parentage.numbers}
         return arrays
-
-    def _row_arrays(self) -> dict[str, Array]:
-        return {
-            "ids": self.rows.ids.joined(),
-            "labels": self.rows.labels,
-            "splits": self.rows.splits,
-        }
 
     def _optional_arrays(self) -> dict[str, Array]:
         """Return the arrays that only some versions have: bases, parents, spare keys, drops."""

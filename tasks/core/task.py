@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorprep.storage.backend.files import Place
 from tensorprep.storage.backend.scratch import picked
+from tensorprep.storage.format.labels import NO_LABEL, Labels, labels_at
 from tensorprep.storage.format.table import Table
 from tensorprep.storage.format.version import column_keys
 from tensorprep.storage.index.locating import Entry
@@ -41,8 +42,12 @@ class Rows:
         )
 
     @property
-    def labels(self) -> Array:
-        return picked(self.table.labels, self.positions)
+    def labels(self) -> Labels:
+        return labels_at(self.table.labels, self.positions)
+
+    def labels_for(self, node: Node) -> Array:
+        """Return the labels as a step gets them. One that does not ask for them gets none."""
+        return np.asarray(self.labels) if node.needs.labels else np.full(len(self), NO_LABEL)
 
     def ids(self) -> list[str]:
         return self.table.ids.at(self.positions)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from tensorprep.errors import UsageError, some, suggest
 from tensorprep.storage.column import Outputs
-from tensorprep.storage.keys import digest
+from tensorprep.storage.keys import Array, digest
 from tensorprep.tasks.core.form import require_aligned
 from tensorprep.tasks.data.choosing import Split, chosen_rows, is_for_training
 from tensorprep.tasks.data.folds import folds
@@ -155,7 +155,7 @@ class Data(Opened):
             batching,
             is_training=is_for_training(split, options.get("shuffle")),
             seed=seed,
-            classes=dataset._labels if balanced else None,
+            classes=cast(Array, dataset._labels) if balanced else None,
             shard=shard,
             end_token=self._step(names[0].partition(".")[0]).end_token if batching.pack else None,
         )

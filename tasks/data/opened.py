@@ -71,7 +71,7 @@ class Opened:
     @cached_property
     def labels(self) -> Tensor:
         """The label of each row: a class number, a number or a vector. -1 stands for none."""
-        return torch.tensor(self._rows.labels)
+        return torch.tensor(np.asarray(self._rows.labels))
 
     @cached_property
     def splits(self) -> list[str]:

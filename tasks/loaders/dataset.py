@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.batch import Values, as_lists
 from tensorprep.storage.column import Column
+from tensorprep.storage.format.labels import labels_at
 from tensorprep.storage.format.table import Table
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.ragged import Ragged
@@ -54,7 +54,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         self._named = columns if isinstance(columns, dict) else {columns.name: columns}
         self._columns = list(self._named.values())
         self._rows, self._selection = selection
-        self._labels = picked(table.labels, self._rows)
+        self._labels = labels_at(table.labels, self._rows)
         self._all_ids, self._with_ids = table.ids, with_ids
         self.shape_batches(None, is_stacked=False)
         self._own_epoch()
@@ -107,7 +107,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
     @property
     def targets(self) -> Tensor:
         """The source's label for each row, as torchvision's datasets have it."""
-        return torch.tensor(self._labels)
+        return torch.tensor(np.asarray(self._labels))
 
     @property
     def ids(self) -> list[str]:
@@ -180,7 +180,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         rows = self._rows[indices]
         batches = {name: column._take(rows, epoch) for name, column in self._named.items()}
         replaced = (batch.targets for batch in batches.values() if batch.targets is not None)
-        targets = next(replaced, torch.from_numpy(self._labels[indices]))
+        targets = next(replaced, torch.from_numpy(np.asarray(self._labels[indices])))
         inputs = {name: cast(Values, batch.values) for name, batch in batches.items()}
         inputs |= {ID: self._ids(indices)} if self._with_ids else {}
         return inputs if self._is_dict else inputs[self._columns[0].name], targets

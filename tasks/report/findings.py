@@ -52,7 +52,7 @@ class Findings:
         return len(set(self.rows.splits[group].tolist())) > 1
 
     def is_conflict(self, group: Positions) -> bool:
-        return len(np.unique(self.rows.labels[group], axis=0)) > 1
+        return len(np.unique(self._label_keys[group])) > 1
 
     def is_exact(self, group: Positions) -> bool:
         return len(set(self.rows.keys[group].tolist())) == 1
@@ -91,10 +91,14 @@ class Findings:
 
     def _best_first(self, copies: Positions) -> Positions:
         """Sort copies by how doubted their label is, and then with training rows first."""
-        labels = np.unique(self.rows.labels[copies], axis=0, return_inverse=True)[1].ravel()
+        labels = np.unique(self._label_keys[copies], return_inverse=True)[1]
         doubt = np.zeros(len(copies))
         np.maximum.at(doubt, labels, self._doubt[copies])
         return copies[np.lexsort((self.rows.splits[copies], doubt[labels]))]
+
+    @cached_property
+    def _label_keys(self) -> Array:
+        return self.rows.label_keys()
 
     @cached_property
     def _doubt(self) -> Array:

@@ -12,6 +12,7 @@ from plotly.offline import get_plotlyjs
 from sklearn.manifold import TSNE
 
 from tensorprep.errors import counted
+from tensorprep.storage.format.labels import tags_of
 from tensorprep.storage.format.table import SPLITS
 from tensorprep.tasks.data.cells import clipped
 from tensorprep.tasks.report.findings import Findings
@@ -77,8 +78,10 @@ def _galleries(findings: Findings) -> list[tuple[str, list[dict[str, str]]]]:
     classes = list(rows.class_counts())
     members = {} if classes else {"": np.arange(len(rows))}
     for number, name in enumerate(classes[:_CLASSES]):
-        is_member = rows.labels[:, number] > 0 if rows.labels.ndim > 1 else rows.labels == number
-        members[name] = np.flatnonzero(is_member)
+        if rows.labels.ndim > 1:
+            members[name] = (tags := tags_of(rows.labels)).rows[tags.numbers == number]
+        else:
+            members[name] = np.flatnonzero(rows.labels == number)
     count = _CLASS_ROWS if findings.samples.paint else _CLASS_ROWS // 2
     count *= 1 if classes else 3
     return [

@@ -32,9 +32,10 @@ def probe(vectors: Array, rows: Table) -> Probe | None:
 
     Each row is judged by a model that was fitted without it and its exact copies.
     """
-    labels, is_numeric = rows.labels, rows.labels.dtype.kind == "f"
-    if labels.ndim > 1 or not (rows.classes or is_numeric):
+    is_numeric = rows.labels.dtype.kind == "f"
+    if rows.labels.ndim > 1 or not (rows.classes or is_numeric):
         return None
+    labels = np.asarray(rows.labels)
     labelled = np.flatnonzero(np.isfinite(labels) & (labels != NO_LABEL))
     draws = scramble(prefixes(rows.keys[labelled]), "folds")
     guesses, doubts = np.zeros_like(labels), np.zeros(len(labels))

@@ -189,7 +189,7 @@ class Producer:
         return RowInfo(
             rows.ids,
             rows.table.contents(node.work.basis)[rows.positions],
-            rows.labels,
+            rows.labels_for(node),
             rows.epochs if node.epochs else np.full(len(rows), NO_EPOCH),
             self._result.notice,
             is_spot_check=self._task.is_checking,

@@ -59,13 +59,13 @@ def test_reading_keeps_its_format_and_even_an_idle_run_raises_it(run):
     assert verify("--store", "store")["ok"]
     assert formats_in("store") == (1, {1})
     assert set(computed(run("table.yaml", name="table"))) == {0}
-    assert formats_in("store") == (2, {1})
+    assert formats_in("store") == (3, {1})
 
 
 def test_only_the_newest_format_is_written(run):
     run("table.yaml", store="new")
     tp.save(torch.ones(1), "new/saved.pt")
-    assert formats_in("new") == (2, {2})
+    assert formats_in("new") == (3, {3})
 
 
 @pytest.mark.slow
@@ -128,7 +128,7 @@ def assert_only_int8_has_a_new_key(old, new):
         assert (new._run.steps[name].key != old._run.steps[name].key) == (name == "int8")
         margin = 0.05 if name == "int8" else 1e-4
         torch.testing.assert_close(new[name][:], old[name][:], atol=margin, rtol=margin)
-    for data, number in ((old, 1), (new, 2)):
+    for data, number in ((old, 1), (new, 3)):
         state = data._store.catalog.state_path("embed", data._run.steps["int8"].key)
         assert torch.load(state, weights_only=True)["metadata"]["format"] == number
 
@@ -136,7 +136,7 @@ def assert_only_int8_has_a_new_key(old, new):
 def test_gc_leaves_every_kind_whole(monkeypatch):
     monkeypatch.chdir("kinds")
     assert gc("--store", "store")["files_merged"] > 0
-    assert formats_in("store") == (2, {1, 2})
+    assert formats_in("store") == (3, {1, 3})
     assert verify("--store", "store")["ok"]
     for name, pinned in torch.load("pinned.pt", weights_only=True).items():
         assert_equal(snapshot(tp.open(name, store="store")), pinned["snapshot"])

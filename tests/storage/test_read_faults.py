@@ -98,7 +98,7 @@ def test_a_verdict_in_the_index_is_not_believed(tagged):
     index, before = Index(INDEX), files()
     for path in artifacts("load"):
         ((name, entry),) = index.all(space := f"artifacts/load/{path.parent.name}").items()
-        index.put(space, {name: (*entry[:-1], "cut")})
+        index.put(space, {name: (*entry[:8], "cut")})
     gc(keep=2)
     assert files() == before
     assert_same(tp.open("photos@paper"), tagged)

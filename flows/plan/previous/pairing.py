@@ -12,7 +12,7 @@ from tensorprep.storage.backend.scratch import where
 from tensorprep.storage.format.table import Table
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.joins import find, firsts, repeats
-from tensorprep.storage.keys import Array, Keys, Positions, mix, row_keys, text_keys
+from tensorprep.storage.keys import Array, Keys, Positions, mix, row_keys
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.steps.registry import restored
 
@@ -126,17 +126,10 @@ def _is_in_place(
     if (is_known := before >= 0).any():
         return bool((before == by_id)[is_known].all())
     rows = where(by_id >= 0)
-    was, now = _label_keys(old)[by_id[rows]], _label_keys(new)[rows]
+    was, now = old.label_keys()[by_id[rows]], new.label_keys()[rows]
     if firsts(now).sum() > 1:
         return bool((was == now).all())
     return by_length and len(rows) == len(old) == len(new)
-
-
-def _label_keys(table: Table) -> Keys:
-    """Hash each row's label by its name, so that a shift of the class numbers changes no hash."""
-    if table.classes and table.labels.ndim == 1:
-        return text_keys([*table.classes, ""])[table.labels]
-    return row_keys(table.labels, "label")
 
 
 def _stored_cells(job: Job, version: Version, load: str) -> Array | None:

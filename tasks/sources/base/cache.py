@@ -17,6 +17,7 @@ from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.files import Stamp, is_settled, stamp
 from tensorprep.storage.backend.remote import TRANSFERS_AT_ONCE, is_url
 from tensorprep.storage.format.ids import Counted, Texts, as_ids
+from tensorprep.storage.format.labels import Tags
 from tensorprep.storage.index.arrays import Recalled, forget, recall, remember
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
@@ -292,12 +293,16 @@ def _packed(scan: Scan) -> Bulk:
         values |= {"ids": (ids.prefixes, ids.lengths), "chosen": ids.chosen}
     else:
         values["ids"] = scratch.joined(map(ids.encoded, scratch.spans(len(ids))))
+    if isinstance(scan.labels, Tags):
+        values |= {"labels": scan.labels.width} | scan.labels.arrays()
     arrays = {name: values.pop(name) for name in [*values] if isinstance(values[name], np.ndarray)}
     return values, arrays
 
 
 def _unpacked(values: dict[str, Any], arrays: dict[str, Array]) -> Scan:
     values = values | arrays | {"read": None}
+    if isinstance(width := values["labels"], int):
+        values["labels"] = Tags.popped_from(values, width)
     is_counted, ids = "chosen" in values, values.pop("ids")
     ids = Counted(ids[0], ids[1], values.pop("chosen")) if is_counted else Texts(ids)
     return Scan(ids=ids, **values)

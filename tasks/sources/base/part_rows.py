@@ -140,4 +140,4 @@ def joined_parts(files: Sequence[File], scans: Sequence[Scan]) -> Scan:
 
 def _renumbered(scan: Scan, classes: list[str]) -> Array:
     labels = np.full(len(scan.keys), NO_LABEL) if scan.labels is None else scan.labels
-    return np.array([*map(classes.index, scan.classes), NO_LABEL])[labels]
+    return np.array([*map(classes.index, scan.classes), NO_LABEL]).take(labels)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.format.ids import Counted, Ids
+from tensorprep.storage.format.labels import Labels, labels_at
 from tensorprep.storage.format.table import ROOT, SPLITS
 from tensorprep.storage.keys import (
     Array,
@@ -49,7 +50,7 @@ class Scan(Remarks):
     ids: Sequence[str]
     keys: Keys
     read: Read
-    labels: Array | None = None
+    labels: Labels | None = None
     classes: list[str] = field(default_factory=list)
     splits: NDArray[np.uint8] | None = None  # if the source has its own
     groups: Keys | None = None  # what to split by, if not the content
@@ -118,9 +119,10 @@ class Scan(Remarks):
 
     def take(self, kept: Positions) -> "Scan":
         """Return a scan of the rows at some positions."""
-        names = "keys", "labels", "splits", "groups", "contents", "draw_keys", "payloads", "extents"
+        names = "keys", "splits", "groups", "contents", "draw_keys", "payloads", "extents"
         present = (name for name in names if getattr(self, name) is not None)
         arrays: dict[str, Any] = {name: picked(getattr(self, name), kept) for name in present}
+        arrays["labels"] = None if self.labels is None else labels_at(self.labels, kept)
         read = self.read
         return replace(
             self,

@@ -9,6 +9,7 @@ from tensorprep.errors import UsageError, some
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.scratch import by_page
 from tensorprep.storage.format.ids import as_ids
+from tensorprep.storage.format.labels import Labels, Tags, compacted
 from tensorprep.storage.format.table import NO_LABEL, TRAIN, VAL, Table
 from tensorprep.storage.joins import key_order, repeats
 from tensorprep.storage.keys import Array, Keys, Positions, combined
@@ -20,6 +21,7 @@ from tensorprep.tasks.sources.base.strata import draws, leaders_of, ranked, stra
 def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Table:
     """Return the scan's rows as a table, with their class numbers and splits."""
     labels = scratch.filled(len(scan.keys), NO_LABEL) if scan.labels is None else scan.labels
+    labels = compacted(labels, scan.classes)
     if classes is not None:
         labels = _renumber(labels, scan.classes, classes)
     classes = scan.classes if classes is None else classes
@@ -120,7 +122,7 @@ def _share(count: Positions, share: float) -> Positions:
     return (count * share + 0.5).astype(np.int64)
 
 
-def _renumber(labels: Array, found: list[str], pinned: list[str]) -> Array:
+def _renumber(labels: Labels, found: list[str], pinned: list[str]) -> Labels:
     numbers = {name: number for number, name in enumerate(pinned)}
     if not found:
         raise UsageError("`classes:` is set, but the source has no class labels. Remove it.")
@@ -130,6 +132,8 @@ def _renumber(labels: Array, found: list[str], pinned: list[str]) -> Array:
             "Add them at the end of that list."
         )
     renumbered = [numbers[name] for name in found]
+    if isinstance(labels, Tags):
+        return labels.renumbered(renumbered, len(pinned))
     if labels.ndim == 1:
         return by_page(np.array([*renumbered, NO_LABEL]).__getitem__, labels)
     multi_hot = np.zeros((len(labels), len(pinned)), labels.dtype)

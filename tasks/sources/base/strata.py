@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorprep.storage.format.labels import NO_LABEL, Labels, tags_of
 from tensorprep.storage.joins import repeats
 from tensorprep.storage.keys import Array, Keys, Positions, prefixes, scramble
 
@@ -39,19 +40,20 @@ def connected(ties: list[Keys]) -> Positions:
     return leaders
 
 
-def strata(labels: Array, classes: list[str]) -> Positions:
+def strata(labels: Labels, classes: list[str]) -> Positions:
     """Return each row's rarest class, numbered from the rarest up. Rows without any come last."""
     if not classes:
         return np.zeros(len(labels), np.int64)
-    marks = labels > 0 if labels.ndim > 1 else None
-    counts = (
-        np.bincount(labels + 1, minlength=len(classes) + 1)[1:] if marks is None else marks.sum(0)
-    )
+    tags = tags_of(labels) if labels.ndim > 1 else None
+    numbers = np.asarray(labels) if tags is None else tags.numbers
+    counts = np.bincount(numbers - NO_LABEL, minlength=len(classes) + 1)[1:]
     # By powers of two, so that growth seldom changes which of two classes is the rarer.
-    rarity = np.lexsort((np.array(classes), np.frexp(counts)[1])).argsort()
-    if marks is None:
-        return np.asarray(np.append(rarity, len(classes))[labels])
-    return np.where(marks.any(1), marks[:, rarity.argsort()].argmax(1), len(classes))
+    rarity = np.lexsort((np.array(classes, object), np.frexp(counts)[1])).argsort()
+    ranks = np.asarray(np.append(rarity, len(classes))[numbers])
+    if tags is None:
+        return ranks
+    np.minimum.at(rarest := np.full(len(tags), len(classes)), tags.rows, ranks)
+    return rarest
 
 
 def ranked(strata: Positions, leaders: Positions, *by: Array) -> Ranks:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.format.labels import Labels, Tags
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.codecs.tables.features import has_leading_zeros
@@ -30,7 +31,7 @@ _CLASS_NAME = re.compile("label|class|categor|intent|(?<![a-z])id(?![a-z])")
 
 def read_labels(
     rows: Combined, names: list[str], source: TableSpec, reader: NumberReader
-) -> tuple[Array, list[str], Array]:
+) -> tuple[Labels, list[str], Array]:
     """Return the labels, the classes, and a mask of the rows that have no label."""
     columns = {name: rows.cells(name, everywhere=False) for name in names}
     (name, cells), *others = columns.items()
@@ -40,6 +41,7 @@ def read_labels(
             f"of it as in `label: {name}.KEY`, or set `label: none`."
         )
     cells = written_lists(cells, unquoted=bool(source.label_separator))
+    labels: Labels
     classes: list[str] = []
     if others:
         labels = np.stack([_amounts(n, c, reader) for n, c in columns.items()], axis=1)
@@ -56,10 +58,12 @@ def read_labels(
     else:
         labels = _amounts(name, cells, reader)
     for counter, values in rows.counters.items() if classes and labels.ndim == 1 else ():
-        require_unsorted(labels, counter, values)
+        require_unsorted(np.asarray(labels), counter, values)
     how = f"{len(classes):,} classes" if classes else "numbers"
     per_row = ", several for each row" if labels.ndim > 1 else ""
     rows.notes.append(f"Label: {', '.join(names)} ({how}{per_row}).")
+    if isinstance(labels, Tags):
+        return labels, classes, labels.is_absent
     is_absent = labels < 0 if labels.dtype.kind == "i" else np.isnan(labels)
     return labels, classes, np.asarray(is_absent.reshape(len(labels), -1).any(axis=1))
 
@@ -105,7 +109,7 @@ def _is_multi_hot(cells: Cells) -> bool:
     return len(lengths) == 1 and lengths[0].as_py() > 1 and set(values.to_pylist()) <= {0, 1}
 
 
-def _several(name: str, cells: Cells, source: TableSpec) -> tuple[Array, list[str]]:
+def _several(name: str, cells: Cells, source: TableSpec) -> tuple[Labels, list[str]]:
     if not is_list(cells):  # an empty cell is then a row without tags
         cells = pc.split_pattern(as_text(cells).fill_null(""), source.label_separator)
     cells = cells.combine_chunks()
@@ -114,7 +118,6 @@ def _several(name: str, cells: Cells, source: TableSpec) -> tuple[Array, list[st
         np.asarray(pc.list_parent_indices(cells)),
         is_null(cells),
     )
-    classes: list[str] = []
     if source.label_type == "number" or (
         source.label_type is None and (pa.types.is_floating(items.type) or _is_multi_hot(cells))
     ):
@@ -126,13 +129,15 @@ def _several(name: str, cells: Cells, source: TableSpec) -> tuple[Array, list[st
             labels[~is_absent] = np.asarray(items.cast(pa.float64())).reshape(-1, lengths[0])
         except pa.ArrowInvalid as error:
             raise UsageError(f"The label column '{name}' must hold numbers: {error}.") from None
-    else:
-        words = pc.utf8_trim_whitespace(as_text(items))
-        numbers, classes = _classes(pc.if_else(pc.equal(words, ""), None, words))
-        labels = np.zeros((len(cells), len(classes)), np.float32)
-        labels[owners[numbers >= 0], numbers[numbers >= 0]] = 1
-    labels[is_absent] = np.nan
-    return labels, classes
+        labels[is_absent] = np.nan
+        return labels, []
+    words = pc.utf8_trim_whitespace(as_text(items))
+    numbers, classes = _classes(pc.if_else(pc.equal(words, ""), None, words))
+    if not classes:
+        return np.zeros((len(cells), 0), np.float32), []
+    rows = np.append(owners[numbers >= 0], np.flatnonzero(is_absent))
+    numbers = np.append(numbers[numbers >= 0], np.full(is_absent.sum(), NO_LABEL))
+    return Tags.of(rows, numbers, (len(cells), len(classes)), np.arange(len(classes))), classes
 
 
 def _are_classes(name: str, cells: Cells, reader: NumberReader, notes: list[str]) -> bool:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from tensorprep.errors import UsageError
@@ -28,5 +29,5 @@ def classes_by_file(file: File) -> dict[str, str]:
         return {}
     if not classes or labels.ndim > 1:
         return {}
-    pairs = zip(names, labels.tolist(), strict=True)
+    pairs = zip(names, np.asarray(labels).tolist(), strict=True)
     return {name: classes[label] for name, label in pairs if name and label >= 0}

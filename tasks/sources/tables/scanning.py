@@ -143,8 +143,9 @@ class _Scanner:
             )
             scan.classes = [*dict.fromkeys([*classes, *scan.classes])] if scan.classes else classes
             self._reject_unlabelled(is_absent, scan.splits)
-            scan.labels = scan.labels.copy()  # Arrow's arrays are read-only
-            scan.labels[is_absent] = NO_LABEL
+            if isinstance(scan.labels, np.ndarray):  # tags have the mark already
+                scan.labels = scan.labels.copy()  # Arrow's arrays are read-only
+                scan.labels[is_absent] = NO_LABEL
         elif self._source.label is None and not scan.classes:
             rows.notes.append("There is no label; --label names its column.")
         if scan.splits is None:

@@ -285,7 +285,7 @@ def test_names_cannot_leave_the_store(run, photos, name, tmp_path):
 @pytest.mark.slow
 def test_a_newer_format_is_refused_untouched(run, photos):
     run(pixels(photos))
-    Path(".tensorprep/tensorprep-store.json").write_text(json.dumps({"format": 3}))
+    Path(".tensorprep/tensorprep-store.json").write_text(json.dumps({"format": 4}))
     before = snapshot()
     for line in (["run", photos], ["gc"], ["ls"], ["verify"]):
         assert "Upgrade tensorprep" in cli(*line, code=1).stderr
