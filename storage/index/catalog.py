@@ -84,7 +84,7 @@ class Catalog:
         return dict(steps)
 
     def sound(self, kind: str, step_key: str, holds: str) -> list[Entry]:
-        return [e for e in self.entries(kind, step_key) if (e.holds, e.problem) == (holds, "")]
+        return [e for e in self.entries(kind, step_key) if e.holds == holds and not e.problem]
 
     def has_state(self, kind: str, step_key: str) -> bool:
         return bool(self.sound(kind, step_key, artifact.STATE))
