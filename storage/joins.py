@@ -70,6 +70,8 @@ def firsts(keys: Keys) -> NDArray[np.bool_]:
 
 
 def are_equal(left: Keys, right: Keys) -> bool:
+    if left.ctypes.data == right.ctypes.data and left.strides == right.strides:
+        return len(left) == len(right)  # they are views of one array
     pages = scratch.spans(len(left))
     return len(left) == len(right) and all(left[p].tobytes() == right[p].tobytes() for p in pages)
 
@@ -85,7 +87,7 @@ def key_order(keys: Keys) -> Positions:
 
 
 def _low_bits(keys: Keys) -> NDArray[np.uint32]:
-    return prefixes(keys).astype(np.uint32)
+    return np.ascontiguousarray(keys).view("<u4")[::4].copy()
 
 
 def _parts(keys: Keys, count: int) -> NDArray[np.uint8]:

@@ -19,8 +19,8 @@ from tensorprep.flows.plan.previous.splits import (
 )
 from tensorprep.flows.spec.job import IN_CODE, Job
 from tensorprep.hiding import with_hidden_arguments
-from tensorprep.storage.backend.scratch import joined, where
-from tensorprep.storage.format.ids import as_ids
+from tensorprep.storage.backend.scratch import joined, picked, where
+from tensorprep.storage.format.ids import Ids, as_ids
 from tensorprep.storage.format.table import ROOT, SPLITS, Table
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.joins import contains, find, firsts
@@ -73,7 +73,7 @@ def rows_mixed_up(plan: Plan) -> str | None:
     if not (change := change_of(plan)):
         return None
     # Most runs only add rows, and need not read all of the previous version.
-    gone = np.count_nonzero(~contains(table.keys, change.old.rows.keys))
+    gone = len(_gone(change, table.keys))
     is_edited = gone > min(FEW_EDITS, job.previous.summary["rows"] // 2)
     may_move = is_edited or draws_by_other_keys(job) or may_be_renumbered(job, scan)
     return leak_by_redrawing(job, scan, table) if may_move else None
@@ -92,25 +92,36 @@ def _loss(plan: Plan, allowed: float) -> str | None:
     old = change.old.rows if change else None
     are_named = not (scan.ids_are_positions or job.previous.ids_are_positions)
     left_out = [*_filtered(version), *_newly_excluded(plan), *_rejected_by_an_edit(plan)]
-    ids = joined([(change.new if change else version.rows).ids.keys(), text_keys(left_out)])
-    lost = _missing(old, version.rows.keys, ids) if old and are_named else []
+    lost: Sequence[str] = []
+    if change and are_named:
+        changed = change.old.rows.ids.take(_gone(change, version.rows.keys))
+        lost = _unnamed(changed, change.new.ids, left_out)
     # Where a row has no name, an edit cannot be told from a removal.
     gone = max(before - len(version.rows) - len(left_out), len(lost))
     if gone <= allowed * before or (change and _is_other_data(plan, change)):
         return None
     if unedited := _scan_as_before(job):
-        ids = as_ids(unedited.ids).keys()
-        lost = _missing(old, whole_row_keys(unedited), ids) if old and are_named else []
+        ids = as_ids(unedited.ids)
+        if old and are_named:
+            lost = _unnamed(old.ids.take(where(~contains(whole_row_keys(unedited), old.keys))), ids)
         if (gone := min(gone, max(before - len(ids), len(lost)))) <= allowed * before:
             return None
     share, example = f"{gone / before:.0%}", f", such as {lost[0]}" if lost else ""
     return f"{gone:,} of the previous version's {before:,} rows have gone ({share}){example}."
 
 
-def _missing(old: Table, keys: Keys, ids: Keys) -> Sequence[str]:
-    """Return the ids of the old rows that match neither one of `keys` nor a hash in `ids`."""
-    changed = old.ids.take(where(~contains(keys, old.keys)))
-    return changed.take(where(~contains(ids, changed.keys())))
+def _gone(change: Change, keys: Keys) -> Positions:
+    """Return the change's old rows that lack one of the `keys`, which include its new rows'."""
+    old = change.old.rows.keys
+    rows = where(~contains(change.new.keys, old))
+    return picked(rows, ~contains(keys, picked(old, rows)))
+
+
+def _unnamed(old: Ids, ids: Ids, others: Sequence[str] = ()) -> Sequence[str]:
+    """Return the old ids that are neither among the `ids` nor among the `others`."""
+    if not old:
+        return []
+    return old.take(where(~contains(joined([ids.keys(), text_keys(others)]), old.keys())))
 
 
 def _newly_excluded(plan: Plan) -> set[str]:

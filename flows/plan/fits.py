@@ -22,10 +22,13 @@ def with_fit(job: Job, rows: Rows) -> Rows:
     """Return the rows that the node is fitted on. Their node has the key that this fit gives it."""
     if rows.node.judges_all:
         return _all_by_preference(rows)
+    frozen = _frozen(job, rows.node)
+    if frozen and job.store.catalog.has_state(*frozen.address):
+        return replace(rows[:0], node=frozen)  # it needs no rows, and sorting them takes long
     training = rows[(picked(rows.table.splits, rows.positions) == TRAIN) & (rows.epochs <= 0)]
     # In the order of their keys, so that the order of files or lines changes nothing.
     training = training[key_order(training.keys())[: rows.node.needs.fit_rows]]
-    return replace(training, node=_fitted(job, rows.node, training))
+    return replace(training, node=_fitted(job, rows.node, training, frozen))
 
 
 def replaces_frozen_fit(job: Job, node: Node) -> bool:
@@ -49,19 +52,16 @@ def _all_by_preference(rows: Rows) -> Rows:
     return replace(rows[order], node=replace(rows.node, fit=fit))
 
 
-def _fitted(job: Job, node: Node, training: Rows) -> Node:
+def _fitted(job: Job, node: Node, training: Rows, lost: Node | None) -> Node:
+    """Return the node under its fit. Only the same rows can make up for a `lost` frozen one."""
     version = node.needs.fit_version
     how = "training rows" if version == 1 else ["training rows", version]
     fresh = replace(node, fit=digest(how, training.keys()))
-    frozen = _frozen(job, node)
-    if frozen and frozen.key != fresh.key:
-        if not job.store.catalog.has_state(*frozen.address):
-            raise DamageError(
-                f"The frozen statistics of '{node.name}' are damaged or missing: "
-                f"{job.store.catalog.state_path(*frozen.address)}. "
-                "Restore that file, or use --refit."
-            )
-        return frozen
+    if lost and lost.key != fresh.key:
+        raise DamageError(
+            f"The frozen statistics of '{node.name}' are damaged or missing: "
+            f"{job.store.catalog.state_path(*lost.address)}. Restore that file, or use --refit."
+        )
     if not len(training):
         raise UsageError(
             f"The step '{node.name}' is fitted on the training rows, and there are none. "

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorprep.flows.plan.exclusion import without_excluded
 from tensorprep.flows.plan.previous.splits import with_kept_splits
@@ -15,8 +17,10 @@ from tensorprep.flows.plan.wiring import (
     require_fitting_inputs,
 )
 from tensorprep.flows.spec.job import Job
+from tensorprep.storage.backend.scratch import counting
 from tensorprep.storage.format.table import TRAIN, Table
 from tensorprep.storage.index.probes import Libraries, library_versions
+from tensorprep.storage.joins import firsts
 from tensorprep.storage.keys import Positions
 from tensorprep.tasks.core.card import Card, Wishes
 from tensorprep.tasks.core.codec import Codec
@@ -45,6 +49,16 @@ class Graph:
     specs: dict[str, StepSpec]  # with the defaults and the options applied
     whole: Table | None  # of which a preview's table is a sample
     libraries: Libraries = field(default_factory=library_versions)
+
+    @cached_property
+    def positions(self) -> Positions:
+        """The position of each row. All plans of a run share them."""
+        return counting(len(self.table))
+
+    @cached_property
+    def is_first(self) -> NDArray[np.bool_]:
+        """A mark on the first row with each key."""
+        return firsts(self.table.keys)
 
 
 def build_graph(

@@ -31,7 +31,7 @@ from tensorprep.storage.index.lookup import (
     stored_rejections,
     stored_state,
 )
-from tensorprep.storage.joins import contains, firsts
+from tensorprep.storage.joins import are_equal, contains, firsts
 from tensorprep.storage.keys import Array, Keys, Positions, digest
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.remarks import Rejection
@@ -51,7 +51,7 @@ def make_plan(graph: Graph, claim: Claim | None = None) -> Plan:
 class _Planner:
     def __init__(self, graph: Graph, claim: Claim) -> None:
         self._graph, self._claim, self._catalog = graph, claim, graph.job.store.catalog
-        self._tables = Tables(graph.table)
+        self._tables = Tables(graph.table, graph.positions)
         self._nodes: dict[str, Node] = {}
         self._steps: dict[str, StepPlan] = {}
         self._hidden: set[str] = set()
@@ -200,7 +200,9 @@ class _Planner:
         """Return the rows' keys, and a mark on the first row with each. Most steps share them."""
         which = rows.node.work, rows.node.epochs, len(rows)  # tables only ever lose rows
         if which not in self._known_keys:
-            self._known_keys[which] = (keys := rows.keys()), firsts(keys)
+            keys, graph = rows.keys(), self._graph
+            is_first = graph.is_first if are_equal(keys, graph.table.keys) else firsts(keys)
+            self._known_keys[which] = keys, is_first
         return self._known_keys[which]
 
     def _settle_rows(self, step: StepPlan) -> None:

@@ -15,12 +15,12 @@ from tensorprep.tasks.core.task import Rows
 
 
 class Tables:
-    def __init__(self, source: Table) -> None:
+    def __init__(self, source: Table, positions: Positions) -> None:
         keys: dict[str, Any] = {"bases": dict(source.bases), "unrevised": dict(source.unrevised)}
         self._tables = {ROOT: replace(source, **keys, members={}, traces={})}
         self._is_left = {ROOT: np.ones(len(source), bool)}
         self._unknown: set[str] = set()
-        self._left: dict[str, Positions] = {}
+        self._left = {ROOT: positions}
 
     def __getitem__(self, name: str) -> Table:
         return self._tables[name]
