@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, overload
 
 import numpy as np
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.keys import Array, Keys, Positions, offsets_of, text_keys
+
+_FEW_IDS = 2048
 
 
 class Ids(Sequence[str]):
@@ -123,7 +125,10 @@ class Counted(Ids):
     def encoded(self, rows: slice) -> Array:
         parts, numbers = self._numbers(np.arange(rows.start, rows.stop))
         if not len(parts) or np.ptp(parts) or len(str(numbers.min())) < len(str(numbers.max())):
-            return super().encoded(rows)
+            if len(parts) <= _FEW_IDS:
+                return super().encoded(rows)
+            halves = pairwise([rows.start, (rows.start + rows.stop) // 2, rows.stop])
+            return np.concatenate([self.encoded(slice(*half)) for half in halves])
         line = np.frombuffer(f"{self[rows.start]}\0".encode(), np.uint8)
         lines = np.tile(line, (len(numbers), 1))
         for place in range(len(str(numbers[0]))):

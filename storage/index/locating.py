@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from tensorprep.storage.keys import KEY_BYTES, Array, Keys, Positions, as_keys, 
 
 NOWHERE = -1
 FEW_ROWS = 256
-_PAGES_JOINED_AT_ONCE = 32
+_PAGES_JOINED_AT_ONCE = 8
 
 
 class Entry(NamedTuple):
@@ -104,9 +105,12 @@ def locate(
         files, offsets = _join(entries, wanted, keys_of)
         return Located(entries, [_runs(files[p], offsets[p]) for p in scratch.spans(len(wanted))])
     space, names = pages_space(entries[0].step_key), [digest("page", wanted[rows]) for rows in cuts]
+    known = index.some(space, names)
+    near = _beside_new_pages(names, known)
+    entries.sort(key=lambda entry: entry.name not in near)
     numbers = {entry.name: number for number, entry in enumerate(entries)}
     pages = {}
-    for name, (held_in, content) in index.some(space, names).items():
+    for name, (held_in, content) in known.items():
         if all(map(numbers.__contains__, held_in)):
             pages[name] = runs = np.frombuffer(content, np.int32).reshape(3, -1).copy()
             runs[0] = np.array([*map(numbers.get, held_in)])[runs[0]]
@@ -122,6 +126,12 @@ def locate(
     return Located(entries, [pages[name] for name in names])
 
 
+def _beside_new_pages(names: list[str], known: dict[str, tuple[list[str], bytes]]) -> set[str]:
+    """Return the artifacts of the pages next to a new one, which are likely to hold its rows."""
+    edges = (pair for pair in pairwise(names) if (pair[0] in known) != (pair[1] in known))
+    return {file for pair in edges for name in pair if name in known for file in known[name][0]}
+
+
 def pages_space(step_key: str) -> str:
     return f"pages/{step_key}"
 
@@ -135,12 +145,12 @@ def held_rows(
     enough = max(len(wanted), _PAGES_JOINED_AT_ONCE * scratch.page_rows())
     while start < len(entries) and left.any():
         group = entries[start : np.searchsorted(ends, ends[start] + enough)]
-        starts, pile = [], scratch.Pile()
+        starts, pile, open_rows = [], scratch.Pile(), scratch.where(left)
         for entry in group:
             starts.append(len(pile))
             pile.add(keys_of(entry))
-        for rows, places in matches(wanted, pile.array()):
-            rows, places = rows[left[rows]], places[left[rows]]
+        for found, places in matches(scratch.picked(wanted, open_rows), pile.array()):
+            rows = open_rows[found]
             left[rows], files = False, np.searchsorted(starts, places, "right") - 1
             yield rows, start + files, places - np.array(starts)[files]
         start += len(group)
