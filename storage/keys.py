@@ -63,6 +63,14 @@ def digest(description: object, *arrays: Array | Implied) -> str:
     return hasher.hexdigest(KEY_BYTES)
 
 
+def digest_of_bytes(description: object, size: int, parts: Iterable[NDArray[np.uint8]]) -> str:
+    """Return the `digest` that these parts would have as one flat array of `size` bytes."""
+    hasher = blake3(canonical([description, [[size, 1]]]))
+    for part in parts:
+        hasher.update(part.data)
+    return hasher.hexdigest(KEY_BYTES)
+
+
 def row_keys(rows: Array, description: object) -> Keys:
     """Return a key for each row of an array, from its bytes and a description that all share."""
     start, content = canonical(description), as_bytes(rows).reshape(len(rows), -1 * bool(rows.size))

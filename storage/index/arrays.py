@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from tensorprep.errors import TensorprepError
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.files import TEMPORARY_NAME, atomic_write, listing, remove
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.keys import Array, as_bytes, digest
+from tensorprep.storage.keys import Array, as_bytes, digest, digest_of_bytes
 
 _FILE_NAME = re.compile(rf"[0-9a-f]{{32}}\.array|{TEMPORARY_NAME.pattern}")
 _SHARE_OF_A_BLOCK = 16  # a smaller array is kept in the index itself
@@ -32,6 +32,18 @@ def remember(index: Index, space: str, name: str, about: Any, arrays: Mapping[st
         _remove_files(
             index, {array[0] for array in old.values()} - {array[0] for array in new.values()}
         )
+
+
+def kept_as_one(index: Index, parts: Sequence[Array]) -> Array:
+    """Concatenate flat arrays into the file in which `remember` would keep the result."""
+    size = sum(part.nbytes for part in parts)
+    if index.path and size > scratch.block_bytes():
+        with suppress(TensorprepError, OSError):
+            name = digest_of_bytes("array", size, contents := [*map(as_bytes, parts)])
+            with atomic_write(_path(index, name), durable=False) as file:
+                file.writelines(content.data for content in contents)
+            return np.asarray(np.memmap(_path(index, name), parts[0].dtype, "r"))
+    return scratch.joined(parts)
 
 
 def forget(index: Index, space: str, names: Iterable[str]) -> None:

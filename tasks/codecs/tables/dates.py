@@ -15,7 +15,7 @@ from tensorprep.storage.keys import Array
 from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, encode, is_text
 from tensorprep.tasks.codecs.tables.numbers import NumberReader, Numbers
 
-_DATE_NAME = re.compile(
+DATE_NAME = re.compile(
     r"(?!.*(candi|up|man|vali|to.)date$)(.*date|.*datum|(date|fecha)([\W_].*)?)"
     r"|day|dob|when|created(.at|.on)?"
 )
@@ -53,7 +53,7 @@ def has_dates(cells: Cells) -> bool:
 
 def has_day_numbers(name: str, numbers: Numbers) -> bool:
     """Return whether numbers stand for days. Only the column's name tells them from amounts."""
-    if not _DATE_NAME.fullmatch(name) or not numbers.found or numbers.strays.any():
+    if not DATE_NAME.fullmatch(name) or not numbers.found or numbers.strays.any():
         return False
     least, most = np.nanmin(numbers.values), np.nanmax(numbers.values)
     return any(start <= least and most < end for start, end in _DAY_NUMBERS)

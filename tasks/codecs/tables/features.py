@@ -12,15 +12,17 @@ from tensorprep.errors import UsageError, nearly_the_same, some
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.keys import Array, content_key
 from tensorprep.tasks.codecs.tables.dates import has_dates, has_day_numbers, read_dates
+from tensorprep.tasks.codecs.tables.formats.amounts import Amounts
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
-from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, as_mask, encode, is_text
+from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, encode
 from tensorprep.tasks.codecs.tables.identifiers import (
     counts_rows,
     identifies_rows,
     names_groups,
     was_shuffled,
 )
-from tensorprep.tasks.codecs.tables.numbers import NumberReader
+from tensorprep.tasks.codecs.tables.matrix import Matrix
+from tensorprep.tasks.codecs.tables.numbers import NumberReader, has_leading_zeros
 from tensorprep.tasks.core.remarks import Doubt, UnclearError
 
 MAX_CATEGORIES = 1000
@@ -39,27 +41,41 @@ _COUNTER_NOTE = (
 
 @dataclass
 class Features:
-    matrix: Array  # a category is a hash of its word, and so needs no other row; NaN is missing
+    held: Array  # has room for all columns but those of amounts
     kinds: dict[str, str] = field(default_factory=dict)  # of the matrix's columns
     words: dict[float, str] = field(default_factory=dict)  # what each hash stands for
     units: dict[str, str] = field(default_factory=dict)  # by column
     # The columns that draw a row's split: with its counter, and with each unit as it is written.
-    drawing: list[Array] = field(default_factory=list)
+    drawing: list[Array | Amounts] = field(default_factory=list)
     draws_by_matrix: bool = True
+    _columns: list[Array | Amounts] = field(default_factory=list)
+    _width: int = 0  # of the part of `held` that is filled
 
-    def add(self, name: str, kind: str, values: Array) -> None:
-        column = self.matrix[:, len(self.kinds)]
-        column[:], self.kinds[name] = values, kind
-        self.drawing.append(column)
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(self._columns, self.held[:, : self._width])
+
+    def add(self, name: str, kind: str, values: Array | Amounts) -> None:
+        if not isinstance(values, Amounts):
+            self.held[:, self._width] = values
+            values, self._width = self.held[:, self._width], self._width + 1
+        self.kinds[name] = kind
+        self._columns.append(values)
+        self.drawing.append(values)
 
 
 def read_features(
     rows: Combined, names: list[str], given: dict[str, str], reader: NumberReader
 ) -> Features:
     """Return the features in some columns. `given` has the kinds that the settings fix."""
-    found = Features(scratch.empty((len(rows), len(names)), np.float64, order="F"))
+    amounts = {name: cells for name, cells in rows.amounts.items() if name not in given}
+    width = sum(name not in amounts for name in names)
+    found = Features(scratch.empty((len(rows), width), np.float64, order="F"))
     ids, counters = list[str](), dict[str, Array]()
     for name in names:
+        if name in amounts:
+            found.add(name, "number", amounts[name])
+            continue
         cells = rows.cells(name)
         if pa.types.is_nested(cells.type):
             raise UsageError(
@@ -93,7 +109,6 @@ def read_features(
         )
     if ids:
         raise UnclearError(_id_doubt(ids))
-    found.matrix = found.matrix[:, : len(found.kinds)]
     for kind, plural in (("number", "Numbers"), ("date", "Dates"), ("category", "Categories")):
         names = [name for name in found.kinds if found.kinds[name] == kind]
         names = [
@@ -134,14 +149,6 @@ def _settle_counters(found: Features, rows: Combined, counters: dict[str, Array]
     rows.counters |= counters
 
 
-def has_leading_zeros(cells: Cells) -> bool:
-    """Return whether any cell is like 007 or a postcode, and so a name and not an amount."""
-    if not is_text(cells):
-        return False
-    padded = cells.filter(pc.and_not(pc.starts_with(cells, "0"), pc.starts_with(cells, "0.")))
-    return bool(as_mask(pc.match_substring_regex(padded, r"^0\d+$")).any())
-
-
 def _id_doubt(names: list[str]) -> Doubt:
     return (
         f"Numbers that are named like ids would be used as amounts: {some(map(repr, names))}.",
@@ -163,7 +170,7 @@ def _read(
     if pa.types.is_temporal(cells.type) and kind != "number":
         return "date", _dates(name, cells, reader), None
     numbers = reader.read(name, cells)
-    strays = cells.filter(numbers.strays)
+    strays = cells if numbers.strays.all() else cells.filter(numbers.strays)
     if kind != "number" and (kind or has_dates(strays) or has_day_numbers(name, numbers)):
         present = pc.if_else(numbers.strays | ~np.isnan(numbers.values), cells, None)
         if kind:

@@ -72,7 +72,7 @@ def read_new_rows(
                 f"The column '{name}' is in {unit}, but the source's is "
                 f"{f'in {known}' if known else 'without a unit'}. Convert it."
             )
-    return found.matrix
+    return found.matrix.rows(np.arange(len(rows)))
 
 
 def _is_as_written(given: Any, name: str) -> bool:

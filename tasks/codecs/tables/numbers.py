@@ -1,8 +1,9 @@
 """Read numbers as people write them, with their units, and never guess between two readings."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -12,11 +13,19 @@ import pyarrow.compute as pc
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
-from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, as_mask, is_null, is_text
+from tensorprep.tasks.codecs.tables.formats.raw_table import (
+    Cells,
+    as_mask,
+    bytes_of,
+    chunks_of,
+    distinct,
+    is_null,
+    is_text,
+)
 from tensorprep.tasks.codecs.tables.formats.settings import Dialect
 from tensorprep.tasks.core.remarks import UnclearError
 
-_MISSING_WORDS = (
+MISSING_WORDS = (
     "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n", "-", "--", "\u2013",
     "\u2014", "?", ".", "inf", "-inf", "+inf", "infinity", "-infinity",
 )  # fmt: skip
@@ -69,7 +78,7 @@ class NumberReader:
     def __init__(self, rows: Combined, source: Dialect) -> None:
         self._rows, self._decimal = rows, source.decimal
         self._missing = pa.array(
-            [*_MISSING_WORDS, *(word.strip().lower() for word in source.missing)]
+            [*MISSING_WORDS, *(word.strip().lower() for word in source.missing)]
         )
         self.day_first = source.day_first
         self.marks: dict[str, str] = {}  # each column's decimal mark
@@ -100,7 +109,7 @@ class NumberReader:
         if _starts_plain(cells) and self._mark(name, cells, plain=True) == ".":
             with suppress(pa.ArrowInvalid):  # a later cell is not
                 return _numbers(cells.cast(pa.float64()), np.zeros(len(cells), bool))
-        words = pc.unique(cells)
+        words, positions = distinct(cells)
         bare, unit = _without_unit(name, self._bare(words))
         mark = self.marks[name] = self._mark(name, bare)
         is_number = pc.match_substring_regex(bare, _PATTERNS[mark])
@@ -111,9 +120,8 @@ class NumberReader:
             pa.float64()
         )
         values = pc.if_else(pc.ends_with(words, "%"), pc.divide(values, 100), values)
-        positions = np.asarray(pc.index_in(cells, words))
-        strays = (~as_mask(is_number) & ~is_null(bare))[positions]
-        return replace(_numbers(values.take(positions), strays), unit=unit)
+        of_words = _numbers(values, ~as_mask(is_number) & ~is_null(bare))
+        return Numbers(of_words.values[positions], of_words.strays[positions], unit)
 
     def _bare(self, words: Cells) -> Cells:
         """Return words without $ or %, with a plain minus, and null for missing numbers."""
@@ -146,22 +154,48 @@ class NumberReader:
 
     @cached_property
     def _may_group_with_dots(self) -> bool:
-        return (
-            any(table.delimiter == ";" for table in self._rows.tables)
-            or "," in self._marks_elsewhere
-        )
+        tables = self._rows.tables
+        return any(table.delimiter == ";" for table in tables) or "," in self._marks_in_texts
 
     @cached_property
     def _marks_elsewhere(self) -> set[str]:
+        # Amounts may show a point, but never a comma.
+        return self._marks_in_texts | self._marks_in(self._rows.amounts.values())
+
+    @cached_property
+    def _marks_in_texts(self) -> set[str]:
+        columns = (cells for table in self._rows.tables for cells in table.columns.values())
+        return self._marks_in(filter(is_text, columns))
+
+    def _marks_in(self, columns: Iterable[Cells]) -> set[str]:
         marks = set()
-        for table in self._rows.tables:
-            for cells in filter(is_text, table.columns.values()):
-                words = self._bare(cells[:_SAMPLE]).drop_null()
-                fits = _fits(words)
-                for mark, other in (".,", ",."):
-                    if fits[mark].sum() > max(fits[other].sum(), len(words) / 2):
-                        marks.add(mark)
+        for cells in columns:
+            words = self._bare(cells[:_SAMPLE]).drop_null()
+            fits = _fits(words)
+            for mark, other in (".,", ",."):
+                if fits[mark].sum() > max(fits[other].sum(), len(words) / 2):
+                    marks.add(mark)
         return marks
+
+
+def has_leading_zeros(cells: Cells) -> bool:
+    """Return whether any cell is like 007 or a postcode, and so a name and not an amount."""
+    chunks = filter(_may_have_leading_zeros, chunks_of(cells)) if is_text(cells) else ()
+    return any(as_mask(pc.match_substring_regex(chunk, r"^0\d+$")).any() for chunk in chunks)
+
+
+def shows_a_point(words: Cells) -> bool:
+    """Return whether any word is a number only if the decimal mark is a point."""
+    fits = _fits(words)
+    return bool((fits["."] & ~fits[","]).any())
+
+
+def _may_have_leading_zeros(chunk: Cells) -> bool:
+    edges, content = bytes_of(chunk)
+    if len(content) < 2:
+        return False
+    first, second = (part.take(edges[:-1], mode="clip") for part in (content, content[1:]))
+    return bool(((first == ord("0")) & (second != ord(".")) & (np.diff(edges) > 1)).any())
 
 
 def _fits(words: Cells) -> dict[str, Array]:

@@ -52,6 +52,11 @@ def read_blocks(path: str | Path, encoding: str | None) -> tuple[Iterator[str], 
     return _decoded(_pieces(path, has_lines=True), chosen, path), guessed
 
 
+def encoding_of(path: str | Path, given: str | None) -> str:
+    """Return the encoding in which `read_blocks` reads a file."""
+    return _encoding(_pieces(path, has_lines=True), given, path)[0]
+
+
 def clean_text(text: str) -> str:
     """Return a text without its padding, and with one spelling of its accents."""
     return encodable(unicodedata.normalize("NFC", text.strip()))

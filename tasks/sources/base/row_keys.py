@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.format.cuts import cut
-from tensorprep.storage.index.arrays import recall, remember
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.joins import are_equal
-from tensorprep.storage.keys import Array, Keys, Positions, as_bytes, as_keys, digest
+from tensorprep.storage.keys import KEY, Array, Keys, Positions, as_bytes, digest
 from tensorprep.tasks.core.samples import sample_keys
+from tensorprep.tasks.sources.base.blocks import BlockMemo, Made
 
-_SPACE = "blocks of rows"
 _NARROW_BYTES = 1024  # a wider row takes as long to hash within a block as alone
 _BLOCKS_IN_A_PAGE = 32
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -40,22 +40,17 @@ class RowKeys:
 
 def keys_of_rows(chunks: Iterable[Array], index: Index | None, name: str) -> RowKeys:
     """Return the keys of the chunks' rows, which all have one dtype and shape."""
-    index, keys, edges, digests = index or Index(None), scratch.Pile(as_keys([])), [0], list[str]()
-    known, stored = recall(index, _SPACE, name)
-    old = stored.arrays() if known else None
+    memo, edges, digests = BlockMemo(index or Index(None), name, KEY), [0], list[str]()
     for block in _blocks(chunks):
         if is_narrow := block[:1].nbytes <= _NARROW_BYTES:
             digests.append(_digest(block))
             edges.append(edges[-1] + len(block))
-        start = known.get(digests[-1]) if old and is_narrow else None
-        keys.add(
-            old["keys"][start:][: len(block)] if old and start is not None else sample_keys(block)
-        )
-    if digests and len(keys) > scratch.page_rows():
-        remember(
-            index, _SPACE, name, dict(zip(digests, edges, strict=False)), {"keys": keys.array()}
-        )
-    return RowKeys(keys.array(), np.array(edges), digests)
+        memo.add(digests[-1] if is_narrow else None, partial(_keyed, block))
+    return RowKeys(memo.finish(), np.array(edges), digests)
+
+
+def _keyed(block: Array) -> Made:
+    return Made(sample_keys(block))
 
 
 def _digest(block: Array) -> str:

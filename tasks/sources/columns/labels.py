@@ -10,7 +10,6 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.format.labels import Labels, Tags
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.keys import Array
-from tensorprep.tasks.codecs.tables.features import has_leading_zeros
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import (
     Cells,
@@ -21,7 +20,7 @@ from tensorprep.tasks.codecs.tables.formats.raw_table import (
 )
 from tensorprep.tasks.codecs.tables.identifiers import require_unsorted
 from tensorprep.tasks.codecs.tables.lists import written_lists
-from tensorprep.tasks.codecs.tables.numbers import NumberReader
+from tensorprep.tasks.codecs.tables.numbers import NumberReader, has_leading_zeros
 from tensorprep.tasks.core.remarks import UnclearError
 from tensorprep.tasks.sources.columns.spec import TableSpec
 

@@ -10,8 +10,17 @@ import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.keys import Array, Positions
+from tensorprep.tasks.codecs.tables.formats.amounts import spelled_out
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
-from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, RawTable, as_mask, is_text
+from tensorprep.tasks.codecs.tables.formats.raw_table import (
+    Cells,
+    RawTable,
+    as_mask,
+    bytes_of,
+    chunks_of,
+    distinct,
+    is_text,
+)
 from tensorprep.tasks.codecs.tables.numbers import NumberReader
 from tensorprep.tasks.sources.columns.spec import TableSpec
 
@@ -21,7 +30,7 @@ _TOTAL = (
 )
 _MEAN = "average|avg|mean|mittelwert|moyenne|promedio|среднее|平均"
 _CAPTION_COLUMNS, _COLUMNS_COMPARED = 3, 32  # the first so many
-_LAST_LINES = 3
+_LAST_LINES, _SAMPLE = 3, 1000
 _FEWEST_SUMMED, _FEWEST_UNCAPTIONED = 2, 10  # rows
 _ROUNDING = 0.002  # a spreadsheet shows rounded numbers, and sums the exact ones
 
@@ -39,7 +48,7 @@ def remove_totals(table: RawTable, source: TableSpec) -> None:
 def _totals(table: RawTable, source: TableSpec) -> Positions:
     columns, last = [*table.columns.values()][:_COLUMNS_COMPARED], len(table) - 1
     tail = max(len(table) - _LAST_LINES, _FEWEST_SUMMED)
-    ends = [cells[tail:] for cells in columns]
+    ends = [cells[tail:] for cells in columns if is_text(cells)]
     at_end, plain = (tail + _saying(_TOTAL, ends, alone=alone) for alone in (False, True))
     means = tail + _saying(_MEAN, ends, alone=True)
     if len(means) and _saying(_MEAN, columns, alone=True)[0] < tail:  # it is a category
@@ -58,7 +67,7 @@ def _totals(table: RawTable, source: TableSpec) -> Positions:
             is_mean = (found.means == found.filled) & (found.filled > (not len(totals)))
             if len(lines := lines[is_total | (is_mean & np.isin(lines, means))]):
                 return np.asarray(lines)
-    is_blank = any(cells.null_count == 1 and not cells[last].is_valid for cells in columns)
+    is_blank = any(cells.null_count == 1 and cells[last:].null_count for cells in columns)
     if is_blank and last >= _FEWEST_UNCAPTIONED:
         found = _Comparison.of(table, source, np.array([last]))
         return last + np.flatnonzero((found.sums > 0) & (found.sums == found.filled))
@@ -68,8 +77,20 @@ def _totals(table: RawTable, source: TableSpec) -> Positions:
 def _saying(words: str, columns: list[Cells], *, alone: bool = False) -> Positions:
     """Return the rows that say "Total" or, unless the word must be `alone`, "North total"."""
     caption = rf"(grand )?({words}) ?:?" if alone else rf"(.{{0,40}} )?({words})([ :.(].{{0,20}})?"
-    found = (pc.match_substring_regex(c, f"(?i)^{caption}$") for c in columns if is_text(c))
-    return np.flatnonzero(np.any([*map(as_mask, found)], axis=0))
+    found = [_matching(c, f"(?i)^{caption}$") for c in columns if is_text(c) and _has_letters(c)]
+    return np.flatnonzero(np.any(found, axis=0))
+
+
+def _has_letters(cells: Cells) -> bool:
+    contents = (bytes_of(chunk)[1].view(np.uint8) for chunk in chunks_of(cells))
+    return any(content.max(initial=0) >= ord("A") for content in contents)
+
+
+def _matching(cells: Cells, pattern: str) -> Array:
+    """Return a mask of the cells that match. Each word of a category is tried once."""
+    is_category = 2 * len(pc.unique(cells[:_SAMPLE])) < _SAMPLE
+    words, positions = distinct(cells) if is_category else (cells, slice(None))
+    return as_mask(pc.match_substring_regex(words, pattern))[positions]
 
 
 class _Comparison(NamedTuple):
@@ -106,6 +127,6 @@ def _amounts(table: RawTable, source: TableSpec) -> Iterator[Array]:
     for name, cells in [*table.columns.items()][:_COLUMNS_COMPARED]:
         if is_text(cells) or pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type):
             with suppress(UsageError):  # it is raised again if the column is used
-                numbers = reader.read(name, cells)
+                numbers = reader.read(name, spelled_out(cells))
                 if numbers.found > numbers.strays.sum():
                     yield numbers.values

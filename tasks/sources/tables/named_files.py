@@ -13,6 +13,7 @@ import numpy as np
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.format.table import TRAIN, VAL
 from tensorprep.storage.keys import KEY_BYTES, Array, as_keys
+from tensorprep.tasks.codecs.tables.formats.amounts import spelled_out
 from tensorprep.tasks.codecs.tables.formats.arrow import only_item
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, as_text, is_text
@@ -69,7 +70,7 @@ class NamedFiles:
             return False
         if cells.type.num_fields:  # lists or objects
             return False
-        written = _paths(cells.drop_null()[:_CELLS_TRIED])
+        written = _paths(spelled_out(cells).drop_null()[:_CELLS_TRIED])
         found = self._locator(self.folders[0], kind).locate(written, [None] * len(written))[0]
         return 2 * len({paths[0] for paths in found if paths}) > len(written)
 

@@ -40,6 +40,7 @@ from tensorprep.tasks.sources.base.part_rows import PartRows
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.columns.totals import remove_totals
+from tensorprep.tasks.sources.tables.blockwise import read_blockwise
 from tensorprep.tasks.sources.tables.embedded import embedded_kind
 from tensorprep.tasks.sources.texts import scan_texts, with_plain_keys
 
@@ -50,9 +51,10 @@ Reader: TypeAlias = Callable[[RawTable], Read]  # of a field's samples, by their
 
 
 def read_tables(files: list[File], source: TableSpec, cache: PartCache) -> list[RawTable]:
-    """Return each file's table. Of several, only those that have changed are read."""
+    """Return each file's table. Only the files, or a lone file's blocks, that are new are read."""
     if len(files) == 1 and not source.url:
-        return [_read(source, files[0].path)]
+        table = read_blockwise(_named(source, files[0].path), source, cache.index)
+        return [_read(source, files[0].path) if table is None else table]
     # In one file: thousands of small tables would fill the memory, or use up the open files.
     pile, edges, abouts = Pile(), [0], []
     for about, arrays in cache.read_bulk(partial(_packed_table, source), files):
@@ -109,8 +111,7 @@ class FeatureReader:
     def __call__(self, table: RawTable) -> Read:
         numbers = NumberReader(rows := Combined([table]), self.source)
         numbers.marks, numbers.orders, numbers.is_settled = {**self.marks}, {**self.orders}, True
-        matrix = read_features(rows, [*self.kinds], self.kinds, numbers).matrix
-        return lambda at: np.ascontiguousarray(matrix[at])
+        return read_features(rows, [*self.kinds], self.kinds, numbers).matrix.rows
 
     def gives(self, rows: Combined, keys: Keys) -> bool:
         """Return whether each table alone gives the rows that it gave among the others."""
@@ -142,9 +143,13 @@ def _open(source: TableSpec, reader: Reader, path: str) -> Read:
     return lambda wanted: read(np.searchsorted(lines, wanted))
 
 
-def _read(source: TableSpec, path: str) -> RawTable:
+def _named(source: TableSpec, path: str) -> File:
     name = path.removeprefix(source.place).lstrip("/") or os.path.basename(path)
-    table = read_table(File(text_of(name), path, None), source)
+    return File(text_of(name), path, None)
+
+
+def _read(source: TableSpec, path: str) -> RawTable:
+    table = read_table(_named(source, path), source)
     table.embedded = {column: embedded_kind(path, column) for column in table.embedded}
     return table
 

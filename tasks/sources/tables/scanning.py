@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.errors import UsageError, some
-from tensorprep.storage.backend.scratch import block_bytes, by_page, joined, picked, spans, where
+from tensorprep.storage.backend.scratch import by_page, joined, picked, where
 from tensorprep.storage.format.ids import Ids, as_ids
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.joins import repeats
@@ -28,6 +28,7 @@ from tensorprep.tasks.codecs.tables.formats.raw_table import (
     words_of,
 )
 from tensorprep.tasks.codecs.tables.formats.settings import column_name
+from tensorprep.tasks.codecs.tables.matrix import Matrix
 from tensorprep.tasks.codecs.tables.numbers import NumberReader
 from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.files.walk import Listing
@@ -35,7 +36,6 @@ from tensorprep.tasks.core.remarks import UNRELATED, Remarks
 from tensorprep.tasks.core.samples import Clip, sample_keys
 from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.names import split_in_name
-from tensorprep.tasks.sources.base.row_keys import keys_of_rows
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, with_fields
 from tensorprep.tasks.sources.base.spec import NO_LABELS
 from tensorprep.tasks.sources.base.splitting import copy_keys, least_among_copies, split_keys
@@ -44,6 +44,7 @@ from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.columns.splits import own_splits, split_column, unused_splits
 from tensorprep.tasks.sources.fields.spool import SpooledField
 from tensorprep.tasks.sources.tables.embedded import scan_embedded
+from tensorprep.tasks.sources.tables.feature_rows import keys_of_features
 from tensorprep.tasks.sources.tables.fields import column_field, spooled
 from tensorprep.tasks.sources.tables.named_files import TITLES, NamedFiles, kind_named_in
 from tensorprep.tasks.sources.tables.objects import Size, photo_sizes, scan_objects
@@ -52,7 +53,6 @@ from tensorprep.tasks.sources.tables.segments import Segments
 from tensorprep.tasks.sources.tables.surroundings import Surroundings
 from tensorprep.tasks.sources.texts import EMPTY_TEXT
 
-_CHUNKS_IN_A_BLOCK = 4
 _IMAGE_WORDS = "image|img|photo|picture"
 
 
@@ -337,24 +337,20 @@ class _Scanner:
         names = names or [name for name in rows.names if name not in others]
         found = read_features(rows, [*names], self._kinds, self._numbers)
         matrix, name = found.matrix, ascii([self._source.place, names[0]])
-        size = max(block_bytes() // _CHUNKS_IN_A_BLOCK // matrix[:1].nbytes, 1)
-        chunks = (np.ascontiguousarray(matrix[part]) for part in spans(len(rows), size))
         schema: dict[str, Any] = {"columns": [[name, kind] for name, kind in found.kinds.items()]}
         scan = Scan(
             "table",
             ids,
-            keys_of_rows(chunks, self._cache.index, name).keys,
-            lambda at: np.ascontiguousarray(matrix[at]),
+            keys_of_features(matrix, self._cache.index, name),
+            matrix.rows,
             schema=schema | ({"units": found.units} if found.units else {}),
             words=found.words,
             dialect=self._source.dialect(),
             ids_are_positions=True,
         )
         if not found.draws_by_matrix:
-            chunks = (
-                np.stack([c[part] for c in found.drawing], 1) for part in spans(len(rows), size)
-            )
-            scan.draw_keys = keys_of_rows(chunks, self._cache.index, f"draws of {name}").keys
+            drawing = Matrix(found.drawing)
+            scan.draw_keys = keys_of_features(drawing, self._cache.index, f"draws of {name}")
         reader = FeatureReader(self._source, found.kinds, self._numbers.marks, self._numbers.orders)
         # Units and spellings may show only in all tables together. Tasks then get the values.
         is_alike = self._source.url and reader.gives(rows, scan.keys)

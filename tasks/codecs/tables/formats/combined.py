@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from tensorprep.errors import UsageError, suggest
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.codecs.records import as_json
+from tensorprep.tasks.codecs.tables.formats.amounts import Amounts, spelled_out
 from tensorprep.tasks.codecs.tables.formats.raw_table import (
     Cells,
     RawTable,
@@ -95,9 +96,16 @@ class Combined:
             return [*leaves(json.loads(next(filter(None, records_of(table, name)))), name)]
         return []
 
+    @property
+    def amounts(self) -> dict[str, Amounts]:
+        """The columns whose numbers can be had without their cells. Only a lone table has any."""
+        return {
+            n: cells for n, cells in self.tables[0].columns.items() if isinstance(cells, Amounts)
+        }
+
     def cells(self, name: str, *, everywhere: bool = True) -> Cells:
         """Return a column. Unless it must be `everywhere`, files that lack it give empty cells."""
-        parts = [table.columns.get(name) for table in self.tables]
+        parts = [spelled_out(table.columns.get(name)) for table in self.tables]
         present = [part for part in parts if part is not None]
         if everywhere:
             self.require_everywhere(name)

@@ -3,7 +3,7 @@
 import codecs
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
@@ -26,7 +26,7 @@ from tensorprep.tasks.codecs.tables.formats.dialects import (
     swallowing_quote,
     without_padding,
 )
-from tensorprep.tasks.codecs.tables.formats.header import ROWS_SAMPLED, Header, Record, find_header
+from tensorprep.tasks.codecs.tables.formats.header import ROWS_SAMPLED, Record, find_header
 from tensorprep.tasks.codecs.tables.formats.packed import Blocks, stacked
 from tensorprep.tasks.codecs.tables.formats.raw_table import (
     MAX_COLUMNS,
@@ -45,19 +45,23 @@ _QUOTES = {
     "Each line is a row, and quotation marks are ordinary characters.": {"quoted": False},
     "A quoted cell goes on over several lines.": {"quoted": True},
 }
+_Bytes: TypeAlias = bytes | memoryview
 _Make: TypeAlias = Callable[[list[Cells], Positions], RawTable]  # from columns and their lines
+SNIFFED = 2**20  # characters
 _UNIT_SEPARATOR = "\x1f"
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?[^\w\n]*\n', re.IGNORECASE)
+EXCEL_HINT = re.compile(r'"?sep=(.)"?[^\w\n]*\n', re.IGNORECASE)
 
 
 def read_delimited(file: File, source: Dialect) -> RawTable:
     """Return the cells of a delimited file of any size, whose dialect is detected unless set."""
     blocks, guessed = read_blocks(file.path, source.encoding)
-    if hint := _EXCEL_HINT.match(first := next(blocks)):
+    if hint := EXCEL_HINT.match(first := next(blocks)):
         first = first[hint.end() - 1 :]
     text = Blocks(chain([first], blocks))
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    delimiter = source.delimiter or (hint[1] if hint else sniff(text.start(2**20), file.id, source))
+    delimiter = source.delimiter or (
+        hint[1] if hint else sniff(text.start(SNIFFED), file.id, source)
+    )
     if delimiter == BLANKS and not source.delimiter:
         text = Blocks(map(single_spaced, text))
     elif len(delimiter) > 1:
@@ -66,7 +70,7 @@ def read_delimited(file: File, source: Dialect) -> RawTable:
     for block, first_line in zip(text, text.first_lines, strict=False):
         _require_narrow(block, first_line, delimiter, file.id)
     quoted, remarks = source.quoted is not False and text.has_quotes, Remarks()
-    is_plain = not quoted or _has_plain_quotes(text, delimiter)
+    is_plain = not quoted or has_plain_quotes(text.encoded(), delimiter)
     if not is_plain and source.quoted is None and (line := swallowing_quote(text, delimiter)):
         quoted = not ignores_quotes(text, delimiter)
         place = f"A quotation mark in line {line} of {file.id}"
@@ -83,16 +87,18 @@ def read_delimited(file: File, source: Dialect) -> RawTable:
     texts = named if named and quoted and _quotes_padding(text, delimiter) else []
     if quoted and (texts or text.has_padded_quotes) and delimiter != BLANKS:
         text = Blocks(without_padding(text, delimiter, everywhere=bool(texts)))
-        is_plain = _has_plain_quotes(text, delimiter)
+        is_plain = has_plain_quotes(text.encoded(), delimiter)
     try:
         sample = list(islice(records(text, delimiter, quoted), ROWS_SAMPLED))
         header = find_header(sample, file.id, source)
         make = partial(make_table, file.id, header.titles, drop_blank=True, texts=texts)
         if is_plain or not quoted:
-            table = stacked(_read_lines(text, delimiter, quoted, header, make))
+            how = header.records_above_data, delimiter, quoted, header.titles, make
+            numbered = zip(text.encoded(), text.first_lines, strict=False)
+            table = stacked(t for block, line in numbered for t in read_lines(block, line, *how))
         else:
             found = islice(records(text, delimiter, quoted), header.records_above_data, None)
-            table = stacked(_read_patiently(found, header, make))
+            table = stacked(_read_patiently(found, header.titles, make))
     except csv.Error as error:
         raise UsageError(
             f"{file.id}, {error}: a quotation mark is not closed, or stands inside a cell without "
@@ -117,52 +123,57 @@ def _require_narrow(text: str, first_line: int, delimiter: str, name: str) -> No
                 raise too_wide(f"{name}, line {line},")
 
 
-def _has_plain_quotes(text: Blocks, delimiter: str) -> bool:
+def has_plain_quotes(blocks: Iterable[_Bytes], delimiter: str) -> bool:
     """Return whether each quotation mark bounds a cell on one line, or is doubled inside it."""
     ends = f"\\x{{{ord(delimiter):x}}}\\n"
     cell = f'(?:"(?:[^"\\n]|"")*"|[^"{ends}]*)'
-    return all(_matches(text, f"^(?:{cell}[{ends}])*{cell}$"))
+    return all(_matches(blocks, f"^(?:{cell}[{ends}])*{cell}$"))
 
 
 def _quotes_padding(text: Blocks, delimiter: str) -> bool:
     """Return whether a quoted cell may start or end with white space."""
     end, space = f"[\\x{{{ord(delimiter):x}}}\\n]", r"[\s\x0b\x1c-\x1f\x{85}\pZ]"
-    return any(_matches(text, f'(^|{end}) *"{space}|{space}" *({end}|$)'))
+    return any(_matches(text.encoded(), f'(^|{end}) *"{space}|{space}" *({end}|$)'))
 
 
-def _matches(text: Blocks, pattern: str) -> Iterator[bool]:
-    blocks = (pa.array([bytes(block)], pa.large_string()) for block in text.encoded())
-    return (pc.match_substring_regex(block, pattern)[0].as_py() for block in blocks)
+def _matches(blocks: Iterable[_Bytes], pattern: str) -> Iterator[bool]:
+    for block in blocks:
+        buffers = [None, pa.py_buffer(np.array([0, len(block)], np.int64)), pa.py_buffer(block)]
+        text = pa.Array.from_buffers(pa.large_string(), 1, buffers)
+        yield pc.match_substring_regex(text, pattern)[0].as_py()
 
 
-def _read_lines(
-    text: Blocks, delimiter: str, has_quotes: bool, header: Header, make: _Make
+def read_lines(
+    block: _Bytes,
+    first: int,
+    lines_above_data: int,
+    delimiter: str,
+    has_quotes: bool,
+    titles: list[str],
+    make: _Make,
 ) -> Iterator[RawTable]:
-    """Yield a table for each block of a file in which each line is a row."""
-    numbers = [str(number) for number in range(len(header.titles))]
+    """Yield the tables of a block in which each line is a row, and the first has that number."""
+    numbers = [str(number) for number in range(len(titles))]
     dialect = {"delimiter": delimiter, "quote_char": has_quotes and '"'}
-    for block, first in zip(text.encoded(), text.first_lines, strict=False):
-        above = max(header.records_above_data - first + 1, 0)
-        parsed = None
-        with suppress(ValueError):  # its rows differ in length
-            if bytes(block[:3]) != codecs.BOM_UTF8:  # which Arrow would drop here, and nowhere else
-                parsed = pyarrow.csv.read_csv(
-                    pa.BufferReader(pa.py_buffer(block)),
-                    pyarrow.csv.ReadOptions(skip_rows=above, column_names=numbers),
-                    pyarrow.csv.ParseOptions(**dialect, ignore_empty_lines=False),
-                    pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
-                )
-        if parsed is None:
-            found = records([str(block, "utf-8")], delimiter, has_quotes, first=first)
-            yield from _read_patiently(islice(found, above, None), header, make)
-        else:
-            lines = np.arange(len(parsed)) + first + above
-            yield make(parsed.columns, lines)
+    above, parsed = max(lines_above_data - first + 1, 0), None
+    with suppress(ValueError):  # its rows differ in length
+        if bytes(block[:3]) != codecs.BOM_UTF8:  # which Arrow would drop here, and nowhere else
+            parsed = pyarrow.csv.read_csv(
+                pa.BufferReader(pa.py_buffer(block)),
+                pyarrow.csv.ReadOptions(skip_rows=above, column_names=numbers),
+                pyarrow.csv.ParseOptions(**dialect, ignore_empty_lines=False),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
+            )
+    if parsed is None:
+        found = records([str(block, "utf-8")], delimiter, has_quotes, first=first)
+        yield from _read_patiently(islice(found, above, None), titles, make)
+    else:
+        yield make(parsed.columns, np.arange(len(parsed)) + first + above)
 
 
-def _read_patiently(found: Iterator[Record], header: Header, make: _Make) -> Iterator[RawTable]:
-    width, enough = len(header.titles), block_bytes()
-    named = max(at + 1 for at, title in enumerate(header.titles) if title.strip())
+def _read_patiently(found: Iterator[Record], titles: list[str], make: _Make) -> Iterator[RawTable]:
+    width, enough = len(titles), block_bytes()
+    named = max(at + 1 for at, title in enumerate(titles) if title.strip())
     grid, rejected, size = Grid(width), [], 0
     for record in found:
         cells = record.cells

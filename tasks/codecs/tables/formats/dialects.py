@@ -42,7 +42,7 @@ def sniff(start: str, name: str, source: Dialect) -> str:
     """Return the delimiter that cuts the most lines into one number of cells."""
     quoted, scores = source.quoted is not False, {}
     whole_lines = start[: start.rfind("\n") + 1]
-    for delimiter in _DELIMITERS:
+    for delimiter in filter(start.__contains__, _DELIMITERS):
         is_quoted = quoted and not (
             ignores_quotes([whole_lines], delimiter) and swallowing_quote([whole_lines], delimiter)
         )

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.scratch import spans
 from tensorprep.storage.keys import Array, Positions
+from tensorprep.tasks.codecs.tables.formats.amounts import spelled_out
 from tensorprep.tasks.codecs.tables.formats.settings import column_name
 from tensorprep.tasks.core.remarks import Remarks
 
@@ -52,6 +53,7 @@ class RawTable(Remarks):
         edges = np.flatnonzero(np.diff(rows, prepend=True, append=True)).reshape(-1, 2).tolist()
 
         def kept(cells: Cells) -> Cells:
+            cells = spelled_out(cells)
             if len(edges) > _MOST_SLICES:
                 return cells.filter(~rows)
             whole = cells if hasattr(cells, "chunks") else pa.chunked_array([cells])
@@ -100,7 +102,7 @@ def make_table(
     if drop_blank and table.columns:
         is_blank, is_header = np.ones((2, len(lines)), bool)
         for title, cells in table.columns.items():
-            is_blank &= is_null(cells)
+            is_blank &= is_null(cells) if cells.null_count else False
             if is_header.any():  # files that were joined end to end repeat it
                 is_header &= is_text(cells) and as_mask(pc.equal(pc.utf8_lower(cells), title))
         is_header &= len(table.columns) > 1
@@ -146,7 +148,7 @@ def is_binary(kind: Any) -> bool:
 
 
 def as_text(cells: Cells) -> Cells:
-    if is_text(cells):
+    if is_text(cells := spelled_out(cells)):
         return cells
     if pa.types.is_floating(cells.type):
         cells = pc.if_else(pc.is_nan(cells), None, cells)
@@ -167,16 +169,24 @@ def is_null(cells: Cells) -> Array:
     return as_mask(cells.is_null())
 
 
+def distinct(cells: Cells) -> tuple[Cells, Array]:
+    """Return a column's distinct cells, null among them, and the position of each cell."""
+    encoded = pc.dictionary_encode(cells, null_encoding="encode")
+    if not (chunks := getattr(encoded, "chunks", [encoded])):
+        return pa.array([], cells.type), np.empty(0, np.int32)
+    return chunks[-1].dictionary, np.concatenate([np.asarray(chunk.indices) for chunk in chunks])
+
+
 def encode(cells: Cells) -> tuple[list[str], Positions]:
     """Return the distinct words of a column, and each cell's position among them, or -1."""
-    cells = as_text(cells)
-    found = pc.unique(cells).drop_null()
+    found, positions = distinct(as_text(cells))
     composed = [
-        unicodedata.normalize("NFC", word.replace("\xa0", " ")) for word in found.to_pylist()
+        word and unicodedata.normalize("NFC", word.replace("\xa0", " "))
+        for word in found.to_pylist()
     ]
-    numbers = {word: number for number, word in enumerate(dict.fromkeys(composed))}
-    positions = np.asarray(pc.index_in(cells, found).fill_null(-1))
-    return list(numbers), np.array([*map(numbers.get, composed), -1], np.int64)[positions]
+    words = [word for word in dict.fromkeys(composed) if word is not None]
+    numbers = {word: number for number, word in enumerate(words)} | {None: -1}
+    return words, np.array([*map(numbers.get, composed)], np.int64)[positions]
 
 
 def chunks_of(cells: Cells) -> Iterator[Cells]:
@@ -192,6 +202,20 @@ def words_of(cells: Cells) -> Iterator[str]:
         yield from map([*words, ""].__getitem__, positions.tolist())
 
 
+def bytes_of(chunk: Cells) -> tuple[Array, Array]:
+    """Return the bytes of an array of texts, and first the edges of its cells among them."""
+    _, offsets, content = chunk.buffers()
+    kind = np.dtype(np.int32 if pa.types.is_string(chunk.type) else np.int64)
+    edges = np.frombuffer(offsets, kind, len(chunk) + 1, chunk.offset * kind.itemsize)
+    return edges - edges[0], np.frombuffer(content or b"", np.int8)[edges[0] : edges[-1]]
+
+
+def _is_filled_and_bare(chunk: Cells) -> bool:
+    """Return whether each cell has some ASCII, and no white space."""
+    edges, content = bytes_of(chunk)
+    return bool(np.diff(edges).all() and content.min() > ord(" "))
+
+
 def _plain(cells: Cells) -> Cells:
     if pa.types.is_dictionary(cells.type):
         cells = cells.cast(cells.type.value_type)
@@ -202,6 +226,8 @@ def _plain(cells: Cells) -> Cells:
 
 def _trimmed(cells: Cells) -> Cells:
     if not is_text(cells):
+        return cells
+    if all(map(_is_filled_and_bare, chunks_of(cells))):
         return cells
     cells = pc.utf8_trim_whitespace(cells)
     is_empty = pc.equal(cells, "")
