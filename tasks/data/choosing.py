@@ -29,7 +29,7 @@ def chosen_rows(data: Opened, table: str, split: Split) -> Positions:
             raise UsageError(
                 f"{data.name} has no rows in '{name}'. {suggest(name, present)}{others}"
             )
-        return where(np.isin(rows.splits, [*map(SPLITS.index, names)]))
+        return where(np.isin(rows.splits, [*map(SPLITS.index, names)], kind="sort"))
     if not data._is_above(data._table, table):
         raise UsageError("That column lies in another table. Choose the rows in data.table(...).")
     chosen = _positions(data, split)

@@ -8,7 +8,8 @@ import numpy as np
 
 from tensorprep.errors import DamageError
 from tensorprep.flows.spec.job import Job
-from tensorprep.storage.backend.scratch import where
+from tensorprep.storage.backend.scratch import by_page, counting, where
+from tensorprep.storage.format.ids import Counted, Ids
 from tensorprep.storage.format.table import Table
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.joins import find, firsts, repeats
@@ -41,7 +42,7 @@ def paired(job: Job, scan: Scan, new: Table) -> Pairing | None:
     load = next(name for name, step in job.previous.steps.items() if not step.input)
     old_columns = [name for name, _ in restored(load, job.previous.steps).form.columns or ()]
     new_columns = [name for name, _ in field.schema.get("columns", ())]
-    by_id, before = find(new.ids.keys(), old.ids.keys()), find_in_turn(new.keys, old.keys)
+    by_id, before = find_ids(new.ids, old.ids), find_in_turn(new.keys, old.keys)
     if scan.draw_keys is not None and len(scan.draw_keys) == len(new):  # as an older release had it
         before = _either(before, find_in_turn(scan.draw_keys, old.keys))
     if not (scan.ids_are_positions or job.previous.ids_are_positions):
@@ -67,6 +68,16 @@ def _either(first: Positions, second: Positions) -> Positions:
 
 def _covers(before: Positions, old: Table) -> bool:
     return bool((before >= 0).sum() > _MOST * min(len(old), len(before)))
+
+
+def find_ids(wanted: Ids, held: Ids) -> Positions:
+    """Return the position of each wanted id in `held`, or -1. Line numbers need no hashing."""
+    if all(
+        isinstance(ids, Counted) and ids.prefixes == [""] and ids.chosen is None
+        for ids in (wanted, held)
+    ):
+        return by_page(lambda rows: np.where(rows < len(held), rows, -1), counting(len(wanted)))
+    return find(wanted.keys(), held.keys())
 
 
 def find_in_turn(wanted: Keys, held: Keys) -> Positions:
