@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
+from itertools import chain, pairwise
 
 import numpy as np
 from blake3 import blake3
@@ -74,15 +74,12 @@ def digest_of_bytes(description: object, size: int, parts: Iterable[NDArray[np.u
 def row_keys(rows: Array, description: object) -> Keys:
     """Return a key for each row of an array, from its bytes and a description that all share."""
     start, content = canonical(description), as_bytes(rows).reshape(len(rows), -1 * bool(rows.size))
-    hasher, keys = blake3(), bytearray()
-    reset, update, finish = hasher.reset, hasher.update, hasher.digest  # thrice as fast as new ones
-    for piece in _pieces(content):
+
+    def described(piece: Array) -> Any:
         whole = np.hstack([np.tile(np.frombuffer(start, np.uint8), (len(piece), 1)), piece])
-        for row in whole.view(f"V{whole.shape[1]}").ravel().tolist():
-            reset()
-            update(row)
-            keys += finish(KEY_BYTES)
-    return np.frombuffer(keys, KEY)
+        return whole.view(f"V{whole.shape[1]}").ravel().tolist()
+
+    return content_keys(chain.from_iterable(map(described, _pieces(content))))
 
 
 def _pieces(array: Array) -> Iterator[Array]:
@@ -91,7 +88,18 @@ def _pieces(array: Array) -> Iterator[Array]:
 
 
 def text_keys(texts: Iterable[str]) -> Keys:
-    return as_keys(content_key(text.encode()) for text in texts)
+    return content_keys(map(str.encode, texts))
+
+
+def content_keys(contents: Iterable[bytes]) -> Keys:
+    """Return the `content_key` of each."""
+    hasher, keys = blake3(), bytearray()
+    reset, update, finish = hasher.reset, hasher.update, hasher.digest  # thrice as fast as new ones
+    for content in contents:
+        reset()
+        update(content)
+        keys += finish(KEY_BYTES)
+    return np.frombuffer(keys, KEY)
 
 
 def mix(keys: Keys, what: str, values: Array) -> Keys:

@@ -1,20 +1,21 @@
 """A folder of image files."""
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from types import EllipsisType
-from typing import IO, TypeAlias, cast
+from typing import IO, cast
 
 import numpy as np
 
 from tensorprep.errors import explained
 from tensorprep.storage.backend.remote import is_url
+from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import hash_content
-from tensorprep.storage.keys import KEY, Keys, Positions, content_key
+from tensorprep.storage.keys import Keys, Positions, content_key
 from tensorprep.tasks.codecs.images.payloads import IMAGE_PAYLOADS, payload_key
 from tensorprep.tasks.codecs.images.traits import NOT_COLOURS, ImageHeader
 from tensorprep.tasks.core.files.listing import File, Files, suffix_of
@@ -26,6 +27,14 @@ from tensorprep.tasks.sources.arrays.rows import ArraySpec
 from tensorprep.tasks.sources.base.cache import GONE, PartCache
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import PixelSpec
+from tensorprep.tasks.sources.image_findings import (
+    HAS_GONE,
+    NO_IMAGE,
+    Examined,
+    Findings,
+    remembered_findings,
+)
+from tensorprep.tasks.sources.image_findings import Finding as Finding
 from tensorprep.tasks.sources.image_traits import apply_traits, problem_of
 from tensorprep.tasks.sources.layouts import read_layout
 from tensorprep.tasks.sources.source import Claim, Evidence, Source
@@ -42,10 +51,6 @@ IMAGE_SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif",
     ".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm",
 }  # fmt: skip
-
-# A file's key, its payload's key and its header, as plain values; None if it is no image.
-Examined: TypeAlias = tuple[bytes, bytes, int, int, tuple[str, ...]] | None
-Finding: TypeAlias = Examined | EllipsisType  # the last if the file has gone since the listing
 
 
 @dataclass
@@ -79,7 +84,7 @@ class ImageSource(Source[PixelSpec]):
         return Claim(found, Evidence.NAMED if found else Evidence.NONE, holds_many_rows=False)
 
     def scan(self, claim: Claim) -> Scan:
-        found = _sorted_out(self.listing.files, self.spec, self.cache, may_guess=True)
+        found = _sorted_out(self.listing.files, self.spec, self.cache, is_whole=True)
         reasons = [reason for _, reason in found.rejected]
         are_bands = reasons and not found.images and all(NOT_COLOURS in why for why in reasons)
         if are_bands and not (self.spec.type or self.cache.has_guessed):
@@ -88,14 +93,16 @@ class ImageSource(Source[PixelSpec]):
             return arrays.scan(replace(claim, holds_many_rows=True))
         layout = read_layout([*found.images.ids], self.spec, found.others, self.cache)
         scan = layout.describe(found.scan(np.array(layout.used, np.int64)))
-        apply_traits(scan, [found.traits[at] for at in layout.used], self.spec, self.cache.index)
+        apply_traits(
+            scan, [*map(found.traits.__getitem__, layout.used)], self.spec, self.cache.index
+        )
         scan.used |= {*self.listing.without(claim.files).ids} - {file.id for file in found.others}
         return scan
 
 
 def read_images(files: Sequence[File], source: PixelSpec, cache: PartCache) -> Scan:
     """Return a row for each image, whatever its path says."""
-    return all_rows(_sorted_out(files, source, cache, may_guess=False), source, cache.index)
+    return all_rows(_sorted_out(files, source, cache, is_whole=False), source, cache.index)
 
 
 def all_rows(found: Sorted, source: PixelSpec, index: Index) -> Scan:
@@ -107,43 +114,43 @@ def all_rows(found: Sorted, source: PixelSpec, index: Index) -> Scan:
 
 
 def sort_out(files: Files, found: Iterable[tuple[File, Finding]], source: PixelSpec) -> Sorted:
-    is_image, keys, payloads, traits = np.zeros(len(files), bool), bytearray(), bytearray(), []
+    """Sort the files by their findings."""
+    return _sorted_by(Findings.of(len(files), (finding for _, finding in found)), files, source)
+
+
+def _sorted_by(found: Findings, files: Files, source: PixelSpec) -> Sorted:
+    problems = [problem_of(ImageHeader(*header), source) for header in found.headers]
+    # The last two are for the kinds that have no header.
+    is_image = np.array([not problem for problem in problems] + [False] * 2)[found.kinds]
     rejected, others = list[Rejection](), list[File]()
-    for at, (file, finding) in enumerate(found):
-        if isinstance(finding, EllipsisType):
-            continue
-        if finding is None and file.suffix not in IMAGE_SUFFIXES:
-            others.append(file)
-        elif finding is None:
+    rest = np.flatnonzero(~is_image & (found.kinds != HAS_GONE))
+    for file, kind in zip(files.take(rest), found.kinds[rest].tolist(), strict=True):
+        if kind != NO_IMAGE:
+            rejected.append((file.id, str(problems[kind])))
+        elif file.suffix in IMAGE_SUFFIXES:
             reason = _NOT_AN_IMAGE if file.status.st_size else "the file is empty"
             rejected.append((file.id, reason))
-        elif problem := problem_of(ImageHeader(*finding[2:]), source):
-            rejected.append((file.id, problem))
         else:
-            is_image[at] = True
-            keys += finding[0]
-            payloads += finding[1]
-            traits.append(finding[4])
-    images = files.take(np.flatnonzero(is_image))
-    return Sorted(
-        images, np.frombuffer(keys, KEY), np.frombuffer(payloads, KEY), traits, rejected, others
-    )
+            others.append(file)
+    rows, traits = np.flatnonzero(is_image), [header[2] for header in found.headers]
+    of_rows = [*map(traits.__getitem__, found.kinds[rows].tolist())]
+    keys, payloads = picked(found.keys, rows), picked(found.payloads, rows)
+    return Sorted(files.take(rows), keys, payloads, of_rows, rejected, others)
 
 
 def _sorted_out(
-    given: Sequence[File], source: PixelSpec, cache: PartCache, *, may_guess: bool
+    given: Sequence[File], source: PixelSpec, cache: PartCache, *, is_whole: bool
 ) -> Sorted:
-    files = Files.of(given)
-    is_skipped = np.fromiter((suffix_of(name) in _SKIPPED_SUFFIXES for name in files.ids), bool)
+    """Sort some files. If they are the whole source, new ones may go by their names at first."""
+    is_skipped = (files := Files.of(given)).have_suffixes(_SKIPPED_SUFFIXES)
     wanted = files.take(np.flatnonzero(~is_skipped))
-    found = sort_out(wanted, findings(wanted, cache, may_guess=may_guess), source)
+    if is_whole:
+        findings = remembered_findings(wanted, cache, partial(cache.read, examine, guess=_guess))
+    else:
+        findings = Findings.of(len(wanted), cache.read(examine, wanted))
+    found = _sorted_by(findings, wanted, source)
     found.others[:0] = files.take(np.flatnonzero(is_skipped))
     return found
-
-
-def findings(files: Files, cache: PartCache, *, may_guess: bool) -> Iterator[tuple[File, Finding]]:
-    """Yield each file with what it holds. If it `may_guess`, new files go by their names."""
-    return zip(files, cache.read(examine, files, _guess if may_guess else None), strict=True)
 
 
 def examine(path: str, copy: str | None = None) -> Finding:

@@ -81,12 +81,12 @@ def list_objects(url: str, parts: list[Objects] | None = None) -> Listing:
             if name.startswith(stores):
                 continue
             if not name:
-                found.add(RemotePath(url).name, seen, url)
+                found.add([RemotePath(url).name], [seen], {RemotePath(url).name: url})
             elif (top := hidden_part(name)) is not None:
                 hidden.add(top)
             else:
                 text = texts.get(name, name)
-                found.add(text, seen, f"{url}/{name}" if text != name else "")
+                found.add([text], [seen], {text: f"{url}/{name}"} if text != name else {})
     files = found.files()
     is_folder = len(files) != 1 or files[0].path != url or bool(ARCHIVE.search(url))
     (listing := Listing(files, is_folder)).pass_over(HIDDEN, sorted(hidden))

@@ -11,8 +11,8 @@ from tensorprep.storage.format.ids import as_ids
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.core.files.downloads import distrust_downloads
-from tensorprep.tasks.core.files.listing import ARCHIVE, Files, Paths, named
-from tensorprep.tasks.core.files.walk import Listing, walk_quickly
+from tensorprep.tasks.core.files.listing import ARCHIVE, Files, Paths
+from tensorprep.tasks.core.files.walk import Listing, walk
 from tensorprep.tasks.core.remarks import DRAWN, UnclearError, question
 from tensorprep.tasks.core.samples import FileBytes
 from tensorprep.tasks.sources import custom
@@ -61,12 +61,12 @@ def _scan_files(
 ) -> tuple[Scan, Listing]:
     if not (spec.url or spec.path.exists()):
         raise UsageError(f"The source {spec.path} does not exist. Check the path.")
-    found = list_objects(spec.url, objects) if spec.url else walk_quickly(spec.path)
+    found = list_objects(spec.url, objects) if spec.url else walk(spec.path)
     state = found.files.state(), found.rejected, found.passed_over, custom.suffixes()
     if state[0] and (known := cache.recalled("listing", state)):
         paths = replace(found.files.paths, ids=as_ids(known.ids))
         return replace(known, read=FileBytes(paths)), found
-    listing = without_ignored(found.with_files(found.files.in_order()), spec)
+    listing = without_ignored(found.with_files(found.files.in_order()) if spec.url else found, spec)
     kinds: list[Source[Any]] = [*custom.sources(spec, listing, cache, code_folder)]
     kinds += [kind(spec, listing, cache) for kind in SOURCES if kind.name not in custom.registered]
     scan, listing = _scan_listed(kinds)
@@ -81,7 +81,8 @@ def _scan_files(
 def _scan_listed(kinds: list[Source[Any]]) -> tuple[Scan, Listing]:
     """Open archives only if the other files give no rows, since most lie beside their content."""
     spec, listing, cache = kinds[0].spec, kinds[0].listing, kinds[0].cache
-    packed = listing.with_files(named(listing.files, ARCHIVE.search))
+    suffixes = {suffix for suffix in listing.suffix_counts() if ARCHIVE.search(suffix)}
+    packed = listing.with_files(listing.with_suffixes(suffixes))
     archives = packed.without([file for kind in kinds for file in kind.of(packed).recognised()])
     if not archives:
         return _scan_claimed(kinds), listing

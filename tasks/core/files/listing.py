@@ -1,16 +1,19 @@
 """Any number of files, held in arrays. They are Python objects only a page at a time."""
 
+import operator
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.files import Stamp, is_settled, stamp
 from tensorprep.storage.format.ids import Ids, Texts, as_ids, encoded
-from tensorprep.storage.keys import Array, Positions, digest
+from tensorprep.storage.keys import Array, Keys, Positions, content_keys, digest
 
 _AT_ONCE = 512  # few enough to be freed before Python's collector looks at them
 ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
@@ -112,27 +115,60 @@ class Files(Sequence[File]):
         """Return the files in the order of their ids."""
         return self.take(np.argsort(np.array(list(self.ids), object), kind="stable"))
 
+    def have_suffixes(self, suffixes: Container[str]) -> NDArray[np.bool_]:
+        """Return a mask of the files that have one of the suffixes, such as .png or .csv.gz."""
+        numbers, of_files = self.suffixes
+        return np.array([suffix in suffixes for suffix in numbers], bool)[of_files]
+
+    @cached_property
+    def suffixes(self) -> tuple[dict[str, int], Positions]:
+        """A number for each distinct suffix, and each file's number."""
+        numbers, found = dict[str, int](), np.empty(len(self), np.int64)
+        for rows in scratch.spans(len(self), _AT_ONCE) if self else ():
+            names = self.ids[rows]
+            # Neighbours mostly share their suffix, which one search then shows.
+            suffix, ending = _full_suffix(names[0]), names[0][names[0].rfind(".") :]
+            is_shared = suffix == ending.lower() and suffix not in COMPRESSIONS
+            is_shared &= "\0".join([*names, ""]).count(f"{ending}\0") == len(names)
+            suffixes = [suffix] if is_shared else map(_full_suffix, names)
+            found[rows] = [numbers.setdefault(each, len(numbers)) for each in suffixes]
+        return numbers, found
+
+    def are_settled(self) -> NDArray[np.bool_]:
+        """Return a mask of the files whose stamps a later write must change."""
+        return np.asarray(is_settled(tuple(self.stamps[part] for part in STAMP.names or ())))
+
+    def stamped(self) -> Keys:
+        """Return a hash of each file's path and stamp."""
+
+        def of(rows: slice) -> Keys:
+            paths = "\0".join(self.paths[rows]).encode(errors="surrogatepass").split(b"\0")
+            stamps = self.stamps[rows].view(f"V{STAMP.itemsize}").tolist()
+            return content_keys(map(operator.add, stamps, paths))
+
+        return scratch.joined(map(of, scratch.spans(len(self))))
+
     def state(self) -> str | None:
         """Return a hash of all paths and stamps, or None if a write might not show yet."""
-        if not np.all(is_settled(tuple(self.stamps[part] for part in STAMP.names or ()))):
+        if not self.are_settled().all():
             return None
         return digest(ascii([self.paths.root, self.paths.odd]), self.ids.joined(), self.stamps)
 
 
 class Collected:
-    """Gathers the files below a root, one by one."""
+    """Gathers the files below a root."""
 
     def __init__(self, root: str) -> None:
         self._root, self._odd = root, dict[str, str]()
         self._ids, self._stamps = list[str](), list[Stamp]()
         self._piles = scratch.Pile(), scratch.Pile()
 
-    def add(self, name: str, seen: Stamp, odd_path: str = "") -> None:
-        self._ids.append(name)
-        self._stamps.append(seen)
-        if odd_path:
-            self._odd[name] = odd_path
-        if len(self._ids) == _AT_ONCE:
+    def add(self, ids: Iterable[str], stamps: Iterable[Stamp], odd: dict[str, str]) -> None:
+        """Take in some files. `odd` has the paths that do not follow from their ids."""
+        self._ids += ids
+        self._stamps += stamps
+        self._odd |= odd
+        if len(self._ids) >= _AT_ONCE:
             self._pile_up()
 
     def files(self) -> Files:
@@ -160,6 +196,11 @@ def named(files: Sequence[File], is_wanted: Callable[[str], object]) -> Sequence
 def suffix_of(path: str) -> str:
     _, dot, suffix = path.rpartition(".")
     return "" if "/" in suffix or not dot else f".{suffix.lower()}"
+
+
+def _full_suffix(name: str) -> str:
+    suffix = suffix_of(name)
+    return suffix_of(uncompressed_name(name)) + suffix if suffix in COMPRESSIONS else suffix
 
 
 def uncompressed_name(path: str) -> str:

@@ -6,32 +6,33 @@ import secrets
 import stat
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorprep.errors import explained
+from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.files import stamp
 from tensorprep.storage.backend.remote import RemotePath, is_url
-from tensorprep.storage.keys import Positions
 from tensorprep.storage.store import MARKER
 from tensorprep.tasks.core.files.listing import (
     ARCHIVE,
-    COMPRESSIONS,
     Collected,
     File,
     Files,
     Status,
     named,
-    suffix_of,
-    uncompressed_name,
 )
 from tensorprep.tasks.core.files.opening import holder_of, status_of
 from tensorprep.tasks.core.remarks import HIDDEN, Remarks
 
+_Above: TypeAlias = frozenset[tuple[int, int]]  # the identities of the folders on the way to one
+_AT_ONCE = 512
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 
 
@@ -49,13 +50,11 @@ class Listing(Remarks):
 
     def with_suffixes(self, suffixes: Container[str]) -> Files:
         """Return the files that have one of the suffixes, such as .png or .csv.gz."""
-        numbers, of_files = self._suffixes
-        is_wanted = np.array([suffix in suffixes for suffix in numbers], bool)
-        return self.files.take(np.flatnonzero(is_wanted[of_files]))
+        return self.files.take(np.flatnonzero(self.files.have_suffixes(suffixes)))
 
     def suffix_counts(self) -> Counter[str]:
         """Return how many files have each suffix."""
-        numbers, of_files = self._suffixes
+        numbers, of_files = self.files.suffixes
         return Counter(dict(zip(numbers, np.bincount(of_files).tolist(), strict=True)))
 
     def without(self, files: Sequence[File]) -> Files:
@@ -79,18 +78,6 @@ class Listing(Remarks):
         """Each file by its path."""
         return {file.path: file for file in self.files}
 
-    @cached_property
-    def _suffixes(self) -> tuple[dict[str, int], Positions]:
-        """A number for each distinct suffix, and each file's number."""
-        numbers: dict[str, int] = {}
-        suffixes = map(_full_suffix, self.files.ids)
-        return numbers, np.fromiter((numbers.setdefault(s, len(numbers)) for s in suffixes), int)
-
-
-def _full_suffix(name: str) -> str:
-    suffix = suffix_of(name)
-    return suffix_of(uncompressed_name(name)) + suffix if suffix in COMPRESSIONS else suffix
-
 
 def is_hidden(name: str) -> bool:
     return not name or name.startswith(".") or name in _SYSTEM_NAMES
@@ -104,50 +91,91 @@ def hidden_part(path: str) -> str | None:
 
 
 def walk(root: Path, skips: Callable[[str], bool] = is_hidden) -> Listing:
-    """Return the files below a folder, in the order of their ids."""
-    listing = walk_quickly(root, skips)
-    return listing.with_files(listing.files.in_order())
+    """Return the files below a folder, in the order of their ids.
 
-
-def walk_quickly(root: Path, skips: Callable[[str], bool] = is_hidden) -> Listing:
-    """Return the files in any order. Links are followed, but never into a folder above them."""
+    Links are followed, but never into a folder above them.
+    """
     with explained(f"read {root}"):
         status = root.stat()
     if not root.is_dir():
         file = File(text_of(root.name), str(root), status)
         return Listing(Files.of([file]), is_folder=bool(ARCHIVE.search(root.name)))
-    listing, found = Listing(Files.of([])), Collected(str(root))
+    walker = _Walker(str(root), skips)
     above = frozenset(_identity(folder.stat()) for folder in (root, *root.resolve().parents))
-    folders = [(str(root), "", above)]
+    folders = [walker.visit(str(root), "", above)]
     while folders:
-        folder, prefix, above = folders.pop()
+        if inner := next(folders[-1], None):
+            folders.append(walker.visit(*inner))
+        else:
+            folders.pop()
+    return walker.listing.with_files(walker.found.files())
+
+
+class _Walker:
+    def __init__(self, root: str, skips: Callable[[str], bool]) -> None:
+        self._root, self._skips = root, skips
+        self.listing, self.found = Listing(Files.of([])), Collected(root)
+
+    def visit(self, folder: str, prefix: str, above: _Above) -> Iterator[tuple[str, str, _Above]]:
+        """Gather a folder's files, and yield each folder in it when its files' turn has come."""
         with explained(f"read {folder}"):
             names = os.listdir(folder)
             if prefix and MARKER in names:  # a store, which must not count as it grows
-                continue
-            is_odd = f"{folder}/" != f"{root}/{prefix}"
-            for name, text in distinct_texts(names).items():
-                path = f"{folder}/{name}"
-                if skips(name):
-                    if not os.path.exists(f"{path}/{MARKER}"):
-                        listing.pass_over(HIDDEN, [prefix + text])  # a folder counts once
+                return
+            texts = distinct_texts(names)
+            for name in [*filter(self._skips, names)]:
+                if not os.path.exists(f"{folder}/{name}/{MARKER}"):
+                    self.listing.pass_over(HIDDEN, [prefix + texts[name]])  # a folder counts once
+                del texts[name]
+            names, waiting = sorted(texts, key=texts.__getitem__), list[tuple[str, str, _Above]]()
+            for rows in scratch.spans(len(names), _AT_ONCE):
+                statuses = _statuses(folder, names[rows])
+                ids = [prefix + texts[name] for name in names[rows]]
+                if not waiting and all(s and stat.S_ISREG(s.st_mode) for s in statuses):
+                    self._add(folder, names[rows], ids, statuses)
                     continue
-                try:
-                    status = os.stat(path)
-                except OSError as error:
-                    if error.errno not in (errno.ENOENT, errno.ELOOP):
-                        raise
-                    if os.path.islink(path):
-                        listing.rejected.append((prefix + text, "it is a broken link"))
-                    continue
-                if stat.S_ISREG(status.st_mode):
-                    found.add(prefix + text, stamp(status), path if is_odd or name != text else "")
-                elif stat.S_ISDIR(status.st_mode) and _identity(status) not in above:
-                    folders.append((path, f"{prefix}{text}/", above | {_identity(status)}))
-                else:
-                    listing.pass_over(HIDDEN, [prefix + text])
-    listing.files = found.files()
-    return listing
+                for name, text, status in zip(names[rows], ids, statuses, strict=True):
+                    while waiting and waiting[-1][1] < text:  # a/1 comes after a.txt
+                        yield waiting.pop()
+                    if not status:
+                        if os.path.islink(f"{folder}/{name}"):
+                            self.listing.rejected.append((text, "it is a broken link"))
+                    elif stat.S_ISREG(status.st_mode):
+                        self._add(folder, [name], [text], [status])
+                    elif stat.S_ISDIR(status.st_mode) and _identity(status) not in above:
+                        waiting.append(
+                            (f"{folder}/{name}", f"{text}/", above | {_identity(status)})
+                        )
+                    else:
+                        self.listing.pass_over(HIDDEN, [text])
+        yield from reversed(waiting)
+
+    def _add(self, folder: str, names: list[str], ids: list[str], statuses: list[Any]) -> None:
+        odd = {}
+        if not (folder + "".join(names)).isascii():
+            paths = {text: f"{folder}/{name}" for name, text in zip(names, ids, strict=True)}
+            odd = {text: path for text, path in paths.items() if path != f"{self._root}/{text}"}
+        self.found.add(ids, map(stamp, statuses), odd)
+
+
+def _statuses(folder: str, names: list[str]) -> list[os.stat_result | None]:
+    """Return the status of each name in a folder, or None for one that leads nowhere."""
+    with suppress(OSError):  # by its descriptor, the folder's own path is looked up only once
+        opened = os.open(folder, os.O_RDONLY)
+        try:
+            return [os.stat(name, dir_fd=opened) for name in names]
+        finally:
+            os.close(opened)
+    return [_status(f"{folder}/{name}") for name in names]
+
+
+def _status(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ELOOP):
+            raise
+    return None
 
 
 def text_of(name: str) -> str:

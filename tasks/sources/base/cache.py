@@ -82,6 +82,11 @@ class PartCache(ExitStack):
         self._memos, self._tasks = {}, None
 
     @property
+    def name(self) -> str:
+        """A name for what is known of this source's files, while their readers stay the same."""
+        return f"{_VERSION} {self._group}"
+
+    @property
     def has_guessed(self) -> bool:
         """Whether some facts were guesses, so that nothing may be concluded from them."""
         return bool(self._tasks and self._tasks.guessed)

@@ -104,16 +104,20 @@ def read_layout(
         layout(tree)
     if not is_labelled:
         tree.labels, tree.labels_from = {}, ""
-    kept = _without_gaps(tree)
-    used = [at for at, name in enumerate(names) if name in kept]
-    names = [names[at] for at in used]
-    classes = sorted({tree.labels[name] for name in names if name in tree.labels})
+    _reject_gaps(tree)
+    used = [*range(len(names))]
+    if sum(len(folder.files) for folder in tree.folders) < len(names):
+        kept = set(tree.files())
+        used = [at for at, name in enumerate(names) if name in kept]
+        names = [names[at] for at in used]
+    labels = [*map(tree.labels.get, names)]
+    classes = sorted(label for label in set(labels) if label is not None)
     if tree.labels_from != BY_FOLDERS and all(map(_is_number, classes)):
         classes.sort(key=int)  # folders keep the order of torchvision's ImageFolder
     numbers: dict[str | None, int] = {label: number for number, label in enumerate(classes)}
     return Layout(
         used,
-        np.array([numbers.get(tree.labels.get(name), NO_LABEL) for name in names], np.int64),
+        np.fromiter(map((numbers | {None: NO_LABEL}).get, labels), np.int64, len(labels)),
         classes,
         np.array([tree.splits[name] for name in names], np.uint8) if tree.splits else None,
         [tree.groups.get(name, name) for name in names] if tree.groups else None,
@@ -129,15 +133,17 @@ def folder_splits(paths: Sequence[str], source: SourceSpec) -> tuple[NDArray[np.
     return np.array([tree.splits.get(path, 0) for path in paths], np.uint8), tree.splits_from
 
 
-def _without_gaps(tree: Tree) -> set[str]:
-    """Return the files to use. A whole split may go without labels, but a part of one may not."""
+def _reject_gaps(tree: Tree) -> None:
+    """Take out files without a label. A whole split may go without, but a part of one may not."""
+    if not tree.labels or all(map(tree.labels.__contains__, tree.files())):
+        return
     labelled = {tree.splits.get(name) for name in tree.files() if name in tree.labels}
     gaps = [n for n in tree.files() if n not in tree.labels and tree.splits.get(n) in labelled]
     reason = f"it has no label in {tree.labels_from}"
     if tree.labels_from == BY_FOLDERS:
         reason = "it is outside the class folders; move it into one, or use `--label none`"
     tree.rejected += [(name, reason) for name in gaps]
-    return set(tree.files()).difference(gaps)
+    tree.remove(gaps)
 
 
 def _is_number(name: str) -> bool:

@@ -16,7 +16,8 @@ _NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 def label_by_hub_metadata(tree: Tree) -> None:
     """Read the Hugging Face Hub's metadata.csv or .jsonl, with the columns file_name and label."""
     files = [file for file in tree.others if file.name.lower() in _NAMES]
-    if has_classes := len(set(tree.labels.values())) > 1:  # then only a split without them needs it
+    has_classes = files and len(set(tree.labels.values())) > 1
+    if has_classes:  # then only a split without them needs it
         unlabelled = {name.partition("/")[0] for name in tree.files() if name not in tree.labels}
         files = [file for file in files if file.id.partition("/")[0] in unlabelled]
     if not files:
@@ -71,7 +72,7 @@ def label_by_cls_files(tree: Tree) -> None:
 
 def group_views(tree: Tree) -> None:
     """Keep 1.left.jpg and 1.right.jpg of a shard in one split, if 1.cls or 1.json is about both."""
-    if tree.groups or not any(name.count(".") > 1 for name in tree.files()):
+    if tree.groups or not tree.others or not any(name.count(".") > 1 for name in tree.files()):
         return
     holders = ((file, holder_of(file.path)) for file in tree.others)
     packed = [(file, ARCHIVE.sub("", holder)) for file, holder in holders if holder != file.path]

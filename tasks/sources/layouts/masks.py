@@ -60,7 +60,7 @@ def _says_images(name: str) -> bool:
 
 def _beside_images(tree: Tree) -> list[str]:
     masks = []
-    for folder in tree.folders:
+    for folder in (folder for folder in tree.folders if folder.mentions(("mask", "seg", "gt"))):
         matches = [found for name in folder.files if (found := _FILE.fullmatch(name))]
         stems = set(map(stem_of, folder.files if matches else ()))
         paired = [found[0] for found in matches if found["of"].rpartition("/")[2] in stems]

@@ -26,6 +26,11 @@ def doubt_stray_splits(tree: Tree) -> None:
     in_paths: dict[str, set[int]] = {}
     for folder in tree.folders:
         of_folder = splits_in_name("/".join(folder.names))
+        if not folder.mentions(SPLIT_OF_WORD):
+            in_paths |= dict.fromkeys(
+                folder.files if of_folder - pinned else (), of_folder - pinned
+            )
+            continue
         for name in folder.files:
             # test_tube/test_tube_1.jpg only repeats its class.
             of_class = of_folder | pinned | splits_in_name(tree.labels.get(name, ""))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -24,6 +25,11 @@ class Folder:
     names: list[str]  # the parts of its path that no layout has explained
     files: list[str] = field(default_factory=list)
     split: int | None = None
+
+    def mentions(self, words: Iterable[str]) -> bool:
+        """Return whether a word, in any case, is in the name of any of its files."""
+        names = "\0".join(["", *self.files]).replace(f"\0{self.path}/", "\0").casefold()
+        return any(word in names for word in words)
 
 
 @dataclass
@@ -58,7 +64,7 @@ class Tree(Remarks):
         return cls([*folders.values()], source, [*others], cache, whole_files)
 
     def files(self) -> Iterator[str]:
-        return (name for folder in self.folders for name in folder.files)
+        return chain.from_iterable(folder.files for folder in self.folders)
 
     def by_split(self) -> list[list[Folder]]:
         splits = dict.fromkeys(folder.split for folder in self.folders)
