@@ -16,6 +16,7 @@ from benchmarks.harness import TENSORPREP, Cost, measure, median, print_table, s
 from benchmarks.scale import WALK
 
 OPEN = "import sys, tensorprep as tp\nnext(iter(tp.open('p', store=sys.argv[1]).loader('train')))"
+_BARE = "A bare walk and stat"
 _SETTLING_SECONDS = 2.1  # a newer file is read again by each run
 _TABLE_FILES, _TABLE_ROWS, _TABLE_COLUMNS = 20, 100_000, 100
 
@@ -87,7 +88,7 @@ def images(rounds: int) -> dict[str, dict[str, Cost]]:
 
         found[title := f"{count:,} files"] = costs("photos", f"f{count}", add, rounds, "{size: 8}")
         walks = [measure(sys.executable, "-c", WALK) for _ in range(rounds)]
-        found[title]["A bare walk and stat"] = median(walks)
+        found[title][_BARE] = median(walks)
     return found
 
 
@@ -119,6 +120,9 @@ def show(title: str, found: dict[str, dict[str, Cost]]) -> None:
         ]
         for name in next(iter(found.values()))
     }
+    for base in (name for name in ("First run", _BARE) if name in cells):
+        ratios = (own["One more"].seconds / own[base].seconds for own in found.values())
+        cells[f"One more ÷ {base.lower()}"] = [f"{ratio:.2g}" for ratio in ratios]
     print_table(title, ["Work", *found], [[name, *own] for name, own in cells.items()])
 
 

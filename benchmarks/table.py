@@ -1,4 +1,4 @@
-"""A CSV of 500,000 rows, in whole processes: 16 columns of numbers, 3 of categories, a label."""
+"""A CSV of 2 million rows, in whole processes: 16 columns of numbers, 3 of categories, a label."""
 
 import shutil
 import sys
@@ -13,9 +13,10 @@ import pyarrow.csv
 
 from benchmarks.harness import PEERS, TENSORPREP, Cost, measure, median, print_table, server
 
-ROWS = 500_000
+ROWS = 2_000_000
 OURS = [*TENSORPREP, "run", "frozen.yaml"]
 PANDAS = [sys.executable, PEERS / "scaler.py", "table.csv"]
+_PEER = "pandas and StandardScaler"
 
 
 def main(options: Namespace) -> None:
@@ -32,15 +33,20 @@ def main(options: Namespace) -> None:
         pyarrow.csv.write_csv(pa.table(columns), "table.csv")
         shutil.rmtree(".tensorprep", ignore_errors=True)
         time.sleep(2)  # or the next run would hash the file too
-        costs["pandas and StandardScaler"].append(measure(*PANDAS))
+        costs[_PEER].append(measure(*PANDAS))
         costs["first run"].append(measure(*OURS))
         costs["nothing changed"].append(measure(*OURS))
         costs["one more row"].append(_with_one_more_row())
         with server():
             measure(*OURS)  # the server's first answers are slow
             costs["one more row, with a server"].append(_with_one_more_row())
-    rows = [(work, *median(runs)[:2]) for work, runs in costs.items()]
-    print_table(f"{ROWS:,} rows by 20 columns", ["work", "s", "peak MB"], rows)
+    usual, found = (
+        median(costs[_PEER]).seconds,
+        {work: median(runs) for work, runs in costs.items()},
+    )
+    rows = [(work, *cost[:2], usual / cost.seconds) for work, cost in found.items()]
+    headings = ["work", "s", "peak MB", "times as fast as pandas"]
+    print_table(f"{ROWS:,} rows by 20 columns", headings, rows)
 
 
 def _with_one_more_row() -> Cost:
