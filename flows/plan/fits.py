@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from tensorprep.errors import DamageError, UsageError
+from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.format.table import TEST, TRAIN
-from tensorprep.storage.joins import key_order
+from tensorprep.storage.joins import are_equal, key_order
 from tensorprep.storage.keys import KEY_BYTES, digest
 from tensorprep.storage.upkeep.frozen import FrozenFit, frozen_fits
 from tensorprep.tasks.core.node import Node
@@ -18,16 +19,19 @@ from tensorprep.tasks.core.task import Rows
 MAX_COMPARED = 500_000  # the time grows with the square
 
 
-def with_fit(job: Job, rows: Rows) -> Rows:
+def with_fit(graph: Graph, rows: Rows) -> Rows:
     """Return the rows that the node is fitted on. Their node has the key that this fit gives it."""
     if rows.node.judges_all:
         return _all_by_preference(rows)
-    frozen = _frozen(job, rows.node)
+    frozen = _frozen(job := graph.job, rows.node)
     if frozen and job.store.catalog.has_state(*frozen.address):
         return replace(rows[:0], node=frozen)  # it needs no rows, and sorting them takes long
-    training = rows[(picked(rows.table.splits, rows.positions) == TRAIN) & (rows.epochs <= 0)]
     # In the order of their keys, so that the order of files or lines changes nothing.
-    training = training[key_order(training.keys())[: rows.node.needs.fit_rows]]
+    if rows.positions is graph.positions and are_equal(rows.keys(), graph.table.keys):
+        training = rows[graph.training_order[: rows.node.needs.fit_rows]]
+    else:
+        training = rows[(picked(rows.table.splits, rows.positions) == TRAIN) & (rows.epochs <= 0)]
+        training = training[key_order(training.keys())[: rows.node.needs.fit_rows]]
     return replace(training, node=_fitted(job, rows.node, training, frozen))
 
 

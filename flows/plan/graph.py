@@ -17,10 +17,10 @@ from tensorprep.flows.plan.wiring import (
     require_fitting_inputs,
 )
 from tensorprep.flows.spec.job import Job
-from tensorprep.storage.backend.scratch import counting
+from tensorprep.storage.backend.scratch import counting, picked, where
 from tensorprep.storage.format.table import TRAIN, Table
 from tensorprep.storage.index.probes import Libraries, library_versions
-from tensorprep.storage.joins import firsts
+from tensorprep.storage.joins import firsts, key_order
 from tensorprep.storage.keys import Positions
 from tensorprep.tasks.core.card import Card, Wishes
 from tensorprep.tasks.core.codec import Codec
@@ -59,6 +59,12 @@ class Graph:
     def is_first(self) -> NDArray[np.bool_]:
         """A mark on the first row with each key."""
         return firsts(self.table.keys)
+
+    @cached_property
+    def training_order(self) -> Positions:
+        """The training rows, in the order of their keys."""
+        rows = where(self.table.splits == TRAIN)
+        return picked(rows, key_order(picked(self.table.keys, rows)))
 
 
 def build_graph(

@@ -111,7 +111,7 @@ class _Planner:
         if node.needs.fit and not self._is_hidden(node):
             self._tables.add_keys(node)
             if len(rows := self._tables.rows(node)):
-                self._fitted_on[node.name] = rows = with_fit(self._graph.job, rows)
+                self._fitted_on[node.name] = rows = with_fit(self._graph, rows)
                 return rows.node
         return node
 
