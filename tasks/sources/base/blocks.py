@@ -1,6 +1,5 @@
 """Remember what each block of a source gave, so that a later scan makes only the new ones."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -36,18 +35,21 @@ class BlockMemo:
         self._origins: list[tuple[bool, slice]] = []  # whether each block is old, and where it lies
         self._length = 0
 
-    def add(self, digest: str | None, make: Callable[[], Made]) -> tuple[slice, Any]:
+    def __contains__(self, digest: str | None) -> bool:
+        return digest in self._known
+
+    def add(self, digest: str | None, made: Made | None) -> tuple[slice, Any]:
         """Take in the next block, and return its place and its `about`.
 
-        The digest must cover all that `make` depends on. Without one, nothing is remembered.
+        A known block need not be `made`. Its digest must cover all that it depends on, and
+        without one it is not remembered.
         """
-        if is_old := digest in self._known:
-            start, end, about = self._known[digest]
+        if made is None:
+            start, end, about = self._known[digest or ""]
         else:
-            start, (array, about) = len(self._new), make()
-            self._new.add(array)
-            end = len(self._new)
-        self._origins.append((is_old, slice(start, end)))
+            start, end, about = len(self._new), len(self._new) + len(made.array), made.about
+            self._new.add(made.array)
+        self._origins.append((made is None, slice(start, end)))
         place = slice(self._length, self._length + end - start)
         self._length = place.stop
         if digest:

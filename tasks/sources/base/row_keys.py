@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -42,15 +41,11 @@ def keys_of_rows(chunks: Iterable[Array], index: Index | None, name: str) -> Row
     """Return the keys of the chunks' rows, which all have one dtype and shape."""
     memo, edges, digests = BlockMemo(index or Index(None), name, KEY), [0], list[str]()
     for block in _blocks(chunks):
-        if is_narrow := block[:1].nbytes <= _NARROW_BYTES:
-            digests.append(_digest(block))
+        if key := _digest(block) if block[:1].nbytes <= _NARROW_BYTES else None:
+            digests.append(key)
             edges.append(edges[-1] + len(block))
-        memo.add(digests[-1] if is_narrow else None, partial(_keyed, block))
+        memo.add(key, None if key in memo else Made(sample_keys(block)))
     return RowKeys(memo.finish(), np.array(edges), digests)
-
-
-def _keyed(block: Array) -> Made:
-    return Made(sample_keys(block))
 
 
 def _digest(block: Array) -> str:

@@ -4,9 +4,11 @@ import codecs
 import csv
 import os
 import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import astuple, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,11 +26,13 @@ from tensorprep.tasks.codecs.tables.plain_lines import LONGEST_LINE, PlainLines,
 from tensorprep.tasks.core.files.line_blocks import LineBlock, line_blocks
 from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.files.text import encoding_of
+from tensorprep.tasks.core.runtime.machine import usable_cores
 from tensorprep.tasks.sources.base.blocks import BlockMemo, Made
 from tensorprep.tasks.sources.base.cache import READERS
 from tensorprep.tasks.sources.columns.spec import TableSpec
 
 _STRETCHES_KEPT = 3  # the start, the end and the whole, which are asked for column by column
+_BLOCKS_AHEAD = 16
 _CUTS, _UTF_8 = "blocks of lines", ("utf-8", "utf-8-sig")
 _BLOCKS_IN_MEMORY, _COLUMNS_IN_A_BLOCK = 8, 100  # wide rows get larger blocks, up to all of that
 
@@ -78,8 +82,7 @@ class _Blocks:
 
     def table(self, memo: BlockMemo, lines_above: int) -> tuple[RawTable, bool]:
         """Return all rows, with `Amounts` for those columns, and whether the text is ASCII."""
-        found = (memo.add(key, partial(self._parse, at)) for at, key in enumerate(self.digests))
-        places, facts = zip(*found, strict=True)
+        places, facts = zip(*self._added_to(memo), strict=True)
         content = memo.finish()
         abouts, names, lines, empties, are_ascii = zip(*facts, strict=True)
         parts = [
@@ -98,7 +101,7 @@ class _Blocks:
         with self._lock:
             for number in np.flatnonzero(np.bincount(numbers)).tolist():
                 if number not in self._starts:
-                    self._keep(number, self._stacked(number, number))
+                    self._keep(number, self._parser.values(self._stacked(number, number)))
                 shifts[number] += self._starts[number]
             held = self._values.array() if len(rows) else np.empty((0, len(self._parser.amounts)))
         return scratch.picked(held, rows + shifts[numbers])
@@ -111,16 +114,32 @@ class _Blocks:
     def _stacked(self, first: int, last: int) -> RawTable:
         return stacked(self._parser.table(block.read()) for block in self._blocks[first : last + 1])
 
+    def _added_to(self, memo: BlockMemo) -> Iterator[tuple[slice, Any]]:
+        """Yield each block's place and facts. The new ones are parsed several at a time."""
+        numbered = [*enumerate(self.digests)]
+        with ThreadPoolExecutor(min(usable_cores(), _BLOCKS_IN_MEMORY)) as pool:
+            for some in scratch.spans(len(numbered), _BLOCKS_AHEAD):
+                new = {
+                    at: pool.submit(self._parse, at)
+                    for at, key in numbered[some]
+                    if key not in memo
+                }
+                for at, key in numbered[some]:
+                    yield memo.add(key, new[at].result() if at in new else None)
+
     def _parse(self, number: int) -> Made:
         table = self._parser.table(text := self._blocks[number].read())
-        self._keep(number, table)
+        values = self._parser.values(table)
+        with self._lock:
+            self._keep(number, values)
         names = [*table.columns]
         empties = [table.columns.pop(name).null_count for name in self._parser.amounts]
         about, content = packed(replace(table, content=None))
-        return Made(content, (about, names, text.count(b"\n"), empties, text.isascii()))
+        lines = int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+        return Made(content, (about, names, lines, empties, text.isascii()))
 
-    def _keep(self, number: int, table: RawTable) -> None:
-        values, start = self._parser.values(table), len(self._values)
+    def _keep(self, number: int, values: Array) -> None:
+        start = len(self._values)
         self._values.add(values)
         self._starts[number] = start
 

@@ -1,7 +1,5 @@
 """Key a table's rows by their features."""
 
-from functools import partial
-
 import numpy as np
 
 from tensorprep.storage.backend.scratch import block_bytes, spans
@@ -24,9 +22,6 @@ def keys_of_features(matrix: Matrix, index: Index, name: str) -> Keys:
     memo = BlockMemo(index, name, KEY)
     for block, start, end in zip(file.digests, file.edges, file.edges[1:], strict=False):
         others = (column[start:end] for column in matrix.columns if isinstance(column, np.ndarray))
-        memo.add(digest([block, matrix.amounts], *others), partial(_keyed, matrix, start, end))
+        key, rows = digest([block, matrix.amounts], *others), np.arange(start, end)
+        memo.add(key, None if key in memo else Made(sample_keys(matrix.rows(rows))))
     return memo.finish()
-
-
-def _keyed(matrix: Matrix, start: int, end: int) -> Made:
-    return Made(sample_keys(matrix.rows(np.arange(start, end))))

@@ -48,6 +48,7 @@ _QUOTES = {
 _Bytes: TypeAlias = bytes | memoryview
 _Make: TypeAlias = Callable[[list[Cells], Positions], RawTable]  # from columns and their lines
 SNIFFED = 2**20  # characters
+_CHUNK = 2**22  # bytes; each later call on a column takes time for each chunk
 _UNIT_SEPARATOR = "\x1f"
 EXCEL_HINT = re.compile(r'"?sep=(.)"?[^\w\n]*\n', re.IGNORECASE)
 
@@ -160,7 +161,7 @@ def read_lines(
         if bytes(block[:3]) != codecs.BOM_UTF8:  # which Arrow would drop here, and nowhere else
             parsed = pyarrow.csv.read_csv(
                 pa.BufferReader(pa.py_buffer(block)),
-                pyarrow.csv.ReadOptions(skip_rows=above, column_names=numbers),
+                pyarrow.csv.ReadOptions(skip_rows=above, column_names=numbers, block_size=_CHUNK),
                 pyarrow.csv.ParseOptions(**dialect, ignore_empty_lines=False),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
             )
