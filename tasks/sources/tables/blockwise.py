@@ -82,8 +82,10 @@ class _Blocks:
 
     def table(self, memo: BlockMemo, lines_above: int) -> tuple[RawTable, bool]:
         """Return all rows, with `Amounts` for those columns, and whether the text is ASCII."""
-        places, facts = zip(*self._added_to(memo), strict=True)
-        content = memo.finish()
+        try:
+            places, facts = zip(*self._added_to(memo), strict=True)
+        finally:  # if a block is not plain, those before it are not parsed in vain again
+            content = memo.finish()
         abouts, names, lines, empties, are_ascii = zip(*facts, strict=True)
         parts = [
             unpacked(about, content[place]) for about, place in zip(abouts, places, strict=True)
