@@ -14,7 +14,13 @@ from tensorprep.storage.keys import Array, content_key
 from tensorprep.tasks.codecs.tables.dates import has_dates, has_day_numbers, read_dates
 from tensorprep.tasks.codecs.tables.formats.amounts import Amounts
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
-from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, encode
+from tensorprep.tasks.codecs.tables.formats.raw_table import (
+    Cells,
+    bytes_of,
+    chunks_of,
+    encode,
+    is_text,
+)
 from tensorprep.tasks.codecs.tables.identifiers import (
     counts_rows,
     identifies_rows,
@@ -26,7 +32,7 @@ from tensorprep.tasks.codecs.tables.numbers import NumberReader, has_leading_zer
 from tensorprep.tasks.core.remarks import Doubt, UnclearError
 
 MAX_CATEGORIES = 1000
-_FEW = 50
+_FEW, _SAMPLE = 50, 1000
 _MANY_STRAYS = 10
 _FEW_WORDS = 3  # so few may all mean that a number is missing
 _ID_NOTE = (
@@ -169,6 +175,8 @@ def _read(
         return "category", None, None
     if pa.types.is_temporal(cells.type) and kind != "number":
         return "date", _dates(name, cells, reader), None
+    if kind is None and _are_words(name, cells, reader):
+        return "category", None, None
     numbers = reader.read(name, cells)
     strays = cells if numbers.strays.all() else cells.filter(numbers.strays)
     if kind != "number" and (kind or has_dates(strays) or has_day_numbers(name, numbers)):
@@ -192,6 +200,17 @@ def _read(
             raise UnclearError((f"{evidence}: {some(words.to_pylist())}.", readings))
         rows.notes.append(f"{evidence}, and is read as categories.")
     return "category", None, None
+
+
+def _are_words(name: str, cells: Cells, reader: NumberReader) -> bool:
+    """Return whether a long column has no digit, and its start shows it to be one of words."""
+    if len(cells) <= _SAMPLE or not is_text(cells):
+        return False
+    contents = (bytes_of(chunk)[1] for chunk in chunks_of(cells))
+    if any(((content >= ord("0")) & (content <= ord("9"))).any() for content in contents):
+        return False
+    strays = cells[:_SAMPLE].filter(reader.read(name, cells[:_SAMPLE]).strays)
+    return len(strays) >= _FEW and not has_dates(strays)
 
 
 def _dates(name: str, cells: Cells, reader: NumberReader) -> Array:

@@ -155,6 +155,12 @@ def test_changed_settings(settings):
     assert_read_as_whole(text, **settings)
 
 
+@pytest.mark.parametrize(("word", "kind"), [("red", "category"), ("NA", "number")])
+def test_a_long_column_without_digits(word, kind):
+    found = scan("size,colour\n" + "".join(f"{n}.5,{word}\n" for n in range(1200)))
+    assert found.schema["columns"] == [["size", "number"], ["colour", kind]]
+
+
 def test_a_last_line_is_continued():
     assert_read_as_whole(TEXT + "1.5,0.5,3,red,a", TEXT + "1.5,0.5,3,red,ab\n2.5,0.5,3,red,a")
 
