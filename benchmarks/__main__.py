@@ -10,6 +10,7 @@ from pathlib import Path
 SUITES = (
     "photos",
     "models",
+    "precision",
     "table",
     "loaders",
     "search",
@@ -20,7 +21,13 @@ SUITES = (
     "increments",
     "device",
 )
-DATA_OF = {"photos": "photos", "models": "photos", "texts": "texts", "media": "media"}
+DATA_OF = {
+    "photos": "photos",
+    "models": "photos",
+    "precision": "photos",
+    "texts": "texts",
+    "media": "media",
+}
 NO_TELEMETRY = {
     "COCOINDEX_DISABLE_USAGE_TRACKING": "1",
     "DO_NOT_TRACK": "1",

@@ -37,7 +37,9 @@ def main(options: Namespace) -> None:
         files = copy_photos(options.photos, Path("photos"), PHOTOS)
         time_each("the first run on a machine", "coco", "hf_datasets", "script")
         shutil.rmtree("work/store")
-        time_each("a later first run")
+        shutil.rmtree("work/cocoindex")
+        shutil.rmtree("work/embeddings")
+        time_each("a later first run", "coco")
         time_each("nothing changed", "coco", "hf_datasets")
         _add(files, 0)
         time_each(f"{CHANGED} added", "coco", "hf_datasets")
@@ -45,7 +47,7 @@ def main(options: Namespace) -> None:
             measure(*OURS)  # the server's first answers are slow
             time_each("nothing changed, with a server")
             _add(files, 1)
-            time_each(f"{CHANGED} added, with a server")
+            time_each(f"{CHANGED} added, with a server", "hf_datasets")
             costs[f"{CHANGED} added, under watch"]["tensorprep"].append(_watched(files))
         measure(*COMMANDS["coco"])
         for path in files[:CHANGED]:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from uuid import UUID
 
@@ -25,7 +25,12 @@ from tensorprep.flows.explain.markdown import all_warnings, log_lines, summary_k
 from tensorprep.flows.explain.progress import Progress
 from tensorprep.flows.explain.thumbnails import thumbnails
 from tensorprep.flows.server.connection import cause_of, without_retries
-from tensorprep.flows.server.events import announce_failure, announce_versions, announce_warnings
+from tensorprep.flows.server.events import (
+    Send,
+    announce_failure,
+    announce_versions,
+    announce_warnings,
+)
 from tensorprep.flows.server.outage import ServerWatch
 from tensorprep.flows.server.patience import pause_asked, waiting_when_busy
 from tensorprep.flows.server.rest import RestError, flow_run_name
@@ -112,8 +117,8 @@ class PrefectEngine(Engine):
         if not self._server.answers():
             return
         with _harmless():
-            announce_versions(job.store, job.name, _send_event)
-            announce_warnings(summary, all_warnings(summary), _send_event)
+            announce_versions(job.store, job.name, send := _event_sender())
+            announce_warnings(summary, all_warnings(summary), send)
         with _harmless():
             if progress.lines():
                 self._show_progress(100, progress.lines())
@@ -136,7 +141,7 @@ def failure_announced(name: str) -> Iterator[None]:
     except Exception as error:
         if not isinstance(error, CancelledError):
             with _harmless(), without_retries():
-                announce_failure(name, told(error), _send_event)
+                announce_failure(name, told(error), _event_sender())
         raise
 
 
@@ -148,11 +153,16 @@ def _post(client: SyncPrefectClient, path: Any, body: object) -> Any:
     return answer.json() if answer.content else None
 
 
-def _send_event(event: dict[str, Any]) -> None:
-    """Post an event. Unlike `emit_event`, this raises if the event does not arrive."""
-    related: Any = run_coro_as_sync(_this_run())
-    with get_client(sync_client=True) as client:
-        client.request("POST", "/events", json=[event | {"related": [*event["related"], *related]}])
+def _event_sender() -> Send:
+    """Return a function that posts events. Unlike `emit_event`, it raises if one is lost."""
+    related: Any = cache(lambda: run_coro_as_sync(_this_run()))
+
+    def send(event: dict[str, Any]) -> None:
+        whole = event | {"related": [*event["related"], *related()]}
+        with get_client(sync_client=True) as client:
+            client.request("POST", "/events", json=[whole])
+
+    return send
 
 
 async def _this_run() -> list[dict[str, str]]:

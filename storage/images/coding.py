@@ -1,6 +1,7 @@
 """Turn pixels into a file that gives just those pixels back, and decode such a file."""
 
 import io
+import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -20,7 +21,9 @@ _PROFILE_SEGMENT = b"ICC_PROFILE\0"
 
 def encoded(pixels: Array, original: bytes) -> ImageFile:
     """Return the original JPEG if that gives these very pixels, and otherwise a PNG of them."""
-    with suppress(OSError, SyntaxError, ValueError, IndexError):  # the file needs a repair to open
+    with suppress(
+        OSError, SyntaxError, ValueError, IndexError, struct.error
+    ):  # the file needs a repair to open
         for jpeg in _bare_jpegs(original):
             if np.array_equal(decoded(jpeg), pixels):
                 return ImageFile.of(jpeg, pixels.shape)
@@ -67,5 +70,5 @@ def _orientation_segment(jpeg: bytes) -> bytes:
         2, 9
     ):
         return b""
-    exif[tag] = turn
+    exif[tag] = round(float(turn or 0))  # a camera may write a fraction
     return b"\xff\xe1" + (len(tags := exif.tobytes()) + 2).to_bytes(2) + tags

@@ -83,7 +83,9 @@ def read_start(file: IO[bytes], name: str, source: Dialect) -> tuple[PlainLines,
     above, parser = header.records_above_data, partial(PlainLines, name, delimiter, quoted)
     sample = parser(header.titles, []).table(head.split(b"\n", above)[-1])
     amounts = _amounts(sample, source)
-    return parser(header.titles, amounts), header, sum(len(line) + 1 for line in lines[:above])
+    mark = len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)  # it is in no first cell
+    first_row = sum(len(line) + 1 for line in lines[:above]) or mark
+    return parser(header.titles, amounts), header, first_row
 
 
 def _checked(content: bytes) -> bytes:

@@ -98,6 +98,7 @@ OTHER_EDITS = {
     "swapped titles": TEXT.replace("weight,height", "height,weight"),
     "label moved": TEXT.replace("weight", "label", 1).replace("colour,label", "colour,kind"),
     "no header": TEXT.removeprefix(f"{HEADER}\n"),
+    "a mark and no header": "".join(f"{line[-1]},{line}\n" for line in LINES).encode("utf-8-sig"),
     "title": f"Houses\n\n{TEXT}",
     "hint": f"sep=,\n{TEXT}",
     "unnamed": TEXT.replace("weight", ""),

@@ -1,6 +1,7 @@
 """Images that `load` keeps as files."""
 
 import io
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +85,12 @@ def test_a_jpeg_stays_one_and_loses_its_metadata(run, photos):
     kinds = [Image.open(io.BytesIO(file)).format for file in stored_files()]
     assert (kinds.count("JPEG"), kinds.count("PNG")) == (11, 3)
     assert not any(b"secret" in file for file in stored_files())
+
+
+def test_an_orientation_may_be_a_fraction(run):
+    tags = b"Exif\0\0II*\0" + struct.pack("<IHHHIIIII", 8, 1, 274, 5, 1, 26, 0, 6, 1)
+    write_photo("photos/a/0.jpg", 0, (48, 40), exif=tags)
+    assert run(native(True))["load"][0].shape == (3, 48, 40)
 
 
 def test_upkeep_leaves_the_images_encoded(run, photos):
