@@ -22,7 +22,6 @@ from tensorprep.flows.server.signals import sigterm_deferred
 from tensorprep.storage.format.records import RunRecord
 
 _IN_PROCESS = "TENSORPREP_TEST_IN_PROCESS"  # the tests that are not about Prefect do without it
-_import_prefect = partial(import_module, "tensorprep.flows.prefect_flow")
 
 
 def run_job(run: RunState, console: Console) -> RunRecord:
@@ -78,7 +77,7 @@ def _without_a_server(run: RunState, console: Console) -> RunRecord:
     job = run.job
     is_flow = job.options.flow or not (job.previous or job.options.limit)
     run.require_device()
-    engine = HeadStartEngine(run, _import_prefect, is_flow=is_flow)
+    engine = HeadStartEngine(run, partial(_import_for_flow, run), is_flow=is_flow)
     with kept_for_a_server(engine):
         with suppress(NeedsPrefect):
             record = prepare(run, engine, console)
@@ -87,6 +86,13 @@ def _without_a_server(run: RunState, console: Console) -> RunRecord:
         server = temporary_server()
         run.hand_over()
         return _as_flow(run, server, console)
+
+
+def _import_for_flow(run: RunState) -> None:
+    """Import what the flow will need, while its server keeps another core busy."""
+    import_module("tensorprep.flows.prefect_flow")
+    if not run.job.previous:  # for the loaders
+        import_module("torch")
 
 
 def _as_flow(run: RunState, server: Server, console: Console) -> RunRecord:

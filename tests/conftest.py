@@ -2,8 +2,6 @@ import gc
 import os
 import shutil
 import tempfile
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 import certifi
@@ -29,8 +27,6 @@ os.environ.update(
     OMP_WAIT_POLICY="PASSIVE",
     OPENBLAS_NUM_THREADS="1",
 )
-# Nothing is installed meanwhile, and each scan would read the libraries' metadata for 14 ms.
-metadata.version = cache(metadata.version)
 
 
 @pytest.hookimpl(tryfirst=True)

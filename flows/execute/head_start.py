@@ -22,10 +22,10 @@ class HeadStartEngine(Engine):
     """
 
     def __init__(
-        self, run: RunState, import_prefect: Callable[[], object], *, is_flow: bool
+        self, run: RunState, import_for_flow: Callable[[], object], *, is_flow: bool
     ) -> None:
         super().__init__(run)
-        self._import_prefect, self._is_flow = import_prefect, is_flow
+        self._import_for_flow, self._is_flow = import_for_flow, is_flow
         self._server: Server | None = temporary_server() if is_flow and run.lease else None
         self._work_began: float | None = None
 
@@ -40,7 +40,7 @@ class HeadStartEngine(Engine):
         if run.job.runner or (run.unread and len(run.unread.files) > FEW_ROWS):
             raise NeedsPrefect
         if self._is_flow:  # now, since threads that import at once may see half of a module
-            self._import_prefect()
+            self._import_for_flow()
         return super().start_executor()
 
     def beat(self, progress: Progress) -> None:

@@ -28,6 +28,8 @@ from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import CHECKS, Action, Rows, Task
 
+_MANY_ROWS = 1000
+
 
 class Orchestration:
     """Draws a run's graph of tasks, which is the same under every engine."""
@@ -97,6 +99,9 @@ class Orchestration:
         self._flight.executor()  # before any progress is shown, since it may refuse the work
         self.progress.expect({name: len(step.missing) for name, step in plan.steps.items()})
         steps = plan.stage()
+        self._run.warm_up(
+            s.node for s in steps if not s.node.inputs and len(s.missing) > _MANY_ROWS
+        )
         for rows in (step.fitted_on for step in steps if step.lacks_fit and step.fitted_on):
             self._fit(rows)
             if not self._run.job.store.catalog.has_state(*rows.node.address):

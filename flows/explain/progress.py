@@ -2,9 +2,12 @@
 
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-import rich.progress
 from rich.console import Console
+
+if TYPE_CHECKING:
+    import rich.progress
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -25,6 +28,8 @@ class Progress:
                 self._earlier.setdefault(step, self._rows_done(step))
                 self._totals[step] = self._rows_done(step) + rows
         if self._console.is_terminal and self._bars is None:
+            import rich.progress
+
             self._bars = rich.progress.Progress(
                 rich.progress.TextColumn("{task.description}", markup=False),
                 rich.progress.BarColumn(),

@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
-from importlib import metadata as distributions
 from pathlib import Path
 from typing import IO, Any, Literal, TypeAlias
 
@@ -17,6 +16,7 @@ import numpy as np
 
 from tensorprep.errors import DamageError, TensorprepError
 from tensorprep.storage.backend.files import Place, Stamp, require_whole, stamp
+from tensorprep.storage.backend.libraries import installed_version
 from tensorprep.storage.format import ptfile
 from tensorprep.storage.keys import KEY, Array, Keys, digest
 
@@ -180,4 +180,4 @@ def file_metadata(shape: Any, dtype: Any) -> dict[str, Any]:
 @cache
 def _libraries() -> dict[str, str]:
     names = ("tensorprep", "torch", "torchvision", "timm", "pillow", "numpy")
-    return {name: distributions.version(name) for name in names}
+    return {name: installed_version(name) for name in names}

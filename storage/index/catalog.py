@@ -285,4 +285,4 @@ def _unknown(name: str) -> Entry:
 
 
 def _space(folder: str) -> str:
-    return f"artifacts/{folder}"
+    return f"artifacts 3/{folder}"  # earlier releases share the index, and have other entries

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorprep.errors import DamageError, some
 from tensorprep.storage.backend.files import Place, Stamp, listing
+from tensorprep.storage.backend.libraries import installed_version
 from tensorprep.storage.format.records import read_json, write_json
 
 Libraries: TypeAlias = dict[str, str]
@@ -36,7 +37,7 @@ def library_versions() -> Libraries:
     found = {}
     for name, module in _LIBRARIES.items():
         with suppress(metadata.PackageNotFoundError):
-            installed = metadata.version(name)
+            installed = installed_version(name)
             imported = str(getattr(sys.modules.get(module), "__dict__", {}).get("__version__", ""))
             versions = (version.partition("+")[0] for version in (installed, imported) if version)
             found[name] = "/".join(dict.fromkeys(versions))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field
@@ -141,6 +142,12 @@ class Load(Sizing):
         # Small rows are mostly Python's work, at which two threads are slower than one.
         threadsafe = not 0 < self.form.nbytes < _SMALL_BYTES
         return Operation(Decoder(self, self.codec).row_by_row, None, threadsafe, _MOST_ROWS)
+
+    def warm_up(self, device: Device) -> None:
+        if (
+            self.codec.is_photo and self.filter
+        ):  # it resizes faster than NumPy, which many rows repay
+            import_module("torch")
 
     @property
     def _has_whole_images(self) -> bool:

@@ -2,13 +2,13 @@
 
 import shutil
 from contextlib import contextmanager
-from importlib import metadata
 from unittest.mock import patch
 
 import pytest
 import torch
 
 import tensorprep as tp
+from tensorprep.storage.index import probes
 from tensorprep.tasks.steps.text.tokenise import Tokenise
 from tests.helpers import (
     GPT2,
@@ -27,8 +27,10 @@ TEXTS = [f"word number {'abcdefgh'[n]}" for n in range(8)]
 
 @contextmanager
 def installed(library, version):
-    real = metadata.version
-    with patch.object(metadata, "version", lambda name: version if name == library else real(name)):
+    def faked(name, real=probes.installed_version):
+        return version if name == library else real(name)
+
+    with patch.object(probes, "installed_version", faked):
         yield
 
 
