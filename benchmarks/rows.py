@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from benchmarks.harness import TENSORPREP, Cost, measure, median, print_table, server
+from benchmarks.harness import TENSORPREP, Cost, measure, median, print_table
 from benchmarks.scale import WALK
 
 OPEN = "import sys, tensorprep as tp\nnext(iter(tp.open('p', store=sys.argv[1]).loader('train')))"
@@ -51,13 +51,12 @@ def costs(
     Path("p.yaml").write_text(f"source: {source}\nsteps: {{load: {step}}}")
     run, added = [*TENSORPREP, "run", "p.yaml", "--store", store], []
     time.sleep(_SETTLING_SECONDS)
-    with server():
-        found = {"First run": measure(*run)}
-        for number in range(1, rounds + 1):
-            add(number)
-            time.sleep(_SETTLING_SECONDS)
-            added.append(measure(*run))
-        measure(*TENSORPREP, "run", "tiny.yaml", "--store", store)
+    found = {"First run": measure(*run)}
+    for number in range(1, rounds + 1):
+        add(number)
+        time.sleep(_SETTLING_SECONDS)
+        added.append(measure(*run))
+    measure(*TENSORPREP, "run", "tiny.yaml", "--store", store)
     return found | {
         "One more": median(added),
         "`plan`, nothing changed": command("plan", "p.yaml"),
@@ -71,7 +70,7 @@ def costs(
 
 def arrays(rounds: int) -> dict[str, dict[str, Cost]]:
     found = {}
-    for rows in (100, 1_000_000, 10_000_000, 30_000_000):
+    for rows in (1_000_000, 10_000_000):
         write_array(rows)
         found[f"{rows:,} rows"] = costs("rows.npy", f"a{rows}", partial(write_array, rows), rounds)
     return found
@@ -129,6 +128,7 @@ def show(title: str, found: dict[str, dict[str, Cost]]) -> None:
 def main(options: Namespace) -> None:
     np.save("tiny.npy", np.random.default_rng(2).random((100, 8), np.float32))
     Path("tiny.yaml").write_text("source: tiny.npy\nsteps: {load: {}}")
+    measure(*TENSORPREP, "run", "tiny.yaml")  # makes Prefect's database
     show("An array of 8 floats a row", arrays(options.rounds))
     show("Images of 8 pixels a side", images(options.rounds))
     show(f"{_TABLE_FILES * _TABLE_ROWS:,} rows of {_TABLE_COLUMNS} numbers", tables())

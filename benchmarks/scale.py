@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.harness import TENSORPREP, measure, median, print_table, server
+from benchmarks.harness import TENSORPREP, measure, median, print_table
 
 WALK = "import os\nfor top, _, names in os.walk('photos'):\n  for n in names: os.stat(f'{top}/{n}')"
 
@@ -27,12 +27,11 @@ def main(options: Namespace) -> None:
     for count in (1_000, 10_000, 100_000):
         write_photos(written, count - written)
         written, run = count, [*TENSORPREP, "run", "p.yaml", "--store", f"store-{count}"]
-        with server():
-            first, added = measure(*run), []
-            for _ in range(options.rounds):
-                write_photos(written, 10)
-                written += 10
-                added.append(measure(*run))
+        first, added = measure(*run), []
+        for _ in range(options.rounds):
+            write_photos(written, 10)
+            written += 10
+            added.append(measure(*run))
         pairs = [
             (measure(*run), measure(sys.executable, "-c", WALK)) for _ in range(options.rounds)
         ]

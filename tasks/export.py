@@ -157,7 +157,7 @@ def _npz(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None:
     # All splits get the same arrays, so that one piece of code reads them.
     for name in {n for parts in flat.values() for n, v in parts.items() if _are_uneven_texts(v)}:
         for parts in flat.values():
-            parts |= {f"{name}.{part}": t for part, t in pack_texts(parts.pop(name)).items()}
+            parts |= _packed(name, parts.pop(name))
     arrays: dict[str, Any] = {
         f"{split}_{name.replace('.', '_')}": _array(values)
         for split, parts in flat.items()
@@ -186,10 +186,7 @@ def _safetensors(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> 
     texts = {name: v if isinstance(v, str) else json.dumps(v) for name, v in others.items()}
     if len(json.dumps(texts)) > _SAFETENSORS_HEADER_BYTES:
         for name in named.keys() - tensors.keys():
-            tensors |= {
-                f"{name}.{part}": to_tensor(t).clone()
-                for part, t in pack_texts(named[name]).items()
-            }
+            tensors |= {n: part.clone() for n, part in _packed(name, named[name]).items()}
             del texts[name]
     file.write(safetensors.torch.save(tensors, texts))
 
@@ -252,10 +249,14 @@ def _flattened(parts: dict[str, Any]) -> dict[str, Any]:
             flat[f"{name}.offsets"] = to_tensor(rows.offsets)
             flat[f"{name}.shapes"] = to_tensor(rows.shapes)
         elif isinstance(values[0], bytes):
-            flat |= {f"{name}.{part}": to_tensor(a) for part, a in pack_texts(values).items()}
+            flat |= _packed(name, values)
         else:
             flat[name] = values
     return flat
+
+
+def _packed(name: str, texts: list[Any]) -> dict[str, Tensor]:
+    return {f"{name}.{part}": to_tensor(array) for part, array in pack_texts(texts).items()}
 
 
 def _array(values: Tensor | list[str]) -> Array:

@@ -93,11 +93,11 @@ def test_a_fault_at_each_read(tagged, fault, count):
 
 
 def test_a_verdict_in_the_index_is_not_believed(tagged):
-    from tensorprep.storage.index.database import Index  # to leave there what the release would
+    from tensorprep.storage.index.database import Index  # no public way leaves a verdict there
 
     index, before = Index(INDEX), files()
     for path in artifacts("load"):
-        ((name, entry),) = index.all(space := f"artifacts/load/{path.parent.name}").items()
+        ((name, entry),) = index.all(space := f"artifacts 3/load/{path.parent.name}").items()
         index.put(space, {name: (*entry[:8], "cut")})
     gc(keep=2)
     assert files() == before

@@ -170,7 +170,9 @@ def test_the_precision_option_is_for_every_model(run, photos):
 def test_weights_that_are_cast_once_give_what_autocast_gives():
     model, images = timm.create_model("resnet10t", num_classes=0).eval(), torch.rand(2, 3, 32, 32)
     usual, cast = (tuned(copy.deepcopy(model), dtype) for dtype in (None, torch.bfloat16))
-    assert {weights.dtype for weights in cast.parameters()} == {torch.bfloat16}
+    dtypes = [weights.dtype for weights in cast.parameters()]
+    assert (dtypes[:2], {*dtypes[2:]}) == ([torch.float32] * 2, {torch.bfloat16})
+    usual.set_submodule(stem := "conv1.0", cast.get_submodule(stem))  # it stays in fp32
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(cast(images), usual(images))
 
