@@ -67,7 +67,7 @@ def _images(options: Namespace) -> None:
 def _anew(way: str, source: str) -> Data:
     """The export and int8's calibration stay, since they are paid for once."""
     catalog = Store(store := f"{way} {source}").catalog
-    for entry in [entry for kind in catalog.kinds() for entry in catalog.entries(kind)]:
+    for entry in [entry for of_step in catalog.by_step().values() for entry in of_step]:
         if entry.holds == "rows":
             catalog.remove(entry)
     steps = {"load": {}, "normalise": {}, "embed": WAYS[way]}
