@@ -83,8 +83,8 @@ class Server:
         return connection
 
     def stop(self) -> None:
-        if self.process and self.process.poll() is None:
-            assert self.process.stdin
+        if self.is_alive:
+            assert self.process and self.process.stdin
             with suppress(BrokenPipeError):  # closing would not do, since a fork may share the pipe
                 os.write(self.process.stdin.fileno(), b"\n")
             try:

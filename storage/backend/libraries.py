@@ -7,7 +7,7 @@ from importlib import metadata
 def installed_version(name: str) -> str:
     """Return what `metadata.version` does, without parsing the library's whole description.
 
-    For all libraries, that takes a tenth of a run with nothing to do.
+    Every run asks for over a dozen, even one with nothing to do.
     """
     found = metadata.distribution(name)
     line = re.search(r"(?m)^Version: (.+)", found.read_text("METADATA") or "")

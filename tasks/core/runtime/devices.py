@@ -8,10 +8,10 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.backend.libraries import installed_version
 from tensorprep.storage.tensors import has_torch
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def require_device(name: str) -> None:
 def _may_have_accelerator() -> bool:
     if sys.platform != "linux" or any(map(glob.glob, _DRIVERS)):
         return True
-    return "xpu" in metadata.version("torch")  # Intel's files are those of any laptop's graphics
+    return "xpu" in installed_version("torch")  # Intel's files are those of any laptop's GPU
 
 
 def _device_counts(gpus: Callable[[], int]) -> dict[str, Callable[[], int]]:

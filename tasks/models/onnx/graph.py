@@ -8,7 +8,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +17,7 @@ import numpy as np
 
 from tensorprep.errors import TensorprepError
 from tensorprep.storage.backend.files import atomic_write, cache_folder
+from tensorprep.storage.backend.libraries import installed_version
 from tensorprep.storage.keys import KEY_BYTES, Array, content_key, digest
 from tensorprep.storage.tensors import Dense, to_array, to_tensor
 from tensorprep.tasks.core.runtime.machine import cpu_flags
@@ -91,7 +91,7 @@ def cached_export(
     A failure is remembered in this process, and without `tries_again` in later ones too.
     """
     with _lock:
-        key = digest([*what, runtime().__version__, metadata.version("torch")])
+        key = digest([*what, runtime().__version__, installed_version("torch")])
         path = cache_folder() / "onnx" / f"{key}.bin"
         if path not in _exports:
             if len(_exports) >= _GRAPHS_KEPT:
