@@ -11,14 +11,18 @@ from tensorprep.storage.store import Store
 from tensorprep.storage.upkeep.gc import collect
 
 
-def clean_up(root: str | None, keep: int, grace: str, dry_run: bool) -> dict[str, Any]:
+def clean_up(
+    root: str | None, keep: int, grace: str, dry_run: bool, drop_answers: bool = False
+) -> dict[str, Any]:
     if (seconds := seconds_in(grace)) is None:
         raise UsageError(f"--grace takes a time such as 0, 30m or 2d, not '{grace}'.")
     if keep < 0:
         raise UsageError(f"--keep must be 0 or more, not {keep}.")
     store = Store(root)
     store.require_present()
-    return asdict(collect(store, keep=keep, grace=seconds, dry_run=dry_run))
+    return asdict(
+        collect(store, keep=keep, grace=seconds, dry_run=dry_run, drop_answers=drop_answers)
+    )
 
 
 def cleanup_lines(done: dict[str, Any]) -> list[str]:
@@ -37,6 +41,14 @@ def cleanup_lines(done: dict[str, Any]) -> list[str]:
     if done["files_merged"]:
         merged = counted(done["files_merged"], "small or partly unused file")
         lines.append(f"{words[1]} {merged} into {done['files_written']:,}.")
+    if done["answers_dropped"]:
+        lines.append(f"{words[2]} {counted(done['answers_dropped'], 'recorded answer')}.")
+    if done["answers_unused"]:
+        answers = counted(done["answers_unused"], "recorded answer")
+        lines.append(
+            f"Left {answers} of steps that no kept version has; --drop-answers deletes those that "
+            "are past the grace period."
+        )
     if done["recent_files"]:
         recent = counted(done["recent_files"], "unused file")
         lines.append(f"Left {recent} from within the grace period; --grace 0 takes those too.")

@@ -86,6 +86,9 @@ def preprocess(
     precision: Precision | None = None,
     max_removed: Annotated[float, Field(ge=0, le=1)] | None = None,
     keep_splits: bool | None = None,
+    max_calls: Annotated[int, Field(ge=0)] | None = None,
+    yes: bool = False,
+    keep_answers: bool = False,
 ) -> Any:
     """Load, normalise and embed the rows that the store lacks, then build the loaders.
 
@@ -104,6 +107,9 @@ def preprocess(
         precision: Of every embed step; by default as the pipeline has it.
         max_removed: The share of the latest version's rows that may go; 1 allows all.
         keep_splits: Whether rows keep their splits when a table's columns are edited.
+        max_calls: The most calls that the run's external steps may make.
+        yes: Pay again for rows whose answers an edit has outdated.
+        keep_answers: Keep those answers instead.
     """
     options = Options.among(locals())
     if body := _take_handed_over():

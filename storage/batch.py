@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from tensorprep.storage.format.outputs import group_of, require_output
 from tensorprep.storage.images import ImageFile
 from tensorprep.storage.keys import Positions, offsets_of, runs_at
 from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.records import Record, parsed
 from tensorprep.storage.tensors import Dense, concatenated, is_dense, is_tensor, to_tensor
 
 if TYPE_CHECKING:
@@ -70,6 +71,8 @@ class Batch:
         """Return the named output, or the whole batch for None. `step` is for the error message."""
         if name is None:
             return self
+        if isinstance(self.values, list) and self.values and isinstance(self.values[0], Record):
+            return replace(self, values=[cast(Any, record).part(name) for record in self.values])
         named = self.values if isinstance(self.values, dict) else {}
         require_output(step, name, named)
         group = {short: named[full] for short, full in group_of(name, named).items()}
@@ -144,7 +147,7 @@ def moved(nested: Nested, move: Callable[[Tensor], Tensor]) -> Any:
 
 def as_lists(nested: Nested) -> Any:
     """Return the values as users get them, with ragged rows as a list of tensors."""
-    return partwise(lambda v: v.rows() if isinstance(v, Ragged) else v, nested)
+    return partwise(lambda v: v.rows() if isinstance(v, Ragged) else parsed(v), nested)
 
 
 def are_image_files(values: object) -> TypeGuard[list[ImageFile]]:

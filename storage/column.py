@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tensorprep.storage.batch import Batch
 from tensorprep.storage.class_names import numbered
-from tensorprep.storage.format.outputs import Output, outputs_of, path_of
+from tensorprep.storage.format.outputs import Output, holds_records, outputs_of, path_of
 from tensorprep.storage.format.table import TRAIN
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.index.locating import Entry
@@ -22,6 +22,7 @@ from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.leases import OpenVersion
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.reader import StoredRows, read_state
+from tensorprep.storage.records import parsed
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import standardise
 
@@ -105,7 +106,9 @@ class Column:
 
     @property
     def dtype(self) -> torch.dtype | type:
-        """The rows' torch dtype, or else `str` or `bytes`."""
+        """The rows' torch dtype, or else `str`, `bytes` or, for records, `object`."""
+        if self._form.kind == "json":
+            return object
         if self._form.kind in ("utf8", "bytes"):
             return str if self._form.kind == "utf8" else bytes
         return torch.float32 if self._scale else getattr(torch, self._form.dtype)
@@ -148,7 +151,8 @@ class Column:
     def _form(self) -> Output:
         if self._classes is not None:
             return Output("values", "int64", (-1,))
-        return outputs_of(self._rows.layout)[path_of(self._output)]
+        layout = self._rows.layout
+        return outputs_of(layout)[path_of(None if holds_records(layout) else self._output)]
 
     @cached_property
     def _is_ragged(self) -> bool:
@@ -193,7 +197,7 @@ class Column:
 
     def _finish(self, values: Any) -> Any:
         if not (scale := self._scale):
-            return values
+            return parsed(values)
         if isinstance(values, Ragged):
             return values.map(lambda rows, _: standardise(rows, scale["mean"], scale["std"]))
         return standardise(values, scale["mean"], scale["std"])

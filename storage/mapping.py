@@ -19,6 +19,7 @@ from tensorprep.storage.format.outputs import (
     IMAGE_FILES,
     TARGETS,
     group_of,
+    holds_records,
     output_names,
     outputs_of,
     path_of,
@@ -26,6 +27,7 @@ from tensorprep.storage.format.outputs import (
 from tensorprep.storage.images import ImageFile
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.records import Record
 from tensorprep.storage.tensors import Dense, as_dtype, to_tensor
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -65,6 +67,8 @@ class Gatherer:
 
     def __init__(self, layout: Layout, files: int, output: str | None = None) -> None:
         outputs = outputs_of(layout)
+        self._part = output if holds_records(layout) else None  # of each record
+        output = None if self._part else output
         self._chosen, group = path_of(output), group_of(output, output_names(layout))
         self._group = {name: path_of(full) for name, full in group.items()}
         wanted = {self._chosen, TARGETS, *self._group.values()}
@@ -115,6 +119,9 @@ class Gatherer:
             return [str(piece.data, "utf-8") for piece in pieces]
         if output.kind == "bytes":
             return [piece.tobytes() for piece in pieces]
+        if output.kind == "json":
+            records = [Record(piece.tobytes()) for piece in pieces]
+            return cast(Values, [r.part(self._part) for r in records] if self._part else records)
         if self._is_encoded and pieces:
             sized = zip(pieces, part(".shapes").tolist(), strict=True)
             return list[bytes](ImageFile.of(p.tobytes(), tuple(shape)) for p, shape in sized)

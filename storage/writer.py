@@ -21,6 +21,7 @@ from tensorprep.storage.format.state import State
 from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.keys import KEY, Keys, as_lines
 from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.records import Record
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import (
     Dense,
@@ -121,6 +122,9 @@ def _tensors(values: Values) -> Dense | Mapping[str, Dense]:
     if are_image_files(values):
         packed, shapes = pack_texts(values), np.array([file.shape for file in values], np.int64)
         return {"files": packed["bytes"], "offsets": packed["offsets"], "shapes": shapes}
+    if isinstance(values, list) and values and isinstance(values[0], Record):
+        packed = pack_texts(values)
+        return {"json": packed["bytes"], "offsets": packed["offsets"]}
     if not isinstance(values, Ragged):
         return pack_texts(values) if isinstance(values, list) else compact(values)
     flat, offsets = compact(values.values), values.offsets

@@ -16,7 +16,7 @@ from torch import Tensor
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.backend.files import atomic_write
 from tensorprep.storage.backend.remote import is_url
-from tensorprep.storage.column import Outputs, RecordColumn
+from tensorprep.storage.column import Outputs
 from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.keys import Array
 from tensorprep.storage.ragged import Ragged
@@ -114,7 +114,7 @@ def _split(data: Data, split: str, column: str, target: str, epoch: int) -> dict
 
 def _writable(column: Any, values: Any) -> Any:
     """Return records as JSON texts, which every format can hold, and other values as they are."""
-    is_records = isinstance(column, RecordColumn)
+    is_records = getattr(column, "dtype", None) is object
     return [as_json(record, column.name) for record in values] if is_records else values
 
 

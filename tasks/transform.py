@@ -18,8 +18,8 @@ from tensorprep.storage.format.table import NO_EPOCH, NO_LABEL, ROOT
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.keys import KeyLists, Keys, Positions, combined, offsets_of
 from tensorprep.storage.reader import read_state
+from tensorprep.storage.records import first_steps, reach
 from tensorprep.storage.store import Store
-from tensorprep.tasks.codecs.records import first_steps, reach
 from tensorprep.tasks.core.node import Input, Node
 from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.core.runtime.devices import choose_device, own_stream

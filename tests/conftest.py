@@ -95,6 +95,18 @@ def run():
 
 
 @pytest.fixture
+def service(monkeypatch):
+    """A paid service, whose address is in SERVICE_URL. Retries wait only a moment."""
+    from tests.service import running
+
+    monkeypatch.setattr("tensorprep.tasks.steps.custom.external.service.FIRST_WAIT", 0.005)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with running() as started:
+        monkeypatch.setenv("SERVICE_URL", started.url)
+        yield started
+
+
+@pytest.fixture
 def photos(tmp_path):
     from tests.helpers import write_photos
 

@@ -74,19 +74,26 @@ class ThreadExecutor(Executor):
     the graph.
     """
 
-    slots = 2
-
     def __init__(
-        self, call: Callable[[Errand], TaskRun], uses_accelerator: Callable[[], bool]
+        self,
+        call: Callable[[Errand], TaskRun],
+        uses_accelerator: Callable[[], bool],
+        slots: int = 2,
     ) -> None:
-        self._call, self._uses_accelerator = call, uses_accelerator
-        self._threads = ThreadPoolExecutor(self.slots)
+        self._call, self._uses_accelerator, self._slots = call, uses_accelerator, slots
+        self._threads = ThreadPoolExecutor(slots)
+
+    @property
+    def slots(self) -> int:
+        return self._slots
 
     def submit(self, errand: Errand) -> Future[TaskRun]:
         # Prefect finds the flow run in the context.
         return self._threads.submit(copy_context().run, self._call, errand)
 
     def allows(self, node: Node, running: Iterable[Node]) -> bool:
+        if node.needs.parallel:  # the next task keeps the processes busy while the last one ends
+            running = (other for other in running if other is not node)
         are_related = (node in other.lineage or other in node.lineage for other in running)
         return not any(are_related) or self._uses_accelerator()
 

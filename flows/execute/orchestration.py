@@ -107,7 +107,9 @@ class Orchestration:
             if not self._run.job.store.catalog.has_state(*rows.node.address):
                 return  # the fit met rejected rows; the next plan has its new key
         missing = [step.missing for step in steps if step.node.stores_rows or step.node.needs.view]
-        self._work_off("compute", self._pieces(missing))
+        paid = [Piece(rows) for rows in missing if rows.node.needs.external and len(rows)]
+        free = [rows for rows in missing if not rows.node.needs.external]
+        self._work_off("compute", paid + self._pieces(free))
 
     def build_loaders(self, work: Callable[[], RunRecord], plan: Plan) -> RunRecord:
         """Run the last task, below each step that no other step reads."""
@@ -165,7 +167,7 @@ class Orchestration:
         def start(piece: Piece, result: Result) -> Errand:
             from tensorprep.tasks.worker.perform import perform  # only a run with work needs it
 
-            task = executor.ready(self._task(action, piece))
+            task = self._flight.executor(piece.rows.node).ready(self._task(action, piece))
             work, above = partial(perform, task, result), self._above(action, piece)
             kind = piece.rows.node.step.kind
             return Errand(kind, _title(action, piece), work, above, task.device)

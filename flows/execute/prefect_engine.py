@@ -40,6 +40,7 @@ from tensorprep.storage.format.version import Version
 
 _SECONDS_BETWEEN_BEATS = 1.5
 _SECONDS_WHILE_DOWN = 30
+_SECONDS_BETWEEN_FIGURES = 15  # of calls
 
 
 class PrefectEngine(Engine):
@@ -49,7 +50,7 @@ class PrefectEngine(Engine):
         super().__init__(run)
         self._server = server
         self._bar: Any = None
-        self._next_percent = 0.0
+        self._next_percent = self._next_figures = 0.0
         self._next_beat = time.monotonic() + _SECONDS_BETWEEN_BEATS
 
     def introduce(self, parameters: dict[str, str] | None = None) -> None:
@@ -98,8 +99,12 @@ class PrefectEngine(Engine):
 
     def _exchange_news(self, progress: Progress) -> None:
         percent = 100 * progress.share_done
-        if percent >= self._next_percent:  # each update is also a dot in the run's graph
-            self._next_percent = percent + 2
+        is_old = progress.is_calling and time.monotonic() > self._next_figures
+        if percent >= self._next_percent or is_old:  # each update is also a dot in the run's graph
+            self._next_percent, self._next_figures = (
+                percent + 2,
+                time.monotonic() + _SECONDS_BETWEEN_FIGURES,
+            )
             self._show_progress(percent, progress.lines())
         # Only a worker passes Cancel on to its process, and a plain run has no worker.
         with get_client(sync_client=True) as client:

@@ -11,7 +11,7 @@ import numpy as np
 from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.pipeline import Pipeline
-from tensorprep.hiding import hidden
+from tensorprep.hiding import Secret, hidden
 from tensorprep.storage.joins import repeats
 from tensorprep.tasks.code.excerpts import excerpts
 from tensorprep.tasks.code.texts import joined
@@ -112,7 +112,7 @@ def _plain(value: Any, inside: tuple[int, ...] = (), *, is_exact: bool = False) 
         fields = ((known[n].alias or n, known[n].get_default(), v) for n, v in value if n in known)
         given = {n: _plain(v) for n, usual, v in fields if type(v) is not type(usual) or v != usual}
         return given | {n: _plain(v, is_exact=True) for n, v in (value.model_extra or {}).items()}
-    if value is None or type(value) in (str, int, float, bool):
+    if value is None or type(value) in (str, Secret, int, float, bool):
         return value
     is_open = type(value) in (dict, list) or (type(value) is tuple and not is_exact)
     if is_open and id(value) not in inside and len(value) <= _MOST_ITEMS:

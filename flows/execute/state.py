@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +11,7 @@ from tensorprep.errors import UsageError
 from tensorprep.flows.execute.provenance import attachments
 from tensorprep.flows.explain.summary import run_summary
 from tensorprep.flows.plan.checks.due import Check, Checks, suspected_on_failure
+from tensorprep.flows.plan.checks.resting import note_rest
 from tensorprep.flows.plan.graph import Graph, build_graph
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.plan.planner import make_plan
@@ -20,9 +22,12 @@ from tensorprep.storage.format.names import new_run_id
 from tensorprep.storage.format.records import RunRecord, attachment_name
 from tensorprep.storage.joins import contains
 from tensorprep.storage.leases import Lease
+from tensorprep.tasks.core.calls import Budget
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.runtime.devices import choose_device, require_device
+from tensorprep.tasks.core.runtime.machine import usable_cores
+from tensorprep.tasks.core.runtime.processes import Processes
 from tensorprep.tasks.core.task import Action, Rows, Stop, Task
 from tensorprep.tasks.sources.base.cache import Delegation, UnreadParts
 from tensorprep.tasks.sources.listing import Objects, list_prefixes
@@ -42,6 +47,9 @@ class RunState:
         self.guess: Graph | None = None  # from that scan, unless its guesses made it fail
         self.plan_if_made: Plan | None = None
         self.head_start: dict[str, int] = {}  # by step: the rows computed before the flow began
+        options = job.options
+        self.budget = Budget(job.name, options.max_calls, options.yes, options.keep_answers)
+        self._processes = None if options.debug else Processes(options.workers or usable_cores())
         self._warnings: list[str] = []
         self._checks = Checks(self.result)
 
@@ -56,7 +64,11 @@ class RunState:
         is_on_disk = source.data is None and not source.url
         self.job.store.create([*filter(None, [source.path, source.root])] if is_on_disk else [None])
         with Lease(self.job.store) as self.lease:
-            yield
+            try:
+                yield
+            finally:
+                if self._processes:
+                    self._processes.close()
 
     def require_device(self) -> None:
         """Check a device that the user has named. A runner's workers check their own."""
@@ -163,7 +175,8 @@ class RunState:
         reads = {basis: field.read for basis, field in graph.scan.by_basis.items()}
         where = reads, self.job.store, self.device_for(rows.node), self.job.options.workers
         codec = graph.codecs[rows.node.root.needs.field] if action in ("fit", "tally") else None
-        return Task(action, rows, *where, self.stop, graph.libraries, self.flow_run_id, codec)
+        task = Task(action, rows, *where, self.stop, graph.libraries, self.flow_run_id, codec)
+        return replace(task, budget=self.budget, processes=self._processes)
 
     def due_checks(self, plan: Plan) -> Iterator[Check]:
         """Yield the checks of stored rows that this run has yet to make."""
@@ -190,10 +203,12 @@ class RunState:
         if self._checks.are_made or self.result.counts:  # code may have filled a cache of its own
             for code in filter(None, (node.step.own_code for node in self.graph.nodes)):
                 code.note_own_changes()
-        summary = run_summary(plan, self.result, self._checks.spot_checked, self.flow_run_id)
+        note_rest(plan, self.result)
+        spent = self.result, self._checks.spot_checked, self.budget.tallies
+        summary = run_summary(plan, *spent, self.flow_run_id)
         summary["libraries"] = self.graph.libraries
         summary["warnings"][:0] = self._warnings
-        steps = {name: step.node.record(step.outputs or ()) for name, step in plan.steps.items()}
+        steps = {n: s.node.record(s.outputs or (), s.holds_records) for n, s in plan.steps.items()}
         parts = steps, plan.loaders, summary, self.graph.scan.ids_are_positions
         return RunRecord(self._id, plan.version.id, self.job.source.place, *parts)
 

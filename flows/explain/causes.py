@@ -21,6 +21,7 @@ from tensorprep.storage.upkeep.needs import needs_of
 _MEANING_OF_DIGESTS = {
     "weights": "the model's weights changed",
     "codec_version": "this tensorprep decodes the rows differently",
+    "fp32_stem": "bf16 is now nearer to fp32",
     "tokenizer": "its tokenizer changed",
     "code": "its code changed",
     "files": "a file that it reads changed",
@@ -65,6 +66,8 @@ def step_change(name: str, steps: dict[str, StepRecord], previous: dict[str, Ste
     changed = [name for name in before | after if before.get(name) != after.get(name)]
     if "model" in changed:
         changed = [name for name in changed if name != "weights"] if "weights" in changed else []
+    if "precision" in changed:
+        changed = [name for name in changed if name != "fp32_stem"]
     if any(name.startswith(_PART) for name in changed):  # the code's hash covers arguments
         changed = [name for name in changed if name != "code"]
     changes = [

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from slugify import slugify
 
 from tensorprep.errors import counted
-from tensorprep.flows.explain.terminal import headline, plain
+from tensorprep.flows.explain.terminal import call_lines, headline, plain
 from tensorprep.storage.format.records import Summary
 
 _MAX_TABLE_ROWS = 50
@@ -27,6 +27,7 @@ def summary_markdown(summary: Summary, opening: str) -> str:
         summary["pipeline"] and f"Its pipeline is {literal(summary['pipeline'])}",
         opening,
         _table(["Step", "Computed", "Reused", "Time", "Why"], steps),
+        *map(literal, call_lines(summary)),
         *(f"**Warning:** {literal(warning)}" for warning in summary["warnings"]),
         "### How the source was read",
         "\n".join(f"- {literal(line)}" for line in [*summary["reading"], *summary["notes"]]),
@@ -62,6 +63,7 @@ def log_lines(summary: Summary) -> Iterator[tuple[int, str]]:
     for name, step in summary["steps"].items():
         counts = f"{step['computed']} computed, {step['reused']} reused"
         yield logging.INFO, f"{name}: {counts} ({step['reason']})"
+    yield from ((logging.INFO, line) for line in call_lines(summary))
     for warning in all_warnings(summary):
         yield logging.WARNING, warning
 

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
+from tensorprep.tasks.core.calls import Tally
+
 if TYPE_CHECKING:
     import rich.progress
 
@@ -13,8 +15,10 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    def __init__(self, rows_done: Callable[[str], int], console: Console) -> None:
-        self._rows_done, self._console = rows_done, console
+    def __init__(
+        self, rows_done: Callable[[str], int], calls: dict[str, Tally], console: Console
+    ) -> None:
+        self._rows_done, self._calls, self._console = rows_done, calls, console
         self._totals: dict[str, int] = {}
         self._earlier: dict[str, int] = {}  # the rows that were done before the clock started
         self._bars: rich.progress.Progress | None = None
@@ -46,6 +50,11 @@ class Progress:
     def share_done(self) -> float:
         return sum(map(self._done, self._totals)) / max(sum(self._totals.values()), 1)
 
+    @property
+    def is_calling(self) -> bool:
+        """Whether an external step is at work, whose figures change even while no row is done."""
+        return any(tally.in_flight or tally.waits for tally in [*self._calls.values()])
+
     def lines(self) -> list[str]:
         return [f"{step}: {self._status(step)}" for step in self._totals]
 
@@ -73,7 +82,8 @@ class Progress:
         self._console.print("; ".join(self.lines()), markup=False, soft_wrap=True)
 
     def _done(self, step: str) -> int:
-        return min(self._rows_done(step), self._totals[step])
+        answered = self._calls[step].answered if step in self._calls else 0
+        return min(max(self._rows_done(step), answered), self._totals[step])
 
     def _status(self, step: str) -> str:
         done, total = self._done(step), self._totals[step]
@@ -83,4 +93,4 @@ class Progress:
             rate = (done - self._earlier[step]) / (time.monotonic() - self._started)
             minutes, seconds = divmod(round((total - done) / rate), 60)
             status += f", {rate:,.{int(rate < 10)}f}/s, {minutes}:{seconds:02} left"
-        return status
+        return f"{status} ({self._calls[step]})" if step in self._calls else status

@@ -8,6 +8,7 @@ from tensorprep.errors import counted
 from tensorprep.flows.explain.causes import cause, hidden_by
 from tensorprep.flows.explain.reading import reading
 from tensorprep.flows.explain.warnings import reason_to_fail, warnings_of
+from tensorprep.flows.plan.calls import forecast
 from tensorprep.flows.plan.plan import Plan, StepPlan
 from tensorprep.flows.plan.space import bytes_free, bytes_needed, lack_of_room, ways_to_store
 from tensorprep.storage.format.records import Summary
@@ -15,6 +16,7 @@ from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.format.version import Dropped
 from tensorprep.storage.joins import contains
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.core.calls import Tally
 from tensorprep.tasks.core.remarks import Rejection
 from tensorprep.tasks.core.result import Result
 
@@ -33,14 +35,23 @@ def plan_summary(plan: Plan) -> Summary:
     summary["disk"] = {"needed": bytes_needed(plan), "free": bytes_free(plan.job)}
     if ways := ways_to_store(plan):
         summary["disk"]["images"] = ways
+    objections = []
+    for name, step in ((n, s) for n, s in plan.steps.items() if s.node.needs.external):
+        summary["steps"][name]["calls"], objection = forecast(plan, step)
+        objections += [objection] if objection else []
     takeover = None if plan.job.options.limit else plan.job.takeover
     if problem := takeover or reason_to_fail(plan) or lack_of_room(plan):
         summary["warnings"].append(f"The run would fail: {problem}")
+    summary["warnings"] += [f"The run would stop: {objection}" for objection in objections]
     return summary
 
 
 def run_summary(
-    plan: Plan, result: Result, spot_checked: dict[str, int], flow_run_id: str | None
+    plan: Plan,
+    result: Result,
+    spot_checked: dict[str, int],
+    tallies: dict[str, Tally],
+    flow_run_id: str | None,
 ) -> Summary:
     """Summarise a run that has done all that `plan` needs."""
     steps = plan.steps.items()
@@ -50,6 +61,9 @@ def run_summary(
     for name, step_summary in summary["steps"].items():
         step_summary["seconds"] = round(result.seconds[name], 2)
         step_summary["spot_checked"] = spot_checked.get(name, 0)
+        if plan.steps[name].node.needs.external:
+            tally = tallies.get(name, Tally())
+            step_summary |= {"calls": tally.made, "retried": tally.retried}
     notices = result.notices.items()
     summary["warnings"] += [text.format(counted(rows, "row")) for text, rows in notices if rows]
     return summary

@@ -1,7 +1,7 @@
 """Print a summary for people. Users' text is never read as markup or as terminal codes."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
@@ -61,6 +61,17 @@ def headline(summary: Summary) -> str:
     return f"{name}: {rows}{splits and f' ({splits})'}{in_classes}{tables}"
 
 
+def call_lines(summary: Summary) -> Iterator[str]:
+    """Yield a sentence for each external step that has made calls, or is going to."""
+    for name, step in summary["steps"].items():
+        if step.get("calls", 0) is None:
+            yield f"{name} will make one call for each of its rows that has no answer."
+        elif calls := step.get("calls"):
+            verb = "made" if "retried" in step else "will make"
+            retries = f" ({step['retried']:,} to try a row again)" if step.get("retried") else ""
+            yield f"{name} {verb} {counted(calls, 'call')}{retries}."
+
+
 def print_summary(console: Console, summary: Summary) -> None:
     steps = summary["steps"].items()
     say(console, headline(summary), "bold")
@@ -73,6 +84,8 @@ def print_summary(console: Console, summary: Summary) -> None:
         print_table(
             console, headings, [(n, s["computed"], s["reused"], s["reason"]) for n, s in steps]
         )
+    for line in call_lines(summary):
+        say(console, line)
     if checked := [name for name, step in steps if step.get("spot_checked")]:
         say(console, f"A few reused rows of {some(checked)} were computed again, and agree.")
     if (disk := summary.get("disk")) and disk["needed"]:

@@ -32,6 +32,7 @@ class StepPlan:
     lacks_state: bool = False
     fitted_on: Rows | None = None
     outputs: Sequence[str] | None = None  # their names, once it has stored a row
+    holds_records: bool = False  # then any dotted name may reach into them
     is_hidden: bool = False  # its rows depend on a filter or an expansion that is not yet done
     waits: bool = False  # for steps that have to end before it can start
 

@@ -20,7 +20,7 @@ from tensorprep.flows.plan.stages import passed_on, stages, with_waits
 from tensorprep.flows.plan.tables import Tables
 from tensorprep.storage.backend.scratch import joined, picked
 from tensorprep.storage.format.artifact import children_key, held_keys, traces_key
-from tensorprep.storage.format.outputs import DATA, output_names, require_output
+from tensorprep.storage.format.outputs import DATA, holds_records, output_names, require_output
 from tensorprep.storage.format.pages import paging_of
 from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.format.version import Dropped, Spare, Version
@@ -68,7 +68,8 @@ class _Planner:
     def plan(self) -> Plan:
         for stage in stages(self._graph.nodes):
             nodes = [self._keyed(node) for node in stage]
-            self._claim([key for node in nodes for key in held_keys(node.key)])
+            answers = filter(None, (node.answers_key for node in nodes))
+            self._claim([*answers, *(key for node in nodes for key in held_keys(node.key))])
             for node in map(self._linked, nodes):
                 if not self._is_hidden(node):
                     self._find_rows(self._traced(node))
@@ -189,12 +190,13 @@ class _Planner:
             needed, entries = located.is_missing, located.entries
         elif node.judges_all:
             needed |= lacks_state
-        outputs = output_names(entries[0].layout or {}) if entries else None
+        has_records = bool(entries) and holds_records(entries[0].layout or {})
+        outputs = output_names(entries[0].layout or {}) if entries and not has_records else None
         for given in node.inputs:
             if (known := self._steps[given.node.name].outputs) is not None:
                 require_output(given.node.name, given.output, known)
         fit = lacks_state, self._fitted_on.get(node.name)
-        return StepPlan(rows, keys, is_first, needed, *fit, outputs)
+        return StepPlan(rows, keys, is_first, needed, *fit, outputs, has_records)
 
     def _keys(self, rows: Rows) -> tuple[Keys, Array]:
         """Return the rows' keys, and a mark on the first row with each. Most steps share them."""

@@ -63,15 +63,19 @@ def passed_on(steps: dict[str, StepPlan]) -> dict[str, StepPlan]:
 def with_waits(steps: dict[str, StepPlan]) -> dict[str, StepPlan]:
     """Mark the steps that cannot start yet.
 
-    A fit or a pool waits for its input, and for every earlier step that may change its rows.
+    A fit or a pool waits for its input, and for every earlier step that may change its rows. So
+    does an external step, which then has one task and pays for no row that is rejected above it.
     """
     done: dict[str, StepPlan] = {}
     for name, step in steps.items():
         above = [done[node.name] for node in step.node.lineage[1:]]
         waits = step.is_hidden or any(other.waits for other in above)
         waits |= any(other.node.needs.rows == "expand" and not other.is_done for other in above)
-        if step.lacks_fit or (step.node.needs.rows == "pool" and not step.is_done):
+        waits |= any(other.node.needs.external and not other.is_done for other in above)
+        is_external = step.node.needs.external
+        if step.lacks_fit or ((is_external or step.node.needs.rows == "pool") and not step.is_done):
             deciding = [other for other in done.values() if other.may_change_rows]
+            deciding = [o for o in deciding if not (is_external and o.node.needs.external)]
             waits |= any(map(_is_due, above + deciding))
         done[name] = replace(step, waits=waits)
     return done

@@ -106,6 +106,12 @@ def require_fitting_inputs(node: Node) -> None:
         )
     if rows != "map" and not node.keep:
         raise UsageError(f"The step '{name}' decides which rows there are, and needs `keep: true`.")
+    for other in node.task_nodes[1:] if node.needs.external else ():
+        if other.inputs and not other.needs.view:  # its values might differ the next time
+            raise UsageError(
+                f"The answers of '{name}' are recorded by its input, so that has to be stored. "
+                f"Give '{other.name}' `keep: true`."
+            )
     for other in above:
         is_whole = other.stores_rows or (other.is_readable and rows != "pool")
         if other.result.table != node.work.table and not is_whole:

@@ -31,6 +31,9 @@ class Options:
     refit: bool = False
     max_removed: float | None = None
     keep_splits: bool | None = None
+    max_calls: int | None = None
+    yes: bool = False
+    keep_answers: bool = False
     limit: int | None = None
     debug: bool = False
     flow: bool = False
@@ -55,6 +58,10 @@ class Options:
         share = self.max_removed
         if share is not None and not (isinstance(share, Real) and 0 <= share <= 1):
             raise UsageError(f"max_removed is a share from 0 to 1, not {share!r}.")
+        if (cap := self.max_calls) is not None and not (isinstance(cap, Integral) and cap >= 0):
+            raise UsageError(f"max_calls is a whole number from 0 on, not {cap!r}.")
+        if self.yes and self.keep_answers:
+            raise UsageError("Pass --yes to pay for new answers, or --keep-answers, but not both.")
         if self.limit is not None and not (isinstance(self.limit, Integral) and self.limit > 0):
             raise UsageError(f"A preview takes 1 row or more, not {self.limit!r}.")
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tensorprep.api import run as run
     from tensorprep.errors import Reject as Reject
     from tensorprep.errors import TensorprepError as TensorprepError
+    from tensorprep.flows.server.secret import secret as secret
     from tensorprep.flows.spec.pipeline import Pipeline as Pipeline
     from tensorprep.storage.tensor_files.saving import load as load
     from tensorprep.storage.tensor_files.saving import save as save
@@ -33,6 +34,7 @@ _HOMES = {
     "preview": "api",
     "run": "api",
     "save": "storage.tensor_files.saving",
+    "secret": "flows.server.secret",
     "source": "tasks.sources.custom",
     "step": "tasks.code.decorator",
 }

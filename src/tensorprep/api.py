@@ -31,6 +31,9 @@ def run(
     refit: bool = False,
     max_removed: float | None = None,
     keep_splits: bool | None = None,
+    max_calls: int | None = None,
+    yes: bool = False,
+    keep_answers: bool = False,
     limit: int | None = None,
     debug: bool = False,
     flow: bool = False,
@@ -55,6 +58,9 @@ def run(
         refit: Fit frozen statistics again.
         max_removed: The share of the latest version's rows that may disappear; 1 allows all.
         keep_splits: Whether edited rows keep their splits. By default such an edit stops the run.
+        max_calls: The most calls that external steps may make. The next run goes on from there.
+        yes: Pay again for rows whose answers an edit has outdated. By default that stops the run.
+        keep_answers: Keep those answers instead.
         limit: Make a preview of so many rows, which leaves "latest" where it is.
         debug: Run on the calling thread, and raise a step's own exception, for a debugger.
         flow: Be a Prefect flow run, however short, even if a server must start for it.

@@ -19,6 +19,7 @@ class TensorprepError(Exception):
 
     exit_code = 1
     is_logged = False  # whether the traceback of its cause has been shown already
+    told_traceback: str | None = None  # that of its cause, if that arose in another process
 
 
 class UsageError(TensorprepError):

@@ -28,7 +28,28 @@ _IN_URL = re.compile(
     r"(?P<user>(?<=://)[^\s/:@'\"]*:)(?!\d+/|%s@)[^\s'\"{}]+(?=@)|(?<=://)[\w-]{16,}(?=@)"
     r"|(?P<name>(?i:[?&;](\w*[_-])?(api_?)?(key|token|secret|password|pwd))=)(?!%s)[^\s&;'\"{}]+"
 )
+# These two decide what is left out of a step's key. That takes more evidence than hiding does,
+# since a setting that passed for a credential would leave stale rows behind.
+_ENDING = "( (prod|dev|test|staging|read|write|v|old|new))?$"
+_API_KEY = re.compile(
+    rf"\b((api|access|auth|bearer|private|secret|hf) ?(key|token)s?|authorization){_ENDING}"
+)
+_PASSWORD = re.compile(rf"\b(secret|passw(or)?d|passphrase|credentials?){_ENDING}")
+_LOOKS_ISSUED = re.compile(r"(Bearer )?((sk-|hf_|gh[pos]_)\S+|\S*(?=[^\W_]*\d)[^\W_]{12}\S*)")
+_LONGEST_KEY = 4096
+_UNMISTAKABLE = 12  # characters of a secret, from which on it is recognised inside other texts
 _known: set[str] = set()
+_fetched: set[str] = set()
+
+
+class Secret(str):
+    """A text from `tp.secret`, which is known for a secret under any name."""
+
+    @classmethod
+    def fetched(cls, value: str) -> "Secret":
+        _known.add(value)
+        _fetched.update([value] * (len(value) >= _UNMISTAKABLE))
+        return cls(value)
 
 
 def is_secret_name(name: object, *, surely: bool = False) -> bool:
@@ -36,9 +57,57 @@ def is_secret_name(name: object, *, surely: bool = False) -> bool:
 
     A bare `key` or `token` often holds something else, so it does not count if `surely` is set.
     """
-    words = " ".join(_WORDS.findall(name)).lower() if isinstance(name, str) else ""
+    words = _words(name)
     is_secret = _SURELY_SECRET.search(words) or (not surely and _PERHAPS_SECRET.search(words))
     return bool(is_secret) and not _HARMLESS.search(words)
+
+
+def is_credential(name: object, value: str, *, is_entry: bool = False) -> bool:
+    """Whether a text only opens a door, so that another in its place would change no result.
+
+    `key="image"` is a setting, so under such a name the value must look like an issued key. So must
+    a "password" that `is_entry` of a dict, which may be data.
+    """
+    if isinstance(value, Secret):
+        return True
+    if not is_secret_name(name):
+        return False
+    is_named = _API_KEY.search(words := _words(name)) or (not is_entry and _PASSWORD.search(words))
+    return bool(is_named) or _looks_issued(value)
+
+
+def without_credentials(value: Any, name: object = None, *, is_entry: bool = False) -> Any:
+    """Return a text, or plain lists and dicts, with a placeholder for each credential."""
+    if type(value) is dict:
+        return {key: without_credentials(item, key, is_entry=True) for key, item in value.items()}
+    if type(value) is list:
+        return [without_credentials(item, name, is_entry=is_entry) for item in value]
+    if not isinstance(value, str):
+        return value
+    if is_credential(name, value, is_entry=is_entry):
+        return HIDDEN
+    value = _without_fetched(value)
+    return _IN_URL.sub(_unless_a_setting, value) if "://" in value else value
+
+
+def _unless_a_setting(found: re.Match[str]) -> str:
+    if (name := found["name"]) and not is_credential(name, found[0].removeprefix(name)):
+        return found[0]
+    return (found["user"] or name or "") + HIDDEN
+
+
+def _without_fetched(text: str) -> str:
+    for secret in (secret for secret in [*_fetched] if secret in text):
+        text = text.replace(secret, HIDDEN)
+    return text
+
+
+def _looks_issued(value: str) -> bool:
+    return len(value) <= _LONGEST_KEY and bool(_LOOKS_ISSUED.fullmatch(value))
+
+
+def _words(name: object) -> str:
+    return " ".join(_WORDS.findall(name)).lower() if isinstance(name, str) else ""
 
 
 def without_passwords(text: str) -> str:
@@ -68,11 +137,9 @@ def hidden(value: Any, name: object = None) -> Any:
     if isinstance(value, list):
         return [hidden(item, name) for item in value]
     if isinstance(value, str):
-        return (
-            HIDDEN
-            if value and value != _HIDDEN_NUMBER and is_secret_name(name)
-            else without_passwords(value)
-        )
+        is_named = value and value != _HIDDEN_NUMBER and is_secret_name(name)
+        is_secret = is_named or isinstance(value, Secret)
+        return HIDDEN if is_secret else without_passwords(_without_fetched(value))
     is_secret = type(value) in (int, float) and is_secret_name(name, surely=True)
     return _HIDDEN_NUMBER if is_secret else value
 

@@ -24,6 +24,7 @@ FORMAT = 3  # the one that is written; all earlier ones are read
 MAX_BYTES = 64 * 2**20
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.pt")
 REJECTED = "rejected"  # the folder of all steps' rejections
+ANSWERS = "answers"  # the folder of all external steps' answers
 _REJECTIONS_VERSION = 1  # raise it whenever `load` learns to read what it used to reject
 
 Holds: TypeAlias = Literal["rows", "params"]

@@ -8,7 +8,8 @@ from tensorprep.storage.format.artifact import Layout
 
 DATA, TARGETS, NAMED = "data", "targets", "outputs"
 IMAGE_FILES = f"{DATA}.files"  # in place of the values of ragged images
-Kind: TypeAlias = Literal["tensor", "utf8", "bytes", "values"]  # the last is of ragged rows
+Kind: TypeAlias = Literal["tensor", "utf8", "bytes", "json", "values"]  # ragged rows have values
+_LISTS = {"utf8": "text", "bytes": "bytes", "json": "records"}
 
 
 class Output(NamedTuple):
@@ -17,8 +18,8 @@ class Output(NamedTuple):
     shape: tuple[int, ...]  # of a row; -1 where rows may differ
 
     def __str__(self) -> str:
-        if self.kind in ("utf8", "bytes"):
-            return "text" if self.kind == "utf8" else "bytes"
+        if self.kind in _LISTS:
+            return _LISTS[self.kind]
         return f"{self.dtype}{list(self.shape)}".replace("-1", "?")
 
 
@@ -31,7 +32,7 @@ def outputs_of(layout: Layout) -> dict[str, Output]:
             found[name] = Output("tensor", dtype, tuple(shape[1:]))
         elif name == IMAGE_FILES:
             found[path] = Output("values", dtype, (-1,) * 3)
-        elif part in ("utf8", "bytes", "values"):
+        elif part in (*_LISTS, "values"):
             rank = layout[f"{path}.shapes"][1][1] if part == "values" else 0
             found[path] = Output(cast(Kind, part), dtype, (-1,) * rank)
     return found
@@ -39,6 +40,11 @@ def outputs_of(layout: Layout) -> dict[str, Output]:
 
 def output_names(layout: Layout) -> list[str]:
     return [path.partition(".")[2] for path in outputs_of(layout) if "." in path]
+
+
+def holds_records(layout: Layout, output: str | None = None) -> bool:
+    """Whether the values, or one output, are records or a part of records."""
+    return f"{DATA}.json" in layout or f"{path_of(output)}.json" in layout
 
 
 def path_of(output: str | None) -> str:

@@ -6,15 +6,19 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tensorprep.errors import DamageError, UsageError, explained
+from tensorprep.storage.answers.copying import copy_answers
 from tensorprep.storage.backend.files import atomic_write
-from tensorprep.storage.backend.scratch import picked
+from tensorprep.storage.backend.scratch import joined, picked
 from tensorprep.storage.format import artifact
 from tensorprep.storage.format.names import LATEST, new_run_id
 from tensorprep.storage.format.pages import paging_of
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.index.locating import Entry
+from tensorprep.storage.index.lookup import stored_rejections
+from tensorprep.storage.index.traces import stored_traces
 from tensorprep.storage.joins import firsts
+from tensorprep.storage.keys import Keys, as_keys
 from tensorprep.storage.leases import Lease, OpenVersion
 from tensorprep.storage.store import Store
 from tensorprep.storage.upkeep.needs import Need, needs_of
@@ -54,8 +58,14 @@ def copy_version(
         steps = [column.key for column in version.columns.values()]
         lease.hold([key for step in steps for key in artifact.held_keys(step)])
         lease.hold([version.id, *attachments, *(paging.pages if paging else ())])
+        written = []
+        for column, step in ((c, s) for c, s in run.steps.items() if "answers" in s.details):
+            lease.hold([step.details["answers"]])
+            written += copy_answers(
+                column, step, _asking_rows(version, column, source), source, target
+            )
         _copy_probes(version, source, target)
-        written = [entry for need in needs_of(version) for entry in _meet(need, source, target)]
+        written += [entry for need in needs_of(version) for entry in _meet(need, source, target)]
         for key in map(artifact.rejections_key, steps):  # or a run there would try those rows again
             written += _whole_files(source, target, artifact.REJECTED, key, "rows")
         target.add_version(version, paging, None)
@@ -67,6 +77,17 @@ def copy_version(
         target.set_tag(copy_name, run.version, tag)
     done = {"name": copy_name, "version": run.version, "store": str(target.root)}
     return done | {"files": len(written), "bytes": sum(entry.size for entry in written)}
+
+
+def _asking_rows(version: Version, column: str, store: Store) -> Keys:
+    """Return the keys by which an external step's answers know the version's rows."""
+    step = version.columns[column]
+    held = [n.keys for n in needs_of(version) if n.column == column and n.keys is not None]
+    others = (
+        *stored_traces(store.catalog, step.kind, step.key),
+        *stored_rejections(store.catalog, step.key),
+    )
+    return joined([as_keys(others), *held])
 
 
 def _require_same_dataset(run: RunRecord, target: Store, name: str) -> None:

@@ -19,7 +19,7 @@ from tensorprep.errors import NoSpaceError
 from tensorprep.storage.backend.files import TEMPORARY_NAME, Place, Stamp, listing, remove, stamp_of
 from tensorprep.storage.backend.notices import Notice
 from tensorprep.storage.backend.scratch import joined, picked
-from tensorprep.storage.format.artifact import MAX_BYTES, STATE
+from tensorprep.storage.format.artifact import ANSWERS, MAX_BYTES, STATE
 from tensorprep.storage.index.arrays import unused_files
 from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.joins import contains
@@ -50,18 +50,26 @@ class Cleanup:
     steps_in_use: int = 0
     steps_incomplete: int = 0  # they lack rows that a kept version needs, so all their files stay
     files_unmerged: int = 0  # for lack of room
+    answers_unused: int = 0  # recorded for steps that no kept version has
+    answers_dropped: int = 0
 
 
-def collect(store: Store, *, keep: int, grace: float, dry_run: bool) -> Cleanup:
+def collect(
+    store: Store, *, keep: int, grace: float, dry_run: bool, drop_answers: bool = False
+) -> Cleanup:
     """Delete what no kept version needs, merge small files, and return what was done.
 
-    Each dataset keeps its `keep` newest versions, and every file stays for `grace` seconds.
+    Each dataset keeps its `keep` newest versions, and every file stays for `grace` seconds. The
+    answers of external steps stay, unless `drop_answers` is set.
     """
-    return _Collector(store, keep, grace, dry_run).run()
+    return _Collector(store, keep, grace, dry_run, drop_answers).run()
 
 
 class _Collector:
-    def __init__(self, store: Store, keep: int, grace: float, dry_run: bool) -> None:
+    def __init__(
+        self, store: Store, keep: int, grace: float, dry_run: bool, drop_answers: bool
+    ) -> None:
+        self._drop_answers = drop_answers
         self._store, self._keep, self._dry_run = store, keep, dry_run
         self._old_enough = time.time_ns() - int(grace * 1e9)
         self._done = Cleanup(str(store.root), dry_run)
@@ -188,6 +196,11 @@ class _Collector:
         self._done.recent_files = 0
         self._sweep_pages(live)
         steps, done = self._catalog.by_step() if live.is_known else {}, self._done
+        answers = {key: e for key, e in steps.items() if e[0].kind == ANSWERS}
+        steps = {key: entries for key, entries in steps.items() if key not in answers}
+        self._sweep_answers(
+            [e for key in answers.keys() - live.answers - live.whole for e in answers[key]]
+        )
         wanted = {*live.rows, *live.states} - live.whole if steps else set()
         incomplete = {
             key for key in wanted if not live.is_met(self._catalog, key, steps.get(key, []))
@@ -204,6 +217,15 @@ class _Collector:
                 with if_unclaimed(folder / name) as is_abandoned:
                     if is_abandoned and self._is_old(seen):
                         self._remove(folder / name)
+
+    def _sweep_answers(self, unused: list[Entry]) -> None:
+        self._done.answers_unused = 0
+        for entry in (entry for entry in unused if entry.stamp):
+            if self._drop_answers and self._is_old(entry.stamp):
+                self._done.answers_dropped += entry.rows
+                self._remove_artifact(entry)
+            else:
+                self._done.answers_unused += entry.rows
 
     def _sweep_pages(self, live: Live) -> None:
         pages = self._store.pages

@@ -67,6 +67,7 @@ class Live:
     frozen: set[str] = field(default_factory=set)  # states that stay, needed or not
     whole: set[str] = field(default_factory=set)  # steps of which every file stays
     rejections: set[str] = field(default_factory=set)  # those of all these steps stay too
+    answers: set[str] = field(default_factory=set)  # the keys of those that their steps use
     pages: set[str] | None = field(default_factory=set)  # None if they cannot be told
     is_known: bool = True  # false if even those steps cannot be told
 
@@ -76,6 +77,10 @@ class Live:
         rows: dict[str, Pile] = defaultdict(Pile)
         seen: dict[str, set[str]] = defaultdict(set)  # pages, by the columns that they were under
         records = [run for runs in retention.records.values() for run in runs]
+        kept = [run for run in (*records, *retention.previews.values()) if run.version in versions]
+        live.answers = {
+            step.details.get("answers", "") for run in kept for step in run.steps.values()
+        }
         for version_id in sorted(versions):
             try:
                 manifest = store.manifest(version_id)

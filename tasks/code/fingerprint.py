@@ -10,19 +10,21 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
+import torch
 from torch import nn
 
 from tensorprep.errors import Reject
-from tensorprep.hiding import is_secret_name
+from tensorprep.hiding import HIDDEN, Secret, is_secret_name, without_credentials
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.code import roads, syntax
-from tensorprep.tasks.code.decorator import ALLOWS_NAN, UNCHECKED
+from tensorprep.tasks.code.decorator import ALLOWS_NAN, OPTIONS, UNCHECKED
 from tensorprep.tasks.code.roads import SURROUNDINGS, environment
-from tensorprep.tasks.code.values import UnhashableError, leaf, parts
+from tensorprep.tasks.code.values import UnhashableError, client_address, client_keys, leaf, parts
 from tensorprep.tasks.core.runtime.imports import is_library_file
 from tensorprep.tasks.core.user_code import Reach
 
@@ -34,12 +36,21 @@ _FUNCTION_BOOKKEEPING = (
     "aot_compile",
     UNCHECKED,
     ALLOWS_NAN,
+    OPTIONS,
 )
 _CLASS_BOOKKEEPING = ("__", "_abc_")
 # Python itself opens the first kinds of file, and the second too unless one of these reads them.
 _OPENED_BY_PYTHON = r"py|log|out|md|pth?|ckpt|pkl|pickle|joblib|np[yz]"
 _TEXT_FILES = r"txt|[ct]sv|jsonl?|ya?ml|toml|xml"
 _NATIVE_READERS = {"pyarrow", "polars", "duckdb", "tokenizers", "lxml", "cv2", "subprocess"}
+_PROCESS_WIDE = re.compile(
+    r"(?i)seed|rand|rng|^set_|^setattr$|chdir|putenv|thread|pool$|^(py)?pl(o)?t$|redirect_|^catch_"
+    r"|^compile$|^train$"
+)
+_UNCHANGING = (
+    ModuleType, type, CodeType, FunctionType, BuiltinFunctionType, tuple, frozenset, bytes,
+    PurePath, re.Pattern, torch.dtype,
+)  # fmt: skip
 _MOST_SETTINGS = 1000  # a larger collection is data
 _FRAMEWORKS = {"tensorprep", "torch", "torchvision", "timm", "transformers", "numpy", "prefect"}
 # Public names are hashed under the module that they were released in, wherever they are now.
@@ -52,14 +63,24 @@ Scope: TypeAlias = Mapping[str, Any]  # a module's globals
 
 
 class Fingerprint:
-    """A hash of `root` and all that it reaches, and what was found on the way.
+    """A hash of some code, its arguments and all that they reach, and what was found on the way.
 
-    The modules that `root` is defined in, `homes`, count only as far as they are reached. Its
+    The modules that `target` is defined in, `homes`, count only as far as they are reached. Its
     relative paths may start at any of `places`. If `lenient`, what cannot be hashed is known by its
-    type alone.
+    type alone. Keys and passwords count only `with_credentials`, as they did in formats 1 and 2.
     """
 
-    def __init__(self, root: object, homes: set[str], places: list[Path], *, lenient: bool) -> None:
+    def __init__(
+        self,
+        target: object,
+        arguments: dict[str, Any],
+        homes: set[str],
+        places: list[Path],
+        *,
+        lenient: bool,
+        with_credentials: bool = False,
+    ) -> None:
+        self._with_credentials = with_credentials
         self.networks: list[nn.Module] = []  # all that were met on the way
         self.codes: list[CodeType] = []  # of the user's functions, and of those inside them
         self.secrets: set[str] = set()  # the texts that it holds under a secret's name
@@ -73,25 +94,48 @@ class Fingerprint:
         self._words: set[str] = set()  # names and texts, any of which may select an attribute
         self._mentions: set[str] = set()  # the words that are in no vocabulary
         self._spoken: set[str] = set()  # the words that stand in code, and not in its values
+        self._names: set[str] = set()  # those of them that are no texts
         self._libraries: list[object] = []  # libraries' modules and classes that the code reaches
         self._classes: list[type] = []  # the user's classes that were met
         self.origins: dict[str, Reach] = {}  # of each file or cell with the user's code
         self._not_found: set[str] = set()  # packages that functions import
         try:
             hashed = [
-                self._hash(root),
+                self._hash([target, self._variables(dict(sorted(arguments.items())))]),
                 self._attributes(),
                 self._texts(),
-                environment(self.hints()),
+                environment(self.hints(), with_credentials=with_credentials),
             ]
             off_path = roads.modules_off_the_path(self._not_found, self._words, places)
             self.digest = digest(hashed + off_path)
         except RecursionError:
             raise UnhashableError("it reaches values that are nested too deeply") from None
 
+    def _variables(self, variables: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._variable(value, name) for name, value in variables.items()}
+
+    def _variable(self, value: Any, name: str | None, *, is_entry: bool = False) -> Any:
+        """Return a named value as it is hashed, with a placeholder for each credential."""
+        is_secret = is_secret_name(name)
+        if is_secret and type(value) in (list, tuple) and {*map(type, value)} <= {str, Secret}:
+            return type(value)(self._variable(item, name, is_entry=is_entry) for item in value)
+        if not isinstance(value, str):
+            return value
+        self.secrets.update([value] * (is_secret and value != HIDDEN))
+        if self._with_credentials:
+            return value
+        return without_credentials(value, name, is_entry=is_entry)
+
+    def _defaults(self, function: FunctionType) -> list[Any]:
+        code, defaults, keywords = function.__code__, function.__defaults__, function.__kwdefaults__
+        if defaults and len(defaults) <= code.co_argcount:
+            names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+            defaults = tuple(map(self._variable, defaults, names))
+        return [defaults, keywords and self._variables(keywords)]
+
     def _hash(self, value: Any, name: str | None = None) -> Any:
-        if isinstance(value, str) and is_secret_name(name):
-            self.secrets.add(value)
+        if isinstance(value, str):
+            value = self._variable(value, name, is_entry=True)
         if isinstance(value, str | PurePath):
             self._note_words(str(value) if isinstance(value, PurePath) else value)
         if value is None or type(value) in (bool, str):
@@ -159,12 +203,16 @@ class Fingerprint:
         return self._object(value)
 
     def _object(self, value: Any) -> Any:
-        state = parts(value, is_users=self._is_users(_scope_of(type(value))))
+        is_users = self._is_users(_scope_of(type(value)))
+        if not (is_users or self._with_credentials) and (to := client_address(value)) is not None:
+            self.secrets |= client_keys(value)
+            return ["client", self._hash(type(value)), self._hash(to)]
+        state = parts(value, is_users=is_users)
         return ["object", self._hash(type(value)), self._hash(state)]
 
     def _function(self, function: FunctionType) -> Any:
         code, scope = function.__code__, function.__globals__
-        held = [function.__defaults__, function.__kwdefaults__, _closure(function)]
+        held = [*self._defaults(function), self._variables(_closure(function))]
         if not self._is_users(scope):
             if original := getattr(function, "_torchdynamo_orig_callable", None):  # torch.compile
                 return self._hash(original)
@@ -180,6 +228,7 @@ class Fingerprint:
         self.origins.setdefault(code.co_filename, origin).lines.add(code.co_firstlineno)
         for part in syntax.nested(code):
             self.codes.append(part)
+            self._names.update(part.co_names)
             self._note_code_words(*part.co_names, *(c for c in part.co_consts if type(c) is str))
             self._hash([c for c in part.co_consts if isinstance(c, str | tuple | frozenset)])
         for name, level, wanted in syntax.imports(code):
@@ -189,8 +238,9 @@ class Fingerprint:
         if not lenient:
             _refuse_lookups_by_name(code, scope)
         names = [name for name in syntax.global_names(code) if not name.endswith("__")]
-        reached = {name: scope[name] for name in names if name in scope}
-        if not (text := syntax.function_text(code)) and syntax.is_outdated(code):
+        reached = self._variables({name: scope[name] for name in names if name in scope})
+        text = syntax.function_text(code, with_credentials=self._with_credentials)
+        if not text and syntax.is_outdated(code):
             self.outdated.add(code.co_filename)
         text = text or self._hash(code)
         attributes = {
@@ -217,7 +267,11 @@ class Fingerprint:
         }
         for name, field in vars(kind).get("__pydantic_fields__", {}).items():
             members[name] = [field.default, field.default_factory, field.annotation, field.metadata]
-        return ["class", kind.__name__, self._hash([type(kind), kind.__bases__, members])]
+        return [
+            "class",
+            kind.__name__,
+            self._hash([type(kind), kind.__bases__, self._variables(members)]),
+        ]
 
     def _attributes(self) -> Any:
         """Hash what the code may look up by name: module attributes, patches and subclasses."""
@@ -235,13 +289,15 @@ class Fingerprint:
                 new[f"subclasses of {kind.__qualname__}"] = type.__subclasses__(kind)
             if not (new := {path: value for path, value in new.items() if path not in found}):
                 return found
+            new = self._variables(new)
             found |= {path: self._hash(new[path], path) for path in sorted(new)}
             for name, _, word in (path.rpartition(".") for path in new):
                 if name in self._modules:
                     self._note_file(vars(self._modules[name]), word)
 
     def _texts(self) -> Any:
-        return {name: syntax.module_digest(path) for name, path in self._files.items()}
+        digest_of = partial(syntax.module_digest, with_credentials=self._with_credentials)
+        return {name: digest_of(path) for name, path in self._files.items()}
 
     def hints(self) -> list[str]:
         """Return the words that may name environment variables or arguments that the code reads."""
@@ -253,6 +309,19 @@ class Fingerprint:
     def rejects(self) -> bool:
         """Whether the code names `tp.Reject`."""
         return Reject.__name__ in self._words or any(held is Reject for held in self._libraries)
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether the code leaves alone what all threads share, such as the global generators."""
+        is_global = any(map(syntax.assigns_globals, self.codes))
+        return not (is_global or any(map(_PROCESS_WIDE.search, self._names)))
+
+    def mutable_ids(self) -> set[int]:
+        """Return the ids of the objects and the user's functions that another step may also use."""
+        values = (value for value, _ in self._done.values())
+        own = (v for v in values if isinstance(v, FunctionType) and self._is_users(v.__globals__))
+        others = (v for v, _ in self._done.values() if not isinstance(v, _UNCHANGING))
+        return {*map(id, own), *map(id, others)}
 
     @property
     def looks_beside_itself(self) -> bool:

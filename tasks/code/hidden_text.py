@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from operator import attrgetter
 
-from tensorprep.hiding import HIDDEN, is_secret_name, without_passwords
+from tensorprep.hiding import HIDDEN, is_secret_name, without_credentials, without_passwords
 
 _LOOKUPS = ("get", "getenv", "setdefault", "add_argument", "option")  # a name, then a default
 _READERS = (*_LOOKUPS, "open", "Path", "secret", "load", "getpass", "input", "read_text", "strip")
@@ -36,6 +36,15 @@ def without_secrets(source: str) -> str:
             content[:start] + json.dumps(edits[node], ensure_ascii=False).encode() + content[end:]
         )
     return without_passwords(content.decode())
+
+
+def drop_credentials(tree: ast.AST) -> None:
+    """Put a placeholder in the place of each credential that is written out in a syntax tree."""
+    for node in ast.walk(tree):
+        for name, value in [(None, node), *_named_values(node)]:
+            if isinstance(value, ast.Constant):
+                is_entry = isinstance(node, ast.Dict)
+                value.value = without_credentials(value.value, name, is_entry=is_entry)
 
 
 def _without_comments(source: str) -> str:

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import dropwhile, takewhile
@@ -13,8 +14,9 @@ from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tensorprep.storage.backend.files import Stamp, stamp
+from tensorprep.storage.index.traces import Trace
 from tensorprep.tasks.core.runtime.imports import is_library_file
-from tensorprep.tasks.core.runtime.numerics import generator_lock
+from tensorprep.tasks.core.runtime.numerics import own_turn
 
 Use: TypeAlias = Literal["file", "folder", "exists"]
 
@@ -26,6 +28,8 @@ _HOUSEKEEPERS = (
     "inspect.", "bdb.", "pdb.", "logging.", "tempfile.", "filelock.", "huggingface_hub.",
     "torch._dynamo.", "torch._inductor.", "numba.", "triton.",
 )  # fmt: skip
+# Libraries look for these through Python, and then read them where Python cannot see it.
+_WEIGHTS = (".safetensors", ".onnx", ".gguf")
 _KERNEL = ("/proc/", "/sys/")
 # Where libraries keep their settings, credentials and downloads.
 _KEPT_BY_LIBRARIES = (
@@ -46,32 +50,54 @@ class Opening(NamedTuple):
     site: tuple[tuple[CodeType, int], ...]  # each call that led there
 
 
-@dataclass
+@dataclass(eq=False)
 class Activity:
     """What the code did to files during one call."""
 
     openings: list[Opening] = field(default_factory=list)
     written: set[str] = field(default_factory=set)  # absolute paths
-    other_threads: set[int | None] = field(default_factory=set)
+    held: Trace = field(default_factory=dict)  # what the step's object read when it was made
+    other_threads: set[int | None] | None = None  # if it hears the threads that start meanwhile
 
 
-_current: Activity | None = None
-_stat = os.stat
+_own: ContextVar[Activity | None] = ContextVar("activity", default=None)
+_under_way: list[Activity] = []
+_lock = threading.Lock()
+_stat = _stat_before = os.stat
 
 
 @contextmanager
 def file_activity() -> Iterator[Activity]:
     """Record what this thread does to files, and any thread that starts meanwhile."""
-    global _current
-    _install_hook()
-    with generator_lock:  # the user's steps take turns anyway
+    with own_turn():
         others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
-        outer, _current = _current, Activity(other_threads=others)
-        before, os.stat = os.stat, _noting_stat
-        try:
-            yield _current
-        finally:
-            _current, os.stat = outer, before
+        with recorded(Activity(other_threads=others)) as activity:
+            yield activity
+
+
+@contextmanager
+def recorded(activity: Activity) -> Iterator[Activity]:
+    """Record what this thread or asyncio task does to files."""
+    global _stat_before
+    _install_hook()
+    token = _own.set(activity)
+    with _lock:
+        if not _under_way:
+            _stat_before, os.stat = os.stat, _noting_stat
+        _under_way.append(activity)
+    try:
+        yield activity
+    finally:
+        _own.reset(token)
+        with _lock:
+            _under_way.remove(activity)
+            if not _under_way:
+                os.stat = _stat_before
+
+
+def current_activity() -> Activity:
+    """Return the activity that is being recorded here, or else one that nobody reads."""
+    return _own.get() or Activity()
 
 
 def stamp_at(path: str) -> Stamp | None:
@@ -88,28 +114,30 @@ def _install_hook() -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if _current and event == "os.rename":
-        _note(_current, arguments[1], None)
-    elif _current and event in _EVENTS:
+    if _under_way and event == "os.rename":
+        _note(arguments[1], None)
+    elif _under_way and event in _EVENTS:
         is_written = event == "open" and arguments[2] & _WRITES
-        _note(_current, arguments[0], None if is_written else _EVENTS[event])
+        _note(arguments[0], None if is_written else _EVENTS[event])
 
 
 def _noting_stat(path: Any, *, dir_fd: int | None = None, follow_symlinks: bool = True) -> Any:
     """Stand in for `os.stat`, which `os.path.exists` calls and which raises no audit event."""
-    if _current and dir_fd is None:
-        _note(_current, path, "exists")
+    if _under_way and dir_fd is None:
+        _note(path, "exists")
     return _stat(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
 
 
-def _note(activity: Activity, given: Any, use: Use | None) -> None:
+def _note(given: Any, use: Use | None) -> None:
     """Record the use of a path, if it is the step that uses it. A `use` of None means writing."""
     is_path = given is None or isinstance(given, str | bytes | os.PathLike)
     if not is_path or (frames := _calls_by_the_step(sys._getframe(2))) is None:
         return
-    if threading.get_ident() in activity.other_threads and not _is_pool_worker(frames):
+    if not (activity := _own.get() or _starter_of_this_thread(frames)):
         return
     path = os.fsdecode("." if given is None else given)
+    if use == "exists" and path.endswith(_WEIGHTS) and os.path.isfile(path):
+        use = "file"
     if use is None:
         activity.written.add(os.path.abspath(path))
     elif _is_data(path, use, frames):
@@ -118,6 +146,15 @@ def _note(activity: Activity, given: Any, use: Use | None) -> None:
         owner = next((f.f_code for f in frames if not is_library_file(f.f_code.co_filename)), None)
         site = tuple((frame.f_code, frame.f_lineno) for frame in frames)
         activity.openings.append(Opening(path, use, stamp_at(path), owner, site))
+
+
+def _starter_of_this_thread(frames: list[FrameType]) -> Activity | None:
+    """Return the activity that a helper thread works for. Code that has any runs alone."""
+    for activity in _under_way[::-1]:
+        older = activity.other_threads
+        if older is not None and (threading.get_ident() not in older or _is_pool_worker(frames)):
+            return activity
+    return None
 
 
 def _calls_by_the_step(frame: FrameType | None) -> list[FrameType] | None:

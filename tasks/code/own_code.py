@@ -3,6 +3,7 @@
 import functools
 import inspect
 import io
+import marshal
 import os
 import pickle
 import re
@@ -12,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import filterfalse, islice
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, Self
 
 import cloudpickle
@@ -33,13 +34,25 @@ from tensorprep.tasks.code.values import UnhashableError
 from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.files.walk import walk
 from tensorprep.tasks.core.runtime.imports import is_library_file, modules_in, watch
-from tensorprep.tasks.core.runtime.numerics import generator_lock
+from tensorprep.tasks.core.runtime.numerics import own_turn
+from tensorprep.tasks.core.user_code import UserCode
 
 # A step may fill a cache, or load its model on first use. That makes it no other step.
 _before_running: dict[tuple[object, ...], str] = {}
 _with_empty_caches: set[str] = set()  # the digests that such steps had before they ran
 _MOST_NAMED = 16  # more are a list from which each row takes its own
-_SHIPPED = ("_packed", "_hashes", "_step", "_paths", "_secrets", "is_spot_checked", "rejects")
+_SHIPPED = (
+    "_packed",
+    "_hashes",
+    "_step",
+    "_paths",
+    "_secrets",
+    "is_spot_checked",
+    "rejects",
+    "is_class",
+    "is_self_contained",
+    "digest",
+)
 # What Git, editors and systems leave in a folder. Other hidden files may well be read.
 _CLUTTER = re.compile(
     r"\.(git\w*|hg|svn|idea|vscode|venv|\w*cache|ipynb_checkpoints|DS_Store|Trash.*|nfs\w+|[_#~].*)"
@@ -74,7 +87,10 @@ class OwnCode:
         self._homes.discard("")
         self.is_spot_checked = self._version is None and not any(map(_is_exempt, _each(target)))
         self.is_unchecked = any(hasattr(getattr(f, "func", f), UNCHECKED) for f in _each(target))
-        beside = Path(getattr(function, "__globals__", {}).get("__file__") or folder / "_").parent
+        self.is_class = isinstance(function, type)
+        home = sys.modules.get(function.__module__) if self.is_class else None
+        scope = vars(home) if home else getattr(function, "__globals__", {})
+        beside = Path(scope.get("__file__") or folder / "_").parent
         self._beside = beside
         self._paths = [folder / Path(path).expanduser() for path in files]
         self._paths += [beside / Path(path).expanduser() for path in marked.get("files", ())]
@@ -115,14 +131,19 @@ class OwnCode:
         other._look()
         return other
 
-    def settings(self, index: Index) -> dict[str, Any]:
+    def settings(self, index: Index, *, with_credentials: bool = False) -> dict[str, Any]:
         """Return the code's part of the step's key."""
-        settings: dict[str, Any] = {"code": self.digest}
+        code = self._fingerprint(with_credentials=True).digest if with_credentials else self.digest
+        settings: dict[str, Any] = {"code": code}
         if self._version is not None:
             settings["version"] = str(self._version)
         if self._paths:
             settings["files"] = self._files_digest(index)
         return settings
+
+    def shares_objects_with(self, other: "UserCode") -> bool:
+        assert isinstance(other, OwnCode)
+        return other is self or not self._mutable_ids.isdisjoint(other._mutable_ids)
 
     @contextmanager
     def running(self, default_dtype: str | None) -> Iterator[None]:
@@ -130,7 +151,7 @@ class OwnCode:
         if self._stamps is None:
             self._settle_in()
         # One task at a time: the modes are shared, as is the generator that a step may seed.
-        with generator_lock:
+        with own_turn():
             modes = [(network, network.training) for network in self._networks]
             usual_dtype = torch.get_default_dtype()
             try:
@@ -161,6 +182,7 @@ class OwnCode:
         self._stamps: list[Stamp] | None = self._file_stamps()
         self._found = found = self._fingerprint()
         self._networks, self.rejects = found.networks, found.rejects
+        self.is_self_contained, self._mutable_ids = found.is_self_contained, found.mutable_ids()
         self.outdated = sorted(filterfalse(is_library_file, found.outdated))
         self._packed, self.snapshot = None, snapshot_of(found.origins)
         self.digest = _before_running.get((found.digest, *self._stamps), found.digest)
@@ -172,6 +194,11 @@ class OwnCode:
         self._secrets = found.secrets
         remember_secrets(found.secrets)
         watch(Path(file.path) for path in self._paths for file in _files_in(path))
+
+    @property
+    def identity(self) -> str:
+        """A hash that changes with anything from which a class's object is made, keys included."""
+        return digest([self.digest, self._file_stamps(), sorted(self._secrets)])
 
     def _settle_in(self) -> None:
         """Check that this worker has the files and the environment that the key stands for."""
@@ -191,13 +218,11 @@ class OwnCode:
             [[[f.id, file_digest(index, Path(f.path))] for f in files] for files in listings]
         )
 
-    def _fingerprint(self) -> Fingerprint:
-        root = [self.target, dict(sorted(self.arguments.items()))]
+    def _fingerprint(self, *, with_credentials: bool = False) -> Fingerprint:
+        how = {"lenient": self._version is not None, "with_credentials": with_credentials}
         try:
             with modules_in(self._folder):
-                return Fingerprint(
-                    root, self._homes, self._places(), lenient=self._version is not None
-                )
+                return Fingerprint(self.target, self.arguments, self._homes, self._places(), **how)
         except UnhashableError as error:
             where = f" (through {', then '.join(error.path)})" if error.path else ""
             raise UsageError(
@@ -256,6 +281,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # The wrapper of lru_cache would go by its name.
         if isinstance(value, functools._lru_cache_wrapper):
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which errors need
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 

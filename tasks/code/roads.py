@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FunctionType, ModuleType
 
+from tensorprep.hiding import is_secret_name, without_credentials
 from tensorprep.tasks.code import syntax
 from tensorprep.tasks.core.runtime.imports import is_library_file
 
@@ -15,6 +16,9 @@ _PATH = re.compile(r"[^\n\0]{1,400}")
 _READS_ARGUMENTS = {"argv", "parse_args", "parse_known_args"}
 _READS_VARIABLES = {"environ", "getenv", "expandvars"}
 _PLACEHOLDER = re.compile(r"\{\w*\}|%[sd]")
+_ENDS_AS_SECRET = re.compile(
+    r"(?i)(key|token|secret|pass(w(or)?d|phrase)?|_pwd)(_?(\d+|prod|dev))?$"
+)
 SURROUNDINGS = _READS_ARGUMENTS | _READS_VARIABLES
 
 
@@ -68,7 +72,7 @@ def _is_library_module(value: object) -> bool:
     return is_library_file(vars(value).get("__file__") or "<frozen>")
 
 
-def environment(words: list[str]) -> dict[str, str]:
+def environment(words: list[str], *, with_credentials: bool = False) -> dict[str, str]:
     """Return the environment variables and the command line that the code's words may read.
 
     The words may name a variable whole, in pieces, as $NAME, or by a start such as APP_.
@@ -81,13 +85,19 @@ def environment(words: list[str]) -> dict[str, str]:
             pieces |= {piece.upper() for piece in pieces}
         starts = tuple(word for word in words if word.endswith("_") and word.isupper())
         found = {
-            n: ascii(v)
+            n: ascii(v if with_credentials else without_credentials(v))
             for n, v in os.environ.items()
             if n.startswith(starts) or _is_spelled(n, pieces)
+            if with_credentials or not _holds_credential(n)
         }
     if _READS_ARGUMENTS.intersection(words):
         found["the command line"] = ascii(sys.argv[1:])
     return found
+
+
+def _holds_credential(variable: str) -> bool:
+    """Whether a variable's name ends as a secret's does. `SECRET_WORDS` is a setting."""
+    return is_secret_name(variable) and bool(_ENDS_AS_SECRET.search(variable))
 
 
 def _is_spelled(name: str, pieces: set[str]) -> bool:

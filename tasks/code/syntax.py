@@ -14,14 +14,14 @@ from types import CodeType
 from typing import Any
 
 from tensorprep.storage.keys import content_key
-from tensorprep.tasks.code.hidden_text import without_secrets
+from tensorprep.tasks.code.hidden_text import drop_credentials, without_secrets
 
 _EXCERPT = "# What the steps use of this module. This line ties it to their keys: "
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Documented = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def function_text(code: CodeType) -> str | None:
+def function_text(code: CodeType, *, with_credentials: bool) -> str | None:
     """Return a function's source without comments or layout.
 
     Return None unless the source at hand compiles to this very code, since the file may have been
@@ -35,7 +35,7 @@ def function_text(code: CodeType) -> str | None:
                 node = copy.deepcopy(found[0])
                 if not isinstance(node, ast.Lambda):  # what decorators did shows in live objects
                     node.name, node.decorator_list = "_", []
-                return _plain(node)
+                return _plain(node, with_credentials)
     return None
 
 
@@ -47,14 +47,15 @@ def is_outdated(code: CodeType) -> bool:
     )
 
 
-def module_digest(path: str) -> str:
+def module_digest(path: str, *, with_credentials: bool = False) -> str:
     content = Path(path).read_bytes()
-    return _text_digest(content) if path.endswith(".py") else content_key(content).hex()
+    is_text = path.endswith(".py")
+    return _text_digest(content, with_credentials) if is_text else content_key(content).hex()
 
 
 def as_excerpt(text: str, whole: str) -> str:
     """Add a header to a part of a module, by which it hashes as the whole until it is edited."""
-    return f"{_EXCERPT}{_text_digest(whole.encode())} {_text_digest(text.encode())}\n{text}"
+    return f"{_EXCERPT}{_text_digest(whole.encode())} {_text_digest(text.encode(), True)}\n{text}"
 
 
 def is_excerpt(text: str) -> bool:
@@ -77,14 +78,14 @@ def first_line(node: ast.AST) -> int | None:
     return next(iter(getattr(node, "decorator_list", ())), node).lineno
 
 
-def _text_digest(content: bytes) -> str:
+def _text_digest(content: bytes, with_credentials: bool = False) -> str:
     if not (tree := _parse(content)):
         return content_key(content).hex()
     if content.startswith(_EXCERPT.encode()):
         header, _, text = content.decode(errors="replace").partition("\n")
-        if header.endswith(f" {_text_digest(without_secrets(text).encode())}"):
+        if header.endswith(f" {_text_digest(without_secrets(text).encode(), True)}"):
             return header.split()[-2]
-    return content_key(_plain(copy.deepcopy(tree)).encode()).hex()
+    return content_key(_plain(copy.deepcopy(tree), with_credentials).encode()).hex()
 
 
 def imports(code: CodeType) -> Iterator[tuple[str, int, tuple[str, ...]]]:
@@ -108,6 +109,10 @@ def global_names(code: CodeType) -> list[str]:
     steps = (step for part in nested(code) for step in dis.get_instructions(part))
     loads = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
     return sorted({step.argval for step in steps if step.opname in loads})
+
+
+def assigns_globals(code: CodeType) -> bool:
+    return any(step.opname == "STORE_GLOBAL" for step in dis.get_instructions(code))
 
 
 def reads_attribute(code: CodeType, owner: str, attribute: str) -> bool:
@@ -174,7 +179,9 @@ def _is_at(node: _Function, code: CodeType) -> bool:
     )
 
 
-def _plain(tree: ast.AST) -> str:
+def _plain(tree: ast.AST, with_credentials: bool) -> str:
+    if not with_credentials:
+        drop_credentials(tree)
     for node in ast.walk(tree):
         if isinstance(node, _Documented) and ast.get_docstring(node) is not None:
             node.body = node.body[1:] or [ast.Pass()]

@@ -4,8 +4,10 @@ A trace maps each entry, such as `file:gains/7.txt`, to a hash of what it held.
 """
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path, PurePath
@@ -16,12 +18,15 @@ from tensorprep.storage.backend.files import Stamp, is_settled
 from tensorprep.storage.index.memo import hash_file
 from tensorprep.storage.index.traces import UNCHANGED, Trace, link_to
 from tensorprep.storage.keys import digest
-from tensorprep.tasks.code.opened_files import Activity, Opening, Use, stamp_at
+from tensorprep.tasks.code.opened_files import Activity, Opening, Use, recorded, stamp_at
 from tensorprep.tasks.core.runtime.imports import watch
 
 _ABSENT = "absent"
 _BESIDE = "<module>"  # stands for the folder of the step's module, which may move
 _MOST_LISTED = 16  # more held files go into a trace of their own, to which rows link
+_KEY_FILE = re.compile(
+    r"(?i)(^|[/._-])(api[_-]?key|(openai|hf|access|auth)[_-](key|token)|secret)(\.txt)?$|\.key$"
+)
 _UNLISTED = {"__pycache__", ".tensorprep", ".DS_Store"}
 
 
@@ -70,6 +75,15 @@ class Surroundings:
         except (OSError, ValueError):
             return _ABSENT
 
+    def holds(self, trace: Trace) -> bool:
+        return all(self.state_of(entry) == state for entry, state in trace.items())
+
+    def trace_of(self, openings: Iterable[Opening], written: set[str]) -> Trace:
+        """Return the present state of what was opened, apart from outputs and files with keys."""
+        read = (o for o in openings if os.path.abspath(o.path) not in written)
+        entries = (self.entry_of(o.path, o.use) for o in read if not _KEY_FILE.search(o.path))
+        return {entry: self.state_of(entry) for entry in entries}
+
     def entry_of(self, path: str, use: Use = "file") -> str:
         if self.is_movable and Path(path).is_relative_to(self.beside):
             path = f"{_BESIDE}/{Path(path).relative_to(self.beside)}"
@@ -97,11 +111,14 @@ class Tracer:
         self._owners = {id(owner) for owner in around.owners}
         self._named = {path: seen for path in around.named if (seen := stamp_at(path))}
         self._held: Trace | None = None  # what all further rows depend on
+        self._made_from: Trace = {}  # the files that the step's object was made from
         self.linked: list[Trace] = []  # those to which other traces link
 
     def note(self, activity: Activity) -> None:
         """Take in what one call of the code did. Until more is known, its files count as held."""
         self._outputs |= activity.written
+        if activity.held.items() - self._made_from.items():
+            self._made_from, self._held = self._made_from | activity.held, None
         activity.openings[:] = (o for o in activity.openings if self._counts(o.path))
         for opening in activity.openings:
             if self._named and opening.use == "file":  # Python opens it, so it needs no guess
@@ -174,17 +191,20 @@ class Tracer:
         return self._held | {entry: self._around.state_of(entry) for entry in named}
 
     def _all_held(self) -> Trace:
-        around, trace = self._around, Trace()
+        around, trace = self._around, dict(self._made_from)
         for site in around.sites():
             if outdated := [*filter(self._counts, around.outdated(site))]:
                 if site.step != around.step and not around.fills_caches:
                     continue  # it shares a function with that step, but not its cache
-                raise UsageError(
-                    f"{outdated[0]} has changed, but the step '{around.step}' still holds what it "
-                    "read from it earlier. Empty that cache, or start Python again."
-                )
+                raise self._still_held(outdated[0])
             trace |= {around.entry_of(*at): s for at, s in site.held.items() if self._counts(at[0])}
         return trace
+
+    def _still_held(self, path: str) -> UsageError:
+        return UsageError(
+            f"{path} has changed, but the step '{self._around.step}' still holds what it read from "
+            "it earlier. Empty that cache, or start Python again."
+        )
 
     def _counts(self, path: str) -> bool:
         if os.path.abspath(path) in self._outputs:
@@ -203,6 +223,70 @@ class Tracer:
         Code may cache a file that it found, and yet ask again for one that was missing.
         """
         return opening.site, opening.seen is None
+
+
+class CallTracer(Tracer):
+    """Works out the traces of an external step's calls, which overlap and cannot be repeated.
+
+    A call that does not pass a place where others opened files may use what those read. So it
+    depends on those files too, unless they are so many that each row must have its own.
+    """
+
+    def __init__(self, around: Surroundings) -> None:
+        super().__init__(around, links=False)
+        self._in_flight: dict[Activity, int] = {}  # with the number of its openings seen so far
+        for site in (site for site in around.sites() if site.role == "held"):
+            for path in around.outdated(site):
+                raise self._still_held(path)
+
+    @contextmanager
+    def call(self) -> Iterator[Activity]:
+        self._in_flight[activity := Activity()] = 0
+        try:
+            with recorded(activity):
+                yield activity
+        finally:
+            self._note_openings()
+            del self._in_flight[activity]
+
+    def trace_of(self, activity: Activity) -> Trace:
+        """Return what the answer of a finished call depends on."""
+        around, own = self._around, [o for o in activity.openings if self._counts(o.path)]
+        for opening in (o for o in own if o.use == "file" and stamp_at(o.path) != o.seen):
+            raise SourceChangedError(
+                f"{opening.path} was changed while the step '{around.step}' read it."
+            )
+        entries = [around.entry_of(opening.path, opening.use) for opening in own]
+        entries += map(around.entry_of, filter(self._counts, self._named))
+        trace, passed = Trace(activity.held), {id(self._site(opening)) for opening in own}
+        for site in (site for site in around.sites() if site.held and id(site) not in passed):
+            site.role = "held"
+            watch(Path(path).absolute() for path, _ in site.held)
+            for path in around.outdated(site):
+                raise self._still_held(path)
+            entries += (around.entry_of(*at) for at in site.held if self._counts(at[0]))
+        return trace | {entry: around.state_of(entry) for entry in entries}
+
+    def _note_openings(self) -> None:
+        """Take in all calls' openings, since one in flight may have filled a cache for others."""
+        for activity, seen in self._in_flight.items():
+            self._outputs |= activity.written
+            new = activity.openings[seen:]
+            self._in_flight[activity] += len(new)
+            for opening in (opening for opening in new if self._counts(opening.path)):
+                if (site := self._site(opening)).role != "read":
+                    entry = self._around.entry_of(opening.path, opening.use)
+                    site.held[opening.path, opening.use] = self._around.state_of(entry)
+                if len(site.held) > _MOST_LISTED:
+                    site.role = "read"
+                    site.held.clear()
+
+    def _counts(self, path: str) -> bool:
+        return super()._counts(path) and not _KEY_FILE.search(path)
+
+    @staticmethod
+    def _place(opening: Opening) -> object:
+        return opening.site
 
 
 def _hash(path: str) -> bytes:

@@ -1,11 +1,9 @@
 """Nested JSON as a field. It is stored as UTF-8, and users get plain lists and dicts."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
-
-import numpy as np
 
 from tensorprep.errors import UsageError
 from tensorprep.tasks.core.codec import Codec, require_batch
@@ -49,37 +47,3 @@ def _plain(value: Any) -> Any:
     if convert := getattr(value, "tolist", None) or getattr(value, "isoformat", None):
         return convert()
     raise TypeError(f"it holds a value of the type {type(value).__name__}")
-
-
-def first_steps(path: str) -> Iterator[tuple[str, str]]:
-    """Yield each way to cut a dotted name into a key and the rest, with the longest key first."""
-    parts = path.split(".")
-    return ((".".join(parts[:at]), ".".join(parts[at:])) for at in range(len(parts), 0, -1))
-
-
-def matching(key: str, keys: Any) -> Any:
-    """Return the key itself if it is among the keys, else one in another case, else None."""
-    if key in keys:
-        return key
-    return next((other for other in keys if str(other).casefold() == key.casefold()), None)
-
-
-def index_in(path: str) -> tuple[int | None, str]:
-    """Return the position in a list that a dotted name starts with, if any, and the rest."""
-    first, _, rest = path.partition(".")
-    return int(first) if first.removeprefix("-").isdecimal() else None, rest
-
-
-def reach(record: Any, path: str) -> Any:
-    """Return what a dotted name such as `messages.0.content` means in a record, or None."""
-    if not path:
-        return record
-    if isinstance(record, Mapping):
-        for key, rest in first_steps(path):
-            if (found := matching(key, record)) is not None:
-                return reach(record[found], rest)
-    elif isinstance(record, list | tuple) or (isinstance(record, np.ndarray) and record.ndim):
-        at, rest = index_in(path)
-        if at is not None and -len(record) <= at < len(record):
-            return reach(record[at], rest)
-    return None

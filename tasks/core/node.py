@@ -78,6 +78,11 @@ class Node:
         unfitted = digest([self.step.kind, self.step.kind_version, self.settings, upstream])
         return digest([unfitted, self.fit]) if self.fit else unfitted
 
+    @cached_property
+    def answers_key(self) -> str | None:
+        """The key of an external step's answers. They go by its inputs' values, not their keys."""
+        return digest(["answers", self.settings]) if self.needs.external else None
+
     @property
     def input_keys(self) -> list[list[str | None]]:
         """Each input's key and output name. It is empty for a single whole input."""
@@ -203,11 +208,13 @@ class Node:
             step.form.class_outputs,
         )
 
-    def record(self, outputs: Sequence[str] = ()) -> StepRecord:
+    def record(self, outputs: Sequence[str] = (), holds_records: bool = False) -> StepRecord:
         needs, details = self.needs, self.step.details()
         details |= {"card": asdict(needs.model)} if needs.model else {}
         details |= {"rule": self.step.rule} if self.step.rule else {}
         details |= {"freeze": True} if needs.frozen else {}
+        details |= {"records": True} if holds_records else {}
+        details |= {"answers": self.answers_key} if self.answers_key else {}
         names = self.step.kind, self.input.name if self.input else None, self.key
         lists = list[str](self.work.keyed_by), self._references, [*outputs]
         settings = with_hidden_arguments(self.settings)

@@ -26,6 +26,7 @@ class Result:
     rejected: dict[str, dict[bytes, str]] = field(default_factory=dict)  # by step key and row key
     # By step key: the planned keys of the rows that read other files than the plan expected.
     rekeyed: dict[str, set[bytes]] = field(default_factory=dict)
+    rejected_by_files: set[str] = field(default_factory=set)  # step keys; a file may let them in
     notices: Counter[str] = field(default_factory=Counter)  # how many rows each warning is about
     # These two are for whoever gave the task, and join no sum.
     written: list[Entry] = field(default_factory=list)
@@ -59,5 +60,6 @@ class Result:
             self.reject(step_key, reasons)
         for step_key, rows in other.rekeyed.items():
             self.rekey(step_key, rows)
+        self.rejected_by_files |= other.rejected_by_files
         self.counts.update(other.counts)
         self.notices.update(other.notices)

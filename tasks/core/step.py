@@ -72,6 +72,9 @@ class Needs:
     frozen: bool = False  # its fit stays until a run asks to refit
     view: bool = False  # it stores its `statistics`, which readers apply to its input's rows
     keep: bool = True
+    external: bool = False  # it pays for each row, so its answers are recorded and never checked
+    parallel: bool = False  # its batches go to a process for each core
+    unlocked: bool = False  # its code may run beside other such code that shares no object with it
 
 
 class ImageBytes(NamedTuple):

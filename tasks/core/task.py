@@ -15,12 +15,14 @@ from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.index.probes import Libraries
 from tensorprep.storage.keys import Array, Keys, Positions
 from tensorprep.storage.store import Store
+from tensorprep.tasks.core.calls import Budget
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.runtime.processes import Processes
 from tensorprep.tasks.core.samples import Read, detached
 
-# A tally is a part of a fit.
-Action: TypeAlias = Literal["compute", "fit", "tally", "check", "probe", "retry"]
+# A tally is a part of a fit, and to ask is the part of an external step's work that pays.
+Action: TypeAlias = Literal["compute", "fit", "tally", "ask", "check", "probe", "retry"]
 CHECKS = ("check", "probe", "retry")  # they make sure of what the store holds
 
 
@@ -89,10 +91,18 @@ class Task:
     # Listing a step's artifacts for each of thousands of tasks would take ever longer.
     inputs: dict[str, list[Entry]] = field(default_factory=dict)  # where they lie, by step key
     stored: list[Entry] | None = None  # if the step has none of these rows: some of its artifacts
+    # These two stay in the run's own process.
+    budget: Budget = field(default_factory=Budget)
+    processes: Processes | None = None  # for a parallel step
 
     @property
     def is_fitting(self) -> bool:
         return self.action in ("fit", "tally")
+
+    @property
+    def reads_inputs(self) -> bool:
+        """Whether it needs the inputs of its step, and not that step's values."""
+        return self.is_fitting or self.action == "ask"
 
     @property
     def is_checking(self) -> bool:
@@ -101,7 +111,7 @@ class Task:
     def detached(self, sharing: int, lease: Place) -> Self:
         """Return a copy that holds only its own rows, to be sent to another process."""
         rows, node = self.rows, self.rows.node
-        for code in filter(None, (n.step.own_code for n in node.lineage)):
+        for code in filter(None, (n.step.own_code for n in node.lineage if not n.needs.external)):
             code.__getstate__()  # fails here, with its own message
         used, positions = np.unique(rows.positions, return_inverse=True)
         running = node.task_nodes if node.fit or not node.needs.view else []
@@ -112,4 +122,6 @@ class Task:
             reads={name: detached(self.reads[name], used) for name in fields},
             sharing=sharing,
             lease=lease,
+            budget=Budget(),
+            processes=None,
         )

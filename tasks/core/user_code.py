@@ -32,6 +32,9 @@ class FileStates(Protocol):
     def state_of(self, entry: str, hash_of: Callable[[str], bytes] | None = None) -> str:
         """Return a hash of what an entry of a trace, such as `file:gains.txt`, holds now."""
 
+    def holds(self, trace: dict[str, str]) -> bool:
+        """Whether all files of a trace are as they were."""
+
 
 class UserCode(Protocol):
     """A function, a network or some transforms of the user's, hashed and ready to be called."""
@@ -43,12 +46,17 @@ class UserCode(Protocol):
     rejects: bool  # it names `tp.Reject`
     is_spot_checked: bool  # each run computes a few of its stored rows again
     is_unchecked: bool  # the user has set `spot_check=False`
+    is_class: bool  # the step is an object of it, which may take long to make
+    is_self_contained: bool  # it changes nothing that all threads share, such as a global generator
 
     @property
     def surroundings(self) -> FileStates: ...
 
-    def settings(self, index: Index) -> dict[str, Any]:
-        """Return the code's part of the step's key."""
+    def settings(self, index: Index, *, with_credentials: bool = False) -> dict[str, Any]:
+        """Return the code's part of the step's key. Formats 1 and 2 have it `with_credentials`."""
+
+    def shares_objects_with(self, other: "UserCode") -> bool:
+        """Whether both reach one function, model or other object, which a call may change."""
 
     def as_it_is_now(self) -> Self:
         """Return a copy that is hashed again, with the values that the code reaches now."""

@@ -62,7 +62,7 @@ class Cells:
         return some(classes[n] for n in (np.flatnonzero(label > 0) if label.ndim else [label]))
 
     def _cell(self, name: str, value: Any) -> str:
-        if self._forms[name].content == "record":
+        if self._forms[name].content == "record" or not isinstance(value, Tensor | str | bytes):
             return clipped(json.dumps(value, ensure_ascii=False))
         if not isinstance(value, Tensor):
             return clipped(value) if isinstance(value, str) else decimal(len(value))

@@ -24,6 +24,7 @@ from tensorprep.storage.format.version import ColumnInfo, Version
 from tensorprep.storage.joins import find
 from tensorprep.storage.leases import OpenVersion
 from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.records import reach
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.files.text import clean_text, encodable
 from tensorprep.tasks.core.form import Form
@@ -228,7 +229,8 @@ class Opened:
             )
         if leak := self._leak_in_fold(known[step]):
             raise UsageError(leak)
-        require_output(step, output if dot else None, self._run.steps[step].outputs)
+        if not self._run.steps[step].details.get("records"):
+            require_output(step, output if dot else None, self._run.steps[step].outputs)
         return known[step]
 
     def _leak_in_fold(self, info: ColumnInfo) -> str | None:
@@ -283,7 +285,10 @@ class Opened:
 
     def _column(self, name: str, table: str) -> Column:
         place = self._store, self._version, name, self._claim, table
-        if not (self._is_refitted(name.partition(".")[0]) and (fit := self._fit(name))):
+        step, dot, part = name.partition(".")
+        if dot and self._run.steps[step].details.get("records"):
+            _require_part(self._open(step, table), part)
+        if not (self._is_refitted(step) and (fit := self._fit(name))):
             return (RecordColumn if self._holds_records(name) else Column)(*place)
         given = self._open(self._run.steps[name].references[0], table)
         return RefittedColumn(*place, step=self._step(name), fit=fit, given=given)
@@ -337,6 +342,13 @@ class Opened:
     def _form(self, column: str) -> Form:
         step, _, output = column.partition(".")
         return self._step(step).form.of(output or None)
+
+
+def _require_part(records: Column, part: str) -> None:
+    """Raise an error if a dotted name means nothing in any record, as when it is mistyped."""
+    if len(records) and all(reach(record, part) is None for record in records):
+        keys = [*first] if isinstance(first := records[0], dict) else []
+        raise UsageError(f"No record of '{records.name}' has '{part}'. {suggest(part, keys)}")
 
 
 class _Row(Mapping[str, Any]):

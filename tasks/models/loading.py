@@ -21,16 +21,18 @@ from tensorprep.tasks.models.sharing import SharedModel
 from tensorprep.tasks.models.tuning import tuned
 
 _MODELS_KEPT = 4
-_loaded: dict[tuple[str, Device, torch.dtype | None], SharedModel] = {}
+_loaded: dict[tuple[str, Device, torch.dtype | None, bool], SharedModel] = {}
 _copies: dict[tuple[str, Device], tuple[Hashable, SharedModel]] = {}
 
 
-def load_model(card: Card, device: Device, autocast: torch.dtype | None = None) -> SharedModel:
+def load_model(
+    card: Card, device: Device, autocast: torch.dtype | None = None, *, fp32_stem: bool = False
+) -> SharedModel:
     with _own_draws():
-        shared = _loaded.pop(place := (card.digest, device, autocast), None)
+        shared = _loaded.pop(place := (card.digest, device, autocast, fp32_stem), None)
         if shared is None:
             folds = card.library != "transformers"
-            model = tuned(build_model(card), autocast, folds=folds).to(device)
+            model = tuned(build_model(card), autocast, folds=folds, fp32_stem=fp32_stem).to(device)
             # An accelerator gains nothing from two batches at once, and a tokenizer is large.
             parallel = device.type == "cpu" and card.library != TEXT_LIBRARY
             shared = SharedModel(model, parallel=parallel)

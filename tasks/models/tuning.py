@@ -19,11 +19,14 @@ class _Stem(nn.Conv2d):
             return super().forward(input.float()).bfloat16()
 
 
-def tuned(model: nn.Module, autocast: torch.dtype | None, *, folds: bool = True) -> nn.Module:
+def tuned(
+    model: nn.Module, autocast: torch.dtype | None, *, folds: bool = True, fp32_stem: bool = True
+) -> nn.Module:
     model = _folded(model) if folds else model
     first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
     if (
-        autocast == torch.bfloat16
+        fp32_stem
+        and autocast == torch.bfloat16
         and type(first) is nn.Conv2d
         and first.in_channels <= _MOST_COLOURS
     ):

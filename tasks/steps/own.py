@@ -7,6 +7,7 @@ import os
 import re
 import traceback
 from bdb import BdbQuit
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -64,7 +65,7 @@ class CodeStep(Step):
         return replace(self, own_code=code, default_dtype=dtype, **code.settings(index))
 
     def is_same_code(self, code: UserCode, index: Index) -> bool:
-        return code.settings(index).items() <= self.settings().items()
+        return any(found.items() <= self.settings().items() for found in possible_keys(code, index))
 
     def running(self) -> AbstractContextManager[None]:
         return self.own_code.running(self.default_dtype) if self.own_code else nullcontext()
@@ -101,6 +102,13 @@ class CodeStep(Step):
         return OwnCode(self.name, target, arguments, folder, place["version"], place["files"])
 
 
+def possible_keys(code: UserCode, index: Index) -> Iterator[dict[str, Any]]:
+    """Yield the code's part of a key as it is now, and then as formats 1 and 2 have it."""
+    yield code.settings(index)
+    with suppress(UsageError):  # those could not hash a client
+        yield code.settings(index, with_credentials=True)
+
+
 def is_own_code(given: Any) -> bool:
     """Whether a setting is the user's code: an object, or its place as `module:name`."""
     if isinstance(given, str):
@@ -120,7 +128,9 @@ def as_json(value: Any) -> list[Any]:
     return []
 
 
-def failure(step: str, where: str, error: Exception, hint: str = "") -> TensorprepError:
+def failure(
+    step: str, where: str, error: Exception, hint: str = "", ending: str = "Finished work is kept."
+) -> TensorprepError:
     if isinstance(error, BdbQuit):
         return CancelledError("The debugger was quit; finished work is kept.")
     frames = traceback.extract_tb(error.__traceback__)
@@ -130,6 +140,4 @@ def failure(step: str, where: str, error: Exception, hint: str = "") -> Tensorpr
     ]
     place = f" ({user_frames[-1].filename}, line {user_frames[-1].lineno})" if user_frames else ""
     cause = without_known_secrets(f"{type(error).__name__}: {error}")
-    return TensorprepError(
-        f"The step '{step}' failed on {where}: {cause}{place}. {hint}Finished work is kept."
-    )
+    return TensorprepError(f"The step '{step}' failed on {where}: {cause}{place}. {hint}{ending}")

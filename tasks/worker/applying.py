@@ -7,11 +7,14 @@ import numpy as np
 from tensorprep.storage.batch import Batch
 from tensorprep.storage.index.traces import Trace
 from tensorprep.storage.keys import Positions
+from tensorprep.storage.reader import read_state
+from tensorprep.storage.store import Store
 from tensorprep.storage.writer import form_of, require_one_form
 from tensorprep.tasks.code.opened_files import Activity, file_activity
 from tensorprep.tasks.code.traces import Surroundings, Tracer
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.operation import Operation, RowInfo, in_turn
+from tensorprep.tasks.core.runtime.devices import Device
 
 
 @dataclass
@@ -23,6 +26,8 @@ class Outcome:
     rejected: dict[int, str] = field(default_factory=dict)
     traces: dict[int, Trace] = field(default_factory=dict)
     error: Exception | None = None  # of the first row that is left
+    seconds: float = 0  # if another process has made it
+    rejects_by_files: bool = False  # a row was rejected by a call that had looked at files
 
     @property
     def kept(self) -> Positions:
@@ -42,9 +47,10 @@ class Applier:
     def __init__(self, node: Node, operation: Operation, *, by_row: bool = True) -> None:
         self._node, self.operation, self._by_row = node, operation, by_row
         self._tracer: Tracer | None = None
-        if code := node.step.own_code:
+        if (code := node.step.own_code) and not node.needs.external:  # tracing repeats calls
             assert isinstance(code.surroundings, Surroundings)
             self._tracer = Tracer(code.surroundings, links=by_row)
+        self._has_looked = False  # at any file
         self._goes_alone = False  # since its rows read different files
         self._read_by_all: Trace = {}
 
@@ -53,6 +59,7 @@ class Applier:
         outcome = self._traced(tracer, batch, info) if tracer else self._apply(batch, info)
         if self._node.inputs and not (needs.allows_nan or needs.view):
             self._reject_non_finite(batch, outcome)
+        outcome.rejects_by_files = self._has_looked and bool(outcome.rejected)
         return outcome
 
     def take_linked(self) -> list[Trace]:
@@ -141,6 +148,7 @@ class Applier:
                 return self._apply(batch, info), activity
             finally:  # a call that fails may have filled a cache too
                 tracer.note(activity)
+                self._has_looked |= bool(activity.openings)
 
     def _joined(self, rows: list[Batch]) -> Batch:
         if len(rows) == 1:
@@ -149,6 +157,11 @@ class Applier:
         for form in forms:
             require_one_form(self._node.name, forms[0], form)
         return Batch.join(rows)
+
+
+def open_step(store: Store, node: Node, device: Device) -> Operation:
+    """Return a node's operation, with its fitted state read from the store."""
+    return node.step.open(device, read_state(store, *node.address) if node.fit else None)
 
 
 def as_taken(node: Node, batch: Batch) -> Batch:

@@ -18,7 +18,7 @@ from tensorprep.tasks.core.operation import Fitter, MergingFitter, as_numbers
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.runtime.machine import processor
 from tensorprep.tasks.core.task import Rows, Task
-from tensorprep.tasks.worker.applying import as_taken
+from tensorprep.tasks.worker.applying import Applier, as_taken
 from tensorprep.tasks.worker.probing import take_probes
 from tensorprep.tasks.worker.producer import Producer
 from tensorprep.tasks.worker.rejections import store_rejections
@@ -26,7 +26,7 @@ from tensorprep.tasks.worker.rejections import store_rejections
 FLUSH_SECONDS = 20  # the most work that a kill loses, besides the batch in hand
 
 
-def compute_rows(task: Task, result: Result) -> None:
+def compute_rows(task: Task, result: Result, applier: Applier | None = None) -> None:
     """Compute and store a task's rows. Those that are finished are kept, whatever happens."""
     rows, node, catalog = task.rows, task.rows.node, task.store.catalog
     if node.needs.view:
@@ -45,7 +45,7 @@ def compute_rows(task: Task, result: Result) -> None:
             return
         writer = RowWriter(task.store, _origin(task), stored)
     put_away = writer.put_away if isinstance(writer, ChildWriter) else None
-    producer = Producer(task := replace(task, rows=rows), result, put_away)
+    producer = Producer(task := replace(task, rows=rows), result, put_away, applier)
     flushed = last = time.monotonic()
     try:
         with closing(producer.batches()) as batches:

@@ -32,17 +32,34 @@ def perform(task: Task, result: Result) -> Result:
 @standard_numerics()  # only now, since choosing the device may have imported torch
 def _perform(task: Task, result: Result) -> Result:
     if task.is_checking:
-        from tensorprep.tasks.worker.spot_check import check_rows  # it imports torch
-
-        {"check": check_rows, "probe": probe_step, "retry": retry_rejected}[task.action](task)
+        _check(task, result)
         return result
     require_same_libraries(task)
     started = time.monotonic()
     try:
-        (fit_state if task.is_fitting else compute_rows)(task, result)
+        if task.rows.node.needs.external:
+            from tensorprep.tasks.worker.external.task import consult  # it imports torch
+
+            consult(task, result)
+        elif task.is_fitting:
+            fit_state(task, result)
+        else:
+            compute_rows(task, result)
     finally:
         result.seconds[task.rows.node.name] += time.monotonic() - started
     return result
+
+
+def _check(task: Task, result: Result) -> None:
+    from tensorprep.tasks.worker.external.task import review_rejections  # these import torch
+    from tensorprep.tasks.worker.spot_check import check_rows
+
+    if task.rows.node.needs.external:  # the only check that it gets, and one that makes no call
+        review_rejections(task)
+    elif task.action == "retry":
+        retry_rejected(task, result)
+    else:
+        (check_rows if task.action == "check" else probe_step)(task)
 
 
 def warm_up(step: Step, device: str) -> None:

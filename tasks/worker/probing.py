@@ -32,8 +32,8 @@ from tensorprep.tasks.core.runtime.machine import processor
 from tensorprep.tasks.core.runtime.numerics import own_generators
 from tensorprep.tasks.core.task import Task
 from tensorprep.tasks.steps.load.plan import Load
-from tensorprep.tasks.worker.applying import as_taken
-from tensorprep.tasks.worker.producer import Producer, open_step
+from tensorprep.tasks.worker.applying import as_taken, open_step
+from tensorprep.tasks.worker.producer import Producer
 
 _ROWS_AT_ONCE = 1024
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -10,20 +10,21 @@ import numpy as np
 
 from tensorprep.errors import CancelledError, SourceChangedError
 from tensorprep.storage.batch import Batch, Values
-from tensorprep.storage.format.outputs import output_names, require_output
+from tensorprep.storage.format.outputs import holds_records, output_names, require_output
 from tensorprep.storage.format.table import NO_EPOCH
 from tensorprep.storage.keys import KeyLists, Keys, Positions, as_keys, runs_at
-from tensorprep.storage.reader import StoredRows, read_state
-from tensorprep.storage.store import Store
+from tensorprep.storage.reader import StoredRows
 from tensorprep.tasks.core.node import Input, Node
 from tensorprep.tasks.core.operation import Operation, RowInfo
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.runtime.devices import CPU, Device, own_stream
+from tensorprep.tasks.core.runtime.numerics import without_turns
 from tensorprep.tasks.core.runtime.threads import map_in_order
 from tensorprep.tasks.core.samples import sample_keys
 from tensorprep.tasks.core.task import Rows, Task
-from tensorprep.tasks.worker.applying import Applier, as_taken
-from tensorprep.tasks.worker.pacing import BATCH_SECONDS, Pace
+from tensorprep.tasks.worker.applying import Applier, as_taken, open_step
+from tensorprep.tasks.worker.pacing import BATCH_SECONDS, Pace, SharedPace
+from tensorprep.tasks.worker.parallel import RemoteApplier
 from tensorprep.tasks.worker.rekeying import Rekeyer
 
 _BATCH_BYTES = 2 * 2**20
@@ -41,20 +42,28 @@ class Producer:
     """Computes a task's rows in batches. For a fit, it gives the rows of the step's input."""
 
     def __init__(
-        self, task: Task, result: Result, put_away: Callable[[Batch], Batch] | None = None
+        self,
+        task: Task,
+        result: Result,
+        put_away: Callable[[Batch], Batch] | None = None,
+        applier: Applier | None = None,
     ) -> None:
+        """An `applier` takes the place of the step's own."""
         self._store_children = put_away
         self._task, self._result, self._device = task, result, Device(task.device)
         rows, node = task.rows, task.rows.node
-        self._goal = node.inputs[0] if task.is_fitting else Input(node)
+        self._goals = node.inputs if task.reads_inputs else (Input(node),)
         self._members: KeyLists | None = None
         if node.needs.rows == "pool":
             self._members = rows.table.members[node.work.basis].take(rows.positions)
         self._stored = {given: self._stored_rows(given) for given in node.stored_inputs}
-        by_row = self._rekeys = task.action not in ("check", "retry")
+        self._rekeys = task.action not in ("check", "retry")
+        self._processes = (
+            task.processes if node.needs.parallel and task.action == "compute" else None
+        )
         self._appliers = {
-            inside: Applier(inside, open_step(task.store, inside, self._device), by_row=by_row)
-            for inside in reversed(node.task_nodes[task.is_fitting :])
+            inside: applier if applier and inside is node else self._applier(inside)
+            for inside in reversed(node.task_nodes[task.reads_inputs :])
         }
         self.rekeyer = Rekeyer(task, result)
         self.first_inputs: dict[Node, Batch] = {}
@@ -70,6 +79,8 @@ class Producer:
             for node, applier in self._appliers.items()
         )
         threads = self._task.threads if is_threadsafe else None
+        if self._processes:  # twice as many, so that none waits for its next batch
+            threads = 2 * self._processes.count
         with closing(map_in_order(self._produce, self._pace, threads or 1)) as batches:
             for produced in batches:
                 if len(produced.rows):
@@ -84,6 +95,12 @@ class Producer:
                 is_goal = node is done.rows.node
                 self._result.add(node.name, done.keys if is_goal else done.rows.keys(node))
 
+    def _applier(self, node: Node) -> Applier:
+        store = self._task.store
+        if self._processes and node.inputs:
+            return RemoteApplier(node, store, self._device, self._processes)
+        return Applier(node, open_step(store, node, self._device), by_row=self._rekeys)
+
     def _paced(self) -> Pace:
         operations = {node: applier.operation for node, applier in self._appliers.items()}
         sizes = (operation.batch_size for operation in operations.values())
@@ -91,6 +108,8 @@ class Producer:
         # Nothing foretells how long the user's code takes.
         untimed = [op for n, op in operations.items() if n.step.own_code and not op.batch_size]
         first = min((1 if op.is_row_wise else _FIRST_ROWS for op in untimed), default=None)
+        if self._processes:
+            return SharedPace(len(self._task.rows), most, first, self._processes.count)
         return Pace(len(self._task.rows), most, first)
 
     def _stop_if_asked(self) -> None:
@@ -108,7 +127,8 @@ class Producer:
         keys = self._members.keys if self._members else self._task.rows.keys(given.node)
         likely = self._task.inputs.get(given.node.key)
         rows = StoredRows(self._task.store, *given.node.address, keys, given.output, likely)
-        require_output(given.node.name, given.output, output_names(rows.layout))
+        if not holds_records(rows.layout):
+            require_output(given.node.name, given.output, output_names(rows.layout))
         return rows
 
     def _fitting(self) -> int:
@@ -137,7 +157,7 @@ class Producer:
             made[node] = batch
         rows = self._task.rows[chunk]
         with own_stream(self._device):
-            batch = self._given(self._goal, made, chunk).on_cpu()
+            batch = Batch.beside([self._given(goal, made, chunk) for goal in self._goals]).on_cpu()
         return Produced(rows, rows.keys() if keys is None else keys, batch)
 
     def _samples(self, node: Node, field: str, rows: Rows) -> Batch:
@@ -164,7 +184,12 @@ class Producer:
     ) -> tuple[Batch, Positions, Keys | None]:
         """Return a node's values, the rows that it kept, and their keys if they read files."""
         rows = self._task.rows[chunk]
-        outcome = self._appliers[node](batch, self._row_info(node, rows))
+        # On a worker, nobody has chosen which tasks run beside this one.
+        with without_turns() if node.needs.unlocked and not self._task.lease else nullcontext():
+            outcome = self._appliers[node](batch, self.row_info(node, rows))
+        if node is rows.node:
+            self._pace.note(len(chunk), outcome.seconds)
+        self._result.rejected_by_files.update([node.key] * outcome.rejects_by_files)
         batch, kept, keys = outcome.made, outcome.kept, None
         if outcome.rows < len(chunk):
             self._pace.go_on_at(int(chunk[outcome.rows]))
@@ -184,7 +209,7 @@ class Producer:
             batch = replace(self._put_away(batch.children), counts=batch.counts)
         return batch, kept, keys
 
-    def _row_info(self, node: Node, rows: Rows) -> RowInfo:
+    def row_info(self, node: Node, rows: Rows) -> RowInfo:
         stop, deadline = self._task.stop, time.monotonic() + BATCH_SECONDS
         return RowInfo(
             rows.ids,
@@ -197,8 +222,3 @@ class Producer:
             put_away=self._stream,
             is_overdue=lambda: stop.is_set() or time.monotonic() > deadline,
         )
-
-
-def open_step(store: Store, node: Node, device: Device) -> Operation:
-    """Return a node's operation, with its fitted state read from the store."""
-    return node.step.open(device, read_state(store, *node.address) if node.fit else None)

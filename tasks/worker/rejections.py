@@ -8,7 +8,7 @@ from tensorprep.storage.writer import Origin, RowWriter
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.runtime.numerics import own_generators
-from tensorprep.tasks.core.task import Task
+from tensorprep.tasks.core.task import Rows, Task
 from tensorprep.tasks.worker.producer import Producer
 
 
@@ -19,15 +19,20 @@ def store_rejections(task: Task, result: Result) -> None:
             _write(task, node, reasons)
 
 
-def retry_rejected(task: Task) -> None:
+def retry_rejected(task: Task, result: Result) -> None:
     """Forget the rejections that the step no longer makes, as when a missing file has come."""
-    node, catalog = task.rows.node, task.store.catalog
     with own_generators():
         for _ in Producer(task, tried := Result()).batches():
             pass
-    old, keys = stored_rejections(catalog, node.key), set(task.rows.keys().tolist())
-    new = {key: why for key, why in old.items() if key not in keys}
-    new |= tried.rejected.get(node.key, {})
+    result.rejected_by_files |= tried.rejected_by_files
+    revise_rejections(task, task.rows, tried.rejected.get(task.rows.node.key, {}))
+
+
+def revise_rejections(task: Task, rows: Rows, reasons: dict[bytes, str]) -> None:
+    """Replace the stored rejections of some rows by those in `reasons`."""
+    node, catalog = task.rows.node, task.store.catalog
+    old, keys = stored_rejections(catalog, node.key), set(rows.keys().tolist())
+    new = {key: why for key, why in old.items() if key not in keys} | reasons
     if new != old:
         for entry in catalog.entries(REJECTED, rejections_key(node.key)):
             catalog.remove(entry)

@@ -1,5 +1,6 @@
 """Give rows the keys that follow from the files that they have read, and store their traces."""
 
+import threading
 from collections import defaultdict
 from functools import cache
 
@@ -28,6 +29,7 @@ class Rekeyer:
     def __init__(self, task: Task, result: Result) -> None:
         self._task, self._result = task, result
         self._unstored: dict[Node, dict[bytes, tuple[bytes, str]]] = defaultdict(dict)
+        self._lock = threading.Lock()  # a parallel step's batches come on several threads
 
     def keys(self, node: Node, rows: Rows, traces: list[Trace]) -> Keys | None:
         """Return the keys under which the node's column holds those rows, or None without files."""
@@ -49,7 +51,7 @@ class Rekeyer:
                 text = as_text(trace)
             keys.append(traced_key(row, text))
             if trace or expected:
-                self._unstored[node][keys[-1]] = row, text
+                self._queue(node, row, text)
         found = column_keys(as_keys(keys), node.work.keyed_by, rows.labels, rows.epochs)
         as_planned = rows.keys(node)
         self._result.rekey(node.key, as_planned[found != as_planned].tolist())
@@ -58,10 +60,16 @@ class Rekeyer:
     def add_linked(self, node: Node, traces: list[Trace]) -> None:
         """Queue shared traces, which belong to no row. Each is stored under its own hash."""
         for text in map(as_text, traces):
-            self._unstored[node][traced_key(linked_key(text), text)] = linked_key(text), text
+            self._queue(node, linked_key(text), text)
+
+    def _queue(self, node: Node, row: bytes, text: str) -> None:
+        with self._lock:
+            self._unstored[node][traced_key(row, text)] = row, text
 
     def flush(self) -> None:
-        for node, traces in self._unstored.items():
+        with self._lock:
+            unstored, self._unstored = self._unstored, defaultdict(dict)
+        for node, traces in unstored.items():
             origin = Origin(
                 step={"name": node.name, "kind": node.step.kind, "key": traces_key(node.key)},
                 inputs={"step": node.key},
@@ -77,4 +85,3 @@ class Rekeyer:
             writer.add(as_keys(traces), Batch(values))
             writer.flush()
             self._result.written += writer.written
-        self._unstored.clear()

@@ -70,6 +70,7 @@ class VersionCheck:
         bases = {node.work.basis, node.input_basis, *(b for each in inside for b in each.bases)}
         # A version holds neither the source's samples nor its rows' seeds.
         is_repeatable = not any(n.needs.samples or n.needs.seeded or n.needs.epochs for n in inside)
+        is_repeatable &= not node.needs.external
         is_repeatable &= not any(n.step.own_code and n.step.own_code.is_unchecked for n in inside)
         if not (is_repeatable and node.stores_rows and bases <= table.bases.keys()):
             return True

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.errors import StaleError
+from tensorprep.flows.plan.checks.resting import is_resting
 from tensorprep.flows.plan.plan import Plan, StepPlan
 from tensorprep.storage.backend.scratch import where
 from tensorprep.storage.index.database import Index
@@ -61,7 +62,7 @@ class Checks:
         """Yield the checks that are still due, in the order in which to make them."""
         for step in filter(plan.can_run, plan.steps.values()):
             store, node = plan.job.store, step.node
-            if node.key in self._probed:
+            if node.key in self._probed or node.needs.external:
                 continue
             if needs_probing(store, node, plan.graph.libraries):
                 yield Check("probe", self._probed_rows(plan, step))
@@ -70,7 +71,8 @@ class Checks:
         for rows in plan.rejected_by_own_code:
             tried = self._retried[rows.node.key].union(self._result.rejected.get(rows.node.key, ()))
             untried = rows[np.array([key not in tried for key in rows.keys().tolist()], bool)]
-            if len(untried) and plan.can_run(plan.steps[rows.node.name]):
+            is_due = len(untried) and plan.can_run(plan.steps[rows.node.name])
+            if is_due and not is_resting(plan, rows.node, self._result):
                 yield Check("retry", untried)
         for name, step in plan.steps.items():
             if name not in self.spot_checked and len(
@@ -122,6 +124,8 @@ def _spot_checked_rows(plan: Plan, step: StepPlan, result: Result) -> Rows:
     user_step = next((above for above in node.aligned if above.step.own_code), None)
     is_checked = user_step and user_step.step.own_code and user_step.step.own_code.is_spot_checked
     if not (user_step and is_checked and node.stores_rows and plan.can_run(step)):
+        return rows[:0]
+    if node.needs.external or is_resting(plan, node, result):
         return rows[:0]
     is_reused = _reused_rows(plan, step, result)
     suspects = find(as_keys([plan.job.store.index.get(_SUSPECTS, node.key) or b""]), step.keys)

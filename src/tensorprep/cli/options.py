@@ -31,6 +31,11 @@ MaxRemoved = Annotated[
 KeepSplits = Annotated[
     bool | None, Option(help="Whether edited rows keep their splits. Default: such an edit stops.")
 ]
+MaxCalls = Annotated[
+    int | None, Option(metavar="N", help="Let external steps make at most N calls in a run.")
+]
+Yes = Annotated[bool, Option("--yes", help="Pay again for answers that an edit has outdated.")]
+KeepAnswers = Annotated[bool, Option("--keep-answers", help="Keep those answers instead.")]
 Limit = Annotated[
     int | None, Option(metavar="N", help='Preview N rows, spread over the classes; "latest" stays.')
 ]

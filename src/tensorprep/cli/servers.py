@@ -72,6 +72,7 @@ def serve(
     runner: o.Runner = None,
     max_removed: o.MaxRemoved = None,
     keep_splits: o.KeepSplits = None,
+    max_calls: o.MaxCalls = None,
     port: Port = None,
     store: o.Store = None,
     as_json: o.Json = False,
@@ -107,6 +108,7 @@ def watch(
     runner: o.Runner = None,
     max_removed: o.MaxRemoved = None,
     keep_splits: o.KeepSplits = None,
+    max_calls: o.MaxCalls = None,
     port: Port = None,
     store: o.Store = None,
     as_json: Annotated[

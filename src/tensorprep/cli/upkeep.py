@@ -116,11 +116,15 @@ def gc(
         str, typer.Option(metavar="TIME", help="Younger files stay; such as 0, 30m or 2d.")
     ] = DEFAULT_GRACE,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")] = False,
+    drop_answers: Annotated[
+        bool,
+        typer.Option("--drop-answers", help="Also delete paid answers that no kept version uses."),
+    ] = False,
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
     """Drop old versions, merge small artifacts, and remove what nothing needs."""
-    done = clean_up(store, keep, grace, dry_run)
+    done = clean_up(store, keep, grace, dry_run, drop_answers)
     emit(done, as_json, lambda console, _: say(console, "\n".join(cleanup_lines(done))))
 
 

@@ -3,7 +3,8 @@
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,22 @@ generator_lock = threading.RLock()
 _lock = threading.Lock()
 _restore = ExitStack()
 _users = 0
+_takes_turns = ContextVar("takes_turns", default=True)
+
+
+def own_turn() -> AbstractContextManager[object]:
+    """Return the context to call the user's code in, which keeps other such code waiting."""
+    return generator_lock if _takes_turns.get() else nullcontext()
+
+
+@contextmanager
+def without_turns() -> Iterator[None]:
+    """Let the block's code run beside any other. The caller has made sure that this is safe."""
+    token = _takes_turns.set(False)
+    try:
+        yield
+    finally:
+        _takes_turns.reset(token)
 
 
 @contextmanager

@@ -13,6 +13,8 @@ def own_traceback(error: BaseException | None) -> str | None:
     Return None if it never does.
     """
     while isinstance(error, TensorprepError):
+        if error.told_traceback:
+            return error.told_traceback
         error = error.__cause__
     step = error.__traceback__ if error else None
     while error and step:

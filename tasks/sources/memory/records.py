@@ -9,8 +9,8 @@ from typing import Any
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.index.database import Index
+from tensorprep.storage.records import first_steps, reach
 from tensorprep.tasks.codecs.arrays import as_array
-from tensorprep.tasks.codecs.records import first_steps, reach
 from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable
 from tensorprep.tasks.codecs.tables.formats.values import table_of_values
 from tensorprep.tasks.core.files.listing import Files

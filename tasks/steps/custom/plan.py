@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from functools import partial
+from typing import Self
 
 from pydantic import ConfigDict, Field, PositiveInt
 
-from tensorprep.errors import UsageError, counted, suggest
+from tensorprep.errors import UsageError
+from tensorprep.hiding import without_credentials
 from tensorprep.storage.format.state import State
 from tensorprep.tasks.code.decorator import ALLOWS_NAN, marks_of
 from tensorprep.tasks.core.card import Wishes
@@ -16,12 +17,10 @@ from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.step import Needs, Scope, detail
-from tensorprep.tasks.steps.own import CodeSpec, CodeStep, as_json, resolved
-
-if TYPE_CHECKING:
-    pass
-
-_FILLED_IN = ("labels", "seeds", "device")
+from tensorprep.tasks.steps.custom.called import CalledStep
+from tensorprep.tasks.steps.custom.options import take_options
+from tensorprep.tasks.steps.custom.signatures import Signatures
+from tensorprep.tasks.steps.own import CodeSpec, as_json, resolved
 
 
 class CustomSpec(CodeSpec):
@@ -33,25 +32,31 @@ class CustomSpec(CodeSpec):
     allow_nan: bool = Field(False, description="Keep rows that it turns into NaN or infinity.")
 
 
-class Custom(CodeStep):
+class Custom(CalledStep):
     kind = "custom"
     spec = CustomSpec
     takes_several = can_allow_nan = True
 
-    calls: Literal["per_row", "expand"] | None = None  # else it takes a batch
-    classes: list[str] | None = None  # the classes' names, if its inputs hold their numbers
-    asks: list[str] = detail()
     batch_size: int | None = detail()
     allow_nan: bool = detail(False)
 
     @classmethod
     def from_spec(cls, name: str, spec: CustomSpec, scope: Scope) -> Self:
         function, arguments = resolved(spec.use, scope), dict(spec.model_extra or {})
+        signatures = Signatures.of(name, function)
+        options = take_options(name, function, arguments, signatures.names)
+        if not spec.keep and (options.external or options.parallel):
+            kind = "external" if options.external else "parallel"
+            raise UsageError(f"The step '{name}' is {kind}, and so needs `keep: true`.")
+        keyed = {key: without_credentials(value, key) for key, value in arguments.items()}
         step = cls(
             name=name,
-            calls=marks_of(function).get("calls"),
-            asks=_asked_for(name, function, arguments, len(spec.input or [None])),
-            arguments={key: plain for key, value in arguments.items() for plain in as_json(value)},
+            calls=marks_of(function).get("calls", "per_row" if options.external else None),
+            external=options.external or None,
+            asks=signatures.asked_for(name, arguments, len(spec.input or [None])),
+            makes_on_device=signatures.makes_on_device(arguments),
+            options=options.model_dump(exclude_defaults=True) or None,
+            arguments={key: plain for key, value in keyed.items() for plain in as_json(value)},
             classes=list(scope.classes),
             batch_size=spec.batch_size,
             allow_nan=spec.allow_nan or hasattr(getattr(function, "func", function), ALLOWS_NAN),
@@ -71,42 +76,27 @@ class Custom(CodeStep):
 
     @property
     def needs(self) -> Needs:
+        code, is_seeded = self.own_code, "seeds" in self.asks
+        is_self_contained = (
+            code and code.is_self_contained and not (is_seeded or self.default_dtype)
+        )
         return Needs(
             rows="expand" if self.calls == "expand" else "map",
-            rejects=bool(self.own_code and self.own_code.rejects),
+            rejects=bool(self.external or (code and code.rejects)),
             allows_nan=self.allow_nan,
-            seeded="seeds" in self.asks,
-            accelerator="device" in self.asks,
+            seeded=is_seeded,
+            accelerator="device" in self.asks or self.makes_on_device,
             labels="labels" in self.asks,
+            external=bool(self.external),
+            parallel=self.run_options.parallel,
+            unlocked=bool(self.external or is_self_contained),
         )
 
     def open(self, device: Device, state: State | None) -> Operation:
+        from tensorprep.tasks.steps.custom.external.serving import serve
         from tensorprep.tasks.steps.custom.run import Caller
 
+        if self.external:  # for `transform`; a run asks through `worker/asking.py`
+            return Operation(partial(serve, self, device), threadsafe=False)
         size = self.batch_size or (1 if self.calls == "expand" else None)  # a row may give much
-        caller = Caller(self, self.asks, self.calls, self.classes, device)
-        return Operation(caller, size, threadsafe=False, is_row_wise=bool(self.calls))
-
-
-def _asked_for(step: str, function: Any, arguments: dict[str, Any], inputs: int) -> list[str]:
-    """Return which of labels, seeds and device a function takes, and check its other arguments."""
-    if not callable(function) or isinstance(function, type):
-        raise UsageError(
-            f"The step '{step}' uses {function!r}, which is not a function on a batch."
-        )
-    try:
-        signature = inspect.signature(getattr(function, "forward", function))
-    except (TypeError, ValueError):  # written in C
-        return []
-    names = list(signature.parameters)[inputs:]
-    given = {*arguments, *getattr(function, "keywords", ())}  # a partial has its own
-    asked = [name for name in _FILLED_IN if name in names and name not in given]
-    try:
-        signature.bind(*[None] * inputs, **arguments, **dict.fromkeys(asked))
-    except TypeError as error:
-        unknown = next((name for name in arguments if name not in names), None)
-        remedy = suggest(unknown, names) if unknown else "Set that beside `use:`, or in `input:`."
-        if "too many positional" in str(error):
-            remedy = f"It has {counted(inputs, 'input')}, and needs a parameter for each."
-        raise UsageError(f"The step '{step}' cannot be called: {error}. {remedy}") from None
-    return asked
+        return Operation(Caller(self, device), size, threadsafe=False, is_row_wise=bool(self.calls))

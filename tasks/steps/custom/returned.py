@@ -11,12 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorprep.errors import UsageError
+from tensorprep.errors import Reject, UsageError
+from tensorprep.hiding import without_known_secrets
 from tensorprep.storage.batch import Batch, Values, partwise
+from tensorprep.storage.keys import Positions
 from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.records import Record
 from tensorprep.storage.tensors import STORABLE, dtype_name, to_tensor
-from tensorprep.tasks.core.operation import require_few_children
+from tensorprep.tasks.codecs.records import as_json
+from tensorprep.tasks.core.files.text import clean_text
+from tensorprep.tasks.core.operation import RowInfo, require_few_children
 from tensorprep.tasks.core.settings import NAME
+from tensorprep.tasks.steps.custom.called import CalledStep
 
 Value: TypeAlias = Tensor | str | bytes
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -108,6 +114,29 @@ def from_rows(step: str, rows: list[Row], name_of: Callable[[int], str]) -> Batc
     return Batch(values, torch.stack(targets) if targets else None)
 
 
+def from_results(
+    step: CalledStep, results: dict[int, list[Row]], given: Batch, info: RowInfo
+) -> Batch:
+    """Join what some rows of the `given` batch have returned, each under its position."""
+    counts = np.array([len(rows) for rows in results.values()], np.int64)
+    owners = np.repeat(np.array([*results], np.int64), counts)
+    rows = [row for of_row in results.values() for row in of_row]
+    made = with_targets(
+        from_rows(step.name, rows, lambda at: info.ids()[owners[at]]), given, owners
+    )
+    return replace(made, counts=counts if step.calls == "expand" else None)
+
+
+def with_targets(made: Batch, given: Batch, rows: Positions) -> Batch:
+    """Pass the targets of some `given` rows on, unless the step has returned its own."""
+    is_set = made.targets is not None or given.targets is None
+    return made if is_set else replace(made, targets=cast(Tensor, given.targets)[rows])
+
+
+def reason_of(step: str, rejection: Reject) -> str:
+    return without_known_secrets(clean_text(str(rejection))) or f"the step '{step}' rejected it"
+
+
 def _pair(result: Any) -> tuple[Any, Any]:
     return result if isinstance(result, tuple) and len(result) == 2 else (result, None)
 
@@ -126,15 +155,23 @@ def _named(step: str, given: Any, convert: Callable[[Any], Any]) -> Any:
 def _value(step: str, given: Any) -> Value:
     if isinstance(given, str) and _SURROGATE.search(given):
         raise UsageError(f"The step '{step}' returned a text that UTF-8 cannot hold. Return bytes.")
+    if isinstance(given, Record):
+        return given
     if isinstance(given, str | bytes):
         return str(given) if isinstance(given, str) else bytes(given)
-    if (tensor := _tensor(given)) is None:
+    if isinstance(given, Mapping) or ((tensor := _tensor(given)) is None and _is_nested(given)):
+        return Record(as_json(given, f"What the step '{step}' returned for a row").encode())
+    if tensor is None:
         remedy = "To leave a row out, raise tp.Reject. " * (given is None)
         raise UsageError(
             f"The step '{step}' returned a {type(given).__name__} for a row. {remedy}A row's value "
-            "is a tensor, an array, a number, a list of numbers, a text or bytes."
+            "is a tensor, an array, a number, a list, a dict, a text or bytes."
         )
     return tensor
+
+
+def _is_nested(given: Any) -> bool:
+    return isinstance(given, list) and any(isinstance(v, str | list | Mapping) for v in given)
 
 
 def _tensor(given: Any) -> Tensor | None:
@@ -152,7 +189,7 @@ def _tensor(given: Any) -> Tensor | None:
 def _kind(value: Value) -> str:
     if isinstance(value, Tensor):
         return f"{dtype_name(value)} of rank {value.ndim}"
-    return "text" if isinstance(value, str) else "bytes"
+    return "text" if isinstance(value, str) else "a record" if type(value) is Record else "bytes"
 
 
 def _shaped(tensor: Tensor) -> str:

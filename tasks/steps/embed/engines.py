@@ -55,8 +55,10 @@ class Engine:
         device: Device,
         state: State | None,
         arguments: dict[str, Any] | None = None,
+        *,
+        fp32_stem: bool = False,
     ) -> None:
-        self._arguments = arguments or {}
+        self._arguments, self._fp32_stem = arguments or {}, fp32_stem
         self.card, self.precision, self._network = card, precision, network
         needs_cpu = precision == "int8" or (device.type == "mps" and _has_float64(network))
         self.device = CPU if needs_cpu else device
@@ -97,7 +99,7 @@ class Engine:
 
         if network := self._network:
             return copied_module(network.module, self.device, network.step, network.run)
-        return load_model(self.card, self.device, self._autocast_dtype)
+        return load_model(self.card, self.device, self._autocast_dtype, fp32_stem=self._fp32_stem)
 
     @cached_property
     def text_graph(self) -> onnx_texts.TextGraph | None:

@@ -33,7 +33,7 @@ from tensorprep.tasks.models import timm_models
 from tensorprep.tasks.models.card import DEFAULT_MODELS, TEXT_LIBRARY
 from tensorprep.tasks.models.describe import WrongKindError, describe
 from tensorprep.tasks.steps.embed.usage import usage_of
-from tensorprep.tasks.steps.own import CodeSpec, CodeStep, is_own_code, resolved
+from tensorprep.tasks.steps.own import CodeSpec, CodeStep, is_own_code, possible_keys, resolved
 
 if TYPE_CHECKING:
     from tensorprep.storage.batch import Batch
@@ -73,6 +73,7 @@ class Embed(CodeStep):
     weights: str  # the card's digest
     precision: str
     resize: bool | None = None
+    fp32_stem: bool | None = None  # under bf16, the first convolution keeps its precision
     truncate: bool | None = None
     document: dict[str, str] | None = None  # the prompt and route for rows, unless the default
     piece_samples: int | None = None  # of a sound, if the model hears less than most
@@ -92,6 +93,8 @@ class Embed(CodeStep):
         else:
             card = _named_model(name, spec, scope)
             given |= usage_of(card, scope.index)
+            if spec.precision == "bf16" and card.library != TEXT_LIBRARY:
+                given["fp32_stem"] = True
         if card.library == TEXT_LIBRARY:
             given |= {"truncate": spec.truncate or None, "in_pieces": not spec.truncate}
         elif spec.truncate:
@@ -141,7 +144,7 @@ class Embed(CodeStep):
         return replace(needs, fit_rows=_CALIBRATION_ROWS, fit_version=3)
 
     def is_same_code(self, code: UserCode, index: Index) -> bool:
-        return digest(code.settings(index)) == self.weights
+        return self.weights in map(digest, possible_keys(code, index))
 
     def correction(self) -> Callable[[Batch], bool] | None:
         """Return a test for long texts, which an early release cut off and did not average."""
@@ -191,10 +194,8 @@ class Embed(CodeStep):
 
         network = UserNetwork(self.own_code.target, self.name, self.run) if self.own_code else None
         arguments = {"piece_samples": self.piece_samples} if self.piece_samples else self.document
-        resize = bool(self.resize)
-        return Engine(
-            self.card, network, self.precision, self.runtime, resize, device, state, arguments
-        )
+        how = self.precision, self.runtime, bool(self.resize), device, state, arguments
+        return Engine(self.card, network, *how, fp32_stem=bool(self.fp32_stem))
 
     def _require_onnx(self) -> None:
         is_for_images = self.card.library != "module" and {"size", "processor"} & {

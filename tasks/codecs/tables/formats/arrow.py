@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tensorprep.storage.backend.scratch import block_bytes
-from tensorprep.tasks.codecs.records import first_steps, index_in, matching
+from tensorprep.storage.records import first_steps, index_in, matching
 from tensorprep.tasks.codecs.tables.formats.packed import stacked
 from tensorprep.tasks.codecs.tables.formats.raw_table import (
     Cells,

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, StrictBool
 
-from tensorprep.tasks.codecs.records import first_steps
+from tensorprep.storage.records import first_steps
 from tensorprep.tasks.core.settings import Encoded
 
 

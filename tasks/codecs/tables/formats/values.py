@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from tensorprep.errors import UsageError
-from tensorprep.tasks.codecs.records import as_json, reach
+from tensorprep.storage.records import reach
+from tensorprep.tasks.codecs.records import as_json
 from tensorprep.tasks.codecs.tables.formats.arrow import table_of_arrow
 from tensorprep.tasks.codecs.tables.formats.raw_table import RECORDS, Cells, RawTable, make_table
 from tensorprep.tasks.codecs.tables.formats.settings import Dialect, column_name
