@@ -19,6 +19,7 @@ SUITES = (
     "texts",
     "media",
     "increments",
+    "own_steps",
     "device",
 )
 DATA_OF = {

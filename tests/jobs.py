@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import urllib.request
 
 import torch
 
@@ -56,3 +57,18 @@ def own_step(folder, settings):
 
 def run_every_step(store):
     tp.run(every_step.pipeline("set"), store=store, quiet=True)
+
+
+@tp.step(external=True)
+def post(text, url):
+    with urllib.request.urlopen(url, text.encode()) as response:
+        return response.read().decode()
+
+
+def asking(url, rows=2000):
+    steps = {"load": {}, "ask": {"use": post, "url": url}}
+    return tp.Pipeline(source=[f"text {n}" for n in range(rows)], steps=steps)
+
+
+def ask(url):
+    tp.run(asking(url), quiet=True)

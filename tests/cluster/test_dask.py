@@ -174,6 +174,29 @@ def test_a_killed_worker_costs_only_its_partitions(run, s3, tmp_path):
     assert 2000 <= sum(map(int, Path(log).read_text().split())) <= 2000 + 250
 
 
+def test_a_lost_worker_pays_for_no_answer_again(run, s3, service, tmp_path):
+    client, flag = httpx.Client(base_url=service.url), str(tmp_path / "died")
+
+    @tp.step(external=True, rate="200/s")
+    def ask(text):
+        return client.post("/", content=text).text
+
+    @tp.step(version=1)
+    def fatal_once(answers):
+        if not os.path.exists(flag):
+            Path(flag).touch()
+            os._exit(1)
+        return [len(answer) for answer in answers]
+
+    steps = {"load": {}, "ask": ask, "length": fatal_once}
+    pipeline = tp.Pipeline(source=[f"text {n}" for n in range(600)], steps=steps)
+    with dask_cluster(tmp_path) as own:
+        data = run(pipeline, runner=own.address, foreseen=False)
+        assert len(own.client.nthreads()) == 1
+    assert data["length"][:].tolist() == [len(service.answers[text][0]) for text in data["load"]]
+    assert (service.calls.total(), service.times[-1] - service.times[0] > 2.9) == (600, True)
+
+
 def test_a_run_gives_up_when_no_worker_is_left(server, s3, photos, tmp_path, capsys):
     def fatal(batch):
         os._exit(1)

@@ -2,6 +2,7 @@ import itertools
 import json
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 import tensorprep as tp
 from tensorprep.storage.format.names import new_run_id
 from tensorprep.storage.store import Store
+from tests import jobs
 from tests.helpers import (
     assert_same,
     cli,
@@ -52,6 +54,16 @@ def test_a_large_bucket_lists_whole_and_a_rerun_downloads_nothing(run, s3, bucke
     assert edited.summary["steps"]["load"]["reason"] == "1 edited row"
     stored = s3.files.cat(s3.files.find(f"{bucket}/store"))
     assert not any(b"test-secret" in content for content in stored.values())
+
+
+def test_two_runs_into_one_bucket_pay_once(run, s3, bucket, service):
+    pipeline, store = jobs.asking(service.url, 60), f"{bucket}/store"
+    with ThreadPoolExecutor() as pool:
+        one, other = pool.map(lambda n: tp.run(pipeline, store=store, name=n, quiet=True), "ab")
+    assert one["ask"][:] == other["ask"][:]
+    gc("--store", store)
+    run(jobs.asking(service.url, 61), store=store, name="a")
+    assert service.calls.total() == 61
 
 
 def test_a_table_in_a_bucket(run, s3, bucket):

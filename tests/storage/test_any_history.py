@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from hypothesis.stateful import (
 )
 
 import tensorprep as tp
-from tests import every_step
+from tests import every_step, jobs
 from tests.helpers import (
     artifacts,
     assert_same,
@@ -386,12 +387,102 @@ class SideFileHistory(RuleBasedStateMachine):
         return data.version
 
 
+@tp.step(external=True, retries=0)
+def ask(text, prompt):
+    return jobs.post(prompt + text, os.environ["SERVICE_URL"])
+
+
+@tp.step(per_row=True)
+class Score:
+    def __init__(self, file):
+        self.gain = int(Path(file).read_text())
+
+    def __call__(self, answer):
+        return self.gain * sum(answer.encode())
+
+
+class ServiceHistory(RuleBasedStateMachine):
+    """A paid step, and a class below it. `known` has the answers that the store must hold."""
+
+    @initialize(page=sizes)
+    def start(self, page):
+        os.environ["TENSORPREP_PAGE_ROWS"] = str(page)
+        os.chdir(tempfile.mkdtemp(dir=History.folder))
+        self.texts, self.prompt, self.parallel, self.known = ["always", "w0"], "a", False, {}
+        self.change_the_file(1)
+        self.compare()
+
+    @rule(chosen=st.lists(st.sampled_from(WORDS), max_size=4))
+    def change_texts(self, chosen):
+        self.texts = ["always", *chosen]
+
+    @rule(prompt=st.sampled_from("abc"), parallel=picks)
+    def change_steps(self, prompt, parallel):
+        self.prompt, self.parallel = prompt, parallel % 8 == 1
+
+    @rule(gain=st.integers(1, 3))
+    def change_the_file(self, gain):
+        Path("gain").write_text(str(gain))
+
+    @rule(calls=st.integers(0, 2))
+    def stop_early(self, calls):
+        self.run(max_calls=calls)
+
+    @rule(word=st.sampled_from(WORDS))
+    def fail(self, word):
+        with patch.object(self.service, "trouble", lambda text, _: 500 if word in text else None):
+            self.run()
+
+    @rule(pick=picks, how=st.sampled_from([flip, Path.unlink]))
+    def damage_rows(self, pick, how):
+        if paths := artifacts("custom"):
+            how(paths[pick % len(paths)])
+        self.compare()
+
+    @rule(how=st.sampled_from(["gc", "rm", "index", "copy"]))
+    def clean_up(self, how):
+        if how in ("rm", "copy"):
+            self.compare()
+        if how == "rm":
+            command("rm", "data", "--yes")
+        if how == "index":
+            Path(".tensorprep/index.sqlite").unlink(missing_ok=True)
+        elif how == "copy":
+            command("copy", "data", "copy")
+            shutil.rmtree(".tensorprep")
+            os.rename("copy", ".tensorprep")
+            self.known = {self.prompt + t: self.known[self.prompt + t] for t in self.texts}
+        else:
+            gc()
+
+    @rule()
+    def compare(self):
+        data, answers = self.run(), [self.known[self.prompt + text] for text in self.texts]
+        gain = int(Path("gain").read_text())
+        assert data["ask"][:] == answers
+        assert data["score"][:].tolist() == [gain * sum(answer.encode()) for answer in answers]
+
+    def run(self, **options):
+        steps = {"load": {}, "ask": {"use": ask, "prompt": self.prompt}}
+        steps["score"] = {"use": Score, "file": "gain", "parallel": self.parallel}
+        pipeline = tp.Pipeline(source=self.texts, steps=steps, **ANY_EDIT)
+        self.service.answers.clear()
+        try:
+            return tp.run(pipeline, quiet=True, yes=True, workers=1, **options)
+        except tp.TensorprepError as error:
+            assert "Its answers are kept" in str(error)
+        finally:
+            for question, (answer,) in self.service.answers.items():
+                assert question not in self.known, f"{question} was paid for twice"
+                self.known[question] = answer
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("machine", "share"), [(History, 1), (DagHistory, 3), (SideFileHistory, 3)]
+    ("machine", "share"), [(History, 1), (DagHistory, 3), (SideFileHistory, 3), (ServiceHistory, 3)]
 )
-def test_any_history(tmp_path, machine, share):
-    History.folder = tmp_path
+def test_any_history(tmp_path, service, machine, share):
+    History.folder, ServiceHistory.service = tmp_path, service
     quick = settings(
         max_examples=int(os.environ.get("TENSORPREP_TEST_HISTORIES", "10")) // share,
         stateful_step_count=30,
