@@ -19,6 +19,7 @@ class Service(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.trouble, self.latency = lambda text, call: None, 0
         self.calls, self.paid, self.answers, self.times = Counter(), Counter(), {}, []
+        self.sample = lambda text: f"{text}: {random.SystemRandom().random()}"
         self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
 
@@ -38,7 +39,7 @@ class Service(ThreadingHTTPServer):
             if isinstance(trouble, int | tuple):
                 return (*trouble, "") if isinstance(trouble, tuple) else (trouble, {}, "")
             self.paid[text] += 1
-            answer = f"{text}: {random.SystemRandom().random()}"
+            answer = self.sample(text)
             self.answers.setdefault(text, []).append(answer)
             return 200, {}, answer
 

@@ -121,3 +121,16 @@ def test_mixed_table(run, coco):
     changed = run(own.pipeline("coco/photos.csv"))
     assert counts(changed).keys() == {"numbers", "scaled", "joined"}
     assert changed["joined"][3][-2] > 3
+
+
+def test_label_by_service(run, real_data, service, monkeypatch):
+    own, file = example("label_by_service"), real_data / "text/banking77/test.csv"
+    pd.read_csv(file).iloc[::100].to_csv("questions.csv", index=False)
+    intents = pd.read_csv("questions.csv")["category"].tolist()
+    service.sample = lambda _: json.dumps({"intent": random.choice(intents)})
+    for key in ("sk-first", "sk-second"):
+        monkeypatch.setenv("OPENAI_API_KEY", key)
+        data = run(own.pipeline("questions.csv", service.url, "any"))
+        assert service.calls.total() == len(data) == 31
+    given = [json.loads(service.answers[text][0])["intent"] for text in data["load"][:]]
+    assert data["intent"][:] == given
