@@ -48,7 +48,7 @@ class Custom(CalledStep):
         if not spec.keep and (options.external or options.parallel):
             kind = "external" if options.external else "parallel"
             raise UsageError(f"The step '{name}' is {kind}, and so needs `keep: true`.")
-        keyed = {key: without_credentials(value, key) for key, value in arguments.items()}
+        keyed = {key: without_credentials(v, key) for key, v in arguments.items() if as_json(v)}
         step = cls(
             name=name,
             calls=marks_of(function).get("calls", "per_row" if options.external else None),

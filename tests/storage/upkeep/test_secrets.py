@@ -52,7 +52,7 @@ if __name__ == "__main__":
 }
 
 
-def pipeline(api_key="sesame-key"):
+def pipeline(api_key="sesame-first"):
     options = {"plus": 1, "headers": {"Authorization": "sesame-header"}}
     step = {"use": "mine:score", "api_key": api_key, "options": options}
     return tp.Pipeline(source="rows.npy", steps={"load": {}, "score": step}, report=True)
@@ -87,7 +87,7 @@ def serves_as_it_stored(monkeypatch, store):
 
 def test_a_store_holds_no_secret_and_no_code_that_is_not_reached(run, project, monkeypatch):
     run(pipeline())
-    assert counts(run(pipeline("sesame-other"))) == {"score": 12}
+    assert counts(run(pipeline("sesame-other"))) == {}
     command("copy", "rows", "copy")
     assert leaks(".tensorprep", "copy") == []
     assert "sesame" not in json.dumps([command("show", "rows"), command("diff", "rows")])
