@@ -52,8 +52,8 @@ if __name__ == "__main__":
 }
 
 
-def pipeline(api_key="sesame-first"):
-    options = {"plus": 1, "headers": {"Authorization": "sesame-header"}}
+def pipeline(api_key="sesame-first", plus=1):
+    options = {"plus": plus, "headers": {"Authorization": "sesame-header"}}
     step = {"use": "mine:score", "api_key": api_key, "options": options}
     return tp.Pipeline(source="rows.npy", steps={"load": {}, "score": step}, report=True)
 
@@ -86,7 +86,8 @@ def serves_as_it_stored(monkeypatch, store):
 
 
 def test_a_store_holds_no_secret_and_no_code_that_is_not_reached(run, project, monkeypatch):
-    run(pipeline())
+    run(pipeline(plus=2))
+    assert counts(run(pipeline())) == {"score": 12}
     assert counts(run(pipeline("sesame-other"))) == {}
     command("copy", "rows", "copy")
     assert leaks(".tensorprep", "copy") == []
