@@ -68,7 +68,10 @@ def test_arguments_and_variables(name, values, matters):
         assert (len(found) == 2) == matters, place
 
 
-@pytest.mark.parametrize(("name", "matters"), [("CAPTION_KEY", False), ("MODEL", True)])
+@pytest.mark.parametrize(
+    ("name", "matters"),
+    [("LABELLER_KEY", False), ("HF_TOKEN", False), ("SORT_KEY", True), ("MODEL", True)],
+)
 def test_environment_variables(monkeypatch, name, matters):
     found = set()
     for value in "ab":
