@@ -56,7 +56,9 @@ class _Handler(BaseHTTPRequestHandler):
             answer = json.dumps({"choices": [{"message": {"content": answer}}]})
             headers = headers | {"Content-Type": "application/json"}
         if status == 401:
-            answer = f"Wrong key: {self.headers['Authorization']}"
+            answer = json.dumps(
+                {"error": {"message": f"Wrong key: {self.headers['Authorization']}"}}
+            )
         with suppress(OSError):
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(answer.encode())}).items():

@@ -37,9 +37,8 @@ def _small_pages():
 @contextmanager
 def started(job, *arguments):
     ready = processes.Event()
-    process = processes.Process(
-        target=jobs.perform, args=(ready, os.environ["TENSORPREP_PAGE_ROWS"], job, *arguments)
-    )
+    page_size = os.environ.get("TENSORPREP_PAGE_ROWS", "")
+    process = processes.Process(target=jobs.perform, args=(ready, page_size, job, *arguments))
     process.start()
     try:
         assert ready.wait(120)

@@ -111,8 +111,9 @@ def test_scrub_cleans_what_an_earlier_release_stored(run, project, monkeypatch):
     assert (leaks(".tensorprep", "copy"), command("scrub")["files"]) == ([], [])
     assert verify()["ok"]
     assert_same(tp.open("rows"), data)
-    assert counts(run(pipeline("sesame-other"))) == {}
     assert serves_as_it_stored(monkeypatch, ".tensorprep")
+    # Its key covered the secrets, and so cannot be the one that is the same for all of them.
+    assert [counts(run(pipeline())) for _ in range(2)] == [{"score": 12}, {}]
 
 
 @pytest.mark.slow
