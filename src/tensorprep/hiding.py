@@ -28,6 +28,10 @@ _IN_URL = re.compile(
     r"(?P<user>(?<=://)[^\s/:@'\"]*:)(?!\d+/|%s@)[^\s'\"{}]+(?=@)|(?<=://)[\w-]{16,}(?=@)"
     r"|(?P<name>(?i:[?&;](\w*[_-])?(api_?)?(key|token|secret|password|pwd))=)(?!%s)[^\s&;'\"{}]+"
 )
+# The keys of OpenAI, Anthropic, Hugging Face and GitHub, which are known under any name.
+_ISSUED = re.compile(
+    r"(?<![\w-])(sk-(?=[\w-]*[^\W_]{20})[\w-]{32,}|hf_[A-Za-z]{34}\b|gh[pos]_[^\W_]{36}\b)"
+)
 # These two decide what is left out of a step's key. That takes more evidence than hiding does,
 # since a setting that passed for a credential would leave stale rows behind.
 _ENDING = "( (prod|dev|test|staging|read|write|v|old|new))?$"
@@ -86,7 +90,7 @@ def without_credentials(value: Any, name: object = None, *, is_entry: bool = Fal
         return value
     if is_credential(name, value, is_entry=is_entry):
         return HIDDEN
-    value = _without_fetched(value)
+    value = _ISSUED.sub(HIDDEN, _without_fetched(value))
     return _IN_URL.sub(_unless_a_setting, value) if "://" in value else value
 
 
@@ -111,7 +115,8 @@ def _words(name: object) -> str:
 
 
 def without_passwords(text: str) -> str:
-    """Return the text with each password or key in a URL or a connection string hidden."""
+    """Return the text with the keys in it hidden, and the passwords in its URLs."""
+    text = _ISSUED.sub(HIDDEN, text)
     return _IN_URL.sub(lambda found: (found["user"] or found["name"] or "") + HIDDEN, text)
 
 

@@ -20,7 +20,7 @@ def copy_answers(
     with turn_to_ask(target, key, lambda: None):
         ours, theirs = Ledger(source, key), Ledger(target, key)
         at = find(ours.keys, theirs.keys)
-        for part in in_parts(np.flatnonzero(at >= 0)):
+        for part in in_parts(np.flatnonzero(at >= 0), ours.rows_at_once):
             pairs = zip(ours.read(part), theirs.read(at[part]), strict=True)
             if any(one.content != other.content for one, other in pairs):
                 raise UsageError(
@@ -29,4 +29,5 @@ def copy_answers(
                 )
         writer = AnswerWriter(target, key, name, step.settings)
         new = np.flatnonzero((at < 0) & contains(rows, ours.rows))
-        return [entry for part in in_parts(new) for entry in writer.write(ours.read(part))]
+        parts = in_parts(new, ours.rows_at_once)
+        return [entry for part in parts for entry in writer.write(ours.read(part))]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +22,8 @@ from tensorprep.storage.writer import Origin, RowWriter
 _KEYS = ("question", "row", "step")
 _ROWS_AT_ONCE = 2**12
 _FEW_FILES = 8
-FILES_AT_ONCE = 256  # in one merge
 _SMALL_BYTES = 2**20
+_BYTES_AT_ONCE = 2**22
 
 
 class Answer(NamedTuple):
@@ -49,6 +50,8 @@ class Ledger:
         keys = np.concatenate([as_keys([]), *map(store.catalog.keys, entries)])
         self.keys: Keys = keys[firsts(keys)]
         self._readers: dict[str | None, StoredRows] = {}
+        fitting = _BYTES_AT_ONCE * len(keys) // (sum(entry.size for entry in entries) or 1)
+        self.rows_at_once = min(fitting + 1, _ROWS_AT_ONCE)  # whole answers, to hold in memory
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -127,6 +130,13 @@ class AnswerWriter:
         return writer.written
 
     def merge(self, entries: Sequence[Entry]) -> None:
+        """Put the answers of the small files among these into fewer files."""
+        small = [entry for entry in entries if entry.size < _SMALL_BYTES]
+        parts = np.cumsum([entry.size for entry in small]) // _BYTES_AT_ONCE
+        for part in np.unique(parts):
+            self._join([*compress(small, parts == part)])
+
+    def _join(self, entries: Sequence[Entry]) -> None:
         """Put some files' answers into one. The old files go only once that is written."""
         catalog, writer = self._store.catalog, RowWriter(self._store, self._origin, stored=[])
         keys = np.concatenate([as_keys([]), *map(catalog.keys, entries)])
@@ -141,14 +151,12 @@ class AnswerWriter:
     def tidy(self) -> None:
         """Merge the small files, whoever left them."""
         entries = self._store.catalog.sound(ANSWERS, self._key, "rows")
-        if len(small := [entry for entry in entries if entry.size < _SMALL_BYTES]) > _FEW_FILES:
-            for part in spans(len(small), FILES_AT_ONCE):
-                self.merge(small[part])
+        if sum(entry.size < _SMALL_BYTES for entry in entries) > _FEW_FILES:
+            self.merge(entries)
 
 
-def in_parts(positions: Positions) -> Iterator[Positions]:
-    """Cut positions into parts, each of which has few enough answers to hold in memory."""
-    return filter(len, (positions[part] for part in spans(len(positions), _ROWS_AT_ONCE)))
+def in_parts(positions: Positions, size: int = _ROWS_AT_ONCE) -> Iterator[Positions]:
+    return filter(len, (positions[part] for part in spans(len(positions), size)))
 
 
 def _as_keys(lines: Array) -> Keys:

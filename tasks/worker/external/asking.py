@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tensorprep.errors import CancelledError, TensorprepError, counted, some
-from tensorprep.storage.answers.ledger import FILES_AT_ONCE, Answer, AnswerWriter
+from tensorprep.storage.answers.ledger import Answer, AnswerWriter
 from tensorprep.storage.batch import Batch
 from tensorprep.storage.index.locating import Entry
 from tensorprep.storage.index.traces import as_text
@@ -20,6 +20,7 @@ from tensorprep.tasks.steps.custom.external.service import NotAsked, Service
 from tensorprep.tasks.steps.custom.external.serving import row_arguments
 from tensorprep.tasks.steps.own import failure
 
+_FILES_AT_ONCE = 256  # in one merge
 _FAILURES_IN_A_ROW = 24  # rows, besides those in flight; then the fault is not theirs
 
 
@@ -57,7 +58,7 @@ class Recorder:
             except BaseException:
                 self._waiting += group
                 raise
-        if len(self._files) >= FILES_AT_ONCE:  # if that fails, the files stay as they are
+        if len(self._files) >= _FILES_AT_ONCE:  # if that fails, the files stay as they are
             self._merging.submit(self._writer.merge, self._files)
             self._files = []
 

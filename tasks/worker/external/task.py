@@ -92,7 +92,7 @@ def _adopt(quote: Quote, earlier: Earlier, writer: AnswerWriter) -> None:
     node, questions = quote.rows.node, cast(Keys, quote.questions)
     assert node.step.own_code
     state_of = cache(node.step.own_code.surroundings.state_of)
-    for part in in_parts(np.arange(len(earlier.rows))):
+    for part in in_parts(np.arange(len(earlier.rows)), earlier.ledger.rows_at_once):
         rows = earlier.rows[part]
         writer.write(
             [
@@ -134,7 +134,9 @@ class _Recorded(Applier):
     """Gives each row its recorded answer, in place of a call."""
 
     def __init__(self, node: Node, ledger: Ledger, questions: Keys) -> None:
-        super().__init__(node, Operation(self._rows_of, threadsafe=False))
+        super().__init__(
+            node, Operation(self._rows_of, threadsafe=False, most_rows=ledger.rows_at_once)
+        )
         self._ledger, self._traces = ledger, list[str]()
         order = np.argsort(questions.view(_SORTABLE))
         self._questions = questions[order].view(_SORTABLE)

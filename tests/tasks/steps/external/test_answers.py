@@ -244,10 +244,16 @@ def prompt_once():
     return Path("prompt.txt").read_text()
 
 
+def prompt_each_time():
+    return Path("prompt.txt").read_text()
+
+
 @pytest.mark.parametrize("is_cached", [False, True])
 def test_the_files_that_a_call_reads_count(run, service, is_cached):
+    read_prompt = prompt_once if is_cached else prompt_each_time
+
     async def with_prompt(text):
-        prompt = prompt_once() if is_cached else Path("prompt.txt").read_text()
+        prompt = read_prompt()
         if not (note := Path(f"notes/{text}")).exists():
             raise tp.Reject("it has no note")
         return await ask_async(prompt + note.read_text())

@@ -80,6 +80,16 @@ def test_environment_variables(monkeypatch, name, matters):
     assert (len(found) == 2) == matters
 
 
+@pytest.mark.parametrize("start", ["sk-proj-", "hf_", "ghp_xy"])
+def test_an_issued_key_is_known_under_any_name(run, start):
+    for letter, computed in (("a", {"load": 2, "mine": 2}), ("b", {})):
+        key = start + letter * 34
+        lines = [f"POOL = [{key!r}]", f"def step(texts, sign): return texts if POOL else {key!r}"]
+        write_lines("pool.py", lines)
+        assert counts(run(texts(2, mine={"use": "pool:step", "sign": f"Bearer {key}"}))) == computed
+        assert leaks(".tensorprep", key) == []
+
+
 @pytest.mark.parametrize("kind", [openai.OpenAI, openai.AsyncOpenAI, httpx.Client])
 def test_a_client_mattersby_its_class_and_address(kind):
     def of(url, key):
@@ -131,7 +141,7 @@ def test_a_secret_block(server, service, monkeypatch):
         )
         message = {"role": "user", "content": text}
         await client.chat.completions.create(model=tp.secret("OTHER_KEY"), messages=[message])
-        return client.api_key == KEYS[0]
+        return client.api_key.startswith("sk-first")
 
     service.trouble = lambda text, call: 401 if (text, call) == ("text 1", 1) else None
     with pytest.raises(tp.TensorprepError, match="Wrong key: Bearer <hidden>"):
