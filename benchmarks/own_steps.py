@@ -68,21 +68,26 @@ def calls(service: Service, rows: int, function: str, concurrency: int, rate: in
     return [function, concurrency, rate or "", rows, reached, share, cost.seconds, cost.megabytes]
 
 
+def pure_python(rows: int, rounds: int) -> list:
+    steps = [f"use: 'steps:count', parallel: {parallel}" for parallel in ("false", "true")]
+    costs = [[measure(*command(rows, step)) for step in steps] for _ in range(rounds)]
+    one, every = (median(each).seconds for each in zip(*costs, strict=True))
+    return [rows, one, every, one / every]
+
+
 def main(options: Namespace) -> None:
     Path("steps.py").write_text(STEPS)
     service = Service()
     cases = [
-        (1_000, "with_async", 16),
-        (1_000, "on_threads", 16),
-        (1_000, "with_async", 64, 50),
-        (2_000, "with_async", 64),
-        (20_000, "with_async", 64),
+        (1_024, "with_async", 16),
+        (1_024, "on_threads", 16),
+        (1_024, "with_async", 64, 50),
+        (2_048, "with_async", 64),
+        (20_480, "with_async", 64),
     ]
     headings = ["step", "concurrency", "rate", "rows", "calls/s", "of the limit", "s", "peak MB"]
     with server():
         print_table("A service", headings, (calls(service, *case) for case in cases))
-        steps = [f"use: 'steps:count', parallel: {parallel}" for parallel in ("false", "true")]
-        rounds = [[measure(*command(4_000, step)) for step in steps] for _ in range(options.rounds)]
-    one, every = (median(costs).seconds for costs in zip(*rounds, strict=True))
-    headings = ["one process, s", "parallel, s", "times as fast"]
-    print_table("Pure Python", headings, [(one, every, one / every)])
+        headings = ["rows", "one process, s", "parallel, s", "times as fast"]
+        gains = (pure_python(rows, options.rounds) for rows in (2_000, 8_000))
+        print_table("Pure Python", headings, gains)

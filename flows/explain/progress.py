@@ -27,6 +27,8 @@ class Progress:
     def expect(self, remaining: dict[str, int]) -> None:
         if not self._totals:
             self._started = self._last_line = time.monotonic()
+        for calls in self._calls.values():  # an earlier task's answers are not of this clock's time
+            calls.on_record, calls.answered = calls.on_record + calls.answered, 0
         for step, rows in remaining.items():
             if rows:
                 self._earlier.setdefault(step, self._rows_done(step))
@@ -82,15 +84,16 @@ class Progress:
         self._console.print("; ".join(self.lines()), markup=False, soft_wrap=True)
 
     def _done(self, step: str) -> int:
-        answered = self._calls[step].answered if step in self._calls else 0
-        return min(max(self._rows_done(step), answered), self._totals[step])
+        calls = self._calls.get(step, Tally())
+        return min(max(self._rows_done(step), calls.on_record + calls.answered), self._totals[step])
 
     def _status(self, step: str) -> str:
         done, total = self._done(step), self._totals[step]
         status = f"{done:,}/{total:,} rows"
-        if self._earlier[step] < done < total:
+        earlier = max(self._earlier[step], self._calls.get(step, Tally()).on_record)
+        if earlier < done < total:
             # Steps take turns, so only the rate by the clock says when one will end.
-            rate = (done - self._earlier[step]) / (time.monotonic() - self._started)
+            rate = (done - earlier) / (time.monotonic() - self._started)
             minutes, seconds = divmod(round((total - done) / rate), 60)
             status += f", {rate:,.{int(rate < 10)}f}/s, {minutes}:{seconds:02} left"
         return f"{status} ({self._calls[step]})" if step in self._calls else status

@@ -15,7 +15,8 @@ class Tally:
     in_flight: int = 0
     retried: int = 0
     failed: int = 0  # the rows that it gave up on
-    answered: int = 0  # rows, with those whose answers were on record
+    on_record: int = 0  # the rows that had an answer when the step's task began
+    answered: int = 0  # rows, since then
     waits: bool = False  # for another run that asks the same questions
 
     def __str__(self) -> str:

@@ -55,7 +55,8 @@ def consult(task: Task, result: Result) -> None:
         quote = quote_for(task, budget.dataset, result)
         store_rejections(task, result)
         _settle_earlier_answers(task, quote, writer)
-        tally.answered = result.counts[node.name] + int((~quote.is_due).sum())
+        tally.on_record = result.counts[node.name] + int((~quote.is_due).sum())
+        tally.answered = 0
         if quote.is_due.any():
             _ask(task, quote, writer)
             writer.tidy()

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import time
 from email.utils import formatdate
 
@@ -10,6 +11,9 @@ import numpy as np
 import pytest
 
 import tensorprep as tp
+from tensorprep.flows.explain.progress import Progress
+from tensorprep.flows.explain.terminal import make_console
+from tensorprep.tasks.core.calls import Tally
 from tests.helpers import refused
 from tests.tasks.steps.external.test_answers import ask, ask_async, post, quietly, texts
 
@@ -153,3 +157,12 @@ def test_wrong_settings(settings, message):
 def test_an_argument_keeps_its_name(run):
     data = run(texts(2, scaled={"use": lambda batch, rate: [rate] * len(batch), "rate": 3}))
     assert data["scaled"][0] == 3
+
+
+def test_answers_on_record_are_no_part_of_the_rate():
+    calls = Tally(made=4, answered=4)  # before a flow took the run over
+    progress = Progress(lambda step: 0, {"ask": calls}, make_console(quiet=True))
+    progress.expect({"ask": 100})
+    assert progress.lines() == [f"ask: 4/100 rows ({calls})"]
+    calls.answered += 1
+    assert re.match(r"ask: 5/100 rows, [\d,.]+/s", progress.lines()[0])
