@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from tensorprep.errors import UsageError
+from tensorprep.errors import FormError
 from tensorprep.hiding import with_hidden_arguments
 from tensorprep.storage.backend.files import Place, atomic_write
 from tensorprep.storage.batch import Batch, Values, are_image_files, partwise
@@ -107,7 +107,7 @@ def form_of(batch: Batch) -> str:
 
 def require_one_form(step: str, old: str, new: str) -> None:
     if old != new:
-        raise UsageError(
+        raise FormError(
             f"The step '{step}' gave rows of {old}, and now of {new}. All its rows need the same "
             "outputs, dtype and rank, and the same shape unless it always returns them as a list."
         )

@@ -64,6 +64,8 @@ def step_change(name: str, steps: dict[str, StepRecord], previous: dict[str, Ste
     if before.get("model") == after.get("model") and is_corrected:
         return "the model is now run as its own library runs it"
     changed = [name for name in before | after if before.get(name) != after.get(name)]
+    if changed == ["generation"] and "answers" in new.details:
+        return "new answers need a wider type"
     if "model" in changed:
         changed = [name for name in changed if name != "weights"] if "weights" in changed else []
     if "precision" in changed:

@@ -25,8 +25,8 @@ def secret(name: str) -> str:
     Example:
         client = OpenAI(api_key=tp.secret("CAPTION_KEY"))
     """
-    if value := os.environ.get(name):
-        return Secret.fetched(value)
+    if given := os.environ.get(name, "").strip("\r\n"):  # as a file of variables may end its lines
+        return Secret.fetched(given)
     block = re.sub(r"[^a-z0-9]+", "-", name.lower())
     with _lock:
         if block not in _blocks or time.monotonic() > _blocks[block][0]:

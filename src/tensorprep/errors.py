@@ -32,6 +32,10 @@ class NoDataError(UsageError):
     """None of the source's files is of the kind that was looked for."""
 
 
+class FormError(UsageError):
+    """A step's rows differ in their outputs, dtype or shape."""
+
+
 class StaleError(UsageError):
     """A step no longer gives the rows that are stored under its key."""
 

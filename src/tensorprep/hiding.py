@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 from tensorprep.errors import UsageError
 
@@ -38,8 +39,12 @@ _ENDING = "( (prod|dev|test|staging|read|write|v|old|new))?$"
 _API_KEY = re.compile(
     rf"\b((api|access|auth|bearer|private|secret|hf) ?(key|token)s?|authorization){_ENDING}"
 )
-_PASSWORD = re.compile(rf"\b(secret|passw(or)?d|passphrase|credentials?){_ENDING}")
-_LOOKS_ISSUED = re.compile(r"(Bearer )?((sk-|hf_|gh[pos]_)\S+|\S*(?=[^\W_]*\d)[^\W_]{12}\S*)")
+_PASSWORD = re.compile(rf"\b(secret|pass(w(or)?d|phrase)?|pwd|credentials?){_ENDING}")
+_CHOOSES = re.compile(r"\b(model|prompt|template|config|dataset|run|cache|object|blob|s) key$")
+_LOOKS_ISSUED = re.compile(  # long, unlike a path or a file's name, and with scattered digits
+    r"(?i)(Bearer )?((sk-|hf_|gh[pos]_)\S+|(?=.*[a-f])[0-9a-f]{16,}"
+    r"|(?=.*[^\W_]{12})(?=.*[a-z]\d+[a-z]+\d)[\w:=+.-]{20,}(?<!\.\w\w)(?<!\.\w{3})(?<!\.\w{4}))"
+)
 _LONGEST_KEY = 4096
 _UNMISTAKABLE = 12  # characters of a secret, from which on it is recognised inside other texts
 _known: set[str] = set()
@@ -77,7 +82,14 @@ def is_credential(name: object, value: str, *, is_entry: bool = False) -> bool:
     if not is_secret_name(name):
         return False
     is_named = _API_KEY.search(words := _words(name)) or (not is_entry and _PASSWORD.search(words))
-    return bool(is_named) or _looks_issued(value)
+    return bool(is_named) or (_looks_issued(value) and not _CHOOSES.search(words))
+
+
+def holds_credential(variable: str) -> bool:
+    """Whether an environment variable is named like a key. Few hold a setting, as PROMPT_KEY."""
+    words = _words(variable)
+    is_named = any(kind.search(words) for kind in (_API_KEY, _PASSWORD, _PERHAPS_SECRET))
+    return is_secret_name(variable) and is_named and not _CHOOSES.search(words)
 
 
 def without_credentials(value: Any, name: object = None, *, is_entry: bool = False) -> Any:
@@ -100,8 +112,13 @@ def _unless_a_setting(found: re.Match[str]) -> str:
     return (found["user"] or name or "") + HIDDEN
 
 
+def fetched_in(text: str) -> list[str]:
+    """Return the values from `tp.secret` that a text contains."""
+    return [secret for secret in [*_fetched] if secret in text]
+
+
 def _without_fetched(text: str) -> str:
-    for secret in (secret for secret in [*_fetched] if secret in text):
+    for secret in fetched_in(text):
         text = text.replace(secret, HIDDEN)
     return text
 
@@ -127,11 +144,26 @@ def remember_secrets(values: Iterable[str]) -> None:
 
 def without_known_secrets(text: str, more: Iterable[str] = ()) -> str:
     """Return the text with all remembered secrets, and those in the environment, hidden."""
-    variables = (value for name, value in os.environ.items() if is_secret_name(name, surely=True))
-    for secret in sorted({*_known, *variables, *more}, key=len, reverse=True):
+    variables = (
+        value
+        for name, value in os.environ.items()
+        if is_secret_name(name, surely=True) or holds_credential(name)
+    )
+    secrets = {secret.strip() for secret in (*_known, *variables, *more)}
+    for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST and not os.path.isabs(secret):  # as in PWD
-            text = text.replace(secret, HIDDEN)
+            for spelling in (secret, repr(secret)[1:-1], quote(secret), quote_plus(secret)):
+                text = text.replace(spelling, HIDDEN)
     return without_passwords(text)
+
+
+def hide_secrets_in(error: BaseException | None) -> None:
+    """Hide the secrets in an error and in its causes, since a traceback would print them."""
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        error.args = tuple(without_known_secrets(a) if type(a) is str else a for a in error.args)
+        error = error.__cause__ or error.__context__
 
 
 def hidden(value: Any, name: object = None) -> Any:

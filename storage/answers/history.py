@@ -14,8 +14,9 @@ class History:
     """The past of one external step in one dataset."""
 
     ledgers: list[str] = field(default_factory=list)  # the keys of its answers
-    # By step key: so many answers the user has agreed to replace, in a run that has not got to all.
-    waived: dict[str, int] = field(default_factory=dict)
+    # By step key: the time of the newest answer that the user has agreed to replace, in a run that
+    # has not got to all.
+    waived: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, store: Store, dataset: str, step: str) -> Self:

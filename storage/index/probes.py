@@ -74,7 +74,7 @@ class Probe:
 
     agreeing: list[Libraries] = field(default_factory=list)
     differing: list[Libraries] = field(default_factory=list)
-    is_outdated: bool = False  # an earlier release stored rows that no run may use again
+    is_outdated: bool = False  # no run may use the stored rows again
     specimen: dict[str, Any] | None = None  # how to make the input
     reading: Reading | None = None
 

@@ -5,6 +5,7 @@ It walks live objects, since those are what will run, whatever the files say by 
 
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import sys
@@ -19,12 +20,14 @@ import torch
 from torch import nn
 
 from tensorprep.errors import Reject
-from tensorprep.hiding import HIDDEN, Secret, is_secret_name, without_credentials
+from tensorprep.hiding import HIDDEN, Secret, fetched_in, is_secret_name, without_credentials
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.code import roads, syntax
+from tensorprep.tasks.code.clients import client_keys, client_settings
 from tensorprep.tasks.code.decorator import ALLOWS_NAN, OPTIONS, UNCHECKED
+from tensorprep.tasks.code.descriptions import docstring, schema_of
 from tensorprep.tasks.code.roads import SURROUNDINGS, environment
-from tensorprep.tasks.code.values import UnhashableError, client_address, client_keys, leaf, parts
+from tensorprep.tasks.code.values import UnhashableError, leaf, parts
 from tensorprep.tasks.core.runtime.imports import is_library_file
 from tensorprep.tasks.core.user_code import Reach
 
@@ -46,7 +49,9 @@ _NATIVE_READERS = {"pyarrow", "polars", "duckdb", "tokenizers", "lxml", "cv2", "
 _PROCESS_WIDE = re.compile(
     r"(?i)seed|rand|rng|^set_|^setattr$|chdir|putenv|thread|pool$|^(py)?pl(o)?t$|redirect_|^catch_"
     r"|^compile$|^train$"
+    r"|write|save|dump$|^to_(csv|json|parquet|pickle)|^copy(file|2)$|^export$|subprocess|^system$"
 )
+_WRITING_MODE = re.compile(r"[wax][bt+]{0,2}|r[bt]?\+b?")
 _UNCHANGING = (
     ModuleType, type, CodeType, FunctionType, BuiltinFunctionType, tuple, frozenset, bytes,
     PurePath, re.Pattern, torch.dtype,
@@ -67,7 +72,8 @@ class Fingerprint:
 
     The modules that `target` is defined in, `homes`, count only as far as they are reached. Its
     relative paths may start at any of `places`. If `lenient`, what cannot be hashed is known by its
-    type alone. Keys and passwords count only `with_credentials`, as they did in formats 1 and 2.
+    type alone. Code that `is_external` may send its docstrings to a service, so those count.
+    `as_in_format_2`, keys and passwords count, and docstrings never do.
     """
 
     def __init__(
@@ -78,9 +84,12 @@ class Fingerprint:
         places: list[Path],
         *,
         lenient: bool,
-        with_credentials: bool = False,
+        is_external: bool = False,
+        as_in_format_2: bool = False,
     ) -> None:
-        self._with_credentials = with_credentials
+        self._with_credentials, self._is_external = as_in_format_2, is_external
+        self._own_class = target if isinstance(target, type) and not as_in_format_2 else None
+        self._documented: list[Any] = []  # the user's functions and classes
         self.networks: list[nn.Module] = []  # all that were met on the way
         self.codes: list[CodeType] = []  # of the user's functions, and of those inside them
         self.secrets: set[str] = set()  # the texts that it holds under a secret's name
@@ -104,12 +113,29 @@ class Fingerprint:
                 self._hash([target, self._variables(dict(sorted(arguments.items())))]),
                 self._attributes(),
                 self._texts(),
-                environment(self.hints(), with_credentials=with_credentials),
+                environment(self.hints(), with_credentials=as_in_format_2),
+                *([] if as_in_format_2 else self._read_by_others(target)),
             ]
             off_path = roads.modules_off_the_path(self._not_found, self._words, places)
             self.digest = digest(hashed + off_path)
         except RecursionError:
             raise UnhashableError("it reaches values that are nested too deeply") from None
+
+    def _read_by_others(self, target: Any) -> list[Any]:
+        """Return the names, docstrings and addresses that count only where something reads them."""
+        found: list[Any] = []
+        if self._own_class and self._names & {"__name__", "__qualname__"}:
+            found.append(self._own_class.__name__)
+        owners = self._documented
+        if self._names & {"__doc__", "getdoc"}:
+            owners = [*owners, *filter(None, map(inspect.getmodule, owners))]
+        elif self._is_external:  # those of the step itself and of its methods are for people
+            own = f"{getattr(target, '__qualname__', '')}."
+            owners = [each for each in owners if not f"{each.__qualname__}.".startswith(own)]
+        else:
+            return found
+        found += sorted(filter(None, map(docstring, owners)))
+        return [*found, roads.service_addresses(self._packages())] if self._is_external else found
 
     def _variables(self, variables: dict[str, Any]) -> dict[str, Any]:
         return {name: self._variable(value, name) for name, value in variables.items()}
@@ -121,7 +147,7 @@ class Fingerprint:
             return type(value)(self._variable(item, name, is_entry=is_entry) for item in value)
         if not isinstance(value, str):
             return value
-        self.secrets.update([value] * (is_secret and value != HIDDEN))
+        self.secrets.update([value] * (is_secret and value != HIDDEN), fetched_in(value))
         if self._with_credentials:
             return value
         return without_credentials(value, name, is_entry=is_entry)
@@ -204,7 +230,7 @@ class Fingerprint:
 
     def _object(self, value: Any) -> Any:
         is_users = self._is_users(_scope_of(type(value)))
-        if not (is_users or self._with_credentials) and (to := client_address(value)) is not None:
+        if not (is_users or self._with_credentials) and (to := client_settings(value)) is not None:
             self.secrets |= client_keys(value)
             return ["client", self._hash(type(value)), self._hash(to)]
         state = parts(value, is_users=is_users)
@@ -224,6 +250,7 @@ class Fingerprint:
             names = [module, code.co_qualname, function.__qualname__]
             return ["library", names, self._hash(held) if self._is_made(function) else None]
         self._note_file(scope)
+        self._documented.append(function)
         origin = Reach(scope.get("__name__", ""))
         self.origins.setdefault(code.co_filename, origin).lines.add(code.co_firstlineno)
         for part in syntax.nested(code):
@@ -259,6 +286,7 @@ class Fingerprint:
             return ["library", _RELEASED_AS.get(module, module), kind.__qualname__]
         self._note_file(scope, kind.__qualname__)
         self._classes.append(kind)
+        self._documented.append(kind)
         members = {
             name: member
             for name, member in sorted(vars(kind).items())
@@ -267,10 +295,13 @@ class Fingerprint:
         }
         for name, field in vars(kind).get("__pydantic_fields__", {}).items():
             members[name] = [field.default, field.default_factory, field.annotation, field.metadata]
+        held = [type(kind), kind.__bases__, self._variables(members)]
+        if kind is self._own_class:  # like a function, it may be renamed
+            return ["class", self._hash(held)]
         return [
             "class",
             kind.__name__,
-            self._hash([type(kind), kind.__bases__, self._variables(members)]),
+            self._hash(held + schema_of(kind) if self._is_external else held),
         ]
 
     def _attributes(self) -> Any:
@@ -312,16 +343,18 @@ class Fingerprint:
 
     @property
     def is_self_contained(self) -> bool:
-        """Whether the code leaves alone what all threads share, such as the global generators."""
+        """Whether the code leaves alone what all threads share, such as generators and files."""
         is_global = any(map(syntax.assigns_globals, self.codes))
-        return not (is_global or any(map(_PROCESS_WIDE.search, self._names)))
+        writes = "open" in self._names and any(map(_WRITING_MODE.fullmatch, self._spoken))
+        return not (is_global or writes or any(map(_PROCESS_WIDE.search, self._names)))
 
     def mutable_ids(self) -> set[int]:
         """Return the ids of the objects and the user's functions that another step may also use."""
-        values = (value for value, _ in self._done.values())
-        own = (v for v in values if isinstance(v, FunctionType) and self._is_users(v.__globals__))
         others = (v for v, _ in self._done.values() if not isinstance(v, _UNCHANGING))
-        return {*map(id, own), *map(id, others)}
+        return {
+            *map(id, self.codes),
+            *map(id, others),
+        }  # closures of one code share its traced files
 
     @property
     def looks_beside_itself(self) -> bool:
@@ -330,12 +363,11 @@ class Fingerprint:
 
     def file_names(self) -> list[str]:
         """Return the words that look like the name of a file that a library may open by itself."""
-        held = (
-            getattr(o, "__name__" if isinstance(o, ModuleType) else "__module__", "")
-            for o in self._libraries
-        )
-        packages = {str(name).partition(".")[0] for name in (*held, *self._spoken)}
-        is_native = packages & _NATIVE_READERS or self._spoken & {"read_csv", "from_file", "system"}
+        is_native = self._packages() & _NATIVE_READERS or self._spoken & {
+            "read_csv",
+            "from_file",
+            "system",
+        }
         others = _OPENED_BY_PYTHON + f"|{_TEXT_FILES}" * (not is_native)
         return sorted(
             filter(
@@ -343,6 +375,14 @@ class Fingerprint:
                 self._mentions,
             )
         )
+
+    def _packages(self) -> set[str]:
+        """Return the libraries that the code holds, and all words that may name others."""
+        held = (
+            getattr(o, "__name__" if isinstance(o, ModuleType) else "__module__", "")
+            for o in self._libraries
+        )
+        return {str(name).partition(".")[0] for name in (*held, *self._spoken)}
 
     def own_modules(self) -> tuple[list[str], dict[str, ModuleType]]:
         """Return the names of the user's modules that were met, and the ones held as objects."""

@@ -4,7 +4,7 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ _HOUSEKEEPERS = (
     "torch._dynamo.", "torch._inductor.", "numba.", "triton.",
 )  # fmt: skip
 # Libraries look for these through Python, and then read them where Python cannot see it.
-_WEIGHTS = (".safetensors", ".onnx", ".gguf")
+_WEIGHTS = (".safetensors", ".onnx", ".gguf", ".pt", ".pth")
 _KERNEL = ("/proc/", "/sys/")
 # Where libraries keep their settings, credentials and downloads.
 _KEPT_BY_LIBRARIES = (
@@ -48,6 +48,7 @@ class Opening(NamedTuple):
     seen: Stamp | None  # None if there was no such file
     owner: CodeType | None  # the innermost function of the user's
     site: tuple[tuple[CodeType, int], ...]  # each call that led there
+    state: str | None = None  # a hash of what it held then, if that was taken
 
 
 @dataclass(eq=False)
@@ -58,6 +59,9 @@ class Activity:
     written: set[str] = field(default_factory=set)  # absolute paths
     held: Trace = field(default_factory=dict)  # what the step's object read when it was made
     other_threads: set[int | None] | None = None  # if it hears the threads that start meanwhile
+    state_of: Callable[[Opening], str | None] | None = (
+        None  # if files are hashed as they are opened
+    )
 
 
 _own: ContextVar[Activity | None] = ContextVar("activity", default=None)
@@ -145,7 +149,10 @@ def _note(given: Any, use: Use | None) -> None:
             use = "file"
         owner = next((f.f_code for f in frames if not is_library_file(f.f_code.co_filename)), None)
         site = tuple((frame.f_code, frame.f_lineno) for frame in frames)
-        activity.openings.append(Opening(path, use, stamp_at(path), owner, site))
+        opening = Opening(path, use, stamp_at(path), owner, site)
+        if activity.state_of:
+            opening = opening._replace(state=activity.state_of(opening))
+        activity.openings.append(opening)
 
 
 def _starter_of_this_thread(frames: list[FrameType]) -> Activity | None:

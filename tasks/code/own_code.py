@@ -76,9 +76,11 @@ class OwnCode:
         version: str | None = None,
         files: Sequence[str | Path] = (),
         source: Path | None = None,
+        *,
+        is_external: bool = False,
     ) -> None:
         """Hash the code. `source` is the dataset's file, which the code may name but not read."""
-        self._source = source
+        self._source, self._is_external = source, is_external
         self.target, self.arguments, self._step, self._folder = target, arguments, step, folder
         function = _innermost(target)
         marked = marks_of(target)
@@ -131,9 +133,9 @@ class OwnCode:
         other._look()
         return other
 
-    def settings(self, index: Index, *, with_credentials: bool = False) -> dict[str, Any]:
+    def settings(self, index: Index, *, as_in_format_2: bool = False) -> dict[str, Any]:
         """Return the code's part of the step's key."""
-        code = self._fingerprint(with_credentials=True).digest if with_credentials else self.digest
+        code = self._fingerprint(as_in_format_2=True).digest if as_in_format_2 else self.digest
         settings: dict[str, Any] = {"code": code}
         if self._version is not None:
             settings["version"] = str(self._version)
@@ -218,8 +220,9 @@ class OwnCode:
             [[[f.id, file_digest(index, Path(f.path))] for f in files] for files in listings]
         )
 
-    def _fingerprint(self, *, with_credentials: bool = False) -> Fingerprint:
-        how = {"lenient": self._version is not None, "with_credentials": with_credentials}
+    def _fingerprint(self, *, as_in_format_2: bool = False) -> Fingerprint:
+        how = {"lenient": self._version is not None, "as_in_format_2": as_in_format_2}
+        how["is_external"] = self._is_external
         try:
             with modules_in(self._folder):
                 return Fingerprint(self.target, self.arguments, self._homes, self._places(), **how)

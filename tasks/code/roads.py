@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FunctionType, ModuleType
 
-from tensorprep.hiding import is_secret_name, without_credentials
+from tensorprep.hiding import holds_credential, without_credentials
 from tensorprep.tasks.code import syntax
 from tensorprep.tasks.core.runtime.imports import is_library_file
 
@@ -16,9 +16,7 @@ _PATH = re.compile(r"[^\n\0]{1,400}")
 _READS_ARGUMENTS = {"argv", "parse_args", "parse_known_args"}
 _READS_VARIABLES = {"environ", "getenv", "expandvars"}
 _PLACEHOLDER = re.compile(r"\{\w*\}|%[sd]")
-_ENDS_AS_SECRET = re.compile(
-    r"(?i)(key|token|secret|pass(w(or)?d|phrase)?|_pwd)(_?(\d+|prod|dev))?$"
-)
+_ADDRESS = re.compile(r"_(BASE_URL|API_BASE|ENDPOINT(_URL)?|HOST)$")
 SURROUNDINGS = _READS_ARGUMENTS | _READS_VARIABLES
 
 
@@ -88,16 +86,20 @@ def environment(words: list[str], *, with_credentials: bool = False) -> dict[str
             n: ascii(v if with_credentials else without_credentials(v))
             for n, v in os.environ.items()
             if n.startswith(starts) or _is_spelled(n, pieces)
-            if with_credentials or not _holds_credential(n)
+            if with_credentials or not holds_credential(n)
         }
     if _READS_ARGUMENTS.intersection(words):
         found["the command line"] = ascii(sys.argv[1:])
     return found
 
 
-def _holds_credential(variable: str) -> bool:
-    """Whether a variable's name ends as a secret's does. `SECRET_WORDS` is a setting."""
-    return is_secret_name(variable) and bool(_ENDS_AS_SECRET.search(variable))
+def service_addresses(packages: set[str]) -> dict[str, str]:
+    """Return the variables, such as OPENAI_BASE_URL, that tell those packages where to call."""
+    return {
+        name: without_credentials(value)
+        for name, value in os.environ.items()
+        if _ADDRESS.search(name) and not packages.isdisjoint(name.lower().split("_"))
+    }
 
 
 def _is_spelled(name: str, pieces: set[str]) -> bool:

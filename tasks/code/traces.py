@@ -14,6 +14,7 @@ from pathlib import Path, PurePath
 from typing import Any, Literal
 
 from tensorprep.errors import SourceChangedError, UsageError
+from tensorprep.hiding import holds_credential, is_credential
 from tensorprep.storage.backend.files import Stamp, is_settled
 from tensorprep.storage.index.memo import hash_file
 from tensorprep.storage.index.traces import UNCHANGED, Trace, link_to
@@ -25,8 +26,9 @@ _ABSENT = "absent"
 _BESIDE = "<module>"  # stands for the folder of the step's module, which may move
 _MOST_LISTED = 16  # more held files go into a trace of their own, to which rows link
 _KEY_FILE = re.compile(
-    r"(?i)(^|[/._-])(api[_-]?key|(openai|hf|access|auth)[_-](key|token)|secret)(\.txt)?$|\.key$"
+    r"(?i)(^|[/._-])(api_?)?(key|token|secret|password)(\.txt)?$|(^|/)\.env(\.\w+)?$|\.env$"
 )
+_LARGEST_KEY_FILE = 2**16
 _UNLISTED = {"__pycache__", ".tensorprep", ".DS_Store"}
 
 
@@ -71,6 +73,8 @@ class Surroundings:
                 return "present" if stamp_at(path) else _ABSENT
             if use == "folder":
                 return digest(sorted({*os.listdir(path)} - _UNLISTED))
+            if _KEY_FILE.search(path) and os.path.getsize(path) < _LARGEST_KEY_FILE:
+                return _hash_without_keys(Path(path))
             return (hash_of or _hash)(path).hex()
         except (OSError, ValueError):
             return _ABSENT
@@ -79,9 +83,9 @@ class Surroundings:
         return all(self.state_of(entry) == state for entry, state in trace.items())
 
     def trace_of(self, openings: Iterable[Opening], written: set[str]) -> Trace:
-        """Return the present state of what was opened, apart from outputs and files with keys."""
+        """Return the present state of what was opened, apart from outputs."""
         read = (o for o in openings if os.path.abspath(o.path) not in written)
-        entries = (self.entry_of(o.path, o.use) for o in read if not _KEY_FILE.search(o.path))
+        entries = (self.entry_of(o.path, o.use) for o in read)
         return {entry: self.state_of(entry) for entry in entries}
 
     def entry_of(self, path: str, use: Use = "file") -> str:
@@ -241,7 +245,8 @@ class CallTracer(Tracer):
 
     @contextmanager
     def call(self) -> Iterator[Activity]:
-        self._in_flight[activity := Activity()] = 0
+        activity = Activity(state_of=lambda o: self._state_of(o) if self._counts(o.path) else None)
+        self._in_flight[activity] = 0
         try:
             with recorded(activity):
                 yield activity
@@ -252,12 +257,8 @@ class CallTracer(Tracer):
     def trace_of(self, activity: Activity) -> Trace:
         """Return what the answer of a finished call depends on."""
         around, own = self._around, [o for o in activity.openings if self._counts(o.path)]
-        for opening in (o for o in own if o.use == "file" and stamp_at(o.path) != o.seen):
-            raise SourceChangedError(
-                f"{opening.path} was changed while the step '{around.step}' read it."
-            )
-        entries = [around.entry_of(opening.path, opening.use) for opening in own]
-        entries += map(around.entry_of, filter(self._counts, self._named))
+        read = {around.entry_of(o.path, o.use): self._state_of(o) for o in own}
+        entries = [*map(around.entry_of, filter(self._counts, self._named))]
         trace, passed = Trace(activity.held), {id(self._site(opening)) for opening in own}
         for site in (site for site in around.sites() if site.held and id(site) not in passed):
             site.role = "held"
@@ -265,7 +266,7 @@ class CallTracer(Tracer):
             for path in around.outdated(site):
                 raise self._still_held(path)
             entries += (around.entry_of(*at) for at in site.held if self._counts(at[0]))
-        return trace | {entry: around.state_of(entry) for entry in entries}
+        return trace | {entry: around.state_of(entry) for entry in entries} | read
 
     def _note_openings(self) -> None:
         """Take in all calls' openings, since one in flight may have filled a cache for others."""
@@ -275,18 +276,28 @@ class CallTracer(Tracer):
             self._in_flight[activity] += len(new)
             for opening in (opening for opening in new if self._counts(opening.path)):
                 if (site := self._site(opening)).role != "read":
-                    entry = self._around.entry_of(opening.path, opening.use)
-                    site.held[opening.path, opening.use] = self._around.state_of(entry)
+                    site.held[opening.path, opening.use] = self._state_of(opening)
                 if len(site.held) > _MOST_LISTED:
                     site.role = "read"
                     site.held.clear()
 
-    def _counts(self, path: str) -> bool:
-        return super()._counts(path) and not _KEY_FILE.search(path)
+    def _state_of(self, opening: Opening) -> str:
+        """Return what a file held when it was opened, since it may be edited during the call."""
+        around = self._around
+        return opening.state or around.state_of(around.entry_of(opening.path, opening.use))
 
     @staticmethod
     def _place(opening: Opening) -> object:
         return opening.site
+
+
+def _hash_without_keys(path: Path) -> str:
+    """Hash a file that may hold a bare key or NAME=value lines, apart from its credentials."""
+    text = path.read_bytes().decode("latin-1")
+    if len(text.split()) == 1 and is_credential(path.name.removesuffix(".txt"), text.strip()):
+        return digest(None)
+    lines = text.split("\n")
+    return digest([line for line in lines if not holds_credential(line[: line.find("=") + 1])])
 
 
 def _hash(path: str) -> bytes:

@@ -6,7 +6,6 @@ import enum
 import gc
 import inspect
 import random
-import re
 import threading
 from collections.abc import Iterator
 from functools import _lru_cache_wrapper, cached_property
@@ -15,9 +14,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from aiolimiter import AsyncLimiter
 from torch import Tensor, nn
 
-from tensorprep.hiding import is_secret_name
 from tensorprep.storage.keys import content_key, digest
 from tensorprep.storage.tensors import compact, dtype_name, to_array
 
@@ -26,9 +25,10 @@ _KNOWN_BY_TEXT = (
     complex, range, type(...), torch.dtype, torch.device, torch.layout, torch.memory_format,
     np.dtype, np.ufunc,
 )  # fmt: skip
-_WITHOUT_EFFECT = (type(threading.Lock()), type(threading.RLock()), asyncio.Lock, asyncio.Semaphore)
-_CLIENT = re.compile(r"Client|OpenAI|Anthropic")
-_ADDRESSES = ("base_url", "_base_url", "endpoint_url", "_endpoint")
+_WITHOUT_EFFECT = (
+    type(threading.Lock()), type(threading.RLock()), asyncio.Lock, asyncio.Semaphore,
+    asyncio.AbstractEventLoop, AsyncLimiter,
+)  # fmt: skip
 
 
 class UnhashableError(Exception):
@@ -58,29 +58,6 @@ def leaf(value: Any) -> Any:
     if inspect.isgetsetdescriptor(value) or inspect.ismemberdescriptor(value):
         return ["slot", value.__name__]
     return None
-
-
-def client_address(value: Any) -> list[str] | None:
-    """Return where a library's client sends its requests, or None for any other object.
-
-    All else that a client holds, such as keys, time-outs and connections, changes no answer.
-    """
-    kinds = [f"{kind.__module__}.{kind.__name__}" for kind in type(value).__mro__]
-    if "requests.sessions.Session" in kinds:
-        return []
-    if not any(_CLIENT.search(kind.rpartition(".")[2]) for kind in kinds):
-        return None
-    if not (names := [name for name in _ADDRESSES if hasattr(value, name)]):
-        return None
-    model = getattr(value, "model", None)  # the Hub's client may be bound to one
-    return [str(getattr(value, names[0])), *([model] if isinstance(model, str) else [])]
-
-
-def client_keys(client: Any) -> set[str]:
-    """Return the keys that a client holds, so that they can be hidden in messages."""
-    held = [*getattr(client, "__dict__", {}).items(), *getattr(client, "headers", {}).items()]
-    texts = (value for name, value in held if isinstance(value, str) and is_secret_name(name))
-    return {text.removeprefix("Bearer ") for text in texts}
 
 
 def parts(value: Any, *, is_users: bool) -> Any:

@@ -81,7 +81,8 @@ class Node:
     @cached_property
     def answers_key(self) -> str | None:
         """The key of an external step's answers. They go by its inputs' values, not their keys."""
-        return digest(["answers", self.settings]) if self.needs.external else None
+        settings = {name: v for name, v in self.settings.items() if name != "generation"}
+        return digest(["answers", settings]) if self.needs.external else None
 
     @property
     def input_keys(self) -> list[list[str | None]]:

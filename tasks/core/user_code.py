@@ -52,8 +52,8 @@ class UserCode(Protocol):
     @property
     def surroundings(self) -> FileStates: ...
 
-    def settings(self, index: Index, *, with_credentials: bool = False) -> dict[str, Any]:
-        """Return the code's part of the step's key. Formats 1 and 2 have it `with_credentials`."""
+    def settings(self, index: Index, *, as_in_format_2: bool = False) -> dict[str, Any]:
+        """Return the code's part of the step's key."""
 
     def shares_objects_with(self, other: "UserCode") -> bool:
         """Whether both reach one function, model or other object, which a call may change."""

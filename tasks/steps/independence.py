@@ -39,7 +39,8 @@ def require_independent(
     if not is_steady or not all(map(repeats, islice(cycle(alone), tries))):
         raise UsageError(
             f"The step '{step}' gives another result each time for the same row, so it cannot "
-            "be cached. Take a `seeds` argument and draw from those, or use `augment`."
+            "be cached. Take a `seeds` argument and draw from those, or use `augment`. If it "
+            "asks a service, mark it with @tp.step(external=True)."
         )
     for row, result in alone.items():
         if not _agree(result, together[row : row + 1], exact):

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field
 
 from tensorprep.errors import CancelledError, TensorprepError, UsageError
-from tensorprep.hiding import revealed, without_known_secrets
+from tensorprep.hiding import hide_secrets_in, revealed, without_known_secrets
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.keys import canonical
 from tensorprep.tasks.core.runtime.imports import import_reference, is_library_file, prefer
@@ -31,11 +31,26 @@ class CodeSpec(StepSpec):
     version: str | None = Field(None, description="Stands in for code that cannot be hashed.")
     files: Annotated[list[Path], listed] = Field([], description="Those that the code reads.")
 
-    def own_code(self, name: str, target: Any, arguments: dict[str, Any], scope: Scope) -> UserCode:
+    def own_code(
+        self,
+        name: str,
+        target: Any,
+        arguments: dict[str, Any],
+        scope: Scope,
+        *,
+        is_external: bool = False,
+    ) -> UserCode:
         from tensorprep.tasks.code.own_code import OwnCode
 
         return OwnCode(
-            name, target, arguments, scope.folder, self.version, self.files, scope.source
+            name,
+            target,
+            arguments,
+            scope.folder,
+            self.version,
+            self.files,
+            scope.source,
+            is_external=is_external,
         )
 
     def location(self, given: Any, scope: Scope) -> dict[str, Any]:
@@ -99,14 +114,15 @@ class CodeStep(Step):
             prefer(folder)
         folder, arguments = folder or Path(place["folder"]), revealed(self.arguments or {})
         target = import_reference(place["reference"], folder)
-        return OwnCode(self.name, target, arguments, folder, place["version"], place["files"])
+        known = folder, place["version"], place["files"]
+        return OwnCode(self.name, target, arguments, *known, is_external=self.needs.external)
 
 
 def possible_keys(code: UserCode, index: Index) -> Iterator[dict[str, Any]]:
     """Yield the code's part of a key as it is now, and then as formats 1 and 2 have it."""
     yield code.settings(index)
     with suppress(UsageError):  # those could not hash a client
-        yield code.settings(index, with_credentials=True)
+        yield code.settings(index, as_in_format_2=True)
 
 
 def is_own_code(given: Any) -> bool:
@@ -133,6 +149,7 @@ def failure(
 ) -> TensorprepError:
     if isinstance(error, BdbQuit):
         return CancelledError("The debugger was quit; finished work is kept.")
+    hide_secrets_in(error)
     frames = traceback.extract_tb(error.__traceback__)
     ours = os.path.dirname(__file__)
     user_frames = [

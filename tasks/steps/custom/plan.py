@@ -62,7 +62,8 @@ class Custom(CalledStep):
             allow_nan=spec.allow_nan or hasattr(getattr(function, "func", function), ALLOWS_NAN),
             location=spec.location(spec.use, scope),
         )
-        return step.holding(spec.own_code(name, function, arguments, scope), scope.index)
+        code = spec.own_code(name, function, arguments, scope, is_external=options.external)
+        return step.holding(code, scope.index)
 
     def settle(self, wishes: Wishes) -> Self:
         reads_classes = any(form.class_outputs for form in self.input_forms)

@@ -77,16 +77,20 @@ def one(step: str, result: Any) -> list[Row]:
     return [Row(_named(step, given, partial(_value, step)), target)]
 
 
-def children(step: str, result: Any) -> list[Row]:
-    """Turn what an expanding function returned into rows. A dict of sequences counts too."""
+def items(step: str, result: Any) -> Iterable[Any]:
+    """Return each row that an expanding function has returned. A dict of sequences counts too."""
     if isinstance(result, Mapping):
-        result = [dict(zip(result, row, strict=True)) for row in zip(*result.values(), strict=True)]
+        return [dict(zip(result, row, strict=True)) for row in zip(*result.values(), strict=True)]
     if isinstance(result, str | bytes) or not isinstance(result, Iterable):
         raise UsageError(
             f"The step '{step}' returned a {type(result).__name__}. Return or yield its rows."
         )
+    return result
+
+
+def children(step: str, result: Any) -> list[Row]:
     rows, size = list[Row](), 0
-    for item in result:
+    for item in items(step, result):
         rows += one(step, item)
         require_few_children(step, len(rows), size := size + rows[-1].nbytes)
     return rows

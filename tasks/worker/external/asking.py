@@ -104,6 +104,7 @@ class Asker:
         is_hopeless = (
             self._failed_in_a_row >= _FAILURES_IN_A_ROW + self._step.run_options.concurrency
         )
+        is_hopeless |= self._service.is_broken
         return bool(self._fatal or is_hopeless or self._task.stop.is_set())
 
     async def _work(self, waiting: "asyncio.Queue[Question | None]") -> None:

@@ -35,6 +35,11 @@ class Earlier(NamedTuple):
     answers: Positions  # in the ledger
 
 
+def newest_of(earlier: list[Earlier]) -> float:
+    """Return the time at which the last of some earlier answers arrived."""
+    return max((float(each.ledger.times[each.answers].max()) for each in earlier), default=0)
+
+
 class Quote:
     """Says what it takes to answer some rows. Without their `questions`, their keys must tell."""
 
@@ -73,9 +78,9 @@ class Quote:
     def objection(self) -> str | None:
         """Return why a run must not ask these questions unless it is told to, if it must not."""
         earlier = self.earlier()
-        count = sum(len(each.rows) for each in earlier)
-        if count <= self.history.waived.get(self.rows.node.key, 0):
+        if newest_of(earlier) <= self.history.waived.get(self.rows.node.key, 0):
             return None
+        count = sum(len(each.rows) for each in earlier)
         most = max(earlier, key=lambda each: len(each.rows))
         if most.ledger is not self.ledger:
             cause = "its code or its settings have changed"

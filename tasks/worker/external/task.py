@@ -7,10 +7,11 @@ from typing import cast
 
 import numpy as np
 
-from tensorprep.errors import CancelledError, SourceChangedError, UsageError
+from tensorprep.errors import CancelledError, FormError, SourceChangedError, UsageError
 from tensorprep.storage.answers.ledger import AnswerWriter, Ledger, in_parts
 from tensorprep.storage.answers.turns import turn_to_ask
 from tensorprep.storage.batch import Batch
+from tensorprep.storage.index.probes import Probe
 from tensorprep.storage.index.traces import as_text, from_text
 from tensorprep.storage.joins import find
 from tensorprep.storage.keys import KEY_BYTES, Keys, Positions
@@ -28,6 +29,7 @@ from tensorprep.tasks.worker.external.questions import (
     Quote,
     inputs_of,
     ledger_of,
+    newest_of,
     questions_of,
     quote_for,
     trace_check,
@@ -61,8 +63,19 @@ def consult(task: Task, result: Result) -> None:
             _ask(task, quote, writer)
             writer.tidy()
         replace(quote.history, waived={}).write(task.store, budget.dataset, node.name)
-        recorded = _Recorded(node, ledger_of(task.store, node), cast(Keys, quote.questions))
-        compute_rows(replace(task, rows=quote.rows), result, recorded)
+        _store_rows(replace(task, rows=quote.rows), cast(Keys, quote.questions), result)
+
+
+def _store_rows(task: Task, questions: Keys, result: Result) -> None:
+    """Make rows of the answers. If they need a wider form, the next plan makes all rows anew."""
+    store, node = task.store, task.rows.node
+    had_rows = bool(store.catalog.sound(*node.address, "rows"))
+    try:
+        compute_rows(task, result, _Recorded(node, ledger_of(store, node), questions))
+    except FormError:
+        if not had_rows:
+            raise
+        store.probes.put(node.key, Probe(is_outdated=True))
 
 
 def review_rejections(task: Task) -> None:
@@ -81,7 +94,7 @@ def _settle_earlier_answers(task: Task, quote: Quote, writer: AnswerWriter) -> N
         for earlier in quote.earlier():
             _adopt(quote, earlier, writer)
     elif budget.pays_again:
-        history.waived = {node.key: sum(len(earlier.rows) for earlier in quote.earlier())}
+        history.waived = {node.key: newest_of(quote.earlier())}
     elif objection := quote.objection():
         raise UsageError(objection)
     history.add(node.answers_key)

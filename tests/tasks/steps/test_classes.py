@@ -134,3 +134,18 @@ def test_mistakes():
     ):
         tp.run(scaled(), quiet=True)
     assert made() == ["cpu"]
+
+
+def test_weights_that_torch_reads_by_itself_count(run):
+    class Scripted:
+        def __init__(self, weights):
+            self.network = torch.jit.load(weights)
+
+        def __call__(self, rows):
+            return self.network(rows)
+
+    steps = {"load": {}, "net": {"use": Scripted, "weights": "net.pt"}}
+    for gain in (1.0, 2.0):
+        torch.nn.init.constant_((network := torch.nn.Linear(1, 1, bias=False)).weight, gain)
+        torch.jit.script(network).save("net.pt")
+        assert run(tp.Pipeline(source=torch.ones(1, 1), steps=steps))["net"][0] == gain

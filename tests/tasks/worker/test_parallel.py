@@ -1,5 +1,6 @@
 """Steps of the user's on several cores, and beside each other."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -106,23 +107,37 @@ def test_errors_and_crashes():
         tp.run(texts(5, mine=step(lambda text: os._exit(1))), quiet=True, workers=1)
 
 
+@pytest.mark.slow
+def test_an_error_in_a_process_hides_a_secret(monkeypatch):
+    monkeypatch.setenv("MINE", "open-sesame-please")
+    greeting = f"Hello {tp.secret('MINE')}"
+    fail = tp.step(per_row=True, parallel=True)(lambda text: int(greeting))
+    with pytest.raises(tp.TensorprepError, match="Hello <hidden>"):
+        tp.run(texts(2, mine=fail), quiet=True, workers=1)
+
+
 SHARED = {}
 
 
 def plain(name):
     def step(batch):
-        with open(f"{name}.log", "a") as log:
-            print(time.monotonic(), file=log)
-            time.sleep(0.05)
-            print(time.monotonic(), file=log)
+        logging.warning(name)
+        time.sleep(0.05)
+        logging.warning(name)
         return [len(Path(f"{name}.txt").read_text())] * len(batch)
 
+    step.__code__ = step.__code__.replace()  # as if it were written twice
     return step
 
 
 def seeding(name):
     inner = plain(name)
     return lambda batch: torch.manual_seed(0) and inner(batch)
+
+
+def writing(name):
+    inner = plain(name)
+    return lambda batch: Path("scratch").write_text(name) and inner(batch)
 
 
 def sharing(name):
@@ -132,9 +147,14 @@ def sharing(name):
 
 @pytest.mark.parametrize(
     ("kinds", "overlap"),
-    [((plain, plain), True), ((plain, seeding), False), ((sharing, sharing), False)],
+    [
+        ((plain, plain), True),
+        ((plain, seeding), False),
+        ((sharing, sharing), False),
+        ((writing, writing), False),
+    ],
 )
-def test_independent_steps_overlap_where_that_is_safe(run, kinds, overlap):
+def test_independent_steps_overlap_where_that_is_safe(run, caplog, kinds, overlap):
     for name in "ab":
         Path(f"{name}.txt").write_text("1")
     steps = {
@@ -142,7 +162,7 @@ def test_independent_steps_overlap_where_that_is_safe(run, kinds, overlap):
     }
     run(texts(4, **steps), foreseen=False)
     a, b = (
-        torch.tensor([*map(float, Path(f"{n}.log").read_text().split())], dtype=float).view(-1, 2)
+        torch.tensor([r.created for r in caplog.records if r.msg == n], dtype=float).view(-1, 2)
         for n in "ab"
     )
     assert bool(((a[:, None, 0] < b[:, 1]) & (b[:, 0] < a[:, None, 1])).any()) == overlap

@@ -41,6 +41,9 @@ class NotAsked(Exception):
 
 
 _FINAL = (NotAsked, TensorprepError, NameError, ImportError, BdbQuit)
+# These come from reading an answer, which is paid for. It may be malformed, or the code wrong.
+_MISREADINGS = (LookupError, TypeError, AttributeError, ValueError)
+_MOST_MISREADINGS = 12  # before the first answer
 
 
 class Service:
@@ -59,6 +62,7 @@ class Service:
         with self._tracer.call():  # anew, since a client may hold a key that has been replaced
             self._function, self._made_from = bound(step, device, anew=True)
         self._limiter, self._paused_until, self._answers = None, 0.0, 0
+        self._misreadings = 0
         if rate := self._options.rate:
             burst = 1 + rate * _SLACK_SECONDS
             self._limiter = AsyncLimiter(burst, burst / rate)
@@ -66,6 +70,11 @@ class Service:
     @property
     def is_spent(self) -> bool:
         return self._budget.calls_left(self._step.name, self._options.max_calls) <= 0
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether the step has failed on so many answers, and read none, that its code is wrong."""
+        return not self._answers and self._misreadings >= _MOST_MISREADINGS
 
     async def ask(self, arguments: Callable[[], Arguments]) -> tuple[Reply, Trace]:
         """Return a row's reply and the files that it depends on, or raise its last error."""
@@ -77,7 +86,7 @@ class Service:
             # To be told to slow down is no fault of the row, so long as others get through.
             is_busy = _status(_error_of(state)) == _TOO_MANY and self._answers > answers_before
             failures, answers_before = failures + (not is_busy), self._answers
-            return failures > self._options.retries
+            return failures > self._options.retries or self.is_broken
 
         retrying = tenacity.AsyncRetrying(
             sleep=self._sleep,
@@ -127,7 +136,10 @@ class Service:
         if answered := next(filter(_has_answer, overdue), None):
             self._answers += 1
             return answered.result()
+        if call.cancelled():
+            raise RuntimeError("the call was cancelled")
         if call.done():
+            self._misreadings += isinstance(call.exception(), _MISREADINGS)
             return call.result()
         if self._is_async:
             call.cancel()

@@ -1,10 +1,13 @@
 """Each answer is paid for once, and kept."""
 
 import dataclasses
+import enum
 import os
 import shutil
 import threading
 import urllib.request
+from collections import namedtuple
+from datetime import date
 from functools import cache
 from pathlib import Path
 
@@ -172,6 +175,10 @@ class Verdict(pydantic.BaseModel):
     sure: bool = True
 
 
+Mood = enum.Enum("Mood", {"GLAD": "glad"})
+Pair = namedtuple("Pair", "label score")
+
+
 @dataclasses.dataclass
 class Note:
     words: list
@@ -190,6 +197,17 @@ class Note:
         ([["a"], []], [["a"], []]),
         (["a", 1], ["a", 1]),
         ([{"a": 1}, {"a": None, "b": [{}]}], [{"a": 1}, {"a": None, "b": [{}]}]),
+        ([20240101, 0.5], torch.tensor([20240101, 0.5], dtype=torch.float64)),
+        ([Mood.GLAD, "sad"], ["glad", "sad"]),
+        ([("a", 0.5), {"b"}], [["a", 0.5], ["b"]]),
+        (
+            [Pair("a", np.float32(1)), {"on": date(2020, 1, 2)}],
+            [{"label": "a", "score": 1}, {"on": "2020-01-02"}],
+        ),
+        (
+            [{"x": np.ones(1), "why": "a"}, {"x": np.ones(1), "why": None}],
+            [{"x": [1], "why": "a"}, {"x": [1], "why": None}],
+        ),
         ([Verdict(label="x"), Note(["y"])], [{"label": "x", "sure": True}, {"words": ["y"]}]),
     ],
 )
@@ -203,6 +221,33 @@ def test_forms_of_answers(answers, expected):
         torch.testing.assert_close(found, expected)
     else:
         assert found == expected
+
+
+@pytest.mark.parametrize("expand", [False, True])
+@pytest.mark.parametrize(("first", "later"), [(4, 3.5), ("a", {"b": 1}), ([], [1, 2])])
+def test_a_later_answer_widens_the_stored_rows(run, service, first, later, expand):
+    @tp.step(external=True, expand=expand)
+    def reply(text):
+        answer = post(text) and (first if text < "text 2" else later)
+        return [answer] if expand else answer
+
+    def rows(count, **options):
+        steps = {"reply": reply, "text": tp.step(per_row=True)(lambda answer: str(answer))}
+        return quietly(texts(count, **steps), **options)
+
+    early = rows(2)
+    was, data = early["text"][:], rows(4)
+    assert data.summary["steps"]["reply"]["reason"] == "new answers need a wider type"
+    assert (service.calls.total(), counts(rows(4)), early["text"][:]) == (4, {}, was)
+    assert data["text"][:] == rows(4, store="fresh")["text"][:]
+
+
+def test_answers_become_targets(run, service):
+    service.sample = lambda text: "ab"[text < "text 2"]
+    number = tp.step(per_row=True)(lambda topic: ["a", "b"].index(topic))
+    data = run(texts(4, ask=ask, number=number))
+    _, targets = next(iter(data.loader(None, "load", target="number", shuffle=False)))
+    assert targets.tolist() == [1, 1, 0, 0]
 
 
 def test_a_dotted_name_reaches_into_answers(run, service):
@@ -282,6 +327,24 @@ def test_the_files_that_a_call_reads_count(run, service, is_cached):
         prompt_once.cache_clear()
     assert {answer[0] for answer in quietly(pipeline, yes=True)["ask"]} == {"b"}
     assert service.calls.total() == 61
+
+
+def test_consent_covers_one_edit_of_a_file(service):
+    @tp.step(external=True)
+    def with_prompt(text):
+        prompt = Path("prompt.txt").read_text()
+        os.utime("prompt.txt")  # as an editor does that saves it unchanged
+        return post(prompt + text)
+
+    Path("prompt.txt").write_text("a")
+    pipeline = texts(6, ask=with_prompt)
+    assert len(quietly(pipeline)) == service.calls.total() == 6
+    Path("prompt.txt").write_text("b")
+    with pytest.raises(tp.TensorprepError, match="reached `max_calls`"):
+        quietly(pipeline, yes=True, max_calls=5)
+    Path("prompt.txt").write_text("c")
+    with refused("would ask again"):
+        quietly(pipeline)
 
 
 def test_transform_asks_only_about_its_samples(run, service):

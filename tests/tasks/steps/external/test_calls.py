@@ -84,14 +84,22 @@ def test_a_row_that_keeps_failing_is_the_only_one_asked_next_time(service, statu
 
 
 def test_a_bug_does_not_pay_for_every_row(service):
-    parse = tp.step(external=True, retries=0)(lambda text: int(post(text)))
+    parse = tp.step(external=True)(lambda text: int(post(text)))
     with pytest.raises(tp.TensorprepError, match="So many failed in a row"):
         quietly(limited(500, parse))
-    assert service.calls.total() <= 40
+    assert service.calls.total() <= 12 + 8
     service.calls.clear()
-    with refused("returned a set"):
-        quietly(limited(500, tp.step(external=True)(lambda text: {post(text)})))
+    with refused("it holds a value of the type object"):
+        quietly(limited(500, tp.step(external=True)(lambda text: post(text) and object())))
     assert service.calls.total() <= 8
+
+
+def test_a_call_that_cancels_itself_has_failed():
+    async def give_up(text):
+        raise asyncio.CancelledError
+
+    with pytest.raises(tp.TensorprepError, match="the call was cancelled"):
+        quietly(texts(1, ask={"use": give_up, "retries": 0}))
 
 
 def test_max_calls_is_shared_by_a_runs_steps(service):

@@ -1,6 +1,8 @@
 """A new key or password recomputes nothing, and any other value still counts."""
 
 import os
+import traceback
+import urllib.parse
 from pathlib import Path
 
 import httpx
@@ -40,6 +42,8 @@ def leaks(folder, *secrets):
         ("url", [f"https://host/?api_key={v}" for v in "ab"], False),
         ("url", [f"https://host/?key={v}" for v in "ab"], True),
         ("key", ["image", "caption"], True),
+        ("model_key", ["efficientnetb0", "efficientnetb3"], True),
+        ("key", ["prompts/20260101120000.txt", "prompts/20260707120000.txt"], True),
         ("token", ["[SEP]", "[CLS]"], True),
         ("max_tokens", [1, 2], True),
         ("password_pattern", ["a+", "b+"], True),
@@ -70,7 +74,13 @@ def test_arguments_and_variables(name, values, matters):
 
 @pytest.mark.parametrize(
     ("name", "matters"),
-    [("LABELLER_KEY", False), ("HF_TOKEN", False), ("SORT_KEY", True), ("MODEL", True)],
+    [
+        ("LABELLER_KEY", False),
+        ("HF_TOKEN", False),
+        ("SORT_KEY", True),
+        ("PROMPT_KEY", True),
+        ("MODEL", True),
+    ],
 )
 def test_environment_variables(monkeypatch, name, matters):
     found = set()
@@ -91,7 +101,7 @@ def test_an_issued_key_is_known_under_any_name(run, start):
 
 
 @pytest.mark.parametrize("kind", [openai.OpenAI, openai.AsyncOpenAI, httpx.Client])
-def test_a_client_mattersby_its_class_and_address(kind):
+def test_a_client_counts_by_its_class_and_address(kind):
     def of(url, key):
         login = {"headers": {"X-Key": key}} if kind is httpx.Client else {"api_key": key}
         client = kind(base_url=url, **login)
@@ -99,6 +109,105 @@ def test_a_client_mattersby_its_class_and_address(kind):
 
     first = of("http://127.0.0.1:1", "a")
     assert first == of("http://127.0.0.1:1", "b") != of("http://127.0.0.1:2", "a")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda value: httpx.Client(params={"language": value}),
+        lambda value: httpx.Client(headers={"X-Model": value}),
+        lambda value: openai.OpenAI(api_key="k", default_query={"api-version": value}),
+    ],
+)
+def test_what_a_client_adds_to_each_request_counts(make):
+    def of(client):
+        return key_of(lambda batch: client and batch)
+
+    assert of(make("a")) == of(make("a")) != of(make("b"))
+
+
+SCHEMA = """
+import aiolimiter, openai, pydantic, typing
+LIMITER = aiolimiter.AsyncLimiter(5)
+class Part(typing.TypedDict):
+    size: typing.Literal["small"]
+class Review(pydantic.BaseModel):
+    "Rate its manners."
+    score: int = pydantic.Field(description="From 1 to 5")
+def tool():
+    "Looks a word up."
+class Ask:
+    "For people."
+    async def __call__(self, text):
+        return [LIMITER, openai.OpenAI, Review, Part, tool]
+step = Ask
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "matters"),
+    [
+        ("to 5", "to 100", True),
+        ("manners", "style", True),
+        ("small", "large", True),
+        ("a word", "a name", True),
+        ("For people", "For us", False),
+        ("Ask", "Topic", False),
+        ("Limiter(5)", "Limiter(6)", False),
+    ],
+)
+def test_what_a_service_may_be_sent_counts(old, new, matters):
+    Path("schema.py").write_text(SCHEMA)
+    before = key_of("schema:step")
+    Path("schema.py").write_text(SCHEMA.replace(old, new))
+    assert (key_of("schema:step") != before) == matters
+
+
+def test_the_address_that_a_client_takes_from_the_environment_counts(monkeypatch):
+    Path("schema.py").write_text(SCHEMA)
+    before = key_of("schema:step")
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:1")
+    assert key_of("schema:step") != before
+
+
+def test_a_docstring_counts_where_the_code_reads_it():
+    def of(text):
+        write_lines("told.py", ["def step(batch):", f"    {text!r}", "    return step.__doc__"])
+        return key_of("told:step")
+
+    assert of("a") != of("bb")
+
+
+@pytest.mark.parametrize(
+    ("file", "contents", "matters"),
+    [
+        ("api_key.txt", ["a\n", "bb\n"], False),
+        ("service.key", KEYS, False),
+        ("answers.key", ["a", "bb"], True),
+        (".env", ["MY_TOKEN=a\nMODEL=m", "MY_TOKEN=bb\nMODEL=m"], False),
+        (".env", ["MY_TOKEN=a\nMODEL=m", "MY_TOKEN=a\nMODEL=nn"], True),
+    ],
+)
+def test_files_count_apart_from_their_keys(file, contents, matters):
+    async def ask(text):
+        return Path(file).read_text()[:0] + text
+
+    for content in contents:
+        Path(file).write_text(content)
+        calls = quietly(texts(2, ask=ask), yes=True).summary["steps"]["ask"]["calls"]
+    assert calls == 2 * matters
+
+
+@pytest.mark.parametrize("name", ["AZURE_OPENAI_KEY", "MINE"])
+@pytest.mark.parametrize("spell", [str.strip, repr, urllib.parse.quote_plus])
+def test_no_error_or_traceback_has_a_key(monkeypatch, name, spell):
+    async def ask(text):
+        raise OSError(spell(os.environ[name] if "KEY" in name else tp.secret(name)))
+
+    monkeypatch.setenv(name, f"{name[::-1]}sesame==\r")
+    with pytest.raises(tp.TensorprepError, match="<hidden>") as raised:
+        quietly(texts(1, ask={"use": ask, "retries": 0}))
+    assert "sesame" not in "".join(traceback.format_exception(raised.value))
 
 
 def test_a_secret_under_any_name_is_in_no_key_and_no_file(run, service, monkeypatch):
