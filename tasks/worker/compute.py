@@ -24,6 +24,7 @@ from tensorprep.tasks.worker.producer import Producer
 from tensorprep.tasks.worker.rejections import store_rejections
 
 FLUSH_SECONDS = 20  # the most work that a kill loses, besides the batch in hand
+_ANSWER_BYTES = 2**22  # at which an external step's rows are written; texts are copied twice for it
 
 
 def compute_rows(task: Task, result: Result, applier: Applier | None = None) -> None:
@@ -47,6 +48,7 @@ def compute_rows(task: Task, result: Result, applier: Applier | None = None) -> 
     put_away = writer.put_away if isinstance(writer, ChildWriter) else None
     producer = Producer(task := replace(task, rows=rows), result, put_away, applier)
     flushed = last = time.monotonic()
+    answer_bytes = 0
     try:
         with closing(producer.batches()) as batches:
             for number, done in enumerate(batches):
@@ -55,10 +57,12 @@ def compute_rows(task: Task, result: Result, applier: Applier | None = None) -> 
                 writer.add(done.keys, done.batch)
                 producer.count(done)
                 now = time.monotonic()
-                if (now - flushed) + (now - last) > FLUSH_SECONDS:  # by the next batch's end
+                answer_bytes += done.batch.nbytes if node.needs.external else 0
+                is_late = (now - flushed) + (now - last) > FLUSH_SECONDS  # by the next batch's end
+                if is_late or answer_bytes > _ANSWER_BYTES:
                     producer.rekeyer.flush()
                     writer.flush()
-                    flushed = now
+                    flushed, answer_bytes = now, 0
                 last = now
     finally:
         producer.rekeyer.flush()

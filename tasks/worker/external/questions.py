@@ -1,5 +1,6 @@
 """Find which of an external step's rows have an answer, and which had one before an edit."""
 
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -15,7 +16,7 @@ from tensorprep.storage.batch import Batch
 from tensorprep.storage.format.version import column_keys
 from tensorprep.storage.index.traces import from_text
 from tensorprep.storage.joins import contains, find, firsts
-from tensorprep.storage.keys import Array, Keys, Positions, as_keys, content_key, digest
+from tensorprep.storage.keys import KEY, Array, Keys, Positions, as_keys, content_key, digest
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
 from tensorprep.storage.tensors import compact, dtype_name, to_array
@@ -98,18 +99,15 @@ class Quote:
 
 def quote_for(task: Task, dataset: str, result: Result) -> Quote:
     """Read the task's inputs, and return a quote for the rows that were not rejected on the way."""
-    parts = [
-        (rows, questions_of(rows.node, batch, info))
-        for rows, batch, info in inputs_of(task, result)
-    ]
-    rows = task.rows[:0]
-    if parts:
-        positions, epochs = (
-            np.concatenate([getattr(rows, name) for rows, _ in parts])
-            for name in ("positions", "epochs")
-        )
-        rows = replace(rows, positions=positions, epochs=epochs)
-    return Quote(task.store, dataset, rows, np.concatenate([as_keys([]), *(q for _, q in parts)]))
+    positions, epochs, questions = array("q"), array("q"), bytearray()  # batches are many and small
+    for rows, batch, info in inputs_of(task, result):
+        positions.extend(rows.positions.tolist())
+        epochs.extend(rows.epochs.tolist())
+        questions += questions_of(rows.node, batch, info).tobytes()
+    rows = replace(
+        task.rows, positions=np.array(positions), epochs=np.array(epochs, task.rows.epochs.dtype)
+    )
+    return Quote(task.store, dataset, rows, np.frombuffer(questions, KEY))
 
 
 def inputs_of(task: Task, result: Result) -> Iterator[tuple[Rows, Batch, RowInfo]]:
