@@ -106,6 +106,8 @@ class PrefectEngine(Engine):
                 time.monotonic() + _SECONDS_BETWEEN_FIGURES,
             )
             self._show_progress(percent, progress.lines())
+            if progress.is_calling:  # the progress's card has no room for the calls
+                get_run_logger().info("%s", "; ".join(progress.lines()))
         # Only a worker passes Cancel on to its process, and a plain run has no worker.
         with get_client(sync_client=True) as client:
             state = client.read_flow_run(UUID(flow_run.id)).state

@@ -79,6 +79,9 @@ def test_the_ui_shows_the_calls_and_a_stop_waits_for_them(server, service):
     service.trouble, service.latency = trouble, 0.5
     with start("watched", 2000) as process:
         eventually(lambda: "4 in flight, 1 retried, 1 failed" in progress())
+        (flow_run,) = server.flow_runs("watched")
+        logged = {"flow_run_id": {"any_": [flow_run["id"]]}}
+        eventually(lambda: "4 in flight" in str(server.post("/logs/filter", logs=logged)))
         process.send_signal(signal.SIGINT)
         said = process.communicate(timeout=60)[1]
     assert ("Traceback" in said, "0/2,000 rows" in said) == (False, True)
