@@ -137,7 +137,7 @@ def _note(given: Any, use: Use | None) -> None:
     is_path = given is None or isinstance(given, str | bytes | os.PathLike)
     if not is_path or (frames := _calls_by_the_step(sys._getframe(2))) is None:
         return
-    if not (activity := _own.get() or _starter_of_this_thread(frames)):
+    if not (activity := _of_this_context() or _starter_of_this_thread(frames)):
         return
     path = os.fsdecode("." if given is None else given)
     if use == "exists" and path.endswith(_WEIGHTS) and os.path.isfile(path):
@@ -153,6 +153,14 @@ def _note(given: Any, use: Use | None) -> None:
         if activity.state_of:
             opening = opening._replace(state=activity.state_of(opening))
         activity.openings.append(opening)
+
+
+def _of_this_context() -> Activity | None:
+    """Return the context's activity, unless it was copied to an older thread, as to fsspec's."""
+    activity = _own.get()
+    return (
+        None if activity and threading.get_ident() in (activity.other_threads or ()) else activity
+    )
 
 
 def _starter_of_this_thread(frames: list[FrameType]) -> Activity | None:

@@ -124,7 +124,11 @@ def test_a_fault_at_each_request_costs_no_file(run, s3, bucket, photos, tmp_path
     expected = run(pixels(photos, 8), store=bucket)
     command("tag", "photos", "paper", "--store", bucket)
     run(pixels(photos), store=bucket)
-    before = s3.files.find(bucket)
+
+    def stored():  # a reader's claim goes whenever Python collects that reader
+        return [path for path in s3.files.find(bucket) if not path.endswith(".claim")]
+
+    before = stored()
     for sound in itertools.count():
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)  # as on a second machine
         s3.faults += [fault] * 999 + [None] * sound
@@ -132,7 +136,7 @@ def test_a_fault_at_each_request_costs_no_file(run, s3, bucket, photos, tmp_path
             tp.plan(pixels(photos, 8), store=bucket)
         has_struck, s3.faults[:] = len(s3.faults) < 999, []
         command("gc", "--keep", 1, "--grace", 0, "--store", bucket)
-        assert s3.files.find(bucket) == before
+        assert stored() == before
         if not has_struck:
             break
     assert sound > 15
