@@ -115,6 +115,7 @@ def test_a_client_counts_by_its_class_and_address(kind):
     "make",
     [
         lambda value: httpx.Client(params={"language": value}),
+        lambda value: httpx.Client(params={"key": value}),
         lambda value: httpx.Client(headers={"X-Model": value}),
         lambda value: openai.OpenAI(api_key="k", default_query={"api-version": value}),
     ],
