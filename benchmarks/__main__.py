@@ -12,6 +12,7 @@ SUITES = (
     "models",
     "precision",
     "table",
+    "curation",
     "loaders",
     "search",
     "scale",

@@ -6,9 +6,9 @@ from typing import Any
 from rich.filesize import decimal
 
 from tensorprep.errors import UsageError, counted, some
-from tensorprep.flows.spec.options import seconds_in
 from tensorprep.storage.store import Store
 from tensorprep.storage.upkeep.gc import collect
+from tensorprep.tasks.core.settings import seconds_in
 
 
 def clean_up(

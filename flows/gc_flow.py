@@ -8,8 +8,8 @@ from pydantic import Field
 from tensorprep.flows.cleanup import clean_up, cleanup_lines
 from tensorprep.flows.explain.markdown import literal
 from tensorprep.flows.prefect_flow import AbsolutePath, as_deployment
-from tensorprep.flows.spec.options import DURATION_PATTERN
 from tensorprep.storage.upkeep.gc import DEFAULT_GRACE, DEFAULT_KEEP
+from tensorprep.tasks.core.settings import DURATION_PATTERN
 
 
 @flow(name="tensorprep-gc", flow_run_name="clean up the store", persist_result=False)

@@ -26,8 +26,9 @@ from tensorprep.flows.server.connection import connected, shared_with_process
 from tensorprep.flows.server.discovery import Server
 from tensorprep.flows.server.notifications import notifying
 from tensorprep.flows.spec.job import Job
-from tensorprep.flows.spec.options import DEVICE_PATTERN, Options, seconds_in
+from tensorprep.flows.spec.options import DEVICE_PATTERN, Options
 from tensorprep.storage.backend.remote import is_url
+from tensorprep.tasks.core.settings import seconds_in
 
 # A run that falls due while another is going is dropped, so that runs never pile up.
 _ONE_AT_A_TIME = ConcurrencyLimitConfig(

@@ -14,7 +14,7 @@ from tensorprep.storage.format.table import ROOT
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.settings import quoted
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.split_spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
 from tensorprep.tasks.sources.registry import codec_of
 from tensorprep.tasks.sources.scanning import scan_source

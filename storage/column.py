@@ -43,6 +43,8 @@ class Column:
         column[0], column[:8], column[data.labels == 1]
     """
 
+    _has_artifacts = True
+
     def __init__(
         self, store: Store, version: Version, name: str, claim: OpenVersion, table: str
     ) -> None:

@@ -102,6 +102,8 @@ def _split(data: Data, split: str, column: str, target: str, epoch: int) -> dict
     inputs, labels = dataset._read(rows := np.arange(len(dataset)))
     inputs = _writable(data[column], dataset._finish(inputs))
     parts = {"inputs": inputs, "targets": labels, "ids": dataset.ids}
+    if data._meta_types:
+        parts["meta"] = data._metadata(None, data[column]._table).take(dataset._rows)
     if not target:
         return parts
     with_target = cast(TargetDataset, data.dataset(split, column, target=target))
@@ -146,9 +148,27 @@ def _about(data: Data, column: str, splits: _Splits) -> dict[str, Any]:
     }
 
 
+def _with_plain_meta(parts: dict[str, Any]) -> dict[str, Any]:
+    """Return a split with its metadata as a dict of tensors and of texts. A list becomes JSON."""
+    if "meta" not in parts:
+        return parts
+    from tensorprep.storage.meta.column import as_numbers
+
+    def plain(cells: Any) -> Tensor | list[str]:
+        if (numbers := as_numbers(cells)) is not None:
+            return to_tensor(numbers)
+        values = cells.to_pylist()
+        return [as_json(v, "Metadata") if isinstance(v, list) else v or "" for v in values]
+
+    return parts | {
+        "meta": {name: plain(parts["meta"][name]) for name in parts["meta"].column_names}
+    }
+
+
 def _torch(
     splits: _Splits, metadata: dict[str, Any], file: IO[bytes], compress: bool = False
 ) -> None:
+    splits = {split: _with_plain_meta(parts) for split, parts in splits.items()}
     save(splits, file, metadata=metadata, compress=compress)
 
 
@@ -209,12 +229,16 @@ def _parquet(splits: _Splits, metadata: dict[str, Any], file: IO[bytes]) -> None
         return nested
 
     def table(split: str, parts: dict[str, Any]) -> Any:
-        columns = {name: values for name, values in _columns(parts).items() if name != "ids"}
+        columns = {
+            name: values for name, values in _columns(parts).items() if name not in ("ids", "meta")
+        }
         named = {"id": cells(parts["ids"]), "split": [split] * len(parts["ids"])}
         named |= {name: cells(values) for name, values in columns.items()}
         for name in filter(lambda name: _is_ragged(columns[name]), columns):
             shapes = [[*row.shape] for row in columns[name]]
             named["shape" if name == "inputs" else f"{name}.shape"] = shapes
+        for name in parts["meta"].column_names if "meta" in parts else ():
+            named[f"meta.{name}"] = parts["meta"][name]
         return pa.table(named, metadata={"tensorprep": json.dumps(metadata)})
 
     tables = [table(split, parts) for split, parts in splits.items()]
@@ -242,7 +266,9 @@ def _columns(parts: dict[str, Any]) -> dict[str, Any]:
 def _flattened(parts: dict[str, Any]) -> dict[str, Any]:
     """Lay ragged rows and bytes end to end, with their offsets, as an artifact does."""
     flat: dict[str, Any] = {}
-    for name, values in _columns(parts).items():
+    columns = dict(_columns(_with_plain_meta(parts)))
+    columns |= {f"meta.{name}": values for name, values in columns.pop("meta", {}).items()}
+    for name, values in columns.items():
         if _is_ragged(values):
             rows = Ragged.of(values)
             flat[f"{name}.values"] = rows.values

@@ -3,20 +3,25 @@
 import io
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tensorprep.errors import DamageError
 from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.pipeline import Pipeline
 from tensorprep.hiding import Secret, hidden
 from tensorprep.storage.joins import repeats
+from tensorprep.storage.meta.files import META, as_files, stored_files
 from tensorprep.tasks.code.excerpts import excerpts
 from tensorprep.tasks.code.texts import joined
 from tensorprep.tasks.core.settings import Settings, StepSpec
-from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.origin import Origin
+from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.split_spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import copy_keys, split_keys
 from tensorprep.tasks.sources.base.strata import connected
 
@@ -28,7 +33,18 @@ PYTHON = "<python>"  # an object, which no file can give
 _MOST_ITEMS = 10_000
 
 
-def attachments(plan: Plan) -> dict[str, tuple[bytes, str]]:
+def meta_files(plan: Plan) -> list[bytes]:
+    """Return the files of the version's metadata, which the latest run may have stored already."""
+    job, meta = plan.job, plan.graph.scan.meta
+    if not meta:
+        return []
+    if job.previous and (job.previous.version, job.previous.meta) == (plan.version.id, meta.digest):
+        with suppress(DamageError):
+            return stored_files(job.store, job.name, job.previous)
+    return [*as_files(meta, plan.source_rows, plan.version.rows.keys)]
+
+
+def attachments(plan: Plan, meta: list[bytes]) -> dict[str, tuple[bytes, str]]:
     """Return the files to attach to the run's record, each as its content and its suffix."""
     graph = plan.graph
     own_code = (node.step.own_code for node in graph.nodes)
@@ -45,6 +61,7 @@ def attachments(plan: Plan) -> dict[str, tuple[bytes, str]]:
     if excluded := graph.scan.excluded_rows:
         provenance["excluded"] = {name: row.key for name, row in excluded.items()}
     found = {"provenance": (json.dumps(provenance).encode(), "json")}
+    found |= {f"{META}{number}": (file, "parquet") for number, file in enumerate(meta)}
     return found | ({"groups": (groups, "npy")} if (groups := _groups(plan)) else {})
 
 
@@ -66,13 +83,12 @@ def _groups(plan: Plan) -> bytes | None:
 def pipeline_settings(graph: Graph) -> dict[str, Any]:
     """Return the pipeline as JSON, with the run's options and exclusions written into it."""
     job, scan, pipeline = graph.job, graph.scan, graph.job.pipeline
-    source = _plain(job.source.model_copy(update={"url": None, "data": None}))
-    place = job.source.place if job.source.data is None else {PYTHON: job.source.place}
-    split = pipeline.split or (SplitSpec() if scan.splits is None else None)
+    is_drawn = scan.is_split_by_time or scan.is_unsplit.any()
+    split = pipeline.split or (SplitSpec() if is_drawn else None)
     settings = {
         "name": job.name,
-        "source": source | {"path": place},
-        "split": split and split.model_dump(exclude_none=True),
+        "source": _origin(job.source),
+        "split": split and split.as_recorded(),
         "keep_splits": job.keep_splits or None,
         "exclude": scan.excluded,
         "steps": {name: _step(name, spec, pipeline) for name, spec in graph.specs.items()},
@@ -82,6 +98,19 @@ def pipeline_settings(graph: Graph) -> dict[str, Any]:
         "report": pipeline.report or None,
     }
     return {name: value for name, value in settings.items() if value not in (None, [], {})}
+
+
+def _origin(spec: Origin) -> dict[str, Any]:
+    """Return the settings of a source or a join, with its place as its `path`, and no password."""
+    unsaid = dict.fromkeys(["url", "database", "password", "data"])
+    settings = dict(_plain(spec.model_copy(update=unsaid)))
+    settings["path"] = spec.place if spec.data is None else {PYTHON: spec.place}
+    if isinstance(spec, SourceSpec) and spec.join:
+        settings["join"] = [*map(_origin, spec.join)]
+    if isinstance(spec, SourceSpec) and spec.parts:
+        settings["parts"] = {name: _origin(part) for name, part in spec.parts.items()}
+        del settings["path"]
+    return settings
 
 
 def _step(name: str, spec: StepSpec, pipeline: Pipeline) -> dict[str, Any]:

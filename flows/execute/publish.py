@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from tensorprep.flows.execute.provenance import meta_files
 from tensorprep.flows.execute.state import RunState
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.spec.job import Job
@@ -15,10 +16,10 @@ def publish(run: RunState, plan: Plan) -> RunRecord:
     """Store the version, take a batch from each split's loader, and only then move "latest"."""
     job = run.job
     job.store.add_version(plan.version, plan.paging, run.flow_run_id)
-    record = run.record(plan)
+    record, meta = run.record(plan), meta_files(plan)
     if not loaders_are_tried(plan):
-        _try_loaders(job, record, plan.version)
-    run.commit(plan, record)
+        _try_loaders(job, record, plan.version, meta)
+    run.commit(plan, record, meta)
     if plan.paging:  # for `ls`
         artifacts_of(job.store, job.store.manifest(record.version), plan.version)
     return record
@@ -31,6 +32,10 @@ def loaders_are_tried(plan: Plan) -> bool:
         return False
     label_form = rows.labels.dtype.name, rows.labels.ndim, bool(rows.classes)
     is_alike = _unfitted(manifest.columns) == _unfitted(plan.version.columns)
+    named = [plan.loaders["column"], plan.loaders.get("target")]
+    names = [name for each in named for name in ([each] if isinstance(each, str) else each or ())]
+    if "mix" in plan.loaders or any(name.partition(".")[0] not in plan.steps for name in names):
+        is_alike &= old.version == plan.version.id  # other metadata may not do for them
     return is_alike and (manifest.label_form, old.loaders) == (label_form, plan.loaders)
 
 
@@ -39,7 +44,7 @@ def _unfitted(columns: dict[str, ColumnInfo]) -> list[ColumnInfo]:
     return [replace(column, key="") if column.fitted else column for column in columns.values()]
 
 
-def _try_loaders(job: Job, record: RunRecord, version: Version) -> None:
+def _try_loaders(job: Job, record: RunRecord, version: Version, meta: list[bytes]) -> None:
     import torch
 
     from tensorprep.tasks.data.data import Data
@@ -48,6 +53,6 @@ def _try_loaders(job: Job, record: RunRecord, version: Version) -> None:
     plainly["batch_size"] = 2  # one row may be an hour of sound
     plainly["shuffle"] = False  # a shuffled batch may take a download of every artifact
     plainly["generator"] = torch.Generator()  # leaves the caller's seeded random numbers alone
-    data = Data(job.store, job.name, record, version=version)
+    data = Data(job.store, job.name, record, version=version, meta=meta)
     for loader in data.loaders(shard=False, **plainly).values():
         next(iter(loader))

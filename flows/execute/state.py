@@ -56,13 +56,14 @@ class RunState:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Create the store, and hold a lease that keeps gc from what the run's plans count on."""
+        source = self.job.source
+        paths = [origin.local_path for origin in source.origins()]
         # A mistyped path should leave no store behind.
-        if self.lease or not self.job.source.path.exists():
+        if self.lease or not all(path.exists() for path in paths if path):
             yield
             return
-        source = self.job.source
-        is_on_disk = source.data is None and not source.url
-        self.job.store.create([*filter(None, [source.path, source.root])] if is_on_disk else [None])
+        paths += [spec.root for spec in (source, *source.parts.values()) if spec.root]
+        self.job.store.create(paths)
         with Lease(self.job.store) as self.lease:
             try:
                 yield
@@ -210,12 +211,13 @@ class RunState:
         summary["warnings"][:0] = self._warnings
         steps = {n: s.node.record(s.outputs or (), s.holds_records) for n, s in plan.steps.items()}
         parts = steps, plan.loaders, summary, self.graph.scan.ids_are_positions
-        return RunRecord(self._id, plan.version.id, self.job.source.place, *parts)
+        meta = self.graph.scan.meta.digest if self.graph.scan.meta else ""
+        return RunRecord(self._id, plan.version.id, self.job.source.place, *parts, meta=meta)
 
-    def commit(self, plan: Plan, record: RunRecord) -> None:
+    def commit(self, plan: Plan, record: RunRecord, meta: list[bytes]) -> None:
         """Record a finished run, and clear away the damaged files that it has made up for."""
         catalog, files = self.job.store.catalog, {}
-        for what, (content, suffix) in attachments(plan).items():
+        for what, (content, suffix) in attachments(plan, meta).items():
             record.attached[what] = attachment_name(content, suffix)
             files[record.attached[what]] = content
         if self.lease:

@@ -26,7 +26,7 @@ def diff(store: Store, name: str, old: str | None, new: str | None) -> dict[str,
     before = store.find_run(name, old) if old else previous_run(store, name, after)
     if before is None:
         raise UsageError(f"'{name}' has no version before {after.version} to compare it with.")
-    return {"name": name} | compare(store, before, after)
+    return {"name": name} | compare(store, name, before, after)
 
 
 def previous_run(store: Store, name: str, run: RunRecord) -> RunRecord | None:
@@ -34,10 +34,11 @@ def previous_run(store: Store, name: str, run: RunRecord) -> RunRecord | None:
     return next((other for other in earlier if other.version != run.version), None)
 
 
-def compare(store: Store, before: RunRecord, after: RunRecord) -> dict[str, Any]:
+def compare(store: Store, name: str, before: RunRecord, after: RunRecord) -> dict[str, Any]:
     """Compare the versions of two runs, reading only the pages in which they differ."""
     manifests = store.manifest(before.version), store.manifest(after.version)
-    shared = manifests[0].shared_with(manifests[1].row_pages)
+    has_other_meta = before.meta != after.meta and None not in (before.meta, after.meta)
+    shared = set() if has_other_meta else manifests[0].shared_with(manifests[1].row_pages)
     versions = manifests[0].version(shared), manifests[1].version(shared)
     old, new = (version.rows for version in versions)
     pairs, old_ids, new_ids = _Pairs(len(old), len(new)), old.ids.keys(), new.ids.keys()
@@ -47,6 +48,11 @@ def compare(store: Store, before: RunRecord, after: RunRecord) -> dict[str, Any]
         children = _changed_children(manifests[0].version(), manifests[1].version())
     named = slice(0 if after.ids_are_positions else None)  # a line's number is no name
     renamed = zip(old.ids.at(moved[0][named]), new.ids.at(moved[1][named]), strict=True)
+    metadata = {}
+    if has_other_meta:
+        from tensorprep.flows.explain.meta_diff import changed_metadata  # it imports pyarrow
+
+        metadata = changed_metadata(store, name, before, after, new.ids, pairs.partners)
     return {
         "old": before.version,
         "new": after.version,
@@ -57,6 +63,7 @@ def compare(store: Store, before: RunRecord, after: RunRecord) -> dict[str, Any]
         "relabelled": [*_changes(old, new, pairs.partners, _label_names)],
         "resplit": [*_changes(old, new, pairs.partners, _split_names)],
         "fields": _edited_fields(*versions, edited),
+        "metadata": metadata,
         "tables": children,
         "steps": _step_changes(before, after, *(version.columns for version in versions)),
     }

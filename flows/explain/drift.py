@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from tensorprep.errors import UsageError, counted, some
+from tensorprep.errors import TransientError, UsageError, counted, some
 from tensorprep.flows.explain.change import Change, change_of
 from tensorprep.flows.plan.plan import Plan
 from tensorprep.flows.plan.previous.exclusions import stale_exclusions
@@ -26,11 +26,13 @@ from tensorprep.storage.format.version import Version
 from tensorprep.storage.joins import contains, find, firsts
 from tensorprep.storage.keys import Keys, Positions, text_keys
 from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.split_spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import whole_row_keys
 from tensorprep.tasks.sources.registry import AnySourceSpec
 from tensorprep.tasks.sources.scanning import scan_source
 
 _USUAL_LOSS = 0.1
+_PLACE = ("path", "url", "database", "data")
 
 
 def drift(plan: Plan) -> Iterator[str]:
@@ -100,7 +102,10 @@ def _loss(plan: Plan, allowed: float) -> str | None:
     gone = max(before - len(version.rows) - len(left_out), len(lost))
     if gone <= allowed * before or (change and _is_other_data(plan, change)):
         return None
-    if unedited := _scan_as_before(job):
+    is_regapped = (
+        job.previous_settings.get("split", {}) != (job.pipeline.split or SplitSpec()).as_recorded()
+    )
+    if unedited := _scan_as_before(job, always=is_regapped and scan.is_split_by_time):
         ids = as_ids(unedited.ids)
         if old and are_named:
             lost = _unnamed(old.ids.take(where(~contains(whole_row_keys(unedited), old.keys))), ids)
@@ -148,16 +153,25 @@ def _is_other_data(plan: Plan, change: Change) -> bool:
     return bool(2 * known < len(plan.version.rows))
 
 
-def _scan_as_before(job: Job) -> Scan | None:
+def _scan_as_before(job: Job, *, always: bool) -> Scan | None:
     """Scan the source with the latest version's settings. Return None if they are unchanged."""
     if not (settings := job.previous_settings.get("source")):
         return None
-    with suppress(ValidationError, UsageError):
-        place = {name: getattr(job.source, name) for name in ("path", "url", "data")}
-        source = AnySourceSpec.model_validate(settings | {"path": "."}).model_copy(update=place)
-        if source.model_dump() != job.source.model_dump():
+    with suppress(ValidationError, UsageError, TransientError):
+        here = {} if "parts" in settings else {"path": "."}
+        place = {name: getattr(job.source, name) for name in _PLACE if here}
+        source = AnySourceSpec.model_validate(settings | here).model_copy(update=place)
+        source = _with_passwords(source.located(job.pipeline.path_to), job.source)
+        if always or source.model_dump() != job.source.model_dump():
             return scan_source(source, job.store.index, job.pipeline.folder)
     return None
+
+
+def _with_passwords(recorded: AnySourceSpec, present: AnySourceSpec) -> AnySourceSpec:
+    passwords = {origin.database: origin.password for origin in present.origins()}
+    for origin in recorded.origins():
+        origin.password = passwords.get(origin.database)
+    return recorded
 
 
 def _filtered(version: Version) -> list[str]:

@@ -11,10 +11,10 @@ from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.files.listing import suffix_of
 from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.remarks import UNRELATED
-from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.scan import UNSPLIT, Scan
+from tensorprep.tasks.sources.base.split_spec import SplitSpec
 
-_KINDS_SHOWN = 6
+_KINDS_SHOWN, _COLUMNS_SHOWN = 6, 20
 
 
 def reading(
@@ -35,6 +35,9 @@ def reading(
     lines[0] += " Rows of the previous version keep theirs." * keeps_splits
     if rows.classes:
         lines.append(f"Classes: {some(rows.classes, 8)}.")
+    if scan.meta:
+        columns = (f"{name} ({kind})" for name, kind in scan.meta.types.items())
+        lines.append(f"Metadata: {some(columns, _COLUMNS_SHOWN)}.")
     if len(rows):
         lines.append(_first_row(rows, forms))
     if passed := list(_passed_over(scan)):
@@ -48,7 +51,7 @@ def _splits(scan: Scan, split: SplitSpec | None) -> str:
         by = (next(iter(scan.by_basis)) or "content") if scan.groups is None else "group"
         return f"Splits are drawn by each row's {by}{', class by class' * is_stratified}."
     origin = f"Splits come from {scan.splits_from}"
-    if VAL in scan.splits:
+    if VAL in scan.splits or UNSPLIT in scan.splits or scan.is_split_by_time:
         return f"{origin}."
     if split and split.val_from_train:
         return f"{origin}; val is drawn from train."

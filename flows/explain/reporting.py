@@ -21,6 +21,7 @@ def make_report(store: Store, name: str, run: RunRecord) -> tuple[Report, bytes]
     """Return a version's findings as JSON, and the HTML page that shows them."""
     from tensorprep.tasks.data.data import Data
     from tensorprep.tasks.report.findings import Findings
+    from tensorprep.tasks.report.metadata import summarised
     from tensorprep.tasks.report.page import render
 
     previous = previous_run(store, name, run)
@@ -29,7 +30,8 @@ def make_report(store: Store, name: str, run: RunRecord) -> tuple[Report, bytes]
         Data(store, name, run), store.version(previous.version).rows.keys if previous else None
     )
     report = {part: run.summary[part] for part in _FROM_THE_RUN} | findings.as_json()
-    report["changes"] = compare(store, previous, run) if previous else None
+    report["metadata"] = summarised(findings.data)
+    report["changes"] = compare(store, name, previous, run) if previous else None
     return report, render(findings, report).encode(errors="replace")
 
 

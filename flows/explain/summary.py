@@ -94,8 +94,9 @@ def _summary(plan: Plan, computed: dict[str, Array]) -> Summary:
         "tables": {name: len(children[name]) if name in plan.sizes else None for name in tables},
         "steps": {name: _step(plan, step, computed[name]) for name, step in plan.steps.items()},
         "rejected": _listed(rejected),
-        "filtered": sum(map(len, dropped.values())),
+        "filtered": scan.filtered + sum(map(len, dropped.values())),
         "dropped": dropped_rows(dropped, _MOST_DROPPED_LISTED),
+        "metadata": dict(scan.meta.types) if scan.meta else {},
         "ignored": sum(map(len, scan.passed_over.values())),
         "reading": reading(
             scan, graph.codecs, rows, job.pipeline.split, forms, keeps_splits=bool(job.keep_splits)

@@ -16,8 +16,8 @@ from tensorprep.storage.joins import repeats
 from tensorprep.storage.keys import Keys, Positions
 from tensorprep.tasks.core.node import Node
 from tensorprep.tasks.core.settings import quoted
-from tensorprep.tasks.sources.base.scan import Scan, split_anew
-from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.scan import UNSPLIT, Scan, split_anew
+from tensorprep.tasks.sources.base.split_spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import copy_keys
 from tensorprep.tasks.sources.base.strata import leaders_of
 
@@ -68,7 +68,7 @@ def _copies_in_two_groups(plan: Plan) -> str | None:
     may_be_dropped = any(
         s.node.needs.rows == "filter" and not s.is_done for s in plan.steps.values()
     )
-    if scan.splits is not None or scan.groups is None or may_be_dropped:
+    if not scan.is_unsplit.all() or scan.groups is None or may_be_dropped:
         return None
     if (keys := copy_keys(scan)) is None:
         return None
@@ -151,13 +151,15 @@ def _step(node: Node) -> Iterator[str]:
 
 def _splits(job: Job, scan: Scan, rows: Table) -> Iterator[str]:
     given, wanted = scan.splits, job.pipeline.split or SplitSpec()
-    shares = [split for split in SPLITS if given is None and getattr(wanted, split)]
+    is_used = given is None or scan.is_split_by_time or UNSPLIT in given
+    shares = [split for split in SPLITS if is_used and getattr(wanted, split)]
     shares += ["val"] * bool(wanted.val_from_train)
     present = rows.split_counts()
     if empty := [split for split in shares if split not in present]:
         yield f"No row falls in {' or '.join(empty)}, so there is no loader for it."
-    yield from _classes_left_out(rows, [split for split in present if split in shares], wanted)
-    if given is not None and job.pipeline.split:
+    drawn = [split for split in present if split in shares and not scan.is_split_by_time]
+    yield from _classes_left_out(rows, drawn, wanted)
+    if given is not None and not is_used and job.pipeline.split:
         if VAL in given or not wanted.val_from_train:
             remedy = "" if VAL in given else " Its `val_from_train` adds a val split."
             yield f"The source has its own splits, so `split:` is not used.{remedy}"

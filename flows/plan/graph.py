@@ -29,9 +29,10 @@ from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Scope, Step
 from tensorprep.tasks.sources.base.cache import Delegation
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.split_spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
 from tensorprep.tasks.sources.base.strata import draws, ranked, strata
+from tensorprep.tasks.sources.base.timeline import split_by_time
 from tensorprep.tasks.sources.listing import Objects
 from tensorprep.tasks.sources.registry import codec_of
 from tensorprep.tasks.sources.scanning import scan_source
@@ -76,16 +77,17 @@ def build_graph(
     """
     pipeline, index = job.pipeline, job.store.index
     scan = scan_source(job.source, index, pipeline.folder, objects, tasks)
-    scan = without_excluded(scan, pipeline)
+    split = pipeline.split or SplitSpec()
+    scan = split_by_time(without_excluded(scan, pipeline), split)
     codecs = {basis: codec_of(part) for basis, part in scan.by_basis.items()}
     specs = step_specs(pipeline.steps, codecs, job.options.model, job.options.precision)
-    table = arrange(scan, job.source.classes, pipeline.split or SplitSpec())
+    table = arrange(scan, job.source.classes, split)
     table = with_kept_splits(job, scan, table)
     whole = table if job.options.limit else None
     if job.options.limit:
         chosen = _sample_rows(table, job.options.limit)
         scan, table = scan.take(chosen), table.take(chosen)
-    file = job.source.path if job.source.path.is_file() else None
+    file = job.source.path if job.source.path.is_file() and not job.source.query else None
     inputs, scopes = inputs_of(specs), dict[str, Scope]()
     for name, spec in specs.items():
         if inputs[name]:

@@ -6,7 +6,9 @@ from tensorprep.errors import UsageError, suggest
 from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.plan.plan import StepPlan
 from tensorprep.storage.format.outputs import require_output
+from tensorprep.tasks.codecs.tables.formats.settings import column_name
 from tensorprep.tasks.core.form import require_aligned
+from tensorprep.tasks.loaders.spec import require_weights
 
 
 def loader_settings(graph: Graph, steps: dict[str, StepPlan]) -> dict[str, Any]:
@@ -24,12 +26,17 @@ def loader_settings(graph: Graph, steps: dict[str, StepPlan]) -> dict[str, Any]:
         settings["column"] = (columns_left or columns)[-1]
     column = settings["column"] = settings["column"] or columns[-1]
     references = [column] if isinstance(column, str) else [*column]
-    forms = {}
+    forms, meta = {}, graph.scan.meta.types if graph.scan.meta else {}
+    if (mix := settings.get("mix")) and (parts := [*graph.job.source.parts]):
+        require_weights(mix, parts)
     for reference in filter(None, [*references, settings.get("target")]):
         name, dot, output = reference.partition(".")
+        if name not in columns and column_name(reference) in meta:
+            continue
         if name not in columns:
             setting = "column" if reference in references else "target"
-            raise UsageError(f"loaders.{setting}: no step '{name}'. {suggest(name, columns)}")
+            others = suggest(name, [*columns, *meta])
+            raise UsageError(f"loaders.{setting}: no step '{name}'. {others}")
         if not (step := steps[name]).node.is_readable:
             raise UsageError(f"The loaders read '{name}', which `keep: false` leaves unstored.")
         known = step.node.step.form.output_names if step.outputs is None else step.outputs

@@ -14,6 +14,7 @@ from tensorprep.flows.plan.checks.rejections import (
 from tensorprep.flows.plan.checks.traces import traced_rows
 from tensorprep.flows.plan.fits import with_fit
 from tensorprep.flows.plan.graph import Graph
+from tensorprep.flows.plan.identity import identified
 from tensorprep.flows.plan.loaders import loader_settings
 from tensorprep.flows.plan.plan import Plan, StepPlan
 from tensorprep.flows.plan.stages import passed_on, stages, with_waits
@@ -21,7 +22,6 @@ from tensorprep.flows.plan.tables import Tables
 from tensorprep.storage.backend.scratch import joined, picked
 from tensorprep.storage.format.artifact import children_key, held_keys, traces_key
 from tensorprep.storage.format.outputs import DATA, holds_records, output_names, require_output
-from tensorprep.storage.format.pages import paging_of
 from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.format.version import Dropped, Spare, Version
 from tensorprep.storage.index.locating import Entry
@@ -80,8 +80,7 @@ class _Planner:
                 self._settle_rows(step)
         steps = with_waits(passed_on(self._steps))
         steps = {node.name: steps[node.name] for node in self._graph.nodes}
-        paging = paging_of(version := self._version(steps))
-        version = self._graph.job.store.identified(version, paging)
+        version, paging = identified(self._graph, self._version(steps))
         self._claim([version.id, *(paging.pages if paging else ())])
         keyings = {node.result.table: node.result for node in self._nodes.values()}
         sizes = {n: len(self._tables[n]) for n in keyings if self._tables.are_known(keyings[n])}

@@ -63,7 +63,8 @@ def ways_to_store(plan: Plan) -> dict[str, dict[str, int]]:
 
 def _weighed(plan: Plan, node: Node) -> ImageBytes | None:
     scan, count = plan.graph.scan, len(plan.graph.table)
-    if node.inputs or plan.job.source.url or not count:  # a plan downloads no rows
+    is_remote = any(spec.url for spec in (plan.job.source, *plan.job.source.parts.values()))
+    if node.inputs or is_remote or not count:  # a plan downloads no rows
         return None
     rows = np.unique(np.linspace(0, count - 1, _IMAGES_WEIGHED).astype(np.int64))
     read = scan.by_basis[node.needs.field].read

@@ -18,9 +18,10 @@ from tensorprep.storage.format.names import MAX_NAME_BYTES, PREVIEW, UNSAFE_IN_N
 from tensorprep.storage.format.records import RunRecord
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.store import Store
+from tensorprep.tasks.codecs.tables.formats.settings import column_name
 from tensorprep.tasks.core.files.listing import uncompressed_name
 from tensorprep.tasks.core.files.walk import text_of
-from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.split_spec import NOT_BY_TIME, SplitSpec
 from tensorprep.tasks.sources.registry import AnySourceSpec
 
 Target: TypeAlias = Any  # a path, a Pipeline, or data in memory
@@ -151,7 +152,7 @@ class Job:
 
         Data in memory shares one default name, which only such settings can claim.
         """
-        before, usual = self.previous_settings, SplitSpec().model_dump(exclude_none=True)
+        before, usual = self.previous_settings, SplitSpec().as_recorded()
         choices = {*before.get("source", ())} - {"path", "label", "text", "type"}
         chooses_rows = choices or {"exclude", "keep_splits"} & {*before}
         is_plain = not chooses_rows and before.get("split", usual) == usual
@@ -207,10 +208,14 @@ def _pipeline_of(target: Target) -> tuple[Pipeline, Path, str | None]:
 
 
 def _source_of(pipeline: Pipeline, options: Options) -> AnySourceSpec:
-    source = pipeline.source
+    source, split = pipeline.source.located(pipeline.path_to), pipeline.split or SplitSpec()
+    by = split.by if split.by != NOT_BY_TIME else None
+    if by and source.time and column_name(by) != column_name(source.time):
+        raise UsageError(
+            f"`split:` goes by '{by}', but the source's `time:` is '{source.time}'. Remove one."
+        )
     changes = {
-        "path": pipeline.path_to(source.path),
-        "root": source.root and pipeline.path_to(source.root),
+        "time": source.time or by,
         "label": options.label,
         "text": options.text,
         "type": options.type,

@@ -12,9 +12,6 @@ from tensorprep.tasks.steps.embed.plan import Precision
 
 DEVICE_PATTERN = r"^(auto|cpu|mps|(cuda|xpu)(:\d+)?)$"
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-DURATION_PATTERN = r"^(\d{1,7}|(\d{1,5}[smhdw]){1,5})$"
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -64,11 +61,3 @@ class Options:
             raise UsageError("Pass --yes to pay for new answers, or --keep-answers, but not both.")
         if self.limit is not None and not (isinstance(self.limit, Integral) and self.limit > 0):
             raise UsageError(f"A preview takes 1 row or more, not {self.limit!r}.")
-
-
-def seconds_in(text: str) -> int | None:
-    """Return the seconds in a duration such as 90, 15m or 1h30m, or None for any other text."""
-    if not re.fullmatch(DURATION_PATTERN, text):
-        return None
-    parts = re.findall(r"(\d+)(\D?)", text)
-    return sum(int(number) * _SECONDS[unit or "s"] for number, unit in parts)

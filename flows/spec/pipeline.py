@@ -17,7 +17,7 @@ from tensorprep.errors import UsageError
 from tensorprep.flows.spec.runner import checked_runner
 from tensorprep.tasks.core.settings import NAME, Settings, StepSpec, require_name
 from tensorprep.tasks.loaders.spec import LoaderSpec
-from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.split_spec import SplitSpec
 from tensorprep.tasks.sources.registry import AnySourceSpec
 from tensorprep.tasks.steps.registry import step_class
 

@@ -3,6 +3,7 @@
 The system can take a mapped file's memory back, so the number of rows is bounded by the disk.
 """
 
+import io
 import math
 import operator
 import os
@@ -69,6 +70,20 @@ class Pile:
         if self._file is None:
             return np.concatenate(self._held) if len(self._held) > 1 else first
         return np.asarray(np.memmap(self._file, first.dtype, "r", 0, (len(self), *first.shape[1:])))
+
+
+class Sink(io.RawIOBase):
+    """A file to write to, whose bytes go onto a pile."""
+
+    def __init__(self) -> None:
+        self.pile = Pile()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, content: Any) -> int:
+        self.pile.add(np.frombuffer(bytes(content), np.uint8))
+        return len(content)
 
 
 def joined(parts: Iterable[Array]) -> Array:

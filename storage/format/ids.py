@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.storage.backend import scratch
-from tensorprep.storage.keys import Array, Keys, Positions, offsets_of, text_keys
+from tensorprep.storage.keys import Array, Keys, Positions, offsets_of, runs_at, text_keys
 
 _FEW_IDS = 2048
 
@@ -85,6 +85,9 @@ class Texts(Ids):
         view, starts = self.content.data, self._starts
         places = zip(starts[positions].tolist(), starts[positions + 1].tolist(), strict=True)
         return [str(view[start : end - 1], "utf-8") for start, end in places]
+
+    def take(self, positions: Positions) -> "Texts":
+        return Texts(scratch.by_page(lambda at: self.content[runs_at(self._starts, at)], positions))
 
     def encoded(self, rows: slice) -> Array:
         return self.content[self._starts[rows.start] : self._starts[rows.stop]]

@@ -12,7 +12,7 @@ LATEST, PREVIEW = "latest", "preview"
 MAX_NAME_BYTES = 120
 VERSION_ID = re.compile(f"[0-9a-f]{{{ID_LENGTH}}}")
 RUN_ID = re.compile(r"\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{6}")
-ATTACHMENT = re.compile(r"[0-9a-f]{32}\.(json|npy)")
+ATTACHMENT = re.compile(r"[0-9a-f]{32}\.(json|npy|parquet)")
 _RUN_TIME = "%Y%m%dT%H%M%S.%fZ"
 UNSAFE_IN_NAMES = re.compile(r"^[.\s-]|[/\\@:\x00-\x1f\x7f\ud800-\udfff]")
 

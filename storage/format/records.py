@@ -60,6 +60,7 @@ class RunRecord:
     summary: Summary
     ids_are_positions: bool
     attached: dict[str, str] = field(default_factory=dict)  # the names of files that runs share
+    meta: str | None = None  # the hash of the rows' metadata; None from a release that kept none
 
     @property
     def is_preview(self) -> bool:

@@ -138,17 +138,22 @@ class Version:
             table, rows = parentage.table, picked(parentage.rows, rows)
         return rows
 
-    def part(self, rows: Positions, splits: Array) -> "Version":
-        """Return a version to read from, with only those rows and their children, in new splits."""
-        tables, kept = {ROOT: replace(self.rows.take(rows), splits=splits)}, {ROOT: rows}
+    def part(self, rows: Positions, splits: Array | None = None, of: str = ROOT) -> "Version":
+        """Return a version to read from, with only those rows `of` a table, and their children.
+
+        They may get new `splits`.
+        """
+        tables, kept = {ROOT: self.rows, **self.children}, {of: rows}
+        tables[of] = tables[of].take(rows)
+        tables[of] = tables[of] if splits is None else replace(tables[of], splits=splits)
         for name, table in self.children.items():
             assert table.parentage
-            above = table.parentage.table
-            kept[name] = np.flatnonzero(np.isin(table.parentage.rows, kept[above]))
-            parents = table.parentage.take(kept[name])
-            parents = parents._replace(rows=np.searchsorted(kept[above], parents.rows))
-            its_splits = tables[above].splits[parents.rows]
-            tables[name] = replace(table.take(kept[name]), parentage=parents, splits=its_splits)
+            if (above := table.parentage.table) in kept:
+                kept[name] = np.flatnonzero(np.isin(table.parentage.rows, kept[above]))
+                parents = table.parentage.take(kept[name])
+                parents = parents._replace(rows=np.searchsorted(kept[above], parents.rows))
+                its_splits = tables[above].splits[parents.rows]
+                tables[name] = replace(table.take(kept[name]), parentage=parents, splits=its_splits)
         return replace(self, rows=tables.pop(ROOT), children=tables, known_id=self.id)
 
     def is_stored_as(self, other: "Version") -> bool:

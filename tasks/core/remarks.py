@@ -28,6 +28,7 @@ class Remarks:
     passed_over: dict[str, list[str]] = field(default_factory=dict)  # files, by what they are
     used: set[str] = field(default_factory=set)  # files beyond those that were claimed
     skipped: dict[str, int] = field(default_factory=dict)  # lines and annotations, by what they are
+    filtered: int = 0  # rows that a condition or a gap in time has left out, as the notes say
     doubts: list[Doubt] = field(default_factory=list)  # these stop the run
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -45,6 +46,7 @@ class Remarks:
     def absorb(self, other: "Remarks") -> None:
         """Add the other's remarks to these."""
         self.used |= other.used
+        self.filtered += other.filtered
         for kind, count in other.skipped.items():
             self.skip(kind, count)
         self.labels_from = other.labels_from or self.labels_from
@@ -68,11 +70,11 @@ class UnclearError(UsageError):
         return question(self.doubt, {})
 
 
-def question(doubt: Doubt, given: dict[str, Any]) -> str:
+def question(doubt: Doubt, given: dict[str, Any], holder: str = "`source:`") -> str:
     """Return the message for a doubt. Its lines keep what the `given` settings list already."""
     evidence, readings = doubt
     request = "Put one of these" if len(readings) > 1 else "Or put this"
-    lines = [f"{evidence} {request} under `source:` in the pipeline, beside its `path:`."]
+    lines = [f"{evidence} {request} under {holder} in the pipeline, beside its `path:`."]
     for meaning, settings in readings.items():
         lines.append(f"  # {meaning}")
         for name, value in settings.items():

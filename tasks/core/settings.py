@@ -11,6 +11,9 @@ from tensorprep.errors import suggest
 NAME = re.compile(r"\w[\w-]{0,63}")  # of a step, a field or an output
 _RESERVED_NAMES = ("id", "label", "split")  # `data.row()` has these beside the columns
 
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+DURATION_PATTERN = r"^(\d{1,7}|(\d{1,5}[smhdw]){1,5})$"
+
 listed = BeforeValidator(
     lambda given: (
         given if isinstance(given, list | tuple) or hasattr(given, "__array__") else [given]
@@ -48,6 +51,14 @@ def quoted(value: object) -> str:
     """Format a value for a pipeline file: as JSON, with escapes where YAML would break a line."""
     text = json.dumps(value, ensure_ascii=False)
     return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)
+
+
+def seconds_in(text: str) -> int | None:
+    """Return the seconds in a duration such as 90, 15m or 1h30m, or None for any other text."""
+    if not re.fullmatch(DURATION_PATTERN, text):
+        return None
+    parts = re.findall(r"(\d+)(\D?)", text)
+    return sum(int(number) * _SECONDS[unit or "s"] for number, unit in parts)
 
 
 def require_name(name: object, of: str) -> None:

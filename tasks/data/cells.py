@@ -46,11 +46,12 @@ class Cells:
         self._features = {name: feature_names(data, name) for name in columns}
 
     def rows(self, positions: Iterable[int]) -> list[dict[str, str]]:
-        table = self._data._rows
+        table, positions = self._data._rows, [*positions]
         return [
             {"id": table.ids[row], "label": self._label(row), "split": SPLITS[table.splits[row]]}
+            | meta
             | {name: self._cell(name, self._data[name][row]) for name in self._forms}
-            for row in positions
+            for row, meta in zip(positions, metadata_of(self._data, positions), strict=True)
         ]
 
     def _label(self, row: int) -> str:
@@ -84,6 +85,23 @@ class Cells:
         if kind == "date":
             return f"{_EPOCH + timedelta(seconds=cell):%Y-%m-%d %H:%M:%S}".removesuffix(" 00:00:00")
         return self._words.get(cell, "(a category)") if kind == "category" else f"{cell:.15g}"
+
+
+def metadata_of(data: Opened, positions: Iterable[int]) -> list[dict[str, str]]:
+    """Return the metadata of some rows as short texts, which are empty for an empty cell."""
+    rows = np.fromiter(positions, np.int64)
+    if not data._meta_types:
+        return [{} for _ in rows]
+    table = data.meta.select([*data._meta_types])
+    found = (table[row : row + 1].to_pylist()[0] for row in rows)  # `take` would copy all chunks
+    return [{name: clipped(in_words(value)) for name, value in row.items()} for row in found]
+
+
+def in_words(value: Any) -> str:
+    """Return a cell of metadata as a table would have it."""
+    from tensorprep.tasks.codecs.tables.formats.values import text_of_value
+
+    return ", ".join(map(in_words, value)) if isinstance(value, list) else text_of_value(value)
 
 
 def raw_cells(data: Opened, column: str) -> dict[str, Any] | None:

@@ -21,6 +21,8 @@ def chosen_rows(data: Opened, table: str, split: Split) -> Positions:
     Ids, positions and masks refer to the rows of `data`, and select their children in `table`.
     """
     rows = data._version.table(table)
+    if not len(rows):
+        raise UsageError(f"{data._title} has no rows to load. Loosen the condition.")
     if split is None:
         return counting(len(rows))
     if names := _splits_in(split):

@@ -1,12 +1,13 @@
 """A version of a dataset, opened for training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self, cast
 
-from tensorprep.errors import UsageError, some, suggest
+from tensorprep.errors import UsageError, counted, some, suggest
 from tensorprep.storage.column import Outputs
-from tensorprep.storage.keys import Array, digest
+from tensorprep.storage.keys import Array, Positions, digest
+from tensorprep.storage.meta.table import PART
 from tensorprep.tasks.core.form import require_aligned
 from tensorprep.tasks.data.choosing import Split, chosen_rows, is_for_training
 from tensorprep.tasks.data.folds import folds
@@ -15,11 +16,12 @@ from tensorprep.tasks.loaders.batching import Batching, make_loader
 from tensorprep.tasks.loaders.dataset import ID, RowDataset, Selection
 from tensorprep.tasks.loaders.frameworks import as_datamodule
 from tensorprep.tasks.loaders.loader import Loader
+from tensorprep.tasks.loaders.order.mixing import Weighted, weighted
 from tensorprep.tasks.loaders.packing import PackedDataset
 from tensorprep.tasks.loaders.spec import BATCHING
 from tensorprep.tasks.loaders.targets import TargetDataset
 
-_TRAINING_ONLY = ("shuffle", "drop_last", "balanced", "transform")
+_TRAINING_ONLY = ("shuffle", "drop_last", "balanced", "mix", "transform")
 
 
 class Data(Opened):
@@ -63,6 +65,25 @@ class Data(Opened):
                 train, val = fold.loader("train"), fold.loader("val")
         """
         return folds(self, k)
+
+    def where(self, condition: str) -> Self:
+        """Return a data object with the rows that meet a condition. Splits and fits stay.
+
+        Args:
+            condition: SQL, as it would follow WHERE. It can name the columns of `meta`, a table's
+                features, and each step that gives a row one number or one text.
+
+        Example:
+            french = data.where("country = 'FR' AND sharpness > 100")
+        """
+        from tensorprep.tasks.data.conditions import rows_meeting
+
+        for step in filter(self._is_refitted, {name.partition(".")[0] for name in self.columns}):
+            self._fit(step)  # a fold's, on all of its training rows
+        chosen = self._part(rows_meeting(self, condition), of=self._table)
+        chosen._conditions = [*self._conditions, condition]
+        chosen._look_at(self._table)
+        return chosen
 
     def nearest(self, query: Any, k: int = 5, column: str | None = None) -> list[tuple[str, float]]:
         """Return the id and the cosine of the rows most similar to a query, best first.
@@ -116,6 +137,7 @@ class Data(Opened):
         target: str | None = None,
         seed: int | None = None,
         balanced: bool = False,
+        mix: Mapping[str, float] | None = None,
         shard: bool = True,
         **options: Any,
     ) -> Loader:
@@ -128,6 +150,8 @@ class Data(Opened):
             target: A column to take the place of the labels.
             seed: Decides the order of the rows, together with the epoch.
             balanced: Draw all classes equally often.
+            mix: A weight for each of the source's parts: its share of an epoch's rows, or of its
+                tokens under `pack`. `{}` turns the pipeline's own mix off.
             shard: Under `torchrun`, give each rank only its share of the rows.
             **options: Any argument of DataLoader; the `device` and `dtype` for batches to arrive
                 in; and `pad`, `bucket`, `budget` or `pack` for rows that differ in shape, which
@@ -148,12 +172,15 @@ class Data(Opened):
         )
         if balanced and (not self._rows.class_counts() or dataset._labels.ndim > 1):
             raise UsageError("`balanced` needs one class label for each row. Pass a sampler.")
+        is_training = is_for_training(split, options.get("shuffle"))
+        mix = settings.get("mix") if mix is None and is_training else mix
         return make_loader(
             dataset,
             settings,
             options,
             batching,
-            is_training=is_for_training(split, options.get("shuffle")),
+            is_training=is_training,
+            parts=self._weighted(mix, self._table_of(names), dataset._rows) if mix else None,
             seed=seed,
             classes=cast(Array, dataset._labels) if balanced else None,
             shard=shard,
@@ -167,8 +194,8 @@ class Data(Opened):
 
         Args:
             column: The column of inputs, or a list of columns, as in `dataset`.
-            **options: Those of `loader`, except for a sampler. `shuffle`, `drop_last`, `balanced`
-                and `transform` apply to "train" alone.
+            **options: Those of `loader`, except for a sampler. `shuffle`, `drop_last`, `balanced`,
+                `mix` and `transform` apply to "train" alone.
 
         Example:
             loaders = data.loaders(batch_size=32)
@@ -197,6 +224,14 @@ class Data(Opened):
         """
         return as_datamodule(self.loaders(column, **options))
 
+    def _weighted(self, mix: Mapping[str, float], table: str, rows: Positions) -> list[Weighted]:
+        """Return each part's weight, and its positions among some rows of a table."""
+        from tensorprep.tasks.codecs.tables.formats.raw_table import encode
+
+        if PART not in self._meta_types:
+            raise UsageError(f"`mix` weighs a source's `parts`, and {self.name} has none.")
+        return weighted(mix, *encode(self._metadata([PART], table)[PART].take(rows)))
+
     def _stored_names(self, column: str | Sequence[str] | None) -> list[str]:
         if not (names := [name for name in self._names(column) if name != ID]):
             raise UsageError(f'Name a column beside the ids, as in ["{self.columns[-1]}", "id"].')
@@ -204,7 +239,7 @@ class Data(Opened):
 
     def _table_of(self, columns: list[str]) -> str:
         """Return the name of the table from which all of these columns can be read."""
-        tables = [self._info(column).table for column in columns]
+        tables = [*map(self._home, columns)]
         for table in (self._table, *tables):
             if all(self._is_above(other, table) for other in tables):
                 return table
@@ -228,10 +263,11 @@ class Data(Opened):
             columns = {n: self._open(n, table) for name in names for n in self._columns_of(name)}
         rows = self._version.table(table)
         chosen = chosen_rows(self, table, split)
-        is_usual = not self._fold and isinstance(split, str | None)
-        selection = Selection(chosen, None if is_usual else digest("rows", chosen))
+        is_usual = not (self._fold or self._conditions) and isinstance(split, str | None)
+        what = ["rows", self._conditions] if self._conditions else "rows"
+        selection = Selection(chosen, None if is_usual else digest(what, chosen))
         arguments = columns, selection, rows, self._store, self.version, transform
-        if len(together := [*filter(None, [*names, target])]) > 1:
+        if len(together := [n for n in [*names, target] if n and not self._is_meta(n)]) > 1:
             require_aligned({name: self._form(name) for name in together})
         with_ids = ID in self._names(column)
         if with_ids and kind is not RowDataset:
@@ -240,8 +276,13 @@ class Data(Opened):
             return kind(*arguments, with_ids)
         if kind is not RowDataset:
             raise UsageError("`pack` makes its own targets. Drop `target`.")
-        if not self._is_above(self._info(target).table, table):
+        if not self._is_above(self._home(target), table):
             raise UsageError(f"The rows of '{names[0]}' do not each have one '{target}'. Pool it.")
+        if self._is_meta(target) and (empty := self._open(target, table)._count_empty(chosen)):
+            raise UsageError(
+                f"The target '{target}' is empty in {counted(empty, 'row')}. Leave those out, as "
+                f'with data.where("{target} IS NOT NULL").'
+            )
         return TargetDataset(self._parts(target, table), *arguments, with_ids)
 
     def _parts(self, column: str, table: str) -> Any:

@@ -6,7 +6,7 @@ from numbers import Integral
 import numpy as np
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.format.table import ROOT, TEST, TRAIN, VAL
+from tensorprep.storage.format.table import TEST, TRAIN, VAL
 from tensorprep.storage.keys import Positions
 from tensorprep.tasks.data.opened import Opened, View
 from tensorprep.tasks.sources.base.strata import draws, leaders_of, ranked, strata
@@ -15,7 +15,7 @@ from tensorprep.tasks.sources.base.strata import draws, leaders_of, ranked, stra
 def folds(data: View, count: int) -> list[View]:
     if data._fold:
         raise UsageError("A fold cannot be divided again. Call folds() on the dataset itself.")
-    version, table = data._version, data._version.rows
+    table = data._version.rows
     rows = np.flatnonzero(table.splits != TEST)
     _, firsts, group, sizes = np.unique(
         _leaders(data)[rows], return_index=True, return_inverse=True, return_counts=True
@@ -32,7 +32,7 @@ def folds(data: View, count: int) -> list[View]:
     made = []
     for number in range(count):
         splits = np.where(numbers == number, VAL, TRAIN).astype(np.uint8)
-        fold = data._view(type(data), ROOT, version.part(rows, splits))
+        fold = data._part(rows, splits)
         fold._fold, fold._fits = f"fold {number + 1} of {count}", {}
         fold._look_at(data._table)
         made.append(fold)
@@ -42,7 +42,8 @@ def folds(data: View, count: int) -> list[View]:
 def _leaders(data: Opened) -> Positions:
     """Return a number for each row, which the rows of a group share, as do copies."""
     if groups := data._attached("groups"):
-        return np.asarray(np.load(io.BytesIO(groups)))
+        leaders = np.load(io.BytesIO(groups))
+        return np.asarray(leaders if data._chosen is None else leaders[data._chosen])
     return leaders_of(data._version.rows.keys)
 
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -22,10 +22,14 @@ from tensorprep.storage.format.state import State
 from tensorprep.storage.format.table import ROOT, SPLITS, TRAIN
 from tensorprep.storage.format.version import ColumnInfo, Version
 from tensorprep.storage.joins import find
+from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.leases import OpenVersion
+from tensorprep.storage.meta.files import read_files, stored_files
+from tensorprep.storage.meta.table import Arrow
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.records import reach
 from tensorprep.storage.store import Store
+from tensorprep.tasks.codecs.tables.formats.settings import column_name
 from tensorprep.tasks.core.files.text import clean_text, encodable
 from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.node import Node
@@ -36,7 +40,7 @@ from tensorprep.tasks.steps.registry import restored
 from tensorprep.tasks.transform import fitted_state, transform
 from tensorprep.tasks.worker.version_check import VersionCheck
 
-_OF_ONE_TABLE = ("ids", "labels", "splits", "parents")
+_OF_ONE_TABLE = ("ids", "labels", "splits", "parents", "meta")
 
 View = TypeVar("View", bound="Opened")
 
@@ -52,8 +56,12 @@ class Opened:
         nodes: Sequence[Node] = (),
         version: Version | None = None,
         code: Path | None = None,
+        meta: list[bytes] | None = None,
     ) -> None:
-        """The user's code for `transform` comes from `nodes`, or else from the folder `code`."""
+        """The user's code for `transform` comes from `nodes`, or else from the folder `code`.
+
+        A run gives the `version` and the files of its `meta`, before it has stored its record.
+        """
         self.name, self.version = name, run.version
         self._store, self._run = store, run
         self._claim = OpenVersion(store, name, run.version)
@@ -61,6 +69,8 @@ class Opened:
         self._code = {node.name: node.step.own_code for node in nodes if node.step.own_code}
         self._code_folder, self._fold = code, ""
         self._fits: dict[str, State] = {}  # a fold's, by step
+        self._meta_files, self._conditions = meta, list[str]()
+        self._chosen: Positions | None = None  # the source's rows that it has, unless it has all
         self.classes = list(self._version.rows.classes)
         self._look_at(ROOT)
 
@@ -79,6 +89,20 @@ class Opened:
         """The split of each row: "train", "val" or "test"."""
         return [SPLITS[split] for split in self._rows.splits.tolist()]
 
+    @cached_property
+    def meta(self) -> Arrow:
+        """A pyarrow Table with each row's `id`, `split` and `label`, and then its metadata."""
+        import pyarrow as pa
+
+        from tensorprep.storage.meta.rows import id_cells, label_cells, split_cells
+
+        rows, kept = self._rows, self._metadata(None, self._table) if self._meta_types else None
+        columns = {"id": id_cells(rows.ids), "split": split_cells(rows.splits)}
+        columns["label"] = label_cells(rows.labels, rows.classes)
+        return pa.table(
+            columns | {name: kept[name] for name in self._meta_types if kept is not None}
+        )
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_code": {}}  # a lambda cannot be pickled
 
@@ -91,25 +115,26 @@ class Opened:
     @property
     def _title(self) -> str:
         version = PREVIEW if self._run.is_preview else self.version
-        return ", ".join(filter(None, [f"{self.name}@{version}", self._fold]))
+        conditions = (f"where {condition}" for condition in self._conditions)
+        return ", ".join(filter(None, [f"{self.name}@{version}", self._fold, *conditions]))
 
     def __getitem__(self, column: str) -> Any:
         """Return a column, which is indexed like a tensor.
 
         Args:
-            column: A step's name, or `step.output`. A step with named outputs gives all of them,
-                and indexing those gives a dict.
+            column: A step's name, `step.output`, or a column of metadata. A step with named outputs
+                gives all of them, and indexing those gives a dict.
 
         Example:
             data["embed"][:10]
         """
         if not isinstance(column, str):
             raise TypeError("Name a column first, as in data['embed'][0], or use data.dataset().")
-        table = self._info(column).table
+        table = self._home(column)
         return self._open(column, self._table if self._is_above(table, self._table) else table)
 
     def row(self, id: str | int) -> Mapping[str, Any]:
-        """Return a mapping with one row's `id`, `label`, `split` and columns.
+        """Return a mapping with one row's `id`, `label`, `split`, columns and metadata.
 
         Args:
             id: The row's id. A row that is a text can also be found by that text.
@@ -191,6 +216,36 @@ class Opened:
         view._look_at(table)
         return view
 
+    def _part(self, rows: Positions, splits: Array | None = None, *, of: str = ROOT) -> Self:
+        """Return a data object like this one, with only some rows `of` a table."""
+        part = self._view(type(self), ROOT, self._version.part(rows, splits, of))
+        if of == ROOT:
+            part._chosen = rows if self._chosen is None else self._chosen[rows]
+        return part
+
+    @property
+    def _meta_types(self) -> dict[str, str]:
+        return dict(self._run.summary.get("metadata", {}))
+
+    def _is_meta(self, column: str) -> bool:
+        """Whether a name is that of a column of metadata, and of no step."""
+        is_step = column.partition(".")[0] in self._run.steps
+        return not is_step and column_name(column) in self._run.summary.get("metadata", ())
+
+    def _metadata(self, names: list[str] | None, table: str) -> Arrow:
+        """Read the named columns of metadata, or all, with a cell for each row of a table."""
+        found = read_files(
+            self._meta_files or stored_files(self._store, self.name, self._run), names
+        )
+        if table == ROOT and self._chosen is None:
+            return found
+        rows = self._version.ancestors(table, ROOT)
+        return found.take(rows if self._chosen is None else self._chosen[rows])
+
+    def _home(self, column: str) -> str:
+        """Return the table whose rows a column has its values for."""
+        return ROOT if self._is_meta(column) else self._info(column).table
+
     @cached_property
     def _provenance(self) -> dict[str, Any]:
         return dict(json.loads(self._attached("provenance") or "{}"))
@@ -212,14 +267,19 @@ class Opened:
 
     def _columns_of(self, name: str) -> list[str]:
         step, _, group = name.partition(".")
+        if step not in self._run.steps:
+            return [name]
         return [
             f"{name}.{output}" for output in group_of(group or None, self._run.steps[step].outputs)
         ] or [name]
 
     def _info(self, column: str) -> ColumnInfo:
         (step, dot, output), known = column.partition("."), self._version.columns
+        if self._is_meta(column):
+            raise UsageError(f"'{column}' is metadata, and here a step's column is needed.")
         if step not in known:
-            raise UsageError(f"There is no column '{column}'. {suggest(column, known)}")
+            others = suggest(column, [*known, *self._meta_types])
+            raise UsageError(f"There is no column '{column}'. {others}")
         if known[step].rule:
             raise UsageError(f"The step '{step}' only drops rows, and has no column.")
         if not known[step].kept:
@@ -284,6 +344,10 @@ class Opened:
         return self._fits[step]
 
     def _column(self, name: str, table: str) -> Column:
+        if self._is_meta(name):
+            from tensorprep.storage.meta.column import MetaColumn
+
+            return MetaColumn(name, self._metadata([column_name(name)], table)[0], table)
         place = self._store, self._version, name, self._claim, table
         step, dot, part = name.partition(".")
         if dot and self._run.steps[step].details.get("records"):
@@ -316,7 +380,7 @@ class Opened:
     def _usual(self) -> str | list[str]:
         """Return the pipeline's column, or this table's last if that one lies elsewhere."""
         column: str | list[str] = self._run.loaders["column"]
-        is_here = self._table in (ROOT, *(self._info(name).table for name in self._names(column)))
+        is_here = self._table in (ROOT, *map(self._home, self._names(column)))
         return column if is_here else self.columns[-1].partition(".")[0]
 
     def _names(self, column: str | Sequence[str] | None) -> list[str]:
@@ -369,7 +433,10 @@ class _Row(Mapping[str, Any]):
         return facts[name] if name in facts else self._data[name][at]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(["id", "label", "split", *self._data.columns])
+        data = self._data
+        return iter(
+            ["id", "label", "split", *data.columns, *filter(data._is_meta, data._meta_types)]
+        )
 
     def __len__(self) -> int:
         return len(list(iter(self)))

@@ -1,6 +1,7 @@
 """Make a loader from its options: which rows share a batch, and in what form."""
 
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.frameworks import rank_and_ranks
 from tensorprep.tasks.loaders.loader import Loader
 from tensorprep.tasks.loaders.order.locality import fixed_turns
+from tensorprep.tasks.loaders.order.mixing import Mix, MixedBuckets, MixedSequences, Weighted
 from tensorprep.tasks.loaders.order.sampler import EpochSampler, RankSampler
 from tensorprep.tasks.loaders.packing import PackedDataset
 from tensorprep.tasks.loaders.ragged.units import Buckets, Sequences, Units
@@ -51,16 +53,22 @@ class Batching:
         dataset.shape_batches(self.pad, is_stacked=self.bucket)
 
     def buckets(
-        self, dataset: RowDataset, turns: Positions | None, size: int | None, *, drop_last: bool
-    ) -> Buckets:
-        return Buckets(
-            [dataset.shapes(column) for column in dataset.uneven.values()],
-            turns,
-            one_shape=self.bucket and self.pad is None,
-            batch_size=size,
-            budget=self.budget,
-            drop_last=drop_last,
+        self,
+        dataset: RowDataset,
+        turns: Positions | None,
+        mix: Mix | None,
+        size: int | None,
+        *,
+        drop_last: bool,
+    ) -> Units:
+        shapes = [dataset.shapes(column) for column in dataset.uneven.values()]
+        one_shape = self.bucket and self.pad is None
+        bucketed = partial(
+            Buckets, one_shape=one_shape, batch_size=size, budget=self.budget, drop_last=drop_last
         )
+        if mix:
+            return MixedBuckets(mix, shapes, bucketed, one_shape=one_shape)
+        return bucketed(shapes, turns)
 
 
 def _holds(dtype: torch.dtype, value: Any) -> bool:
@@ -76,13 +84,14 @@ def make_loader(
     is_training: bool,
     seed: int | None,
     classes: Positions | None,
+    parts: list[Weighted] | None,
     shard: bool,
     end_token: int | None,
 ) -> Loader:
     """Build a loader with its sampler.
 
     `settings` are the pipeline's and `options` the caller's. `classes` has each row's class, if
-    they are to be balanced.
+    they are to be balanced, and `parts` their weights, if they are to be mixed.
     """
     batching.shape(dataset)
     has_units, is_sized = batching.chooses_rows(dataset), "batch_size" in options
@@ -101,29 +110,33 @@ def make_loader(
             "sampler, or use `pad` alone."
         )
     if has_own_order:
-        if classes is not None:
-            raise UsageError("`balanced` chooses the rows itself. Drop it, or your sampler.")
+        if classes is not None or parts:
+            option = "mix" if parts else "balanced"
+            raise UsageError(f"`{option}` chooses the rows itself. Drop it, or your sampler.")
         return _loader(dataset, options)
     shuffle = options.pop("shuffle", None)
     shuffle = is_training and settings["shuffle"] if shuffle is None else bool(shuffle)
     if shuffle and options.get("generator") is not None:
-        if classes is not None or has_units or (shard and rank_and_ranks()[1] > 1):
+        if classes is not None or parts or has_units or (shard and rank_and_ranks()[1] > 1):
             raise UsageError(
-                "Balanced, bucketed, packed and sharded orders need `seed=`, not `generator=`."
+                "Balanced, mixed, bucketed, packed and sharded orders need `seed=`, not "
+                "`generator=`."
             )
         return _loader(dataset, options | {"shuffle": True})
     seed, units = settings["seed"] if seed is None else seed, cast(Units | None, None)
-    turns = fixed_turns(dataset, seed) if has_units else None
+    turns = fixed_turns(dataset, seed, len(parts or [None])) if has_units or parts else None
+    mix, classes = (Mix(parts, seed, shuffle, classes, turns), None) if parts else (None, classes)
     if isinstance(dataset, PackedDataset) and batching.pack:
-        units = Sequences(dataset.pack(batching.pack, end_token), turns, batching.pack)
+        lengths, length = dataset.pack(batching.pack, end_token), batching.pack
+        units = MixedSequences(mix, lengths, length) if mix else Sequences(lengths, turns, length)
     elif has_units:  # each unit is then a whole batch
         size = options["batch_size"] if is_sized or not batching.budget else None
-        units = batching.buckets(dataset, turns, size, drop_last=options["drop_last"])
+        units = batching.buckets(dataset, turns, mix, size, drop_last=options["drop_last"])
         if not len(units):
             raise UsageError(f"No bucket fills a batch of {size}. Lower that, or drop `drop_last`.")
         options |= {"batch_size": 1, "drop_last": False}
     sampler = RankSampler if shard else EpochSampler
-    options["sampler"] = sampler(dataset, shuffle, seed, classes, pad=is_training, units=units)
+    options["sampler"] = sampler(dataset, shuffle, seed, classes, is_training, units, mix)
     return _loader(dataset, options)
 
 

@@ -162,6 +162,11 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         return first
 
     @property
+    def _of_steps(self) -> list[Column]:
+        """The columns that lie in artifacts, as metadata does not."""
+        return [column for column in self._columns if column._has_artifacts]
+
+    @property
     def _has_epochs(self) -> bool:
         return any(column.epochs for column in self._columns)
 

@@ -247,6 +247,7 @@ class Loader(DataLoader[Any]):
             | {name: getattr(sampler, name) for name in ("seed", "rows", "ranks", "shuffle")}
             | {"balanced": sampler.classes is not None}
             | ({} if sampler.units is None else {"units": sampler.units.settings})
+            | ({"mix": sampler.mix.settings} if sampler.mix else {})
             | {"shards": digest(window[1], window[0]) if window else None}
         )
 

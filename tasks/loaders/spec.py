@@ -1,9 +1,13 @@
 """The `loaders:` settings of a pipeline: defaults for `loader()` and `loaders()`."""
 
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from tensorprep.errors import UsageError, some, suggest
 from tensorprep.tasks.core.settings import Settings
 
 BATCHING = ("pad", "bucket", "budget", "pack")
@@ -23,6 +27,34 @@ class LoaderSpec(Settings):
     budget: PositiveInt | None = Field(None, description="The most values in a batch.")
     pack: PositiveInt | None = Field(None, description="The length to pack tokens to.")
 
+    mix: dict[str, NonNegativeFloat] | None = Field(
+        None, description="Each part's weight in train."
+    )
+
     def as_recorded(self) -> dict[str, Any]:
-        unset = {name for name in (*BATCHING, "target") if name not in self.model_fields_set}
+        unset = {name for name in (*BATCHING, "target", "mix") if name not in self.model_fields_set}
         return self.model_dump(exclude=unset)
+
+
+def require_weights(mix: Any, parts: Sequence[str]) -> None:
+    """Refuse a mix unless it has a weight for each of the parts, and none above 0 for another."""
+    if not isinstance(mix, Mapping):
+        raise UsageError(
+            f"`mix` takes a weight for each part, as in {dict.fromkeys(parts[:3], 1)}."
+        )
+    for name, weight in mix.items():
+        if (
+            isinstance(weight, bool)
+            or not isinstance(weight, Real)
+            or not 0 <= float(weight) < math.inf
+        ):
+            raise UsageError(f"The weight of '{name}' in `mix` must be 0 or more, not {weight!r}.")
+        if weight and name not in parts:
+            raise UsageError(
+                f"`mix` names the part '{name}', of which there is no row to load. "
+                + suggest(str(name), parts)
+            )
+    if others := [name for name in parts if name not in mix]:
+        raise UsageError(f"`mix` lacks a weight for {some(others)}. Give 0 to leave a part out.")
+    if not any(mix.values()):
+        raise UsageError("All weights in `mix` are 0. Give one part more.")

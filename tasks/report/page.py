@@ -14,7 +14,7 @@ from sklearn.manifold import TSNE
 from tensorprep.errors import counted
 from tensorprep.storage.format.labels import tags_of
 from tensorprep.storage.format.table import SPLITS
-from tensorprep.tasks.data.cells import clipped
+from tensorprep.tasks.data.cells import clipped, metadata_of
 from tensorprep.tasks.report.findings import Findings
 from tensorprep.tasks.report.vectors import spread_out
 
@@ -22,7 +22,7 @@ from tensorprep.tasks.report.vectors import spread_out
 _MAP_POINTS, _MAP_SIDE, _CARD_SIDE = 1500, 56, 112
 _GROUPS, _GROUP_ROWS, _SUSPECTS = 36, 3, 40
 _CLASSES, _CLASS_ROWS, _COLOURS = 20, 8, 10
-_LISTED = 200
+_LISTED, _CARD_METADATA = 200, 4
 
 
 def render(findings: Findings, report: dict[str, Any]) -> str:
@@ -57,6 +57,8 @@ def _card(findings: Findings, row: Any, side: int = _CARD_SIDE) -> dict[str, str
     rows, row = findings.rows, int(row)
     card = {"id": clipped(rows.ids[row]), "split": SPLITS[rows.splits[row]]}
     card["label"] = clipped(findings.label(rows.labels[row]))
+    meta = [(name, text) for name, text in metadata_of(findings.data, [row])[0].items() if text]
+    card["meta"] = clipped("; ".join(f"{n}: {text[:40]}" for n, text in meta[:_CARD_METADATA]))
     return {"picture": "", "text": ""} | card | findings.samples.shown(row, side)
 
 

@@ -55,6 +55,11 @@ def no_data(spec: SourceSpec, listing: Listing) -> NoDataError:
     found = f", only {counted(len(files), 'other file')} ({some(files.ids, 3)})" * bool(files)
     if files and not listing.is_folder and files[0].suffix == ".txt":
         found = "; it is empty"
+    if len(files) == 1 and files[0].suffix in (".sqlite", ".sqlite3", ".db"):
+        return NoDataError(
+            f"{files[0].id} looks like a database. Name that file in a pipeline, with the source's "
+            '`query:`, such as "select * from orders".'
+        )
     return NoDataError(
         f"The source {spec.place} holds no data that tensorprep reads{found}. "
         "Point it at images, audio, video, arrays, tables or text files, or set the source's "

@@ -18,7 +18,7 @@ from tensorprep.storage.keys import Array
 from tensorprep.storage.store import MARKER
 from tensorprep.tasks.core.files.listing import ARCHIVE, Collected, File, as_stamps, named
 from tensorprep.tasks.core.files.opening import archive_at, member_status
-from tensorprep.tasks.core.files.walk import Listing, distinct_texts, hidden_part
+from tensorprep.tasks.core.files.walk import Listing, distinct_texts, hidden_part, text_of
 from tensorprep.tasks.core.remarks import HIDDEN, Remarks
 from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.names import ignore_pattern
@@ -101,6 +101,16 @@ def without_ignored(listing: Listing, spec: SourceSpec) -> Listing:
     listing = listing.with_files(listing.without(ignored))
     listing.pass_over("set to be ignored", (file.id for file in ignored))
     return listing
+
+
+def without_joined(listing: Listing, spec: SourceSpec) -> Listing:
+    """Return the listing without the joined tables that lie among the source's own files."""
+    root = f"{spec.place}/"
+    inside = [join.place[len(root) :] for join in spec.join if join.place.startswith(root)]
+    if not (inside := [f"{text_of(name)}/" for name in inside]):
+        return listing
+    joined = named(listing.files, lambda name: f"{name}/".startswith(tuple(inside)))
+    return listing.with_files(listing.without(joined))
 
 
 def with_members(listing: Listing, archives: Sequence[File], cache: PartCache) -> Listing:

@@ -2,14 +2,15 @@
 
 # ruff: noqa: F401
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import create_model
+from pydantic import BeforeValidator, Field, SerializeAsAny, create_model
 
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.sources.arrays.cifar import CifarSource
 from tensorprep.tasks.sources.arrays.reader import ArraySource
 from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.exports import ExportSource
 from tensorprep.tasks.sources.fields.paired import PairedSource
 from tensorprep.tasks.sources.images import ImageSource
@@ -33,10 +34,12 @@ if TYPE_CHECKING:
 else:
     # What a pipeline may say of its source before the files have told its kind.
     _specs = dict.fromkeys([MemorySpec, *(kind.settings for kind in SOURCES)])
+    _as_part = BeforeValidator(lambda given: AnySourceSpec.model_validate(given))
     AnySourceSpec = create_model(
         "AnySourceSpec",
         __base__=tuple(spec for spec in _specs if sum(issubclass(s, spec) for s in _specs) == 1),
         __module__=__name__,
+        parts=(dict[str, Annotated[SerializeAsAny[SourceSpec], _as_part]], Field({})),
     )
 
 

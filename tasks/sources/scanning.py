@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tensorprep.errors import NoDataError, UsageError, some
 from tensorprep.storage.format.ids import as_ids
@@ -20,11 +20,18 @@ from tensorprep.tasks.sources.account import settle_account, unopened, unread_an
 from tensorprep.tasks.sources.arbiter import are_the_bulk, choose, no_data
 from tensorprep.tasks.sources.base.cache import Delegation, PartCache
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SourceSpec
+from tensorprep.tasks.sources.base.spec import NO_LABELS, SourceSpec
 from tensorprep.tasks.sources.fields.orientation import laid_on_photos
-from tensorprep.tasks.sources.listing import Objects, list_objects, with_members, without_ignored
+from tensorprep.tasks.sources.listing import (
+    Objects,
+    list_objects,
+    with_members,
+    without_ignored,
+    without_joined,
+)
 from tensorprep.tasks.sources.registry import SOURCES, AnySourceSpec
 from tensorprep.tasks.sources.source import Source
+from tensorprep.tasks.sources.tables.reader import TableSource
 
 
 def scan_source(
@@ -39,25 +46,76 @@ def scan_source(
     `objects` are what tasks have listed. With `tasks`, the scan may leave new files to those.
     """
     distrust_downloads()
+    return _scan(spec, index, code_folder, objects, tasks)
+
+
+def _scan(
+    spec: AnySourceSpec,
+    index: Index,
+    code_folder: Path,
+    objects: list[Objects] | None = None,
+    tasks: Delegation | None = None,
+    holder: str = "`source:`",
+) -> Scan:
     try:
         with PartCache(index, spec, tasks) as cache:
-            if spec.data is None:
+            listing = Listing(Files.of([]))
+            if spec.parts:
+                return _curated(_scan_parts(spec, index, code_folder), spec, cache)
+            if spec.query:
+                scan = _scan_query(spec, cache)
+            elif spec.data is None:
                 scan, listing = _scan_files(spec, cache, code_folder, objects)
             else:
                 from tensorprep.tasks.sources.memory.data import scan_memory
 
                 _require_no_paths(spec.data, code_folder)
                 scan = scan_memory(spec.data, spec, cache)
-                listing = Listing(Files.of([]))
-            _require_one_reading(scan, spec)
+            _require_one_reading(scan := _curated(scan, spec, cache), spec)
             return laid_on_photos(scan, spec, listing, cache)
     except UnclearError as error:
         given = spec.model_dump(by_alias=True, exclude_defaults=True)
-        raise UsageError(question(error.doubt, given)) from None
+        raise UsageError(question(error.doubt, given, holder)) from None
+
+
+def _curated(scan: Scan, spec: AnySourceSpec, cache: PartCache) -> Scan:
+    if scan.is_curated or not (spec.is_curated and len(scan.keys)):
+        return scan
+    from tensorprep.tasks.sources.tables.curated import curated  # it imports pyarrow
+
+    return curated(scan, spec, cache)
+
+
+def _scan_parts(spec: AnySourceSpec, index: Index, code_folder: Path) -> Scan:
+    from tensorprep.tasks.sources.parts import combined
+
+    scans = {}
+    for name, part in spec.parts.items():
+        # Its own labels are not used then, and so no row is rejected for lack of one.
+        part = part.model_copy(
+            update={"label": part.label or NO_LABELS} if spec.label == NO_LABELS else {}
+        )
+        try:
+            scans[name] = _scan(cast(AnySourceSpec, part), index, code_folder, holder="that part")
+        except UsageError as error:
+            raise UsageError(f"In the part '{name}': {error}") from None
+    return combined(scans, with_labels=not spec.label)
+
+
+def _scan_query(spec: AnySourceSpec, cache: PartCache) -> Scan:
+    """Run the query anew, since nothing else tells whether a database has changed."""
+    from tensorprep.tasks.sources.curation.side_tables import queried
+    from tensorprep.tasks.sources.tables.scanning import scan_tables
+
+    TableSource(spec, listing := Listing(Files.of([])), cache).require_known_settings()
+    if not len(table := queried(spec, "the query", spec)):
+        raise UsageError(f"The query gives no rows from {spec.place}. Check it.")
+    folder = spec.path if spec.database else spec.path.parent  # where named files lie
+    return scan_tables([table], [], spec.model_copy(update={"path": folder}), cache, listing)
 
 
 def _scan_files(
-    spec: SourceSpec, cache: PartCache, code_folder: Path, objects: list[Objects] | None
+    spec: AnySourceSpec, cache: PartCache, code_folder: Path, objects: list[Objects] | None
 ) -> tuple[Scan, Listing]:
     if not (spec.url or spec.path.exists()):
         raise UsageError(f"The source {spec.path} does not exist. Check the path.")
@@ -67,8 +125,10 @@ def _scan_files(
         paths = replace(found.files.paths, ids=as_ids(known.ids))
         return replace(known, read=FileBytes(paths)), found
     listing = without_ignored(found.with_files(found.files.in_order()) if spec.url else found, spec)
+    listing, uncurated = without_joined(listing, spec), spec.uncurated()
     kinds: list[Source[Any]] = [*custom.sources(spec, listing, cache, code_folder)]
-    kinds += [kind(spec, listing, cache) for kind in SOURCES if kind.name not in custom.registered]
+    for kind in (kind for kind in SOURCES if kind.name not in custom.registered):
+        kinds.append(kind(spec if kind.has_columns else uncurated, listing, cache))
     scan, listing = _scan_listed(kinds)
     # Then it has read nothing but these files, and each row is one of them.
     rows = getattr(scan.read, "paths", None)
@@ -118,7 +178,7 @@ def _scan_claimed(kinds: list[Source[Any]]) -> Scan:
     if not (scan.ids or scan.rejected):
         raise no_data(spec, listing)
     if source.field and not scan.fields:
-        scan.fields = {source.field: replace(scan)}
+        scan.fields = {source.field: scan.as_field()}
     settle_account(scan, source, claim, kinds)
     return scan
 

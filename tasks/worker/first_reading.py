@@ -20,7 +20,8 @@ from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.task import Rows, Stop, Task
 from tensorprep.tasks.sources.base.cache import GONE, read_parts
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import PixelSpec, SplitSpec
+from tensorprep.tasks.sources.base.spec import PixelSpec
+from tensorprep.tasks.sources.base.split_spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
 from tensorprep.tasks.sources.images import Finding, all_rows, examine, sort_out
 from tensorprep.tasks.worker.perform import perform

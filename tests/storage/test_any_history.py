@@ -32,6 +32,7 @@ from tests.helpers import (
     page_rows,
     pages,
     verify,
+    write_lines,
     write_photo,
 )
 
@@ -477,9 +478,110 @@ class ServiceHistory(RuleBasedStateMachine):
                 self.known[question] = answer
 
 
+class JoinHistory(RuleBasedStateMachine):
+    """Photos with two joined tables and a condition. `held` has the values that the store has."""
+
+    @initialize(page=sizes, in_parts=st.booleans())
+    def start(self, page, in_parts):
+        os.environ["TENSORPREP_PAGE_ROWS"] = str(page)
+        os.chdir(tempfile.mkdtemp(dir=History.folder))
+        self.photos, self.least, self.in_parts = {0: 100, 1: 101}, 0, in_parts
+        self.tables = {"meta": {n: ("a", f"text {n % 3}", 2) for n in range(6)}, "fixes": {}}
+        self.held, self.metas = set(), {}
+        self.compare()
+
+    @rule(number=st.integers(2, 7), content=st.none() | contents)
+    def change_a_photo(self, number, content):
+        self.photos[number] = content
+
+    @rule(
+        table=st.sampled_from(["meta", "fixes"]),
+        number=st.integers(2, 7),
+        line=st.none()
+        | st.tuples(
+            st.none() | labels, st.none() | st.sampled_from(WORDS), st.none() | st.integers(0, 3)
+        ),
+    )
+    def change_a_line(self, table, number, line):
+        self.tables[table][number] = line
+        self.compare()
+
+    @rule(least=st.integers(0, 2))
+    def change_the_condition(self, least):
+        self.least = least
+
+    @rule(how=st.sampled_from(["gc", "copy", "index", "damage"]))
+    def clean_up(self, how):
+        latest = self.run()
+        if how == "index":
+            Path(".tensorprep/index.sqlite").unlink()
+        elif how == "damage":
+            for path in Path(".tensorprep/runs").glob("*/*.parquet"):
+                path.unlink()
+        elif how == "copy":
+            command("copy", "pets", "copy")
+            shutil.rmtree(".tensorprep")
+            os.rename("copy", ".tensorprep")
+        else:
+            gc()
+        self.held &= latest if how in ("gc", "copy") else self.held
+
+    @rule()
+    def compare(self):
+        self.run()
+
+    def run(self):
+        pipeline = self.write()
+        data, expected = tp.run(pipeline, quiet=True), self.expected()
+        columns = (data.meta[name].to_pylist() for name in ("label", "caption", "stars"))
+        numbers = [int(Path(name).stem) for name in data.ids]
+        assert dict(zip(numbers, zip(*columns, strict=True), strict=True)) == expected
+        assert data["caption"][:] == [expected[number][1] for number in numbers]
+        needs = {("image", self.photos[n]) for n in expected}
+        needs |= {("caption", caption) for _, caption, _ in expected.values()}
+        assert not Counter(counts(data)) - Counter(step for step, _ in needs - self.held)
+        self.held |= needs
+        shutil.rmtree("scratch", ignore_errors=True)
+        with page_rows(2**16):
+            afresh = tp.run(pipeline, store="scratch", quiet=True)
+        assert_same(data, afresh)
+        assert data.meta == afresh.meta == self.metas.setdefault(data.version, data.meta)
+        return needs
+
+    def expected(self):
+        rows = {}
+        for number in (n for n, content in self.photos.items() if content is not None):
+            lines = (self.tables[name].get(number) or [None] * 3 for name in ("fixes", "meta"))
+            row = tuple(new if new is not None else old for new, old in zip(*lines, strict=True))
+            if None not in row and row[2] >= self.least:
+                rows[number] = row
+        return rows
+
+    def write(self):
+        shutil.rmtree("photos", ignore_errors=True)
+        for number, content in (item for item in self.photos.items() if item[1] is not None):
+            write_photo(f"photos/{'xy'[number % 2]}/{number:03}.png", content)
+        for name, lines in self.tables.items():
+            rows = ([number, *line] for number, line in lines.items() if line)
+            cells = (",".join("" if cell is None else str(cell) for cell in row) for row in rows)
+            write_lines(f"{name}.csv", ["file,kind,caption,stars", *cells])
+        source = (
+            {"parts": {n: f"photos/{n}" for n in "xy"}} if self.in_parts else {"path": "photos"}
+        )
+        source["join"] = [{"path": f"{name}.csv", "key": "file"} for name in self.tables]
+        source |= {
+            "label": "kind",
+            "fields": ["image", "caption"],
+            "where": f"stars >= {self.least}",
+        }
+        steps = {"image": {"use": "load", "size": 4}, "caption": {"use": "load"}}
+        return tp.Pipeline(source=source, steps=steps, name="pets", max_rejected=1, **ANY_EDIT)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("machine", "share"), [(History, 1), (DagHistory, 3), (SideFileHistory, 3), (ServiceHistory, 3)]
+    ("machine", "share"),
+    [(History, 1), (DagHistory, 3), (SideFileHistory, 3), (ServiceHistory, 3), (JoinHistory, 3)],
 )
 def test_any_history(tmp_path, service, machine, share):
     History.folder, ServiceHistory.service = tmp_path, service

@@ -9,9 +9,9 @@ from tensorprep.flows.plan.previous.pairing import Pairing, paired
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.format.table import SPLITS, TEST, VAL, Table
 from tensorprep.storage.joins import find
-from tensorprep.storage.keys import Positions
+from tensorprep.storage.keys import Array, Positions
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.split_spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import copy_keys, split_keys
 
 FEW_EDITS = 10  # so many edited rows are corrections, and draw their splits like new ones
@@ -20,6 +20,11 @@ _REDRAW = "`keep_splits: false`"
 
 def with_kept_splits(job: Job, scan: Scan, table: Table) -> Table:
     """Under `keep_splits`, give known rows, their copies and their groups the previous splits."""
+    if job.keep_splits and scan.is_split_by_time:
+        raise UsageError(
+            "`keep_splits` is for drawn splits, and these go by time. Remove it; dates for val and "
+            "test move no row."
+        )
     if not (job.keep_splits and _are_drawn(job, scan) and (pairing := paired(job, scan, table))):
         return table
     if _changed_split_settings(job):
@@ -29,11 +34,11 @@ def with_kept_splits(job: Job, scan: Scan, table: Table) -> Table:
         )
     if _is_unrecognised(job, scan, pairing):
         raise UsageError(_unrecognised(pairing))
-    rows = _drawn_rows(scan, pairing, table)
+    rows = _drawn_rows(job, scan, pairing)
     splits, keys = table.splits.copy(), split_keys(scan)
     kept = pairing.old.splits[pairing.before[rows]]
     fellows = find(keys, keys[rows])  # a new row of a known group, or a new copy
-    joins = (fellows >= 0) & (scan.splits is None or scan.splits != TEST)
+    joins = (fellows >= 0) & _may_be_drawn(job, scan)
     splits[joins] = kept[fellows[joins]]
     is_tied = scan.groups is not None or copy_keys(scan) is not None
     if is_tied and len(torn := np.flatnonzero(splits[rows] != kept)):
@@ -57,7 +62,7 @@ def leak_by_redrawing(job: Job, scan: Scan, table: Table) -> str | None:
         return None
     if _is_unrecognised(job, scan, pairing) and not job.has_left_its_source:
         return _unrecognised(pairing)
-    old, before, rows = pairing.old, pairing.before, _drawn_rows(scan, pairing, table)
+    old, before, rows = pairing.old, pairing.before, _drawn_rows(job, scan, pairing)
     if not is_rekeyed:
         is_edited, half = old.keys[before[rows]] != table.keys[rows], len(old) // 2
         if may_be_renumbered(job, scan):
@@ -94,21 +99,30 @@ def may_be_renumbered(job: Job, scan: Scan) -> bool:
 
 
 def _are_drawn(job: Job, scan: Scan) -> bool:
+    return scan.splits is None or bool(_may_be_drawn(job, scan).any())
+
+
+def _may_be_drawn(job: Job, scan: Scan) -> Array:
+    """Return a mask of the rows that have no split yet, or of which val is drawn."""
     split = job.pipeline.split
-    return scan.splits is None or bool(split and split.val_from_train and VAL not in scan.splits)
+    if scan.splits is not None and split and split.val_from_train and VAL not in scan.splits:
+        return np.asarray(scan.splits != TEST)
+    return scan.is_unsplit
 
 
-def _drawn_rows(scan: Scan, pairing: Pairing, table: Table) -> Positions:
+def _drawn_rows(job: Job, scan: Scan, pairing: Pairing) -> Positions:
     """Return the paired rows whose splits are drawn, and not given by the source."""
     rows = pairing.rows
     if scan.splits is None:
         return rows
     was = pairing.old.splits[pairing.before[rows]]
-    return np.asarray(rows[(table.splits[rows] != TEST) & (was != TEST)])
+    return np.asarray(
+        rows[_may_be_drawn(job, scan)[rows] & (scan.is_unsplit[rows] | (was != TEST))]
+    )
 
 
 def _changed_split_settings(job: Job) -> set[str]:
-    now = (job.pipeline.split or SplitSpec()).model_dump(exclude_none=True)
+    now = (job.pipeline.split or SplitSpec()).as_recorded()
     before = job.previous_settings.get("split", now)
     return {name for name in now | before if now.get(name) != before.get(name)}
 

@@ -210,23 +210,32 @@ def _print_diff(console: Console, found: dict[str, Any]) -> None:
                 console,
                 f"{counted(len(rows), 'row')} {change.replace('resplit', 'in another split')}:",
             )
-        for row in rows[:_ROWS_SHOWN]:
-            about = f"{row['id']}: " if isinstance(row, dict) and "id" in row else ""
-            say(
-                console,
-                f"  {row}" if isinstance(row, str) else f"  {about}{row['from']} -> {row['to']}",
-            )
-        if len(rows) > _ROWS_SHOWN:
-            say(console, "  ... --json lists them all.")
+        _print_changes(console, rows)
+    for column, cells in found["metadata"].items():
+        if isinstance(cells, str):
+            say(console, f"Metadata {column}: {cells}")
+        else:
+            say(console, f"{counted(len(cells), 'row')} with another {column}:")
+            _print_changes(console, cells)
     for field, ids in found["fields"].items():
         say(console, f"Field {field}: edited in {counted(len(ids), 'row')}")
     for table, change in found["tables"].items():
         say(console, f"Table {table}: {change['added']:,} added, {change['removed']:,} removed")
     for step, change in found["steps"].items():
         say(console, f"Step {step}: {change}")
-    if not any(found[change] for change in (*_ROW_CHANGES, "tables", "steps")):
+    if not any(found[change] for change in (*_ROW_CHANGES, "metadata", "tables", "steps")):
         same = found["old"] == found["new"]
         say(console, "No difference." if same else "Only the order of rows or classes differs.")
+
+
+def _print_changes(console: Console, rows: list[Any]) -> None:
+    for row in rows[:_ROWS_SHOWN]:
+        if isinstance(row, dict):
+            was, now = ("(empty)" if row[side] is None else row[side] for side in ("from", "to"))
+            row = f"{row['id']}: {was} -> {now}" if "id" in row else f"{was} -> {now}"
+        say(console, f"  {row}")
+    if len(rows) > _ROWS_SHOWN:
+        say(console, "  ... --json lists them all.")
 
 
 def _local(moment: str) -> str:

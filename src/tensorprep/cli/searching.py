@@ -15,6 +15,8 @@ from tensorprep.cli.output import emit
 from tensorprep.flows.explain.terminal import print_table, say
 from tensorprep.tasks.sources.arrays.formats import open_arrays
 
+_METADATA_SHOWN = 4  # columns; --json has all
+
 
 def search(
     dataset: o.Dataset,
@@ -30,7 +32,7 @@ def search(
     as_json: o.Json = False,
 ) -> None:
     """Find the rows whose vectors are nearest to a query's, by cosine."""
-    from tensorprep.tasks.data.cells import Cells
+    from tensorprep.tasks.data.cells import Cells, metadata_of
     from tensorprep.tasks.data.nearest import nearest
 
     opened = api.open(dataset, store=store, code=code)
@@ -39,11 +41,13 @@ def search(
         data, column, pairs = nearest(opened, query if is_id else _parsed(query), k, column)
     found = dict(pairs)
     texts = [name for name in data.columns if data[name].dtype is str][:1]
+    cells = Cells(data, texts).rows(positions := [*map(data._rows.ids.position, found)])
     rows = [
         {"id": row["id"], "similarity": found[row["id"]], "label": row["label"]}
         | {"split": row["split"]}
         | ({"text": row[texts[0]]} if texts else {})
-        for row in Cells(data, texts).rows(map(data._rows.ids.position, found))
+        | ({"meta": meta} if meta else {})
+        for row, meta in zip(cells, metadata_of(data, positions), strict=True)
     ]
     emit(
         {"name": data.name, "version": data.version, "column": column, "rows": rows},
@@ -62,10 +66,14 @@ def _parsed(query: str) -> Any:
 
 
 def _print_rows(console: Console, found: dict[str, Any]) -> None:
-    rows = [row | {"similarity": f"{row['similarity']:.4f}"} for row in found["rows"]]
+    meta = [name for row in found["rows"][:1] for name in row.get("meta", ())][:_METADATA_SHOWN]
+    rows = [
+        row.get("meta", {}) | row | {"similarity": f"{row['similarity']:.4f}"}
+        for row in found["rows"]
+    ]
     names = [
         name
-        for name in ("id", "similarity", "label", "split", "text")
+        for name in dict.fromkeys(["id", "similarity", "label", "split", *meta, "text"])
         if any(row.get(name) for row in rows)
     ]
     cells = [[" ".join(row[name].split()) for name in names] for row in rows]

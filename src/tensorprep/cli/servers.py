@@ -118,8 +118,8 @@ def watch(
     """Run a pipeline whenever its files change, keeping its models loaded."""
     options, console = Options.among(locals()), make_console(stderr=True)
     job = Job.of(target, options)
-    if job.source.url:
-        raise UsageError(f"Only local files can be watched. For {job.source.url}, use `serve`.")
+    for origin in (origin for origin in job.source.origins() if not origin.local_path):
+        raise UsageError(f"Only local files can be watched. For {origin.place}, use `serve`.")
     if not job.source.path.exists():
         raise UsageError(f"The source {job.source.path} does not exist. Check the path.")
 

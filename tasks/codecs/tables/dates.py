@@ -51,6 +51,11 @@ def has_dates(cells: Cells) -> bool:
     return is_text(cells) and any(_is_date(word.lower()) for word in cells[:20].to_pylist())
 
 
+def is_whole_date(word: str) -> bool:
+    """Return whether a word has a year, a month and a day."""
+    return _is_date(word.lower(), whole=True)
+
+
 def has_day_numbers(name: str, numbers: Numbers) -> bool:
     """Return whether numbers stand for days. Only the column's name tells them from amounts."""
     if not DATE_NAME.fullmatch(name) or not numbers.found or numbers.strays.any():

@@ -56,6 +56,7 @@ def spread_vectors(table: RawTable, whole: Container[str]) -> None:
         if matrix is None:
             columns[name] = cells
         else:
+            table.vectors[name] = cells
             columns |= {f"{name}[{at}]": pa.array(values) for at, values in enumerate(matrix.T)}
     table.columns = columns
 

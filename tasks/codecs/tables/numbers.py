@@ -84,15 +84,19 @@ class NumberReader:
         self.marks: dict[str, str] = {}  # each column's decimal mark
         self.orders: dict[str, bool] = {}  # for each column of dates, whether the day comes first
         self.is_settled = False  # `marks` come from all parts, and this one's cells have no say
-        self._sentinels = [float(word) for word in source.missing if re.match(_PLAIN, word.strip())]
+        self.sentinels = [float(word) for word in source.missing if re.match(_PLAIN, word.strip())]
 
     def read(self, name: str, cells: Cells) -> Numbers:
         numbers = self._parse(name, cells)
-        if self._sentinels:  # by value, since -999 may be written -999.0, or be no text at all
+        if self.sentinels:  # by value, since -999 may be written -999.0, or be no text at all
             is_narrow = pa.types.is_float32(cells.type)
-            sentinels = np.array(self._sentinels, np.float32 if is_narrow else np.float64)
+            sentinels = np.array(self.sentinels, np.float32 if is_narrow else np.float64)
             numbers.values[np.isin(numbers.values, sentinels)] = np.nan
         return numbers
+
+    def without_missing(self, words: Cells) -> Cells:
+        """Return the cells with null for each word that stands for a missing value."""
+        return pc.if_else(pc.is_in(pc.utf8_lower(words), self._missing), None, words)
 
     def require_no_strays(self, name: str, cells: Cells, numbers: Numbers, remedy: str) -> None:
         if numbers.strays.any():
@@ -125,7 +129,7 @@ class NumberReader:
 
     def _bare(self, words: Cells) -> Cells:
         """Return words without $ or %, with a plain minus, and null for missing numbers."""
-        words = pc.if_else(pc.is_in(pc.utf8_lower(words), self._missing), None, words)
+        words = self.without_missing(words)
         bare = pc.replace_substring_regex(pc.replace_substring(words, "\u2212", "-"), _UNITS, "")
         return pc.replace_substring_regex(pc.utf8_trim_whitespace(bare), r"^\((.*\d)\)$", r"-\1")
 

@@ -27,10 +27,12 @@ class Locality:
 
     def window(self, epoch: int) -> tuple[Positions, int] | None:
         """Return each row's artifact and how many to mix at a time, or None if all fit at once."""
-        stored = (e.size for column in self._dataset._columns for e in column._rows.located.entries)
+        stored = (
+            e.size for column in self._dataset._of_steps for e in column._rows.located.entries
+        )
         if self.room is None or sum(stored) <= self.room // 2:
             return None
-        columns = [column._files(self._dataset._rows, epoch) for column in self._dataset._columns]
+        columns = [column._files(self._dataset._rows, epoch) for column in self._dataset._of_steps]
         sizes = [
             np.array([entry.size for entry in entries])
             * (np.bincount(files, minlength=len(entries)) > 0)
@@ -44,16 +46,17 @@ class Locality:
         return columns[largest][0], max(int(at_once), 1)
 
 
-def fixed_turns(dataset: RowDataset, seed: int) -> Positions | None:
+def fixed_turns(dataset: RowDataset, seed: int, parts: int = 1) -> Positions | None:
     """Return the turn in which each row is read, or None if all rows fit the cache.
 
-    A bucket or a packed sequence holds only rows of one turn.
+    A bucket or a packed sequence holds only rows of one turn. A mix has a turn of each of its
+    `parts` in the cache.
     """
     if not (window := Locality(dataset, 2).window(0)):  # as for several ranks, which must agree
         return None
     used, numbers = np.unique(window[0], return_inverse=True)
     order = np.argsort(scramble(np.arange(len(used), dtype=np.uint64), "turns", seed))
-    return np.asarray((order // window[1])[numbers])
+    return np.asarray((order // max(window[1] // parts, 1))[numbers])
 
 
 def fetched_ahead(
@@ -64,7 +67,7 @@ def fetched_ahead(
     `order` has their rows, and `numbers` the batch that each of those is in.
     """
     needs = []
-    for column in dataset._columns:
+    for column in dataset._of_steps:
         files, entries = column._files(dataset._rows[order], epoch)
         used, first = np.unique(files, return_index=True)
         needs += [(numbers[at], entries[file]) for at, file in zip(first, used, strict=True)]

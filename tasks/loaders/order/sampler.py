@@ -13,6 +13,7 @@ from tensorprep.storage.keys import Positions, scramble
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.frameworks import is_under_fabric, rank_and_ranks, running_trainer
 from tensorprep.tasks.loaders.order.locality import Locality
+from tensorprep.tasks.loaders.order.mixing import Mix
 from tensorprep.tasks.loaders.ragged.units import Units
 
 
@@ -26,6 +27,7 @@ class EpochSampler(Sampler[int]):
     classes: Positions | None = None  # each row's class, to draw all classes equally often
     pad: bool = False  # repeat a few rows, so that every rank takes as many steps
     units: Units | None = None  # if set, it draws these, and "rows" below means units
+    mix: Mix | None = None  # without units, "rows" below then means the draws of its epoch
     epoch: int = 0
     asked_epoch: int | None = None  # the epoch that someone other than its loader has set
     # By epoch: the jobs that it was begun in, each as its number of ranks and the draws of each.
@@ -40,7 +42,7 @@ class EpochSampler(Sampler[int]):
 
     @property
     def rows(self) -> int:
-        return len(self.dataset if self.units is None else self.units)
+        return len(self.units if self.units is not None else self.mix or self.dataset)
 
     @property
     def rank(self) -> int:
@@ -58,7 +60,7 @@ class EpochSampler(Sampler[int]):
         left = None
         for ranks, taken in self.earlier.get(self.epoch, ()):
             left = self._left(self._dealt(left, ranks, range(ranks)), taken)
-        return self._dealt(left, self.ranks, [self.rank])[0]
+        return self._as_rows(self._dealt(left, self.ranks, [self.rank])[0])
 
     def drawn(self, order: Positions) -> Iterator[Any]:
         """Turn an order into what the dataset takes: Python numbers, or units."""
@@ -66,7 +68,7 @@ class EpochSampler(Sampler[int]):
         if self.units is None:
             return numbers
         permutation = self._permutation if self.shuffle else lambda count, _: np.arange(count)
-        return map(self.units.of_epoch(permutation), numbers)
+        return map(self.units.of_epoch(permutation, self.epoch), numbers)
 
     def order_of_all(self, batch_size: int) -> Positions:
         """Return the rows of all ranks, for a framework that deals batches to them in turn."""
@@ -76,7 +78,7 @@ class EpochSampler(Sampler[int]):
         order[np.argsort(owners, kind="stable")] = np.hstack(
             self._shares(owners, ranks, list(range(ranks)))
         )
-        return order
+        return self._as_rows(order)
 
     def window(self, epoch: int, ranks: int) -> tuple[Positions, int] | None:
         """Return each row's artifact and how many to mix at once, if the order needs that."""
@@ -84,6 +86,8 @@ class EpochSampler(Sampler[int]):
             return None
         if self.units is not None:
             return None if self.units.turns is None else (self.units.turns, 1)
+        if self.mix:  # it keeps to a few artifacts of each part itself
+            return None
         if ranks not in self._localities:
             self._localities[ranks] = Locality(self.dataset, ranks)
         return self._localities[ranks].window(epoch)
@@ -91,6 +95,9 @@ class EpochSampler(Sampler[int]):
     @property
     def _total(self) -> int:
         return self._padded(self.rows, self.ranks)
+
+    def _as_rows(self, draws: Positions) -> Positions:
+        return self.mix.rows(self.epoch)[draws] if self.mix and self.units is None else draws
 
     def _padded(self, rows: int, ranks: int) -> int:
         return math.ceil(rows / ranks) * ranks if self.pad else rows
@@ -117,7 +124,8 @@ class EpochSampler(Sampler[int]):
         return counting(self.rows) if self.classes is None else self._balanced(self.classes)
 
     def _mixed(self) -> Positions:
-        if not self.shuffle:
+        is_in_order = bool(self.mix) if self.units is None else self.units.is_shuffled_already
+        if is_in_order or not self.shuffle:
             return self._draws()
         order = self._permutation(self.rows, "order")
         return order if self.classes is None else self._draws()[order]

@@ -21,17 +21,26 @@ class Unit(NamedTuple):
     spans: Positions | None = None  # the start and the end of each row's share
 
 
+class Pieces(NamedTuple):
+    """The tokens of an epoch, as stretches of rows in the order in which they are packed."""
+
+    rows: Positions
+    starts: Positions
+    sizes: Positions
+
+
 class Units(ABC):
     """Divides a dataset's rows into units, anew for each epoch."""
 
     settings: dict[str, Any]  # that a saved place in an epoch holds for
     turns: Positions | None  # each unit's, if data that outgrows the cache is read in turns
+    is_shuffled_already = False  # then they are drawn in order
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def of_epoch(self, permutation: Permutation) -> Callable[[int], Unit]: ...
+    def of_epoch(self, permutation: Permutation, epoch: int) -> Callable[[int], Unit]: ...
 
 
 def rows_of(draw: Any) -> Positions:
@@ -75,7 +84,7 @@ class Buckets(Units):
     def __len__(self) -> int:
         return self._length
 
-    def of_epoch(self, permutation: Permutation) -> Callable[[int], Unit]:
+    def of_epoch(self, permutation: Permutation, epoch: int) -> Callable[[int], Unit]:
         order = permutation(len(self._ranks), "ties")
         order = order[np.argsort(self._ranks[order], kind="stable")]
         starts, ends = self._bounds(permutation)
@@ -121,20 +130,21 @@ class Sequences(Units):
     def __len__(self) -> int:
         return self._count
 
-    def of_epoch(self, permutation: Permutation) -> Callable[[int], Unit]:
-        order = permutation(len(self._lengths), "rows")
-        if self._row_turns is not None:
-            order = order[np.argsort(self._row_turns[order], kind="stable")]
-        offsets = offsets_of(self._lengths[order])
+    def of_epoch(self, permutation: Permutation, epoch: int) -> Callable[[int], Unit]:
+        rows, starts, sizes = self._pieces(permutation, epoch)
+        offsets = offsets_of(sizes)
 
         def sequence(number: int) -> Unit:
             bounds = np.array([number, number + 1]) * self._length
-            first, last = (
-                offsets.searchsorted(bounds[0], "right") - 1,
-                offsets.searchsorted(bounds[1]),
-            )
-            rows = order[first:last]
-            spans = np.maximum(bounds - offsets[first : first + len(rows), None], 0)
-            return Unit(rows, np.minimum(spans, self._lengths[rows, None]))
+            first = offsets.searchsorted(bounds[0], "right") - 1
+            own = slice(first, min(offsets.searchsorted(bounds[1]), len(rows)))
+            spans = (bounds - offsets[own, None]).clip(0, sizes[own, None])
+            return Unit(rows[own], starts[own, None] + spans)
 
         return sequence
+
+    def _pieces(self, permutation: Permutation, epoch: int) -> Pieces:
+        order = permutation(len(self._lengths), "rows")
+        if self._row_turns is not None:
+            order = order[np.argsort(self._row_turns[order], kind="stable")]
+        return Pieces(order, np.zeros_like(order), self._lengths[order])

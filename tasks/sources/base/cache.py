@@ -23,6 +23,7 @@ from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import FileMemo
 from tensorprep.storage.joins import are_equal
 from tensorprep.storage.keys import Array, Positions, digest
+from tensorprep.storage.meta.table import Meta
 from tensorprep.tasks.core.files.listing import File, Files, Status
 from tensorprep.tasks.core.files.opening import file_key, member_status
 from tensorprep.tasks.core.samples import Read, Samples, detached
@@ -32,7 +33,7 @@ from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.version import __version__
 
 # Raise it whenever the same files and settings would give other facts, or another scan.
-_VERSION = 12
+_VERSION = 13
 READERS = f"{_VERSION} {__version__}"  # an upgrade may parse a part in another way
 _AT_ONCE = 1024
 GONE: Final = ...  # a reader's fact for a file that was removed since the listing; never kept
@@ -299,6 +300,8 @@ def _packed(scan: Scan) -> Bulk:
         values |= {"ids": (ids.prefixes, ids.lengths), "chosen": ids.chosen}
     else:
         values["ids"] = scratch.joined(map(ids.encoded, scratch.spans(len(ids))))
+    if meta := scan.meta:
+        values |= {"meta": (meta.types, meta.digest), "meta.content": meta.content}
     if isinstance(scan.labels, Tags):
         values |= {"labels": scan.labels.width} | scan.labels.arrays()
     arrays = {name: values.pop(name) for name in [*values] if isinstance(values[name], np.ndarray)}
@@ -309,6 +312,8 @@ def _unpacked(values: dict[str, Any], arrays: dict[str, Array]) -> Scan:
     values = values | arrays | {"read": None}
     if isinstance(width := values["labels"], int):
         values["labels"] = Tags.popped_from(values, width)
+    if values["meta"]:
+        values["meta"] = Meta(values.pop("meta.content"), *values["meta"])
     is_counted, ids = "chosen" in values, values.pop("ids")
     ids = Counted(ids[0], ids[1], values.pop("chosen")) if is_counted else Texts(ids)
     return Scan(ids=ids, **values)

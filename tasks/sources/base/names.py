@@ -1,5 +1,6 @@
 """Read the names of files, folders and arrays: the splits in them, and wildcards for them."""
 
+import difflib
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -30,6 +31,7 @@ _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 # All the words before a number, as in great_dane_12.jpg; else as little as fits.
 _TEXT = r"[^/\d]+|[^/]+?"
 _FIELDS = {"label": _TEXT, "group": _TEXT, "split": "|".join(sorted(SPLIT_OF_WORD, reverse=True))}
+_NEARLY = 0.8  # as {lable} is to {label}
 _ANY_FOLDERS = "(?:[^/]*/)*?"
 
 
@@ -66,12 +68,19 @@ def path_pattern(pattern: str) -> re.Pattern[str]:
     """Return a regular expression for whole paths that end as the `pattern:` says."""
     names = re.findall(r"\{([^{}]*)\}", pattern)
     for name in names:
-        if name not in _FIELDS:
+        is_mistyped = difflib.get_close_matches(name.lower(), _FIELDS, cutoff=_NEARLY)
+        if name not in _FIELDS and (is_mistyped or not name.isidentifier()):
             raise ValueError(f"has an unknown part {{{name}}}. {suggest(name, _FIELDS)}")
         if names.count(name) > 1:
             raise ValueError(f"has {{{name}}} twice. Write * for one of them.")
-    fields = {f"{{{name}}}": f"(?P<{name}>{text})" for name, text in _FIELDS.items()}
+    fields = {f"{{{name}}}": f"(?P<{name}>{_FIELDS.get(name, _TEXT)})" for name in names}
     return re.compile(_ANY_FOLDERS + _translated(pattern, _WILDCARDS | fields), re.I | re.S)
+
+
+def captured_names(pattern: str | None) -> list[str]:
+    """Return the parts of a `pattern:` that become metadata."""
+    names = path_pattern(pattern).groupindex if pattern else ()
+    return [name for name in names if name not in ("label", "split")]
 
 
 def ignore_pattern(globs: Iterable[str]) -> re.Pattern[str]:

@@ -125,9 +125,7 @@ def joined_parts(files: Sequence[File], scans: Sequence[Scan]) -> Scan:
     if any(scan.payloads is not None for scan in scans):
         whole.payloads = scratch.joined(s.keys if s.payloads is None else s.payloads for s in scans)
     if any(scan.classes for scan in scans):
-        names = {name for scan in scans for name in scan.classes}
-        are_numbers = all(re.fullmatch(r"[-+]?[0-9]{1,18}", name) for name in names)
-        whole.classes = sorted(sorted(names), key=int if are_numbers else str)
+        whole.classes = in_class_order({name for scan in scans for name in scan.classes})
         whole.labels = scratch.joined(_renumbered(scan, whole.classes) for scan in scans)
         whole.labels_from = "the files' content"
     sizes = [scan.typical_bytes for scan in scans]
@@ -136,6 +134,12 @@ def joined_parts(files: Sequence[File], scans: Sequence[Scan]) -> Scan:
         places = [(f"{file.id}, {place}", reason) for place, reason in scan.rejected]
         whole.absorb(replace(scan, rejected=places))
     return whole
+
+
+def in_class_order(names: set[str]) -> list[str]:
+    """Sort the names of classes, by their values if all are numbers."""
+    are_numbers = all(re.fullmatch(r"[-+]?[0-9]{1,18}", name) for name in names)
+    return sorted(sorted(names), key=int if are_numbers else str)
 
 
 def _renumbered(scan: Scan, classes: list[str]) -> Array:

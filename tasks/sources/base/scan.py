@@ -20,6 +20,7 @@ from tensorprep.storage.keys import (
     as_keys,
     content_key,
 )
+from tensorprep.storage.meta.table import Meta
 from tensorprep.tasks.codecs.registry import codec_named
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.remarks import Remarks
@@ -33,6 +34,8 @@ from tensorprep.tasks.core.samples import (
     pick,
     sample_keys,
 )
+
+UNSPLIT = 255  # among the splits of parts, for the rows of those that have none
 
 NamedSplit: TypeAlias = tuple[str, int | None]  # a part of a source, and the split that it is
 
@@ -60,6 +63,11 @@ class Scan(Remarks):
     # For each row of annotations: the width and height that they are for, or 0; then the left,
     # top, right and bottom of all its boxes. NaN where there is nothing to settle.
     extents: Array | None = None
+    meta: Meta | None = None
+    times: Array | None = None  # seconds since 1970, from the column that `time_from` names
+    time_from: str = ""
+    is_curated: bool = False  # its joins and conditions have been applied
+    is_split_by_time: bool = False  # then the pipeline's `split:` has given it its `splits`
     profiles: bool = False  # whether `keys` allow for ICC profiles, which are then applied
     schema: dict[str, Any] = field(default_factory=dict)  # part of the load step's key
     words: dict[float, str] = field(default_factory=dict)  # a table's categories, by their code
@@ -97,6 +105,15 @@ class Scan(Remarks):
         """The key from which each row draws its split, unless it has a group or a copy."""
         return next(keys for keys in (self.draw_keys, self.contents, self.keys) if keys is not None)
 
+    @property
+    def is_unsplit(self) -> NDArray[np.bool_]:
+        """A mask of the rows to which the source gives no split."""
+        return np.ones(len(self.keys), bool) if self.splits is None else self.splits == UNSPLIT
+
+    def as_field(self) -> "Scan":
+        """Return the scan as the only field of its rows."""
+        return replace(self, meta=None, times=None)
+
     def samples(self) -> Iterator[Any]:
         """Yield each row's sample, read one at a time."""
         return (self.read(np.array([row]))[0] for row in range(len(self.ids)))
@@ -119,10 +136,11 @@ class Scan(Remarks):
 
     def take(self, kept: Positions) -> "Scan":
         """Return a scan of the rows at some positions."""
-        names = "keys", "splits", "groups", "contents", "draw_keys", "payloads", "extents"
+        names = "keys", "splits", "groups", "contents", "draw_keys", "payloads", "extents", "times"
         present = (name for name in names if getattr(self, name) is not None)
         arrays: dict[str, Any] = {name: picked(getattr(self, name), kept) for name in present}
         arrays["labels"] = None if self.labels is None else labels_at(self.labels, kept)
+        arrays["meta"] = self.meta and self.meta.take(kept)
         read = self.read
         return replace(
             self,

@@ -1,20 +1,24 @@
-"""The `source:` and `split:` settings of a pipeline."""
+"""The `source:` settings of a pipeline."""
 
-import math
 import os
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
-from pydantic.json_schema import SkipJsonSchema
+from pydantic import Field, PositiveInt, SerializeAsAny, field_validator, model_validator
 
-from tensorprep.storage.backend.remote import checked_url, is_url
-from tensorprep.tasks.core.settings import Encoded, Settings, require_name
+from tensorprep.tasks.core.settings import Encoded, Settings, listed, require_name
 from tensorprep.tasks.sources.base.names import other_words, path_pattern, split_in_name
+from tensorprep.tasks.sources.base.origin import JoinSpec, Origin
 
 NO_LABELS = "none"
 MAX_FIELDS = 32
+# The settings of rows that are there already, which any source may have once it is curated.
+OF_COLUMNS = {"join", "where", "label", "label_separator", "split", "group", "time", "columns"}
+OF_COLUMNS |= {"decimal", "day_first", "missing"}
+_OF_ALL_PARTS = {*OF_COLUMNS, "parts", "fields", "classes", "label_type"}
+
 FieldKind: TypeAlias = Literal[
     "image", "mask", "objects", "text", "record", "audio", "video", "array", "features", "bytes"
 ]
@@ -59,32 +63,52 @@ class FieldSpec(Settings):
         return {} if given is None else given
 
 
-class SourceSpec(Settings):
+class SourceSpec(Origin):
     """The settings that sources share. Each kind adds its own in a subclass."""
 
-    path: Path = Field(Path(), description="A data folder or file.")
-    url: str | None = Field(None, description="Where a `path` that is a URL is kept.")
-    data: SkipJsonSchema[Any] = Field(None, exclude=True, repr=False)  # in place of a path
     type: str | None = Field(None, description="Its kind, such as images, table, audio or coco.")
     ignore: list[str] = Field([], description="Files and folders to pass over, with wildcards.")
     fields: dict[str, FieldSpec] = Field({}, max_length=MAX_FIELDS, description="A row's parts.")
-    pattern: str | None = Field(None, description="Where a path has {label}, {split} or {group}.")
+    pattern: str | None = Field(None, description="Where a path has {label}, {group} or more.")
     resplit: bool = Field(False, description="Draw splits though some names look like them.")
     label: str | list[str] | None = Field(None, min_length=1, description="Columns, or `none`.")
     classes: list[str] | None = Field(None, description="Pins the class numbers, in this order.")
     root: Path | None = Field(None, description="Where the images lie, if they lie apart.")
+    join: list[JoinSpec] = Field([], description="Tables in which the rows look up more columns.")
+    where: Annotated[list[str], listed] = Field([], description="SQL that a row must meet.")
+    parts: dict[str, SerializeAsAny["SourceSpec"]] = Field({}, description="Sources, by name.")
 
     @property
     def place(self) -> str:
         """Where the data is, in words."""
-        if self.data is not None:
-            return f"a {type(self.data).__name__} in memory"
-        return self.url or str(self.path)
+        return f"the parts {', '.join(self.parts)}" if self.parts else super().place
+
+    @property
+    def local_path(self) -> Path | None:
+        return None if self.parts else super().local_path
+
+    def origins(self) -> Iterator[Origin]:
+        """Yield each place that is read: its own or those of its parts, and the joined tables'."""
+        if not self.parts:
+            yield self
+        yield from (origin for part in self.parts.values() for origin in part.origins())
+        yield from self.join
+
+    def located(self, path_to: Callable[[Path], Path]) -> Self:
+        database = self.model_dump(include={"path", "database"}) | {"password": self.password}
+        joins = (join if join.has_place else join.model_copy(update=database) for join in self.join)
+        changes = {
+            "path": path_to(self.path),
+            "root": self.root and path_to(self.root),
+            "join": [join.located(path_to) for join in joins],
+            "parts": {name: part.located(path_to) for name, part in self.parts.items()},
+        }
+        return self.model_copy(update=changes)
 
     @property
     def is_held_out_folder(self) -> bool:
         """Whether the source is a folder with a name such as test/."""
-        is_folder, name = self.data is None and not self.url and self.path.is_dir(), self.path.name
+        is_folder, name = bool(self.local_path) and self.path.is_dir(), self.path.name
         return is_folder and bool(split_in_name(name)) and len(other_words(name)) < 2
 
     @property
@@ -110,9 +134,9 @@ class SourceSpec(Settings):
 
     def named_after(self, folder: Path) -> Path:
         """Return the path whose stem is the dataset's usual name."""
-        if self.url:
-            return Path(self.url)
-        return folder / (self.path.expanduser() if self.data is None else "data")
+        if url := self.url or self.database:
+            return Path(url.partition("?")[0])
+        return folder / (self.path.expanduser() if self.local_path else "data")
 
     @classmethod
     def from_shorthand(cls, given: Any) -> Any:
@@ -123,25 +147,37 @@ class SourceSpec(Settings):
         # A dict of arrays or of datasets is data; settings name a path, or have a word in them.
         is_settings = isinstance(given, dict) and (
             set(given) <= {"data", "classes", "options"}
-            or (isinstance(given.get("fields"), dict | list) and "data" in given)
+            or isinstance(given.get("parts"), dict)
+            or (
+                "data" in given
+                and any(isinstance(given.get(n), dict | list) for n in ("fields", "join", "where"))
+            )
             or (
                 "data" in given
                 and any(isinstance(given.get(name), int) for name in cls.model_fields)
             )
             or any(isinstance(value, str | os.PathLike) for value in given.values())
         )
-        if not is_settings:
-            return {"data": given}
-        if isinstance(url := given.get("url") or given.get("path"), str) and "://" in url:
-            local = {"path": url.removeprefix("file://"), "url": None}
-            return given | ({"path": ".", "url": checked_url(url)} if is_url(url) else local)
-        return given
+        return super().from_shorthand(given) if is_settings else {"data": given}
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
-        if self.data is None and not {"path", "inputs"} & self.model_fields_set:
+        if self.data is None and not (self.parts or {"path", "inputs"} & self.model_fields_set):
             raise ValueError("needs a `path`")
+        if not self.query and not all(join.has_place for join in self.join):
+            raise ValueError("a join's `query` needs a `path`, unless the source is a query too")
+        for name, part in self.parts.items():
+            require_name(name, "part")
+            if part.parts:
+                raise ValueError(f"the part '{name}' has parts. List those beside the others.")
+        if self.parts and (others := self.given() - _OF_ALL_PARTS):
+            raise ValueError(f"`{min(others)}` cannot stand beside `parts`. Set it in each part.")
         return self
+
+    @field_validator("join", mode="before")
+    @classmethod
+    def _one_join_or_several(cls, join: Any) -> Any:
+        return join if isinstance(join, list | tuple) else [join]
 
     @field_validator("fields", mode="before")
     @classmethod
@@ -153,7 +189,9 @@ class SourceSpec(Settings):
     def _fields_of_one_sort(self) -> Self:
         for name, spec in self.fields.items():
             require_name(name, "field")
-            if self.has_paired_files and (spec.column or "*" not in (spec.files or "")):
+            may_be_column = not spec.files and (self.join or self.pattern)
+            has_wildcards = not spec.column and "*" in (spec.files or "")
+            if self.has_paired_files and not (may_be_column or has_wildcards):
                 raise ValueError(f"the field '{name}' needs `files` with a *, such as \"**/*.txt\"")
             if not spec.kind and (name == "mask" or spec.colours):
                 self.fields[name] = spec = spec.model_copy(update={"kind": "mask"})
@@ -164,13 +202,6 @@ class SourceSpec(Settings):
         if self.fields and {"text", "image", "inputs"} & self.given():
             raise ValueError("has `fields`, which take the place of `text`, `image` and `inputs`")
         return self
-
-    @field_validator("path", mode="before")
-    @classmethod
-    def _not_blank(cls, path: Any) -> Any:
-        if isinstance(path, str) and not path.strip():
-            raise ValueError("must be a folder, a file or a URL, but is empty")
-        return path
 
     @field_validator("ignore", mode="before")
     @classmethod
@@ -231,31 +262,3 @@ class RowsSpec(SourceSpec):
 
 class FieldsSpec(AnnotationSpec, RowsSpec):
     """The settings of a source whose fields may be of any kind."""
-
-
-class SplitSpec(Settings):
-    """The shares of the rows that are drawn into train, val and test."""
-
-    train: float = Field(0.8, gt=0, le=1)
-    val: float = Field(0.1, ge=0, lt=1)
-    test: float = Field(0.1, ge=0, lt=1)
-    val_from_train: float | None = Field(None, gt=0, lt=1, description="If there is no val.")
-    seed: int = 0
-    stratify: bool = Field(False, description="Give each class its share of each split.")
-
-    @model_validator(mode="after")
-    def _add_up(self) -> Self:
-        given = self.model_fields_set & {"train", "val", "test"}
-        if self.val_from_train and "val" in given and self.val:
-            raise ValueError("takes `val` or `val_from_train`, not both")
-        if given or self.val_from_train:
-            self.val, self.test = (getattr(self, s) if s in given else 0 for s in ("val", "test"))
-            if "train" not in given:
-                self.train = 1 - self.val - self.test
-        total = self.train + self.val + self.test
-        if self.train <= 0 or not math.isclose(total, 1, abs_tol=1e-6):
-            raise ValueError(
-                f"train, val and test must add up to 1, with some rows in train; they are "
-                f"{self.train:g}, {self.val:g} and {self.test:g}"
-            )
-        return self

@@ -1,5 +1,6 @@
 """Give a scan's rows their class numbers and splits."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,12 +10,12 @@ from tensorprep.errors import UsageError, some
 from tensorprep.storage.backend import scratch
 from tensorprep.storage.backend.scratch import by_page
 from tensorprep.storage.format.ids import as_ids
-from tensorprep.storage.format.labels import Labels, Tags, compacted
+from tensorprep.storage.format.labels import Labels, Tags, compacted, tags_of
 from tensorprep.storage.format.table import NO_LABEL, TRAIN, VAL, Table
-from tensorprep.storage.joins import key_order, repeats
+from tensorprep.storage.joins import find, key_order, repeats
 from tensorprep.storage.keys import Array, Keys, Positions, combined
-from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.scan import UNSPLIT, Scan
+from tensorprep.tasks.sources.base.split_spec import SplitSpec
 from tensorprep.tasks.sources.base.strata import draws, leaders_of, ranked, strata
 
 
@@ -23,7 +24,7 @@ def arrange(scan: Scan, classes: list[str] | None, split: SplitSpec) -> Table:
     labels = scratch.filled(len(scan.keys), NO_LABEL) if scan.labels is None else scan.labels
     labels = compacted(labels, scan.classes)
     if classes is not None:
-        labels = _renumber(labels, scan.classes, classes)
+        labels = renumbered(labels, scan.classes, classes)
     classes = scan.classes if classes is None else classes
     splits = _splits(scan, split, strata(labels, classes) if _is_stratified(scan, split) else None)
     bases = {name: part.keys for name, part in scan.by_basis.items()}
@@ -80,11 +81,15 @@ def _is_stratified(scan: Scan, split: SplitSpec) -> bool:
 def _splits(scan: Scan, split: SplitSpec, by_class: Positions | None) -> NDArray[np.uint8]:
     keys, splits = split_keys(scan), scan.splits
     if splits is None:
-        splits = (
-            by_page(partial(_drawn, split), keys)
-            if by_class is None
-            else _dealt(keys, by_class, draws(keys, "split", split.seed), split.val, split.test)
-        )
+        splits = _draw(keys, split, by_class)
+    elif len(rows := np.flatnonzero(splits == UNSPLIT)):
+        given, splits = np.flatnonzero(splits != UNSPLIT), splits.copy()
+        splits[rows] = _draw(keys[rows], split, None if by_class is None else by_class[rows])
+        copies = copy_keys(scan)
+        # A copy of a row in another part, or a row of its group, goes where that one is.
+        for ties in (keys, *([] if copies is None else [copies])):
+            fellows = find(ties[rows], ties[given])
+            splits[rows[fellows >= 0]] = splits[given[fellows[fellows >= 0]]]
     if not split.val_from_train or VAL in splits:
         return splits
     if by_class is None:
@@ -95,10 +100,16 @@ def _splits(scan: Scan, split: SplitSpec, by_class: Positions | None) -> NDArray
     return splits
 
 
+def _draw(keys: Keys, split: SplitSpec, by_class: Positions | None) -> NDArray[np.uint8]:
+    if by_class is None:
+        return by_page(partial(_drawn, split), keys)
+    return _dealt(keys, by_class, draws(keys, "split", split.seed), *split.shares)
+
+
 def _drawn(split: SplitSpec, keys: Keys) -> NDArray[np.uint8]:
     """Draw each row's split from its own key alone, so that growth never moves a row."""
-    drawn = draws(keys, "split", split.seed)
-    bounds = [split.train, 1 - split.test] if split.val else [1 - split.test] * 2
+    drawn, (val, test) = draws(keys, "split", split.seed), split.shares
+    bounds = [split.train, 1 - test] if val else [1 - test] * 2
     return np.add(drawn >= bounds[0], drawn >= bounds[1], dtype=np.uint8)
 
 
@@ -122,7 +133,27 @@ def _share(count: Positions, share: float) -> Positions:
     return (count * share + 0.5).astype(np.int64)
 
 
-def _renumber(labels: Labels, found: list[str], pinned: list[str]) -> Labels:
+def with_used_classes(scan: Scan, order: list[str]) -> Scan:
+    """Return the scan without the classes that no row has, in that `order` if it has them all."""
+    is_annotated = any(field.extents is not None for field in scan.fields.values())
+    if scan.labels is None or not scan.classes or is_annotated:  # objects have classes too
+        return scan
+    tags = tags_of(scan.labels) if scan.labels.ndim > 1 else None
+    numbers = np.asarray(scan.labels) if tags is None else tags.numbers
+    if not (used := [scan.classes[number] for number in np.unique(numbers) if number >= 0]):
+        return scan
+    known = {name: at for at, name in enumerate(order)}
+    classes = sorted(used, key=known.__getitem__) if known.keys() >= {*used} else used
+    places = {name: number for number, name in enumerate(classes)}
+    new = np.array([*(places.get(name, NO_LABEL) for name in scan.classes), NO_LABEL])
+    if tags is None:
+        return replace(scan, classes=classes, labels=by_page(new.__getitem__, numbers))
+    tags = replace(tags, unknown=tags.unknown[new[tags.unknown] >= 0])
+    return replace(scan, classes=classes, labels=tags.renumbered(new[:-1], len(classes)))
+
+
+def renumbered(labels: Labels, found: list[str], pinned: list[str]) -> Labels:
+    """Return labels of the classes that were `found`, numbered by the `pinned` ones."""
     numbers = {name: number for number, name in enumerate(pinned)}
     if not found:
         raise UsageError("`classes:` is set, but the source has no class labels. Remove it.")
@@ -131,11 +162,11 @@ def _renumber(labels: Labels, found: list[str], pinned: list[str]) -> Labels:
             f"The source has classes that `classes:` does not list: {some(unlisted)}. "
             "Add them at the end of that list."
         )
-    renumbered = [numbers[name] for name in found]
+    new = [numbers[name] for name in found]
     if isinstance(labels, Tags):
-        return labels.renumbered(renumbered, len(pinned))
+        return labels.renumbered(new, len(pinned))
     if labels.ndim == 1:
-        return by_page(np.array([*renumbered, NO_LABEL]).__getitem__, labels)
+        return by_page(np.array([*new, NO_LABEL]).__getitem__, labels)
     multi_hot = np.zeros((len(labels), len(pinned)), labels.dtype)
-    multi_hot[:, renumbered] = labels
+    multi_hot[:, new] = labels
     return multi_hot

@@ -1,14 +1,19 @@
 """The settings of a table."""
 
 from collections.abc import Container
-from typing import Literal
+from typing import Self
 
 from pydantic import Field
 
 from tensorprep.tasks.codecs.tables.formats.settings import Dialect, column_name
-from tensorprep.tasks.sources.base.spec import NO_LABELS, FieldsSpec
+from tensorprep.tasks.core.files.listing import compressible
+from tensorprep.tasks.sources.base.names import captured_names
+from tensorprep.tasks.sources.base.origin import ColumnKind
+from tensorprep.tasks.sources.base.spec import NO_LABELS, OF_COLUMNS, FieldsSpec
 
-COLUMN_ROLES = ("text", "image", "id", "split", "group")
+COLUMN_ROLES = ("text", "image", "id", "split", "group", "time")
+JSON_LINES = compressible(".jsonl", ".ndjson")
+TABLE_SUFFIXES = compressible(".csv", ".tsv", ".tab") | JSON_LINES | {".parquet", ".xls", ".xlsx"}
 
 
 class TableSpec(FieldsSpec, Dialect):
@@ -20,7 +25,37 @@ class TableSpec(FieldsSpec, Dialect):
     id: str | None = Field(None, description="The column that names each row.")
     split: str | None = Field(None, description="The column that says train, val or test.")
     group: str | None = Field(None, description="Rows with one value here share a split.")
-    columns: dict[str, Literal["number", "category", "date", "ignore"]] = Field({})
+    time: str | None = Field(None, description="The column of dates, by which rows are split.")
+    columns: dict[str, ColumnKind] = Field({})
+
+    @property
+    def is_curated(self) -> bool:
+        """Whether the rows get their columns, or are chosen, after their source has been read."""
+        captured = {*captured_names(self.pattern)}
+        names_captured = captured & {*map(column_name, self.all_columns())} or captured - {"group"}
+        return bool(self.join or self.where or self.time or self.parts or names_captured)
+
+    def uncurated(self) -> Self:
+        """Return the settings for a kind of source that has no columns of its own."""
+        if not self.is_curated:
+            return self
+        known = type(self).model_fields
+        changes = {name: known[name].get_default() for name in OF_COLUMNS}
+        changes["fields"] = {name: spec for name, spec in self.fields.items() if spec.files}
+        changes |= {"label": NO_LABELS, "label_type": None} if self.label else {}
+        return self.model_copy(update=changes | {"text": None})
+
+    def leaves_in_file(self, column: str | None = None) -> bool:
+        """Return whether workers read a column's samples from the table, which is behind a URL."""
+        return bool(self.url) and not self.join and not (column and self.may_test(column))
+
+    def may_test(self, column: str) -> bool:
+        """Return whether a condition may read a column."""
+        return any(column in column_name(condition) for condition in self.where)
+
+    def kind_of(self, column: str) -> str | None:
+        """Return what `columns:` says of a column."""
+        return {column_name(title): kind for title, kind in self.columns.items()}.get(column)
 
     @property
     def is_of_texts(self) -> bool:
@@ -48,10 +83,12 @@ class TableSpec(FieldsSpec, Dialect):
         others = [*self.field_columns(None, "text"), *map(column_name, self.named_columns())]
         return [*self.field_columns("record", "objects"), *(n for n in others if n in inexact)]
 
+    def keeps_objects(self, column: str, *, is_entered: bool) -> bool:
+        return self.may_test(column) or not (is_entered or self.kind_of(column) == "ignore")
+
     def reads(self, column: str) -> bool:
-        kinds = {column_name(title): kind for title, kind in self.columns.items()}
         is_named = column in map(column_name, self.named_columns())
-        return kinds.get(column) != "ignore" and (is_named or not (self.text or self.image))
+        return self.kind_of(column) != "ignore" and (is_named or not (self.text or self.image))
 
     def describes_a_table(self) -> bool:
         """Return whether any setting names a column, or says how a table is written."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.keys import Positions
+from tensorprep.storage.meta.table import Meta
 from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.remarks import Remarks
 from tensorprep.tasks.core.samples import sample_keys
@@ -67,6 +68,7 @@ class Layout:
     splits: NDArray[np.uint8] | None
     groups: list[str] | None
     remarks: Remarks
+    captured: dict[str, list[str | None]]  # by the parts of the pattern
 
     def take(self, kept: list[int]) -> Self:
         return replace(
@@ -75,6 +77,7 @@ class Layout:
             labels=self.labels[kept],
             splits=None if self.splits is None else self.splits[kept],
             groups=self.groups and [self.groups[at] for at in kept],
+            captured={name: [words[at] for at in kept] for name, words in self.captured.items()},
         )
 
     def describe(self, scan: Scan, rows: Sequence[int] | int = 1) -> Scan:
@@ -85,6 +88,11 @@ class Layout:
             scan.splits = np.repeat(self.splits, rows)
         if self.groups is not None:
             scan.groups = np.repeat(sample_keys(self.groups), rows)
+        if self.captured:
+            import pyarrow as pa
+
+            columns = {n: pa.array(words, pa.large_string()) for n, words in self.captured.items()}
+            scan.meta = Meta.of([pa.table(columns).take(np.arange(len(self.used)).repeat(rows))])
         scan.absorb(self.remarks)
         return scan
 
@@ -122,6 +130,7 @@ def read_layout(
         np.array([tree.splits[name] for name in names], np.uint8) if tree.splits else None,
         [tree.groups.get(name, name) for name in names] if tree.groups else None,
         tree,
+        {part: [*map(words.get, names)] for part, words in tree.captured.items()},
     )
 
 

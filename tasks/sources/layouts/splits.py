@@ -8,6 +8,7 @@ from tensorprep.storage.format.table import TEST, TRAIN
 from tensorprep.tasks.core.files.listing import stem_of
 from tensorprep.tasks.sources.base.names import (
     SPLIT_OF_WORD,
+    captured_names,
     other_words,
     path_pattern,
     split_in_name,
@@ -132,6 +133,7 @@ def apply_pattern(tree: Tree) -> None:
             f"{others[0]}. Widen it to use them, or list them in `ignore:`."
         )
     tree.groups = fields.get("group", {})
+    tree.captured = {field.casefold(): fields[field] for field in captured_names(given)}
     if "label" in fields:
         tree.labels, tree.labels_from = fields["label"], f"the pattern {given}"
     if "split" in fields:

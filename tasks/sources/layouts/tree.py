@@ -44,6 +44,7 @@ class Tree(Remarks):
     labels: dict[str, str] = field(default_factory=dict)  # these three by file
     splits: dict[str, int] = field(default_factory=dict)
     groups: dict[str, str] = field(default_factory=dict)
+    captured: dict[str, dict[str, str]] = field(default_factory=dict)  # by the pattern's part
 
     @classmethod
     def of(

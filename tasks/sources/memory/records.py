@@ -1,5 +1,6 @@
 """Dicts and data frames in memory, whose texts and numbers are read as a table's would be."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from datetime import date
@@ -41,6 +42,8 @@ def scan_records(data: Any, source: MemorySpec) -> Scan:
     held = {name: SpooledField(source.fields[name].kind, source) for name in fields.values()}
     named = {"label", *source.all_columns()}
     named |= {key for title in source.all_columns() for key, _ in first_steps(title)}
+    # Lists and dicts become metadata, unless they would be taken for features.
+    keeps_json = all(spec.column or spec.kind != "features" for spec in source.fields.values())
     parts: dict[str, list[dict[Any, Any]]] = {}
     rows: list[dict[Any, Any]] = []
     nested: set[str] = set()  # the fields whose lists and dicts have stayed in their cells
@@ -52,7 +55,7 @@ def scan_records(data: Any, source: MemorySpec) -> Scan:
                 name = fields.get(key, "")
                 if name and _is_held(value, source.fields[name].kind, is_nested=name in nested):
                     held[name].add(len(rows), value)
-                elif _is_cell(value) or key in named:
+                elif _is_cell(value) or key in named or (keeps_json and _is_json(value)):
                     cells[key] = value.tolist() if hasattr(value, "tolist") else value
                     nested |= {name} if isinstance(value, list | Mapping) and value else set()
             rows.append(cells)
@@ -105,6 +108,12 @@ def _records(data: Any) -> Iterator[Mapping[Any, Any]]:
 
 def _is_cell(value: Any) -> bool:
     return isinstance(value, str | Number | date | None) or getattr(value, "ndim", None) == 0
+
+
+def _is_json(value: Any) -> bool:
+    with suppress(TypeError, ValueError, RecursionError):
+        return bool(json.dumps(value))
+    return False
 
 
 def scan_frames(

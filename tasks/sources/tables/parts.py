@@ -81,7 +81,7 @@ def tidy(table: RawTable, source: TableSpec, *, keeps_lines: bool = False) -> No
 def scan_column(rows: Combined, name: str, source: TableSpec, *, is_record: bool) -> Scan:
     """Return a row for each text or record in a column."""
     cells_of, ids = records_of if is_record else texts_of, Counted([""], [len(rows)])
-    if source.url:
+    if source.leaves_in_file(name):
         columns = (t.keyed.get(name) or _keyed(cells_of(t, name)) for t in rows.tables)
         chunks = (b"".join(chunk.to_pylist()) for cells in columns for chunk in chunks_of(cells))
         keyed = joined(np.frombuffer(chunk, _KEYED) for chunk in chunks)
@@ -170,7 +170,11 @@ def _leave_samples(table: RawTable, source: TableSpec) -> None:
         is_record = name in source.field_columns("record") or (
             name in source.field_columns(None) and are_records(cells)
         )
-        if uses[name] != 1 or not (is_record or (name in texts and is_text(cells))):
+        if (
+            uses[name] != 1
+            or not source.leaves_in_file(name)
+            or not (is_record or (name in texts and is_text(cells)))
+        ):
             continue
         table.keyed[name] = _keyed((records_of if is_record else texts_of)(table, name))
         table.written.pop(name, None)

@@ -13,10 +13,10 @@ from tensorprep.tasks.core.files.listing import File, compressible, stem_of
 from tensorprep.tasks.core.files.text import read_blocks
 from tensorprep.tasks.sources.base.names import split_in_name
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.columns.spec import TableSpec
+from tensorprep.tasks.sources.columns.spec import JSON_LINES, TABLE_SUFFIXES, TableSpec
 from tensorprep.tasks.sources.source import Claim, Evidence, Source
 
-_JSON, _JSON_LINES = compressible(".json"), compressible(".jsonl", ".ndjson")
+_JSON = compressible(".json")
 _SAMPLE_SUBMISSION = re.compile("sample.?submission", re.IGNORECASE)
 _SUBMISSION = re.compile(r"submission\.|sample.?submission", re.IGNORECASE)
 _OF_FILES = ("audio", "video")  # a table may name the files of these types
@@ -25,9 +25,9 @@ _OF_FILES = ("audio", "video")  # a table may name the files of these types
 class TableSource(Source[TableSpec]):
     """Tables of features, of texts, or of files with their labels."""
 
-    name, settings, takes_any_suffix = "table", TableSpec, True
+    name, settings, takes_any_suffix, has_columns = "table", TableSpec, True, True
     refuses = frozenset({"pattern", "layout", "keypoints", "difficult"})
-    suffixes = compressible(".csv", ".tsv", ".tab") | _JSON_LINES | {".parquet", ".xls", ".xlsx"}
+    suffixes = TABLE_SUFFIXES
     likely_suffixes = (".feather", ".arrow", ".psv", ".data", ".dat", ".json", ".txt")
 
     @property
@@ -49,6 +49,8 @@ class TableSource(Source[TableSpec]):
             files = sorted([*files, *shards])
         if not (spec.fields or spec.describes_a_table()):
             return None if self.field else self.claiming(files, Evidence.NAMED)
+        if not files and (spec.join or spec.pattern) and not (spec.image or spec.dialect()):
+            return None  # the settings name the columns that other files will get
         is_certain = spec.text or spec.image or (spec.fields and not self.listing.is_folder)
         are_splits = 0 < len(self.listing.with_suffixes(compressible(".txt"))) <= len(SPLITS)
         if not files and not self.field and (is_certain or (are_splits and not spec.fields)):
@@ -89,7 +91,7 @@ class TableSource(Source[TableSpec]):
 
     def _lines_named_json(self) -> list[File]:
         """Return the .json files that hold the same JSON Lines as the .jsonl files beside them."""
-        lines, others = map(self.listing.with_suffixes, (_JSON_LINES, _JSON))
+        lines, others = map(self.listing.with_suffixes, (JSON_LINES, _JSON))
         if not (lines and others):
             return []
         # 1.json beside 1.jpg is about that file.

@@ -16,6 +16,7 @@ from tensorprep.storage.format.ids import Ids, as_ids
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.joins import repeats
 from tensorprep.storage.keys import Array, Keys, text_keys
+from tensorprep.storage.meta.rows import as_integers, id_cells, label_cells, split_cells
 from tensorprep.tasks.codecs.tables.features import read_features
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import (
@@ -23,13 +24,14 @@ from tensorprep.tasks.codecs.tables.formats.raw_table import (
     RawTable,
     as_text,
     chunks_of,
+    distinct,
+    is_binary,
     is_null,
     is_text,
     words_of,
 )
 from tensorprep.tasks.codecs.tables.formats.settings import column_name
 from tensorprep.tasks.codecs.tables.matrix import Matrix
-from tensorprep.tasks.codecs.tables.numbers import NumberReader
 from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.files.walk import Listing
 from tensorprep.tasks.core.remarks import UNRELATED, Remarks
@@ -38,10 +40,17 @@ from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.names import split_in_name
 from tensorprep.tasks.sources.base.scan import Scan, position_ids, with_fields
 from tensorprep.tasks.sources.base.spec import NO_LABELS
-from tensorprep.tasks.sources.base.splitting import copy_keys, least_among_copies, split_keys
+from tensorprep.tasks.sources.base.splitting import (
+    copy_keys,
+    least_among_copies,
+    split_keys,
+    with_used_classes,
+)
 from tensorprep.tasks.sources.columns.labels import read_labels
 from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.columns.splits import own_splits, split_column, unused_splits
+from tensorprep.tasks.sources.curation.columns import Columns
+from tensorprep.tasks.sources.curation.joins import Lazy, Own
 from tensorprep.tasks.sources.fields.spool import SpooledField
 from tensorprep.tasks.sources.tables.embedded import scan_embedded
 from tensorprep.tasks.sources.tables.feature_rows import keys_of_features
@@ -77,7 +86,7 @@ def scan_tables(
         problem = "".join(f" {place}: {reason}." for place, reason in tables[0].rejected[:1])
         raise UsageError(f"{tables[0].name} has a header but no rows.{problem} Check the file.")
     named = NamedFiles(rows, Surroundings(listing, cache), source)
-    scan = _Scanner(rows, source, cache, named, held or {}).scan()
+    scan = Scanner(rows, source, cache, named, held or {}).scan()
     for table in tables:
         scan.absorb(Remarks(rejected=table.rejected, skipped=table.skipped))
     scan.pass_over(UNRELATED, unrelated)
@@ -94,7 +103,7 @@ def _unrelated(tables: list[RawTable], source: TableSpec) -> list[str]:
     return [name for name, has in columns.items() if not has >= shared and "split" not in has]
 
 
-class _Scanner:
+class Scanner:
     """Gives each column its role, and then reads the rows' fields, ids, splits and labels."""
 
     def __init__(
@@ -107,55 +116,117 @@ class _Scanner:
     ) -> None:
         self._rows, self._source, self._cache = rows, source, cache
         self._named, self._held = named, held
+        self._columns = self._joined()
+        self._added = {*self._columns.joins.added}
         self._timing: list[str | None] = []  # the columns that cut recordings
         self._fields = {
-            name: column_field(name, spec, rows, named)
-            for name, spec in source.fields.items()
-            if name not in held
+            name: column_field(name, source.fields[name], rows, named)
+            for name in self._column_fields()
         }
         self._in_fields = {column for field in self._fields.values() for column in field.columns}
-        self._numbers = NumberReader(rows, source)
+        self._numbers = self._columns.reader
         self._kinds = {
             rows.find("columns", title): str(kind) for title, kind in source.columns.items()
         }
         self._taken = {column_name(title) for title in source.named_columns()} | set(self._kinds)
-        self._taken |= self._in_fields
+        self._taken |= self._in_fields | self._without_roles()
         self._labels = self._label_columns()
         self._kind = source.type if source.type in TITLES else "image"  # of the files in a column
         self._file_column = self._find_file_column()
         self._roles = {role: self._role_column(role) for role in ("id", "split", "group")}
 
     def scan(self) -> Scan:
-        rows = self._rows
+        rows, source = self._rows, self._source
         splits, splits_from = own_splits(rows, self._roles["split"])
         scan = self._content(splits)
         if self._roles["id"]:
             scan.ids, scan.ids_are_positions = self._ids(self._roles["id"]), False
+        self._columns.joins.require_same_ids(are_counted=scan.ids_are_positions)
         if splits is not None:
             scan.splits, scan.splits_from = splits, splits_from
         # An id that merely happens to be there may be a row number, which sorting would change.
         if by := self._roles["group"] or (self._roles["id"] if self._source.id else None):
             alone, cells = split_keys(scan), rows.cells(by)
             scan.groups = by_page(np.where, is_null(as_text(cells)), alone, _word_keys(cells))
+        is_met = self._columns.met(self._of_every_row(scan), scan)
+        if source.time:
+            scan.times, scan.time_from = self._columns.times(), column_name(source.time)
         if self._labels:
             scan.labels, classes, is_absent = read_labels(
                 rows, self._labels, self._source, self._numbers
             )
             scan.classes = [*dict.fromkeys([*classes, *scan.classes])] if scan.classes else classes
-            self._reject_unlabelled(is_absent, scan.splits)
+            self._reject_unlabelled(is_absent, is_met, scan.splits)
             if isinstance(scan.labels, np.ndarray):  # tags have the mark already
                 scan.labels = scan.labels.copy()  # Arrow's arrays are read-only
                 scan.labels[is_absent] = NO_LABEL
-        elif self._source.label is None and not scan.classes:
+        elif source.label is None and not scan.classes and scan.labels is None:
             rows.notes.append("There is no label; --label names its column.")
         if scan.splits is None:
             rows.warnings += unused_splits(rows, self._taken)
+        scan.meta = self._columns.metadata(self._other_columns(scan))
         scan.notes, scan.warnings = rows.notes + scan.notes, rows.warnings + scan.warnings
-        scan = self._without_problems(scan)
-        is_split_by_id = scan.groups is not None and not self._roles["group"] and len(scan.ids)
+        scan = self._without_problems(scan, is_met)
+        scan.rejected = scan.rejected + self._columns.joins.rejected
+        scan.is_self_contained &= not (source.join or source.where)
+        is_split_by_id = source.id and not self._roles["group"] and len(scan.ids)
         if is_split_by_id and (copies := copy_keys(scan)) is not None:
             scan.groups = least_among_copies(split_keys(scan), copies)
-        return scan
+        scan.is_curated = True
+        return with_used_classes(scan, []) if source.where else scan
+
+    def _joined(self) -> Columns:
+        """Join the source's tables. A row's id is in a column, or is its file, or its number."""
+        rows, source = self._rows, self._source
+        columns = rows.tables[0].columns.items() if source.join else ()
+        files = [name for name, cells in columns if kind_named_in(cells)]
+        file = column_name(source.image) if source.image else next(iter(files), None)
+        file = file if file in rows.names else None
+        if (column := column_name(source.id or "id")) not in rows.names:
+            cells = rows.cells(file) if file and source.join and not source.text else None
+            if cells is None or len(distinct(cells)[0]) < len(cells):
+                own = {"id": lambda: id_cells(self._positions())}
+                return Columns(rows, source, Own(own, is_counted=True, file=file))
+            column = str(file)
+        return Columns(rows, source, Own({"id": partial(rows.cells, column)}, is_counted=False))
+
+    def _column_fields(self) -> list[str]:
+        return [name for name in self._source.fields if name not in self._held]
+
+    def _without_roles(self) -> set[str]:
+        """Return the columns that get no role from their names or their words."""
+        return set()
+
+    def _of_every_row(self, scan: Scan) -> Lazy:
+        """Return what a condition reads as id, label and split, unless columns have those names."""
+        own = {"id": lambda: as_integers(id_cells(as_ids(scan.ids)))}
+        if (labels := scan.labels) is not None:
+            own["label"] = lambda: as_integers(label_cells(labels, scan.classes))
+        if len(self._labels) == 1:
+            own["label"] = partial(self._columns.typed, self._labels[0])
+        return own | ({} if scan.splits is None else {"split": partial(split_cells, scan.splits)})
+
+    def _other_columns(self, scan: Scan) -> list[str]:
+        """Return the columns that give the rows nothing else, and all that were joined."""
+        used = {*self._labels, self._roles["id"], self._roles["split"], *self._rows.entered}
+        used |= {column_name(self._source.text)} if self._source.text else set()
+        for field in self._fields.values():
+            used |= set() if field.kind in (*TITLES, "features") else {*field.columns}
+        for part in scan.by_basis.values():
+            used |= {name.partition("[")[0] for name, _ in part.schema.get("columns", ())}
+        if not (scan.ids_are_positions or self._roles["id"]):
+            used.add(self._file_column)
+        used -= self._added - {"label", "split"}
+        return [name for name in self._columns.names if name not in used]
+
+    def _positions(self) -> Ids:
+        named = [(table.name, split_in_name(table.name)) for table in self._rows.tables]
+        return position_ids(named, self._rows.lengths, short=False)
+
+    def _name_of(self, scan: Scan, row: int) -> str:
+        """Return what a rejected row is called."""
+        place = self._rows.place
+        return place(row) if scan.ids_are_positions else scan.ids[row] or place(row)
 
     def _label_columns(self) -> list[str]:
         label = self._source.label
@@ -194,15 +265,16 @@ class _Scanner:
             )
         if self._source.text:
             return None
-        columns = {n: cells for n, cells in rows.tables[0].columns.items() if n not in self._kinds}
+        others = rows.tables[0].columns.keys() - self._kinds.keys() - self._added
+        columns = {name: cells for name, cells in rows.tables[0].columns.items() if name in others}
         found = [name for name in embedded if name not in self._kinds]
         if rows.parts and not embedded:
             found = [name for name, cells in columns.items() if kind_named_in(cells) == kind]
         if not found:  # only the files themselves tell ids from numbers, and paths from words
-            others = [name for name in columns if name not in self._labels]
+            rest = [name for name in columns if name not in self._labels]
             words = f"{_IMAGE_WORDS if kind == 'image' else kind + '|clip|name'}|file|path"
-            likely = [n for n in others if re.search(words, n) or kind_named_in(columns[n]) == kind]
-            tried = likely or (others if len(set(others) - {"split", "group"}) == 1 else [])
+            likely = [n for n in rest if re.search(words, n) or kind_named_in(columns[n]) == kind]
+            tried = likely or (rest if len(set(rest) - {"split", "group"}) == 1 else [])
             found = [name for name in tried if self._named.are_in(columns[name], kind)]
         if kind != "image" and len(found) != 1:
             raise UsageError(
@@ -214,9 +286,7 @@ class _Scanner:
         return found[0] if found else None
 
     def _content(self, splits: Array | None) -> Scan:
-        rows, source = self._rows, self._source
-        named = [(table.name, split_in_name(table.name)) for table in rows.tables]
-        ids = position_ids(named, rows.lengths, short=False)
+        rows, source, ids = self._rows, self._source, self._positions()
         if source.fields:
             return self._with_fields(ids, splits)
         if source.text:
@@ -234,13 +304,17 @@ class _Scanner:
 
     def _point_out_files(self) -> None:
         for name, cells in self._rows.tables[0].columns.items():
-            if name not in self._taken and (kind := kind_named_in(cells)) not in (None, "image"):
+            if name not in self._taken | self._added and (kind := kind_named_in(cells)) not in (
+                None,
+                "image",
+            ):
                 self._rows.notes.append(
                     f"The column '{name}' names {kind} files. `type: {kind}` reads those."
                 )
 
     def _unused_columns(self, used: set[str]) -> list[str]:
         taken = {*used, *self._rows.entered, *self._timing, *self._labels, *self._roles.values()}
+        taken |= self._added
         return [name for name in self._rows.names if name not in taken]
 
     def _with_fields(self, ids: Sequence[str], splits: Array | None) -> Scan:
@@ -271,7 +345,9 @@ class _Scanner:
             return replace(scan, ids=ids)
         if columns and kind == "objects":
             return scan_objects(rows, columns[0], ids, self._photo_sizes, source)
-        if columns and kind and (kind in TITLES or columns[0] not in rows.names):
+        is_cell = bool(columns) and columns[0] in rows.names
+        are_paths = is_cell and kind in TITLES and not is_binary(rows.cells(columns[0]).type)
+        if columns and kind and (are_paths or not is_cell):
             return self._file_field(columns[0], kind, source.for_field(name), ids, splits)
         if columns and kind == "bytes" and is_text(rows.cells(columns[0])):
             scan = self._named.scan_bytes(columns[0], name, self._cache)
@@ -334,6 +410,8 @@ class _Scanner:
         rows = self._rows
         others = {*self._labels, *self._roles.values(), *self._in_fields, *rows.entered}
         others |= {name for name, kind in self._kinds.items() if kind == "ignore"}
+        others |= self._added - self._kinds.keys()
+        others |= {column_name(self._source.time)} if self._source.time else set()
         names = names or [name for name in rows.names if name not in others]
         found = read_features(rows, [*names], self._kinds, self._numbers)
         matrix, name = found.matrix, ascii([self._source.place, names[0]])
@@ -353,7 +431,7 @@ class _Scanner:
             scan.draw_keys = keys_of_features(drawing, self._cache.index, f"draws of {name}")
         reader = FeatureReader(self._source, found.kinds, self._numbers.marks, self._numbers.orders)
         # Units and spellings may show only in all tables together. Tasks then get the values.
-        is_alike = self._source.url and reader.gives(rows, scan.keys)
+        is_alike = self._source.leaves_in_file() and reader.gives(rows, scan.keys)
         return left_in_parts(scan, reader, rows, self._source) if is_alike else scan
 
     def _ids(self, name: str) -> Ids:
@@ -361,16 +439,21 @@ class _Scanner:
         self._rows.reject(is_null(cells), f"its '{name}' is empty")
         return as_ids(word.replace("\0", " ") for word in words_of(cells))
 
-    def _reject_unlabelled(self, is_absent: Array, splits: NDArray[np.uint8] | None) -> None:
+    def _reject_unlabelled(
+        self, is_absent: Array, is_met: Array, splits: NDArray[np.uint8] | None
+    ) -> None:
         """Reject rows without a label, unless their whole split has none, as in a competition."""
         splits = np.zeros(len(is_absent), np.uint8) if splits is None else splits
-        if is_absent.all():
-            raise UsageError(f"The label column '{self._labels[0]}' is empty. Name another.")
-        self._rows.reject(is_absent & np.isin(splits, splits[~is_absent]), "it has no label")
+        if is_absent[is_met].all():
+            how = " No row has found its line in the joined table." * (
+                self._labels[0] in self._added
+            )
+            raise UsageError(f"The label column '{self._labels[0]}' is empty.{how} Name another.")
+        labelled = np.unique(splits[is_met & ~is_absent])
+        self._rows.reject(is_absent & np.isin(splits, labelled), "it has no label")
 
-    def _without_problems(self, scan: Scan) -> Scan:
-        rows = self._rows
-        is_kept = np.ones(len(rows), bool)
+    def _without_problems(self, scan: Scan, is_met: Array) -> Scan:
+        rows, is_kept = self._rows, is_met.copy()
         is_kept[list(rows.problems)] = False
         kept = where(is_kept)
         if not scan.ids_are_positions:
@@ -382,16 +465,11 @@ class _Scanner:
                     f"{rows.place(other)}. Remove one, or set `id:` to a unique column; `group:` "
                     "keeps related rows in one split."
                 )
-        if not rows.problems:
+        if is_kept.all():
             return scan
-        rejected = [
-            (
-                rows.place(row) if scan.ids_are_positions else scan.ids[row] or rows.place(row),
-                reason,
-            )
-            for row, reason in rows.problems.items()
-        ]
-        return replace(scan.take(kept), rejected=rejected)
+        problems = ((row, reason) for row, reason in rows.problems.items() if is_met[row])
+        rejected = [(self._name_of(scan, row), reason) for row, reason in problems]
+        return replace(scan.take(kept), rejected=scan.rejected + rejected)
 
 
 def _word_keys(cells: Cells) -> Keys:

@@ -8,7 +8,7 @@ import pytest
 import tensorprep as tp
 from tensorprep.storage.keys import text_keys
 from tensorprep.tasks.sources.base.scan import Scan
-from tensorprep.tasks.sources.base.spec import SplitSpec
+from tensorprep.tasks.sources.base.split_spec import SplitSpec
 from tensorprep.tasks.sources.base.splitting import arrange
 from tests.helpers import command, planned, refused, said, write_lines, write_photos, write_tree
 

@@ -8,10 +8,14 @@ from itertools import chain
 from typing import Any
 
 from tensorprep.errors import UsageError
-from tensorprep.tasks.codecs.tables.formats.packed import Blocks, stacked
+from tensorprep.tasks.codecs.tables.formats.packed import Blocks
 from tensorprep.tasks.codecs.tables.formats.raw_table import MAX_COLUMNS, RawTable, too_wide
 from tensorprep.tasks.codecs.tables.formats.settings import Dialect
-from tensorprep.tasks.codecs.tables.formats.values import TableMaker, table_of_values
+from tensorprep.tasks.codecs.tables.formats.values import (
+    TableMaker,
+    table_of_blocks,
+    table_of_values,
+)
 from tensorprep.tasks.core.files.listing import File, uncompressed_name
 from tensorprep.tasks.core.files.text import guess_note, read_blocks, read_text
 
@@ -85,20 +89,13 @@ def _is_list_of(item: type, value: Any) -> bool:
 
 
 def _lines(text: Blocks, name: str, source: Dialect) -> RawTable:
-    """Return a row for each line. If a late block has new keys or types, all are read again."""
-    maker, seen = TableMaker(name, source), list[object]()
+    """Return a row for each line."""
 
-    def alike() -> Iterator[RawTable]:
+    def parts(maker: TableMaker) -> Iterator[RawTable]:
         for block, first_line in zip(text, text.first_lines, strict=False):
-            part = _block(block, first_line, name, maker)
-            if maker.seen not in seen:
-                seen.append(dict(maker.seen))
-            if len(seen) == 1:
-                yield part
+            yield _block(block, first_line, name, maker)
 
-    while len(seen) != 1:
-        seen.clear()
-        table = stacked(alike())
+    table = table_of_blocks(name, source, parts)
     if not len(table):
         raise UsageError(
             f"{name} is neither whole JSON nor JSON Lines. Save one list of objects, or one "

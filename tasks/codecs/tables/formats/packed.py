@@ -1,6 +1,5 @@
 """Hold texts and tables of any size. Large ones lie in mapped files, and are used there."""
 
-import io
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from itertools import chain, pairwise
@@ -52,7 +51,7 @@ def _about(table: RawTable) -> dict[str, Any]:
 
 
 def _content(parts: Iterable[RawTable]) -> Array:
-    sink, writer = _Sink(), None
+    sink, writer = scratch.Sink(), None
     for part in parts:
         columns = {f"{g} {name}": cells for g in GROUPS for name, cells in getattr(part, g).items()}
         arrow = pa.table({_LINES: np.asarray(part.lines, np.int64)} | columns)
@@ -61,18 +60,6 @@ def _content(parts: Iterable[RawTable]) -> Array:
     assert writer
     writer.close()
     return sink.pile.array()
-
-
-class _Sink(io.RawIOBase):
-    def __init__(self) -> None:
-        self.pile = scratch.Pile()
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, content: Any) -> int:
-        self.pile.add(np.frombuffer(bytes(content), np.uint8))
-        return len(content)
 
 
 class Blocks:

@@ -4,7 +4,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +13,10 @@ import pyarrow.compute as pc
 from tensorprep.errors import UsageError
 from tensorprep.storage.backend.scratch import spans
 from tensorprep.storage.keys import Array, Positions
+from tensorprep.storage.meta.table import Cells as Cells
 from tensorprep.tasks.codecs.tables.formats.amounts import spelled_out
 from tensorprep.tasks.codecs.tables.formats.settings import column_name
 from tensorprep.tasks.core.remarks import Remarks
-
-Cells: TypeAlias = Any  # a pyarrow array or chunked array
 
 GROUPS = ("columns", "written", "records", "keyed")  # a table's attributes with a cell for each row
 # Cells of this type only tell which rows have a record, which is kept apart as JSON.
@@ -41,6 +40,7 @@ class RawTable(Remarks):
     class_names: dict[str, list[str]] = field(default_factory=dict)  # by column
     embedded: dict[str, str | None] = field(default_factory=dict)  # columns of files, and kinds
     entered: list[str] = field(default_factory=list)  # the columns that dotted names reach into
+    vectors: dict[str, Cells] = field(default_factory=dict)  # columns that have been spread out
     content: Array | None = None  # the bytes that its columns lie in, if it has been packed
 
     def __len__(self) -> int:

@@ -51,6 +51,10 @@ class Dialect(Encoded):
         """Return the columns to keep as JSON too, given those that Arrow cannot hold exactly."""
         return []
 
+    def keeps_objects(self, column: str, *, is_entered: bool) -> bool:
+        """Return whether a column of objects that no field reads is wanted as JSON."""
+        return False
+
     def reads(self, column: str) -> bool:
         """Return whether a column gives a label, a feature or the like."""
         return True

@@ -2,7 +2,7 @@
 
 import datetime
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import chain
@@ -15,6 +15,7 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.records import reach
 from tensorprep.tasks.codecs.records import as_json
 from tensorprep.tasks.codecs.tables.formats.arrow import table_of_arrow
+from tensorprep.tasks.codecs.tables.formats.packed import stacked
 from tensorprep.tasks.codecs.tables.formats.raw_table import RECORDS, Cells, RawTable, make_table
 from tensorprep.tasks.codecs.tables.formats.settings import Dialect, column_name
 
@@ -35,6 +36,25 @@ def table_of_values(name: str, values: Any, source: Dialect) -> RawTable:
     if len(lengths := {len(cells) for _, cells in columns}) > 1:
         raise UsageError(f"The columns of {name} differ in length. Give each a value for each row.")
     return TableMaker(name, source).of_columns(columns, range(1, max(lengths, default=0) + 1))
+
+
+def table_of_blocks(
+    name: str, source: Dialect, parts: Callable[["TableMaker"], Iterator[RawTable]]
+) -> RawTable:
+    """Join the tables of some blocks. If a late one has new keys or types, all are made again."""
+    maker, seen = TableMaker(name, source), list[object]()
+
+    def alike() -> Iterator[RawTable]:
+        for part in parts(maker):
+            if maker.seen not in seen:
+                seen.append(dict(maker.seen))
+            if len(seen) == 1:
+                yield part
+
+    while len(seen) != 1:
+        seen.clear()
+        table = stacked(alike())
+    return table
 
 
 class _Seen(NamedTuple):
@@ -78,11 +98,19 @@ class TableMaker:
         ]
         for name in source.json_columns(inexact):
             if name in table.columns and name in named:
-                holder = f"The column '{name}' of {self._name}"
-                texts = [as_json(v, holder) if _is_given(v) else "" for v in named[name]]
-                table.records[name] = pa.array(texts, pa.large_string())
+                table.records[name] = self._as_json(name, named[name])
         table.entered = [outer for name, (outer, _) in dotted.items() if name in table.columns]
+        for name in (n for n in inexact if n in table.columns and n not in table.records):
+            is_kept = source.keeps_objects(name, is_entered=name in table.entered)
+            if is_kept and table.columns[name].type == RECORDS:
+                with suppress(UsageError):  # as metadata, which can do without it
+                    table.records[name] = self._as_json(name, named[name])
         return table
+
+    def _as_json(self, name: str, values: list[Any]) -> Cells:
+        holder = f"The column '{name}' of {self._name}"
+        texts = [as_json(value, holder) if _is_given(value) else "" for value in values]
+        return pa.array(texts, pa.large_string())
 
     def _cells(self, column: int | str, values: list[Any]) -> Cells:
         seen = self.seen.get(column, _Seen())
@@ -126,16 +154,19 @@ def _have_objects(values: list[Any]) -> bool:
 
 
 def _is_given(value: Any) -> bool:
-    """Return whether a cell is filled. A data frame has NaN in an empty one."""
-    return value is not None and not (isinstance(value, float) and value != value)
+    """Return whether a cell is filled. A data frame has NaN, NA or NaT in an empty one."""
+    is_empty = type(value).__name__ in ("NoneType", "NAType", "NaTType")
+    return not is_empty and not (isinstance(value, float) and value != value)
 
 
 def text_of_value(value: Any) -> str:
     """Return a value as a delimited file would have it."""
+    if not _is_given(value):
+        return ""
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     if isinstance(value, bool | Mapping):
         return json.dumps(value, default=str)
     if isinstance(value, float):
-        return repr(value).removesuffix(".0").replace("nan", "")
-    return "" if value is None else str(value).encode(errors="replace").decode()
+        return repr(value).removesuffix(".0")
+    return str(value).encode(errors="replace").decode()

@@ -1,0 +1,136 @@
+"""The columns of some rows after their joins: for conditions, for times and as metadata."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from tensorprep.errors import UsageError, counted
+from tensorprep.storage.keys import Array
+from tensorprep.storage.meta.rows import as_seconds
+from tensorprep.storage.meta.table import PROBLEM, Meta
+from tensorprep.tasks.codecs.tables.formats.combined import Combined
+from tensorprep.tasks.codecs.tables.formats.raw_table import (
+    RECORDS,
+    Cells,
+    as_mask,
+    is_binary,
+    is_list,
+)
+from tensorprep.tasks.codecs.tables.formats.settings import column_name
+from tensorprep.tasks.codecs.tables.inference import plain, typed
+from tensorprep.tasks.codecs.tables.numbers import NumberReader
+from tensorprep.tasks.core.remarks import Remarks, UnclearError
+from tensorprep.tasks.sources.columns.spec import TableSpec
+from tensorprep.tasks.sources.curation.joins import Joins, Lazy, Own, as_records
+
+_OF_EVERY_ROW = ("id", "label", "split")
+
+
+class Columns:
+    """Joins a source's tables to its rows, and then gives each column in its own type."""
+
+    def __init__(
+        self, rows: Combined, source: TableSpec, own: Own, settled: Mapping[str, str] = {}
+    ) -> None:
+        """The `settled` columns have their types already, and each has its problem or ""."""
+        unjoined = [replace(table, columns=dict(table.columns)) for table in rows.tables]
+        self.reader = NumberReader(Combined(unjoined) if source.join else rows, source)
+        self.joins = Joins(rows, source, self.reader, own)
+        self._rows, self._source, self._typed = rows, source, dict[str, Cells]()
+        self._kinds = {column_name(title): kind for title, kind in source.columns.items()}
+        self._kinds |= {column_name(source.time): "date"} if source.time else {}
+        self._settled = (settled.keys() - self.joins.touched | self.joins.settled) - {*self._kinds}
+        self._unclear = {n: why for n, why in settled.items() if why and n in self._settled}
+        self._unclear |= self.joins.unclear
+
+    def typed(self, name: str) -> Cells:
+        """Return a column in its type, or raise a UsageError if its cells have two readings."""
+        if name in self._unclear:
+            raise UsageError(self._unclear[name])
+        if name not in self._typed:
+            cells, kind = self._cells(name), self._kinds.get(name)
+            if is_list(cells) or name in self._settled:
+                self._typed[name] = plain(cells)
+            else:
+                self._typed[name] = typed(
+                    name, cells, kind if kind != "ignore" else None, self.reader
+                )
+        return self._typed[name]
+
+    def met(self, own: Lazy, remarks: Remarks) -> Array:
+        """Return a mask of the rows that meet all conditions, and say what each has dropped."""
+        rows, is_met = self._rows, np.ones(len(self._rows), bool)
+        for condition in self._source.where:
+            from tensorprep.tasks.sources.curation.conditions import meets
+
+            columns: Lazy = {**own, **{name: partial(self.typed, name) for name in self.names}}
+            verdicts, before = meets(condition, columns, len(rows)), int(is_met.sum())
+            unknown = int((is_met & as_mask(verdicts.is_null())).sum())
+            is_met &= as_mask(verdicts)
+            if not (left := int(is_met.sum())):
+                raise UsageError(
+                    f"No row meets `where: {condition}`. Loosen it, or check its values."
+                )
+            why = f", {unknown:,} of them for an empty cell" * bool(unknown)
+            rows.notes.append(
+                f"`{condition}` dropped {before - left:,} of {counted(before, 'row')}{why}."
+            )
+            remarks.filtered += before - left
+        return is_met
+
+    def times(self) -> Array:
+        """Return each row's seconds since 1970, and reject the rows that have none."""
+        name = self._rows.find_plain("time", str(self._source.time))
+        self._rows.reject(np.isnan(seconds := as_seconds(self.typed(name))), f"it has no {name}")
+        return seconds
+
+    @property
+    def names(self) -> list[str]:
+        """The columns, with each column of vectors in one piece."""
+        vectors = {name for table in self._rows.tables for name in table.vectors}
+        if not vectors:
+            return self._rows.names
+        whole = ((name.rpartition("[")[0], name) for name in self._rows.names)
+        return [*dict.fromkeys(outer if outer in vectors else name for outer, name in whole)]
+
+    def metadata(self, names: Iterable[str]) -> Meta | None:
+        """Return some columns as metadata, apart from those that are set to `ignore`."""
+        fields, columns = [], []
+        for name in (name for name in names if self._kinds.get(name) != "ignore"):
+            try:
+                cells, problem = self.typed(name), ""
+            except UsageError as error:
+                if self._kinds.get(name) in ("number", "date") and self._source.is_curated:
+                    raise
+                problem = error.doubt[0] if isinstance(error, UnclearError) else str(error)
+                try:
+                    cells = plain(self._cells(name))
+                except UsageError:
+                    self._rows.notes.append(f"The column '{name}' cannot be kept as metadata.")
+                    continue
+            title = f"source_{name}" if name in _OF_EVERY_ROW else name
+            fields.append(
+                pa.field(title, cells.type, metadata={PROBLEM: problem} if problem else None)
+            )
+            columns.append(cells)
+        return Meta.of([pa.table(columns, schema=pa.schema(fields))]) if columns else None
+
+    def _cells(self, name: str) -> Cells:
+        """Return a column as plain values or lists of those, or else as texts of JSON."""
+        tables = self._rows.tables
+        if any(name in table.vectors for table in tables):
+            whole = [replace(t, columns=t.columns | t.vectors, doubts=[]) for t in tables]
+            return Combined(whole).cells(name, everywhere=False)
+        present = [table for table in tables if name in table.columns]
+        kinds = [table.columns[name].type for table in present]
+        is_lost = any(t.columns[name].type == RECORDS and name not in t.records for t in present)
+        if is_lost or any(is_binary(getattr(kind, "value_type", kind)) for kind in kinds):
+            raise UsageError(f"The column '{name}' holds neither texts nor numbers nor JSON.")
+        are_lists = len({*kinds}) == 1 and is_list(present[0].columns[name])
+        if not self._rows.is_nested(name) or (are_lists and not kinds[0].value_type.num_fields):
+            return self._rows.cells(name, everywhere=False)
+        self._settled |= {name}
+        return as_records(self._rows, name)
