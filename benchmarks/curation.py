@@ -18,7 +18,7 @@ CONDITION = "country = 'FR' AND quality > 3"
 
 # Each prints the seconds of its work, without Python's start and the imports that all work needs.
 SCAN = """
-import sys, time, pathlib, pandas, pyarrow.compute
+import sys, time, pathlib, duckdb, pandas
 from tensorprep.flows.spec.pipeline_file import read_pipeline
 from tensorprep.storage.index.database import Index
 from tensorprep.tasks.sources.scanning import scan_source
@@ -32,7 +32,7 @@ DUCKDB = """
 import time, duckdb, pandas, pyarrow
 engine, start = duckdb.connect(), time.perf_counter()
 query = "select side.* exclude (id) from 'rows.csv' as own left join 'side.csv' as side using (id)"
-engine.execute(query).to_arrow_table()
+engine.sql(query).to_arrow_table()
 print(time.perf_counter() - start)
 """
 WHERE = f"""

@@ -1,5 +1,6 @@
 """Give a column the type in which conditions compare it, and in which metadata keeps it."""
 
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -22,7 +23,8 @@ from tensorprep.tasks.codecs.tables.numbers import NumberReader, has_leading_zer
 DATE = pa.timestamp("us")
 
 _SAMPLE = 100
-_LIKE_A_NUMBER = r"^[^\pL]{0,4}([A-Z]{3} ?)?\d[\d\pP\pZ\pS]*([eE][-+]?\d+|\pL[\pL\pN/.]{0,11})?$"
+_LIKE_A_NUMBER = re.compile(r"\W{0,4}([A-Z]{3} ?)?\d[\d\W]*([eE][-+]?\d+|[^\W\d][\w/.]{0,11})?")
+_WHOLE, _YEAR, _TRUTH = r"^-?\d+$", r"^[12]\d{3}$", "(?i)^(true|false)$"
 _TOO_LONG = r"^\d{16,}$"  # for a float64 to hold exactly
 
 
@@ -44,20 +46,20 @@ def typed(
             is_missing = pc.is_in(cells.cast(pa.float64(), safe=False), pa.array(reader.sentinels))
             return pc.if_else(is_missing, None, cells)
         return cells
-    sample = cells[: _SAMPLE * _SAMPLE].drop_null()
-    sample = reader.without_missing(sample if len(sample) else cells.drop_null()).drop_null()[
-        :_SAMPLE
-    ]
-    if kind == "number" or _all_match(sample, _LIKE_A_NUMBER):
+    sample = _sample(cells, reader)
+    if kind == "number" or (sample and all(map(_LIKE_A_NUMBER.fullmatch, sample))):
         found = _numbers(name, cells, reader, is_asked=bool(kind), takes_units=not keeps_words)
         if found is not None:
             return found
-    if len(sample) and is_whole_date(sample[0].as_py()):
+    if sample and is_whole_date(sample[0]):
+        with suppress(pa.ArrowInvalid):  # unless they are ISO 8601 without a zone
+            cells[:_SAMPLE].cast(DATE)
+            return cells.cast(DATE)
         seconds = read_dates(name, reader.without_missing(cells), reader)
         return cells.cast(TEXT) if seconds is None else as_dates(seconds)
-    if not keeps_words and _all_match(sample, "(?i)^(true|false)$"):
+    if not keeps_words and sample and re.match(_TRUTH, sample[0]):
         words = pc.utf8_lower(reader.without_missing(cells))
-        if _all_match(words, "^(true|false)$"):
+        if _all_match(words, _TRUTH):
             return pc.equal(words, "true")
     return cells.cast(TEXT)
 
@@ -93,6 +95,13 @@ def as_dates(seconds: Array) -> Cells:
     return pa.array(micros, DATE, mask=np.isnan(seconds))
 
 
+def _sample(cells: Cells, reader: NumberReader) -> list[str]:
+    """Return the first few words that do not stand for a missing value."""
+    if not len(found := reader.without_missing(cells[:_SAMPLE]).drop_null()):
+        found = reader.without_missing(cells).drop_null()
+    return list(found[:_SAMPLE].to_pylist())
+
+
 def _all_match(words: Cells, pattern: str) -> bool:
     return bool(pc.all(pc.match_substring_regex(words, pattern)).as_py())
 
@@ -102,7 +111,7 @@ def _numbers(
 ) -> Cells | None:
     if not is_asked and has_leading_zeros(cells):
         return None
-    if not reader.sentinels and _all_match(cells[:_SAMPLE], r"^-?\d+$"):
+    if not reader.sentinels and _all_match(cells[:_SAMPLE], _WHOLE):
         with suppress(pa.ArrowInvalid):
             return cells.cast(pa.int64())
     numbers = reader.read(name, cells)
@@ -111,10 +120,11 @@ def _numbers(
     elif numbers.strays.any() or (numbers.unit and not takes_units):
         return None
     values, is_absent = numbers.values, np.isnan(numbers.values)
-    if np.abs(values[~is_absent]).max(initial=0) >= 2**53:
+    present = values[~is_absent]
+    if np.abs(present).max(initial=0) >= 2**53:
         if not is_asked and as_mask(pc.match_substring_regex(cells, _TOO_LONG)).any():
             return None
-    elif not (values[~is_absent] % 1).any():
+    elif (present == np.rint(present)).all():
         return pa.array(np.nan_to_num(values).astype(np.int64), mask=is_absent)
     return pa.array(values, mask=is_absent)
 
@@ -123,7 +133,7 @@ def _required_dates(name: str, cells: Cells, reader: NumberReader) -> Cells:
     if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
         return plain(cells)
     words = reader.without_missing(as_text(cells))
-    if _all_match(words, r"^[12]\d{3}$"):  # years
+    if _all_match(words, _YEAR):
         return pc.strptime(words, "%Y", "us")
     if (seconds := read_dates(name, words, reader)) is None:
         raise UsageError(

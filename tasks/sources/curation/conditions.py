@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 import duckdb
@@ -16,15 +16,10 @@ from tensorprep.tasks.codecs.tables.formats.raw_table import is_text
 from tensorprep.tasks.codecs.tables.formats.settings import Dialect, column_name
 from tensorprep.tasks.codecs.tables.formats.values import table_of_values
 from tensorprep.tasks.codecs.tables.inference import plain
+from tensorprep.tasks.sources.curation.engine import closed_engine
 
 MAX_CHARACTERS = 1_000_000
 
-_CLOSED: dict[str, Any] = {
-    "enable_external_access": False,
-    "autoinstall_known_extensions": False,
-    "autoload_known_extensions": False,
-    "python_enable_replacements": False,
-}
 _BEYOND_THE_ROW = {"SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE"}
 _OF_THE_MOMENT = re.compile(r"current_(date|time\w*|setting|user|role)|local(time|timestamp)|ago")
 _UNSTEADY = """
@@ -40,9 +35,7 @@ def meets(condition: str, columns: Mapping[str, Callable[[], Cells]], count: int
         raise UsageError(
             f'A condition is SQL of up to {MAX_CHARACTERS:,} characters, such as "quality > 3".'
         )
-    with closing(duckdb.connect(config=_CLOSED)) as engine:
-        engine.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-        engine.execute("SET lock_configuration = true")
+    with closed_engine() as engine:
         return _Condition(condition.strip().removesuffix(";"), columns, engine).tested(count)
 
 
@@ -73,7 +66,7 @@ class _Condition:
         try:
             self._engine.register("given", pa.table(given).__arrow_c_stream__())
             query = f"SELECT CAST(({select.removeprefix('SELECT')}\n) AS BOOLEAN) FROM given"
-            found = self._engine.execute(query).to_arrow_table()[0]
+            found = self._engine.sql(query).to_arrow_table()[0]
         except duckdb.Error as error:
             raise self._explained(error, unknown, given) from None
         if len(found) != count:

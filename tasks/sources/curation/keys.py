@@ -7,7 +7,7 @@ files, and then once more without case, spaces and leading zeros.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,15 +16,16 @@ import pyarrow.compute as pc
 from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.meta.rows import TEXT
 from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, as_mask, as_text, is_null
+from tensorprep.tasks.sources.curation.engine import closed_engine
 from tensorprep.tasks.sources.fields.kinds import KINDS
 
 _BETWEEN = "\x1f"  # the columns of a key that has several
 _SUFFIXES = sorted({suffix[1:] for kind in KINDS.values() for suffix in kind.suffixes})
 _SUFFIX = rf"(?i)\.({'|'.join(_SUFFIXES)})$"
-_SAMPLE = 200
+_SAMPLE, _ROWS_IN_A_TASK = 200, 2**16
 _LOOSER = (
     (r" 00:00:00(\.0+)?z?($|\x1f)", r"\2"),  # a date that a spreadsheet has made a time
-    (r"[ \t\r\n\pZ]+", ""),
+    (r"\s+", ""),
     (r"(^|[/\\\x1f])0+(\d)", r"\1\2"),
     (r"(^|\x1f)(-?\d+)\.0+($|\x1f)", r"\1\2\3"),
 )
@@ -60,7 +61,12 @@ def match(wanted: Cells, keys: Cells, *, are_ids: bool) -> Matches:
     If they `are_ids`, or name files, a line is for one row, and so not for 7 and 007 both.
     """
     are_files = any(_have_suffixes(cells[:_SAMPLE]).any() for cells in (wanted, keys))
-    pairs = _Pairs(wanted, keys, is_exclusive=are_ids or are_files)
+    with closed_engine(keeps_order=False) as engine:
+        pairs = _Pairs(wanted, keys, engine, is_exclusive=are_ids or are_files)
+        return _matched(pairs, wanted, keys, are_files=are_files)
+
+
+def _matched(pairs: "_Pairs", wanted: Cells, keys: Cells, *, are_files: bool) -> Matches:
     rows, lines = pairs.left()
     pairs.match(rows, lines, _at(wanted, rows), _at(keys, lines))
     is_loose = np.zeros(len(wanted), bool)
@@ -82,25 +88,31 @@ def match(wanted: Cells, keys: Cells, *, are_ids: bool) -> Matches:
 class _Pairs:
     """The line that each row has so far."""
 
-    def __init__(self, wanted: Cells, keys: Cells, *, is_exclusive: bool) -> None:
+    def __init__(self, wanted: Cells, keys: Cells, engine: Any, *, is_exclusive: bool) -> None:
         self.lines, self._wanted = np.full(len(wanted), -1), wanted
         self._is_open, self._is_free = ~is_null(wanted), ~is_null(keys)
-        self._is_exclusive = is_exclusive
+        self._engine, self._is_exclusive = engine, is_exclusive
 
     def left(self) -> tuple[Positions, Positions]:
         return np.flatnonzero(self._is_open), np.flatnonzero(self._is_free)
 
     def match(self, rows: Positions, lines: Positions, ours: Cells, theirs: Cells) -> None:
         """Pair those of some rows and lines that are left, and are spelled alike."""
-        encoded = pa.concat_arrays([theirs, ours]).dictionary_encode()
-        of_lines, of_rows = np.split(np.asarray(encoded.indices), [len(theirs)])
-        lines, of_lines = lines[self._is_free[lines]], of_lines[self._is_free[lines]]
-        counts = np.bincount(of_lines, minlength=len(encoded.dictionary))[of_rows]
-        is_found = (counts > 0) & self._is_open[rows]
-        for at in np.flatnonzero(is_found & (counts > 1))[:1]:
-            raise Ambiguity([int(rows[at])], lines[of_lines == of_rows[at]][:2].tolist())
-        (by_word := np.empty(len(encoded.dictionary), np.int64))[of_lines] = lines
-        rows, lines = rows[is_found], by_word[of_rows[is_found]]
+        is_open, is_free = self._is_open[rows], self._is_free[lines]
+        sides = {"ours": ([ours, rows], is_open), "theirs": ([theirs, lines], is_free)}
+        for name, (columns, is_left) in sides.items():
+            table = pa.table(columns, ["key", name])
+            table = table if is_left.all() else table.filter(is_left)
+            self._engine.register(
+                name, pa.Table.from_batches(table.to_batches(_ROWS_IN_A_TASK), table.schema)
+            )
+        # With one pair more than there are rows, some row has two, which is all that is needed.
+        pairs = self._engine.sql(
+            "SELECT ours.ours, theirs.theirs FROM ours JOIN theirs USING (key)"
+        )
+        rows, lines = map(np.asarray, pairs.limit(len(rows) + 1).to_arrow_table().columns)
+        for row in np.flatnonzero(np.bincount(rows) > 1)[:1].tolist():
+            raise Ambiguity([row], np.sort(lines[rows == row])[:2].tolist())
         self.lines[rows], self._is_open[rows] = lines, False
         if self._is_exclusive:
             self._require_one_key_each(rows, lines)
@@ -111,7 +123,7 @@ class _Pairs:
         rows, lines = rows[is_shared := last[lines] != rows], lines[is_shared]
         differs = as_mask(pc.not_equal(self._wanted.take(rows), self._wanted.take(last[lines])))
         for at in np.flatnonzero(differs)[:1]:
-            raise Ambiguity([int(rows[at]), int(last[lines[at]])], [int(lines[at])])
+            raise Ambiguity(sorted([int(rows[at]), int(last[lines[at]])]), [int(lines[at])])
 
 
 class _Paths(NamedTuple):

@@ -59,8 +59,8 @@ def test_equal_times_share_a_split_whatever_their_group(run, real_data):
         tp.Pipeline(source=source, steps={"load": {}}, split={"val": 0.2, "test": 0.1, "gap": "1d"})
     )
     times = data.meta.to_pandas().groupby("split")["time_hour"]
-    assert times.min()["val"] - times.max()["train"] > pd.Timedelta("1d")
-    assert times.min()["test"] - times.max()["val"] > pd.Timedelta("1d")
+    assert times.min()["val"] - times.max()["train"] > pd.Timedelta("1D")
+    assert times.min()["test"] - times.max()["val"] > pd.Timedelta("1D")
     assert times.count()["test"] / len(data) == pytest.approx(0.1, abs=0.002)
 
 

@@ -128,7 +128,13 @@ def has_plain_quotes(blocks: Iterable[_Bytes], delimiter: str) -> bool:
     """Return whether each quotation mark bounds a cell on one line, or is doubled inside it."""
     ends = f"\\x{{{ord(delimiter):x}}}\\n"
     cell = f'(?:"(?:[^"\\n]|"")*"|[^"{ends}]*)'
-    return all(_matches(blocks, f"^(?:{cell}[{ends}])*{cell}$"))
+    return all(_matches(map(_lines_with_quotes, blocks), f"^(?:{cell}[{ends}])*{cell}$"))
+
+
+def _lines_with_quotes(block: _Bytes) -> _Bytes:
+    """Return a block up to the last line that has a quotation mark. Often only the header has."""
+    text = bytes(block)
+    return text[: text.find(b"\n", text.rfind(b'"') + 1) + 1 or None]
 
 
 def _quotes_padding(text: Blocks, delimiter: str) -> bool:
