@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import sqlite3
 import statistics
 from itertools import islice
 from pathlib import Path
@@ -134,3 +135,15 @@ def test_label_by_service(run, real_data, service, monkeypatch):
         assert service.calls.total() == len(data) == 31
     given = [json.loads(service.answers[text][0])["intent"] for text in data["load"][:]]
     assert data["intent"][:] == given
+
+
+@pytest.mark.slow
+def test_track_genres(run, real_data):
+    own = example("track_genres")
+    shutil.copyfile(real_data / "tables/chinook/chinook.sqlite", "shop.db")
+    data = run(own.pipeline("shop.db"))
+    tested = data.where("split = 'test'").labels
+    assert own.accuracy(data) > tested.bincount().max() / len(tested) + 0.05
+    with sqlite3.connect("shop.db") as database:
+        database.execute("update Track set Name = 'Another title' where TrackId = 1")
+    assert counts(run(own.pipeline("shop.db"))) == {"title": 1, "meaning": 1, "features": 1}

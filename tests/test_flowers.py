@@ -1,12 +1,14 @@
 import shutil
+from pathlib import Path
 
+import pandas as pd
 import pytest
 import timm
 import torch
 from PIL import Image
 
 import tensorprep as tp
-from tests.helpers import RESNET18, counts, probe_accuracy
+from tests.helpers import RESNET18, counts, example, probe_accuracy
 
 
 @pytest.mark.slow
@@ -30,3 +32,17 @@ def test_flowers_match_timm_and_train_a_classifier(run, real_data):
         source = {"path": shutil.make_archive(kind, kind, real_data / "flowers"), "profiles": False}
         packed = run(tp.Pipeline(source=source))
         assert (counts(packed), packed.version) == ({}, data.version)
+
+
+@pytest.mark.slow
+def test_the_example_curates_them_from_two_side_tables(run, real_data):
+    own, folder = example("curate_flowers"), shutil.copytree(real_data / "flowers", "flowers")
+    for path in sorted(Path(folder).glob("*/*.jpg"))[::2]:  # half of them will do
+        path.unlink()
+    own.write_tables(folder)
+    data = run(own.pipeline(folder))
+    meta, scores = data.meta.to_pandas(), pd.read_csv("scores.csv")
+    assert (len(data), counts(data)) == ((scores["agreement"] > 0.01).sum(), {})
+    assert 450 < len(data) < 500
+    assert meta["photographer"].notna().all()
+    assert meta.groupby("photographer")["split"].nunique().max() == 1

@@ -68,7 +68,7 @@ class Layout:
     splits: NDArray[np.uint8] | None
     groups: list[str] | None
     remarks: Remarks
-    captured: dict[str, list[str | None]]  # by the parts of the pattern
+    captured: Meta | None  # by the pattern
 
     def take(self, kept: list[int]) -> Self:
         return replace(
@@ -77,7 +77,7 @@ class Layout:
             labels=self.labels[kept],
             splits=None if self.splits is None else self.splits[kept],
             groups=self.groups and [self.groups[at] for at in kept],
-            captured={name: [words[at] for at in kept] for name, words in self.captured.items()},
+            captured=self.captured and self.captured.take(np.array(kept, np.int64)),
         )
 
     def describe(self, scan: Scan, rows: Sequence[int] | int = 1) -> Scan:
@@ -89,10 +89,7 @@ class Layout:
         if self.groups is not None:
             scan.groups = np.repeat(sample_keys(self.groups), rows)
         if self.captured:
-            import pyarrow as pa
-
-            columns = {n: pa.array(words, pa.large_string()) for n, words in self.captured.items()}
-            scan.meta = Meta.of([pa.table(columns).take(np.arange(len(self.used)).repeat(rows))])
+            scan.meta = self.captured.take(np.arange(len(self.used)).repeat(rows))
         scan.absorb(self.remarks)
         return scan
 
@@ -130,7 +127,7 @@ def read_layout(
         np.array([tree.splits[name] for name in names], np.uint8) if tree.splits else None,
         [tree.groups.get(name, name) for name in names] if tree.groups else None,
         tree,
-        {part: [*map(words.get, names)] for part, words in tree.captured.items()},
+        tree.captured_of(names),
     )
 
 

@@ -8,6 +8,7 @@ from typing import Self
 
 from tensorprep.storage.format.table import SPLITS
 from tensorprep.storage.index.database import Index
+from tensorprep.storage.meta.table import Meta
 from tensorprep.tasks.core.files.listing import ARCHIVE, SHARD, File
 from tensorprep.tasks.core.remarks import Remarks
 from tensorprep.tasks.sources.base.cache import PartCache
@@ -66,6 +67,17 @@ class Tree(Remarks):
 
     def files(self) -> Iterator[str]:
         return chain.from_iterable(folder.files for folder in self.folders)
+
+    def captured_of(self, names: Sequence[str]) -> Meta | None:
+        """Return what the pattern has captured of some files, as their metadata."""
+        if not self.captured:
+            return None
+        import pyarrow as pa
+
+        words = {part: [*map(of_files.get, names)] for part, of_files in self.captured.items()}
+        return Meta.of(
+            [pa.table({part: pa.array(words[part], pa.large_string()) for part in words})]
+        )
 
     def by_split(self) -> list[list[Folder]]:
         splits = dict.fromkeys(folder.split for folder in self.folders)

@@ -72,6 +72,7 @@ class AnnotatedSource(Source[AnnotationSpec]):
             scan.splits = np.array([tree.splits[name] for name in scan.ids], np.uint8)
         if tree.groups:
             scan.groups = sample_keys([tree.groups[name] for name in scan.ids])
+        scan.meta = tree.captured_of(scan.ids)
         scan.absorb(tree)
         scan.pass_over(UNRELATED, (file.id for file in unused if file.id not in scan.used))
         if self.spec.root:
