@@ -53,7 +53,16 @@ def has_dates(cells: Cells) -> bool:
 
 def is_whole_date(word: str) -> bool:
     """Return whether a word has a year, a month and a day."""
-    return _is_date(word.lower(), whole=True)
+    return bool(readings_of(word))
+
+
+def readings_of(word: str) -> set[float]:
+    """Return the seconds since 1970 that a whole date may stand for: none, one or two."""
+    readings = set()
+    for day_first in (True, False):
+        with suppress(ValueError):
+            readings.add(_moment(word.lower(), day_first=day_first, whole=True))
+    return readings
 
 
 def has_day_numbers(name: str, numbers: Numbers) -> bool:
@@ -78,7 +87,7 @@ def read_dates(name: str, cells: Cells, reader: NumberReader) -> Array | None:
             reader.orders[name] = order
     if not readings:
         strays = [word for word in words if not _is_date(word.lower())]
-        if strays and 2 * sum(_is_date(word.lower(), whole=True) for word in words) > len(words):
+        if strays and 2 * sum(map(is_whole_date, words)) > len(words):
             raise UsageError(
                 f"The column '{name}' holds dates, but also {strays[0][:40]!r}. Correct that, or "
                 f"list it in the source's `missing:`, or set `columns: {{{name}: category}}`."
@@ -110,10 +119,10 @@ def _is_season_or_ratio(word: str) -> bool:
     return int(season[1]) + 1 == int(season[2]) if season else bool(re.fullmatch(r"\d:\d\d", word))
 
 
-def _is_date(word: str, *, whole: bool = False) -> bool:
+def _is_date(word: str) -> bool:
     for day_first in (True, False):
         with suppress(ValueError):
-            _moment(word, day_first=day_first, whole=whole)
+            _moment(word, day_first=day_first)
             return True
     return False
 

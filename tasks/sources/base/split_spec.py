@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from datetime import UTC, date, datetime
 from typing import Any, Self
 
@@ -48,14 +49,19 @@ class SplitSpec(Settings):
     @field_validator("val", "test", mode="before")
     @classmethod
     def _share_or_date(cls, given: Any) -> Any:
-        try:
+        with suppress(TypeError, ValueError):
             if isinstance(given, date) or given in _YEARS or re.match(r"\d{4}", str(given)):
                 _seconds(text := str(given))
                 return text
             if 0 <= float(given) < 1:
                 return float(given)
-        except (TypeError, ValueError):
-            pass
+        from tensorprep.tasks.codecs.tables.dates import readings_of
+
+        if len(readings := readings_of(str(given))) == 1:
+            moment = datetime.fromtimestamp(readings.pop(), UTC)
+            return moment.isoformat().removesuffix("T00:00:00+00:00")
+        if readings:
+            raise ValueError(f"{given!r} may start with the day or the month. Put the year first.")
         raise ValueError(f"should be a share below 1, or a date such as 2024-06-01, not {given!r}")
 
     @field_validator("gap")

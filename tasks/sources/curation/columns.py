@@ -70,11 +70,12 @@ class Columns:
             verdicts, before = meets(condition, columns, len(rows)), int(is_met.sum())
             unknown = int((is_met & as_mask(verdicts.is_null())).sum())
             is_met &= as_mask(verdicts)
+            why = f", {unknown:,} of them for an empty cell" * bool(unknown)
             if not (left := int(is_met.sum())):
                 raise UsageError(
-                    f"No row meets `where: {condition}`. Loosen it, or check its values."
+                    f"No row meets `where: {condition}`. It drops {counted(before, 'row')}{why}. "
+                    "Loosen it, or check its values."
                 )
-            why = f", {unknown:,} of them for an empty cell" * bool(unknown)
             rows.notes.append(
                 f"`{condition}` dropped {before - left:,} of {counted(before, 'row')}{why}."
             )

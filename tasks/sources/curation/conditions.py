@@ -8,6 +8,7 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.meta.table import Cells
@@ -129,11 +130,7 @@ class _Condition:
                 f"{some(self._columns, _COLUMNS_LISTED)}. A text goes in single quotes."
             )
         cause = str(error).splitlines()[0].partition("Error: ")[2].rstrip(".")
-        texts = [
-            f"'{n}' ({c.drop_null()[0].as_py()[:30]!r}, ...)"
-            for n, c in given.items()
-            if is_text(c)
-        ]
+        texts = [f"'{name}' (it has {_a_word(c)!r})" for name, c in given.items() if is_text(c)]
         if texts and re.search("VARCHAR|convert string", cause):
             cause += (
                 f". Read as text: {some(texts)}. If one has numbers, list its other words in "
@@ -147,6 +144,12 @@ class _Condition:
     def _refusal(self, why: str) -> UsageError:
         text = self._text if len(self._text) <= 200 else f"{self._text[:200]}..."
         return UsageError(f"Cannot test `{text}`. {why}")
+
+
+def _a_word(cells: Cells) -> str:
+    """Return the first cell that is no number, which is why its column is read as text."""
+    words = cells.filter(pc.invert(pc.match_substring_regex(cells, r"^[-+]?\d[\d.,]*$")))
+    return str((words if len(words) else cells.drop_null())[0].as_py()[:30])
 
 
 def _nodes(tree: Any) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,5 @@
-"""Give a table's columns their roles, and make a scan of its rows."""
+"""Make a scan of a table's rows."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,20 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorprep.errors import UsageError, some
-from tensorprep.storage.backend.scratch import by_page, joined, picked, where
+from tensorprep.storage.backend.scratch import by_page, picked, where
 from tensorprep.storage.format.ids import Ids, as_ids
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.joins import repeats
-from tensorprep.storage.keys import Array, Keys, text_keys
+from tensorprep.storage.keys import Array
 from tensorprep.storage.meta.rows import as_integers, id_cells, label_cells, split_cells
 from tensorprep.tasks.codecs.tables.features import read_features
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import (
-    Cells,
     RawTable,
     as_text,
-    chunks_of,
-    distinct,
     is_binary,
     is_null,
     is_text,
@@ -38,8 +34,7 @@ from tensorprep.tasks.core.remarks import UNRELATED, Remarks
 from tensorprep.tasks.core.samples import Clip, sample_keys
 from tensorprep.tasks.sources.base.cache import PartCache
 from tensorprep.tasks.sources.base.names import split_in_name
-from tensorprep.tasks.sources.base.scan import Scan, position_ids, with_fields
-from tensorprep.tasks.sources.base.spec import NO_LABELS
+from tensorprep.tasks.sources.base.scan import Scan, with_fields
 from tensorprep.tasks.sources.base.splitting import (
     copy_keys,
     least_among_copies,
@@ -48,21 +43,19 @@ from tensorprep.tasks.sources.base.splitting import (
 )
 from tensorprep.tasks.sources.columns.labels import read_labels
 from tensorprep.tasks.sources.columns.spec import TableSpec
-from tensorprep.tasks.sources.columns.splits import own_splits, split_column, unused_splits
-from tensorprep.tasks.sources.curation.columns import Columns
-from tensorprep.tasks.sources.curation.joins import Lazy, Own
+from tensorprep.tasks.sources.columns.splits import own_splits, unused_splits
+from tensorprep.tasks.sources.curation.joins import Lazy
 from tensorprep.tasks.sources.fields.spool import SpooledField
 from tensorprep.tasks.sources.tables.embedded import scan_embedded
 from tensorprep.tasks.sources.tables.feature_rows import keys_of_features
-from tensorprep.tasks.sources.tables.fields import column_field, spooled
+from tensorprep.tasks.sources.tables.fields import spooled
 from tensorprep.tasks.sources.tables.named_files import TITLES, NamedFiles, kind_named_in
 from tensorprep.tasks.sources.tables.objects import Size, photo_sizes, scan_objects
 from tensorprep.tasks.sources.tables.parts import FeatureReader, left_in_parts, scan_column, tidy
+from tensorprep.tasks.sources.tables.roles import Roles, word_keys
 from tensorprep.tasks.sources.tables.segments import Segments
 from tensorprep.tasks.sources.tables.surroundings import Surroundings
 from tensorprep.tasks.sources.texts import EMPTY_TEXT
-
-_IMAGE_WORDS = "image|img|photo|picture"
 
 
 def scan_tables(
@@ -103,37 +96,8 @@ def _unrelated(tables: list[RawTable], source: TableSpec) -> list[str]:
     return [name for name, has in columns.items() if not has >= shared and "split" not in has]
 
 
-class Scanner:
-    """Gives each column its role, and then reads the rows' fields, ids, splits and labels."""
-
-    def __init__(
-        self,
-        rows: Combined,
-        source: TableSpec,
-        cache: PartCache,
-        named: NamedFiles,
-        held: dict[str, SpooledField],
-    ) -> None:
-        self._rows, self._source, self._cache = rows, source, cache
-        self._named, self._held = named, held
-        self._columns = self._joined()
-        self._added = {*self._columns.joins.added}
-        self._timing: list[str | None] = []  # the columns that cut recordings
-        self._fields = {
-            name: column_field(name, source.fields[name], rows, named)
-            for name in self._column_fields()
-        }
-        self._in_fields = {column for field in self._fields.values() for column in field.columns}
-        self._numbers = self._columns.reader
-        self._kinds = {
-            rows.find("columns", title): str(kind) for title, kind in source.columns.items()
-        }
-        self._taken = {column_name(title) for title in source.named_columns()} | set(self._kinds)
-        self._taken |= self._in_fields | self._without_roles()
-        self._labels = self._label_columns()
-        self._kind = source.type if source.type in TITLES else "image"  # of the files in a column
-        self._file_column = self._find_file_column()
-        self._roles = {role: self._role_column(role) for role in ("id", "split", "group")}
+class Scanner(Roles):
+    """Reads the rows' fields, ids, splits and labels from the columns that have those roles."""
 
     def scan(self) -> Scan:
         rows, source = self._rows, self._source
@@ -147,7 +111,7 @@ class Scanner:
         # An id that merely happens to be there may be a row number, which sorting would change.
         if by := self._roles["group"] or (self._roles["id"] if self._source.id else None):
             alone, cells = split_keys(scan), rows.cells(by)
-            scan.groups = by_page(np.where, is_null(as_text(cells)), alone, _word_keys(cells))
+            scan.groups = by_page(np.where, is_null(as_text(cells)), alone, word_keys(cells))
         is_met = self._columns.met(self._of_every_row(scan), scan)
         if source.time:
             scan.times, scan.time_from = self._columns.times(), column_name(source.time)
@@ -175,28 +139,6 @@ class Scanner:
         scan.is_curated = True
         return with_used_classes(scan, []) if source.where else scan
 
-    def _joined(self) -> Columns:
-        """Join the source's tables. A row's id is in a column, or is its file, or its number."""
-        rows, source = self._rows, self._source
-        columns = rows.tables[0].columns.items() if source.join else ()
-        files = [name for name, cells in columns if kind_named_in(cells)]
-        file = column_name(source.image) if source.image else next(iter(files), None)
-        file = file if file in rows.names else None
-        if (column := column_name(source.id or "id")) not in rows.names:
-            cells = rows.cells(file) if file and source.join and not source.text else None
-            if cells is None or len(distinct(cells)[0]) < len(cells):
-                own = {"id": lambda: id_cells(self._positions())}
-                return Columns(rows, source, Own(own, is_counted=True, file=file))
-            column = str(file)
-        return Columns(rows, source, Own({"id": partial(rows.cells, column)}, is_counted=False))
-
-    def _column_fields(self) -> list[str]:
-        return [name for name in self._source.fields if name not in self._held]
-
-    def _without_roles(self) -> set[str]:
-        """Return the columns that get no role from their names or their words."""
-        return set()
-
     def _of_every_row(self, scan: Scan) -> Lazy:
         """Return what a condition reads as id, label and split, unless columns have those names."""
         own = {"id": lambda: as_integers(id_cells(as_ids(scan.ids)))}
@@ -206,84 +148,10 @@ class Scanner:
             own["label"] = partial(self._columns.typed, self._labels[0])
         return own | ({} if scan.splits is None else {"split": partial(split_cells, scan.splits)})
 
-    def _other_columns(self, scan: Scan) -> list[str]:
-        """Return the columns that give the rows nothing else, and all that were joined."""
-        used = {*self._labels, self._roles["id"], self._roles["split"], *self._rows.entered}
-        used |= {column_name(self._source.text)} if self._source.text else set()
-        for field in self._fields.values():
-            used |= set() if field.kind in (*TITLES, "features") else {*field.columns}
-        for part in scan.by_basis.values():
-            used |= {name.partition("[")[0] for name, _ in part.schema.get("columns", ())}
-        if not (scan.ids_are_positions or self._roles["id"]):
-            used.add(self._file_column)
-        used -= self._added - {"label", "split"}
-        return [name for name in self._columns.names if name not in used]
-
-    def _positions(self) -> Ids:
-        named = [(table.name, split_in_name(table.name)) for table in self._rows.tables]
-        return position_ids(named, self._rows.lengths, short=False)
-
     def _name_of(self, scan: Scan, row: int) -> str:
         """Return what a rejected row is called."""
         place = self._rows.place
         return place(row) if scan.ids_are_positions else scan.ids[row] or place(row)
-
-    def _label_columns(self) -> list[str]:
-        label = self._source.label
-        if label is None:
-            return ["label"] if "label" in self._rows.names and "label" not in self._taken else []
-        if label == NO_LABELS:
-            return []
-        return [self._rows.find("label", t) for t in ([label] if isinstance(label, str) else label)]
-
-    def _role_column(self, role: str) -> str | None:
-        """Return the column that is set, or else one named after the role if its values fit."""
-        if title := getattr(self._source, role):
-            return self._rows.find_plain(role, title)
-        if role == "split":
-            return split_column(self._rows, {*self._taken, *self._labels})
-        is_everywhere = all(role in table.columns for table in self._rows.tables)
-        if not is_everywhere or role in self._taken or self._rows.is_nested(role):
-            return None
-        if role == "id":
-            cells = as_text(self._rows.cells(role))
-            fits = not cells.null_count and not len(repeats(_word_keys(cells))[0])
-        else:
-            fits = self._file_column is not None  # elsewhere a group may well be a feature
-        if fits:
-            self._rows.notes.append(f"The column '{role}' gives each row its {role}.")
-        return role if fits else None
-
-    def _find_file_column(self) -> str | None:
-        rows, given, kind = self._rows, self._source.image, self._kind
-        if self._source.fields:
-            return next((f.columns[0] for f in self._fields.values() if f.kind in TITLES), None)
-        embedded = rows.embedded
-        if given:
-            return (
-                column_name(given) if column_name(given) in embedded else rows.find("image", given)
-            )
-        if self._source.text:
-            return None
-        others = rows.tables[0].columns.keys() - self._kinds.keys() - self._added
-        columns = {name: cells for name, cells in rows.tables[0].columns.items() if name in others}
-        found = [name for name in embedded if name not in self._kinds]
-        if rows.parts and not embedded:
-            found = [name for name, cells in columns.items() if kind_named_in(cells) == kind]
-        if not found:  # only the files themselves tell ids from numbers, and paths from words
-            rest = [name for name in columns if name not in self._labels]
-            words = f"{_IMAGE_WORDS if kind == 'image' else kind + '|clip|name'}|file|path"
-            likely = [n for n in rest if re.search(words, n) or kind_named_in(columns[n]) == kind]
-            tried = likely or (rest if len(set(rest) - {"split", "group"}) == 1 else [])
-            found = [name for name in tried if self._named.are_in(columns[name], kind)]
-        if kind != "image" and len(found) != 1:
-            raise UsageError(
-                f"It is not clear which column of {rows.tables[0].name} has the {kind} files. "
-                f"Set the source's `fields: {{{kind}: {{column: NAME, as: {kind}}}}}`."
-            )
-        if len(found) > 1:
-            raise UsageError(f"The columns {some(found)} all hold images. Set `image:` to one.")
-        return found[0] if found else None
 
     def _content(self, splits: Array | None) -> Scan:
         rows, source, ids = self._rows, self._source, self._positions()
@@ -311,11 +179,6 @@ class Scanner:
                 self._rows.notes.append(
                     f"The column '{name}' names {kind} files. `type: {kind}` reads those."
                 )
-
-    def _unused_columns(self, used: set[str]) -> list[str]:
-        taken = {*used, *self._rows.entered, *self._timing, *self._labels, *self._roles.values()}
-        taken |= self._added
-        return [name for name in self._rows.names if name not in taken]
 
     def _with_fields(self, ids: Sequence[str], splits: Array | None) -> Scan:
         names = self._source.fields  # objects come last, since they need their images
@@ -470,7 +333,3 @@ class Scanner:
         problems = ((row, reason) for row, reason in rows.problems.items() if is_met[row])
         rejected = [(self._name_of(scan, row), reason) for row, reason in problems]
         return replace(scan.take(kept), rejected=scan.rejected + rejected)
-
-
-def _word_keys(cells: Cells) -> Keys:
-    return joined(text_keys(words_of(chunk)) for chunk in chunks_of(cells))

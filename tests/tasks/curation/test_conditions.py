@@ -220,6 +220,12 @@ def test_mistakes_and_all_beyond_the_row(data, condition, message):
         data.where(condition)
 
 
+def test_the_cell_that_makes_numbers_texts_is_named():
+    write_lines("t.csv", ["text,price", "a,1.5", "b,ask us", "c,3"])
+    with refused("Read as text: 'price' .it has 'ask us'"):
+        tp.plan(tp.Pipeline(source={"path": "t.csv", "text": "text", "where": "price > 2"}))
+
+
 def test_an_ignored_column_can_be_tested_but_is_not_kept():
     write_lines("t.csv", ["text,consent", "a,agreed", "b,never"])
     source = {"path": "t.csv", "text": "text", "columns": {"consent": "ignore"}}

@@ -44,6 +44,13 @@ def test_dates_and_a_gap_stay_as_rows_are_added(run):
     assert tp.plan(saved)["version"] == data.version
 
 
+@pytest.mark.parametrize(
+    "start", ["15/01/2024", "1/15/2024", "15.1.2024", "2024/01/15", "15 Jan 2024"]
+)
+def test_a_date_may_be_spelled_as_in_a_table(start):
+    assert days(split={"by": "taken", "test": start}).split.test == "2024-01-15"
+
+
 def test_a_longer_gap_is_no_loss_of_rows(run):
     run(days(split={"by": "taken", "test": "2024-01-18"}))
     assert len(run(days(split={"by": "taken", "test": "2024-01-18", "gap": "2w"}))) == 6
@@ -88,6 +95,7 @@ def test_years_and_rows_without_a_time(run):
     ("split", "message"),
     [
         ({"val": "2024-01-10"}, "Name the rows' column of dates"),
+        ({"by": "taken", "val": "10/01/2024"}, "may start with the day or the month"),
         ({"by": "tkaen"}, "Did you mean 'taken'"),
         ({"by": "label"}, "must hold dates"),
         (
@@ -96,7 +104,7 @@ def test_years_and_rows_without_a_time(run):
         ),
         ({"by": "taken", "val": "2024-01-10", "test": 0.1}, "dates or shares, not both"),
         ({"by": "taken", "val": "2024-02-10", "test": "2024-01-10"}, "val must start before test"),
-        ({"by": "taken", "val": "10/01/2024"}, "a date such as 2024-06-01"),
+        ({"by": "taken", "val": "soon"}, "a date such as 2024-06-01"),
         ({"by": "taken", "gap": 3}, "a time such as"),
         ({"by": "taken", "stratify": True}, "cannot be stratified"),
     ],
