@@ -24,6 +24,7 @@ from tests.helpers import (
     page_rows,
     refused,
     small,
+    write_lines,
     write_photo,
     write_photos,
 )
@@ -114,6 +115,26 @@ def test_every_kind_of_step_from_s3_to_s3(run, s3, bucket, cluster):
     )
     gc("--store", options["store"])
     assert set(computed(run(pipeline, **options))) == {0}
+
+
+def test_parts_with_a_join_and_a_condition(run, s3, bucket, cluster):
+    for part, start in {"old": 0, "new": 100}.items():
+        write_photos(Path(part), 60, start=start)
+        s3.files.put(part, f"{bucket}/{part}", recursive=True, batch_size=8)
+    lines = (f"{n},{n % 3},Photo {n}" for n in range(160))
+    write_lines("side.csv", ["file,quality,caption", *lines])
+
+    def curated(root, **options):
+        source = {"parts": {part: f"{root}/{part}" for part in ("old", "new")}}
+        source |= {"join": {"path": "side.csv", "key": "file"}, "where": "quality > 0"}
+        source |= {"fields": ["image", "caption"]}
+        steps = {"image": {"use": "load", "size": 8}, "caption": {"use": "load"}}
+        return run(tp.Pipeline(source=source, steps=steps), foreseen=False, **options)
+
+    with page_rows(64):
+        distant = curated(bucket, store=f"{bucket}/store", runner=cluster.address)
+    assert_same(distant, local := curated("."))
+    assert (len(distant), distant.meta) == (80, local.meta)
 
 
 def test_workers_get_the_code_and_gpu_tasks_go_to_gpus(run, cluster, photos):

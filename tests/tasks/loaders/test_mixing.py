@@ -1,6 +1,8 @@
 """Parts are mixed by weight, under every other option of a loader."""
 
 import json
+import subprocess
+import sys
 from collections import Counter
 from itertools import islice
 
@@ -135,6 +137,32 @@ def test_a_mix_saved_on_three_ranks_resumes_on_two(data, how, monkeypatch, tmp_p
     assert (len(seen), Counter(seen + rest)) == (36, Counter(whole))
     assert Counter(first) != Counter(whole)
     assert Counter(job(data, 2, state, **options)[0]) == Counter(job(data, 3, end, **options)[0])
+
+
+RANK = f"""
+import itertools, json, pathlib, sys, torch.distributed as dist, tensorprep as tp
+store, name, folder, ranks, rank = *sys.argv[1:4], *map(int, sys.argv[4:])
+dist.init_process_group("gloo", f"file://{{folder}}/{{ranks}}", rank=rank, world_size=ranks)
+loader = tp.open(name, store=store).loader("train", batch_size=4, mix={MIX})
+if ranks == 2:
+    loader.load_state_dict(json.loads(pathlib.Path(folder, "0.json").read_text()))
+batches = itertools.islice(loader, 4 if ranks == 3 else None)
+print(json.dumps([row for inputs, _ in batches for row in inputs[:, 0].tolist()]))
+dist.barrier()
+pathlib.Path(folder, f"{{rank}}.json").write_text(json.dumps(loader.state_dict()))
+"""
+
+
+@pytest.mark.slow
+def test_the_same_in_real_processes(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    start, seen = [sys.executable, "-c", RANK, data.summary["store"], data.name, tmp_path], []
+    for count in (3, 2):
+        commands = ([*start, str(count), str(rank)] for rank in range(count))
+        ranks = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
+        for rank in ranks:
+            seen += json.loads(rank.communicate(timeout=120)[0].splitlines()[-1])
+    assert Counter(seen) == Counter(rows_in(mixed(data)))
 
 
 @pytest.mark.parametrize("options", [OPTIONS["budget"], RAGGED | {"pack": 5, "batch_size": 1}])
