@@ -18,6 +18,7 @@ Cells: TypeAlias = Any  # a pyarrow array or chunked array
 
 PART = "part"  # the column that names each row's part
 PROBLEM = b"problem"  # in a field's own metadata: why its texts could not be read as they look
+LENT = b"lent"  # there too: a part gives it only for the joins and conditions of all parts
 _TYPES = {"large_string": "text", "timestamp[us]": "date", "double": "number", "float": "number"}
 
 

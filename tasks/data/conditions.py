@@ -57,6 +57,9 @@ def _columns(data: Opened) -> dict[str, Callable[[], Cells]]:
     for role, name in roles.items():
         if isinstance(title := source.get(role), str) and name in columns and title != "none":
             columns.setdefault(column_name(title), columns[name])
+    for part in source.get("parts", {}).values():
+        if isinstance(title := part.get("text"), str) and load in columns:
+            columns.setdefault(column_name(title), columns[load])
     return columns
 
 

@@ -173,14 +173,16 @@ class Data(Opened):
         if balanced and (not self._rows.class_counts() or dataset._labels.ndim > 1):
             raise UsageError("`balanced` needs one class label for each row. Pass a sampler.")
         is_training = is_for_training(split, options.get("shuffle"))
-        mix = settings.get("mix") if mix is None and is_training else mix
+        is_given = mix is not None
+        mix = settings.get("mix") if not is_given and is_training else mix
+        table = self._table_of(names)
         return make_loader(
             dataset,
             settings,
             options,
             batching,
             is_training=is_training,
-            parts=self._weighted(mix, self._table_of(names), dataset._rows) if mix else None,
+            parts=self._weighted(mix, table, dataset._rows, is_given=is_given) if mix else None,
             seed=seed,
             classes=cast(Array, dataset._labels) if balanced else None,
             shard=shard,
@@ -224,13 +226,18 @@ class Data(Opened):
         """
         return as_datamodule(self.loaders(column, **options))
 
-    def _weighted(self, mix: Mapping[str, float], table: str, rows: Positions) -> list[Weighted]:
+    def _weighted(
+        self, mix: Mapping[str, float], table: str, rows: Positions, *, is_given: bool
+    ) -> list[Weighted]:
         """Return each part's weight, and its positions among some rows of a table."""
         from tensorprep.tasks.codecs.tables.formats.raw_table import encode
 
         if PART not in self._meta_types:
             raise UsageError(f"`mix` weighs a source's `parts`, and {self.name} has none.")
-        return weighted(mix, *encode(self._metadata([PART], table)[PART].take(rows)))
+        parts, numbers = encode(self._metadata([PART], table)[PART].take(rows))
+        if not is_given and len(self) < self._run.summary["rows"]:  # a subset may lack some parts
+            mix = {name: mix[name] for name in parts}
+        return weighted(mix, parts, numbers)
 
     def _stored_names(self, column: str | Sequence[str] | None) -> list[str]:
         if not (names := [name for name in self._names(column) if name != ID]):

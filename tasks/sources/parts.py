@@ -20,7 +20,7 @@ from tensorprep.storage.format.labels import (
 )
 from tensorprep.storage.keys import Array, Positions, groups_of, offsets_of
 from tensorprep.storage.meta.rows import TEXT, word_cells
-from tensorprep.storage.meta.table import PART, Arrow, Meta
+from tensorprep.storage.meta.table import LENT, PART, Arrow, Meta
 from tensorprep.tasks.codecs.tables.inference import is_number
 from tensorprep.tasks.core.remarks import Remarks
 from tensorprep.tasks.core.samples import Read, Samples, detached, pick
@@ -56,6 +56,19 @@ def combined(parts: dict[str, Scan], *, with_labels: bool) -> Scan:
     whole.splits_from += ", and are drawn in the other parts" * (0 < len(given) < len(parts))
     whole.labels_from = "the parts" * (whole.labels is not None)
     return whole
+
+
+def mixed_columns(parts: dict[str, Scan]) -> dict[str, list[str]]:
+    """Return, by part, the columns that it has given a type although another part has texts."""
+    metas = {name: scan.meta for name, scan in parts.items() if scan.meta}
+    texts = {
+        column
+        for meta in metas.values()
+        for column, cells in zip(meta.types, meta.table.columns, strict=True)
+        if cells.type == TEXT and cells.null_count < len(cells)
+    }
+    mixed = {n: [c for c in texts if m.types.get(c, "text") != "text"] for n, m in metas.items()}
+    return {name: sorted(columns) for name, columns in mixed.items() if columns}
 
 
 @dataclass(frozen=True)
@@ -134,7 +147,7 @@ def _require_same_fields(parts: dict[str, Scan]) -> None:
 
     def in_words(scan: Scan) -> str:
         told = (
-            f"{f'{name}: ' * bool(name)}{f.codec.description}{f' {f.schema}' * bool(f.schema)}"
+            f"{f'{name}: ' * bool(name)}{f.codec.description}{_in_brackets(f.schema)}"
             + " without profiles" * (f.codec.is_photo and not f.profiles)
             + " from an export" * (f.exported is not None)
             for name, f in scan.by_basis.items()
@@ -146,8 +159,14 @@ def _require_same_fields(parts: dict[str, Scan]) -> None:
         if form(scan) != form(usual):
             raise UsageError(
                 f"The rows of the part '{name}' are {in_words(scan)}, but those of '{first}' are "
-                f"{in_words(usual)}. Give all parts the same fields, of the same form."
+                f"{in_words(usual)}. Give all parts the same fields, of the same form and order."
             )
+
+
+def _in_brackets(schema: dict[str, Any]) -> str:
+    columns = (f"{name} as a {kind}" for name, kind in schema.get("columns", ()))
+    others = (f"{name}: {value}" for name, value in schema.items() if name != "columns")
+    return f" ({', '.join([*columns, *others])})" * bool(schema)
 
 
 def _ids(parts: dict[str, Scan]) -> Ids:
@@ -229,7 +248,8 @@ def _meta(parts: dict[str, Scan]) -> Meta:
             elif known[0].type != field.type and cells.null_count < len(cells):
                 kind = pa.float64() if is_number(known[0]) and is_number(field) else TEXT
                 fields[field.name] = field.with_type(kind), False
-    schema = pa.schema(field for field, _ in fields.values())
+    lent = {f.name: f.metadata for t in tables for f in t.schema if LENT in (f.metadata or {})}
+    schema = pa.schema(f.with_metadata(lent[n]) if n in lent else f for n, (f, _) in fields.items())
     return Meta.of(pa.table([_as(field, t) for field in schema], schema=schema) for t in tables)
 
 

@@ -87,18 +87,21 @@ def _curated(scan: Scan, spec: AnySourceSpec, cache: PartCache) -> Scan:
 
 
 def _scan_parts(spec: AnySourceSpec, index: Index, code_folder: Path) -> Scan:
-    from tensorprep.tasks.sources.parts import combined
+    from tensorprep.tasks.sources.parts import combined, mixed_columns
 
-    scans = {}
-    for name, part in spec.parts.items():
+    def scanned(name: str, *written: str) -> Scan:
+        part, asked = spec.parts[name], spec.asked_of_parts()
+        asked.written += written
         # Its own labels are not used then, and so no row is rejected for lack of one.
-        part = part.model_copy(
-            update={"label": part.label or NO_LABELS} if spec.label == NO_LABELS else {}
-        )
+        label = part.label or (NO_LABELS if spec.label == NO_LABELS else None)
+        part = part.model_copy(update={"label": label, "asked": asked})
         try:
-            scans[name] = _scan(cast(AnySourceSpec, part), index, code_folder, holder="that part")
+            return _scan(cast(AnySourceSpec, part), index, code_folder, holder="that part")
         except UsageError as error:
             raise UsageError(f"In the part '{name}': {error}") from None
+
+    scans = {name: scanned(name) for name in spec.parts}
+    scans |= {name: scanned(name, *columns) for name, columns in mixed_columns(scans).items()}
     return combined(scans, with_labels=not spec.label)
 
 

@@ -19,6 +19,7 @@ from tensorprep.tasks.codecs.tables.formats.raw_table import (
     bytes_of,
     chunks_of,
     encode,
+    is_binary,
     is_text,
 )
 from tensorprep.tasks.codecs.tables.identifiers import (
@@ -88,6 +89,11 @@ def read_features(
                 f"The column '{name}' holds objects, or lists that are not equally long vectors. "
                 f"Set the source's `fields: [{name}]` to read it whole, `text: {name}.KEY` for a "
                 f"text in it, or `columns: {{{name}: ignore}}`."
+            )
+        if is_binary(cells.type):
+            raise UsageError(
+                f"The column '{name}' holds bytes. Set the source's `fields: {{{name}: {{as: "
+                f"audio}}}}` with their kind, or `columns: {{{name}: ignore}}`."
             )
         kind, values, unit = _read(rows, name, cells, given.get(name), reader)
         if values is None:

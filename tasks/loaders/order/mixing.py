@@ -84,7 +84,7 @@ class Mix:
         times = []
         for number, own in enumerate(sizes):
             bits = scramble(np.arange(len(own), dtype=np.uint64), "mix", self.seed, number, *names)
-            # At even steps, two ranks would each get one of two parts.
+            # At even steps, a framework that deals rows in turn would give each rank one part.
             within = (bits >> np.uint64(11)) / 2**53 if self.shuffle else 0.5
             times.append((own.cumsum() - own * within) / max(own.sum(), 1))
         return np.concatenate(times).argsort(kind="stable")

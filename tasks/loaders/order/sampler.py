@@ -110,6 +110,8 @@ class EpochSampler(Sampler[int]):
         if self.window(self.epoch, ranks):
             return self._shares(np.arange(total) % ranks, ranks, [*wanted])
         draws = self._mixed() if total == self.rows else np.resize(self._mixed(), total)
+        if self.mix:  # its parts take turns, so every other draw could be of one part
+            return [np.array_split(draws, ranks)[rank] for rank in wanted]
         return [draws[rank::ranks] for rank in wanted]
 
     def _left(self, shares: list[Positions], taken: int) -> Positions:

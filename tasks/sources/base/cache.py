@@ -190,7 +190,8 @@ class PartCache(ExitStack):
         return _unpacked(about[1], arrays)
 
     def _request(self, known_by: str) -> str:
-        return digest([_VERSION, __version__, known_by, ascii(self.spec.model_dump())])
+        settings = ascii([self.spec.model_dump(), self.spec.asked])
+        return digest([_VERSION, __version__, known_by, settings])
 
     def _contents(self, parts: Sequence[File]) -> list[tuple[str, object]]:
         """Return each part's id with its hash or, behind a URL, with its stamp."""

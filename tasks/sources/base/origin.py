@@ -23,6 +23,7 @@ _SQLITE = re.compile(r"sqlite(\+\w+)?:///")
 _POSTGRESQL = re.compile(
     r"postgres(ql)?(\+\w+)?://((?P<user>[^:/@]*)(:(?P<password>.*))?@)?(?P<rest>[^@]*)", re.DOTALL
 )
+_KEYWORDS = re.compile(r"(host|dbname|user|password|port) ?=[^/]*[ ;]\w+ ?=", re.IGNORECASE)
 _OTHER_DATABASE = re.compile(r"(sqlite|postgres|mysql|mariadb|mssql|oracle|duckdb)\w*(\+\w+)?://")
 
 
@@ -57,6 +58,8 @@ class Origin(Settings):
         if not isinstance(given, dict):
             return given
         url = given.get("database") or given.get("url") or given.get("path")
+        if isinstance(url, str) and _KEYWORDS.match(url):
+            raise ValueError("write a database as a URL, such as postgresql://user@host/shop")
         if not isinstance(url, str) or "://" not in url:
             return given
         if server := _POSTGRESQL.fullmatch(url):

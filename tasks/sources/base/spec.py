@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, PositiveInt, SerializeAsAny, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from tensorprep.tasks.core.settings import Encoded, Settings, listed, require_name
 from tensorprep.tasks.sources.base.names import other_words, path_pattern, split_in_name
@@ -63,6 +64,14 @@ class FieldSpec(Settings):
         return {} if given is None else given
 
 
+class Asked(Settings):
+    """What the settings beside `parts` need of each part's columns."""
+
+    written: list[str] = Field([])  # wanted as they are written, such as the keys of joins
+    ignored: list[str] = Field([])
+    conditions: list[str] = Field([])
+
+
 class SourceSpec(Origin):
     """The settings that sources share. Each kind adds its own in a subclass."""
 
@@ -77,6 +86,7 @@ class SourceSpec(Origin):
     join: list[JoinSpec] = Field([], description="Tables in which the rows look up more columns.")
     where: Annotated[list[str], listed] = Field([], description="SQL that a row must meet.")
     parts: dict[str, SerializeAsAny["SourceSpec"]] = Field({}, description="Sources, by name.")
+    asked: SkipJsonSchema[Asked | None] = Field(None, exclude=True)  # of a part, while it is read
 
     @property
     def place(self) -> str:

@@ -13,7 +13,7 @@ from tensorprep.tasks.core.settings import seconds_in
 from tensorprep.tasks.sources.base.scan import UNSPLIT, Scan
 from tensorprep.tasks.sources.base.split_spec import NOT_BY_TIME, SplitSpec
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_EPOCH, _DAY = datetime(1970, 1, 1, tzinfo=UTC), 86_400
 
 
 def split_by_time(scan: Scan, split: SplitSpec) -> Scan:
@@ -39,6 +39,10 @@ def split_by_time(scan: Scan, split: SplitSpec) -> Scan:
         return scan
     if split.stratify:
         raise UsageError("A split by time cannot be stratified. Remove that, or set `by: none`.")
+    if "m" in (split.gap or "") and not np.nansum(times % _DAY):
+        raise UsageError(
+            f"`gap: {split.gap}` counts minutes, but the rows have days. A month is 30d."
+        )
     gap, is_left = seconds_in(split.gap or "0") or 0, np.ones(len(times), bool)
     for start in (start for start in starts.values() if start < math.inf and gap):
         is_left &= ~((start - gap <= times) & (times < start))

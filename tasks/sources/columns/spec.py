@@ -9,7 +9,7 @@ from tensorprep.tasks.codecs.tables.formats.settings import Dialect, column_name
 from tensorprep.tasks.core.files.listing import compressible
 from tensorprep.tasks.sources.base.names import captured_names
 from tensorprep.tasks.sources.base.origin import ColumnKind
-from tensorprep.tasks.sources.base.spec import NO_LABELS, OF_COLUMNS, FieldsSpec
+from tensorprep.tasks.sources.base.spec import NO_LABELS, OF_COLUMNS, Asked, FieldsSpec
 
 COLUMN_ROLES = ("text", "image", "id", "split", "group", "time")
 JSON_LINES = compressible(".jsonl", ".ndjson")
@@ -51,7 +51,26 @@ class TableSpec(FieldsSpec, Dialect):
 
     def may_test(self, column: str) -> bool:
         """Return whether a condition may read a column."""
-        return any(column in column_name(condition) for condition in self.where)
+        conditions = [*self.where, *(self.asked.conditions if self.asked else ())]
+        return any(column in column_name(condition) for condition in conditions)
+
+    def as_written(self) -> set[str]:
+        """Return the columns in which 1.10 is not 1.1: keys, groups and texts."""
+        keys = (title for join in self.join for title in join.matches or join.key)
+        return {*map(column_name, filter(None, [*keys, self.group, *self.text_columns()]))}
+
+    def asked_of_parts(self) -> Asked:
+        written = self.as_written() | {*map(column_name, self._of_kind("category"))}
+        return Asked(written=sorted(written), ignored=sorted(self.ignored), conditions=self.where)
+
+    @property
+    def ignored(self) -> set[str]:
+        """The columns of which nothing may be stored."""
+        of_all_parts = self.asked.ignored if self.asked else ()
+        return {*map(column_name, self._of_kind("ignore")), *of_all_parts}
+
+    def _of_kind(self, kind: ColumnKind) -> list[str]:
+        return [title for title, given in self.columns.items() if given == kind]
 
     def kind_of(self, column: str) -> str | None:
         """Return what `columns:` says of a column."""

@@ -10,7 +10,7 @@ import pyarrow as pa
 from tensorprep.errors import UsageError, counted
 from tensorprep.storage.keys import Array
 from tensorprep.storage.meta.rows import as_seconds
-from tensorprep.storage.meta.table import PROBLEM, Meta
+from tensorprep.storage.meta.table import LENT, PROBLEM, Meta
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import (
     RECORDS,
@@ -18,11 +18,13 @@ from tensorprep.tasks.codecs.tables.formats.raw_table import (
     as_mask,
     is_binary,
     is_list,
+    is_text,
 )
 from tensorprep.tasks.codecs.tables.formats.settings import column_name
 from tensorprep.tasks.codecs.tables.inference import plain, typed
 from tensorprep.tasks.codecs.tables.numbers import NumberReader
 from tensorprep.tasks.core.remarks import Remarks, UnclearError
+from tensorprep.tasks.sources.base.spec import Asked
 from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.curation.joins import Joins, Lazy, Own, as_records
 
@@ -39,6 +41,9 @@ class Columns:
         unjoined = [replace(table, columns=dict(table.columns)) for table in rows.tables]
         self.reader = NumberReader(Combined(unjoined) if source.join else rows, source)
         self.joins = Joins(rows, source, self.reader, own)
+        self.lent: list[
+            str
+        ] = []  # what a part has added to its metadata, which is not to be stored
         self._rows, self._source, self._typed = rows, source, dict[str, Cells]()
         self._kinds = {column_name(title): kind for title, kind in source.columns.items()}
         self._kinds |= {column_name(source.time): "date"} if source.time else {}
@@ -98,11 +103,17 @@ class Columns:
         return [*dict.fromkeys(outer if outer in vectors else name for outer, name in whole)]
 
     def metadata(self, names: Iterable[str]) -> Meta | None:
-        """Return some columns as metadata, apart from those that are set to `ignore`."""
-        fields, columns = [], []
-        for name in (name for name in names if self._kinds.get(name) != "ignore"):
+        """Return some columns as metadata, apart from those that are set to `ignore`.
+
+        A part adds the columns that are asked of it.
+        """
+        hidden, asked = self._source.ignored | self.joins.ignored, self._source.asked or Asked()
+        kept, fields, columns = [name for name in names if name not in hidden], [], []
+        self.lent = [name for name in self.names if name not in kept and self._is_asked(name)]
+        for name in (*kept, *self.lent):
             try:
-                cells, problem = self.typed(name), ""
+                is_written = name in asked.written and is_text(cells := self._cells(name))
+                cells, problem = plain(cells) if is_written else self.typed(name), ""
             except UsageError as error:
                 if self._kinds.get(name) in ("number", "date") and self._source.is_curated:
                     raise
@@ -113,11 +124,16 @@ class Columns:
                     self._rows.notes.append(f"The column '{name}' cannot be kept as metadata.")
                     continue
             title = f"source_{name}" if name in _OF_EVERY_ROW else name
-            fields.append(
-                pa.field(title, cells.type, metadata={PROBLEM: problem} if problem else None)
-            )
+            marks = ({PROBLEM: problem} if problem else {}) | ({} if name in kept else {LENT: ""})
+            fields.append(pa.field(title, cells.type, metadata=marks or None))
             columns.append(cells)
         return Meta.of([pa.table(columns, schema=pa.schema(fields))]) if columns else None
+
+    def _is_asked(self, name: str) -> bool:
+        if not (asked := self._source.asked) or name in _OF_EVERY_ROW:
+            return False
+        is_tested = any(name in column_name(condition) for condition in asked.conditions)
+        return is_tested or name in (*asked.written, *asked.ignored)
 
     def _cells(self, name: str) -> Cells:
         """Return a column as plain values or lists of those, or else as texts of JSON."""

@@ -98,11 +98,11 @@ class _Condition:
         if names := {name for name in names if name.isidentifier()}:
             unsteady = {name for (name,) in self._engine.execute(_UNSTEADY).fetchall()}
             for name in sorted(
-                n for n in names if n in {*unsteady, "age"} or _OF_THE_MOMENT.fullmatch(n)
+                n for n in names if n in {*unsteady, "age", "hash"} or _OF_THE_MOMENT.fullmatch(n)
             ):
                 raise self._refusal(
                     f"{name}() depends on more than the row. Write a date or a number in its "
-                    "place; `hash(id) % 10 = 0` takes a steady sample."
+                    "place; `md5_number(id::text) % 10 = 0` takes a steady sample."
                 )
 
     def _cells(self, name: str) -> Cells | None:
@@ -136,6 +136,8 @@ class _Condition:
                 f". Read as text: {some(texts)}. If one has numbers, list its other words in "
                 "`missing:`, or use TRY_CAST(name AS DOUBLE)"
             )
+        elif "No function matches" in cause and "BIGINT" in cause:
+            cause += ". To read whole numbers as texts, write name::text"
         return self._refusal(f"{cause}.")
 
     def _one(self, query: str, argument: str) -> str:

@@ -54,12 +54,12 @@ class Joins:
         self.added: list[str] = []
         self.touched: set[str] = set()  # those, and the columns in which cells were replaced
         self.settled: set[str] = set()  # the columns whose type a join's `columns:` has set
+        self.ignored: set[str] = set()  # those that it ignores, but that a condition may read
         self.unclear: dict[str, str] = {}  # by column, why its cells have two readings
         self.rejected: list[Rejection] = []  # the lines that could not be read
         self._rows, self._source, self._reader, self._own = rows, source, reader, own.columns
         self._ids, self._has_used_ids = own, False
-        keys = (title for join in source.join for title in join.matches or join.key)
-        self._as_written = {*map(column_name, [*keys, source.group, *source.text_columns()])}
+        self._as_written = source.as_written()
         for join in source.join:
             try:
                 self._join(join, read_side_table(join, source))
@@ -93,13 +93,16 @@ class Joins:
         both = Dialect(**self._source.dialect() | join.dialect())
         readers = NumberReader(side, join), NumberReader(side, both)
         added, replaced = [], []
-        for name in (
-            name for name in side.names if name not in key and kinds.get(name) != "ignore"
-        ):
+        for name in (name for name in side.names if name not in key):
             title = name
             if name in ("id", column_name(self._source.id)):  # a row keeps its own
                 title = f"{'joined' if join.query or not join.local_path else _stem(join)}_{name}"
             is_new = title not in rows.names and title not in self._own
+            if kinds.get(name) == "ignore":
+                if is_new and self._source.may_test(title):
+                    self._lay(title, _Joined(side, name, None, readers, lines))
+                    self.ignored.add(title)
+                continue
             count = self._lay(title, _Joined(side, name, kinds.get(name), readers, lines))
             added += [title] * is_new
             replaced += [f"{title} in {counted(count, 'row')}"] * (not is_new)
@@ -109,7 +112,9 @@ class Joins:
         self.rejected += [line for table in side.tables for line in table.rejected]
         rows.notes += side.notes
         rows.warnings += side.warnings
-        self._tell(join, by, found, wanted, keys)
+        hidden = self._source.ignored | self.ignored | {n for n in key if kinds.get(n) == "ignore"}
+        is_hidden = not hidden.isdisjoint([*key, *map(column_name, join.matches)])
+        self._tell(join, by, found, wanted, keys, _unshown if is_hidden else shown)
         rows.notes[-1] += f" It adds {some(added, 20)}." * bool(added)
         rows.notes[-1] += f" It replaces {some(replaced, 20)}." * bool(replaced)
         rows.notes[-1] += f" Its files in {some(side.embedded)} are not used." * bool(side.embedded)
@@ -200,7 +205,15 @@ class Joins:
                 return _over(*(cells.cast(pa.float64(), safe=False) for cells in (new, known)))
         return _over(new, old) if classes and is_number(old) else _over(_text(raw), _text(old))
 
-    def _tell(self, join: JoinSpec, by: str, found: Matches, wanted: Cells, keys: Cells) -> None:
+    def _tell(
+        self,
+        join: JoinSpec,
+        by: str,
+        found: Matches,
+        wanted: Cells,
+        keys: Cells,
+        shown: Callable[[Cells, int], str],
+    ) -> None:
         rows, is_used = self._rows, np.zeros(len(keys) + 1, bool)
         is_used[found.lines] = True
         matched, spare = int((found.lines >= 0).sum()), np.flatnonzero(~is_used[:-1])
@@ -257,6 +270,11 @@ class _Joined:
 
     def _of_rows(self, cells: Cells) -> Cells:
         return (cells.cast(TEXT) if is_text(cells) else cells).take(self._lines)
+
+
+def _unshown(_keys: Cells, _at: int) -> str:
+    """Stand in for a key that is set to `ignore`, since what a run says is stored."""
+    return "'...'"
 
 
 def _written(rows: Combined, name: str) -> Cells:

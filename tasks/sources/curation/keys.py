@@ -6,6 +6,7 @@ files, and then once more without case, spaces and leading zeros.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ _BETWEEN = "\x1f"  # the columns of a key that has several
 _SUFFIXES = sorted({suffix[1:] for kind in KINDS.values() for suffix in kind.suffixes})
 _SUFFIX = rf"(?i)\.({'|'.join(_SUFFIXES)})$"
 _SAMPLE, _ROWS_IN_A_TASK = 200, 2**16
+_OF_CODES = r"^[\w-]+$", r"[a-z]\d*[A-Z]", r"\d.*[A-Za-z]"
 _LOOSER = (
     (r" 00:00:00(\.0+)?z?($|\x1f)", r"\2"),  # a date that a spreadsheet has made a time
     (r"\s+", ""),
@@ -70,7 +72,8 @@ def _matched(pairs: "_Pairs", wanted: Cells, keys: Cells, *, are_files: bool) ->
     rows, lines = pairs.left()
     pairs.match(rows, lines, _at(wanted, rows), _at(keys, lines))
     is_loose = np.zeros(len(wanted), bool)
-    for spelling in (None, _loosely) if are_files else (_loosely,):
+    has_case = not are_files and all(map(_are_codes, (wanted, keys)))
+    for spelling in (None, _loosely) if are_files else (partial(_loosely, keeps_case=has_case),):
         rows, lines = pairs.left()
         if not (len(rows) and len(lines)):
             break
@@ -173,9 +176,16 @@ def _have_suffixes(texts: Cells) -> Array:
     return as_mask(pc.match_substring_regex(texts, _SUFFIX))
 
 
-def _loosely(texts: Cells) -> Cells:
+def _are_codes(keys: Cells) -> bool:
+    """Return whether many keys are like aB3x, in which the case of a letter tells them apart."""
+    fits = (as_mask(pc.match_substring_regex(keys[:_SAMPLE], pattern)) for pattern in _OF_CODES)
+    return bool(4 * np.all([*fits], axis=0).sum() >= min(len(keys), _SAMPLE))
+
+
+def _loosely(texts: Cells, *, keeps_case: bool = False) -> Cells:
     is_ascii = pc.all(pc.string_is_ascii(texts)).as_py()
-    texts = pc.utf8_lower(texts if is_ascii else pc.utf8_normalize(texts, "NFKD"))
+    texts = texts if is_ascii else pc.utf8_normalize(texts, "NFKD")
+    texts = texts if keeps_case else pc.utf8_lower(texts)
     for pattern, replacement in _LOOSER:
         texts = pc.replace_substring_regex(texts, pattern, replacement)
     return texts

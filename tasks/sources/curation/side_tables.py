@@ -7,6 +7,7 @@ from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.formats import read_table
 from tensorprep.tasks.codecs.tables.formats.queries import read_query
 from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable
+from tensorprep.tasks.codecs.tables.formats.settings import column_name
 from tensorprep.tasks.codecs.tables.formats.values import table_of_values
 from tensorprep.tasks.core.files.listing import File
 from tensorprep.tasks.core.files.walk import walk
@@ -23,14 +24,25 @@ def read_side_table(join: JoinSpec, source: TableSpec) -> Combined:
         fields["text"] = FieldSpec.model_validate({"column": source.text, "as": "text"})
     columns = dict.fromkeys([*source.named_columns(), *join.key], "category") | source.columns
     asked: dict[str, Any] = {"id": join.key[0], "fields": fields, "columns": columns | join.columns}
-    spec = TableSpec.model_construct(**join.dialect(), **asked, where=source.where)
+    spec = TableSpec.model_construct(
+        **join.dialect(), **asked, where=source.where, asked=source.asked
+    )
     if join.query:
         return Combined([queried(join, join.title, spec)])
     if join.data is None:
         return Combined([read_table(file, spec) for file in _files(join)])
     if not any(hasattr(join.data, name) for name in ("items", "append", "column_names", "columns")):
         raise UsageError("A join's `data` is a data frame, a list of dicts or a dict of lists.")
-    return Combined([table_of_values(join.title, join.data, spec)])
+    return Combined([table_of_values(join.title, _with_key(join), spec)])
+
+
+def _with_key(join: JoinSpec) -> Any:
+    """Return a join's data. A data frame that has the key in its index gets it as a column."""
+    levels = getattr(getattr(join.data, "index", None), "names", ())
+    keys = [
+        n for n in levels if column_name(n) in map(column_name, join.key) and n not in join.data
+    ]
+    return join.data.reset_index(keys) if keys else join.data
 
 
 def queried(origin: Origin, name: str, spec: TableSpec) -> RawTable:

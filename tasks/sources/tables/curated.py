@@ -10,7 +10,7 @@ from tensorprep.storage.format.ids import as_ids
 from tensorprep.storage.format.labels import are_all_absent
 from tensorprep.storage.keys import Array
 from tensorprep.storage.meta.rows import id_cells, label_cells, split_cells
-from tensorprep.storage.meta.table import PROBLEM
+from tensorprep.storage.meta.table import LENT, PROBLEM
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable
 from tensorprep.tasks.codecs.tables.formats.settings import column_name
@@ -65,6 +65,9 @@ class _Curator(Scanner):
             own["split"] = partial(split_cells, given.splits)
         fields = given.meta.table.schema if given.meta and source.parts else ()
         settled = {f.name: (f.metadata or {}).get(PROBLEM, b"").decode() for f in fields}
+        for name in source.asked_of_parts().written:  # these have their types from all parts' cells
+            settled.pop(name, None)
+        self._lent = {f.name for f in fields if LENT in (f.metadata or {})}
         settled |= {"group": ""} if "group" in self._rows.names else {}
         return Columns(self._rows, source, Own(own, given.ids_are_positions), settled)
 
@@ -88,6 +91,9 @@ class _Curator(Scanner):
         names, joins = {*self._rows.names}, self._columns.joins
         by_name = {"label", "split", "group"} & joins.touched
         return names - by_name - (set() if self._given.splits is not None else {*joins.added})
+
+    def _other_columns(self, scan: Scan) -> list[str]:
+        return [name for name in super()._other_columns(scan) if name not in self._lent]
 
     def _find_file_column(self) -> None:
         return None

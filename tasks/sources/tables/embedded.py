@@ -32,8 +32,12 @@ from tensorprep.tasks.sources.media import kind_of_content
 def embedded_kind(path: str, column: str) -> str | None:
     """Return the kind of the first file in a column, or None if it has none."""
     if first := next((content for content, _ in contents_of(path, column) if content), None):
-        return "image" if sniff(first[:64]) else kind_of_content(first) or "bytes"
+        return kind_of_file(first)
     return None
+
+
+def kind_of_file(content: bytes) -> str:
+    return "image" if sniff(content[:64]) else kind_of_content(content) or "bytes"
 
 
 def contents_of(path: str, column: str) -> Iterator[tuple[bytes, bool]]:

@@ -15,6 +15,7 @@ from tensorprep.tasks.codecs.tables.formats.raw_table import (
     as_text,
     chunks_of,
     distinct,
+    is_binary,
     words_of,
 )
 from tensorprep.tasks.codecs.tables.formats.settings import column_name
@@ -27,6 +28,7 @@ from tensorprep.tasks.sources.columns.splits import split_column
 from tensorprep.tasks.sources.curation.columns import Columns
 from tensorprep.tasks.sources.curation.joins import Own
 from tensorprep.tasks.sources.fields.spool import SpooledField
+from tensorprep.tasks.sources.tables.embedded import kind_of_file
 from tensorprep.tasks.sources.tables.fields import column_field
 from tensorprep.tasks.sources.tables.named_files import TITLES, NamedFiles, kind_named_in
 
@@ -47,7 +49,7 @@ class Roles:
         self._rows, self._source, self._cache = rows, source, cache
         self._named, self._held = named, held
         self._columns = self._joined()
-        self._added = {*self._columns.joins.added}
+        self._added = {*self._columns.joins.added, *self._columns.joins.ignored}
         self._timing: list[str | None] = []  # the columns that cut recordings
         self._fields = {
             name: column_field(name, source.fields[name], rows, named)
@@ -59,7 +61,7 @@ class Roles:
             rows.find("columns", title): str(kind) for title, kind in source.columns.items()
         }
         self._taken = {column_name(title) for title in source.named_columns()} | set(self._kinds)
-        self._taken |= self._in_fields | self._without_roles()
+        self._taken |= self._in_fields | self._without_roles() | self._columns.joins.ignored
         self._labels = self._label_columns()
         self._kind = source.type if source.type in TITLES else "image"  # of the files in a column
         self._file_column = self._find_file_column()
@@ -131,7 +133,8 @@ class Roles:
         others = rows.tables[0].columns.keys() - self._kinds.keys() - self._added
         columns = {name: cells for name, cells in rows.tables[0].columns.items() if name in others}
         found = [name for name in embedded if name not in self._kinds]
-        if rows.parts and not embedded:
+        found += [name for name, cells in columns.items() if _holds_files(cells, kind)]
+        if rows.parts and not (embedded or found):
             found = [name for name, cells in columns.items() if kind_named_in(cells) == kind]
         if not found:  # only the files themselves tell ids from numbers, and paths from words
             rest = [name for name in columns if name not in self._labels]
@@ -165,6 +168,11 @@ class Roles:
             used.add(self._file_column)
         used -= self._added - {"label", "split"}
         return [name for name in self._columns.names if name not in used]
+
+
+def _holds_files(cells: Cells, kind: str) -> bool:
+    has_bytes = is_binary(cells.type) and cells.null_count < len(cells)
+    return has_bytes and kind_of_file(cells.drop_null()[0].as_py()) == kind
 
 
 def word_keys(cells: Cells) -> Keys:

@@ -132,7 +132,7 @@ class Scanner(Roles):
         scan.notes, scan.warnings = rows.notes + scan.notes, rows.warnings + scan.warnings
         scan = self._without_problems(scan, is_met)
         scan.rejected = scan.rejected + self._columns.joins.rejected
-        scan.is_self_contained &= not (source.join or source.where)
+        scan.is_self_contained &= not (source.join or source.where or self._columns.lent)
         is_split_by_id = source.id and not self._roles["group"] and len(scan.ids)
         if is_split_by_id and (copies := copy_keys(scan)) is not None:
             scan.groups = least_among_copies(split_keys(scan), copies)
@@ -217,10 +217,13 @@ class Scanner(Roles):
             return replace(scan, ids=ids, ids_are_positions=True)
         if columns and kind:
             self._held[name] = spooled(name, kind, rows.cells(columns[0]), source)
-        if not self._held[name].rows:
+        return self._held_field(self._held[name], name, ids)
+
+    def _held_field(self, held: SpooledField, name: str, ids: Sequence[str]) -> Scan:
+        if not held.rows:
             raise UsageError(f"No row has a value for the field '{name}'. Check it, and `root:`.")
-        scan, is_lacking = self._held[name].scan(len(rows), source.for_field(name))
-        rows.reject(is_lacking, lacking)
+        scan, is_lacking = held.scan(len(self._rows), self._source.for_field(name))
+        self._rows.reject(is_lacking, f"it has no {name}")
         return replace(scan, ids=ids)
 
     def _photo_sizes(self) -> list[Size]:
@@ -246,6 +249,8 @@ class Scanner(Roles):
     ) -> Scan:
         rows, title = self._rows, TITLES.get(kind, "Files")
         rows.notes.append(f"{title}: {column}.")
+        if column in rows.names and is_binary(rows.cells(column).type):
+            return self._held_field(spooled(column, kind, rows.cells(column), source), column, ids)
         if column in rows.names:
             scan = self._named.scan(column, kind, source, splits, self._cache)
             return self._in_parts(scan, ids, source) if kind in ("audio", "video") else scan

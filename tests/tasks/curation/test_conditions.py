@@ -206,6 +206,8 @@ def test_no_row_may_be_left(data):
         ("row_number() OVER () < 5", "only the row's own columns"),
         ("size > avg(size)", r"avg\(\) depends on more than the row"),
         ("random() < 0.5", r"random\(\) depends on more than the row"),
+        ("hash(id) % 2 = 0", r"md5_number\(id::text\)"),
+        ("size LIKE '1%'", "write name::text"),
         ("taken < now()", r"now\(\) depends on more than the row"),
         ("taken < current_date", "differs from run to run"),
         ("read_text('secret.csv') = ''", "Cannot test"),
@@ -218,6 +220,14 @@ def test_mistakes_and_all_beyond_the_row(data, condition, message):
     Path("secret.csv").write_text("n\n2\n")
     with refused(message):
         data.where(condition)
+
+
+def test_the_advised_sample_keeps_its_rows_when_the_ids_change_their_type():
+    source = {"path": "t.csv", "text": "text", "id": "id", "where": "md5_number(id::text) % 4 = 0"}
+    write_lines("t.csv", lines := ["id,text", *(f"{n},Text {n}" for n in range(40))])
+    assert 3 < len(sample := loaded(source).ids) < 20
+    write_lines("t.csv", [*lines, "x1,More"])
+    assert loaded(source).ids[: len(sample)] == sample
 
 
 def test_the_cell_that_makes_numbers_texts_is_named():

@@ -140,6 +140,24 @@ def test_many_rows_share_a_line_of_a_column_but_not_of_a_file():
             lines(wanted, keys)
 
 
+def test_case_tells_codes_apart():
+    assert lines(["aB3x", "Ab3X", " zY1q"], ["aB3x", "zY1q"], are_ids=False) == [
+        "aB3x",
+        None,
+        "zY1q",
+    ]
+
+
+def test_ignored_keys_and_columns_can_be_used_but_are_not_stored():
+    write_lines("t.csv", ["text,email,day", "a,HIDDEN1,2024-01-01", "b,hidden2,2024-01-02"])
+    side = pd.DataFrame({"email": ["hidden1", "hidden2", "hidden3"], "note": ["x", "hidden", "x"]})
+    join = {"data": side.set_index("email"), "key": "email", "columns": {"note": "ignore"}}
+    source = {"path": "t.csv", "text": "text", "time": "day", "join": join, "where": "note = 'x'"}
+    data = loaded(source | {"columns": {"email": "ignore", "day": "ignore"}})
+    assert (data["load"][:], data.meta.column_names) == (["a"], ["id", "split", "label"])
+    assert not any(b"hidden" in f.read_bytes().lower() for f in Path(".tensorprep").rglob("*.*"))
+
+
 def test_the_run_says_what_a_join_matched(run, tree):
     write_lines("set/meta.csv", ["File,Quality", "cat/1.png,5", "2,4", "03.PNG,1", "9.png,2"])
     data = run(pets({"path": "set/meta.csv", "key": "file"}))

@@ -110,6 +110,15 @@ def test_versions_share_the_pages_of_their_metadata(run):
     assert data["stars"][:].tolist() == [*range(20)]
 
 
+def test_a_copy_never_gives_a_version_other_metadata(run):
+    for store, stars in {"other": 1, ".tensorprep": 2}.items():
+        write_lines("t.csv", ["text,stars", f"a,{stars}"])
+        run(tp.Pipeline(source={"path": "t.csv", "text": "text"}, steps={"load": {}}), store=store)
+    assert "has other metadata" in cli("copy", "t", "other", code=2).stderr
+    command("copy", "t", "other", "--name", "u")
+    assert [tp.open(name, store="other").meta["stars"][0].as_py() for name in "tu"] == [1, 2]
+
+
 def test_it_survives_a_copy_and_damage_is_found_and_mended(run):
     meta = run(pipeline()).meta
     command("copy", "t", "other")

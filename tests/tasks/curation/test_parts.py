@@ -4,6 +4,7 @@ from pathlib import Path
 
 import fsspec
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -73,6 +74,32 @@ def test_a_join_and_a_condition_apply_to_all_parts():
     assert (data["load"][:], data.labels.tolist()) == (["web 3", "web 1"], [0, 1])
 
 
+def shops(**source):
+    write_lines("a.csv", ["text,sku,size,email", "a,A1,01,hidden-1"])
+    write_lines("b.csv", ["text,sku,size,email", "bb,1.10,1e3,hidden-2", "c,2.50,5,hidden-3"])
+    parts = {name: {"path": f"{name}.csv", "text": "text"} for name in source.pop("names", "ab")}
+    return {"parts": parts} | source
+
+
+@pytest.mark.parametrize("names", ["ab", "b"])
+def test_keys_and_texts_stay_as_they_are_written(names):
+    write_lines("j.csv", ["sku,found", "1.10,ten", "1.1,one"])
+    meta = loaded(shops(join={"path": "j.csv", "key": "sku"}, names=names)).meta
+    assert meta["found"].to_pylist()[-2:] == ["ten", None]
+    assert meta["size"].to_pylist() == (["01", "1e3", "5"] if names == "ab" else [1000, 5])
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_condition_reads_texts_and_ignored_columns_which_are_not_stored(inside):
+    source = shops(where="length(text) = 1 AND email NOT LIKE '%3'")
+    for holder in source["parts"].values() if inside else [source]:
+        holder["columns"] = {"email": "ignore"}
+    data = loaded(source)
+    assert (data["load"][:], data.meta.column_names[3:]) == (["a"], ["part", "sku", "size"])
+    assert len(data.where("text = 'a'")) == 1
+    assert not any(b"hidden" in f.read_bytes() for f in Path(".tensorprep").rglob("*.*"))
+
+
 def test_the_saved_pipeline_gives_the_version_again_and_a_part_may_go(run):
     data = run(tp.Pipeline(source=corpus(), steps={"load": {}}))
     (saved,) = command("show", "data", "--save", "again")["saved"]
@@ -98,6 +125,10 @@ ONES = np.ones((2, 3), np.float32)
     ("source", "message"),
     [
         ({"parts": {"a": ONES, "b": ["text"]}}, "'b' are text.*but those of 'a' are array"),
+        (
+            {"parts": {"a": pd.DataFrame({"x": [0.5]}), "b": pd.DataFrame({"y": [0.5]})}},
+            r"features \(y as a number\), but",
+        ),
         ({"parts": {"a": ONES, "b": ONES[:, :2]}}, "Give all parts the same fields"),
         (
             {"parts": {"a": (ONES, np.arange(2)), "b": ONES}},

@@ -136,17 +136,12 @@ def test_photos_in_sqlite(run):
         planned("photos.db")
     with refused("no such table: pictures. It has photos"):
         planned({"path": "photos.db", "query": "select * from pictures"})
-    source = {
-        "path": "photos.db",
-        "query": "select * from photos",
-        "fields": {"photo": {"as": "image"}},
-    }
-    assert run(tp.Pipeline(source=source, steps={"load": {"size": 8}}))["load"].shape == (
-        4,
-        3,
-        8,
-        8,
-    )
+    source = {"path": "photos.db", "query": "select * from photos"}
+    for setting in ({}, {"image": "photo"}, {"fields": {"photo": {"as": "image"}}}):
+        data = run(tp.Pipeline(source=source | setting, steps={"load": {"size": 8}}))
+        assert (data["load"].shape, data.labels.tolist()) == ((4, 3, 8, 8), [0, 1, 0, 1])
+    with refused("'junk' holds bytes"):
+        planned(source | {"query": "select x'00ff' as junk, label from photos"})
 
 
 @pytest.mark.slow
@@ -196,6 +191,7 @@ def test_a_wrong_password_gets_the_remedy(postgres):
     [
         ("postgresql://host/shop", "needs a `query`"),
         ({"path": "mysql://me:hidden-word@host/shop", "query": "select 1"}, "a database is sqlite"),
+        ({"path": "host=h password=hidden-word", "query": "select 1"}, "as a URL.*shop$"),
         ({"path": "sqlite:///nowhere.db", "query": "select 1"}, "There is no SQLite file"),
     ],
 )

@@ -96,6 +96,7 @@ def test_years_and_rows_without_a_time(run):
     [
         ({"val": "2024-01-10"}, "Name the rows' column of dates"),
         ({"by": "taken", "val": "10/01/2024"}, "may start with the day or the month"),
+        ({"by": "taken", "gap": "1m"}, "A month is 30d"),
         ({"by": "tkaen"}, "Did you mean 'taken'"),
         ({"by": "label"}, "must hold dates"),
         (

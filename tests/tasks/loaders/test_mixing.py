@@ -106,6 +106,19 @@ def test_any_start_of_an_epoch_has_the_shares_and_each_rank_all_parts(data):
         assert 20 < sum(row < WEB for row in rows_in(mixed(data, mix={"web": 1, "books": 1}))) < 40
 
 
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_each_rank_has_the_shares(data, shuffle):
+    for rank in range(4):
+        with as_rank(rank, 4):
+            rows = rows_in(mixed(data, mix={"web": 1, "books": 1}, shuffle=shuffle))
+        assert (len(rows), sum(row < WEB for row in rows)) == (30, 15)
+
+
+def test_a_subset_mixes_the_parts_that_it_has(run):
+    books = run(pipeline(mix=MIX)).where("part = 'books'")
+    assert sorted(rows_in(books.loader("train"))) == [*range(WEB, ROWS)]
+
+
 def test_balanced_classes_within_each_part(data):
     drawn = Counter((row < WEB, row % 5 // 4) for row in rows_in(mixed(data, balanced=True)))
     assert drawn == {(True, 0): 42, (True, 1): 42, (False, 0): 18, (False, 1): 18}

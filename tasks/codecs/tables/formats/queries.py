@@ -106,7 +106,8 @@ def _postgresql(url: str, password: str | None) -> Iterator[Any]:
             raise UsageError(
                 f"Cannot read the query from {url}: {cause}. Give one SELECT that changes nothing."
             ) from None
-        remedy = "Check the server and the URL, and run again."
-        if "password" in cause:
+        problem = f"Cannot read from {url}: {cause}."
+        if "password" in cause:  # trying again could lock the account
             remedy = "Set PGPASSWORD, or give the source a `password` from tp.secret."
-        raise TransientError(f"Cannot read from {url}: {cause}. {remedy}") from None
+            raise UsageError(f"{problem} {remedy}") from None
+        raise TransientError(f"{problem} Check the server and the URL, and run again.") from None
