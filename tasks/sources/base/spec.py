@@ -11,7 +11,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from tensorprep.tasks.core.settings import Encoded, Settings, listed, require_name
 from tensorprep.tasks.sources.base.names import other_words, path_pattern, split_in_name
-from tensorprep.tasks.sources.base.origin import JoinSpec, Origin
+from tensorprep.tasks.sources.base.origin import ColumnKind, JoinSpec, Origin
 
 NO_LABELS = "none"
 MAX_FIELDS = 32
@@ -68,7 +68,8 @@ class Asked(Settings):
     """What the settings beside `parts` need of each part's columns."""
 
     written: list[str] = Field([])  # wanted as they are written, such as the keys of joins
-    ignored: list[str] = Field([])
+    with_roles: list[str] = Field([])  # such as the label, which is then no feature
+    kinds: dict[str, ColumnKind] = Field({})
     conditions: list[str] = Field([])
 
 

@@ -60,21 +60,29 @@ class TableSpec(FieldsSpec, Dialect):
         return {*map(column_name, filter(None, [*keys, self.group, *self.text_columns()]))}
 
     def asked_of_parts(self) -> Asked:
-        written = self.as_written() | {*map(column_name, self._of_kind("category"))}
-        return Asked(written=sorted(written), ignored=sorted(self.ignored), conditions=self.where)
+        categories = (name for name, kind in self.kinds.items() if kind == "category")
+        return Asked(
+            written=sorted({*self.as_written(), *categories}),
+            with_roles=[*map(column_name, self.named_columns())],
+            kinds=self.kinds,
+            conditions=self.where,
+        )
+
+    @property
+    def kinds(self) -> dict[str, ColumnKind]:
+        """What `columns:` says of each column, here or beside the parts that this is one of."""
+        own = {column_name(title): kind for title, kind in self.columns.items()}
+        shared = self.asked.kinds if self.asked else {}
+        return shared | own | {name: kind for name, kind in shared.items() if kind == "ignore"}
 
     @property
     def ignored(self) -> set[str]:
         """The columns of which nothing may be stored."""
-        of_all_parts = self.asked.ignored if self.asked else ()
-        return {*map(column_name, self._of_kind("ignore")), *of_all_parts}
-
-    def _of_kind(self, kind: ColumnKind) -> list[str]:
-        return [title for title, given in self.columns.items() if given == kind]
+        return {name for name, kind in self.kinds.items() if kind == "ignore"}
 
     def kind_of(self, column: str) -> str | None:
         """Return what `columns:` says of a column."""
-        return {column_name(title): kind for title, kind in self.columns.items()}.get(column)
+        return self.kinds.get(column)
 
     @property
     def is_of_texts(self) -> bool:

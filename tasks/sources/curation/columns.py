@@ -45,7 +45,7 @@ class Columns:
             str
         ] = []  # what a part has added to its metadata, which is not to be stored
         self._rows, self._source, self._typed = rows, source, dict[str, Cells]()
-        self._kinds = {column_name(title): kind for title, kind in source.columns.items()}
+        self._kinds = source.kinds
         self._kinds |= {column_name(source.time): "date"} if source.time else {}
         self._settled = (settled.keys() - self.joins.touched | self.joins.settled) - {*self._kinds}
         self._unclear = {n: why for n, why in settled.items() if why and n in self._settled}
@@ -133,7 +133,7 @@ class Columns:
         if not (asked := self._source.asked) or name in _OF_EVERY_ROW:
             return False
         is_tested = any(name in column_name(condition) for condition in asked.conditions)
-        return is_tested or name in (*asked.written, *asked.ignored)
+        return is_tested or name in (*asked.written, *asked.with_roles, *asked.kinds)
 
     def _cells(self, name: str) -> Cells:
         """Return a column as plain values or lists of those, or else as texts of JSON."""

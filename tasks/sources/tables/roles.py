@@ -60,6 +60,7 @@ class Roles:
         self._kinds = {
             rows.find("columns", title): str(kind) for title, kind in source.columns.items()
         }
+        self._kinds |= {name: kind for name, kind in source.kinds.items() if name in rows.names}
         self._taken = {column_name(title) for title in source.named_columns()} | set(self._kinds)
         self._taken |= self._in_fields | self._without_roles() | self._columns.joins.ignored
         self._labels = self._label_columns()

@@ -280,6 +280,7 @@ class Scanner(Roles):
         others |= {name for name, kind in self._kinds.items() if kind == "ignore"}
         others |= self._added - self._kinds.keys()
         others |= {column_name(self._source.time)} if self._source.time else set()
+        others |= {*self._source.asked.with_roles} if self._source.asked else set()
         names = names or [name for name in rows.names if name not in others]
         found = read_features(rows, [*names], self._kinds, self._numbers)
         matrix, name = found.matrix, ascii([self._source.place, names[0]])

@@ -148,14 +148,16 @@ def test_case_tells_codes_apart():
     ]
 
 
-def test_ignored_keys_and_columns_can_be_used_but_are_not_stored():
+def test_ignored_keys_and_columns_can_be_used_but_are_not_stored(run):
     write_lines("t.csv", ["text,email,day", "a,HIDDEN1,2024-01-01", "b,hidden2,2024-01-02"])
     side = pd.DataFrame({"email": ["hidden1", "hidden2", "hidden3"], "note": ["x", "hidden", "x"]})
     join = {"data": side.set_index("email"), "key": "email", "columns": {"note": "ignore"}}
     source = {"path": "t.csv", "text": "text", "time": "day", "join": join, "where": "note = 'x'"}
-    data = loaded(source | {"columns": {"email": "ignore", "day": "ignore"}})
+    source |= {"columns": {"email": "ignore", "day": "ignore"}}
+    data = run(tp.Pipeline(source=source, steps={"load": {}}))
     assert (data["load"][:], data.meta.column_names) == (["a"], ["id", "split", "label"])
-    assert not any(b"hidden" in f.read_bytes().lower() for f in Path(".tensorprep").rglob("*.*"))
+    stored = b"".join(file.read_bytes() for file in Path(".tensorprep").rglob("*.*")).lower()
+    assert (b"email" in stored, b"hidden" in stored) == (True, False)
 
 
 def test_the_run_says_what_a_join_matched(run, tree):

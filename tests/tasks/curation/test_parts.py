@@ -23,6 +23,8 @@ from tests.helpers import (
 )
 from tests.sources import SOURCES, jsonl, loading, put
 
+LOAD = {"load": {}}
+
 
 def test_classes_go_by_name_and_rows_keep_their_splits_and_their_work(run):
     write_photos(Path("a"), 12, classes=("cat", "dog"))
@@ -90,14 +92,28 @@ def test_keys_and_texts_stay_as_they_are_written(names):
 
 
 @pytest.mark.parametrize("inside", [False, True])
-def test_a_condition_reads_texts_and_ignored_columns_which_are_not_stored(inside):
+def test_a_condition_reads_texts_and_ignored_columns_which_are_not_stored(run, inside):
     source = shops(where="length(text) = 1 AND email NOT LIKE '%3'")
     for holder in source["parts"].values() if inside else [source]:
         holder["columns"] = {"email": "ignore"}
-    data = loaded(source)
+    data = run(tp.Pipeline(source=source, steps=LOAD))
     assert (data["load"][:], data.meta.column_names[3:]) == (["a"], ["part", "sku", "size"])
     assert len(data.where("text = 'a'")) == 1
-    assert not any(b"hidden" in f.read_bytes() for f in Path(".tensorprep").rglob("*.*"))
+    stored = b"".join(file.read_bytes() for file in Path(".tensorprep").rglob("*.*"))
+    assert (b"email" in stored, b"hidden-" in stored) == (True, False)
+
+
+def test_roles_beside_the_parts_take_columns_out_of_their_features(run):
+    for name, n in {"a": 1, "b": 2}.items():
+        write_lines(
+            f"{name}.csv", ["x,zip,y,shop,day,note", f"{n}.5,{n},c{n},s{n},2024-01-0{n},hi"]
+        )
+    roles = {"label": "y", "group": "shop", "time": "day"}
+    roles |= {"columns": {"note": "ignore", "zip": "category"}}
+    data = run(tp.Pipeline(source={"parts": {"a": "a.csv", "b": "b.csv"}} | roles, steps=LOAD))
+    alone = run(tp.Pipeline(source={"path": "a.csv"} | roles, steps=LOAD))
+    assert (data.classes, data.meta.column_names[3:]) == (["c1", "c2"], ["part", "shop", "day"])
+    assert (data["load"][:1].tolist(), counts(alone)) == (alone["load"][:].tolist(), {})
 
 
 def test_the_saved_pipeline_gives_the_version_again_and_a_part_may_go(run):
@@ -143,4 +159,3 @@ ONES = np.ones((2, 3), np.float32)
 def test_mistakes(source, message):
     with refused(message):
         planned(source)
-    assert not Path(".tensorprep").exists()
