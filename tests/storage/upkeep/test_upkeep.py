@@ -66,6 +66,7 @@ def test_ls_show_and_diff(run, photos):
         "resplit": [],
         "fields": {},
         "tables": {},
+        "metadata": {},
         "steps": {"load": "size: 16 -> 20", "normalise": "load changed (size: 16 -> 20)"},
     }
     assert "cat/0001.png: dog -> cat" in cli("diff", "photos").stdout
