@@ -89,8 +89,7 @@ def _outline(graph: Graph, version: str | None = None) -> object:
     rows = graph.table
     arrays = rows.ids.joined(), *as_stored(rows.labels).values(), rows.splits, *rows.bases.values()
     content = digest([rows.classes, [node.key for node in graph.nodes]], *arrays)
-    meta = graph.scan.meta and graph.scan.meta.digest
-    return graph.job.pipeline, content, graph.scan.rejected, meta, version
+    return graph.job.pipeline, content, graph.scan.rejected, graph.scan.meta_digest, version
 
 
 def _next_change(look: Callable[[], _Look], last: object) -> _Look:

@@ -211,7 +211,7 @@ class RunState:
         summary["warnings"][:0] = self._warnings
         steps = {n: s.node.record(s.outputs or (), s.holds_records) for n, s in plan.steps.items()}
         parts = steps, plan.loaders, summary, self.graph.scan.ids_are_positions
-        meta = self.graph.scan.meta.digest if self.graph.scan.meta else ""
+        meta = self.graph.scan.meta_digest
         return RunRecord(self._id, plan.version.id, self.job.source.place, *parts, meta=meta)
 
     def commit(self, plan: Plan, record: RunRecord, meta: list[bytes]) -> None:

@@ -37,7 +37,7 @@ def previous_run(store: Store, name: str, run: RunRecord) -> RunRecord | None:
 def compare(store: Store, name: str, before: RunRecord, after: RunRecord) -> dict[str, Any]:
     """Compare the versions of two runs, reading only the pages in which they differ."""
     manifests = store.manifest(before.version), store.manifest(after.version)
-    has_other_meta = before.meta != after.meta and None not in (before.meta, after.meta)
+    has_other_meta = before.has_other_meta(after.meta)
     shared = set() if has_other_meta else manifests[0].shared_with(manifests[1].row_pages)
     versions = manifests[0].version(shared), manifests[1].version(shared)
     old, new = (version.rows for version in versions)

@@ -15,11 +15,7 @@ def identified(graph: Graph, version: Version) -> tuple[Version, Paging | None]:
     The id of a curated source covers its metadata. That of any other is what it was before
     metadata was kept, unless the dataset has had that id with other metadata.
     """
-    job, meta, paging = (
-        graph.job,
-        graph.scan.meta.digest if graph.scan.meta else "",
-        paging_of(version),
-    )
+    job, meta, paging = graph.job, graph.scan.meta_digest, paging_of(version)
 
     def with_id(version: Version) -> tuple[Version, Paging | None]:
         pages = paging and replace(paging, version=version)
@@ -29,14 +25,12 @@ def identified(graph: Graph, version: Version) -> tuple[Version, Paging | None]:
     if meta and (job.source.is_curated or job.source.query):
         return with_id(covering)
     plain, latest = with_id(version), job.previous
-    if latest is None or (latest.version == plain[0].id and latest.meta in (None, meta)):
+    if latest is None or (latest.version == plain[0].id and not latest.has_other_meta(meta)):
         return plain
     # It keeps that id even once gc has dropped the version that had the plain one.
     may_be_same = latest.meta == meta and latest.summary["rows"] == len(version.rows)
     if may_be_same and (kept := with_id(covering))[0].id == latest.version:
         return kept
-    is_known = stamp_of(job.store.version_path(plain[0].id))
-    runs = (
-        (run for run in job.store.runs(job.name) if run.version == plain[0].id) if is_known else ()
-    )
-    return with_id(covering) if any(run.meta not in (None, meta) for run in runs) else plain
+    runs = job.store.runs(job.name) if stamp_of(job.store.version_path(plain[0].id)) else ()
+    is_taken = any(run.version == plain[0].id and run.has_other_meta(meta) for run in runs)
+    return with_id(covering) if is_taken else plain

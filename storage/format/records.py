@@ -66,6 +66,10 @@ class RunRecord:
     def is_preview(self) -> bool:
         return "preview_of" in self.summary
 
+    def has_other_meta(self, meta: str | None) -> bool:
+        """Return whether its metadata is known to differ from that with this hash."""
+        return None not in (self.meta, meta) and self.meta != meta
+
     def fields_of(self, step: str) -> frozenset[str]:
         """Return the fields of the source that a step depends on. Its key does not tell them."""
         reached, waiting = set(), [step]

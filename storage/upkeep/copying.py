@@ -41,7 +41,7 @@ def copy_version(
         raise UsageError(f"'{name}' is in {target.root} already. Name another store.")
     if target.ref(copy_name) and not new_name:
         _require_same_dataset(run, target, name)
-    if any(r.version == run.version and _differ(r.meta, run.meta) for r in target.runs(copy_name)):
+    if any(r.version == run.version and r.has_other_meta(run.meta) for r in target.runs(copy_name)):
         raise UsageError(
             f"{copy_name}@{run.version} has other metadata in {target.root}, and a version never "
             "changes. Copy it under another name with --name."
@@ -82,11 +82,6 @@ def copy_version(
         target.set_tag(copy_name, run.version, tag)
     done = {"name": copy_name, "version": run.version, "store": str(target.root)}
     return done | {"files": len(written), "bytes": sum(entry.size for entry in written)}
-
-
-def _differ(one: str | None, other: str | None) -> bool:
-    """Return whether two runs have other metadata. One that is older than metadata has None."""
-    return None not in (one, other) and one != other
 
 
 def _asking_rows(version: Version, column: str, store: Store) -> Keys:

@@ -46,17 +46,6 @@ def scan_source(
     `objects` are what tasks have listed. With `tasks`, the scan may leave new files to those.
     """
     distrust_downloads()
-    return _scan(spec, index, code_folder, objects, tasks)
-
-
-def _scan(
-    spec: AnySourceSpec,
-    index: Index,
-    code_folder: Path,
-    objects: list[Objects] | None = None,
-    tasks: Delegation | None = None,
-    holder: str = "`source:`",
-) -> Scan:
     try:
         with PartCache(index, spec, tasks) as cache:
             listing = Listing(Files.of([]))
@@ -75,6 +64,7 @@ def _scan(
             return laid_on_photos(scan, spec, listing, cache)
     except UnclearError as error:
         given = spec.model_dump(by_alias=True, exclude_defaults=True)
+        holder = "that part" if spec.asked else "`source:`"
         raise UsageError(question(error.doubt, given, holder)) from None
 
 
@@ -96,7 +86,7 @@ def _scan_parts(spec: AnySourceSpec, index: Index, code_folder: Path) -> Scan:
         label = part.label or (NO_LABELS if spec.label == NO_LABELS else None)
         part = part.model_copy(update={"label": label, "asked": asked})
         try:
-            return _scan(cast(AnySourceSpec, part), index, code_folder, holder="that part")
+            return scan_source(cast(AnySourceSpec, part), index, code_folder)
         except UsageError as error:
             raise UsageError(f"In the part '{name}': {error}") from None
 

@@ -110,6 +110,11 @@ class Scan(Remarks):
         """A mask of the rows to which the source gives no split."""
         return np.ones(len(self.keys), bool) if self.splits is None else self.splits == UNSPLIT
 
+    @property
+    def meta_digest(self) -> str:
+        """The hash of the rows' metadata, or "" if they have none."""
+        return self.meta.digest if self.meta else ""
+
     def as_field(self) -> "Scan":
         """Return the scan as the only field of its rows."""
         return replace(self, meta=None, times=None)

@@ -41,9 +41,7 @@ class Columns:
         unjoined = [replace(table, columns=dict(table.columns)) for table in rows.tables]
         self.reader = NumberReader(Combined(unjoined) if source.join else rows, source)
         self.joins = Joins(rows, source, self.reader, own)
-        self.lent: list[
-            str
-        ] = []  # what a part has added to its metadata, which is not to be stored
+        self.lent: list[str] = []  # in a part's metadata only on request, and never stored
         self._rows, self._source, self._typed = rows, source, dict[str, Cells]()
         self._kinds = source.kinds
         self._kinds |= {column_name(source.time): "date"} if source.time else {}

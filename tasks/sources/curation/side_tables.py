@@ -23,10 +23,9 @@ def read_side_table(join: JoinSpec, source: TableSpec) -> Combined:
     if source.text:
         fields["text"] = FieldSpec.model_validate({"column": source.text, "as": "text"})
     columns = dict.fromkeys([*source.named_columns(), *join.key], "category") | source.columns
-    asked: dict[str, Any] = {"id": join.key[0], "fields": fields, "columns": columns | join.columns}
-    spec = TableSpec.model_construct(
-        **join.dialect(), **asked, where=source.where, asked=source.asked
-    )
+    roles: dict[str, Any] = {"id": join.key[0], "fields": fields, "columns": columns | join.columns}
+    roles |= {"where": source.where, "asked": source.asked}
+    spec = TableSpec.model_construct(**join.dialect(), **roles)
     if join.query:
         return Combined([queried(join, join.title, spec)])
     if join.data is None:

@@ -172,10 +172,8 @@ class Scanner(Roles):
 
     def _point_out_files(self) -> None:
         for name, cells in self._rows.tables[0].columns.items():
-            if name not in self._taken | self._added and (kind := kind_named_in(cells)) not in (
-                None,
-                "image",
-            ):
+            is_free = name not in self._taken and name not in self._added
+            if is_free and (kind := kind_named_in(cells)) not in (None, "image"):
                 self._rows.notes.append(
                     f"The column '{name}' names {kind} files. `type: {kind}` reads those."
                 )
@@ -208,21 +206,21 @@ class Scanner(Roles):
             return replace(scan, ids=ids)
         if columns and kind == "objects":
             return scan_objects(rows, columns[0], ids, self._photo_sizes, source)
-        is_cell = bool(columns) and columns[0] in rows.names
-        are_paths = is_cell and kind in TITLES and not is_binary(rows.cells(columns[0]).type)
-        if columns and kind and (are_paths or not is_cell):
+        if columns and kind and (kind in TITLES or columns[0] not in rows.names):
             return self._file_field(columns[0], kind, source.for_field(name), ids, splits)
         if columns and kind == "bytes" and is_text(rows.cells(columns[0])):
             scan = self._named.scan_bytes(columns[0], name, self._cache)
             return replace(scan, ids=ids, ids_are_positions=True)
         if columns and kind:
             self._held[name] = spooled(name, kind, rows.cells(columns[0]), source)
-        return self._held_field(self._held[name], name, ids)
+        return self._held_field(self._held[name], name, source.for_field(name), ids)
 
-    def _held_field(self, held: SpooledField, name: str, ids: Sequence[str]) -> Scan:
+    def _held_field(
+        self, held: SpooledField, name: str, source: TableSpec, ids: Sequence[str]
+    ) -> Scan:
         if not held.rows:
             raise UsageError(f"No row has a value for the field '{name}'. Check it, and `root:`.")
-        scan, is_lacking = held.scan(len(self._rows), self._source.for_field(name))
+        scan, is_lacking = held.scan(len(self._rows), source)
         self._rows.reject(is_lacking, f"it has no {name}")
         return replace(scan, ids=ids)
 
@@ -250,7 +248,8 @@ class Scanner(Roles):
         rows, title = self._rows, TITLES.get(kind, "Files")
         rows.notes.append(f"{title}: {column}.")
         if column in rows.names and is_binary(rows.cells(column).type):
-            return self._held_field(spooled(column, kind, rows.cells(column), source), column, ids)
+            held = spooled(column, kind, rows.cells(column), source)
+            return self._held_field(held, column, source, ids)
         if column in rows.names:
             scan = self._named.scan(column, kind, source, splits, self._cache)
             return self._in_parts(scan, ids, source) if kind in ("audio", "video") else scan
