@@ -235,8 +235,8 @@ class Data(Opened):
         if PART not in self._meta_types:
             raise UsageError(f"`mix` weighs a source's `parts`, and {self.name} has none.")
         parts, numbers = encode(self._metadata([PART], table)[PART].take(rows))
-        if not is_given and len(self) < self._run.summary["rows"]:  # a subset may lack some parts
-            mix = {name: mix[name] for name in parts}
+        if not is_given and (self._conditions or self._fold):  # a subset may lack some parts
+            mix = {name: weight for name, weight in mix.items() if name in parts}
         return weighted(mix, parts, numbers)
 
     def _stored_names(self, column: str | Sequence[str] | None) -> list[str]:

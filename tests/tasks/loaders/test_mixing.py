@@ -119,6 +119,14 @@ def test_a_subset_mixes_the_parts_that_it_has(run):
     assert sorted(rows_in(books.loader("train"))) == [*range(WEB, ROWS)]
 
 
+def test_so_does_a_subset_of_children_that_outnumber_the_rows(run):
+    steps = {"load": {}, "thrice": tp.step(lambda row: [row] * 3, expand=True)}
+    parts = pipeline().source
+    data = run(tp.Pipeline(source=parts, steps=steps, split={"train": 1}, loaders={"mix": MIX}))
+    books = data.table("thrice").where("part = 'books'")
+    assert Counter(rows_in(books.loader("train"))) == dict.fromkeys(range(WEB, ROWS), 3)
+
+
 def test_balanced_classes_within_each_part(data):
     drawn = Counter((row < WEB, row % 5 // 4) for row in rows_in(mixed(data, balanced=True)))
     assert drawn == {(True, 0): 42, (True, 1): 42, (False, 0): 18, (False, 1): 18}
