@@ -125,7 +125,8 @@ class Gatherer:
         if self._is_encoded and pieces:
             sized = zip(pieces, part(".shapes").tolist(), strict=True)
             return list[bytes](ImageFile.of(p.tobytes(), tuple(shape)) for p, shape in sized)
-        values = np.concatenate(pieces or [next(iter(flat.values()))[:0]])
+        wide = np.int64 if output.dtype == "int64" else None  # each file may have narrowed them
+        values = np.concatenate(pieces or [next(iter(flat.values()))[:0]], dtype=wide)
         shapes = part(".shapes") if spans is None else np.diff(spans)
         return Ragged(to_tensor(as_dtype(values, output.dtype)), shapes)
 

@@ -14,12 +14,12 @@ from tensorprep.storage.backend.files import Place, atomic_write
 from tensorprep.storage.batch import Batch, Values, are_image_files, partwise
 from tensorprep.storage.format import artifact
 from tensorprep.storage.format.artifact import Layout, file_metadata
-from tensorprep.storage.format.outputs import DATA, NAMED, TARGETS, describe_form
+from tensorprep.storage.format.outputs import DATA, NAMED, TARGETS, WIDE, describe_form
 from tensorprep.storage.format.ptfile import leaves
 from tensorprep.storage.format.ptwriter import can_save, save_arrays
 from tensorprep.storage.format.state import State
 from tensorprep.storage.index.locating import Entry
-from tensorprep.storage.keys import KEY, Keys, as_lines
+from tensorprep.storage.keys import KEY, Array, Keys, as_lines
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.records import Record
 from tensorprep.storage.store import Store
@@ -35,6 +35,7 @@ from tensorprep.storage.tensors import (
 )
 
 _VALUES_AT_ONCE = 2**16  # few enough to stay in the CPU's cache
+_NARROW = ("uint8", "int8", "int16", "uint16", "int32")
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,15 @@ def _tensors(values: Values) -> Dense | Mapping[str, Dense]:
     if values.shapes.shape[1] == 1 and "int" in dtype_name(flat):  # `pack` asks how tokens end
         parts["last"] = np.full(len(values), -1)
         parts["last"][values.sizes > 0] = to_array(flat)[offsets[1:][values.sizes > 0] - 1]
+        if dtype_name(flat) == "int64" and len(flat):
+            flat, parts[WIDE] = to_tensor(_narrowest(to_array(flat))), np.empty(0, np.int64)
     return {"values": flat} | {name: compact(part) for name, part in parts.items()}
+
+
+def _narrowest(numbers: Array) -> Array:
+    low, high = numbers.min(), numbers.max()
+    fitting = (kind for kind in _NARROW if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max)
+    return numbers.astype(next(fitting, np.int64))
 
 
 def _layout(content: dict[str, Any]) -> Layout:

@@ -4,25 +4,26 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorprep.errors import DamageError, UsageError
 from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.format.table import TEST, TRAIN
-from tensorprep.storage.joins import are_equal, key_order
-from tensorprep.storage.keys import KEY_BYTES, digest
+from tensorprep.storage.index.lookup import stored_state
+from tensorprep.storage.joins import are_equal, key_order, repeats
+from tensorprep.storage.keys import Keys, digest
 from tensorprep.storage.upkeep.frozen import FrozenFit, frozen_fits
 from tensorprep.tasks.core.node import Node
+from tensorprep.tasks.core.operation import are_new
 from tensorprep.tasks.core.task import Rows
-
-MAX_COMPARED = 500_000  # the time grows with the square
 
 
 def with_fit(graph: Graph, rows: Rows) -> Rows:
     """Return the rows that the node is fitted on. Their node has the key that this fit gives it."""
     if rows.node.judges_all:
-        return _all_by_preference(rows)
+        return _all_by_preference(graph.job, rows)
     frozen = _frozen(job := graph.job, rows.node)
     if frozen and job.store.catalog.has_state(*frozen.address):
         return replace(rows[:0], node=frozen)  # it needs no rows, and sorting them takes long
@@ -42,18 +43,31 @@ def replaces_frozen_fit(job: Job, node: Node) -> bool:
     return bool(is_frozen and old and old.is_frozen and not _frozen(job, node))
 
 
-def _all_by_preference(rows: Rows) -> Rows:
+def new_rows(job: Job, node: Node, keys: Keys) -> NDArray[np.bool_]:
+    """Mark the rows that a filter which judges all rows together has not yet compared."""
+    earlier = node.earlier_key and stored_state(job.store.catalog, node.step.kind, node.earlier_key)
+    return are_new(earlier or None, keys)
+
+
+def _all_by_preference(job: Job, rows: Rows) -> Rows:
     """Order the rows as `dedupe` prefers them: test, val, then train; within each by key and id."""
-    if len(rows) > MAX_COMPARED:
-        raise UsageError(
-            f"The step '{rows.node.name}' compares all pairs, and takes {MAX_COMPARED:,} rows "
-            f"at most, not {len(rows):,}. Put a filter above it, or take a part of the source."
-        )
-    splits = rows.table.splits[rows.positions]
-    ids = np.array(rows.ids(), object)  # as strings, each would be as long as the longest
-    order = np.lexsort((ids, rows.keys().view(f"S{KEY_BYTES}"), TEST - splits))
-    fit = digest("all rows", rows.keys()[order], splits[order])
-    return replace(rows[order], node=replace(rows.node, fit=fit))
+    splits, keys = rows.table.splits[rows.positions], rows.keys()
+    later, first = repeats(keys)
+    ranks, tied = np.zeros(len(rows), np.int64), np.union1d(later, first)
+    # As strings, each id would be as long as the longest.
+    ranks[tied[np.argsort(np.array(rows[tied].ids(), object), kind="stable")]] = np.arange(
+        len(tied)
+    )
+    high, low = np.ascontiguousarray(keys).view(">u8").reshape(-1, 2).astype(np.uint64).T
+    order = np.lexsort((ranks, low, high, TEST - splits))
+    node = replace(rows.node, fit=digest("all rows", keys[order], splits[order]))
+    return replace(rows[order], node=replace(node, earlier_key=_earlier_key(job, node)))
+
+
+def _earlier_key(job: Job, node: Node) -> str | None:
+    """Return the key that the node had in the previous version, if only its rows differ now."""
+    records = job.previous.steps.values() if job.previous else ()
+    return next((r.key for r in records if r.fit and replace(node, fit=r.fit).key == r.key), None)
 
 
 def _fitted(job: Job, node: Node, training: Rows, lost: Node | None) -> Node:

@@ -15,6 +15,7 @@ from tensorprep.flows.plan.wiring import (
     inputs_of,
     leader_of,
     require_fitting_inputs,
+    require_room_for,
 )
 from tensorprep.flows.spec.job import Job
 from tensorprep.storage.backend.scratch import counting, picked, where
@@ -114,11 +115,21 @@ def _nodes(specs: dict[str, StepSpec], inputs: Inputs, scopes: dict[str, Scope])
     nodes: dict[str, Node] = {}
     for name, spec in specs.items():
         given = tuple(Input(nodes[step], output) for step, output in inputs[name])
-        above = tuple((each.node.step, each.output) for each in given)
-        step = replace(steps[name], inputs=above).settle(wishes[name])
-        nodes[name] = Node(step, given, spec.keep and step.needs.keep, spec.salt)
-        require_fitting_inputs(nodes[name])
+        if helper := steps[name].helper:
+            require_room_for(helper.name, name, specs, given[0].node)
+            nodes[helper.name] = _node(helper, given, wishes[name], True, spec.salt)
+            given = (Input(nodes[helper.name]),)
+        nodes[name] = _node(steps[name], given, wishes[name], spec.keep, spec.salt)
     return list(nodes.values())
+
+
+def _node(
+    step: Step, given: tuple[Input, ...], wishes: Wishes, keep: bool, salt: str | None
+) -> Node:
+    above = tuple((each.node.step, each.output) for each in given)
+    step = replace(step, inputs=above).settle(wishes)
+    require_fitting_inputs(node := Node(step, given, keep and step.needs.keep, salt))
+    return node
 
 
 def _wishes(steps: dict[str, Step], inputs: Inputs) -> dict[str, Wishes]:

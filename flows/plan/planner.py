@@ -12,7 +12,7 @@ from tensorprep.flows.plan.checks.rejections import (
     rejected_rows,
 )
 from tensorprep.flows.plan.checks.traces import traced_rows
-from tensorprep.flows.plan.fits import with_fit
+from tensorprep.flows.plan.fits import new_rows, with_fit
 from tensorprep.flows.plan.graph import Graph
 from tensorprep.flows.plan.identity import identified
 from tensorprep.flows.plan.loaders import loader_settings
@@ -187,8 +187,8 @@ class _Planner:
         elif node.stores_rows:
             located = catalog.locate_in(self._stored[node.name], keys)
             needed, entries = located.is_missing, located.entries
-        elif node.judges_all:
-            needed |= lacks_state
+        elif node.judges_all and lacks_state:
+            needed = new_rows(self._graph.job, node, keys)
         has_records = bool(entries) and holds_records(entries[0].layout or {})
         outputs = output_names(entries[0].layout or {}) if entries and not has_records else None
         for given in node.inputs:

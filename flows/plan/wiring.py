@@ -122,6 +122,16 @@ def require_fitting_inputs(node: Node) -> None:
             )
 
 
+def require_room_for(helper: str, name: str, specs: dict[str, StepSpec], above: Node) -> None:
+    """Raise an error unless a step's helper has a name to itself, and an input that is stored."""
+    if helper in specs:
+        raise UsageError(
+            f"The step '{name}' needs the name '{helper}'. Rename the step that has it."
+        )
+    if not above.stores_rows:
+        raise UsageError(f"The step '{name}' reads '{above.name}' twice. Give that `keep: true`.")
+
+
 def _reference(name: str, text: str, columns: list[str], specs: dict[str, StepSpec]) -> Reference:
     step, dot, output = text.partition(".")
     if step in columns:

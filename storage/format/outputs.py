@@ -8,6 +8,7 @@ from tensorprep.storage.format.artifact import Layout
 
 DATA, TARGETS, NAMED = "data", "targets", "outputs"
 IMAGE_FILES = f"{DATA}.files"  # in place of the values of ragged images
+WIDE = "read_as"  # an empty tensor beside narrowed ragged values, with the dtype that they had
 Kind: TypeAlias = Literal["tensor", "utf8", "bytes", "json", "values"]  # ragged rows have values
 _LISTS = {"utf8": "text", "bytes": "bytes", "json": "records"}
 
@@ -34,7 +35,8 @@ def outputs_of(layout: Layout) -> dict[str, Output]:
             found[path] = Output("values", dtype, (-1,) * 3)
         elif part in (*_LISTS, "values"):
             rank = layout[f"{path}.shapes"][1][1] if part == "values" else 0
-            found[path] = Output(cast(Kind, part), dtype, (-1,) * rank)
+            read_as = layout.get(f"{path}.{WIDE}", [dtype])[0]
+            found[path] = Output(cast(Kind, part), str(read_as), (-1,) * rank)
     return found
 
 

@@ -1,6 +1,7 @@
 """Each kind of field, by the name that stores hold."""
 
 from tensorprep.tasks.codecs.arrays import ArrayCodec, NpyCodec
+from tensorprep.tasks.codecs.chat.codec import ChatCodec
 from tensorprep.tasks.codecs.images.codec import ImageCodec
 from tensorprep.tasks.codecs.masks.codec import MaskCodec
 from tensorprep.tasks.codecs.media.codecs import AudioCodec, VideoCodec
@@ -15,6 +16,7 @@ CODECS: list[type[Codec]] = [
     ArrayCodec,
     AudioCodec,
     BytesCodec,
+    ChatCodec,
     ImageCodec,
     MaskCodec,
     NpyCodec,

@@ -26,6 +26,7 @@ class Codec(ABC):
     name: ClassVar[str]  # a scan's `modality`; stores hold it
     description: ClassVar[str]  # follows "Read as"
     default_steps: ClassVar[tuple[str, ...]]
+    model_step: ClassVar[str] = "embed"  # the kind of step that --model is for
     version: ClassVar[int] = 1  # raise it whenever a sample would give other values
     is_slow: ClassVar[bool] = False
     hashes_samples: ClassVar[bool] = True  # whether `sample_keys` gives its rows' keys

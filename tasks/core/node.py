@@ -46,6 +46,7 @@ class Node:
     generation: int = 0  # counts the upgrades that gave other values than the store held
     is_traced: bool = False  # its rows are keyed by the files that they read, too
     recorded_key: str | None = None  # if it comes from a version
+    earlier_key: str | None = None  # of its state for other rows, if it judges all rows together
 
     @property
     def name(self) -> str:

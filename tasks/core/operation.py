@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol, Self, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, cast
 
 import numpy as np
 
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.format.state import State
-from tensorprep.storage.keys import Array, Keys, Positions, mix, prefixes, scramble
+from tensorprep.storage.joins import contains
+from tensorprep.storage.keys import KEY, Array, Keys, Positions, mix, prefixes, scramble
 from tensorprep.storage.tensors import Dense, to_tensor
 
 if TYPE_CHECKING:
@@ -85,6 +86,21 @@ class Fitter(Protocol):
 class MergingFitter(Fitter, Protocol):
     def merge(self, other: Self) -> None:
         """Take in what another fitter has seen, as if those rows had been added to this one."""
+
+
+class Compared(NamedTuple):
+    """The rows that a filter judges together, in the order in which it prefers them."""
+
+    keys: Keys
+    earlier: Mapping[str, Array] | None  # its state for other rows, if the store has one
+    read_above: Callable[[Positions], Batch]  # the input of its helper, for some of the rows
+
+
+def are_new(earlier: Mapping[str, Array] | None, keys: Keys) -> Array:
+    """Mark the keys that are not among the rows of a filter's `earlier` state."""
+    if not earlier or "rows" not in earlier:
+        return np.ones(len(keys), bool)
+    return ~contains(earlier["rows"].ravel().view(KEY), keys)
 
 
 def in_turn(rows: RowInfo, work: Callable[[int], None]) -> int:

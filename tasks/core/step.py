@@ -18,7 +18,7 @@ from tensorprep.storage.keys import Array
 from tensorprep.tasks.core.card import Card, Wishes
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.form import BYTES, TEXT, Form
-from tensorprep.tasks.core.operation import Fitter, Operation, not_text
+from tensorprep.tasks.core.operation import Compared, Fitter, Operation, not_text
 from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.user_code import UserCode
@@ -181,6 +181,10 @@ class Step(ABC):
         """Return a new fitter. A step whose `needs` ask for a fit has to define this."""
         raise NotImplementedError
 
+    def grouper(self, rows: Compared) -> Fitter:
+        """Return what groups the rows. A filter that judges them all together defines this."""
+        raise NotImplementedError
+
     def image_bytes(self, samples: Iterable[Any]) -> ImageBytes | None:
         """Weigh its rows if they are whole images. Its field's `samples` are read on demand."""
         return None
@@ -193,10 +197,19 @@ class Step(ABC):
         """Return its `mean` and `std` if it has any, and a table's `features` and `categories`."""
         return {}
 
+    def in_words(self, output: str, value_of: Callable[[str], Any]) -> str | None:
+        """Return a text that shows one row's output better than its numbers do, if there is one."""
+        return None
+
     @property
-    def end_token(self) -> int | None:
-        """The token that a loader's `pack` ends each of its rows with."""
-        return self.above[0].end_token if self.above else None
+    def helper(self) -> Step | None:
+        """A step that the graph puts between this one and its input, to store what it reads."""
+        return None
+
+    @property
+    def tokenizer_card(self) -> dict[str, Any] | None:
+        """The card of the tokenizer that gave its tokens, or those of the nearest step above."""
+        return self.above[0].tokenizer_card if self.above else None
 
     @property
     def input_rate(self) -> int | None:

@@ -50,7 +50,7 @@ class Cells:
         return [
             {"id": table.ids[row], "label": self._label(row), "split": SPLITS[table.splits[row]]}
             | meta
-            | {name: self._cell(name, self._data[name][row]) for name in self._forms}
+            | {name: self._shown(name, row) for name in self._forms}
             for row, meta in zip(positions, metadata_of(self._data, positions), strict=True)
         ]
 
@@ -61,6 +61,11 @@ class Cells:
         if not classes:
             return _tensor(torch.tensor(label))
         return some(classes[n] for n in (np.flatnonzero(label > 0) if label.ndim else [label]))
+
+    def _shown(self, column: str, row: int) -> str:
+        data, (step, _, output) = self._data, column.partition(".")
+        words = data._step(step).in_words(output, lambda other: data[f"{step}.{other}"][row])
+        return words or self._cell(column, data[column][row])
 
     def _cell(self, name: str, value: Any) -> str:
         if self._forms[name].content == "record" or not isinstance(value, Tensor | str | bytes):

@@ -155,7 +155,7 @@ class Data(Opened):
             shard: Under `torchrun`, give each rank only its share of the rows.
             **options: Any argument of DataLoader; the `device` and `dtype` for batches to arrive
                 in; and `pad`, `bucket`, `budget` or `pack` for rows that differ in shape, which
-                otherwise come as a list.
+                otherwise come as a list. With `whole`, `pack` cuts no text that fits.
 
         Example:
             for inputs, labels in data.loader("train", batch_size=32, device="cuda"):
@@ -186,7 +186,7 @@ class Data(Opened):
             seed=seed,
             classes=cast(Array, dataset._labels) if balanced else None,
             shard=shard,
-            end_token=self._step(names[0].partition(".")[0]).end_token if batching.pack else None,
+            end_token=self._end_token(names[0]) if batching.pack else None,
         )
 
     def loaders(
@@ -225,6 +225,28 @@ class Data(Opened):
             trainer.fit(model, datamodule=data.datamodule(batch_size=32))
         """
         return as_datamodule(self.loaders(column, **options))
+
+    def for_trainer(
+        self, column: str | Mapping[str, str] | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """Return `train_dataset`, `eval_dataset` and `data_collator` for a trainer.
+
+        They suit transformers' `Trainer`, and TRL's `SFTTrainer` and `DPOTrainer`. `eval_dataset`
+        has the val rows, or is None if there are none.
+
+        Args:
+            column: A step that gives tokens, conversations, pairs, images or sound, or a dict with
+                the column for each of the model's arguments. By default the last chat step, or else
+                the loaders' column.
+            **options: `target`, `pack`, `whole`, `mix`, `transform` and `seed`, as in `loader`. For
+                pairs, `reference` names the logprobs step to use, if there are several.
+
+        Example:
+            transformers.Trainer(model, args, **data.for_trainer("chat", pack=2048)).train()
+        """
+        from tensorprep.tasks.data.training import trainer_arguments
+
+        return trainer_arguments(self, self.loader, column, options)
 
     def _weighted(
         self, mix: Mapping[str, float], table: str, rows: Positions, *, is_given: bool

@@ -400,6 +400,11 @@ class Opened:
             raise UsageError(f"There is no column '{column}'. {suggest(column, self._run.steps)}")
         return restored(column, self._run.steps)
 
+    def _end_token(self, column: str) -> int | None:
+        """Return the end token of the tokenizer that a column's tokens come from, if any."""
+        card = self._step(column.partition(".")[0]).tokenizer_card
+        return card["end_token"] if card else None
+
     def _statistics(self, step: str) -> dict[str, Any]:
         return self._step(step).statistics(self._fit(step))
 

@@ -13,9 +13,16 @@ from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.frameworks import rank_and_ranks
 from tensorprep.tasks.loaders.loader import Loader
 from tensorprep.tasks.loaders.order.locality import fixed_turns
-from tensorprep.tasks.loaders.order.mixing import Mix, MixedBuckets, MixedSequences, Weighted
+from tensorprep.tasks.loaders.order.mixing import (
+    Mix,
+    MixedBins,
+    MixedBuckets,
+    MixedSequences,
+    Weighted,
+)
 from tensorprep.tasks.loaders.order.sampler import EpochSampler, RankSampler
 from tensorprep.tasks.loaders.packing import PackedDataset
+from tensorprep.tasks.loaders.ragged.bins import Bins
 from tensorprep.tasks.loaders.ragged.units import Buckets, Sequences, Units
 
 
@@ -27,6 +34,7 @@ class Batching:
     bucket: bool = False
     budget: int | None = None
     pack: int | None = None
+    whole: bool = False
 
     def __post_init__(self) -> None:
         for name in ("budget", "pack"):
@@ -39,6 +47,27 @@ class Batching:
             raise UsageError(f"`pad` is the value to pad with, such as 0, not {self.pad!r}.")
         if self.pack and (self.bucket or self.budget or self.pad is not None):
             raise UsageError("`pack` fills every batch itself. Drop `pad`, `bucket` and `budget`.")
+        if self.whole and not self.pack:
+            raise UsageError("`whole` says how rows are packed. Add `pack`, or drop it.")
+
+    def sequences(
+        self,
+        dataset: PackedDataset,
+        turns: Positions | None,
+        mix: Mix | None,
+        end_token: int | None,
+    ) -> Units:
+        length = cast(int, self.pack)
+        lengths = dataset.pack(length, end_token)
+        units: Units
+        if self.whole or dataset.has_labels:
+            units = MixedBins(mix, lengths, length) if mix else Bins(lengths, turns, length)
+        else:
+            units = (
+                MixedSequences(mix, lengths, length) if mix else Sequences(lengths, turns, length)
+            )
+        dataset.total_length = len(units)
+        return units
 
     def chooses_rows(self, dataset: RowDataset) -> bool:
         if self.budget and not dataset.uneven:
@@ -127,8 +156,7 @@ def make_loader(
     turns = fixed_turns(dataset, seed, len(parts or [None])) if has_units or parts else None
     mix, classes = (Mix(parts, seed, shuffle, classes, turns), None) if parts else (None, classes)
     if isinstance(dataset, PackedDataset) and batching.pack:
-        lengths, length = dataset.pack(batching.pack, end_token), batching.pack
-        units = MixedSequences(mix, lengths, length) if mix else Sequences(lengths, turns, length)
+        units = batching.sequences(dataset, turns, mix, end_token)
     elif has_units:  # each unit is then a whole batch
         size = options["batch_size"] if is_sized or not batching.budget else None
         units = batching.buckets(dataset, turns, mix, size, drop_last=options["drop_last"])

@@ -19,6 +19,7 @@ from tensorprep.storage.format.table import Table
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
+from tensorprep.tasks.core.tokens import IGNORED, are_labels
 from tensorprep.tasks.loaders.layout import Part, Place
 from tensorprep.tasks.loaders.moving import joint_transform
 from tensorprep.tasks.loaders.ragged.shaping import Collate, Shaper
@@ -142,7 +143,8 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         listed = {}
         for name, column in (self.listed if pad is None else self.uneven).items():
             axes = () if pad is None else np.flatnonzero(column._varies).tolist()
-            listed[name] = self._shapers[name] = Shaper(is_stacked, pad, tuple(axes) or (0,))
+            filler = IGNORED if pad is not None and are_labels(name, self._named) else pad
+            listed[name] = self._shapers[name] = Shaper(is_stacked, filler, tuple(axes) or (0,))
         listed |= {name: Shaper() for name, column in self._named.items() if column.dtype is object}
         self.collate: Callable[..., Any] = (
             Collate(listed, self._is_dict) if listed else default_collate

@@ -1,6 +1,6 @@
-"""Work with Lightning and Accelerate: find out which is using a loader, and make a DataModule.
+"""Work with Lightning, Accelerate and TRL: find out which is using a loader, and make a DataModule.
 
-Lightning and Accelerate treat a loader as a stock one, and have no hook that tells it who they are.
+They treat a loader as a stock one, and have no hook that tells it who they are.
 So it looks for them among its callers, which needs neither to be imported or installed.
 """
 
@@ -59,6 +59,21 @@ def is_being_prepared() -> bool:
     """Whether Accelerate's `prepare` is among the callers."""
     frames = _frames_in("accelerate.data_loader")
     return any(frame.f_code.co_name == "prepare_data_loader" for frame in frames)
+
+
+def accelerated_epoch() -> int | None:
+    """Return the epoch of the loader of Accelerate's that is among the callers, or None."""
+    callers = (frame.f_locals.get("self") for frame in _frames_in("accelerate.data_loader"))
+    return next(
+        (c.iteration for c in callers if isinstance(c, DataLoader) and hasattr(c, "iteration")),
+        None,
+    )
+
+
+def trl_setup() -> dict[str, Any] | None:
+    """Return the variables of the SFT or DPO trainer's method that is calling, or None."""
+    frames = _frames_in("trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
+    return frames[-1].f_locals if frames else None
 
 
 def _caller_in(*modules: str) -> Any:

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from tensorprep.errors import UsageError, some, suggest
 from tensorprep.tasks.core.settings import Settings
 
-BATCHING = ("pad", "bucket", "budget", "pack")
+BATCHING = ("pad", "bucket", "budget", "pack", "whole")
 
 
 class LoaderSpec(Settings):
@@ -27,6 +27,7 @@ class LoaderSpec(Settings):
     budget: PositiveInt | None = Field(None, description="The most values in a batch.")
     pack: PositiveInt | None = Field(None, description="The length to pack tokens to.")
 
+    whole: bool = Field(False, description="Pack whole texts by best fit, as conversations are.")
     mix: dict[str, NonNegativeFloat] | None = Field(
         None, description="Each part's weight in train."
     )

@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 from itertools import compress
 from typing import Any
 
@@ -10,11 +11,13 @@ from tensorprep.storage.children import ChildWriter
 from tensorprep.storage.format.state import State
 from tensorprep.storage.index.catalog import Catalog
 from tensorprep.storage.index.locating import Entry
+from tensorprep.storage.index.lookup import stored_state
 from tensorprep.storage.joins import contains
 from tensorprep.storage.keys import as_keys
 from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.reader import StoredRows
 from tensorprep.storage.writer import Origin, RowWriter, write_state
-from tensorprep.tasks.core.operation import Fitter, MergingFitter, as_numbers
+from tensorprep.tasks.core.operation import Compared, Fitter, MergingFitter, are_new, as_numbers
 from tensorprep.tasks.core.result import Result
 from tensorprep.tasks.core.runtime.machine import processor
 from tensorprep.tasks.core.task import Rows, Task
@@ -75,7 +78,9 @@ def fit_state(task: Task, result: Result) -> None:
     """Fit a step and store its state. A tally puts its fitter into the result instead."""
     node, seen = task.rows.node, 0
     assert task.codec
-    producer, fitter = Producer(task, result), node.step.fitter(task.codec)
+    compared = _compared(task) if node.judges_all else None
+    fitter = node.step.grouper(compared) if compared else node.step.fitter(task.codec)
+    producer = Producer(task, result)
     with closing(producer.batches()) as batches:
         for done in batches:
             values = as_numbers(node.name, as_taken(node, done.batch).values)
@@ -92,8 +97,8 @@ def fit_state(task: Task, result: Result) -> None:
         result.found = fitter
         return
     _store_fit(task, fitter)
-    if node.judges_all:
-        result.add(node.name, task.rows.keys())
+    if compared:
+        result.add(node.name, compared.keys[are_new(compared.earlier, compared.keys)])
 
 
 def merge_tallies(task: Task, tallies: list[MergingFitter]) -> None:
@@ -101,6 +106,18 @@ def merge_tallies(task: Task, tallies: list[MergingFitter]) -> None:
     for other in tallies[1:]:
         tallies[0].merge(other)
     _store_fit(task, tallies[0])
+
+
+def _compared(task: Task) -> Compared:
+    rows, node, store = task.rows, task.rows.node, task.store
+    earlier = node.earlier_key and stored_state(store.catalog, node.step.kind, node.earlier_key)
+
+    @cache
+    def stored() -> StoredRows:
+        above, output = node.inputs[0].node.inputs[0]
+        return StoredRows(store, *above.address, rows.keys(above), output)
+
+    return Compared(rows.keys(), earlier or None, lambda at: stored().take_arrays(at))
 
 
 def _store_fit(task: Task, fitter: Fitter) -> None:

@@ -6,12 +6,14 @@ stretch of each stream, and spreads those evenly, so that any run of batches has
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Array, Positions, digest, groups_of, offsets_of, scramble
+from tensorprep.tasks.loaders.ragged.bins import Bins
 from tensorprep.tasks.loaders.ragged.units import (
     Buckets,
     Permutation,
@@ -135,6 +137,52 @@ class MixedSequences(Sequences):
         return Pieces(*np.hstack(streams)[:, order])
 
 
+class MixedBins(Units):
+    """Sequences of whole rows. Each is of one part, and each part has its share of the tokens."""
+
+    is_shuffled_already = True
+
+    def __init__(self, mix: Mix, lengths: Positions, length: int) -> None:
+        self._mix, self._bins, weights = mix, list[Bins](), []
+        for part in mix.parts:
+            turns = None if mix.turns is None else mix.turns[part.rows]
+            self._bins.append(bins := Bins(lengths[part.rows], turns, length))
+            weights.append(part.share * len(bins) / max(lengths[part.rows].sum(), 1))
+        self._counts = _at_least_one(np.array(weights), len(self))
+        self.settings, self.turns = self._bins[0].settings, None
+
+    def __len__(self) -> int:
+        return sum(map(len, self._bins))
+
+    def of_epoch(self, permutation: Permutation, epoch: int) -> Callable[[int], Unit]:
+        draws = [epoch * count + np.arange(count) for count in self._counts.tolist()]
+        order = self._mix.interleaved([*map(np.ones_like, draws)], epoch)
+        parts = np.repeat(np.arange(len(draws)), [*map(len, draws)])[order]
+        places, one_pass = np.concatenate(draws)[order], cache(self._one_pass)
+
+        def sequence(number: int) -> Unit:
+            part = int(parts[number])
+            turn, place = divmod(int(places[number]), len(self._bins[part]))
+            rows, spans = one_pass(part, turn)(place)
+            return Unit(self._mix.parts[part].rows[rows], spans)
+
+        return sequence
+
+    def _one_pass(self, part: int, turn: int) -> Callable[[int], Unit]:
+        """Return a part's sequences as one pass over it arranges and orders them."""
+        mix, bins = self._mix, self._bins[part]
+
+        def permutation(count: int, purpose: str) -> Positions:
+            places = np.arange(count, dtype=np.uint64)
+            names = purpose, mix.seed, mix.parts[part].name, turn
+            return np.argsort(scramble(places, *names) if mix.shuffle else places)
+
+        order, sequence = permutation(len(bins), "order"), bins.of_epoch(permutation, turn)
+        if bins.turns is not None:
+            order = order[bins.turns[order].argsort(kind="stable")]
+        return lambda place: sequence(int(order[place]))
+
+
 class MixedBuckets(Units):
     """Batches of like rows, in which each part has its share of the rows.
 
@@ -158,7 +206,13 @@ class MixedBuckets(Units):
             shuffled = mix.passes(part.rows, 0, 1, part.name)
             rows.append(shuffled[ranks[shuffled].argsort(kind="stable")])
             sizes = np.unique_counts((ranks if one_shape else turns)[part.rows]).counts
-            runs.append(np.stack([sizes, _at_least_one(sizes, count, part.name)]))
+            if count < len(sizes):
+                raise UsageError(
+                    f"The part '{part.name}' has {len(sizes):,} buckets, but only {count:,} rows "
+                    "in an epoch of this mix. Raise its weight, or add `pad`, which batches rows "
+                    "of like sizes."
+                )
+            runs.append(np.stack([sizes, _at_least_one(sizes, count)]))
         self._rows, (sizes, counts) = np.concatenate(rows), np.hstack(runs)
         # For each draw: the start, the size and the draws of its run, and its number among those.
         self._starts, self._sizes, self._counts = np.repeat(
@@ -191,13 +245,8 @@ def _apportioned(weights: Array, total: int) -> Positions:
     return np.asarray(counts)
 
 
-def _at_least_one(sizes: Positions, total: int, part: str) -> Positions:
-    """Share out a part's draws among its buckets, so that no row is left out for good."""
-    if total < len(sizes):
-        raise UsageError(
-            f"The part '{part}' has {len(sizes):,} buckets, but only {total:,} rows in an epoch of "
-            "this mix. Raise its weight, or add `pad`, which batches rows of like sizes."
-        )
+def _at_least_one(sizes: Array, total: int) -> Positions:
+    """Share out some draws by size, but at least one each, so that none is left out for good."""
     if (counts := _apportioned(sizes, total)).all():
         return counts
     beyond = np.maximum(sizes * total / sizes.sum() - 1, 0) + np.finfo(float).tiny

@@ -1,7 +1,7 @@
 """The order of an epoch's rows: a pure function of the seed and the epoch."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,10 +65,12 @@ class EpochSampler(Sampler[int]):
     def drawn(self, order: Positions) -> Iterator[Any]:
         """Turn an order into what the dataset takes: Python numbers, or units."""
         numbers = (number for rows in spans(len(order)) for number in order[rows].tolist())
-        if self.units is None:
-            return numbers
+        return numbers if self.units is None else map(self.drawer(), numbers)
+
+    def drawer(self) -> Callable[[int], Any]:
+        """Return what turns one number of this epoch's order into what the dataset takes."""
         permutation = self._permutation if self.shuffle else lambda count, _: np.arange(count)
-        return map(self.units.of_epoch(permutation, self.epoch), numbers)
+        return int if self.units is None else self.units.of_epoch(permutation, self.epoch)
 
     def order_of_all(self, batch_size: int) -> Positions:
         """Return the rows of all ranks, for a framework that deals batches to them in turn."""

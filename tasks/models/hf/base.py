@@ -14,7 +14,7 @@ except ImportError:
 
 
 def load_whole(
-    folder: Path, loader: Any, part: str = "", unused: str = "pooler"
+    folder: Path, loader: Any, part: str = "", unused: str = "pooler", dtype: str = "float32"
 ) -> tuple[Any, bool]:
     """Load a model or a `part` of it, and return it with whether its pooler is trained.
 
@@ -22,7 +22,7 @@ def load_whole(
     """
     with quietly():
         model, report = loader.from_pretrained(
-            folder, output_loading_info=True, trust_remote_code=False, dtype="float32"
+            folder, output_loading_info=True, trust_remote_code=False, dtype=dtype
         )
     # transformers fills what a checkpoint lacks with random values.
     missing = [

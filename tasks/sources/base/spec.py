@@ -21,8 +21,9 @@ OF_COLUMNS |= {"decimal", "day_first", "missing"}
 _OF_ALL_PARTS = {*OF_COLUMNS, "parts", "fields", "classes", "label_type"}
 
 FieldKind: TypeAlias = Literal[
-    "image", "mask", "objects", "text", "record", "audio", "video", "array", "features", "bytes"
-]
+    "image", "mask", "objects", "text", "record", "chat", "audio", "video", "array", "features",
+    "bytes",
+]  # fmt: skip
 
 
 def _colour(given: Any) -> str:

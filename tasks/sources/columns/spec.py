@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import Field
 
+from tensorprep.tasks.codecs.chat.layouts import TITLES as CHAT_TITLES
 from tensorprep.tasks.codecs.tables.formats.settings import Dialect, column_name
 from tensorprep.tasks.core.files.listing import compressible
 from tensorprep.tasks.sources.base.names import captured_names
@@ -57,7 +58,8 @@ class TableSpec(FieldsSpec, Dialect):
     def as_written(self) -> set[str]:
         """Return the columns in which 1.10 is not 1.1: keys, groups and texts."""
         keys = (title for join in self.join for title in join.matches or join.key)
-        return {*map(column_name, filter(None, [*keys, self.group, *self.text_columns()]))}
+        texts = [self.text] if self.text else self.field_columns(None, "text", "record", "chat")
+        return {*map(column_name, filter(None, [*keys, self.group, *texts]))}
 
     def asked_of_parts(self) -> Asked:
         categories = (name for name, kind in self.kinds.items() if kind == "category")
@@ -103,11 +105,21 @@ class TableSpec(FieldsSpec, Dialect):
         return [column_name(title) for name, spec in fields for title in spec.columns(name)]
 
     def text_columns(self) -> list[str]:
-        return [self.text] if self.text else self.field_columns(None, "text", "record")
+        if self.text:
+            return [self.text]
+        return [*self.field_columns(None, "text", "record"), *self.chat_columns()]
+
+    def chat_columns(self) -> list[str]:
+        """Return the columns that may hold parts of conversations."""
+        if not (self.fields or self.text or self.image):
+            return [name for name in CHAT_TITLES if name not in self.kinds]
+        named = self.field_columns("chat")
+        return [*named, *(n for n in CHAT_TITLES if named and n not in self.kinds)]
 
     def json_columns(self, inexact: Container[str]) -> list[str]:
         # A message may have to list the parts of a column that a role names.
         others = [*self.field_columns(None, "text"), *map(column_name, self.named_columns())]
+        others += self.chat_columns()
         return [*self.field_columns("record", "objects"), *(n for n in others if n in inexact)]
 
     def keeps_objects(self, column: str, *, is_entered: bool) -> bool:

@@ -36,7 +36,7 @@ def scan_records(data: Any, source: MemorySpec) -> Scan:
     fields = {
         key: name
         for name, spec in source.fields.items()
-        if spec.kind not in ("features", "record", "objects")
+        if spec.kind not in ("features", "record", "chat", "objects")
         for key in spec.columns(name)
     }
     held = {name: SpooledField(source.fields[name].kind, source) for name in fields.values()}

@@ -41,6 +41,7 @@ from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.columns.totals import remove_totals
 from tensorprep.tasks.sources.tables.blockwise import read_blockwise
+from tensorprep.tasks.sources.tables.conversations import chat_layout
 from tensorprep.tasks.sources.tables.embedded import embedded_kind
 from tensorprep.tasks.sources.texts import scan_texts, with_plain_keys
 
@@ -67,7 +68,7 @@ def read_tables(files: list[File], source: TableSpec, cache: PartCache) -> list[
 
 def tidy(table: RawTable, source: TableSpec, *, keeps_lines: bool = False) -> None:
     """Prepare a table for giving features: take out its totals, and spread its vectors."""
-    if source.text or source.image:
+    if source.text or source.image or chat_layout(table, source):
         return
     kinds = {spec.kind for spec in source.fields.values()} - {"features"}
     whole = {"label", *table.entered, *source.field_columns(*kinds)}

@@ -28,6 +28,7 @@ from tensorprep.tasks.sources.columns.splits import split_column
 from tensorprep.tasks.sources.curation.columns import Columns
 from tensorprep.tasks.sources.curation.joins import Own
 from tensorprep.tasks.sources.fields.spool import SpooledField
+from tensorprep.tasks.sources.tables.conversations import chat_layout
 from tensorprep.tasks.sources.tables.embedded import kind_of_file
 from tensorprep.tasks.sources.tables.fields import column_field
 from tensorprep.tasks.sources.tables.named_files import TITLES, NamedFiles, kind_named_in
@@ -63,6 +64,8 @@ class Roles:
         self._kinds |= {name: kind for name, kind in source.kinds.items() if name in rows.names}
         self._taken = {column_name(title) for title in source.named_columns()} | set(self._kinds)
         self._taken |= self._in_fields | self._without_roles() | self._columns.joins.ignored
+        self._layouts = [chat_layout(table, source) for table in rows.tables]
+        self._in_chat = {name for parts in self._layouts for name in parts.values()}
         self._labels = self._label_columns()
         self._kind = source.type if source.type in TITLES else "image"  # of the files in a column
         self._file_column = self._find_file_column()
@@ -129,7 +132,7 @@ class Roles:
             return (
                 column_name(given) if column_name(given) in embedded else rows.find("image", given)
             )
-        if self._source.text:
+        if self._source.text or self._in_chat:
             return None
         others = rows.tables[0].columns.keys() - self._kinds.keys() - self._added
         columns = {name: cells for name, cells in rows.tables[0].columns.items() if name in others}
@@ -154,13 +157,14 @@ class Roles:
 
     def _unused_columns(self, used: set[str]) -> list[str]:
         taken = {*used, *self._rows.entered, *self._timing, *self._labels, *self._roles.values()}
-        taken |= self._added
+        taken |= self._added | self._in_chat
         return [name for name in self._rows.names if name not in taken]
 
     def _other_columns(self, scan: Scan) -> list[str]:
         """Return the columns that give the rows nothing else, and all that were joined."""
         used = {*self._labels, self._roles["id"], self._roles["split"], *self._rows.entered}
         used |= {column_name(self._source.text)} if self._source.text else set()
+        used |= self._in_chat
         for field in self._fields.values():
             used |= set() if field.kind in (*TITLES, "features") else {*field.columns}
         for part in scan.by_basis.values():

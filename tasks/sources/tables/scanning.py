@@ -46,6 +46,11 @@ from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.columns.splits import own_splits, unused_splits
 from tensorprep.tasks.sources.curation.joins import Lazy
 from tensorprep.tasks.sources.fields.spool import SpooledField
+from tensorprep.tasks.sources.tables.conversations import (
+    chat_layout,
+    named_parts,
+    scan_conversations,
+)
 from tensorprep.tasks.sources.tables.embedded import scan_embedded
 from tensorprep.tasks.sources.tables.feature_rows import keys_of_features
 from tensorprep.tasks.sources.tables.fields import spooled
@@ -93,7 +98,8 @@ def _unrelated(tables: list[RawTable], source: TableSpec) -> list[str]:
     main = [titles for name, titles in columns.items() if split_in_name(name) is not None]
     main = main or [titles for titles in columns.values() if named and named <= titles]
     shared = set.intersection(*main) - named if main else set()
-    return [name for name, has in columns.items() if not has >= shared and "split" not in has]
+    others = (t.name for t in tables if not chat_layout(t, source))  # each may have its own layout
+    return [name for name in others if not columns[name] >= shared and "split" not in columns[name]]
 
 
 class Scanner(Roles):
@@ -124,7 +130,7 @@ class Scanner(Roles):
             if isinstance(scan.labels, np.ndarray):  # tags have the mark already
                 scan.labels = scan.labels.copy()  # Arrow's arrays are read-only
                 scan.labels[is_absent] = NO_LABEL
-        elif source.label is None and not scan.classes and scan.labels is None:
+        elif source.label is None and not (scan.classes or self._in_chat) and scan.labels is None:
             rows.notes.append("There is no label; --label names its column.")
         if scan.splits is None:
             rows.warnings += unused_splits(rows, self._taken)
@@ -159,6 +165,8 @@ class Scanner(Roles):
             return self._with_fields(ids, splits)
         if source.text:
             return self._texts(rows.find_plain("text", source.text), ids, EMPTY_TEXT)
+        if self._in_chat:
+            return replace(scan_conversations(rows, self._layouts), ids=ids)
         if (column := self._file_column) is None:
             self._point_out_files()
             return replace(self._features(ids), is_self_contained=not source.root)
@@ -204,6 +212,10 @@ class Scanner(Roles):
             scan = scan_column(rows, columns[0], source, is_record=True)
             rows.reject(scan.keys == sample_keys([""]), lacking)
             return replace(scan, ids=ids)
+        if columns and kind == "chat":
+            layouts = [named_parts(name, columns, table, source) for table in rows.tables]
+            self._in_chat |= {column for parts in layouts for column in parts.values()}
+            return replace(scan_conversations(rows, layouts), ids=ids)
         if columns and kind == "objects":
             return scan_objects(rows, columns[0], ids, self._photo_sizes, source)
         if columns and kind and (kind in TITLES or columns[0] not in rows.names):

@@ -245,19 +245,6 @@ def for_queries(record: StepRecord) -> StepRecord:
     return replace(record, settings=record.settings | {"document": query})
 
 
-def with_model(specs: dict[str, StepSpec], model: Any) -> dict[str, StepSpec]:
-    if isinstance(model, str | os.PathLike) and Path(model).exists():
-        model = str(Path(model).resolve())  # relative to the caller, not to the pipeline file
-    embeds = [name for name, spec in specs.items() if isinstance(spec, EmbedSpec)]
-    if not embeds and "embed" not in specs:
-        return specs | {"embed": EmbedSpec(use="embed", model=model)}
-    if len(embeds) != 1 and "embed" not in embeds:
-        raise UsageError("It is not clear which step --model is for. Set `model:` in the file.")
-    name = embeds[0] if len(embeds) == 1 else "embed"
-    changes = {"model": model, "weights": None, "revision": None}
-    return specs | {name: specs[name].model_copy(update=changes)}
-
-
 def with_precision(specs: dict[str, StepSpec], precision: str) -> dict[str, StepSpec]:
     embeds = {name: spec for name, spec in specs.items() if isinstance(spec, EmbedSpec)}
     if not embeds:

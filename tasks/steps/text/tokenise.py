@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import groups_of
 from tensorprep.tasks.core.card import Wishes
@@ -51,6 +50,11 @@ class _Frame(NamedTuple):
         return before + text + ([] if text[len(text) - end :] == self.end else self.end)
 
 
+def start_tokens(card: TokenizerCard) -> list[int]:
+    """Return the special tokens that a tokenizer puts before each text."""
+    return _Frame.of(card.open()).start
+
+
 def _ids(tokenizer: Tokenizer, frame: _Frame, texts: list[str]) -> Iterator[list[int]]:
     """Yield each text's tokens, with the special ones. A very long text is read in windows."""
     from tensorprep.tasks.steps.text.long_texts import tokens_of
@@ -73,9 +77,7 @@ class Tokenise(Step):
 
     @classmethod
     def from_spec(cls, name: str, spec: TokenizerSpec, scope: Scope) -> Self:
-        if not spec.model:
-            raise UsageError(f"The step '{name}' needs a `model:`, such as openai-community/gpt2.")
-        card = TokenizerCard.of(spec.model, spec.revision, scope.folder, scope.index)
+        card = TokenizerCard.named_by(name, spec, scope, "openai-community/gpt2")
         return cls(name=name, tokenizer=card.digest, card=asdict(card))
 
     def settle(self, wishes: Wishes) -> Self:
@@ -93,8 +95,8 @@ class Tokenise(Step):
         return Needs(task_rows=None)
 
     @property
-    def end_token(self) -> int | None:
-        return TokenizerCard(**self.card).end_token
+    def tokenizer_card(self) -> dict[str, Any]:
+        return self.card
 
     def correction(self) -> Callable[[Batch], bool]:
         """Return a test for texts that an early release gave a second BOS or EOS token."""

@@ -18,6 +18,7 @@ from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import file_digest
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.core.settings import StepSpec
+from tensorprep.tasks.core.step import Scope
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -62,11 +63,18 @@ class TokenizerCard:
 
             path = hub_folder(name, revision, weights=False)
             card = cls._in(name, path.name, path, index)
-        loaded = card._load()
+        loaded = card.load()
         end = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
         card = replace(card, end_token=end, splits_special_tokens=loaded.split_special_tokens)
         index.put("tokenizers", {request: asdict(card)})
         return card
+
+    @classmethod
+    def named_by(cls, step: str, spec: TokenizerSpec, scope: Scope, example: str) -> Self:
+        """Return the card of the `model` that a step needs."""
+        if not spec.model:
+            raise UsageError(f"The step '{step}' needs a `model:`, such as {example}.")
+        return cls.of(spec.model, spec.revision, scope.folder, scope.index)
 
     def open(self) -> Tokenizer:
         """Return the tokenizer, set to neither truncate nor pad."""
@@ -82,7 +90,7 @@ class TokenizerCard:
         """Return the tokenizer's file as transformers sets it up, which may differ from its own."""
         path = self._conversion
         if not path.exists():
-            self._load()
+            self.load()
         return path
 
     @property
@@ -90,7 +98,8 @@ class TokenizerCard:
         name = digest([self.digest, metadata.version("transformers")])
         return cache_folder() / "tokenizers" / f"{name}.json"
 
-    def _load(self) -> Any:
+    def load(self) -> Any:
+        """Return the tokenizer as transformers has it."""
         _require_library()
         from transformers import AutoTokenizer
 

@@ -1,0 +1,174 @@
+"""Read a conversation from any of the layouts that people save one in.
+
+A conversation is `{"messages": [...]}`, and a preference pair is `{"prompt": [...], "chosen":
+[...], "rejected": [...]}`. Either may have `tools` and `chat_template_kwargs` too.
+"""
+
+import re
+from collections.abc import Container, Iterable, Mapping
+from itertools import takewhile
+from typing import Any, TypeAlias
+
+from tensorprep.errors import Reject
+from tensorprep.tasks.codecs.chat.messages import (
+    SYSTEM_ROLES,
+    Message,
+    is_turn,
+    messages_of,
+    parsed,
+    tools_of,
+)
+
+Conversation: TypeAlias = dict[str, Any]
+
+SIDES = ("chosen", "rejected")
+OPTIONS = "chat_template_kwargs"
+# The titles that each part goes by, with the usual one first.
+_TITLES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "instruction", "question", "input"),
+    "context": ("input", "context"),
+    "completion": ("completion", "output", "response"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    OPTIONS: (OPTIONS,),
+}
+TITLES = tuple(dict.fromkeys(title for titles in _TITLES.values() for title in titles))
+BESIDE = ("system", "tools", OPTIONS)  # what any layout may have too
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ")  # in Anthropic's transcripts
+
+
+def parts_among(titles: Container[str], lists: Container[str]) -> dict[str, str]:
+    """Return the title of each part of a conversation, or {} if these titles hold none.
+
+    `lists` are the titles whose values are turns, and not texts.
+    """
+    found = titles_of(titles, _TITLES)
+    has_turns, wanted = found.get("messages", "") in lists, ["prompt", "history"]
+    # `input` is Alpaca's context only beside an instruction.
+    wanted += ["context"] * (found.get("prompt") == "instruction")
+    if all(side in found for side in SIDES):
+        wanted = [*(["messages"] if has_turns else wanted), *SIDES]
+    elif has_turns:
+        wanted = ["messages"]
+    elif "completion" in found and found.get("prompt") not in (None, "input"):
+        wanted.append("completion")
+    else:
+        return {}
+    return {part: found[part] for part in (*wanted, *BESIDE) if part in found}
+
+
+def titles_of(titles: Container[str], parts: Iterable[str]) -> dict[str, str]:
+    """Return the title that each of some parts has among these, if it has any."""
+    return {part: t for part in parts for t in reversed(_TITLES[part]) if t in titles}
+
+
+def turns_in(value: Any) -> list[Any] | None:
+    """Return the turns that a value is or spells, or None if it is a plain text or the like."""
+    turns = parsed(value)
+    turns = [turns] if is_turn(value) else turns
+    is_list = isinstance(turns, list) and (isinstance(value, list) or any(map(is_turn, turns)))
+    return turns if is_list else None
+
+
+def conversation_in(record: Any) -> Conversation:
+    """Return the conversation in a list of turns or in a dict of any layout, or raise `Reject`."""
+    if not isinstance(record, Mapping):
+        return conversation_of({"messages": record})
+    named = {str(key).lower(): value for key, value in record.items() if value is not None}
+    lists = {title for title in _TITLES["messages"] if turns_in(named.get(title)) is not None}
+    if not (parts := parts_among(named, lists)):
+        raise Reject("it has neither messages, nor a prompt and its completion, nor a pair")
+    return conversation_of({part: named[title] for part, title in parts.items()})
+
+
+def conversation_of(parts: Mapping[str, Any]) -> Conversation:
+    """Return the conversation that has these parts, or raise `Reject`."""
+    before = _opening(parts)
+    if "chosen" in parts:
+        found = _pair(before, parts)
+    elif "completion" in parts:
+        given = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in before]
+        history = len(_history(parts.get("history")))  # Alpaca's earlier answers are learnt too
+        given = before if history else given
+        found = {"messages": _with_system(given + _turns(parts, "completion", "assistant"), parts)}
+    elif before:
+        found = {"messages": _with_system(before, parts)}
+    else:
+        raise Reject("it has no messages")
+    if tools := _is_filled(parts.get("tools")) and tools_of(parts["tools"]):
+        found["tools"] = tools
+    if _is_filled(parts.get(OPTIONS)):
+        if not isinstance(options := parsed(parts[OPTIONS]), Mapping):
+            raise Reject(f"its {OPTIONS} are no JSON object")
+        found[OPTIONS] = dict(options)
+    return found
+
+
+def _opening(parts: Mapping[str, Any]) -> list[Message]:
+    """Return the messages before any completion."""
+    if "messages" in parts:
+        if (turns := turns_in(parts["messages"])) is None and _is_filled(parts["messages"]):
+            raise Reject("its messages are no list of turns, each with a role and content")
+        return messages_of(turns or [], "messages")
+    texts = [parts[part] for part in ("prompt", "context") if _is_filled(parts.get(part))]
+    if not texts and "chosen" in parts:  # then both answers start with it
+        return []
+    prompt = "\n\n".join(map(str, texts)) if len(texts) > 1 else next(iter(texts), None)
+    return _history(parts.get("history")) + _turns({"prompt": prompt}, "prompt", "user")
+
+
+def _history(given: Any) -> list[Message]:
+    rounds = parsed(given) if _is_filled(given) else []
+    if isinstance(rounds, list) and all(map(is_turn, rounds)):
+        return messages_of(rounds, "history")
+    if not (isinstance(rounds, list) and all(isinstance(r, list) and len(r) == 2 for r in rounds)):
+        raise Reject("its history is no list of prompts with their answers")
+    roles = ("user", "assistant")
+    turns = [{"role": roles[at], "content": both[at]} for both in rounds for at in (0, 1)]
+    return messages_of(turns, "history")
+
+
+def _turns(parts: Mapping[str, Any], part: str, role: str) -> list[Message]:
+    """Return the messages of one part. A plain text is one message with that role."""
+    if not _is_filled(value := parts.get(part)):
+        raise Reject(f"its {part} is empty")
+    turns = turns_in(value)
+    if isinstance(value, str) and part != "completion" and _SPEAKER.match(value):
+        _, *said = _SPEAKER.split(value.rstrip().removesuffix("\n\nAssistant:"))
+        pairs = zip(said[::2], said[1::2], strict=True)
+        turns = [{"role": speaker, "content": text} for speaker, text in pairs]
+    return messages_of(turns or [{"role": role, "content": value}], part)
+
+
+def _pair(prompt: list[Message], parts: Mapping[str, Any]) -> Conversation:
+    chosen, rejected = (_turns(parts, side, "assistant") for side in SIDES)
+    if chosen == rejected:
+        raise Reject("its chosen and its rejected answer are the same")
+    pairs = zip(chosen[:-1], rejected[:-1], strict=False)
+    shared = [one for one, _ in takewhile(lambda both: both[0] == both[1], pairs)]
+    if any(turn["role"] == "user" for turn in shared):  # the answers are whole conversations
+        has_own = shared[0]["role"] in SYSTEM_ROLES
+        prompt = [turn for turn in prompt if turn["role"] in SYSTEM_ROLES and not has_own] + shared
+        chosen, rejected = chosen[len(shared) :], rejected[len(shared) :]
+    if not prompt:
+        raise Reject("it has no prompt, and its chosen and rejected answers start with none")
+    if any(answer[0]["role"] in ("user", *SYSTEM_ROLES) for answer in (chosen, rejected)):
+        raise Reject("its chosen and its rejected answer have different prompts")
+    return {"prompt": _with_system(prompt, parts), "chosen": chosen, "rejected": rejected}
+
+
+def _with_system(messages: list[Message], parts: Mapping[str, Any]) -> list[Message]:
+    if not _is_filled(parts.get("system")):
+        return messages
+    system = _turns(parts, "system", "system")
+    if messages[0]["role"] in SYSTEM_ROLES and messages[0]["content"] != system[0]["content"]:
+        raise Reject("it has a system turn, and another system prompt beside its messages")
+    return messages if messages[0]["role"] in SYSTEM_ROLES else system + messages
+
+
+def _is_filled(value: Any) -> bool:
+    return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})

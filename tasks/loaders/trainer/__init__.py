@@ -1,0 +1,1 @@
+"""Datasets and collators for the trainers of transformers and TRL."""

@@ -1,0 +1,131 @@
+"""Find the columns of a table that hold conversations, and make a row of each."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice, repeat
+from typing import Any
+
+import pyarrow as pa
+
+from tensorprep.errors import Reject, UsageError
+from tensorprep.tasks.codecs.chat.codec import ChatCodec
+from tensorprep.tasks.codecs.chat.layouts import (
+    BESIDE,
+    SIDES,
+    conversation_of,
+    parts_among,
+    titles_of,
+    turns_in,
+)
+from tensorprep.tasks.codecs.chat.messages import is_turn
+from tensorprep.tasks.codecs.records import as_json
+from tensorprep.tasks.codecs.tables.formats.combined import Combined
+from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable, as_text, chunks_of
+from tensorprep.tasks.codecs.tables.formats.settings import column_name
+from tensorprep.tasks.sources.base.scan import Scan
+from tensorprep.tasks.sources.columns.spec import TableSpec
+from tensorprep.tasks.sources.texts import scan_texts
+
+_ROWS_TRIED = 100
+_BY_COUNT = {1: ["messages"], 2: ["prompt", "completion"], 3: ["prompt", *SIDES]}
+
+
+def chat_layout(table: RawTable, source: TableSpec) -> dict[str, str]:
+    """Return the column of each part of the conversations that a table has by their titles."""
+    if source.fields or source.type not in (None, "table"):
+        return {}
+    labels = [source.label] if isinstance(source.label, str) else source.label or []
+    free = {*source.chat_columns()} - {*map(column_name, labels)}
+    free &= table.columns.keys()
+    first = {name: [*islice(_cells(table, name), _ROWS_TRIED)] for name in free}
+    lists = {n for n, cells in first.items() if any(is_turn(t) for c in cells for t in _turns(c))}
+    parts = parts_among(first, lists)
+    said = (name for part, name in parts.items() if part not in BESIDE)
+    # Features may have such titles too, but hold numbers or single words.
+    has_text = (name in lists or any(map(_is_prose, first[name])) for name in said)
+    return parts if any(has_text) else {}
+
+
+def named_parts(
+    name: str, columns: Sequence[str], table: RawTable, source: TableSpec
+) -> dict[str, str]:
+    """Return the part that each column of a field `as: chat` is."""
+    if len(columns) not in _BY_COUNT:
+        raise UsageError(
+            f"The field '{name}' takes one column of messages, or those of a prompt and its "
+            "completion, or those of a prompt and its chosen and rejected answers."
+        )
+    return titles_of(table.columns.keys() - source.kinds.keys(), BESIDE) | dict(
+        zip(_BY_COUNT[len(columns)], columns, strict=True)
+    )
+
+
+def scan_conversations(rows: Combined, layouts: Sequence[dict[str, str]]) -> Scan:
+    """Return a row for each conversation, given each table's columns. Reject malformed ones."""
+    if lacking := [t.name for t, parts in zip(rows.tables, layouts, strict=True) if not parts]:
+        raise UsageError(
+            f"{lacking[0]} has no conversations, as other files have. List it in `ignore:`."
+        )
+    if len({"chosen" in parts for parts in layouts}) > 1:
+        pairs = next(t.name for t, p in zip(rows.tables, layouts, strict=True) if "chosen" in p)
+        raise UsageError(
+            f"{pairs} has preference pairs, and other files have single conversations. Make a "
+            "dataset of each kind, or list one kind in `ignore:`."
+        )
+
+    are_pairs = "chosen" in layouts[0]
+
+    def samples() -> Iterator[str]:
+        each = (row for pair in zip(rows.tables, layouts, strict=True) for row in _parts(*pair))
+        for row, parts in enumerate(each):
+            try:
+                yield as_json(conversation_of(parts), rows.tables[0].name)
+            except Reject as fault:
+                rows.problems.setdefault(row, str(fault))
+                yield ""
+
+    kind = "Preference pairs" if are_pairs else "Conversations"
+    names = dict.fromkeys(name for parts in layouts for name in parts.values())
+    rows.notes.append(f"{kind}: {', '.join(names)}.")
+    schema = {"pairs": True} if are_pairs else {}  # they give a chat step other outputs
+    return replace(
+        scan_texts(samples()), modality=ChatCodec.name, schema=schema, ids_are_positions=True
+    )
+
+
+def _parts(table: RawTable, columns: dict[str, str]) -> Iterator[dict[str, Any]]:
+    cells = [_cells(table, name) for name in columns.values()]
+    return (dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True))
+
+
+def _cells(table: RawTable, name: str) -> Iterator[Any]:
+    """Yield a column's cells as they were saved: lists, dicts and untrimmed texts."""
+    if name not in table.columns:
+        yield from repeat(None, len(table))
+        return
+    is_json = name in table.records
+    cells = table.records[name] if is_json else table.written.get(name, table.columns[name])
+    for chunk in chunks_of(cells):
+        if is_json:
+            yield from (json.loads(text) if text else None for text in chunk.to_pylist())
+        elif chunk.type.num_fields:
+            yield from map(_without_nulls, chunk.to_pylist(maps_as_pydicts="lossy"))
+        else:
+            is_extension = isinstance(chunk.type, pa.BaseExtensionType)
+            yield from (chunk if is_extension else as_text(chunk)).to_pylist()
+
+
+def _without_nulls(value: Any) -> Any:
+    """Drop the keys that Arrow has added to a dict because other rows have them."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(part) for key, part in value.items() if part is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+
+
+def _turns(cell: Any) -> list[Any]:
+    return turns_in(cell) or []
+
+
+def _is_prose(cell: Any) -> bool:
+    return isinstance(cell, str) and len(cell.split(None, 1)) > 1 and any(map(str.isalpha, cell))

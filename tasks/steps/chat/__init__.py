@@ -1,0 +1,1 @@
+"""The chat step: a conversation becomes tokens, with labels on those that a model learns."""

@@ -1,0 +1,202 @@
+"""Tokenise conversations, and label the tokens of their answers."""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from tensorprep.errors import Reject, UsageError
+from tensorprep.storage.batch import Batch
+from tensorprep.storage.keys import Array
+from tensorprep.storage.ragged import Ragged
+from tensorprep.tasks.codecs.chat.layouts import OPTIONS, SIDES, Conversation, conversation_in
+from tensorprep.tasks.codecs.chat.messages import SYSTEM_ROLES, Message, reasoning_of, text_of
+from tensorprep.tasks.core.operation import RowInfo, one_output
+from tensorprep.tasks.core.tokens import IGNORED, LABELS, PAIR, TOKENS
+from tensorprep.tasks.steps.chat.card import DEFAULT, FOR_TOOLS, ChatCard
+from tensorprep.tasks.steps.chat.template import Template, spellings
+from tensorprep.tasks.steps.chat.turns import Span, Turns, UnsureError
+
+_TELLING = 40  # so many characters show whether a text was rendered
+
+
+class Settings(NamedTuple):
+    """What a labeller needs of its step."""
+
+    name: str
+    loss: str
+    max_tokens: int | None
+    date: str | None
+    is_dated_today: bool
+    template_from: str
+
+
+class _Rendered(NamedTuple):
+    text: str
+    learnt: list[Span]
+
+
+class Labeller:
+    """Turns a batch of conversations, or of preference pairs, into tokens and labels."""
+
+    def __init__(self, step: Settings, tokenizer: Tokenizer, card: ChatCard) -> None:
+        self._step, self._tokenizer, self._card = step, tokenizer, card
+        added = tokenizer.get_added_tokens_decoder().values()
+        self._special = [token.content for token in added if token.special]
+        self._control = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
+        self._templates = {name: self._opened(source) for name, source in card.templates.items()}
+
+    def __call__(self, batch: Batch, rows: RowInfo) -> Batch:
+        rendered: dict[int, dict[str, _Rendered]] = {}
+        for row, record in enumerate(self._records(batch)):
+            notices: set[str] = set()
+            try:
+                rendered[row] = self._sides(conversation_in(record), notices.add)
+            except Reject as reason:
+                rows.reject(row, str(reason))
+            for notice in sorted(notices):
+                rows.notice(notice, 1)
+        texts = [side.text for sides in rendered.values() for side in sides.values()]
+        encodings = iter(self._tokenizer.encode_batch(texts, add_special_tokens=False))
+        made: dict[int, dict[str, Array]] = {}
+        for row, sides in rendered.items():
+            encoded = {prefix: next(encodings) for prefix in sides}
+            if (most := self._step.max_tokens) and (size := max(map(len, encoded.values()))) > most:
+                rows.reject(row, f"it has {size:,} tokens, and `max_tokens` is {most:,}")
+                continue
+            made[row] = {
+                prefix + name: values
+                for prefix, side in sides.items()
+                for name, values in _labelled(encoded[prefix], side.learnt).items()
+            }
+        if self._step.is_dated_today:
+            rows.notice(
+                f"The chat template has written today's date into {{}}, so another day's run "
+                f"computes them again. Give '{self._step.name}' `date: {self._step.date}` to "
+                "keep them.",
+                len(made),
+            )
+        return self._joined(batch, made)
+
+    def _opened(self, source: str) -> tuple[Template, Turns | None]:
+        step = self._step
+        try:
+            template = Template(source, self._card.special_tokens, step.date)
+            return template, None if step.loss == "all" else Turns(template, self._special)
+        except Reject as fault:
+            raise UsageError(
+                f"The step '{step.name}' cannot tell what a model must write under the template "
+                f"of {step.template_from}: {fault}. Name another Jinja file in `template:`, or "
+                "learn every token with `loss: all`."
+            ) from None
+
+    def _records(self, batch: Batch) -> list[Any]:
+        values = one_output(self._step.name, batch.values)
+        try:
+            return [*map(json.loads, cast(list[bytes], values))]
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"The step '{self._step.name}' takes conversations, such as a list of messages for "
+                "each row. Check its `input:`."
+            ) from None
+
+    def _sides(self, given: Conversation, notice: Callable[[str], None]) -> dict[str, _Rendered]:
+        """Return a conversation's text, or the two of a pair, by the prefix of their outputs."""
+        if "messages" in given:
+            return {"": self._rendered(given, given["messages"], 0, notice)}
+        prompt, sides = given["prompt"], {}
+        for prefix, side in zip(PAIR, SIDES, strict=True):
+            text, learnt = self._rendered(given, prompt + given[side], len(prompt), notice)
+            # DPOTrainer's sums include the line break that some templates end with.
+            end = learnt[-1].end if text[learnt[-1].end :].strip() else len(text)
+            sides[prefix] = _Rendered(text, [*learnt[:-1], Span(learnt[-1].start, end)])
+        return sides
+
+    def _rendered(
+        self,
+        given: Conversation,
+        messages: list[Message],
+        first: int,
+        notice: Callable[[str], None],
+    ) -> _Rendered:
+        """Render some messages, of which the answers from the `first` on may be learnt."""
+        names = given.get(OPTIONS, {}) | {"tools": given.get("tools")}
+        for_tools = names["tools"] and self._templates.get(FOR_TOOLS)
+        template, turns = for_tools or self._templates[DEFAULT]
+        wanted = self._answers(messages, first) if turns else []
+        faults: list[Reject] = []
+        for spelled in spellings(template.fitted(messages)):
+            try:
+                text = template.render(spelled, names)
+                learnt = (
+                    turns.spans(spelled, names, text, wanted) if turns else [Span(0, len(text))]
+                )
+            except Reject as fault:
+                faults.append(fault)
+                continue
+            self._check_text(text, messages, names["tools"] or [], notice)
+            return _Rendered(text, learnt)
+        raise next((fault for fault in faults if isinstance(fault, UnsureError)), faults[0])
+
+    def _answers(self, messages: list[Message], first: int) -> list[int]:
+        answers = [
+            at
+            for at, message in enumerate(messages)
+            if at >= first and message["role"] == "assistant" and message.get("weight") != 0
+        ]
+        if not answers:
+            raise Reject("it has no answer to learn")
+        return answers[-1:] if self._step.loss == "last" else answers
+
+    def _check_text(
+        self, text: str, messages: list[Message], tools: list[Any], notice: Callable[[str], None]
+    ) -> None:
+        """Tell of what the template has left out, and of control tokens in what people wrote."""
+        system = [text_of(message) for message in messages[:1] if message["role"] in SYSTEM_ROLES]
+        expected = {
+            "system prompt": system,
+            "tools": [tool["function"].get("name", "") for tool in tools],
+            "reasoning": [reasoning_of(messages[-1])],
+        }
+        for what, parts in expected.items():
+            if not all(_is_shown(part, text) for part in parts):
+                notice(f"The chat template of '{self._step.name}' leaves out the {what} of {{}}.")
+        if any(map(self._control.search, map(text_of, messages))):
+            if self._card.escapes_control_tokens:
+                raise Reject("a turn spells a control token, which this tokenizer has to escape")
+            notice(
+                f"In {{}}, a turn spells one of the control tokens, and '{self._step.name}' gives "
+                "that token for it, as apply_chat_template does."
+            )
+
+    def _joined(self, batch: Batch, made: dict[int, dict[str, Array]]) -> Batch:
+        if not made:
+            return Batch([])
+        names, *others = {tuple(row) for row in made.values()}
+        if others:
+            raise UsageError(
+                f"The step '{self._step.name}' gets both single conversations and preference "
+                "pairs. Make a dataset of each kind."
+            )
+        values = {name: Ragged.of([row[name] for row in made.values()]) for name in names}
+        return Batch(dict(values), None if batch.targets is None else batch.targets[[*made]])
+
+
+def _is_shown(part: str, text: str) -> bool:
+    """Return whether a text has a part's start or end. Templates may take a switch out of it."""
+    return any(end.strip() in text for end in (part[:_TELLING], part[-_TELLING:]))
+
+
+def _labelled(encoding: Encoding, learnt: list[Span]) -> dict[str, Array]:
+    """Return the tokens, with a label for each that has any character of a learnt span."""
+    tokens, places = np.array(encoding.ids, np.int64), range(len(encoding))
+    labels, edges_of = np.full_like(tokens, IGNORED), cast(Any, encoding.token_to_chars)
+    for start, end in learnt:
+        first = bisect_right(places, start, key=lambda at: edges_of(at)[1]) if start else 0
+        last = bisect_left(places, end, key=lambda at: edges_of(at)[0])
+        labels[first:last] = tokens[first:last]
+    return {TOKENS: tokens, LABELS: labels}

@@ -1,0 +1,1 @@
+"""The decontaminate step: rows that quote a benchmark are dropped."""

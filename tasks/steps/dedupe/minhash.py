@@ -1,0 +1,72 @@
+"""The step that stores each text's MinHash signature for `dedupe`, so that it is made only once."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from tensorprep.storage.format.state import State
+from tensorprep.storage.keys import scramble
+from tensorprep.tasks.core.card import Wishes
+from tensorprep.tasks.core.form import Form
+from tensorprep.tasks.core.operation import Operation, RowInfo
+from tensorprep.tasks.core.runtime.devices import Device
+from tensorprep.tasks.core.settings import StepSpec
+from tensorprep.tasks.core.step import Needs, Scope, Step, detail
+
+if TYPE_CHECKING:
+    from tensorprep.storage.batch import Batch, Nested
+    from tensorprep.tasks.steps.text.words import Runs
+
+SLOTS = 128  # of one byte each
+_WORDS = 5
+
+
+class MinHash(Step):
+    kind = "minhash"
+    spec = StepSpec
+    has_column = False
+    takes_arrays = True
+
+    serves: str = detail()  # the name of its dedupe step
+
+    @classmethod
+    def from_spec(cls, name: str, spec: Any, scope: Scope) -> Self:
+        raise NotImplementedError  # only `dedupe` makes one
+
+    def settle(self, wishes: Wishes) -> Self:
+        from tensorprep.tasks.steps.text.words import require_words
+
+        require_words(self.serves, self.given)
+        return self
+
+    @property
+    def form(self) -> Form:
+        return Form("uint8", [SLOTS])
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(task_rows=None)
+
+    def open(self, device: Device, state: State | None) -> Operation:
+        from rensa import RMinHash
+
+        from tensorprep.storage.batch import Batch
+
+        def sign(batch: Batch, rows: RowInfo) -> Batch:
+            hashes, offsets = shingles_of(self.serves, batch.values)
+            made = RMinHash.digest_matrix_from_flat_token_hashes(
+                hashes, offsets.astype(np.uint64), SLOTS, 0
+            )
+            return Batch(scramble(np.array(made.to_rows(), np.uint64), "slot").astype(np.uint8))
+
+        return Operation(sign)
+
+
+def shingles_of(step: str, values: Nested) -> Runs:
+    """Return the hashes of each row's word 5-grams. A shorter text is one of them as a whole."""
+    from tensorprep.tasks.steps.text.words import runs_of, texts_in, words_of
+
+    texts = [words_of(text) or [text] for text in texts_in(step, values, with_system=False)]
+    return runs_of([words + [""] * (_WORDS - len(words)) for words in texts], _WORDS)

@@ -1,0 +1,128 @@
+"""Find the pairs of texts that share most of their word 5-grams.
+
+Two texts are copies if their signatures agree in a whole band, and their exact Jaccard index is
+high enough. Neither test looks at other rows, so an earlier search's groups still hold.
+"""
+
+from collections.abc import Iterator
+from itertools import combinations, pairwise
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from tensorprep.storage.backend.scratch import Pile, spans
+from tensorprep.storage.format.state import State
+from tensorprep.storage.keys import Array, Positions, offsets_of, runs_at
+from tensorprep.tasks.core.operation import Compared
+from tensorprep.tasks.steps.dedupe.groups import Groups
+from tensorprep.tasks.steps.dedupe.minhash import SLOTS, shingles_of
+
+_MISSED = 0.004  # at most, of the pairs right at the threshold; far fewer of those above
+_WIDEST_BAND = 8  # bytes, which make one number
+_FEW = 8  # rows in a bucket, up to which all its pairs are tried
+_TEXTS_AT_ONCE = 256
+_ROUNDING = 1e-9
+
+
+class TextSearch:
+    """Groups near copies among texts, whose signatures have to be added in the order of `rows`."""
+
+    def __init__(self, step: str, jaccard: float, rows: Compared) -> None:
+        self._step, self._read, self._least = step, rows.read_above, jaccard - _ROUNDING
+        self._groups, self._signatures = Groups(rows), Pile()
+        self._unlike = np.empty(0, np.int64)  # pairs that were checked, each as one number
+
+    def add(self, values: Array) -> None:
+        self._signatures.add(values)
+
+    def state(self) -> State:
+        signatures, width = self._signatures.array(), _band_width(self._least)
+        rows = np.flatnonzero(~self._groups.is_repeat)
+        for start in range(0, SLOTS - width + 1, width):
+            band = np.zeros((len(signatures), _WIDEST_BAND), np.uint8)
+            band[:, :width] = signatures[:, start : start + width]
+            self._search(rows, band.view(np.uint64)[rows, 0])
+        return self._groups.state()
+
+    def _search(self, rows: Positions, buckets: Array) -> None:
+        """Compare the rows that share a bucket."""
+        order = np.argsort(buckets)
+        rows, buckets = rows[order], buckets[order]
+        starts = np.flatnonzero(np.append(True, buckets[1:] != buckets[:-1]))
+        sizes, numbers = np.diff(starts, append=len(rows)), self._groups.numbers()[rows]
+        is_open = np.minimum.reduceat(numbers, starts) < np.maximum.reduceat(numbers, starts)
+        is_open &= ~np.logical_and.reduceat(self._groups.is_settled[rows], starts)
+        few, few_sizes = starts[is_open & (sizes <= _FEW)], sizes[is_open & (sizes <= _FEW)]
+        pairs = [few[few_sizes > two] + [[one], [two]] for one, two in combinations(range(_FEW), 2)]
+        self._check_pairs(np.sort(rows[np.hstack(pairs)], axis=0))
+        for start, size in np.column_stack([starts, sizes])[is_open & (sizes > _FEW)].tolist():
+            self._check_crowd(rows[start : start + size])
+
+    def _check_pairs(self, pairs: Positions) -> None:
+        numbers, is_settled = self._groups.numbers(), self._groups.is_settled
+        codes = pairs[0] * len(numbers) + pairs[1]
+        is_due = (numbers[pairs[0]] != numbers[pairs[1]]) & ~is_settled[pairs].all(0)
+        codes = np.setdiff1d(codes[is_due], self._unlike)
+        is_near = np.zeros(len(codes), bool)
+        for some in spans(len(codes), _TEXTS_AT_ONCE):
+            rows, places = np.unique(np.divmod(codes[some], len(numbers)), return_inverse=True)
+            sets = [*self._sets(rows)]
+            for at, (one, other) in enumerate(places.reshape(2, -1).T.tolist(), some.start):
+                shared = len(np.intersect1d(sets[one], sets[other], assume_unique=True))
+                is_near[at] = self._is_near(shared, len(sets[one]) + len(sets[other]))
+        self._groups.join(*np.divmod(codes[is_near], len(numbers)))
+        self._unlike = np.concatenate([self._unlike, codes[~is_near]])
+
+    def _check_crowd(self, rows: Positions) -> None:
+        """Compare many rows, such as those of one boilerplate, through their rarest 5-grams.
+
+        A copy lacks only a small share of a text's 5-grams, and so has one among any larger share.
+        """
+        sets = [*self._sets(rows)]
+        sizes = np.array([*map(len, sets)])
+        _, columns, counts = np.unique(
+            np.concatenate(sets), return_inverse=True, return_counts=True
+        )
+        matrix = csr_array((np.ones(len(columns), np.int32), columns, edges := offsets_of(sizes)))
+        holders, groups = (
+            matrix.tocsc(),
+            np.unique(self._groups.numbers()[rows], return_inverse=True)[1],
+        )
+        may_match = (
+            np.add.reduceat(counts[columns] > 1, edges[:-1], dtype=int) >= self._least * sizes
+        )
+        is_new = ~self._groups.is_settled[rows]
+        # Each pair has an end that is new, and also an end outside any group of most rows.
+        takes_all, majority = 2 * is_new.sum() > len(rows), -1
+        for row in np.flatnonzero(may_match & (is_new | takes_all)).tolist():
+            if groups[row] == majority:
+                continue
+            own = columns[edges[row] : edges[row + 1]]
+            rarest = own[counts[own].argsort()[: int((1 - self._least) * len(own)) + 1]]
+            others = np.unique(holders.indices[runs_at(holders.indptr, rarest)])
+            others = others[(groups[others] != groups[row]) & may_match[others]]
+            if len(others):
+                shared = np.isin(columns[runs_at(edges, others)], own)
+                shared = np.add.reduceat(shared, offsets_of(sizes[others])[:-1], dtype=int)
+                others = others[self._is_near(shared, sizes[others] + sizes[row])]
+            if len(others):
+                self._groups.join(rows[others], np.full(len(others), rows[row]))
+                groups[np.isin(groups, groups[others])] = groups[row]
+                is_most = takes_all and 2 * (groups == groups[row]).sum() > len(rows)
+                majority = groups[row] if is_most else majority
+
+    def _sets(self, rows: Positions) -> Iterator[Array]:
+        """Yield the distinct 5-grams of each row's text."""
+        for some in spans(len(rows), _TEXTS_AT_ONCE):
+            hashes, offsets = shingles_of(self._step, self._read(rows[some]).values)
+            yield from (np.unique(hashes[start:end]) for start, end in pairwise(offsets))
+
+    def _is_near(self, shared: Array | int, sizes: Array | int) -> Array:
+        """Return whether two sets are copies, given what they share and the sum of their sizes."""
+        return np.asarray(shared >= self._least * (sizes - shared))
+
+
+def _band_width(jaccard: float) -> int:
+    """Return the widest band at which few pairs with that index agree in no band."""
+    widths = range(_WIDEST_BAND, 1, -1)
+    return next(w for w in widths if (1 - jaccard**w) ** (SLOTS // w) <= _MISSED)
