@@ -12,7 +12,7 @@ from tensorprep.flows.spec.job import Job
 from tensorprep.storage.backend.scratch import picked
 from tensorprep.storage.format.table import TEST, TRAIN
 from tensorprep.storage.index.lookup import stored_state
-from tensorprep.storage.joins import are_equal, key_order, repeats
+from tensorprep.storage.joins import are_equal, key_order
 from tensorprep.storage.keys import Keys, digest
 from tensorprep.storage.upkeep.frozen import FrozenFit, frozen_fits
 from tensorprep.tasks.core.node import Node
@@ -52,14 +52,13 @@ def new_rows(job: Job, node: Node, keys: Keys) -> NDArray[np.bool_]:
 def _all_by_preference(job: Job, rows: Rows) -> Rows:
     """Order the rows as `dedupe` prefers them: test, val, then train; within each by key and id."""
     splits, keys = rows.table.splits[rows.positions], rows.keys()
-    later, first = repeats(keys)
-    ranks, tied = np.zeros(len(rows), np.int64), np.union1d(later, first)
-    # As strings, each id would be as long as the longest.
-    ranks[tied[np.argsort(np.array(rows[tied].ids(), object), kind="stable")]] = np.arange(
-        len(tied)
-    )
     high, low = np.ascontiguousarray(keys).view(">u8").reshape(-1, 2).astype(np.uint64).T
-    order = np.lexsort((ranks, low, high, TEST - splits))
+    order = np.argsort(high)
+    is_tied = np.diff(high[order]) == 0
+    tied = order[places := np.flatnonzero(np.append(is_tied, False) | np.append(False, is_tied))]
+    ids = np.array(rows[tied].ids(), object)  # as strings, each would be as long as the longest
+    order[places] = tied[np.lexsort((ids, low[tied], high[tied]))]
+    order = order[np.argsort(TEST - splits[order], kind="stable")]
     node = replace(rows.node, fit=digest("all rows", keys[order], splits[order]))
     return replace(rows[order], node=replace(node, earlier_key=_earlier_key(job, node)))
 

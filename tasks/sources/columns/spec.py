@@ -48,7 +48,11 @@ class TableSpec(FieldsSpec, Dialect):
 
     def leaves_in_file(self, column: str | None = None) -> bool:
         """Return whether workers read a column's samples from the table, which is behind a URL."""
-        return bool(self.url) and not self.join and not (column and self.may_test(column))
+        return bool(self.url) and self.needs_only_keys(column)
+
+    def needs_only_keys(self, column: str | None) -> bool:
+        """Return whether a scan can do without a column's samples, once it has their keys."""
+        return not self.join and not (column and self.may_test(column))
 
     def may_test(self, column: str) -> bool:
         """Return whether a condition may read a column."""

@@ -7,17 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError
-from tensorprep.storage.backend.scratch import Pile, by_page, counting, joined
+from tensorprep.storage.backend.scratch import Pile, block_bytes, by_page, counting, joined
 from tensorprep.storage.format.ids import Counted
 from tensorprep.storage.joins import are_equal
-from tensorprep.storage.keys import KEY, Keys
+from tensorprep.storage.keys import KEY, Array, Keys, Positions, offsets_of
 from tensorprep.tasks.codecs.tables.features import read_features
 from tensorprep.tasks.codecs.tables.formats.combined import Combined, records_of, texts_of
 from tensorprep.tasks.codecs.tables.formats.formats import read_table
@@ -47,6 +47,7 @@ from tensorprep.tasks.sources.texts import scan_texts, with_plain_keys
 
 _KEYED = np.dtype([("key", KEY), ("plain_key", KEY), ("typical_bytes", "<i8")])
 _TELLING_CHARACTERS = 80  # enough to tell a number, or the caption of a total
+_MOST_MAPPED = 128
 
 Reader: TypeAlias = Callable[[RawTable], Read]  # of a field's samples, by their rows in one table
 
@@ -57,13 +58,16 @@ def read_tables(files: list[File], source: TableSpec, cache: PartCache) -> list[
         table = read_blockwise(_named(source, files[0].path), source, cache.index)
         return [_read(source, files[0].path) if table is None else table]
     # In one file: thousands of small tables would fill the memory, or use up the open files.
-    pile, edges, abouts = Pile(), [0], []
+    pile, edges, abouts, mapped = Pile(np.empty(0, np.uint8)), [0], list[Any](), dict[int, Array]()
     for about, arrays in cache.read_bulk(partial(_packed_table, source), files):
-        pile.add(arrays["content"])
+        if (content := arrays["content"]).nbytes > block_bytes() and len(mapped) < _MOST_MAPPED:
+            mapped[len(abouts)] = content  # it lies in a file already
+        else:
+            pile.add(content)
         edges.append(len(pile))
         abouts.append(about)
-    whole, places = pile.array(), zip(abouts, pairwise(edges), strict=True)
-    return [unpacked(about, whole[start:end]) for about, (start, end) in places]
+    whole, places = pile.array(), enumerate(zip(abouts, pairwise(edges), strict=True))
+    return [unpacked(about, mapped.get(n, whole[start:end])) for n, (about, (start, end)) in places]
 
 
 def tidy(table: RawTable, source: TableSpec, *, keeps_lines: bool = False) -> None:
@@ -82,12 +86,16 @@ def tidy(table: RawTable, source: TableSpec, *, keeps_lines: bool = False) -> No
 def scan_column(rows: Combined, name: str, source: TableSpec, *, is_record: bool) -> Scan:
     """Return a row for each text or record in a column."""
     cells_of, ids = records_of if is_record else texts_of, Counted([""], [len(rows)])
-    if source.leaves_in_file(name):
+    is_left, are_keyed = source.leaves_in_file(name), all(name in t.keyed for t in rows.tables)
+    if is_left or are_keyed:
         columns = (t.keyed.get(name) or _keyed(cells_of(t, name)) for t in rows.tables)
         chunks = (b"".join(chunk.to_pylist()) for cells in columns for chunk in chunks_of(cells))
         keyed = joined(np.frombuffer(chunk, _KEYED) for chunk in chunks)
         keys, plain_keys = (by_page(np.copy, keyed[part]) for part in ("key", "plain_key"))
-        read = _part_rows(partial(_column_reader, cells_of, name), rows, keys, source)
+        if is_left:
+            read: Read = _part_rows(partial(_column_reader, cells_of, name), rows, keys, source)
+        else:
+            read = _cells_reader([table.written[name] for table in rows.tables])
         scan = with_plain_keys(Scan("text", ids, keys, read), plain_keys)
         scan.typical_bytes = int(keyed["typical_bytes"].mean())
     else:
@@ -138,6 +146,19 @@ def _column_reader(
     return scan_texts(cells_of(table, name)).read
 
 
+def _cells_reader(columns: list[Cells]) -> Read:
+    """Return a way to the texts in some columns, end to end, that copies none of the others."""
+    chunks = [chunk for cells in columns for chunk in chunks_of(cells)]
+    edges = offsets_of([*map(len, chunks)])
+
+    def read(rows: Positions) -> list[str]:
+        numbers = edges.searchsorted(rows, "right") - 1
+        places = zip(numbers.tolist(), (rows - edges[numbers]).tolist(), strict=True)
+        return [chunks[number][at].as_py() or "" for number, at in places]
+
+    return read
+
+
 def _open(source: TableSpec, reader: Reader, path: str) -> Read:
     tidy(table := _read(source, path), source)
     read, lines = reader(table), np.asarray(table.lines)
@@ -157,14 +178,16 @@ def _read(source: TableSpec, path: str) -> RawTable:
 
 def _packed_table(source: TableSpec, path: str) -> Bulk:
     table = _read(source, path)
-    if source.url:
-        _leave_samples(table, source)
+    _key_samples(table, source)
     about, content = packed(table)
     return about, {"content": content}
 
 
-def _leave_samples(table: RawTable, source: TableSpec) -> None:
-    """Replace texts and records by their keys, so that a corpus stays where it is."""
+def _key_samples(table: RawTable, source: TableSpec) -> None:
+    """Give texts their keys, so that a later scan need not read an unchanged file's.
+
+    Behind a URL, texts and records are replaced by those, so that a corpus stays where it is.
+    """
     uses = Counter(map(column_name, source.all_columns()))
     texts = [column_name(source.text)] if source.text else source.field_columns("text")
     for name, cells in table.columns.items():
@@ -173,12 +196,14 @@ def _leave_samples(table: RawTable, source: TableSpec) -> None:
         )
         if (
             uses[name] != 1
-            or not source.leaves_in_file(name)
+            or not source.needs_only_keys(name)
             or not (is_record or (name in texts and is_text(cells)))
+            or (is_record and not source.url)
         ):
             continue
         table.keyed[name] = _keyed((records_of if is_record else texts_of)(table, name))
-        table.written.pop(name, None)
+        written = table.written.pop(name, cells)
+        table.written |= {} if source.url else {name: written}
         table.records.pop(name, None)
         if is_text(cells):
             table.columns[name] = pc.utf8_slice_codeunits(cells, 0, _TELLING_CHARACTERS)

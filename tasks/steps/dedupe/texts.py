@@ -20,6 +20,7 @@ from tensorprep.tasks.steps.dedupe.minhash import SLOTS, shingles_of
 _MISSED = 0.004  # at most, of the pairs right at the threshold; far fewer of those above
 _WIDEST_BAND = 8  # bytes, which make one number
 _FEW = 8  # rows in a bucket, up to which all its pairs are tried
+_SIEVE = 2**20
 _TEXTS_AT_ONCE = 256
 _ROUNDING = 1e-9
 
@@ -37,11 +38,15 @@ class TextSearch:
 
     def state(self) -> State:
         signatures, width = self._signatures.array(), _band_width(self._least)
-        rows = np.flatnonzero(~self._groups.is_repeat)
-        for start in range(0, SLOTS - width + 1, width):
-            band = np.zeros((len(signatures), _WIDEST_BAND), np.uint8)
-            band[:, :width] = signatures[:, start : start + width]
-            self._search(rows, band.view(np.uint64)[rows, 0])
+        is_distinct = ~self._groups.is_repeat
+        new = np.flatnonzero(is_distinct & ~self._groups.is_settled)
+        for start in range(0, SLOTS - width + 1, width) if len(new) else ():
+            buckets = _band(signatures, start, width)
+            # Only a bucket with a new row can join any groups, and its last bits sift out most.
+            has_new, last_bits = np.zeros(_SIEVE, bool), buckets.astype(np.uint32) & (_SIEVE - 1)
+            has_new[last_bits[new]] = True
+            rows = np.flatnonzero(has_new[last_bits] & is_distinct)
+            self._search(rows, buckets[rows])
         return self._groups.state()
 
     def _search(self, rows: Positions, buckets: Array) -> None:
@@ -120,6 +125,13 @@ class TextSearch:
     def _is_near(self, shared: Array | int, sizes: Array | int) -> Array:
         """Return whether two sets are copies, given what they share and the sum of their sizes."""
         return np.asarray(shared >= self._least * (sizes - shared))
+
+
+def _band(signatures: Array, start: int, width: int) -> Array:
+    """Return some bytes of each signature as one number."""
+    first = min(start, SLOTS - _WIDEST_BAND)
+    numbers = signatures[:, first : first + _WIDEST_BAND].view("<u8")[:, 0]
+    return np.asarray((numbers >> 8 * (start - first)) & (2 ** (8 * width) - 1))
 
 
 def _band_width(jaccard: float) -> int:
