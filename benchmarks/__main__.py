@@ -18,6 +18,8 @@ SUITES = (
     "scale",
     "rows",
     "texts",
+    "chat",
+    "near_copies",
     "media",
     "increments",
     "own_steps",
@@ -28,6 +30,8 @@ DATA_OF = {
     "models": "photos",
     "precision": "photos",
     "texts": "texts",
+    "chat": "texts",
+    "near_copies": "texts",
     "media": "media",
 }
 NO_TELEMETRY = {

@@ -155,6 +155,13 @@ def texts(folder):
 
 
 @source
+def conversations(folder):
+    rows = ({"instruction": f"Name bird {n}.", "output": f"It is the {kind(n)}."} for n in ROWS)
+    put(folder / "birds.jsonl", jsonl(rows))
+    return {}
+
+
+@source
 def named_images(folder):
     for n in ROWS:
         put(folder / "photos" / f"{n}.ppm", ppm(n))

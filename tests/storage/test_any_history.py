@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 )
 
 import tensorprep as tp
-from tests import every_step, jobs
+from tests import chats, every_step, jobs
 from tests.helpers import (
     artifacts,
     assert_same,
@@ -578,10 +578,75 @@ class JoinHistory(RuleBasedStateMachine):
         return tp.Pipeline(source=source, steps=steps, name="pets", max_rejected=1, **ANY_EDIT)
 
 
+class ChatHistory(RuleBasedStateMachine):
+    """Conversations in two files, whose answers are chains of near copies, cleaned and scored."""
+
+    @initialize(page=sizes)
+    def start(self, page):
+        os.environ["TENSORPREP_PAGE_ROWS"] = str(page)
+        os.chdir(tempfile.mkdtemp(dir=History.folder))
+        self.answers, self.quoted, self.loss = {0: 100, 1: 200, 2: 0, 3: 1, 4: 2}, 9, "assistant"
+        self.model = chats.small_model()
+        self.compare()
+
+    @rule(number=st.integers(2, 7), content=st.none() | contents)
+    def change_an_answer(self, number, content):
+        self.answers[number] = content
+
+    @rule(quoted=contents, loss=st.sampled_from(["assistant", "all"]))
+    def change_the_benchmark_and_the_loss(self, quoted, loss):
+        self.quoted, self.loss = quoted, loss
+
+    @rule(
+        kind=st.sampled_from(["minhash", "dedupe", "chat"]),
+        pick=picks,
+        how=st.sampled_from([flip, Path.unlink]),
+    )
+    def damage(self, kind, pick, how):
+        if files := artifacts(kind):
+            how(files[pick % len(files)])
+
+    @rule(how=st.sampled_from(["gc", "index"]))
+    def clean_up(self, how):
+        gc() if how == "gc" else Path(".tensorprep/index.sqlite").unlink(missing_ok=True)
+
+    @rule()
+    def compare(self):
+        data = tp.run(pipeline := self.write(), quiet=True)
+        fresh = tp.run(pipeline, store=tempfile.mkdtemp(dir="."), quiet=True)
+        assert (data.version, data["load"][:]) == (fresh.version, fresh["load"][:])
+        for column in ("chat", "logprobs"):
+            torch.testing.assert_close(data[column][:], fresh[column][:])
+        assert counts(tp.run(pipeline, quiet=True)) == {}
+
+    def write(self):
+        def words(first, count):
+            return " ".join(f"w{number}" for number in range(first, first + count))
+
+        for file in range(2):
+            answers = (c for n, c in self.answers.items() if n % 2 == file and c is not None)
+            rows = [{"prompt": "Go on", "completion": words(2 * c, 40)} for c in answers]
+            chats.write_rows(rows, f"chats/{file}.jsonl")
+        write_lines("test.txt", [words(2 * self.quoted + 30, 13)])
+        steps = {"load": {}, "dedupe": {"jaccard": 0.75}, "decontaminate": {"against": "test.txt"}}
+        steps |= {
+            "chat": {"model": self.model, "loss": self.loss},
+            "logprobs": {"model": self.model},
+        }
+        return tp.Pipeline(source="chats", steps=steps, split={"train": 1}, **ANY_EDIT)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("machine", "share"),
-    [(History, 1), (DagHistory, 3), (SideFileHistory, 3), (ServiceHistory, 3), (JoinHistory, 3)],
+    [
+        (History, 1),
+        (DagHistory, 3),
+        (SideFileHistory, 3),
+        (ServiceHistory, 3),
+        (JoinHistory, 3),
+        (ChatHistory, 5),
+    ],
 )
 def test_any_history(tmp_path, service, machine, share):
     History.folder, ServiceHistory.service = tmp_path, service

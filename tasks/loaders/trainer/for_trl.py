@@ -12,15 +12,18 @@ from tensorprep.tasks.loaders.frameworks import trl_setup
 from tensorprep.tasks.loaders.trainer.collating import REFERENCE
 from tensorprep.tasks.loaders.trainer.examples import Examples
 
+_OF_A_TABLE = ("_data", "_info", "_indices", "_fingerprint", "_format", "_output")  # its attributes
+
 
 class TrlExamples(Examples, datasets.Dataset):  # type: ignore[misc]
     """Examples that pass for a `datasets.Dataset`, though they hold no Arrow table."""
 
     format = {"type": None}  # noqa: RUF012
+    cache_files = ()
     __reduce_ex__ = object.__reduce_ex__
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_data", "_info", "_indices", "_fingerprint", "_format_type"):
+        if name.startswith(_OF_A_TABLE):
             raise _read_only()
         raise AttributeError(name)
 

@@ -18,6 +18,7 @@ PINNED = {
     "array_files": ("cf1eea922226", "79c73f3eced5"),
     "features": ("cbcab2cb39c4", "c8745e1bc5a0"),
     "texts": ("59845101fa3c", "918bfc4ff45a"),
+    "conversations": ("43d0041403ec", "9d02ac724b43"),
     "named_images": ("732e4815c575", "c26e8e1800cc"),
     "embedded_images": ("65b06f827b29", "c26e8e1800cc"),
     "parts_of_sounds": ("3bd4d37e1585", "645b17c8cf19"),

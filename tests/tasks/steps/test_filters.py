@@ -97,7 +97,7 @@ def test_dedupe_keeps_a_held_out_row_before_a_training_row(run):
         data["load"][:].tolist(),
     )
     gc()
-    assert counts(deduped([*rows, [1, 1, 1]])) == {"load": 1, "dedupe": 6, "after": 1}
+    assert counts(deduped([*rows, [1, 1, 1]])) == {"load": 1, "dedupe": 1, "after": 1}
 
 
 @pytest.mark.parametrize("rows", [5, 2100])

@@ -1,0 +1,82 @@
+"""Dedupe by words: its recall, its time beside peers, the cost of 1% more, and a million texts."""
+
+import json
+import re
+import shutil
+import sys
+import time
+from argparse import Namespace
+from collections import defaultdict
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from scipy.sparse import triu
+from sklearn.feature_extraction.text import CountVectorizer
+
+from benchmarks.corpora import Writer, write_lines
+from benchmarks.harness import PEERS, TENSORPREP, Cost, measure, median, print_table
+
+JACCARD, FILES, COMPARED = 0.8, 10, 100_000
+PIPELINE = f"""
+source: {{path: texts, text: text}}
+steps: {{load: {{}}, dedupe: {{jaccard: {JACCARD}}}}}
+"""
+
+
+def main(options: Namespace) -> None:
+    Path("texts.yaml").write_text(PIPELINE)
+    for count in (COMPARED, 1_000_000):
+        shutil.rmtree("texts", ignore_errors=True)
+        texts = Writer(options.texts / "speeches").with_copies(count + count // 100)
+        rows = ({"text": text} for text in texts)
+        for number in range(FILES):
+            write_lines(Path(f"texts/{number}.jsonl"), islice(rows, count // FILES))
+        write_lines(Path("more.jsonl"), rows)
+        costs: dict[str, list[Cost]] = defaultdict(list)
+        for _ in range(options.rounds):
+            shutil.rmtree(".tensorprep", ignore_errors=True)
+            _run("a first run", costs)
+            shutil.copy("more.jsonl", "texts")
+            _run("1% added", costs)
+            Path("texts/more.jsonl").unlink()
+            if count == COMPARED:
+                _peers(costs)
+        table = [(work, *median(runs)[:2]) for work, runs in costs.items()]
+        print_table(f"{count:,} texts", ["work", "s", "peak MB"], table)
+        if count == COMPARED:
+            _recall()
+
+
+def _run(title: str, costs: dict[str, list[Cost]]) -> None:
+    time.sleep(2)  # or the new files would not be remembered
+    costs[title].append(cost := measure(*TENSORPREP, "run", "texts.yaml", "--json"))
+    seconds = sum(step["seconds"] for step in json.loads(cost.output)["steps"].values())
+    costs[f"{title}: its steps alone"].append(cost._replace(seconds=seconds))
+
+
+def _peers(costs: dict[str, list[Cost]]) -> None:
+    shutil.rmtree("trove", ignore_errors=True)
+    files = sorted(Path("texts").iterdir())
+    costs["semhash"].append(measure(sys.executable, PEERS / "semhash_texts.py", *files))
+    costs["datatrove"].append(measure(sys.executable, PEERS / "datatrove_texts.py", "texts"))
+
+
+def _recall() -> None:
+    """Compare the groups with the pairs that a sparse product of all texts' 5-grams gives."""
+    texts = {
+        f"{file.name}:{number}": json.loads(line)["text"]
+        for file in Path("texts").iterdir()
+        for number, line in enumerate(file.read_text().splitlines())
+    }
+    grams = CountVectorizer(binary=True, ngram_range=(5, 5), token_pattern=r"[^\W_]+")
+    sets = grams.fit_transform(texts.values())
+    shared, sizes = triu(sets @ sets.T, 1), np.diff(sets.indptr)
+    is_near = shared.data >= JACCARD * (sizes[shared.row] + sizes[shared.col] - shared.data)
+    measure(*TENSORPREP, "run", "texts.yaml")
+    shown = json.loads(measure(*TENSORPREP, "show", "texts", "--json").output)
+    dropped = shown["dropped"]["dedupe"]["rows"]
+    kept_for = {row["id"]: re.sub(".* copy of ", "", row["reason"]) for row in dropped}
+    groups = np.array([kept_for.get(name, name) for name in texts])
+    found = groups[shared.row[is_near]] == groups[shared.col[is_near]]
+    print(f"\nOf {len(found):,} pairs by the exact index, {found.sum():,} share a group.")

@@ -1,0 +1,215 @@
+"""Conversations are read from every common layout, with no setting."""
+
+import json
+
+import pandas as pd
+import pytest
+
+import tensorprep as tp
+from tests.chats import CALL, TOOL, rejections, turns, write_rows
+from tests.helpers import counts, loaded, planned, refused, said, write_lines
+
+PLAIN = turns("Hi there", " Hello,\nyou ", system="Be brief.")
+SHARED = [{"from": "human", "value": "Hi there"}, {"from": "gpt", "value": " Hello,\nyou "}]
+LAYOUTS = {
+    "messages": {"messages": PLAIN},
+    "capitals": {"Messages": [{"Role": t["role"].title(), "Content": t["content"]} for t in PLAIN]},
+    "sharegpt": {"conversations": SHARED, "system": "Be brief."},
+    "alpaca": {
+        "instruction": "Hi there",
+        "input": "",
+        "output": " Hello,\nyou ",
+        "system": "Be brief.",
+    },
+    "completion": {"prompt": "Hi there", "completion": " Hello,\nyou ", "system": "Be brief."},
+    "turns": {"prompt": PLAIN[:2], "completion": PLAIN[2:]},
+}
+PROMPT, GOOD, BAD = (
+    turns("Hi", "Yes?", "Well"),
+    *({"role": "assistant", "content": t} for t in ("Good day", "Go away")),
+)
+PAIRS = {
+    "explicit": {"prompt": PROMPT, "chosen": [GOOD], "rejected": [BAD]},
+    "implicit": {"chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD]},
+    "both": {"prompt": "Well", "chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD]},
+    "sharegpt": {"conversations": PROMPT, "chosen": GOOD, "rejected": BAD},
+    "alpaca": {
+        "instruction": "Well",
+        "history": [["Hi", "Yes?"]],
+        "chosen": "Good day",
+        "rejected": "Go away",
+    },
+    "transcript": {
+        side: f"\n\nHuman: Hi\n\nAssistant: Yes?\n\nHuman: Well\n\nAssistant: {answer['content']}"
+        for side, answer in {"chosen": GOOD, "rejected": BAD}.items()
+    },
+}
+
+
+def saved(rows, how):
+    if how == "memory":
+        return rows
+    frame, path = pd.DataFrame(rows), f"chats.{how}"
+    writers = {
+        "jsonl": lambda: write_rows(rows, path),
+        "json": lambda: write_lines(path, [json.dumps(rows, indent=1)]),
+        "parquet": lambda: frame.to_parquet(path),
+        "csv": lambda: frame.to_csv(path, index=False),
+    }
+    writers[how]()
+    return path
+
+
+@pytest.mark.parametrize("how", ["jsonl", "json", "parquet", "csv", "memory"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_the_same_conversation(layout, how):
+    assert loaded(saved([LAYOUTS[layout]] * 2, how))["load"][0] == {"messages": PLAIN}
+
+
+@pytest.mark.parametrize("how", ["jsonl", "parquet"])
+@pytest.mark.parametrize("layout", PAIRS)
+def test_each_layout_gives_the_same_pair(layout, how):
+    assert loaded(saved([PAIRS[layout]], how))["load"][0] == PAIRS["explicit"]
+
+
+def test_files_of_several_layouts_are_one_source_and_one_row_of_work(run):
+    for name, row in LAYOUTS.items():
+        write_rows([row], f"chats/{name}.jsonl")
+    data = run("chats")
+    assert (len(data), counts(data)) == (len(LAYOUTS), {"load": 1})
+    assert "Read as conversations" in said(data.summary)
+    write_rows([PAIRS["explicit"]], "chats/pairs.jsonl")
+    with refused("pairs.jsonl has preference pairs"):
+        run("chats")
+
+
+def test_alpacas_input_and_history_and_the_answers_inside_a_prompt():
+    alpaca = {
+        "instruction": "Add these",
+        "input": "1 2",
+        "output": "3",
+        "history": [["Hi", "Yes?"]],
+    }
+    assert loaded([alpaca])["load"][0]["messages"] == turns("Hi", "Yes?", "Add these\n\n1 2", "3")
+    (found,) = loaded([{"prompt": PROMPT, "completion": [GOOD]}])["load"]
+    assert [turn.get("weight") for turn in found["messages"]] == [None, 0, None, None]
+
+
+@pytest.mark.parametrize("how", ["jsonl", "parquet"])
+def test_tools_and_their_calls(how):
+    other = CALL | {"function": {"name": "time", "arguments": {"zone": "CET"}}}
+    rows = [
+        {
+            "messages": [
+                *turns("Is it cold?"),
+                {"role": "assistant", "content": None, "tool_calls": [call]},
+                {"role": "tool", "content": "-3"},
+            ],
+            "tools": [TOOL],
+        }
+        for call in (CALL, other)
+    ]
+    found = loaded(saved(rows, how))["load"][:]
+    assert [row["messages"][1] for row in found] == [
+        {"role": "assistant", "tool_calls": [call]} for call in (CALL, other)
+    ]
+    assert found[0]["tools"] == [TOOL]
+
+
+def test_calls_as_openai_and_sharegpt_spell_them():
+    function = CALL["function"]
+    quoted = function | {"arguments": json.dumps(function["arguments"])}
+    openai = [
+        *turns("Cold?"),
+        {"role": "assistant", "function_call": quoted},
+        {"role": "function", "content": "-3"},
+    ]
+    said_by = {"human": "Cold?", "function_call": json.dumps(function), "observation": "-3"}
+    sharegpt = [{"from": who, "value": text} for who, text in said_by.items()]
+    write_rows([{"messages": openai, "functions": [TOOL["function"]]}], "chats/a.jsonl")
+    write_rows(
+        [{"conversations": sharegpt, "tools": json.dumps([TOOL["function"]])}], "chats/b.jsonl"
+    )
+    one, other = loaded("chats")["load"]
+    assert one == other
+    assert (one["tools"], one["messages"][1]["tool_calls"][0]["function"]) == ([TOOL], function)
+
+
+def test_typed_content_keeps_its_parts_and_gives_up_its_reasoning():
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "output_text", "text": "Yes"}]
+    answer = loaded([{"messages": turns("Hi", parts)}])["load"][0]["messages"][1]
+    assert answer == {
+        "role": "assistant",
+        "content": [{"type": "text", "text": "Yes"}],
+        "reasoning_content": "Hm.",
+    }
+
+
+MALFORMED = {
+    "turn 2 of its messages has the role 'robot'": [
+        *turns("Hi"),
+        {"role": "robot", "content": "a"},
+    ],
+    "turn 2 of its messages has no role": [*turns("Hi"), {"content": "a"}],
+    "turn 2 of its messages has no content": [*turns("Hi"), {"role": "assistant"}],
+    "turn 2 of its messages is an empty answer": turns("Hi", " "),
+    "neither a text nor a list": turns({"a": 1}, "b"),
+    "arguments that are no JSON object": [
+        {"role": "assistant", "function_call": {"name": "f", "arguments": "{a"}}
+    ],
+    "it has no messages": [],
+    "its messages are no list of turns": "Hello there",
+}
+
+
+def test_a_malformed_conversation_is_rejected_with_its_line_and_its_cause(run):
+    rows = [{"messages": messages} for messages in (PLAIN, *MALFORMED.values())]
+    data = run(tp.Pipeline(source=write_rows(rows), max_rejected=1))
+    found = {row["id"]: row["reason"] for row in data.summary["rejected"]}
+    assert (len(data), data["load"][0]) == (1, {"messages": PLAIN})
+    for line, cause in enumerate(MALFORMED, 2):
+        assert cause in found[f"chats.jsonl, line {line}"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"rejected": None}, "its rejected is empty"),
+        ({"rejected": [GOOD]}, "are the same"),
+        ({"prompt": None}, "it has no prompt"),
+        ({"chosen": turns("a", "b"), "rejected": turns("c", "d")}, "different prompts"),
+    ],
+)
+def test_a_malformed_pair_is_rejected(run, changes, cause):
+    rows = [PAIRS["explicit"], PAIRS["explicit"] | changes]
+    (reason,) = rejections(run(tp.Pipeline(source=write_rows(rows), max_rejected=1)))
+    assert cause in reason
+
+
+def test_columns_of_other_titles_and_the_rest_as_metadata():
+    path = write_rows(
+        [{"question": f"What is {n}?", "answer": n, "level": n % 2} for n in range(4)]
+    )
+    fields = {"chat": {"column": ["question", "answer"], "as": "chat"}}
+    steps = {"chat": {"use": "load"}}
+    data = tp.run(
+        tp.Pipeline(source={"path": path, "fields": fields, "where": "level = 1"}, steps=steps),
+        quiet=True,
+    )
+    assert [row["messages"] for row in data["chat"]] == [
+        turns(f"What is {n}?", str(n)) for n in (1, 3)
+    ]
+    assert data.meta["level"].to_pylist() == [1, 1]
+
+
+def test_features_with_such_titles_stay_features():
+    votes = write_lines("votes.csv", ["chosen,rejected,label", "3,4,a", "5,6,b"])
+    assert "Read as a table" in said(planned(votes))
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"), {"messages": 300, "sharegpt": 500, "preferences": 300}.items()
+)
+def test_real_files(real_data, name, rows):
+    data = loaded(real_data / f"chat/{name}.json")
+    assert (len(data), data.summary["rejected"]) == (rows, [])
