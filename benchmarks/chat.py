@@ -34,7 +34,7 @@ def main(options: Namespace) -> None:
                 sys.executable, PEERS / "trl_chat.py", "chats.jsonl", MODEL, LENGTH, processes
             )
             seconds, sequences = cost.output.split()[-2:]
-            title = f"TRL in {processes} processes, without its start"
+            title = f"TRL with `dataset_num_proc={processes}`, without its start"
             costs[title].append(cost._replace(seconds=float(seconds)))
     rows = [(work, *median(runs)[:2]) for work, runs in costs.items()]
     print_table(f"{ROWS:,} conversations", ["work", "s", "peak MB"], rows)

@@ -74,6 +74,7 @@ class Needs:
     keep: bool = True
     external: bool = False  # it pays for each row, so its answers are recorded and never checked
     parallel: bool = False  # its batches go to a process for each core
+    parallel_from: int | None = None  # or they do in any task of so many rows
     unlocked: bool = False  # its code may run beside other such code that shares no object with it
 
 

@@ -1,5 +1,6 @@
 """Produce a step's rows in batches, from the nearest stored step above it or from the source."""
 
+import math
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing, nullcontext
@@ -58,9 +59,9 @@ class Producer:
             self._members = rows.table.members[node.work.basis].take(rows.positions)
         self._stored = {given: self._stored_rows(given) for given in node.stored_inputs}
         self._rekeys = task.action not in ("check", "retry")
-        self._processes = (
-            task.processes if node.needs.parallel and task.action == "compute" else None
-        )
+        is_large = len(rows) >= (node.needs.parallel_from or math.inf) and not node.runs_own_code
+        is_parallel = node.needs.parallel or (is_large and (task.threads or 1) > 1)
+        self._processes = task.processes if is_parallel and task.action == "compute" else None
         self._appliers = {
             inside: applier if applier and inside is node else self._applier(inside)
             for inside in reversed(node.task_nodes[task.reads_inputs :])

@@ -68,10 +68,10 @@ def titles_of(titles: Container[str], parts: Iterable[str]) -> dict[str, str]:
 
 def turns_in(value: Any) -> list[Any] | None:
     """Return the turns that a value is or spells, or None if it is a plain text or the like."""
-    turns = parsed(value)
-    turns = [turns] if is_turn(value) else turns
-    is_list = isinstance(turns, list) and (isinstance(value, list) or any(map(is_turn, turns)))
-    return turns if is_list else None
+    if isinstance(value, list) or value is None:
+        return value
+    turns = [value] if is_turn(value) else parsed(value)
+    return turns if isinstance(turns, list) and any(map(is_turn, turns)) else None
 
 
 def conversation_in(record: Any) -> Conversation:

@@ -80,6 +80,10 @@ def reasoning_of(message: Message) -> str:
 
 
 def _message(turn: Any) -> Message:
+    if type(turn) is dict and len(turn) == 2 and turn.get("role") in ("user", "assistant"):
+        content = turn.get("content")  # most turns are so plain, and a file may have millions
+        if type(content) is str and content and not content.isspace():
+            return {"role": turn["role"], "content": content}
     if not is_turn(turn):
         raise Reject("has no role")
     rest = {str(key).lower(): value for key, value in turn.items() if value is not None}

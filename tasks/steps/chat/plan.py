@@ -13,6 +13,7 @@ from pydantic import Field, PositiveInt
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import digest
+from tensorprep.tasks.codecs.chat.codec import ChatCodec
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.core.form import Form
@@ -27,6 +28,7 @@ from tensorprep.tasks.steps.text.tokenizer import TokenizerCard, TokenizerSpec
 _EXAMPLE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CLOCK = "strftime_now"  # through which a template reads the date
 _ROWS_IN_A_TASK = 2**14
+_ROWS_AT_ONCE = 128  # the objects of many more would set off full garbage collections
 
 
 class ChatSpec(TokenizerSpec):
@@ -96,7 +98,12 @@ class Chat(Step):
 
     @property
     def needs(self) -> Needs:
-        return Needs(rejects=True, task_rows=_ROWS_IN_A_TASK)
+        return Needs(rejects=True, task_rows=_ROWS_IN_A_TASK, parallel_from=_ROWS_IN_A_TASK // 2)
+
+    @property
+    def has_read_conversations(self) -> bool:
+        """Whether its input comes straight from a source's conversations."""
+        return not self.above[0].inputs and self.above[0].details()["modality"] == ChatCodec.name
 
     @property
     def tokenizer_card(self) -> dict[str, Any]:
@@ -107,7 +114,7 @@ class Chat(Step):
 
         card, chat = TokenizerCard(**self.card), ChatCard(**self.chat_card)
         settings = Settings(*(getattr(self, name) for name in Settings._fields))
-        return Operation(Labeller(settings, card.open(), chat))
+        return Operation(Labeller(settings, card.open(), chat), most_rows=_ROWS_AT_ONCE)
 
     def in_words(self, output: str, value_of: Callable[[str], Any]) -> str | None:
         from tensorprep.tasks.steps.chat.marking import marked_text

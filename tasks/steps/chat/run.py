@@ -2,22 +2,24 @@
 
 import json
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Tokenizer
 
 from tensorprep.errors import Reject, UsageError
-from tensorprep.storage.batch import Batch
-from tensorprep.storage.keys import Array
+from tensorprep.storage.batch import Batch, Values
+from tensorprep.storage.keys import offsets_of
 from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.tensors import to_tensor
 from tensorprep.tasks.codecs.chat.layouts import OPTIONS, SIDES, Conversation, conversation_in
 from tensorprep.tasks.codecs.chat.messages import SYSTEM_ROLES, Message, reasoning_of, text_of
 from tensorprep.tasks.core.operation import RowInfo, one_output
 from tensorprep.tasks.core.tokens import IGNORED, LABELS, PAIR, TOKENS
 from tensorprep.tasks.steps.chat.card import DEFAULT, FOR_TOOLS, ChatCard
+from tensorprep.tasks.steps.chat.encoding import Encoded, Marked, encoder_of
 from tensorprep.tasks.steps.chat.template import Template, spellings
 from tensorprep.tasks.steps.chat.turns import Span, Turns, UnsureError
 
@@ -33,46 +35,43 @@ class Settings(NamedTuple):
     date: str | None
     is_dated_today: bool
     template_from: str
-
-
-class _Rendered(NamedTuple):
-    text: str
-    learnt: list[Span]
+    has_read_conversations: bool = False  # its input is in their usual form already
 
 
 class Labeller:
     """Turns a batch of conversations, or of preference pairs, into tokens and labels."""
 
     def __init__(self, step: Settings, tokenizer: Tokenizer, card: ChatCard) -> None:
-        self._step, self._tokenizer, self._card = step, tokenizer, card
+        self._step, self._encoder, self._card = step, encoder_of(tokenizer), card
         added = tokenizer.get_added_tokens_decoder().values()
         self._special = [token.content for token in added if token.special]
         self._control = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
         self._templates = {name: self._opened(source) for name, source in card.templates.items()}
 
     def __call__(self, batch: Batch, rows: RowInfo) -> Batch:
-        rendered: dict[int, dict[str, _Rendered]] = {}
+        rendered: dict[int, dict[str, Marked]] = {}
+        is_read = self._step.has_read_conversations
         for row, record in enumerate(self._records(batch)):
             notices: set[str] = set()
             try:
-                rendered[row] = self._sides(conversation_in(record), notices.add)
+                rendered[row] = self._sides(
+                    record if is_read else conversation_in(record), notices.add
+                )
             except Reject as reason:
                 rows.reject(row, str(reason))
             for notice in sorted(notices):
                 rows.notice(notice, 1)
-        texts = [side.text for sides in rendered.values() for side in sides.values()]
-        encodings = iter(self._tokenizer.encode_batch(texts, add_special_tokens=False))
-        made: dict[int, dict[str, Array]] = {}
+        encodings = iter(
+            self._encoder([text for sides in rendered.values() for text in sides.values()])
+        )
+        made: dict[int, dict[str, Encoded]] = {}
         for row, sides in rendered.items():
-            encoded = {prefix: next(encodings) for prefix in sides}
-            if (most := self._step.max_tokens) and (size := max(map(len, encoded.values()))) > most:
+            encoded = {side: next(encodings) for side in sides}
+            size = max(len(tokens) for tokens, _ in encoded.values())
+            if (most := self._step.max_tokens) and size > most:
                 rows.reject(row, f"it has {size:,} tokens, and `max_tokens` is {most:,}")
-                continue
-            made[row] = {
-                prefix + name: values
-                for prefix, side in sides.items()
-                for name, values in _labelled(encoded[prefix], side.learnt).items()
-            }
+            else:
+                made[row] = encoded
         if self._step.is_dated_today:
             rows.notice(
                 f"The chat template has written today's date into {{}}, so another day's run "
@@ -104,7 +103,7 @@ class Labeller:
                 "each row. Check its `input:`."
             ) from None
 
-    def _sides(self, given: Conversation, notice: Callable[[str], None]) -> dict[str, _Rendered]:
+    def _sides(self, given: Conversation, notice: Callable[[str], None]) -> dict[str, Marked]:
         """Return a conversation's text, or the two of a pair, by the prefix of their outputs."""
         if "messages" in given:
             return {"": self._rendered(given, given["messages"], 0, notice)}
@@ -113,7 +112,7 @@ class Labeller:
             text, learnt = self._rendered(given, prompt + given[side], len(prompt), notice)
             # DPOTrainer's sums include the line break that some templates end with.
             end = learnt[-1].end if text[learnt[-1].end :].strip() else len(text)
-            sides[prefix] = _Rendered(text, [*learnt[:-1], Span(learnt[-1].start, end)])
+            sides[prefix] = Marked(text, [*learnt[:-1], Span(learnt[-1].start, end)])
         return sides
 
     def _rendered(
@@ -122,7 +121,7 @@ class Labeller:
         messages: list[Message],
         first: int,
         notice: Callable[[str], None],
-    ) -> _Rendered:
+    ) -> Marked:
         """Render some messages, of which the answers from the `first` on may be learnt."""
         names = given.get(OPTIONS, {}) | {"tools": given.get("tools")}
         for_tools = names["tools"] and self._templates.get(FOR_TOOLS)
@@ -139,7 +138,7 @@ class Labeller:
                 faults.append(fault)
                 continue
             self._check_text(text, messages, names["tools"] or [], notice)
-            return _Rendered(text, learnt)
+            return Marked(text, learnt)
         raise next((fault for fault in faults if isinstance(fault, UnsureError)), faults[0])
 
     def _answers(self, messages: list[Message], first: int) -> list[int]:
@@ -173,17 +172,21 @@ class Labeller:
                 "that token for it, as apply_chat_template does."
             )
 
-    def _joined(self, batch: Batch, made: dict[int, dict[str, Array]]) -> Batch:
+    def _joined(self, batch: Batch, made: dict[int, dict[str, Encoded]]) -> Batch:
         if not made:
             return Batch([])
-        names, *others = {tuple(row) for row in made.values()}
+        sides, *others = {tuple(row) for row in made.values()}
         if others:
             raise UsageError(
                 f"The step '{self._step.name}' gets both single conversations and preference "
                 "pairs. Make a dataset of each kind."
             )
-        values = {name: Ragged.of([row[name] for row in made.values()]) for name in names}
-        return Batch(dict(values), None if batch.targets is None else batch.targets[[*made]])
+        values: dict[str, Values] = {}
+        for side in sides:
+            values[side + TOKENS], values[side + LABELS] = _labelled(
+                [r[side] for r in made.values()]
+            )
+        return Batch(values, None if batch.targets is None else batch.targets[[*made]])
 
 
 def _is_shown(part: str, text: str) -> bool:
@@ -191,12 +194,12 @@ def _is_shown(part: str, text: str) -> bool:
     return any(end.strip() in text for end in (part[:_TELLING], part[-_TELLING:]))
 
 
-def _labelled(encoding: Encoding, learnt: list[Span]) -> dict[str, Array]:
-    """Return the tokens, with a label for each that has any character of a learnt span."""
-    tokens, places = np.array(encoding.ids, np.int64), range(len(encoding))
-    labels, edges_of = np.full_like(tokens, IGNORED), cast(Any, encoding.token_to_chars)
-    for start, end in learnt:
-        first = bisect_right(places, start, key=lambda at: edges_of(at)[1]) if start else 0
-        last = bisect_left(places, end, key=lambda at: edges_of(at)[0])
-        labels[first:last] = tokens[first:last]
-    return {TOKENS: tokens, LABELS: labels}
+def _labelled(rows: list[Encoded]) -> tuple[Ragged, Ragged]:
+    """Return the tokens and the labels of some rows."""
+    lengths = np.array([len(row.tokens) for row in rows])
+    tokens = np.fromiter(chain.from_iterable(row.tokens for row in rows), np.int64, lengths.sum())
+    labels = np.full_like(tokens, IGNORED)
+    for row, offset in zip(rows, offsets_of(lengths).tolist(), strict=False):
+        for start, end in row.learnt:
+            labels[offset + start : offset + end] = tokens[offset + start : offset + end]
+    return Ragged(to_tensor(tokens), lengths[:, None]), Ragged(to_tensor(labels), lengths[:, None])

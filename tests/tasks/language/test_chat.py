@@ -205,3 +205,14 @@ def test_padding_is_never_learnt(run):
     labels, lengths = inputs["labels"]
     assert (labels[torch.arange(labels.shape[1]) >= lengths[:, None]] == -100).all()
     assert len({*lengths.tolist()}) > 1
+
+
+@pytest.mark.slow
+def test_many_rows_go_through_processes_and_give_the_same(run):
+    rows = [{"messages": turns(f"Say {n}", f"It is {n}.")} for n in range(8200)]
+    rows[5]["messages"].pop()
+    data = run(chatting(rows), foreseen=False, workers=2)
+    assert (len(data), rejections(data)) == (8199, ["it has no answer to learn"])
+    expected = tokenizer().apply_chat_template([row["messages"] for row in rows[6:]])["input_ids"]
+    assert [tokens.tolist() for tokens in data["chat.input_ids"][5:]] == expected
+    assert learnt(data["chat.labels"][-1]) == [f"It is 8199.{END}"]
