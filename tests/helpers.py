@@ -139,7 +139,7 @@ def assert_same(data, other, tables=()):
     for column in data.columns:
         for epoch in range(data[column].epochs or 1):
             ours, theirs = (d[column].at_epoch(epoch)[:] for d in (data, other))
-            if data[column].dtype in (str, bytes):
+            if data[column].dtype in (str, bytes, object):
                 assert ours == theirs
             else:
                 torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4, equal_nan=True)

@@ -1,10 +1,10 @@
 """Find the columns of a table that hold conversations, and make a row of each."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, repeat
-from typing import Any
+from itertools import chain, islice, repeat
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
@@ -23,9 +23,12 @@ from tensorprep.tasks.codecs.records import as_json
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable, as_text, chunks_of
 from tensorprep.tasks.codecs.tables.formats.settings import column_name
+from tensorprep.tasks.core.samples import Read
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.columns.spec import TableSpec
 from tensorprep.tasks.sources.texts import scan_texts
+
+LayoutOf: TypeAlias = Callable[[RawTable], dict[str, str]]  # the column of each part
 
 _ROWS_TRIED = 100
 _BY_COUNT = {1: ["messages"], 2: ["prompt", "completion"], 3: ["prompt", *SIDES]}
@@ -61,8 +64,9 @@ def named_parts(
     )
 
 
-def scan_conversations(rows: Combined, layouts: Sequence[dict[str, str]]) -> Scan:
-    """Return a row for each conversation, given each table's columns. Reject malformed ones."""
+def scan_conversations(rows: Combined, layout_of: LayoutOf) -> Scan:
+    """Return a row for each conversation, and reject the malformed ones."""
+    layouts = [*map(layout_of, rows.tables)]
     if lacking := [t.name for t, parts in zip(rows.tables, layouts, strict=True) if not parts]:
         raise UsageError(
             f"{lacking[0]} has no conversations, as other files have. List it in `ignore:`."
@@ -77,13 +81,11 @@ def scan_conversations(rows: Combined, layouts: Sequence[dict[str, str]]) -> Sca
     are_pairs = "chosen" in layouts[0]
 
     def samples() -> Iterator[str]:
-        each = (row for pair in zip(rows.tables, layouts, strict=True) for row in _parts(*pair))
-        for row, parts in enumerate(each):
-            try:
-                yield as_json(conversation_of(parts), rows.tables[0].name)
-            except Reject as fault:
-                rows.problems.setdefault(row, str(fault))
-                yield ""
+        each = chain.from_iterable(map(_samples, rows.tables, layouts))
+        for row, sample in enumerate(each):
+            if isinstance(sample, Reject):
+                rows.problems.setdefault(row, str(sample))
+            yield sample if isinstance(sample, str) else ""
 
     kind = "Preference pairs" if are_pairs else "Conversations"
     names = dict.fromkeys(name for parts in layouts for name in parts.values())
@@ -94,9 +96,19 @@ def scan_conversations(rows: Combined, layouts: Sequence[dict[str, str]]) -> Sca
     )
 
 
-def _parts(table: RawTable, columns: dict[str, str]) -> Iterator[dict[str, Any]]:
-    cells = [_cells(table, name) for name in columns.values()]
-    return (dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True))
+def read_conversations(layout_of: LayoutOf, table: RawTable) -> Read:
+    """Return a way to one table's samples, for a worker that has read the table itself."""
+    samples = _samples(table, layout_of(table))
+    return scan_texts(sample if isinstance(sample, str) else "" for sample in samples).read
+
+
+def _samples(table: RawTable, columns: dict[str, str]) -> Iterator[str | Reject]:
+    """Yield the JSON of each row's conversation, or else what is wrong with it."""
+    for cells in zip(*(_cells(table, name) for name in columns.values()), strict=True):
+        try:
+            yield as_json(conversation_of(dict(zip(columns, cells, strict=True))), table.name)
+        except Reject as fault:
+            yield fault
 
 
 def _cells(table: RawTable, name: str) -> Iterator[Any]:

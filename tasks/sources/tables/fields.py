@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from tensorprep.errors import UsageError
+from tensorprep.tasks.codecs.chat.codec import ChatCodec
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import (
     Cells,
@@ -30,8 +31,8 @@ class ColumnField(NamedTuple):
 def column_field(name: str, spec: FieldSpec, rows: Combined, named: NamedFiles) -> ColumnField:
     """Return a field's columns, and its kind as it is set or as its cells show it."""
     titles, setting = spec.columns(name), f"fields: {name}"
-    if spec.kind == "chat":
-        return ColumnField("chat", [rows.find(setting, title) for title in titles])
+    if spec.kind == ChatCodec.name:
+        return ColumnField(spec.kind, [rows.find(setting, title) for title in titles])
     if spec.kind == "features" or len(titles) > 1:
         if spec.kind not in (None, "features"):
             raise UsageError(

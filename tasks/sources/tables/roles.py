@@ -64,8 +64,7 @@ class Roles:
         self._kinds |= {name: kind for name, kind in source.kinds.items() if name in rows.names}
         self._taken = {column_name(title) for title in source.named_columns()} | set(self._kinds)
         self._taken |= self._in_fields | self._without_roles() | self._columns.joins.ignored
-        self._layouts = [chat_layout(table, source) for table in rows.tables]
-        self._in_chat = {name for parts in self._layouts for name in parts.values()}
+        self._in_chat = {name for t in rows.tables for name in chat_layout(t, source).values()}
         self._labels = self._label_columns()
         self._kind = source.type if source.type in TITLES else "image"  # of the files in a column
         self._file_column = self._find_file_column()

@@ -16,6 +16,7 @@ from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.joins import repeats
 from tensorprep.storage.keys import Array
 from tensorprep.storage.meta.rows import as_integers, id_cells, label_cells, split_cells
+from tensorprep.tasks.codecs.chat.codec import ChatCodec
 from tensorprep.tasks.codecs.tables.features import read_features
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import (
@@ -47,8 +48,10 @@ from tensorprep.tasks.sources.columns.splits import own_splits, unused_splits
 from tensorprep.tasks.sources.curation.joins import Lazy
 from tensorprep.tasks.sources.fields.spool import SpooledField
 from tensorprep.tasks.sources.tables.conversations import (
+    LayoutOf,
     chat_layout,
     named_parts,
+    read_conversations,
     scan_conversations,
 )
 from tensorprep.tasks.sources.tables.embedded import scan_embedded
@@ -166,7 +169,7 @@ class Scanner(Roles):
         if source.text:
             return self._texts(rows.find_plain("text", source.text), ids, EMPTY_TEXT)
         if self._in_chat:
-            return replace(scan_conversations(rows, self._layouts), ids=ids)
+            return self._conversations(partial(chat_layout, source=source), ids)
         if (column := self._file_column) is None:
             self._point_out_files()
             return replace(self._features(ids), is_self_contained=not source.root)
@@ -212,10 +215,8 @@ class Scanner(Roles):
             scan = scan_column(rows, columns[0], source, is_record=True)
             rows.reject(scan.keys == sample_keys([""]), lacking)
             return replace(scan, ids=ids)
-        if columns and kind == "chat":
-            layouts = [named_parts(name, columns, table, source) for table in rows.tables]
-            self._in_chat |= {column for parts in layouts for column in parts.values()}
-            return replace(scan_conversations(rows, layouts), ids=ids)
+        if columns and kind == ChatCodec.name:
+            return self._conversations(partial(named_parts, name, columns, source=source), ids)
         if columns and kind == "objects":
             return scan_objects(rows, columns[0], ids, self._photo_sizes, source)
         if columns and kind and (kind in TITLES or columns[0] not in rows.names):
@@ -226,6 +227,13 @@ class Scanner(Roles):
         if columns and kind:
             self._held[name] = spooled(name, kind, rows.cells(columns[0]), source)
         return self._held_field(self._held[name], name, source.for_field(name), ids)
+
+    def _conversations(self, layout_of: LayoutOf, ids: Sequence[str]) -> Scan:
+        rows, source = self._rows, self._source
+        self._in_chat |= {name for table in rows.tables for name in layout_of(table).values()}
+        scan = replace(scan_conversations(rows, layout_of), ids=ids)
+        reader = partial(read_conversations, layout_of)
+        return left_in_parts(scan, reader, rows, source) if source.leaves_in_file() else scan
 
     def _held_field(
         self, held: SpooledField, name: str, source: TableSpec, ids: Sequence[str]

@@ -13,7 +13,6 @@ from pydantic import Field, PositiveInt
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import digest
-from tensorprep.tasks.codecs.chat.codec import ChatCodec
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.core.form import Form
@@ -48,6 +47,7 @@ class Chat(Step):
     max_tokens: int | None
     date: str | None  # if a template writes it
     is_dated_today: bool = detail(False)
+    has_read_conversations: bool = detail(False)  # its input comes straight from the source
     card: dict[str, Any] = detail(stored_as="tokenizer")
     chat_card: dict[str, Any] = detail()
     template_from: str = detail()  # a file or a model, for messages
@@ -72,6 +72,8 @@ class Chat(Step):
             templates=digest(chat.templates),
             date=(spec.date or datetime.date.today()).isoformat() if is_dated else None,
             is_dated_today=is_dated and not spec.date,
+            has_read_conversations=scope.codec.model_step == cls.kind
+            and not scope.is_below_own_code,
             card=asdict(card),
             chat_card=chat._asdict(),
             template_from=str(spec.template or card.name),
@@ -99,11 +101,6 @@ class Chat(Step):
     @property
     def needs(self) -> Needs:
         return Needs(rejects=True, task_rows=_ROWS_IN_A_TASK, parallel_from=_ROWS_IN_A_TASK // 2)
-
-    @property
-    def has_read_conversations(self) -> bool:
-        """Whether its input comes straight from a source's conversations."""
-        return not self.above[0].inputs and self.above[0].details()["modality"] == ChatCodec.name
 
     @property
     def tokenizer_card(self) -> dict[str, Any]:
