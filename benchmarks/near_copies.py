@@ -1,4 +1,4 @@
-"""Dedupe by words: its recall, its time beside peers, the cost of 1% more, and a million texts."""
+"""Dedupe: its recall and its time beside peers, the cost of 1% more, and large inputs."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from benchmarks.corpora import Writer, write_lines
 from benchmarks.harness import PEERS, TENSORPREP, Cost, measure, median, print_table
 
-JACCARD, FILES, COMPARED = 0.8, 10, 100_000
+JACCARD, FILES, COMPARED, VECTORS = 0.8, 10, 100_000, 600_000
 PIPELINE = f"""
 source: {{path: texts, text: text}}
 steps: {{load: {{}}, dedupe: {{jaccard: {JACCARD}}}}}
@@ -25,7 +25,7 @@ steps: {{load: {{}}, dedupe: {{jaccard: {JACCARD}}}}}
 
 
 def main(options: Namespace) -> None:
-    Path("texts.yaml").write_text(PIPELINE)
+    Path("rows.yaml").write_text(PIPELINE)
     for count in (COMPARED, 1_000_000):
         shutil.rmtree("texts", ignore_errors=True)
         texts = Writer(options.texts / "speeches").with_copies(count + count // 100)
@@ -46,11 +46,26 @@ def main(options: Namespace) -> None:
         print_table(f"{count:,} texts", ["work", "s", "peak MB"], table)
         if count == COMPARED:
             _recall()
+    _vectors()
+
+
+def _vectors() -> None:
+    """Time `dedupe` on random vectors, of which one in a hundred is a near copy."""
+    shutil.rmtree(".tensorprep", ignore_errors=True)
+    Path("rows.yaml").write_text("source: vectors.npy\nsteps: {load: {}, dedupe: {}}")
+    rows = np.random.default_rng(0).standard_normal((VECTORS + VECTORS // 100, 384), np.float32)
+    rows[1::100] = rows[::100] + rows[1::100] / 10
+    costs: dict[str, list[Cost]] = defaultdict(list)
+    for title, count in {"a first run": VECTORS, "1% added": len(rows)}.items():
+        np.save("vectors.npy", rows[:count])
+        _run(title, costs)
+    table = [(work, *cost[:2]) for work, (cost,) in costs.items()]
+    print_table(f"{VECTORS:,} vectors of 384", ["work", "s", "peak MB"], table)
 
 
 def _run(title: str, costs: dict[str, list[Cost]]) -> None:
     time.sleep(2)  # or the new files would not be remembered
-    costs[title].append(cost := measure(*TENSORPREP, "run", "texts.yaml", "--json"))
+    costs[title].append(cost := measure(*TENSORPREP, "run", "rows.yaml", "--json"))
     seconds = sum(step["seconds"] for step in json.loads(cost.output)["steps"].values())
     costs[f"{title}: its steps alone"].append(cost._replace(seconds=seconds))
 
@@ -73,7 +88,7 @@ def _recall() -> None:
     sets = grams.fit_transform(texts.values())
     shared, sizes = triu(sets @ sets.T, 1), np.diff(sets.indptr)
     is_near = shared.data >= JACCARD * (sizes[shared.row] + sizes[shared.col] - shared.data)
-    measure(*TENSORPREP, "run", "texts.yaml")
+    measure(*TENSORPREP, "run", "rows.yaml")
     shown = json.loads(measure(*TENSORPREP, "show", "texts", "--json").output)
     dropped = shown["dropped"]["dedupe"]["rows"]
     kept_for = {row["id"]: re.sub(".* copy of ", "", row["reason"]) for row in dropped}

@@ -97,7 +97,10 @@ def _columns(codec: Codec) -> list[str]:
 
 def _steps(codec: Codec, model: str | None) -> list[str]:
     kinds = [step_class(spec.use) for spec in step_specs(None, {ROOT: codec}, model).values()]
-    return [f"  {line}" for kind in kinds for line in kind.template(codec.form, model)]
+    lines = [line for kind in kinds for line in kind.template(codec.form, model)]
+    if codec.model_step != Codec.model_step and not model:
+        lines += [f"# {line}" for line in step_class(codec.model_step).template(codec.form, None)]
+    return [f"  {line}" for line in lines]
 
 
 def _annotated(model: str | None) -> list[str]:

@@ -14,7 +14,13 @@ from torch import Tensor
 
 from tensorprep.storage.batch import Batch
 from tensorprep.storage.class_names import numbered
-from tensorprep.storage.format.outputs import Output, holds_records, outputs_of, path_of
+from tensorprep.storage.format.outputs import (
+    Output,
+    holds_records,
+    output_names,
+    outputs_of,
+    path_of,
+)
 from tensorprep.storage.format.table import TRAIN
 from tensorprep.storage.format.version import Version
 from tensorprep.storage.index.locating import Entry
@@ -155,6 +161,12 @@ class Column:
             return Output("values", "int64", (-1,))
         layout = self._rows.layout
         return outputs_of(layout)[path_of(None if holds_records(layout) else self._output)]
+
+    @property
+    def _siblings(self) -> list[str]:
+        """The names of all columns that its step gives."""
+        outputs = output_names(self._rows.layout) if self._has_artifacts else ()
+        return [f"{self.name.partition('.')[0]}.{output}" for output in outputs]
 
     @cached_property
     def _is_ragged(self) -> bool:

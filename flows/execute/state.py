@@ -70,6 +70,8 @@ class RunState:
             finally:
                 if self._processes:
                     self._processes.close()
+                for node in self.graph_if_built.nodes if self.graph_if_built else ():
+                    node.step.release()
 
     def require_device(self) -> None:
         """Check a device that the user has named. A runner's workers check their own."""

@@ -178,6 +178,9 @@ class Step(ABC):
     def warm_up(self, device: Device) -> None:  # noqa: B027  (most have nothing to load)
         """Load ahead of time what `open` will need, and keep it for this process."""
 
+    def release(self) -> None:  # noqa: B027
+        """Let go of what its tasks have shared, once a run is over."""
+
     def fitter(self, codec: Codec) -> Fitter:
         """Return a new fitter. A step whose `needs` ask for a fit has to define this."""
         raise NotImplementedError

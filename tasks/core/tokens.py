@@ -12,6 +12,11 @@ def sides_of(outputs: Collection[str]) -> list[str]:
     return [side for side in ("", *PAIR) if side + TOKENS in outputs and side + LABELS in outputs]
 
 
+def are_labelled(name: str, names: Collection[str]) -> bool:
+    """Return whether the column with that name has tokens whose labels are in another of these."""
+    return name.endswith(TOKENS) and name.removesuffix(TOKENS) + LABELS in names
+
+
 def are_labels(name: str, names: Collection[str]) -> bool:
     """Return whether the column with that name labels the tokens in another of these columns."""
     return name.endswith(LABELS) and name.removesuffix(LABELS) + TOKENS in names

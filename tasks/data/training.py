@@ -10,7 +10,7 @@ import torch
 
 from tensorprep.errors import UsageError, some, suggest
 from tensorprep.storage.format.table import NO_LABEL
-from tensorprep.tasks.core.tokens import LABELS, PAIR, TOKENS, sides_of
+from tensorprep.tasks.core.tokens import LABELS, PAIR, TOKENS, are_labelled, sides_of
 from tensorprep.tasks.data.opened import Opened
 from tensorprep.tasks.loaders.loader import Loader
 from tensorprep.tasks.loaders.order.sampler import EpochSampler
@@ -71,6 +71,7 @@ def trainer_arguments(
     columns = _arguments_of(data, column, reference) if isinstance(column, str) else dict(column)
     # Named even if unset, or the pipeline's would hold.
     options = {"pack": None, "pad": None, "bucket": False, "budget": None} | options
+    options["whole"] = bool(options["pack"] and options.get("whole"))
     names, splits = [*dict.fromkeys(columns.values())], {}
     counts = data._version.table(data._home(names[0])).split_counts()
     for split in ("train", "val") if "val" in counts else ("train",):
@@ -98,7 +99,8 @@ def _last_chat(data: Opened) -> str | None:
 
 def _arguments_of(data: Opened, column: str, reference: str | None) -> dict[str, str]:
     """Return the column for each of a model's arguments that one step gives."""
-    data._info(column)
+    step = data._info(column).name
+    column = step if are_labelled(column, data._columns_of(step)) else column  # with its labels
     outputs = {name.removeprefix(f"{column}."): name for name in data._columns_of(column)}
     if sides_of(outputs) == [*PAIR]:
         pairs = zip(PAIR_TOKENS, PAIR, strict=True)
@@ -107,7 +109,7 @@ def _arguments_of(data: Opened, column: str, reference: str | None) -> dict[str,
         return named | _reference(data, column, reference)
     if [*outputs] != [column]:
         return outputs
-    values, steps = data[column], (step := data._step(column.partition(".")[0]), *step.above)
+    values, steps = data[column], (last := data._step(step), *last.above)
     contents = (above.form.content for above in steps if above.form.dtype or not above.inputs)
     is_float = isinstance(values.dtype, torch.dtype) and values.dtype.is_floating_point
     rank = len(values.shape) - 1

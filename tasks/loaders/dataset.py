@@ -143,7 +143,9 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         listed = {}
         for name, column in (self.listed if pad is None else self.uneven).items():
             axes = () if pad is None else np.flatnonzero(column._varies).tolist()
-            filler = IGNORED if pad is not None and are_labels(name, self._named) else pad
+            filler = (
+                IGNORED if pad is not None and are_labels(column.name, column._siblings) else pad
+            )
             listed[name] = self._shapers[name] = Shaper(is_stacked, filler, tuple(axes) or (0,))
         listed |= {name: Shaper() for name, column in self._named.items() if column.dtype is object}
         self.collate: Callable[..., Any] = (

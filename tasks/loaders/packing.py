@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from tensorprep.errors import UsageError, counted
 from tensorprep.storage.keys import Positions, offsets_of
 from tensorprep.storage.ragged import Ragged
-from tensorprep.tasks.core.tokens import IGNORED, are_labels
+from tensorprep.tasks.core.tokens import IGNORED, are_labelled, are_labels
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.ragged.shaping import Packed
 from tensorprep.tasks.loaders.ragged.units import Unit, rows_of
@@ -37,7 +37,13 @@ class PackedDataset(RowDataset):
         if shapes.shape[1] != 1 or "int" not in str(column.dtype) or self.transform:
             raise UsageError(
                 "`pack` takes one column of tokens, such as a tokenise step's, or a chat step's "
-                "single conversations, and no `transform`."
+                f"single conversations, and no `transform`. It got '{column.name}'; name another "
+                "`column`."
+            )
+        if not self.has_labels and are_labelled(column.name, column._siblings):
+            raise UsageError(
+                f"Packed without its labels, all of '{column.name}' would be learnt. Name the "
+                f"whole step, '{column.name.partition('.')[0]}'."
             )
         self._stored = lengths = shapes[:, 0]
         if self.has_labels and (too_long := int((lengths > length).sum())):

@@ -6,7 +6,7 @@ A conversation is `{"messages": [...]}`, and a preference pair is `{"prompt": [.
 
 import re
 from collections.abc import Container, Iterable, Mapping
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any, TypeAlias
 
 from tensorprep.errors import Reject
@@ -23,22 +23,20 @@ Conversation: TypeAlias = dict[str, Any]
 
 SIDES = ("chosen", "rejected")
 OPTIONS = "chat_template_kwargs"
+_ASKING = ("instruction", "question", "input", "context")  # all that a row has make its prompt
 # The titles that each part goes by, with the usual one first.
 _TITLES = {
     "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("prompt", "instruction", "question", "input"),
-    "context": ("input", "context"),
     "completion": ("completion", "output", "response"),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
     "system": ("system", "system_prompt"),
-    "history": ("history",),
     "tools": ("tools", "functions"),
-    OPTIONS: (OPTIONS,),
-}
+} | {part: (part,) for part in ("prompt", *_ASKING, "history", OPTIONS)}
 TITLES = tuple(dict.fromkeys(title for titles in _TITLES.values() for title in titles))
 BESIDE = ("system", "tools", OPTIONS)  # what any layout may have too
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ")  # in Anthropic's transcripts
+_TRANSCRIPT = re.compile(r"\s*Human: .*\n\nAssistant:", re.DOTALL)
 
 
 def parts_among(titles: Container[str], lists: Container[str]) -> dict[str, str]:
@@ -47,15 +45,11 @@ def parts_among(titles: Container[str], lists: Container[str]) -> dict[str, str]
     `lists` are the titles whose values are turns, and not texts.
     """
     found = titles_of(titles, _TITLES)
-    has_turns, wanted = found.get("messages", "") in lists, ["prompt", "history"]
-    # `input` is Alpaca's context only beside an instruction.
-    wanted += ["context"] * (found.get("prompt") == "instruction")
-    if all(side in found for side in SIDES):
-        wanted = [*(["messages"] if has_turns else wanted), *SIDES]
-    elif has_turns:
-        wanted = ["messages"]
-    elif "completion" in found and found.get("prompt") not in (None, "input"):
-        wanted.append("completion")
+    answers = SIDES if all(side in found for side in SIDES) else ("completion",)
+    if found.get("messages", "") in lists:
+        wanted = ["messages", *answers]
+    elif answers == SIDES or ("completion" in found and found.keys() & {"prompt", *_ASKING[:2]}):
+        wanted = ["history", "prompt", *_ASKING, *answers]
     else:
         return {}
     return {part: found[part] for part in (*wanted, *BESIDE) if part in found}
@@ -87,18 +81,19 @@ def conversation_in(record: Any) -> Conversation:
 
 def conversation_of(parts: Mapping[str, Any]) -> Conversation:
     """Return the conversation that has these parts, or raise `Reject`."""
-    before = _opening(parts)
+    if isinstance(request := parts.get("input"), Mapping) and "messages" in request:  # OpenAI's
+        parts = {part: parts[part] for part in parts if part != "input"} | dict(request)
+    history, prompt = _history(parts.get("history")), _prompt(parts)
     if "chosen" in parts:
-        found = _pair(before, parts)
-    elif "completion" in parts:
-        given = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in before]
-        history = len(_history(parts.get("history")))  # Alpaca's earlier answers are learnt too
-        given = before if history else given
-        found = {"messages": _with_system(given + _turns(parts, "completion", "assistant"), parts)}
-    elif before:
-        found = {"messages": _with_system(before, parts)}
+        found = _pair(history + prompt, parts)
+    elif "messages" in parts and not (_is_filled(parts.get("completion")) and _asks(prompt)):
+        if not prompt:
+            raise Reject("it has no messages")
+        found = {"messages": _with_system(prompt, parts)}
     else:
-        raise Reject("it has no messages")
+        given = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
+        answer = _turns(parts, "completion", "assistant")
+        found = {"messages": _with_system(history + given + answer, parts)}
     if tools := _is_filled(parts.get("tools")) and tools_of(parts["tools"]):
         found["tools"] = tools
     if _is_filled(parts.get(OPTIONS)):
@@ -108,17 +103,28 @@ def conversation_of(parts: Mapping[str, Any]) -> Conversation:
     return found
 
 
-def _opening(parts: Mapping[str, Any]) -> list[Message]:
+def _prompt(parts: Mapping[str, Any]) -> list[Message]:
     """Return the messages before any completion."""
     if "messages" in parts:
         if (turns := turns_in(parts["messages"])) is None and _is_filled(parts["messages"]):
             raise Reject("its messages are no list of turns, each with a role and content")
         return messages_of(turns or [], "messages")
-    texts = [parts[part] for part in ("prompt", "context") if _is_filled(parts.get(part))]
+    prompt = parts.get("prompt")
+    if _is_filled(prompt) and not isinstance(prompt, str):
+        return _turns(parts, "prompt", "user")
+    texts = [str(parts[part]) for part in _ASKING if _is_filled(parts.get(part))]
+    if prompt and _is_filled(prompt):
+        # It is often made of the other parts, but may have a short one of them by chance.
+        has_all = len(texts) > 1 and all(text in prompt for text in texts)
+        is_new = (text not in prompt or (len(text.split()) < 2 and not has_all) for text in texts)
+        texts = [prompt, *compress(texts, is_new)]
     if not texts and "chosen" in parts:  # then both answers start with it
         return []
-    prompt = "\n\n".join(map(str, texts)) if len(texts) > 1 else next(iter(texts), None)
-    return _history(parts.get("history")) + _turns({"prompt": prompt}, "prompt", "user")
+    return _turns({"prompt": "\n\n".join(texts)}, "prompt", "user")
+
+
+def _asks(messages: list[Message]) -> bool:
+    return bool(messages) and messages[-1]["role"] != "assistant"
 
 
 def _history(given: Any) -> list[Message]:
@@ -136,8 +142,8 @@ def _turns(parts: Mapping[str, Any], part: str, role: str) -> list[Message]:
     """Return the messages of one part. A plain text is one message with that role."""
     if not _is_filled(value := parts.get(part)):
         raise Reject(f"its {part} is empty")
-    turns = turns_in(value)
-    if isinstance(value, str) and part != "completion" and _SPEAKER.match(value):
+    turns = None if isinstance(value, str) else turns_in(value)
+    if part in ("prompt", *SIDES) and isinstance(value, str) and _TRANSCRIPT.match(value):
         _, *said = _SPEAKER.split(value.rstrip().removesuffix("\n\nAssistant:"))
         pairs = zip(said[::2], said[1::2], strict=True)
         turns = [{"role": speaker, "content": text} for speaker, text in pairs]
@@ -150,10 +156,12 @@ def _pair(prompt: list[Message], parts: Mapping[str, Any]) -> Conversation:
         raise Reject("its chosen and its rejected answer are the same")
     pairs = zip(chosen[:-1], rejected[:-1], strict=False)
     shared = [one for one, _ in takewhile(lambda both: both[0] == both[1], pairs)]
-    if any(turn["role"] == "user" for turn in shared):  # the answers are whole conversations
+    if shared and shared[0]["role"] in ("user", *SYSTEM_ROLES):  # each is a whole conversation
         has_own = shared[0]["role"] in SYSTEM_ROLES
-        prompt = [turn for turn in prompt if turn["role"] in SYSTEM_ROLES and not has_own] + shared
-        chosen, rejected = chosen[len(shared) :], rejected[len(shared) :]
+        prompt = [turn for turn in prompt if turn["role"] in SYSTEM_ROLES and not has_own]
+    elif not any(turn["role"] == "user" for turn in shared):
+        shared = []
+    prompt, chosen, rejected = prompt + shared, chosen[len(shared) :], rejected[len(shared) :]
     if not prompt:
         raise Reject("it has no prompt, and its chosen and rejected answers start with none")
     if any(answer[0]["role"] in ("user", *SYSTEM_ROLES) for answer in (chosen, rejected)):

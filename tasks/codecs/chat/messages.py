@@ -17,6 +17,7 @@ _ROLES |= dict.fromkeys(("human", "prompter"), "user")
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "bot", "ai"), "assistant")
 _ROLES |= dict.fromkeys(("function", "observation", "ipython", "tool_response"), "tool")
 _CALLING_ROLES = ("function_call", "tool_call")  # ShareGPT's; the turn's text is the call
+_WEIGHTS = ("weight", "train", "loss")  # 0 or false keeps a turn from being learnt
 _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
 
 
@@ -43,7 +44,9 @@ def messages_of(turns: list[Any], where: str) -> list[Message]:
         except Reject as fault:
             raise Reject(f"turn {number} of its {where} {fault}") from None
         last = messages[-1] if messages else {}
-        if "tool_calls" in message and "content" not in message and last.get("role") == "assistant":
+        is_bare_call = message.keys() - {"weight"} == {"role", "tool_calls"}
+        is_alike = all(message.get(key) == last.get(key) for key in ("role", "weight"))
+        if is_bare_call and is_alike:
             # Some layouts give each call a turn of its own, though the model writes them in one.
             last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
         elif message["role"] not in SYSTEM_ROLES or message["content"]:
@@ -54,7 +57,8 @@ def messages_of(turns: list[Any], where: str) -> list[Message]:
 def tools_of(given: Any) -> list[dict[str, Any]]:
     """Return the JSON schema of each tool, under the key `function`."""
     tools = [*map(parsed, _as_list(parsed(given)))]
-    if not all(isinstance(t, Mapping) and ("function" in t or "name" in t) for t in tools):
+    functions = [t.get("function", t) if isinstance(t, Mapping) else None for t in tools]
+    if not all(isinstance(f, Mapping) and isinstance(f.get("name"), str) for f in functions):
         raise Reject("its tools are no list of JSON schemas, each with a name")
     return [
         dict(tool)
@@ -105,7 +109,7 @@ def _message(turn: Any) -> Message:
         raise Reject("has no content")
     elif message["role"] == "assistant" and not text_of(message).strip():
         raise Reject("is an empty answer")
-    if rest.pop("weight", 1) == 0 or rest.pop("train", True) is False:
+    if 0 in [rest.pop(key, 1) for key in _WEIGHTS]:
         message["weight"] = 0
     return message | rest
 

@@ -30,6 +30,8 @@ class Examples(Dataset[Example]):
         return self._sampler.rows
 
     def __getitem__(self, index: int) -> Example:
+        if isinstance(index, str | slice):
+            raise TypeError("Index the examples by one number. Columns are in data[name].")
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Example]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice, repeat
 from typing import Any, TypeAlias
@@ -18,7 +19,7 @@ from tensorprep.tasks.codecs.chat.layouts import (
     titles_of,
     turns_in,
 )
-from tensorprep.tasks.codecs.chat.messages import is_turn
+from tensorprep.tasks.codecs.chat.messages import is_turn, messages_of
 from tensorprep.tasks.codecs.records import as_json
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable, as_text, chunks_of
@@ -31,12 +32,16 @@ from tensorprep.tasks.sources.texts import scan_texts
 LayoutOf: TypeAlias = Callable[[RawTable], dict[str, str]]  # the column of each part
 
 _ROWS_TRIED = 100
+_MEDIA = {"image", "images", "video", "videos", "audio"}  # without those, a row is not whole
 _BY_COUNT = {1: ["messages"], 2: ["prompt", "completion"], 3: ["prompt", *SIDES]}
 
 
 def chat_layout(table: RawTable, source: TableSpec) -> dict[str, str]:
     """Return the column of each part of the conversations that a table has by their titles."""
-    if source.fields or source.type not in (None, "table"):
+    has_media = any(
+        name in table.columns or name in table.embedded for name in _MEDIA - source.ignored
+    )
+    if source.fields or source.type or has_media:
         return {}
     labels = [source.label] if isinstance(source.label, str) else source.label or []
     free = {*source.chat_columns()} - {*map(column_name, labels)}
@@ -45,8 +50,9 @@ def chat_layout(table: RawTable, source: TableSpec) -> dict[str, str]:
     lists = {n for n, cells in first.items() if any(is_turn(t) for c in cells for t in _turns(c))}
     parts = parts_among(first, lists)
     said = (name for part, name in parts.items() if part not in BESIDE)
-    # Features may have such titles too, but hold numbers or single words.
-    has_text = (name in lists or any(map(_is_prose, first[name])) for name in said)
+    # Features may have such titles too, but hold numbers, single words or a few phrases.
+    is_alone = table.columns.keys() <= {*free, "id", "split"}
+    has_text = (name in lists or _is_prose(first[name], may_repeat=is_alone) for name in said)
     return parts if any(has_text) else {}
 
 
@@ -104,11 +110,26 @@ def read_conversations(layout_of: LayoutOf, table: RawTable) -> Read:
 
 def _samples(table: RawTable, columns: dict[str, str]) -> Iterator[str | Reject]:
     """Yield the JSON of each row's conversation, or else what is wrong with it."""
-    for cells in zip(*(_cells(table, name) for name in columns.values()), strict=True):
+    for cells in zip(*(_parsed_cells(table, name) for name in columns.values()), strict=True):
         try:
             yield as_json(conversation_of(dict(zip(columns, cells, strict=True))), table.name)
         except Reject as fault:
             yield fault
+
+
+def _parsed_cells(table: RawTable, name: str) -> Iterator[Any]:
+    """Yield a column's cells, as lists if all spell turns. One answer may be JSON by chance."""
+    first = [*filter(None, islice(_cells(table, name), _ROWS_TRIED))]
+    if all(isinstance(cell, str) and any(map(_has_role, _turns(cell))) for cell in first):
+        return (turns_in(cell) or cell for cell in _cells(table, name))
+    return _cells(table, name)
+
+
+def _has_role(turn: Any) -> bool:
+    """Return whether a value is a turn by one of the usual speakers, and no other record."""
+    with suppress(Reject):
+        return bool(messages_of([turn], ""))
+    return False
 
 
 def _cells(table: RawTable, name: str) -> Iterator[Any]:
@@ -139,5 +160,10 @@ def _turns(cell: Any) -> list[Any]:
     return turns_in(cell) or []
 
 
-def _is_prose(cell: Any) -> bool:
-    return isinstance(cell, str) and len(cell.split(None, 1)) > 1 and any(map(str.isalpha, cell))
+def _is_prose(cells: list[Any], *, may_repeat: bool) -> bool:
+    texts = {cell for cell in cells if isinstance(cell, str)}
+    # A script without spaces has a sentence in one word.
+    has_words = any(
+        any(map(str.isalpha, t)) and (len(t.split(None, 1)) > 1 or not t.isascii()) for t in texts
+    )
+    return has_words and (may_repeat or 2 * len(texts) > len(cells))

@@ -24,6 +24,8 @@ from tensorprep.tasks.steps.chat.template import Template, spellings
 from tensorprep.tasks.steps.chat.turns import Span, Turns, UnsureError
 
 _TELLING = 40  # so many characters show whether a text was rendered
+_THOUGHT = re.compile(r"<think>\s*(.*?)</think>", re.DOTALL)
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class Settings(NamedTuple):
@@ -145,7 +147,9 @@ class Labeller:
         answers = [
             at
             for at, message in enumerate(messages)
-            if at >= first and message["role"] == "assistant" and message.get("weight") != 0
+            if at >= max(first, 1)  # a greeting that opens the text answers nothing
+            and message["role"] == "assistant"
+            and message.get("weight") != 0
         ]
         if not answers:
             raise Reject("it has no answer to learn")
@@ -155,11 +159,16 @@ class Labeller:
         self, text: str, messages: list[Message], tools: list[Any], notice: Callable[[str], None]
     ) -> None:
         """Tell of what the template has left out, and of control tokens in what people wrote."""
+        if not text.isascii() and _HALF_A_CHARACTER.search(text):
+            raise Reject("it has half of a character, such as a cut emoji")
         system = [text_of(message) for message in messages[:1] if message["role"] in SYSTEM_ROLES]
         expected = {
             "system prompt": system,
-            "tools": [tool["function"].get("name", "") for tool in tools],
-            "reasoning": [reasoning_of(messages[-1])],
+            "tools": [tool["function"]["name"] for tool in tools],
+            "reasoning": [reasoning_of(messages[-1]), *_THOUGHT.findall(text_of(messages[-1]))[:1]],
+            "text beside a tool call": [
+                text_of(m).rpartition("</think>")[2] for m in messages if "tool_calls" in m
+            ],
         }
         for what, parts in expected.items():
             if not all(_is_shown(part, text) for part in parts):
@@ -191,7 +200,8 @@ class Labeller:
 
 def _is_shown(part: str, text: str) -> bool:
     """Return whether a text has a part's start or end. Templates may take a switch out of it."""
-    return any(end.strip() in text for end in (part[:_TELLING], part[-_TELLING:]))
+    part = part.strip()
+    return any(end in text for end in (part[:_TELLING], part[-_TELLING:]))
 
 
 def _labelled(rows: list[Encoded]) -> tuple[Ragged, Ragged]:

@@ -8,6 +8,7 @@ and runs up to the last end-of-turn token before the next message.
 import json
 import re
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise, takewhile
@@ -19,8 +20,9 @@ from tensorprep.tasks.steps.chat.template import Template
 
 _MARK = re.compile(r"zq7x(\d+)([se])x7qz")  # plain letters, which no filter escapes
 _TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"  # a control token, whether the tokenizer has it or not
-_CLOSING_TAG = re.compile(r"\s*(</\w+>)")
-_PREFILL = re.compile("think|thought|reason|analysis", re.IGNORECASE)
+_THINKING = "think|thought|reason|analysis"
+_PREFILL = re.compile(_THINKING, re.IGNORECASE)
+_CLOSING_TAG = re.compile(rf"\s*(</\w*(?:{_THINKING})\w*>)", re.IGNORECASE)
 _USER, _ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
 _PROMPTS_KEPT = 256
 
@@ -44,8 +46,11 @@ class Turns:
         tokens = sorted(filter(str.strip, others), key=len, reverse=True)
         self._tag = re.compile("|".join([*map(re.escape, tokens), _TAG]))
         self._prompt_after = lru_cache(_PROMPTS_KEPT)(self._prompt_after_json)
-        self._enders = self._usual_enders()
-        plain = template.fitted([_USER, _ANSWER])
+        marked = [
+            _marked(turn, at) for at, turn in enumerate(template.fitted([_USER, _ANSWER] * 2))
+        ]
+        self._asking = self._prompt(marked, 1, {})
+        self._enders, plain = self._usual_enders(marked), template.fitted([_USER, _ANSWER])
         self.spans(plain, {}, template.render(plain, {}), [1])
 
     def spans(
@@ -71,7 +76,8 @@ class Turns:
                     f"the chat template moves or leaves out the text of turn {at + 1}"
                 )
             end = self._end(text, Span(said or start, limit), marked, at, names)
-            if not all(name in text[start:end] for name in called(marked[at])):
+            calls = Counter(called(marked[at])).items()
+            if any(text.count(name, start, end) < count for name, count in calls):
                 raise UnsureError(f"the chat template leaves out a tool call of turn {at + 1}")
             spans.append(Span(start, end))
         return spans
@@ -106,11 +112,8 @@ class Turns:
             raise UnsureError(f"the chat template gives turn {at + 1} no end-of-turn token")
         return max(ends)
 
-    def _usual_enders(self) -> list[str]:
+    def _usual_enders(self, marked: list[Message]) -> list[str]:
         """Return the tokens that end a plain answer: the last of a text, and an earlier one."""
-        turns = self._template.fitted([_USER, _ANSWER] * 2)
-        marked = [_marked(message, at) for at, message in enumerate(turns)]
-        self._asking = self._prompt(marked, 1, {})
         last = self._closing(_after(self._template.render(marked[:2], {}), 1))
         if not last:
             raise UnsureError(

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,10 +19,11 @@ from tensorprep.tasks.core.files.listing import File, compressible, uncompressed
 from tensorprep.tasks.core.files.text import read_text
 from tensorprep.tasks.core.files.walk import walk
 from tensorprep.tasks.sources.columns.spec import TABLE_SUFFIXES, TableSpec
-from tensorprep.tasks.steps.text.words import Runs, runs_of, strings_in, words_of
+from tensorprep.tasks.steps.text.words import Runs, runs_of, text_in, words_of
 
 _TABLES = (*TABLE_SUFFIXES, *compressible(".json"), ".feather", ".arrow")
 _TEXTS = (".txt", ".text", ".md")
+_LONGEST_TITLE = 4  # words
 
 
 @dataclass(frozen=True)
@@ -103,13 +105,27 @@ def _texts_of(file: File) -> Iterator[tuple[str, str]]:
     if not file.id.lower().endswith(_TABLES):
         yield file.id, read_text(file.path, None)[0]
         return
+    if uncompressed_name(file.id).lower().endswith(".json"):
+        with suppress(ValueError):  # it has a document on each line
+            document = json.loads(read_text(file.path, None)[0])
+            items = (
+                document.items()
+                if isinstance(document, dict)
+                else enumerate(document, 1)
+                if isinstance(document, list)
+                else ()
+            )
+            yield from ((f"{file.id}, item {key}", text_in(item)) for key, item in items)
+            return
     table = read_table(file, TableSpec(path=Path(file.path)))
     for place, reason in table.rejected[:1]:
         raise UsageError(f"The benchmark cannot be read whole. {place}: {reason}. Correct that.")
     rows = Combined([table])
     for name, cells in table.columns.items():
+        if len(words_of(name)) > _LONGEST_TITLE:  # the first row of a file without a header
+            yield f"{file.id}, line 1", name
         if rows.is_nested(name) or name in table.records:
-            each = ("\n".join(strings_in(json.loads(r or "0"))) for r in records_of(table, name))
+            each = (text_in(json.loads(r or "[]")) for r in records_of(table, name))
         else:
             each = (text for text in texts_of(table, name) if is_text(cells))
         yield from ((rows.place(row), text) for row, text in enumerate(each) if text)

@@ -69,14 +69,14 @@ class Decontaminate(Step):
 
     def open(self, device: Device, state: State | None) -> Operation:
         from tensorprep.storage.batch import Batch
-        from tensorprep.tasks.steps.text.words import texts_in
+        from tensorprep.tasks.steps.text.words import rows_in, text_in
 
         def search(batch: Batch, rows: RowInfo) -> Batch:
             if short := self.texts.shortfall:
                 rows.notice(
                     f"{short} '{self.name}' has checked {{}} against the others.", len(batch)
                 )
-            return Batch(self.texts.first_runs(texts_in(self.name, batch.values, with_system=True)))
+            return Batch(self.texts.first_runs([*map(text_in, rows_in(self.name, batch.values))]))
 
         return Operation(search)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from tensorprep.storage.format.state import State
-from tensorprep.storage.keys import scramble
+from tensorprep.storage.keys import prefixes, scramble, text_keys
+from tensorprep.tasks.codecs.chat.messages import SYSTEM_ROLES
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation, RowInfo
@@ -65,8 +67,35 @@ class MinHash(Step):
 
 
 def shingles_of(step: str, values: Nested) -> Runs:
-    """Return the hashes of each row's word 5-grams. A shorter text is one of them as a whole."""
-    from tensorprep.tasks.steps.text.words import runs_of, texts_in, words_of
+    """Return the hashes of each row's word 5-grams. A shorter text is one of them as a whole.
 
-    texts = [words_of(text) or [text] for text in texts_in(step, values, with_system=False)]
-    return runs_of([words + [""] * (_WORDS - len(words)) for words in texts], _WORDS)
+    A conversation's system prompt and tools give none, since a long one would make all rows that
+    share it alike. They change all of its hashes instead, so that copies have to agree in them.
+    """
+    from tensorprep.tasks.steps.text.words import rows_in, runs_of, text_in, words_of
+
+    texts, settings = [], []
+    for row in rows_in(step, values):
+        said, setting = _apart(row)
+        words = words_of(text_in(said)) or [ascii(said)]
+        texts.append(words + [""] * (_WORDS - len(words)))
+        settings.append(" ".join(words_of(text_in(setting))))
+    runs = runs_of(texts, _WORDS)
+    salts = prefixes(text_keys(settings)).repeat(np.diff(runs.offsets))
+    return runs._replace(hashes=runs.hashes ^ salts)
+
+
+def _apart(row: Any) -> tuple[Any, list[Any]]:
+    """Return a row without any system prompt and tools, and then those."""
+    if isinstance(row, list):
+        is_system = [isinstance(turn, dict) and turn.get("role") in SYSTEM_ROLES for turn in row]
+        return [t for t, left in zip(row, is_system, strict=True) if not left], [
+            *compress(row, is_system)
+        ]
+    if not isinstance(row, dict):
+        return row, []
+    parts = {key: _apart(value) for key, value in row.items() if key != "tools"}
+    return {key: said for key, (said, _) in parts.items()}, [
+        row.get("tools", []),
+        *(s for _, s in parts.values()),
+    ]

@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from tensorprep.storage.backend.scratch import Pile, spans
 from tensorprep.storage.format.state import State
-from tensorprep.storage.keys import Array, Positions, offsets_of, runs_at
+from tensorprep.storage.keys import Array, Positions, offsets_of
 from tensorprep.tasks.core.operation import Compared
 from tensorprep.tasks.steps.dedupe.groups import Groups
 from tensorprep.tasks.steps.dedupe.minhash import SLOTS, shingles_of
@@ -22,6 +22,7 @@ _WIDEST_BAND = 8  # bytes, which make one number
 _FEW = 8  # rows in a bucket, up to which all its pairs are tried
 _SIEVE = 2**20
 _TEXTS_AT_ONCE = 256
+_BLOCK_ROWS, _BLOCK_VALUES, _COMMON = 1024, 2**24, 32
 _ROUNDING = 1e-9
 
 
@@ -79,42 +80,36 @@ class TextSearch:
         self._unlike = np.concatenate([self._unlike, codes[~is_near]])
 
     def _check_crowd(self, rows: Positions) -> None:
-        """Compare many rows, such as those of one boilerplate, through their rarest 5-grams.
-
-        A copy lacks only a small share of a text's 5-grams, and so has one among any larger share.
-        """
+        """Compare many rows, such as those of one boilerplate, by products of their sets."""
+        rows = rows[self._groups.is_settled[rows].argsort(kind="stable")]
         sets = [*self._sets(rows)]
         sizes = np.array([*map(len, sets)])
         _, columns, counts = np.unique(
             np.concatenate(sets), return_inverse=True, return_counts=True
         )
-        matrix = csr_array((np.ones(len(columns), np.int32), columns, edges := offsets_of(sizes)))
-        holders, groups = (
-            matrix.tocsc(),
-            np.unique(self._groups.numbers()[rows], return_inverse=True)[1],
-        )
-        may_match = (
-            np.add.reduceat(counts[columns] > 1, edges[:-1], dtype=int) >= self._least * sizes
-        )
-        is_new = ~self._groups.is_settled[rows]
-        # Each pair has an end that is new, and also an end outside any group of most rows.
-        takes_all, majority = 2 * is_new.sum() > len(rows), -1
-        for row in np.flatnonzero(may_match & (is_new | takes_all)).tolist():
-            if groups[row] == majority:
-                continue
-            own = columns[edges[row] : edges[row + 1]]
-            rarest = own[counts[own].argsort()[: int((1 - self._least) * len(own)) + 1]]
-            others = np.unique(holders.indices[runs_at(holders.indptr, rarest)])
-            others = others[(groups[others] != groups[row]) & may_match[others]]
-            if len(others):
-                shared = np.isin(columns[runs_at(edges, others)], own)
-                shared = np.add.reduceat(shared, offsets_of(sizes[others])[:-1], dtype=int)
-                others = others[self._is_near(shared, sizes[others] + sizes[row])]
-            if len(others):
-                self._groups.join(rows[others], np.full(len(others), rows[row]))
-                groups[np.isin(groups, groups[others])] = groups[row]
-                is_most = takes_all and 2 * (groups == groups[row]).sum() > len(rows)
-                majority = groups[row] if is_most else majority
+        matrix = csr_array((np.ones(len(columns), np.float32), columns, offsets_of(sizes)))
+        # A text with too many 5-grams of its own has no copy here.
+        may_match = matrix @ (counts > 1) >= self._least * sizes
+        rows, sizes, matrix = rows[may_match], sizes[may_match], matrix[may_match]
+        is_common = counts > max(len(rows) // _COMMON, 1)  # a dense product is faster for those
+        common, rare = matrix[:, is_common], matrix[:, ~is_common & (counts > 1)]
+        size = int(np.clip(_BLOCK_VALUES // max(common.shape[1], 1), 1, _BLOCK_ROWS))
+        numbers = self._groups.numbers()[rows]
+        for ours in spans(int((~self._groups.is_settled[rows]).sum()), size):
+            dense = common[ours].toarray()
+            for theirs in (
+                slice(start, start + size) for start in range(ours.start, len(rows), size)
+            ):
+                if not (is_apart := numbers[ours, None] != numbers[theirs]).any():
+                    continue
+                shared = (
+                    dense @ common[theirs].toarray().T + (rare[ours] @ rare[theirs].T).toarray()
+                )
+                is_near = is_apart & self._is_near(shared, sizes[ours, None] + sizes[theirs])
+                left, right = np.nonzero(is_near)
+                self._groups.join(rows[ours][left], rows[theirs][right])
+            if len(rows) > size:
+                numbers = self._groups.numbers()[rows]
 
     def _sets(self, rows: Positions) -> Iterator[Array]:
         """Yield the distinct 5-grams of each row's text."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -21,7 +22,11 @@ from tensorprep.tasks.models.files import folder_digest, model_files
 from tensorprep.tasks.steps.text.tokenizer import TokenizerCard, TokenizerSpec
 
 _SPACE = "language models"
+_loading = threading.Lock()
 _ROWS_AT_ONCE = 4  # each is a pass of its own, so this only says how soon they reach the disk
+_models: dict[
+    tuple[str, str, Device], Any
+] = {}  # the one in use, by its digest, precision and device
 
 
 class LogprobsSpec(TokenizerSpec):
@@ -68,14 +73,22 @@ class Logprobs(Step):
         return Needs(model=self.card, accelerator=True, rejects=True, low_precision=is_low)
 
     def open(self, device: Device, state: State | None) -> Operation:
-        from tensorprep.tasks.steps.logprobs.run import Scorer, require_same_tokens
+        from tensorprep.tasks.steps.logprobs.run import Scorer, language_model, require_same_tokens
 
         if above := self.above[0].tokenizer_card:
             require_same_tokens(
                 self.name, TokenizerCard(**above), TokenizerCard(**self.own_tokenizer)
             )
-        scorer = Scorer(self.name, self.card, self.precision, self.top_k, device)
+        with _loading:
+            if (model := _models.get(which := (self.weights, self.precision, device))) is None:
+                _models.clear()
+                model = _models[which] = language_model(self.card, self.precision, device)
+        scorer = Scorer(self.name, model, self.top_k, device)
         return Operation(scorer, _ROWS_AT_ONCE, threadsafe=False)
+
+    def release(self) -> None:
+        """Free the model, since training may follow in this process."""
+        _models.clear()
 
 
 def _card(tokenizer: TokenizerCard, scope: Scope) -> Card:

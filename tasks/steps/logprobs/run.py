@@ -2,7 +2,6 @@
 
 import inspect
 import threading
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -31,18 +30,15 @@ _turn = threading.Lock()  # tasks share one model, which may change its caches a
 class Scorer:
     """Gives the sum of the log-probabilities of each row's labels, and each label's `top_k`."""
 
-    def __init__(
-        self, step: str, card: Card, precision: str, top_k: int | None, device: Device
-    ) -> None:
-        self._step, self._top_k, self._device = step, top_k, device
-        with _turn:
-            place = card.name, card.commit, tuple(card.files or ())
-            self._model = _model(*place, card.digest, precision, device)
+    def __init__(self, step: str, model: Any, top_k: int | None, device: Device) -> None:
+        self._step, self._model, self._top_k, self._device = step, model, top_k, device
         self._context = getattr(self._model.config.get_text_config(), "max_position_embeddings", 0)
         self._vocabulary = self._model.get_input_embeddings().num_embeddings
         self._can_skip = "logits_to_keep" in inspect.signature(self._model.forward).parameters
         if (top_k or 0) > self._vocabulary:
-            raise UsageError(f"{card.name} has {self._vocabulary:,} tokens. Lower `top_k`.")
+            raise UsageError(
+                f"The model of '{step}' has {self._vocabulary:,} tokens. Lower `top_k`."
+            )
 
     def __call__(self, batch: Batch, rows: RowInfo) -> Batch:
         sides, scored = self._sides(batch.values), dict[int, dict[str, Tensor]]()
@@ -136,23 +132,17 @@ def require_same_tokens(step: str, given: TokenizerCard, own: TokenizerCard) -> 
         )
 
 
-@lru_cache(maxsize=1)
-def _model(
-    name: str,
-    commit: str | None,
-    files: tuple[str, ...],
-    digest: str,
-    precision: str,
-    device: Device,
-) -> Any:
-    folder = hub_files(name, commit, [*files]) if commit else Path(name)
+def language_model(card: Card, precision: str, device: Device) -> Any:
+    """Load a causal language model onto a device."""
+    name, commit, files = card.name, card.commit, card.files or []
+    folder = hub_files(name, commit, files) if commit else Path(name)
     try:
         model, _ = load_whole(folder, transformers.AutoModelForCausalLM, dtype=_DTYPES[precision])
     except ValueError as error:
         raise UsageError(
             f"{name} is no causal language model ({str(error).splitlines()[0]}). Choose another."
         ) from error
-    if not commit and folder_digest(folder, [*files], Index(None)) != digest:
+    if not commit and folder_digest(folder, files, Index(None)) != card.digest:
         raise TensorprepError(f"The model in {folder} has changed. Run the pipeline again.")
     _require_causal(name, model := model.eval())
     return model.to(device)

@@ -2,7 +2,8 @@
 
 import json
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from rensa import RMinHash
 from tensorprep.errors import UsageError
 from tensorprep.storage.batch import Nested
 from tensorprep.storage.keys import Array, Positions, offsets_of, scramble
-from tensorprep.tasks.codecs.chat.messages import SYSTEM_ROLES, is_turn
+from tensorprep.tasks.codecs.chat.messages import is_turn
 from tensorprep.tasks.core.form import TEXT, Form
 from tensorprep.tasks.core.operation import one_output
 
@@ -22,6 +23,8 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}
 _WORD = regex.compile(rf"(?V1)[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+|[{_UNSPACED}]")
 _PLAIN = {code: chr(code).lower() if chr(code).isalnum() else " " for code in range(128)}
 _NOT_SAID = ("role", "from", "type", "id", "tool_call_id", "weight")  # keys within a turn
+_SAID = {"content", "value", "tool_calls"}
+_TYPED = ("type", "text")
 _BASE = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -52,34 +55,22 @@ def runs_of(texts: Sequence[list[str]], length: int) -> Runs:
     return Runs(hashes[is_whole], offsets_of(np.maximum(sizes - length + 1, 0)))
 
 
-def texts_in(step: str, values: Nested, *, with_system: bool) -> list[str]:
-    """Return each row's text. That of a record is all the texts in it, a line each."""
-    if not isinstance(rows := one_output(step, values), list):
-        raise _no_words(step)
-    try:
-        return [
-            row if isinstance(row, str) else "\n".join(strings_in(json.loads(row), with_system))
-            for row in rows
-        ]
-    except ValueError:
-        raise _no_words(step) from None
+def rows_in(step: str, values: Nested) -> list[Any]:
+    """Return each row's text, or its record as plain lists and dicts."""
+    if isinstance(rows := one_output(step, values), list):
+        with suppress(ValueError):
+            return [row if isinstance(row, str) else json.loads(row) for row in rows]
+    raise _no_words(step)
 
 
-def strings_in(value: Any, with_system: bool = True) -> Iterator[str]:
-    """Yield the texts in a record, without the roles and ids of a conversation's turns.
-
-    `with_system` adds a conversation's system prompt and tools, which many rows may share.
-    """
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from strings_in(item, with_system)
-    elif isinstance(value, dict) and (with_system or value.get("role") not in SYSTEM_ROLES):
-        unsaid = _NOT_SAID if is_turn(value) or "type" in value else ()
-        for key, item in value.items():
-            if key not in unsaid and (with_system or key != "tools"):
-                yield from strings_in(item, with_system)
+def text_in(value: Any) -> str:
+    """Return the texts and numbers in a record, a line each, without its turns' roles and ids."""
+    if isinstance(value, dict):
+        unsaid = (
+            _NOT_SAID if (is_turn(value) and value.keys() & _SAID) or "function" in value else ()
+        )
+        value = [item for key, item in value.items() if key not in unsaid and (key, item) != _TYPED]
+    return "\n".join(map(text_in, value)) if isinstance(value, list) else str(value)
 
 
 def require_words(step: str, form: Form) -> None:

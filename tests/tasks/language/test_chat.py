@@ -205,6 +205,11 @@ def test_padding_is_never_learnt(run):
     labels, lengths = inputs["labels"]
     assert (labels[torch.arange(labels.shape[1]) >= lengths[:, None]] == -100).all()
     assert len({*lengths.tolist()}) > 1
+    assert torch.equal(next(iter(data.loader(None, "chat.labels", pad=0)))[0].values, labels)
+    with refused("without its labels"):
+        data.loader(None, "chat.input_ids", pack=256)
+    example = data.for_trainer("chat.input_ids")["train_dataset"][0]
+    assert torch.equal(example["labels"], data["chat.labels"][0])
 
 
 @pytest.mark.slow
@@ -216,3 +221,42 @@ def test_many_rows_go_through_processes_and_give_the_same(run):
     expected = tokenizer().apply_chat_template([row["messages"] for row in rows[6:]])["input_ids"]
     assert [tokens.tolist() for tokens in data["chat.input_ids"][5:]] == expected
     assert learnt(data["chat.labels"][-1]) == [f"It is 8199.{END}"]
+
+
+def test_an_answer_that_starts_with_a_closing_tag_keeps_it(run):
+    rows = [{"messages": turns("Close it", "</div> done", "Again", "</p>")}]
+    (labels,) = run(chatting(rows, template=STOCK / "qwen3_5_think.jinja"))["chat.labels"]
+    assert learnt(labels)[0] == f"</div> done{END}"
+
+
+def test_what_a_template_drops_is_told(run):
+    rows = [{"messages": turns("Why?", "<think>\nLet me see.\n</think>\n\nBecause")}]
+    data = run(chatting(rows, template=STOCK / "deepseek_r1_distill.jinja"))
+    assert "leaves out the reasoning of 1 row" in warned(data.summary)
+    calling = [
+        {"role": "assistant", "content": "One moment", "tool_calls": [CALL] * n} for n in (1, 2)
+    ]
+    rows = [
+        {
+            "messages": [
+                *turns("Cold?"),
+                turn,
+                {"role": "tool", "content": "-3"},
+                *turns("a", "Yes")[1:],
+            ]
+        }
+        for turn in calling
+    ]
+    data = run(chatting(rows, template=STOCK / "gptoss.jinja"), foreseen=False)
+    assert rejections(data) == ["the chat template leaves out a tool call of turn 2"]
+    assert "leaves out the text beside a tool call of 1 row" in warned(data.summary)
+
+
+def test_a_greeting_is_not_learnt_and_half_a_character_is_rejected(run):
+    rows = [
+        {"messages": turns("a", "Welcome!", "Hi", "Hello.")[1:]},
+        {"messages": turns("\ud83d", "b")},
+    ]
+    data = run(chatting(rows), foreseen=False)
+    assert learnt(data["chat.labels"][0]) == [f"Hello.{END}"]
+    assert rejections(data) == ["it has half of a character, such as a cut emoji"]

@@ -39,6 +39,16 @@ PAIRS = {
         "chosen": "Good day",
         "rejected": "Go away",
     },
+    "openai": {
+        "input": {"messages": PROMPT},
+        "preferred_output": [GOOD],
+        "non_preferred_output": [BAD],
+    },
+    "continued": {
+        "prompt": PROMPT[:1],
+        "chosen": [*PROMPT[1:], GOOD],
+        "rejected": [*PROMPT[1:], BAD],
+    },
     "transcript": {
         side: f"\n\nHuman: Hi\n\nAssistant: Yes?\n\nHuman: Well\n\nAssistant: {answer['content']}"
         for side, answer in {"chosen": GOOD, "rejected": BAD}.items()
@@ -205,6 +215,56 @@ def test_columns_of_other_titles_and_the_rest_as_metadata():
 def test_features_with_such_titles_stay_features():
     votes = write_lines("votes.csv", ["chosen,rejected,label", "3,4,a", "5,6,b"])
     assert "Read as a table" in said(planned(votes))
+    lines = [f"Is it {n % 2} good?,Strongly {'dis' * (n % 3 > 0)}agree,{n}" for n in range(12)]
+    assert "Read as a table" in said(
+        planned(write_lines("poll.csv", ["question,response,age", *lines]))
+    )
+    chats = write_rows([{"prompt": "Say hi", "completion": "Hi there"}] * 2)
+    assert "Read as a table" in said(planned({"path": chats, "type": "table"}))
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (
+            {"prompt": "Translate it", "input": "Salut", "output": "Hi"},
+            turns("Translate it\n\nSalut", "Hi"),
+        ),
+        (
+            {"question": "Who is?", "context": "Ann is", "response": "Ann"},
+            turns("Who is?\n\nAnn is", "Ann"),
+        ),
+        (
+            {"prompt": "Q: Who is? A:", "question": "Who is?", "response": "Ann"},
+            turns("Q: Who is? A:", "Ann"),
+        ),
+        ({"messages": turns("Who is?"), "completion": "Ann"}, turns("Who is?", "Ann")),
+        ({"messages": turns("Who is?", "Ann"), "response": "Ann"}, turns("Who is?", "Ann")),
+        (
+            {"prompt": "List it", "completion": '[{"from": "bob"}]'},
+            turns("List it", '[{"from": "bob"}]'),
+        ),
+        ({"prompt": "Human: x\nAssistant:", "completion": "y"}, turns("Human: x\nAssistant:", "y")),
+        ({"prompt": "Add 2 to", "input": "2", "output": "4"}, turns("Add 2 to\n\n2", "4")),
+        ({"prompt": "你好", "completion": "你好吗"}, turns("你好", "你好吗")),
+    ],
+)
+def test_no_part_of_a_prompt_or_an_answer_is_lost(row, expected):
+    assert loaded(write_rows([row]))["load"][0] == {"messages": expected}
+
+
+def test_a_call_with_another_weight_keeps_its_own_turn():
+    calling = {"role": "assistant", "tool_calls": [CALL]}
+    each = [[*turns("Cold?", "Let me see"), calling | more] for more in ({}, {"loss": False})]
+    merged, apart = (row["messages"] for row in loaded([{"messages": m} for m in each])["load"])
+    assert (merged[1]["tool_calls"], apart[2]) == ([CALL], calling | {"weight": 0})
+
+
+def test_a_table_with_images_is_not_read_without_them():
+    path = write_rows([{"conversations": SHARED, "image": "lost.jpg"}])
+    with pytest.raises(tp.TensorprepError):
+        loaded(path)
+    assert len(loaded({"path": path, "columns": {"image": "ignore"}})) == 1
 
 
 @pytest.mark.parametrize(

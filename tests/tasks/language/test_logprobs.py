@@ -1,5 +1,7 @@
 """The logprobs step, on a small model."""
 
+import gc
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -85,3 +87,14 @@ def test_a_model_that_does_not_fit_stops_the_run(run, model, tokens, scorer, mes
         run(tp.Pipeline(source=["One two"], steps=steps))
     with refused("scores tokens"):
         run(tp.Pipeline(source=["One two"], steps={"load": {}, "logprobs": {"model": model}}))
+
+
+def test_the_model_is_let_go_after_the_run(run):
+    def held():
+        gc.collect()
+        return sum(type(each).__name__ == "LlamaForCausalLM" for each in gc.get_objects())
+
+    folder = small_model(seed=2)
+    before = held()
+    data = run(chatting([conversation(1)], below={"logprobs": {"model": folder}}))
+    assert (counts(data)["logprobs"], held()) == (1, before)

@@ -146,11 +146,20 @@ def test_case_and_punctuation_do_not_count_and_any_script_has_words(run):
     assert groups_in(run(deduped(texts)), len(texts)).tolist() == [0, 0, 2, 3, 4, 5, 6, 7, 7]
 
 
-def test_conversations_are_compared_without_their_system_prompts(run):
+def test_a_long_system_prompt_makes_no_copies_and_another_one_keeps_rows_apart(run):
     rules = " ".join(WORDS[:500])
     each = [("Hi you", "Hello"), ("Bye now", "Farewell"), ("hi, you", "Hello!")]
-    path = write_rows([{"messages": turns(*texts, system=rules)} for texts in each])
-    assert groups_in(run(deduped(path)), 3).tolist() == [0, 1, 0]
+    rows = [{"messages": turns(*texts, system=rules)} for texts in each]
+    path = write_rows([*rows, {"messages": turns(*each[0], system="Other rules")}])
+    assert groups_in(run(deduped(path)), 4).tolist() == [0, 1, 0, 3]
+
+
+def test_the_numbers_in_records_count(run):
+    rows = [{"doc": {"a": n, "b": [n * 77]}} for n in (0, 1, 2, 1)] + [
+        {"doc": {key: []}} for key in "ab"
+    ]
+    source = {"path": write_rows(rows), "fields": {"doc": {"as": "record"}}}
+    assert groups_in(run(deduped(source)), 6).tolist() == [0, 1, 2, 1, 4, 5]
 
 
 def test_mistakes(run):
@@ -205,6 +214,14 @@ def test_every_text_of_a_benchmark_counts(run, against):
     paths = [f"set/{name}" for name in ([against] if isinstance(against, str) else against)]
     rows = [{"messages": turns(text, "Yes")} for text in (QUESTION, CLEAN)]
     assert run(cleaned(rows, paths)).ids == ["1"]
+
+
+def test_a_benchmark_without_a_header_or_as_any_json(run):
+    Path("bare.csv").write_text(f'"{QUESTION}",a,b,A\nAnother question?,c,d,B\n')
+    write_rows([{"17": {"text": QUESTION, "more": ["a"]}}], "nested.json")
+    write_rows([[QUESTION]], "list.json")
+    for against in ("bare.csv", "nested.json", "list.json"):
+        assert run(cleaned([QUESTION, CLEAN], against)).ids == ["1"]
 
 
 def test_a_benchmark_that_could_drop_nothing_stops_the_run(run):
