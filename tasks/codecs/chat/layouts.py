@@ -156,7 +156,8 @@ def _pair(prompt: list[Message], parts: Mapping[str, Any]) -> Conversation:
         raise Reject("its chosen and its rejected answer are the same")
     pairs = zip(chosen[:-1], rejected[:-1], strict=False)
     shared = [one for one, _ in takewhile(lambda both: both[0] == both[1], pairs)]
-    if shared and shared[0]["role"] in ("user", *SYSTEM_ROLES):  # each is a whole conversation
+    may_start = bool(shared) and shared[0]["role"] in ("user", *SYSTEM_ROLES)
+    if may_start and (not prompt or _asks(prompt)):  # each is a whole conversation
         has_own = shared[0]["role"] in SYSTEM_ROLES
         prompt = [turn for turn in prompt if turn["role"] in SYSTEM_ROLES and not has_own]
     elif not any(turn["role"] == "user" for turn in shared):

@@ -28,7 +28,7 @@ class TrlExamples(Examples, datasets.Dataset):  # type: ignore[misc]
         raise AttributeError(name)
 
     def __del__(self) -> None:
-        pass
+        """Do nothing, where a `datasets.Dataset` would close its table."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple, cast
 
@@ -24,7 +24,6 @@ from tensorprep.tasks.steps.chat.template import Template, spellings
 from tensorprep.tasks.steps.chat.turns import Span, Turns, UnsureError
 
 _TELLING = 40  # so many characters show whether a text was rendered
-_THOUGHT = re.compile(r"<think>\s*(.*?)</think>", re.DOTALL)
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -51,21 +50,9 @@ class Labeller:
         self._templates = {name: self._opened(source) for name, source in card.templates.items()}
 
     def __call__(self, batch: Batch, rows: RowInfo) -> Batch:
-        rendered: dict[int, dict[str, Marked]] = {}
-        is_read = self._step.has_read_conversations
-        for row, record in enumerate(self._records(batch)):
-            notices: set[str] = set()
-            try:
-                rendered[row] = self._sides(
-                    record if is_read else conversation_in(record), notices.add
-                )
-            except Reject as reason:
-                rows.reject(row, str(reason))
-            for notice in sorted(notices):
-                rows.notice(notice, 1)
-        encodings = iter(
-            self._encoder([text for sides in rendered.values() for text in sides.values()])
-        )
+        rendered = dict(self._rendered_rows(batch, rows))
+        texts = [text for sides in rendered.values() for text in sides.values()]
+        encodings = iter(self._encoder(texts))
         made: dict[int, dict[str, Encoded]] = {}
         for row, sides in rendered.items():
             encoded = {side: next(encodings) for side in sides}
@@ -74,7 +61,7 @@ class Labeller:
                 rows.reject(row, f"it has {size:,} tokens, and `max_tokens` is {most:,}")
             else:
                 made[row] = encoded
-        if self._step.is_dated_today:
+        if made and self._step.is_dated_today:
             rows.notice(
                 f"The chat template has written today's date into {{}}, so another day's run "
                 f"computes them again. Give '{self._step.name}' `date: {self._step.date}` to "
@@ -82,6 +69,20 @@ class Labeller:
                 len(made),
             )
         return self._joined(batch, made)
+
+    def _rendered_rows(
+        self, batch: Batch, rows: RowInfo
+    ) -> Iterator[tuple[int, dict[str, Marked]]]:
+        """Yield the position and the texts of each row that is not rejected."""
+        for row, record in enumerate(self._records(batch)):
+            notices: set[str] = set()
+            try:
+                given = record if self._step.has_read_conversations else conversation_in(record)
+                yield row, self._sides(given, notices.add)
+            except Reject as reason:
+                rows.reject(row, str(reason))
+            for notice in sorted(notices):
+                rows.notice(notice, 1)
 
     def _opened(self, source: str) -> tuple[Template, Turns | None]:
         step = self._step
@@ -162,10 +163,11 @@ class Labeller:
         if not text.isascii() and _HALF_A_CHARACTER.search(text):
             raise Reject("it has half of a character, such as a cut emoji")
         system = [text_of(message) for message in messages[:1] if message["role"] in SYSTEM_ROLES]
+        inline = text_of(messages[-1]).rpartition("</think>")[0]
         expected = {
             "system prompt": system,
             "tools": [tool["function"]["name"] for tool in tools],
-            "reasoning": [reasoning_of(messages[-1]), *_THOUGHT.findall(text_of(messages[-1]))[:1]],
+            "reasoning": [reasoning_of(messages[-1]), inline.rpartition("<think>")[2]],
             "text beside a tool call": [
                 text_of(m).rpartition("</think>")[2] for m in messages if "tool_calls" in m
             ],
@@ -192,9 +194,8 @@ class Labeller:
             )
         values: dict[str, Values] = {}
         for side in sides:
-            values[side + TOKENS], values[side + LABELS] = _labelled(
-                [r[side] for r in made.values()]
-            )
+            of_side = [row[side] for row in made.values()]
+            values[side + TOKENS], values[side + LABELS] = _labelled(of_side)
         return Batch(values, None if batch.targets is None else batch.targets[[*made]])
 
 

@@ -11,7 +11,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import pairwise, takewhile
+from itertools import count, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from tensorprep.errors import Reject
@@ -46,9 +46,7 @@ class Turns:
         tokens = sorted(filter(str.strip, others), key=len, reverse=True)
         self._tag = re.compile("|".join([*map(re.escape, tokens), _TAG]))
         self._prompt_after = lru_cache(_PROMPTS_KEPT)(self._prompt_after_json)
-        marked = [
-            _marked(turn, at) for at, turn in enumerate(template.fitted([_USER, _ANSWER] * 2))
-        ]
+        marked = [*map(_marked, template.fitted([_USER, _ANSWER] * 2), count())]
         self._asking = self._prompt(marked, 1, {})
         self._enders, plain = self._usual_enders(marked), template.fitted([_USER, _ANSWER])
         self.spans(plain, {}, template.render(plain, {}), [1])
@@ -57,7 +55,7 @@ class Turns:
         self, messages: list[Message], names: dict[str, Any], text: str, wanted: list[int]
     ) -> list[Span]:
         """Return where the answers at the `wanted` positions lie in the messages' `text`."""
-        marked = [_marked(message, at) for at, message in enumerate(messages)]
+        marked = [*map(_marked, messages, count())]
         bare, places = _unmarked(self._template.render(marked, names))
         if bare != text:
             raise UnsureError("the chat template rewrites the text of its turns")
@@ -68,16 +66,12 @@ class Turns:
             start = self._start(text, begin, self._prompt(marked, at, names))
             later = (edges[n] for n in range(bisect_left(edges, (begin + 1,)), len(edges)))
             limit = next((place for place, owner in later if owner != at), len(text))
-            said = places.get((at, "e"))
-            if (said is None and "tool_calls" not in marked[at]) or not start <= (
-                said or start
-            ) <= limit:
-                raise UnsureError(
-                    f"the chat template moves or leaves out the text of turn {at + 1}"
-                )
-            end = self._end(text, Span(said or start, limit), marked, at, names)
+            said = places.get((at, "e"), start if "tool_calls" in marked[at] else -1)
+            if not start <= said <= limit:
+                raise UnsureError(f"the chat template moves or drops the text of turn {at + 1}")
+            end = self._end(text, Span(said, limit), marked, at, names)
             calls = Counter(called(marked[at])).items()
-            if any(text.count(name, start, end) < count for name, count in calls):
+            if any(text.count(name, start, end) < times for name, times in calls):
                 raise UnsureError(f"the chat template leaves out a tool call of turn {at + 1}")
             spans.append(Span(start, end))
         return spans
@@ -125,9 +119,9 @@ class Turns:
         except Reject:  # it is for single questions
             return last[-1:]
         tags = self._tag.findall(between)
-        earlier = (
-            _shared_start(last, tags) or _shared_start(self._tag.findall(self._asking), tags)[:1]
-        )
+        # If it ends in another way than the last, it is taken to end as the user's turn does.
+        like_the_user = _shared_start(self._tag.findall(self._asking), tags)[:1]
+        earlier = _shared_start(last, tags) or like_the_user
         return [*last[-1:], *earlier[-1:]]
 
     def _closing(self, text: str) -> list[str]:

@@ -69,10 +69,8 @@ class Benchmark:
 
     def first_runs(self, texts: list[str]) -> Positions:
         """Return the number of the first run that each text shares with the benchmark, or -1."""
-        (hashes, offsets), (known, numbers) = (
-            runs_of([*map(words_of, texts)], self.length),
-            self._index,
-        )
+        hashes, offsets = runs_of([*map(words_of, texts)], self.length)
+        known, numbers = self._index
         places = known.searchsorted(hashes).clip(max=len(known) - 1)
         hits = np.flatnonzero(known[places] == hashes)
         rows, first = np.unique(offsets.searchsorted(hits, "right") - 1, return_index=True)
@@ -106,16 +104,10 @@ def _texts_of(file: File) -> Iterator[tuple[str, str]]:
         yield file.id, read_text(file.path, None)[0]
         return
     if uncompressed_name(file.id).lower().endswith(".json"):
-        with suppress(ValueError):  # it has a document on each line
+        with suppress(ValueError, TypeError):  # it may have a document on each line
             document = json.loads(read_text(file.path, None)[0])
-            items = (
-                document.items()
-                if isinstance(document, dict)
-                else enumerate(document, 1)
-                if isinstance(document, list)
-                else ()
-            )
-            yield from ((f"{file.id}, item {key}", text_in(item)) for key, item in items)
+            items = document if isinstance(document, dict) else dict(enumerate(document, 1))
+            yield from ((f"{file.id}, item {key}", text_in(item)) for key, item in items.items())
             return
     table = read_table(file, TableSpec(path=Path(file.path)))
     for place, reason in table.rejected[:1]:

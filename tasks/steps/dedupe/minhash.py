@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import compress
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -88,14 +88,15 @@ def shingles_of(step: str, values: Nested) -> Runs:
 def _apart(row: Any) -> tuple[Any, list[Any]]:
     """Return a row without any system prompt and tools, and then those."""
     if isinstance(row, list):
-        is_system = [isinstance(turn, dict) and turn.get("role") in SYSTEM_ROLES for turn in row]
-        return [t for t, left in zip(row, is_system, strict=True) if not left], [
-            *compress(row, is_system)
-        ]
+        return [*filterfalse(_is_system, row)], [*filter(_is_system, row)]
     if not isinstance(row, dict):
         return row, []
-    parts = {key: _apart(value) for key, value in row.items() if key != "tools"}
-    return {key: said for key, (said, _) in parts.items()}, [
-        row.get("tools", []),
-        *(s for _, s in parts.values()),
-    ]
+    said, setting = {}, [row.get("tools", [])]
+    for key in (key for key in row if key != "tools"):
+        said[key], system = _apart(row[key])
+        setting += system
+    return said, setting
+
+
+def _is_system(turn: Any) -> bool:
+    return isinstance(turn, dict) and turn.get("role") in SYSTEM_ROLES

@@ -87,7 +87,7 @@ class Tokenise(Step):
 
     @property
     def form(self) -> Form:
-        typical = 2 * self.given.typical_bytes  # a token takes 8 bytes, for about 4 of text
+        typical = self.given.typical_bytes  # a token takes up to 4 bytes, for about 4 of text
         return Form("int64", [VARIES], listed=True, typical_bytes=typical)
 
     @property

@@ -49,6 +49,7 @@ PAIRS = {
         "chosen": [*PROMPT[1:], GOOD],
         "rejected": [*PROMPT[1:], BAD],
     },
+    "answered": {"prompt": PROMPT[:2], "chosen": [PROMPT[2], GOOD], "rejected": [PROMPT[2], BAD]},
     "transcript": {
         side: f"\n\nHuman: Hi\n\nAssistant: Yes?\n\nHuman: Well\n\nAssistant: {answer['content']}"
         for side, answer in {"chosen": GOOD, "rejected": BAD}.items()
