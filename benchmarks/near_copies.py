@@ -89,7 +89,7 @@ def _recall() -> None:
     shared, sizes = triu(sets @ sets.T, 1), np.diff(sets.indptr)
     is_near = shared.data >= JACCARD * (sizes[shared.row] + sizes[shared.col] - shared.data)
     measure(*TENSORPREP, "run", "rows.yaml")
-    shown = json.loads(measure(*TENSORPREP, "show", "texts", "--json").output)
+    shown = json.loads(measure(*TENSORPREP, "show", "rows", "--json").output)
     dropped = shown["dropped"]["dedupe"]["rows"]
     kept_for = {row["id"]: re.sub(".* copy of ", "", row["reason"]) for row in dropped}
     groups = np.array([kept_for.get(name, name) for name in texts])
