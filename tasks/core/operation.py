@@ -11,7 +11,7 @@ import numpy as np
 from tensorprep.errors import UsageError, some
 from tensorprep.storage.format.state import State
 from tensorprep.storage.joins import contains
-from tensorprep.storage.keys import KEY, Array, Keys, Positions, mix, prefixes, scramble
+from tensorprep.storage.keys import KEY, Array, Keys, Positions, as_keys, mix, prefixes, scramble
 from tensorprep.storage.tensors import Dense, to_tensor
 
 if TYPE_CHECKING:
@@ -96,11 +96,14 @@ class Compared(NamedTuple):
     read_above: Callable[[Positions], Batch]  # the input of its helper, for some of the rows
 
 
+def keys_in(earlier: Mapping[str, Array] | None) -> Keys:
+    """Return the keys of the rows in a filter's `earlier` state, which an old one does not list."""
+    return earlier["rows"].ravel().view(KEY) if earlier and "rows" in earlier else as_keys([])
+
+
 def are_new(earlier: Mapping[str, Array] | None, keys: Keys) -> Array:
     """Mark the keys that are not among the rows of a filter's `earlier` state."""
-    if not earlier or "rows" not in earlier:
-        return np.ones(len(keys), bool)
-    return ~contains(earlier["rows"].ravel().view(KEY), keys)
+    return ~contains(keys_in(earlier), keys)
 
 
 def in_turn(rows: RowInfo, work: Callable[[int], None]) -> int:

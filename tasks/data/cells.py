@@ -41,6 +41,7 @@ class Cells:
 
     def __init__(self, data: Opened, columns: list[str]) -> None:
         self._data, self._forms = data, {name: data._form(name) for name in columns}
+        self._steps = {name: data._step(name.partition(".")[0]) for name in columns}
         self._raw_cells = {name: raw_cells(data, name) for name in columns}
         self._words = dict(pair for raw in self._raw_cells.values() if raw for pair in raw["words"])
         self._features = {name: feature_names(data, name) for name in columns}
@@ -64,7 +65,7 @@ class Cells:
 
     def _shown(self, column: str, row: int) -> str:
         data, (step, _, output) = self._data, column.partition(".")
-        words = data._step(step).in_words(output, lambda other: data[f"{step}.{other}"][row])
+        words = self._steps[column].in_words(output, lambda other: data[f"{step}.{other}"][row])
         return words or self._cell(column, data[column][row])
 
     def _cell(self, name: str, value: Any) -> str:

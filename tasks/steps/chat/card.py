@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from tensorprep.storage.backend.libraries import installed_version
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import file_digest
 from tensorprep.storage.keys import digest
@@ -28,7 +29,8 @@ class ChatCard(NamedTuple):
             else [*folder.glob("*.jinja"), *folder.glob("*_chat_templates/*")]
         )
         hashes = {path.name: file_digest(index, path) for path in paths}
-        request = digest([tokenizer.digest, tokenizer.commit, hashes])
+        library = installed_version("transformers")  # its classes have special tokens of their own
+        request = digest([tokenizer.digest, tokenizer.commit, hashes, library])
         if known := index.get(_SPACE, request):
             return cls(*known)
         if tokenizer.commit:

@@ -6,8 +6,8 @@ from scipy.sparse.csgraph import connected_components
 
 from tensorprep.storage.format.state import State
 from tensorprep.storage.joins import find
-from tensorprep.storage.keys import KEY, Positions, as_lines
-from tensorprep.tasks.core.operation import Compared
+from tensorprep.storage.keys import Positions, as_lines
+from tensorprep.tasks.core.operation import Compared, keys_in
 
 _PAIRS_HELD = 2**20
 
@@ -24,11 +24,8 @@ class Groups:
         self._numbers = first = find(rows.keys, rows.keys)
         self.is_repeat = first != np.arange(len(first))  # of an earlier row with the same key
         self.is_settled = np.zeros(len(first), bool)
-        if rows.earlier and "rows" in rows.earlier:
-            places, groups = (
-                find(rows.earlier["rows"].ravel().view(KEY), rows.keys),
-                rows.earlier["first"],
-            )
+        if rows.earlier and len(known := keys_in(rows.earlier)):
+            places, groups = find(known, rows.keys), rows.earlier["first"]
             is_whole = ~np.isin(groups, groups[places < 0])
             self.is_settled[places[is_whole]] = True
             self.join(places[is_whole], places[groups[is_whole]])

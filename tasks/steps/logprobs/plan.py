@@ -24,9 +24,7 @@ from tensorprep.tasks.steps.text.tokenizer import TokenizerCard, TokenizerSpec
 _SPACE = "language models"
 _loading = threading.Lock()
 _ROWS_AT_ONCE = 4  # each is a pass of its own, so this only says how soon they reach the disk
-_models: dict[
-    tuple[str, str, Device], Any
-] = {}  # the one in use, by its digest, precision and device
+_models: dict[tuple[str, str, Device], Any] = {}  # only the one in use
 
 
 class LogprobsSpec(TokenizerSpec):
