@@ -106,7 +106,7 @@ def version_of(source):
 def refused(message):
     """As the user's mistake, which trying again cannot help."""
     with pytest.raises(tp.TensorprepError, match=message) as refusal:
-        yield
+        yield refusal
     assert refusal.value.exit_code == 2
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+from tensorprep.errors import UsageError
+
 IGNORED = -100  # a label that torch's and transformers' losses pass over
 TOKENS, LABELS = "input_ids", "labels"
 PAIR = ("chosen_", "rejected_")  # the prefixes of a preference pair's outputs
@@ -20,3 +22,10 @@ def are_labelled(name: str, names: Collection[str]) -> bool:
 def are_labels(name: str, names: Collection[str]) -> bool:
     """Return whether the column with that name labels the tokens in another of these columns."""
     return name.endswith(LABELS) and name.removesuffix(LABELS) + TOKENS in names
+
+
+def not_tokens(step: str) -> UsageError:
+    """Return the error for a step that scores tokens and is given something else."""
+    return UsageError(
+        f"The step '{step}' scores tokens. Give it a whole `chat` or `tokenise` step as `input:`."
+    )

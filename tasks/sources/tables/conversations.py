@@ -22,8 +22,15 @@ from tensorprep.tasks.codecs.chat.layouts import (
 from tensorprep.tasks.codecs.chat.messages import is_turn, messages_of
 from tensorprep.tasks.codecs.records import as_json
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
-from tensorprep.tasks.codecs.tables.formats.raw_table import RawTable, as_text, chunks_of
+from tensorprep.tasks.codecs.tables.formats.raw_table import (
+    Cells,
+    RawTable,
+    as_text,
+    chunks_of,
+    is_text,
+)
 from tensorprep.tasks.codecs.tables.formats.settings import column_name
+from tensorprep.tasks.core.remarks import UnclearError
 from tensorprep.tasks.core.samples import Read
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.columns.spec import TableSpec
@@ -34,6 +41,9 @@ LayoutOf: TypeAlias = Callable[[RawTable], dict[str, str]]  # the column of each
 _ROWS_TRIED = 100
 _MEDIA = {"image", "images", "video", "videos", "audio"}  # without those, a row is not whole
 _BY_COUNT = {1: ["messages"], 2: ["prompt", "completion"], 3: ["prompt", *SIDES]}
+_VERDICTS_AGAINST = (
+    "false", "-1", "0", "no", "bad", "wrong", "incorrect", "negative", "rejected", "undesirable",
+)  # fmt: skip
 
 
 def chat_layout(table: RawTable, source: TableSpec) -> dict[str, str]:
@@ -100,6 +110,26 @@ def scan_conversations(rows: Combined, layout_of: LayoutOf) -> Scan:
     return replace(
         scan_texts(samples()), modality=ChatCodec.name, schema=schema, ids_are_positions=True
     )
+
+
+def require_no_verdicts(rows: Combined, classes: list[str], typed: Callable[[str], Cells]) -> None:
+    """Stop if the column `label` may mark some answers as bad, which a model would then learn."""
+    words = [word.lower() for word in classes]
+    bad = next((word for word in _VERDICTS_AGAINST if word in words), None)
+    if bad is None or len({*words}) != 2:
+        return
+    if pa.types.is_boolean((cells := typed("label")).type):
+        condition = "label"
+    elif is_text(cells):
+        condition = f"lower(label) <> '{bad}'"
+    else:
+        condition = f"label <> {words.index(bad) if 'label' in rows.tables[0].class_names else bad}"
+    evidence = f"Some conversations have the label '{bad}', which may mark answers not to learn."
+    readings: dict[str, dict[str, Any]] = {
+        "Those answers are bad: leave them out.": {"where": [condition]},
+        "Keep all rows, each with its label.": {"label": "label"},
+    }
+    raise UnclearError((evidence, readings))
 
 
 def read_conversations(layout_of: LayoutOf, table: RawTable) -> Read:

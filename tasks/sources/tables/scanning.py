@@ -52,6 +52,7 @@ from tensorprep.tasks.sources.tables.conversations import (
     chat_layout,
     named_parts,
     read_conversations,
+    require_no_verdicts,
     scan_conversations,
 )
 from tensorprep.tasks.sources.tables.embedded import scan_embedded
@@ -128,6 +129,8 @@ class Scanner(Roles):
             scan.labels, classes, is_absent = read_labels(
                 rows, self._labels, self._source, self._numbers
             )
+            if self._in_chat and source.label is None and not source.may_test("label"):
+                require_no_verdicts(rows, classes, self._columns.typed)
             scan.classes = [*dict.fromkeys([*classes, *scan.classes])] if scan.classes else classes
             self._reject_unlabelled(is_absent, is_met, scan.splits)
             if isinstance(scan.labels, np.ndarray):  # tags have the mark already

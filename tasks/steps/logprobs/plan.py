@@ -9,7 +9,6 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt
 
-from tensorprep.errors import UsageError
 from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import digest
@@ -18,6 +17,7 @@ from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
+from tensorprep.tasks.core.tokens import LABELS, not_tokens
 from tensorprep.tasks.models.files import folder_digest, model_files
 from tensorprep.tasks.steps.text.tokenizer import TokenizerCard, TokenizerSpec
 
@@ -55,10 +55,8 @@ class Logprobs(Step):
         return super().from_record(record, card=Card(**record.model), **transients)
 
     def settle(self, wishes: Wishes) -> Self:
-        if self.given.dtype not in (None, "int64") or self.references[0].endswith(".labels"):
-            raise UsageError(
-                f"The step '{self.name}' scores tokens. Put it below `chat` or `tokenise`."
-            )
+        if self.given.dtype not in (None, "int64") or (self.inputs[0][1] or "").endswith(LABELS):
+            raise not_tokens(self.name)
         return self
 
     @property

@@ -15,7 +15,7 @@ from tensorprep.storage.ragged import Ragged
 from tensorprep.tasks.core.card import Card
 from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.core.runtime.devices import Device
-from tensorprep.tasks.core.tokens import IGNORED, LABELS, TOKENS, sides_of
+from tensorprep.tasks.core.tokens import IGNORED, LABELS, TOKENS, not_tokens, sides_of
 from tensorprep.tasks.models.files import folder_digest
 from tensorprep.tasks.models.hf.base import load_whole, transformers
 from tensorprep.tasks.models.hub import hub_files
@@ -74,9 +74,7 @@ class Scorer:
             firsts
             and all(getattr(row, "dtype", None) == torch.int64 and row.ndim == 1 for row in firsts)
         ):
-            raise UsageError(
-                f"The step '{self._step}' scores tokens. Put it below `chat` or `tokenise`."
-            )
+            raise not_tokens(self._step)
         return dict(sides)
 
     def _outputs(self, side: str, tokens: Tensor, labels: Tensor) -> dict[str, Tensor]:

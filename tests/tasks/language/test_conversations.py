@@ -1,9 +1,11 @@
 """Conversations are read from every common layout, with no setting."""
 
 import json
+import textwrap
 
 import pandas as pd
 import pytest
+import yaml
 
 import tensorprep as tp
 from tests.chats import CALL, TOOL, rejections, turns, write_rows
@@ -274,3 +276,49 @@ def test_a_table_with_images_is_not_read_without_them():
 def test_real_files(real_data, name, rows):
     data = loaded(real_data / f"chat/{name}.json")
     assert (len(data), data.summary["rejected"]) == (rows, [])
+
+
+def judged(*labels):
+    return [
+        {"prompt": f"Say {n}", "completion": f"It is {n}", "label": label, "level": n}
+        for n, label in enumerate(labels)
+    ]
+
+
+def pasted(source):
+    """Return the settings that a stop offers."""
+    with refused("may mark answers not to learn") as stop:
+        loaded(source)
+    return yaml.safe_load(textwrap.dedent(str(stop.value).partition("\n")[2]))
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize(
+    ("good", "bad"), [(True, False), (1, 0), (0, -1), (1.0, 0.0), ("Yes", "No"), ("good", "BAD")]
+)
+def test_answers_that_are_marked_as_bad_are_not_learnt_unasked(suffix, good, bad):
+    table, path = pd.DataFrame(judged(good, bad, good)), f"judged.{suffix}"
+    if suffix == "jsonl":
+        table.to_json(path, orient="records", lines=True)
+    else:
+        getattr(table, f"to_{suffix}")(path, index=False)
+    lines = pasted(path)
+    assert loaded({"path": path, "where": lines["where"]}).meta["level"].to_pylist() == [0, 2]
+    assert len(loaded({"path": path, "label": lines["label"]})) == 3
+
+
+def test_marks_count_beside_other_settings_and_topics_are_none():
+    path = write_rows(judged(True, False, True))
+    assert pasted({"path": path, "where": "level > 0"})["where"] == ["level > 0", "label"]
+    assert pasted({"parts": {"one": path}})["where"] == ["label"]
+    assert len(loaded({"parts": {"one": path}, "where": "label"})) == 2
+    assert len(loaded(judged("maths", "code", "maths"))) == 3
+
+
+def test_marks_that_a_file_gives_names_to():
+    from datasets import ClassLabel, Dataset
+
+    marks = ClassLabel(names=["good", "bad"])
+    Dataset.from_list(judged(0, 1, 0)).cast_column("label", marks).to_parquet("named.parquet")
+    source = {"path": "named.parquet", "where": pasted("named.parquet")["where"]}
+    assert loaded(source).meta["level"].to_pylist() == [0, 2]

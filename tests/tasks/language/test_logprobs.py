@@ -89,6 +89,13 @@ def test_a_model_that_does_not_fit_stops_the_run(run, model, tokens, scorer, mes
         run(tp.Pipeline(source=["One two"], steps={"load": {}, "logprobs": {"model": model}}))
 
 
+def test_labels_alone_are_refused_before_any_work(model):
+    pair = {"prompt": "Say hi", "chosen": "Hi there", "rejected": "Go away"}
+    scoring = {"logprobs": {"model": model, "input": "chat.chosen_labels"}}
+    with refused("scores tokens"):
+        tp.plan(chatting([pair], below=scoring))
+
+
 def test_the_model_is_let_go_after_the_run(run):
     def held():
         gc.collect()
