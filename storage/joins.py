@@ -29,8 +29,12 @@ def contains(held: Keys, wanted: Keys) -> NDArray[np.bool_]:
     if are_equal(wanted, held):
         return np.ones(len(wanted), bool)
     found = np.zeros(len(wanted), bool)
-    for rows, _ in matches(wanted, held):
-        found[rows] = True
+    # Most keys stay in their places from one version to the next, and need no sorting.
+    for page in scratch.spans(min(len(wanted), len(held))):
+        found[page] = _equal(wanted[page], held[page])
+    moved = scratch.where(~found)
+    for rows, _ in matches(scratch.picked(wanted, moved), held):
+        found[moved[rows]] = True
     return found
 
 

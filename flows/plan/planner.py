@@ -221,9 +221,10 @@ class _Planner:
             if step.is_done:  # its files have gone just now
                 self._steps[node.name] = replace(step, needed=~step.needed)
             return
-        reasons = node.step.judge(stored, ids := rows.ids())
+        reasons = node.step.judge(stored, lambda some: rows[some].ids())
         order = sorted(reasons, key=rows.positions.__getitem__)
-        self._dropped[node.name] = [(ids[at], reasons[at]) for at in order]
+        ids = rows[np.array(order, np.int64)].ids()
+        self._dropped[node.name] = [*zip(ids, map(reasons.__getitem__, order), strict=True)]
         self._tables.drop(node.work.table, rows.positions[order])
 
     def _verdicts(self, step: StepPlan) -> dict[str, Array] | None:

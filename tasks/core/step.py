@@ -7,14 +7,23 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Self,
+    TypeAlias,
+    dataclass_transform,
+)
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.records import StepRecord
 from tensorprep.storage.format.state import State
 from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.index.database import Index
-from tensorprep.storage.keys import Array
+from tensorprep.storage.keys import Array, Positions
 from tensorprep.tasks.core.card import Card, Wishes
 from tensorprep.tasks.core.codec import Codec
 from tensorprep.tasks.core.form import BYTES, TEXT, Form
@@ -27,6 +36,8 @@ if TYPE_CHECKING:
     from tensorprep.storage.batch import Batch
 
 FEW_ROWS = 256
+
+IdsAt: TypeAlias = Callable[[Positions], list[str]]  # the ids of some rows, made on demand
 
 
 @dataclass(frozen=True)
@@ -230,7 +241,7 @@ class Step(ABC):
         """A filter's bounds, by which `judge` decides. Unlike settings, they are in no key."""
         return None
 
-    def judge(self, stored: dict[str, Array], ids: list[str]) -> dict[int, str]:
+    def judge(self, stored: dict[str, Array], ids_at: IdsAt) -> dict[int, str]:
         """Return a filter's reason for each row that it drops, given its stored state or values."""
         raise NotImplementedError
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import model_validator
@@ -15,10 +15,7 @@ from tensorprep.tasks.core.form import BYTES, TEXT, VARIES
 from tensorprep.tasks.core.operation import Operation, RowInfo, one_output
 from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.settings import StepSpec
-from tensorprep.tasks.core.step import Needs, Scope, Step, detail
-
-if TYPE_CHECKING:
-    pass
+from tensorprep.tasks.core.step import IdsAt, Needs, Scope, Step, detail
 
 
 class FilterSpec(StepSpec):
@@ -78,7 +75,7 @@ class Filter(Step):
 
         return Operation(numbers)
 
-    def judge(self, stored: dict[str, Array], ids: list[str]) -> dict[int, str]:
+    def judge(self, stored: dict[str, Array], ids_at: IdsAt) -> dict[int, str]:
         # Python's numbers are compared in the values' own type, so float32's 0.1 is not above 0.1.
         values, about = stored["data"], self.references[0]
         failings = {"NaN": np.isnan(values)}

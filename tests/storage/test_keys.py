@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tensorprep.storage.format.artifact import rows_name
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.locating import Entry, locate
-from tensorprep.storage.joins import find, firsts, key_order
+from tensorprep.storage.joins import contains, find, firsts, key_order
 from tensorprep.storage.keys import as_keys, content_key, mix, row_keys
 
 # Few halves, so that equal keys and keys that differ only in one half are both common.
@@ -29,6 +29,13 @@ def _page_rows(request):
 def test_find_agrees_with_a_list(wanted, held):
     expected = [held.index(key) if key in held else -1 for key in wanted]
     assert find(as_keys(wanted), as_keys(held)).tolist() == expected
+
+
+@seeded
+@given(key_lists, key_lists, key_lists)
+def test_contains_agrees_with_a_list(start, wanted, held):
+    wanted, held = start + wanted, start + held
+    assert contains(as_keys(held), as_keys(wanted)).tolist() == [key in held for key in wanted]
 
 
 @seeded

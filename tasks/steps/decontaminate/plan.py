@@ -14,7 +14,7 @@ from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.operation import Operation, RowInfo
 from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.settings import StepSpec, listed
-from tensorprep.tasks.core.step import Needs, Scope, Step, detail, transient
+from tensorprep.tasks.core.step import IdsAt, Needs, Scope, Step, detail, transient
 
 if TYPE_CHECKING:
     from tensorprep.storage.batch import Batch
@@ -80,6 +80,6 @@ class Decontaminate(Step):
 
         return Operation(search)
 
-    def judge(self, stored: dict[str, Array], ids: list[str]) -> dict[int, str]:
+    def judge(self, stored: dict[str, Array], ids_at: IdsAt) -> dict[int, str]:
         rows = np.flatnonzero((runs := stored["data"]) >= 0).tolist()
         return {row: self.texts.reason(int(runs[row])) for row in rows}

@@ -15,7 +15,7 @@ from tensorprep.tasks.core.form import BYTES, TEXT
 from tensorprep.tasks.core.operation import Compared, Fitter, Operation
 from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.settings import StepSpec
-from tensorprep.tasks.core.step import Needs, Scope, Step
+from tensorprep.tasks.core.step import IdsAt, Needs, Scope, Step
 from tensorprep.tasks.steps.dedupe.minhash import MinHash
 
 
@@ -77,8 +77,8 @@ class Dedupe(Step):
             return TextSearch(self.name, self.jaccard, rows)
         return VectorSearch(self.name, self.similarity or 1, rows)
 
-    def judge(self, stored: dict[str, Array], ids: list[str]) -> dict[int, str]:
+    def judge(self, stored: dict[str, Array], ids_at: IdsAt) -> dict[int, str]:
         first = stored["first"]
         copies = np.flatnonzero(first != np.arange(len(first)))
-        pairs = zip(copies.tolist(), first[copies].tolist(), strict=True)
-        return {row: f"it is a near copy of {ids[original]}" for row, original in pairs}
+        pairs = zip(copies.tolist(), ids_at(first[copies]), strict=True)
+        return {row: f"it is a near copy of {original}" for row, original in pairs}
