@@ -6,18 +6,21 @@ A conversation is `{"messages": [...]}`, and a preference pair is `{"prompt": [.
 
 import re
 from collections.abc import Container, Iterable, Mapping
-from itertools import compress, takewhile
+from itertools import compress
 from typing import Any, TypeAlias
 
 from tensorprep.errors import Reject
 from tensorprep.tasks.codecs.chat.messages import (
     SYSTEM_ROLES,
     Message,
+    asks,
     is_turn,
     messages_of,
     parsed,
+    text_of,
     tools_of,
 )
+from tensorprep.tasks.codecs.chat.pairs import pair_of
 
 Conversation: TypeAlias = dict[str, Any]
 
@@ -30,13 +33,14 @@ _TITLES = {
     "completion": ("completion", "output", "response"),
     "chosen": ("chosen", "preferred_output"),
     "rejected": ("rejected", "non_preferred_output"),
-    "system": ("system", "system_prompt"),
+    "system": ("system", "system_prompt", "system_message"),
     "tools": ("tools", "functions"),
 } | {part: (part,) for part in ("prompt", *_ASKING, "history", OPTIONS)}
 TITLES = tuple(dict.fromkeys(title for titles in _TITLES.values() for title in titles))
 BESIDE = ("system", "tools", OPTIONS)  # what any layout may have too
-_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ")  # in Anthropic's transcripts
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):(?: |$)")  # in Anthropic's transcripts
 _TRANSCRIPT = re.compile(r"\s*Human: .*\n\nAssistant:", re.DOTALL)
+_START_OF_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 def parts_among(titles: Container[str], lists: Container[str]) -> dict[str, str]:
@@ -46,9 +50,10 @@ def parts_among(titles: Container[str], lists: Container[str]) -> dict[str, str]
     """
     found = titles_of(titles, _TITLES)
     answers = SIDES if all(side in found for side in SIDES) else ("completion",)
+    has_prompt = found.keys() & {"prompt", *_ASKING[:2]} or "input" in lists
     if found.get("messages", "") in lists:
         wanted = ["messages", *answers]
-    elif answers == SIDES or ("completion" in found and found.keys() & {"prompt", *_ASKING[:2]}):
+    elif answers == SIDES or ("completion" in found and has_prompt):
         wanted = ["history", "prompt", *_ASKING, *answers]
     else:
         return {}
@@ -73,7 +78,7 @@ def conversation_in(record: Any) -> Conversation:
     if not isinstance(record, Mapping):
         return conversation_of({"messages": record})
     named = {str(key).lower(): value for key, value in record.items() if value is not None}
-    lists = {title for title in _TITLES["messages"] if turns_in(named.get(title)) is not None}
+    lists = {t for t in (*_TITLES["messages"], "input") if turns_in(named.get(t)) is not None}
     if not (parts := parts_among(named, lists)):
         raise Reject("it has neither messages, nor a prompt and its completion, nor a pair")
     return conversation_of({part: named[title] for part, title in parts.items()})
@@ -85,8 +90,10 @@ def conversation_of(parts: Mapping[str, Any]) -> Conversation:
         parts = {part: parts[part] for part in parts if part != "input"} | dict(request)
     history, prompt = _history(parts.get("history")), _prompt(parts)
     if "chosen" in parts:
-        found = _pair(history + prompt, parts)
-    elif "messages" in parts and not (_is_filled(parts.get("completion")) and _asks(prompt)):
+        sides = [_turns(parts, side, "assistant") for side in SIDES]
+        found = pair_of(history + prompt, *sides, may_be_answered="messages" in parts)
+        found["prompt"] = _with_system(found["prompt"], parts)
+    elif "messages" in parts and not (_is_filled(parts.get("completion")) and asks(prompt)):
         if not prompt:
             raise Reject("it has no messages")
         found = {"messages": _with_system(prompt, parts)}
@@ -106,15 +113,22 @@ def conversation_of(parts: Mapping[str, Any]) -> Conversation:
 def _prompt(parts: Mapping[str, Any]) -> list[Message]:
     """Return the messages before any completion."""
     if "messages" in parts:
-        if (turns := turns_in(parts["messages"])) is None and _is_filled(parts["messages"]):
+        if (given := turns_in(parts["messages"])) is None and _is_filled(parts["messages"]):
             raise Reject("its messages are no list of turns, each with a role and content")
-        return messages_of(turns or [], "messages")
-    prompt = parts.get("prompt")
-    if _is_filled(prompt) and not isinstance(prompt, str):
-        return _turns(parts, "prompt", "user")
-    texts = [str(parts[part]) for part in _ASKING if _is_filled(parts.get(part))]
-    if prompt and _is_filled(prompt):
+        return messages_of(given or [], "messages")
+    filled = [part for part in ("prompt", *_ASKING) if _is_filled(parts.get(part))]
+    spoken = [part for part in filled if _has_turns(parts[part], part)]
+    turns: list[Message] = []
+    for part in reversed(spoken):  # a context comes before the prompt, unless that repeats it
+        later = _turns(parts, part, "user")
+        turns = later if later[: len(turns)] == turns else turns + later
+    texts = [_passages(parts[part], part) for part in filled if part not in spoken]
+    if turns:
+        said = "\n".join(map(text_of, turns))
+        return _with_question(turns, "\n\n".join(text for text in texts if text not in said))
+    if "prompt" in filled:
         # It is often made of the other parts, but may have a short one of them by chance.
+        prompt, *texts = texts
         has_all = len(texts) > 1 and all(text in prompt for text in texts)
         is_new = (text not in prompt or (len(text.split()) < 2 and not has_all) for text in texts)
         texts = [prompt, *compress(texts, is_new)]
@@ -123,8 +137,35 @@ def _prompt(parts: Mapping[str, Any]) -> list[Message]:
     return _turns({"prompt": "\n\n".join(texts)}, "prompt", "user")
 
 
-def _asks(messages: list[Message]) -> bool:
-    return bool(messages) and messages[-1]["role"] != "assistant"
+def _has_turns(value: Any, part: str) -> bool:
+    if isinstance(value, str):
+        return _is_transcript(value, part) or _is_broken_list(value)
+    return any(map(is_turn, turns_in(value) or ()))
+
+
+def _is_transcript(text: str, part: str) -> bool:
+    return part in ("prompt", *SIDES) and bool(_TRANSCRIPT.match(text))
+
+
+def _is_broken_list(text: str) -> bool:
+    return bool(_START_OF_TURNS.match(text)) and parsed(text) is text
+
+
+def _passages(value: Any, part: str) -> str:
+    """Return a text or a number as it is, and a list of those joined by blank lines."""
+    passages = value if isinstance(value, list) else [value]
+    if not all(isinstance(passage, str | int | float) for passage in passages):
+        raise Reject(f"its {part} is neither a text, nor a list of texts or of turns")
+    return "\n\n".join(map(str, passages))
+
+
+def _with_question(turns: list[Message], text: str) -> list[Message]:
+    """Add a text to the user's last turn, or as a new turn if another speaker's ends them."""
+    if not text:
+        return turns
+    if (last := turns[-1])["role"] == "user" and isinstance(last["content"], str):
+        return [*turns[:-1], last | {"content": f"{last['content']}\n\n{text}"}]
+    return [*turns, {"role": "user", "content": text}]
 
 
 def _history(given: Any) -> list[Message]:
@@ -143,31 +184,14 @@ def _turns(parts: Mapping[str, Any], part: str, role: str) -> list[Message]:
     if not _is_filled(value := parts.get(part)):
         raise Reject(f"its {part} is empty")
     turns = None if isinstance(value, str) else turns_in(value)
-    if part in ("prompt", *SIDES) and isinstance(value, str) and _TRANSCRIPT.match(value):
-        _, *said = _SPEAKER.split(value.rstrip().removesuffix("\n\nAssistant:"))
+    if isinstance(value, str) and _is_broken_list(value):
+        raise Reject(f"its {part} starts as a list of turns, but is cut or is no JSON")
+    if isinstance(value, str) and _is_transcript(value, part):
+        asking = "\n\nAssistant:" if part == "prompt" else ""
+        _, *said = _SPEAKER.split(value.rstrip().removesuffix(asking))
         pairs = zip(said[::2], said[1::2], strict=True)
         turns = [{"role": speaker, "content": text} for speaker, text in pairs]
     return messages_of(turns or [{"role": role, "content": value}], part)
-
-
-def _pair(prompt: list[Message], parts: Mapping[str, Any]) -> Conversation:
-    chosen, rejected = (_turns(parts, side, "assistant") for side in SIDES)
-    if chosen == rejected:
-        raise Reject("its chosen and its rejected answer are the same")
-    pairs = zip(chosen[:-1], rejected[:-1], strict=False)
-    shared = [one for one, _ in takewhile(lambda both: both[0] == both[1], pairs)]
-    may_start = bool(shared) and shared[0]["role"] in ("user", *SYSTEM_ROLES)
-    if may_start and (not prompt or _asks(prompt)):  # each is a whole conversation
-        has_own = shared[0]["role"] in SYSTEM_ROLES
-        prompt = [turn for turn in prompt if turn["role"] in SYSTEM_ROLES and not has_own]
-    elif not any(turn["role"] == "user" for turn in shared):
-        shared = []
-    prompt, chosen, rejected = prompt + shared, chosen[len(shared) :], rejected[len(shared) :]
-    if not prompt:
-        raise Reject("it has no prompt, and its chosen and rejected answers start with none")
-    if any(answer[0]["role"] in ("user", *SYSTEM_ROLES) for answer in (chosen, rejected)):
-        raise Reject("its chosen and its rejected answer have different prompts")
-    return {"prompt": _with_system(prompt, parts), "chosen": chosen, "rejected": rejected}
 
 
 def _with_system(messages: list[Message], parts: Mapping[str, Any]) -> list[Message]:

@@ -24,10 +24,14 @@ _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("thinkin
 def parsed(value: Any) -> Any:
     """Return the list or dict that a text spells as JSON or as pandas does, or else the value."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _from_repr):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(value.strip())
     return value
+
+
+def _from_repr(text: str) -> Any:
+    return ast.literal_eval(text.replace("}\n {", "}, {"))  # NumPy writes no commas
 
 
 def is_turn(value: Any) -> bool:
@@ -74,6 +78,11 @@ def text_of(message: Message) -> str:
     return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
+def asks(messages: list[Message]) -> bool:
+    """Return whether the messages end where an answer is due."""
+    return bool(messages) and messages[-1]["role"] != "assistant"
+
+
 def called(message: Message) -> list[str]:
     """Return the name of the tool in each of a message's calls."""
     return [call["function"]["name"] for call in message.get("tool_calls", ())]
@@ -109,7 +118,7 @@ def _message(turn: Any) -> Message:
         raise Reject("has no content")
     elif message["role"] == "assistant" and not text_of(message).strip():
         raise Reject("is an empty answer")
-    if 0 in [rest.pop(key, 1) for key in _WEIGHTS]:
+    if {str(rest.pop(key, 1)).lower() for key in _WEIGHTS} & {"0", "0.0", "false"}:
         message["weight"] = 0
     return message | rest
 

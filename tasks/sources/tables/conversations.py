@@ -39,6 +39,7 @@ from tensorprep.tasks.sources.texts import scan_texts
 LayoutOf: TypeAlias = Callable[[RawTable], dict[str, str]]  # the column of each part
 
 _ROWS_TRIED = 100
+_LONGEST_ENDING = 16  # characters after an answer, such as an end-of-text token
 _MEDIA = {"image", "images", "video", "videos", "audio"}  # without those, a row is not whole
 _BY_COUNT = {1: ["messages"], 2: ["prompt", "completion"], 3: ["prompt", *SIDES]}
 _VERDICTS_AGAINST = (
@@ -59,11 +60,26 @@ def chat_layout(table: RawTable, source: TableSpec) -> dict[str, str]:
     first = {name: [*islice(_cells(table, name), _ROWS_TRIED)] for name in free}
     lists = {n for n, cells in first.items() if any(is_turn(t) for c in cells for t in _turns(c))}
     parts = parts_among(first, lists)
+    if _gives_away_answers(parts, first):
+        del parts["prompt"]
     said = (name for part, name in parts.items() if part not in BESIDE)
     # Features may have such titles too, but hold numbers, single words or a few phrases.
     is_alone = table.columns.keys() <= {*free, "id", "split"}
     has_text = (name in lists or _is_prose(first[name], may_repeat=is_alone) for name in said)
     return parts if any(has_text) else {}
+
+
+def _gives_away_answers(parts: dict[str, str], cells: dict[str, list[Any]]) -> bool:
+    """Return whether `prompt` is the whole of each row, with its question and then its answer."""
+    names = [parts.get("prompt"), parts.get("instruction", parts.get("question"))]
+    columns = [cells[name] for name in (*names, parts.get("completion")) if name]
+    rows = [row for row in zip(*columns, strict=True) if all(isinstance(c, str) for c in row)]
+    if len(columns) < 3 or not rows:
+        return False
+    return all(
+        question.strip() in whole and answer.strip() in whole[-len(answer) - _LONGEST_ENDING :]
+        for whole, question, answer in rows
+    )
 
 
 def named_parts(
@@ -75,7 +91,8 @@ def named_parts(
             f"The field '{name}' takes one column of messages, or those of a prompt and its "
             "completion, or those of a prompt and its chosen and rejected answers."
         )
-    return titles_of(table.columns.keys() - source.kinds.keys(), BESIDE) | dict(
+    beside = BESIDE if len(columns) == 1 else (*BESIDE, "history")
+    return titles_of(table.columns.keys() - {*source.kinds, *columns}, beside) | dict(
         zip(_BY_COUNT[len(columns)], columns, strict=True)
     )
 
@@ -116,7 +133,7 @@ def require_no_verdicts(rows: Combined, classes: list[str], typed: Callable[[str
     """Stop if the column `label` may mark some answers as bad, which a model would then learn."""
     words = [word.lower() for word in classes]
     bad = next((word for word in _VERDICTS_AGAINST if word in words), None)
-    if bad is None or len({*words}) != 2:
+    if bad is None or len({*words}) > 2 or words == ["0"]:
         return
     if pa.types.is_boolean((cells := typed("label")).type):
         condition = "label"
@@ -148,9 +165,10 @@ def _samples(table: RawTable, columns: dict[str, str]) -> Iterator[str | Reject]
 
 
 def _parsed_cells(table: RawTable, name: str) -> Iterator[Any]:
-    """Yield a column's cells, as lists if all spell turns. One answer may be JSON by chance."""
+    """Yield a column's cells, as lists if most spell turns. One answer may be JSON by chance."""
     first = [*filter(None, islice(_cells(table, name), _ROWS_TRIED))]
-    if all(isinstance(cell, str) and any(map(_has_role, _turns(cell))) for cell in first):
+    spelt = sum(isinstance(cell, str) and any(map(_has_role, _turns(cell))) for cell in first)
+    if not first or 2 * spelt > len(first):
         return (turns_in(cell) or cell for cell in _cells(table, name))
     return _cells(table, name)
 

@@ -162,7 +162,10 @@ class Labeller:
         """Tell of what the template has left out, and of control tokens in what people wrote."""
         if not text.isascii() and _HALF_A_CHARACTER.search(text):
             raise Reject("it has half of a character, such as a cut emoji")
-        system = [text_of(message) for message in messages[:1] if message["role"] in SYSTEM_ROLES]
+        written = (message.get("function_calls") for message in messages)  # as OLMo has them
+        if not all(_is_shown(calls, text) for calls in written if isinstance(calls, str)):
+            raise Reject("the chat template leaves out its function_calls")
+        system = [text_of(message) for message in messages if message["role"] in SYSTEM_ROLES]
         inline = text_of(messages[-1]).rpartition("</think>")[0]
         expected = {
             "system prompt": system,

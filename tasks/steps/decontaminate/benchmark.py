@@ -107,7 +107,10 @@ def _texts_of(file: File) -> Iterator[tuple[str, str]]:
         with suppress(ValueError, TypeError):  # it may have a document on each line
             document = json.loads(read_text(file.path, None)[0])
             items = document if isinstance(document, dict) else dict(enumerate(document, 1))
-            yield from ((f"{file.id}, item {key}", text_in(item)) for key, item in items.items())
+            for number, (key, item) in enumerate(items.items(), 1):
+                is_title = len(words_of(str(key))) <= _LONGEST_TITLE  # or else a question
+                place = f"{file.id}, item {key if is_title else number}"
+                yield place, text_in(item if is_title else [key, item])
             return
     table = read_table(file, TableSpec(path=Path(file.path)))
     for place, reason in table.rejected[:1]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import prefixes, scramble, text_keys
-from tensorprep.tasks.codecs.chat.messages import SYSTEM_ROLES
+from tensorprep.tasks.codecs.chat.messages import REASONING, SYSTEM_ROLES
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.form import Form
 from tensorprep.tasks.core.operation import Operation, RowInfo
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 SLOTS = 128  # of one byte each
 _WORDS = 5
+_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
+_SAID = {"content", "tool_calls", "function_calls", "functions", *REASONING}
 
 
 class MinHash(Step):
@@ -88,7 +90,7 @@ def shingles_of(step: str, values: Nested) -> Runs:
 def _apart(row: Any) -> tuple[Any, list[Any]]:
     """Return a row without any system prompt and tools, and then those."""
     if isinstance(row, list):
-        return [*filterfalse(_is_system, row)], [*filter(_is_system, row)]
+        return [*map(_said, filterfalse(_is_system, row))], [*map(_said, filter(_is_system, row))]
     if not isinstance(row, dict):
         return row, []
     said, setting = {}, [row.get("tools", [])]
@@ -96,6 +98,13 @@ def _apart(row: Any) -> tuple[Any, list[Any]]:
         said[key], system = _apart(row[key])
         setting += system
     return said, setting
+
+
+def _said(item: Any) -> Any:
+    """Return what a turn says, without such keys as its time or its address."""
+    if isinstance(item, dict) and item.get("role") in _ROLES and item.keys() & _SAID:
+        return [value for key, value in item.items() if key in _SAID]
+    return item
 
 
 def _is_system(turn: Any) -> bool:

@@ -260,3 +260,12 @@ def test_a_greeting_is_not_learnt_and_half_a_character_is_rejected(run):
     data = run(chatting(rows), foreseen=False)
     assert learnt(data["chat.labels"][0]) == [f"Hello.{END}"]
     assert rejections(data) == ["it has half of a character, such as a cut emoji"]
+
+
+def test_a_later_system_turn_and_written_calls_are_not_lost_in_silence(run):
+    later = [*turns("Hi", "Hello."), *turns("Bye", "Ciao.", system="Speak Italian.")]
+    calling = [*turns("Cold?"), {"role": "assistant", "content": "Hm.", "function_calls": "ask()"}]
+    rows = [{"messages": later}, {"messages": calling}]
+    data = run(chatting(rows, template=STOCK / "gptoss.jinja"), foreseen=False)
+    assert "leaves out the system prompt of 1 row" in warned(data.summary)
+    assert rejections(data) == ["the chat template leaves out its function_calls"]

@@ -16,7 +16,7 @@ SHARED = [{"from": "human", "value": "Hi there"}, {"from": "gpt", "value": " Hel
 LAYOUTS = {
     "messages": {"messages": PLAIN},
     "capitals": {"Messages": [{"Role": t["role"].title(), "Content": t["content"]} for t in PLAIN]},
-    "sharegpt": {"conversations": SHARED, "system": "Be brief."},
+    "sharegpt": {"conversations": SHARED, "system_message": "Be brief."},
     "alpaca": {
         "instruction": "Hi there",
         "input": "",
@@ -35,6 +35,17 @@ PAIRS = {
     "implicit": {"chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD]},
     "both": {"prompt": "Well", "chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD]},
     "sharegpt": {"conversations": PROMPT, "chosen": GOOD, "rejected": BAD},
+    "ultrafeedback": {
+        "prompt": "Hi",
+        "messages": [*PROMPT, GOOD],
+        "chosen": [*PROMPT, GOOD],
+        "rejected": [*PROMPT, BAD],
+    },
+    "supervised": {"messages": [*PROMPT, GOOD], "chosen": "Good day", "rejected": "Go away"},
+    "overlapping": {"prompt": PROMPT, "chosen": [PROMPT[2], GOOD], "rejected": [PROMPT[2], BAD]},
+    "history": {"messages": PROMPT[:2], "chosen": [PROMPT[2], GOOD], "rejected": [PROMPT[2], BAD]},
+    "twice": {"prompt": PROMPT, "input": PROMPT, "chosen": "Good day", "rejected": "Go away"},
+    "context": {"context": PROMPT, "chosen": "Good day", "rejected": "Go away"},
     "alpaca": {
         "instruction": "Well",
         "history": [["Hi", "Yes?"]],
@@ -191,6 +202,10 @@ def test_a_malformed_conversation_is_rejected_with_its_line_and_its_cause(run):
         ({"rejected": [GOOD]}, "are the same"),
         ({"prompt": None}, "it has no prompt"),
         ({"chosen": turns("a", "b"), "rejected": turns("c", "d")}, "different prompts"),
+        ({"chosen": turns("a", "b"), "rejected": turns("a", "d")}, "its prompt differs"),
+        ({"chosen": json.dumps([GOOD])[:-9]}, "is cut or is no JSON"),
+        ({"context": {"pages": 3}}, "its context is neither a text"),
+        ({"rejected": "\n\nHuman: Hi\n\nAssistant: "}, "is an empty answer"),
     ],
 )
 def test_a_malformed_pair_is_rejected(run, changes, cause):
@@ -249,11 +264,62 @@ def test_features_with_such_titles_stay_features():
         ),
         ({"prompt": "Human: x\nAssistant:", "completion": "y"}, turns("Human: x\nAssistant:", "y")),
         ({"prompt": "Add 2 to", "input": "2", "output": "4"}, turns("Add 2 to\n\n2", "4")),
+        (
+            {"question": "Who is?", "context": ["A b", "C"], "response": "A"},
+            turns("Who is?\n\nA b\n\nC", "A"),
+        ),
+        ({"prompt": turns("Who?"), "context": "A b", "completion": "A"}, turns("Who?\n\nA b", "A")),
+        ({"input": turns("Who is?"), "output": "Ann"}, turns("Who is?", "Ann")),
+        (
+            {"instruction": "Who is?", "output": "Ann", "prompt": "Q: Who is?\nA: Ann</s>"},
+            turns("Who is?", "Ann"),
+        ),
         ({"prompt": "你好", "completion": "你好吗"}, turns("你好", "你好吗")),
     ],
 )
 def test_no_part_of_a_prompt_or_an_answer_is_lost(row, expected):
     assert loaded(write_rows([row]))["load"][0] == {"messages": expected}
+
+
+def test_a_prompt_that_ends_with_its_answer_by_chance_is_kept():
+    rows = [
+        {
+            "question": "Who is?",
+            "prompt": "Who is? Ann, or else and only else Bob",
+            "response": name,
+        }
+        for name in ("Bob", "Ann")
+    ]
+    assert {row["messages"][0]["content"] for row in loaded(rows)["load"]} == {rows[0]["prompt"]}
+
+
+def test_turns_that_pandas_took_from_parquet_to_csv_and_a_cell_that_is_cut(run):
+    pd.DataFrame([PAIRS["implicit"]] * 4).to_parquet("pairs.parquet")
+    table = pd.read_parquet("pairs.parquet")
+    table.loc[0] = [str(cell)[:-20] for cell in table.loc[0]]
+    table.to_csv("pairs.csv", index=False)
+    data = run(tp.Pipeline(source="pairs.csv", max_rejected=1))
+    assert data["load"][:] == [PAIRS["explicit"]] * 3
+    assert rejections(data) == ["its chosen starts as a list of turns, but is cut or is no JSON"]
+
+
+def test_messages_with_a_third_answer_are_no_prompt(run):
+    rows = [PAIRS["supervised"], PAIRS["supervised"] | {"chosen": "Good night"}]
+    (reason,) = rejections(run(tp.Pipeline(source=write_rows(rows), max_rejected=1)))
+    assert "neither its chosen nor its rejected" in reason
+
+
+def test_named_columns_keep_their_history():
+    path = write_rows([{"query": "Well", "reply": "Fine", "history": [["Hi", "Yes?"]]}])
+    source = {"path": path, "fields": {"chat": {"column": ["query", "reply"], "as": "chat"}}}
+    data = tp.run(tp.Pipeline(source=source, steps={"chat": {"use": "load"}}), quiet=True)
+    assert data["chat"][0]["messages"] == turns("Hi", "Yes?", "Well", "Fine")
+
+
+@pytest.mark.parametrize("weight", [0, 0.0, False, "0", "False"])
+def test_a_weight_of_nothing_in_any_spelling(weight):
+    (row,) = loaded([{"messages": [PROMPT[0], GOOD | {"weight": weight}]}])["load"]
+    assert row["messages"][1] == GOOD | {"weight": 0}
 
 
 def test_a_call_with_another_weight_keeps_its_own_turn():
@@ -270,9 +336,14 @@ def test_a_table_with_images_is_not_read_without_them():
     assert len(loaded({"path": path, "columns": {"image": "ignore"}})) == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "rows"), {"messages": 300, "sharegpt": 500, "preferences": 300}.items()
-)
+def test_a_real_file_for_kto(real_data):
+    path = real_data / "chat/messages.json"
+    good = sum(row["label"] for row in json.loads(path.read_text()))
+    assert len(loaded({"path": path, "where": pasted(path)["where"]})) == good < 300
+    assert len(loaded({"path": path, "label": "label"})) == 300
+
+
+@pytest.mark.parametrize(("name", "rows"), {"sharegpt": 500, "preferences": 300}.items())
 def test_real_files(real_data, name, rows):
     data = loaded(real_data / f"chat/{name}.json")
     assert (len(data), data.summary["rejected"]) == (rows, [])
@@ -312,6 +383,7 @@ def test_marks_count_beside_other_settings_and_topics_are_none():
     assert pasted({"path": path, "where": "level > 0"})["where"] == ["level > 0", "label"]
     assert pasted({"parts": {"one": path}})["where"] == ["label"]
     assert len(loaded({"parts": {"one": path}, "where": "label"})) == 2
+    assert pasted(judged(False, False))["where"] == ["label"]
     assert len(loaded(judged("maths", "code", "maths"))) == 3
 
 

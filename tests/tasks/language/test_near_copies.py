@@ -154,6 +154,14 @@ def test_a_long_system_prompt_makes_no_copies_and_another_one_keeps_rows_apart(r
     assert groups_in(run(deduped(path)), 4).tolist() == [0, 1, 0, 3]
 
 
+def test_only_what_turns_say_is_compared(run):
+    rows = [
+        {"messages": [turn | {"country": f"land {n}", "time": n} for turn in turns("Hi", text)]}
+        for n, text in enumerate(["Hello", "Hello", "Go away"])
+    ]
+    assert groups_in(run(deduped(write_rows(rows))), 3).tolist() == [0, 0, 2]
+
+
 def test_the_numbers_in_records_count(run):
     rows = [{"doc": {"a": n, "b": [n * 77]}} for n in (0, 1, 2, 1)] + [
         {"doc": {key: []}} for key in "ab"
@@ -220,7 +228,8 @@ def test_a_benchmark_without_a_header_or_as_any_json(run):
     Path("bare.csv").write_text(f'"{QUESTION}",a,b,A\nAnother question?,c,d,B\n')
     write_rows([{"17": {"text": QUESTION, "more": ["a"]}}], "nested.json")
     write_rows([[QUESTION]], "list.json")
-    for against in ("bare.csv", "nested.json", "list.json"):
+    write_rows([{QUESTION: "Four"}], "keys.json")
+    for against in ("bare.csv", "nested.json", "list.json", "keys.json"):
         assert run(cleaned([QUESTION, CLEAN], against)).ids == ["1"]
 
 
