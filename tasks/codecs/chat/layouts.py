@@ -31,8 +31,8 @@ _ASKING = ("instruction", "question", "input", "context")  # all that a row has 
 _TITLES = {
     "messages": ("messages", "conversations", "conversation"),
     "completion": ("completion", "output", "response"),
-    "chosen": ("chosen", "preferred_output"),
-    "rejected": ("rejected", "non_preferred_output"),
+    "chosen": ("chosen", "preferred_output", "chosen_response"),
+    "rejected": ("rejected", "non_preferred_output", "rejected_response"),
     "system": ("system", "system_prompt", "system_message"),
     "tools": ("tools", "functions"),
 } | {part: (part,) for part in ("prompt", *_ASKING, "history", OPTIONS)}
@@ -50,7 +50,7 @@ def parts_among(titles: Container[str], lists: Container[str]) -> dict[str, str]
     """
     found = titles_of(titles, _TITLES)
     answers = SIDES if all(side in found for side in SIDES) else ("completion",)
-    has_prompt = found.keys() & {"prompt", *_ASKING[:2]} or "input" in lists
+    has_prompt = found.keys() & {"prompt", *_ASKING} - {"context"}
     if found.get("messages", "") in lists:
         wanted = ["messages", *answers]
     elif answers == SIDES or ("completion" in found and has_prompt):
@@ -78,7 +78,7 @@ def conversation_in(record: Any) -> Conversation:
     if not isinstance(record, Mapping):
         return conversation_of({"messages": record})
     named = {str(key).lower(): value for key, value in record.items() if value is not None}
-    lists = {t for t in (*_TITLES["messages"], "input") if turns_in(named.get(t)) is not None}
+    lists = {title for title in _TITLES["messages"] if turns_in(named.get(title)) is not None}
     if not (parts := parts_among(named, lists)):
         raise Reject("it has neither messages, nor a prompt and its completion, nor a pair")
     return conversation_of({part: named[title] for part, title in parts.items()})

@@ -9,7 +9,7 @@ import datasets
 
 from tensorprep.errors import UsageError
 from tensorprep.tasks.loaders.frameworks import trl_setup
-from tensorprep.tasks.loaders.trainer.collating import REFERENCE
+from tensorprep.tasks.loaders.trainer.collating import POSITIONS, REFERENCE
 from tensorprep.tasks.loaders.trainer.examples import Examples
 
 _OF_A_TABLE = ("_data", "_info", "_indices", "_fingerprint", "_format", "_output")  # its attributes
@@ -45,6 +45,12 @@ class TrlExamples(Examples, datasets.Dataset):  # type: ignore[misc]
         """Skip a step of a trainer's preparation, which the pipeline has done."""
         if not (setup := trl_setup()):
             raise _read_only()
+        collator = setup.get("data_collator")
+        if POSITIONS in self[0] and (not collator or type(collator).__module__.startswith("trl.")):
+            raise UsageError(
+                "Under TRL's own collator, packed rows would see each other. Pass the "
+                "`data_collator` of for_trainer() too, and leave `packing` and `padding_free` off."
+            )
         if "ref_model" in setup:
             _use_cached_reference(setup["self"], setup["args"], setup["ref_model"], self[0])
         return self

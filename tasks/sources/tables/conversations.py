@@ -1,6 +1,7 @@
 """Find the columns of a table that hold conversations, and make a row of each."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -39,7 +40,7 @@ from tensorprep.tasks.sources.texts import scan_texts
 LayoutOf: TypeAlias = Callable[[RawTable], dict[str, str]]  # the column of each part
 
 _ROWS_TRIED = 100
-_LONGEST_ENDING = 16  # characters after an answer, such as an end-of-text token
+_END_TOKEN = re.compile(r"(</s>|<\|\w{1,30}\|>|<eos>|<end_of_turn>)\s*$")
 _MEDIA = {"image", "images", "video", "videos", "audio"}  # without those, a row is not whole
 _BY_COUNT = {1: ["messages"], 2: ["prompt", "completion"], 3: ["prompt", *SIDES]}
 _VERDICTS_AGAINST = (
@@ -60,26 +61,11 @@ def chat_layout(table: RawTable, source: TableSpec) -> dict[str, str]:
     first = {name: [*islice(_cells(table, name), _ROWS_TRIED)] for name in free}
     lists = {n for n, cells in first.items() if any(is_turn(t) for c in cells for t in _turns(c))}
     parts = parts_among(first, lists)
-    if _gives_away_answers(parts, first):
-        del parts["prompt"]
     said = (name for part, name in parts.items() if part not in BESIDE)
     # Features may have such titles too, but hold numbers, single words or a few phrases.
     is_alone = table.columns.keys() <= {*free, "id", "split"}
     has_text = (name in lists or _is_prose(first[name], may_repeat=is_alone) for name in said)
     return parts if any(has_text) else {}
-
-
-def _gives_away_answers(parts: dict[str, str], cells: dict[str, list[Any]]) -> bool:
-    """Return whether `prompt` is the whole of each row, with its question and then its answer."""
-    names = [parts.get("prompt"), parts.get("instruction", parts.get("question"))]
-    columns = [cells[name] for name in (*names, parts.get("completion")) if name]
-    rows = [row for row in zip(*columns, strict=True) if all(isinstance(c, str) for c in row)]
-    if len(columns) < 3 or not rows:
-        return False
-    return all(
-        question.strip() in whole and answer.strip() in whole[-len(answer) - _LONGEST_ENDING :]
-        for whole, question, answer in rows
-    )
 
 
 def named_parts(
@@ -111,6 +97,8 @@ def scan_conversations(rows: Combined, layout_of: LayoutOf) -> Scan:
             "dataset of each kind, or list one kind in `ignore:`."
         )
 
+    for table, parts in zip(rows.tables, layouts, strict=True):
+        _require_open_prompts(table, parts)
     are_pairs = "chosen" in layouts[0]
 
     def samples() -> Iterator[str]:
@@ -129,11 +117,33 @@ def scan_conversations(rows: Combined, layout_of: LayoutOf) -> Scan:
     )
 
 
+def _require_open_prompts(table: RawTable, parts: dict[str, str]) -> None:
+    """Stop if a `prompt` beside the questions is each row's whole text, with its answer."""
+    has_questions = parts.keys() & {"instruction", "question", "input"}
+    if not (has_questions and {"prompt", "completion"} <= parts.keys()):
+        return
+    first = (islice(_cells(table, parts[part]), _ROWS_TRIED) for part in ("prompt", "completion"))
+    # By answer, since a prompt may end with one of a few choices.
+    is_given = {
+        answer: _END_TOKEN.sub("", prompt).rstrip().endswith(answer.strip())
+        for prompt, answer in zip(*first, strict=True)
+        if isinstance(prompt, str) and isinstance(answer, str)
+    }
+    if 2 * sum(is_given.values()) > len(is_given):
+        evidence = (
+            f"The column '{parts['prompt']}' of {table.name} ends with the rows' answers, so a "
+            "model would learn to copy those. If they belong there, name the two columns in a "
+            "field `as: chat`."
+        )
+        ignoring = {"columns": {parts["prompt"]: "ignore"}}
+        raise UnclearError((evidence, {"Make the prompts of the other columns.": ignoring}))
+
+
 def require_no_verdicts(rows: Combined, classes: list[str], typed: Callable[[str], Cells]) -> None:
     """Stop if the column `label` may mark some answers as bad, which a model would then learn."""
     words = [word.lower() for word in classes]
     bad = next((word for word in _VERDICTS_AGAINST if word in words), None)
-    if bad is None or len({*words}) > 2 or words == ["0"]:
+    if bad is None or len({*words}) > 2:
         return
     if pa.types.is_boolean((cells := typed("label")).type):
         condition = "label"

@@ -129,7 +129,8 @@ class Scanner(Roles):
             scan.labels, classes, is_absent = read_labels(
                 rows, self._labels, self._source, self._numbers
             )
-            if self._in_chat and source.label is None and not source.may_test("label"):
+            has_pairs = any("pairs" in field.schema for field in scan.by_basis.values())
+            if self._in_chat and not (has_pairs or source.label or source.may_test("label")):
                 require_no_verdicts(rows, classes, self._columns.typed)
             scan.classes = [*dict.fromkeys([*classes, *scan.classes])] if scan.classes else classes
             self._reject_unlabelled(is_absent, is_met, scan.splits)

@@ -40,6 +40,7 @@ class ChatSpec(TokenizerSpec):
 class Chat(Step):
     kind = "chat"
     spec = ChatSpec
+    kind_version = 2
 
     tokenizer: str  # the card's digest
     templates: str  # the digest of their texts

@@ -30,6 +30,7 @@ _SAID = {"content", "tool_calls", "function_calls", "functions", *REASONING}
 class MinHash(Step):
     kind = "minhash"
     spec = StepSpec
+    kind_version = 2
     has_column = False
     takes_arrays = True
 

@@ -30,6 +30,7 @@ PROMPT, GOOD, BAD = (
     turns("Hi", "Yes?", "Well"),
     *({"role": "assistant", "content": t} for t in ("Good day", "Go away")),
 )
+SIDES = ("chosen", "rejected")
 PAIRS = {
     "explicit": {"prompt": PROMPT, "chosen": [GOOD], "rejected": [BAD]},
     "implicit": {"chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD]},
@@ -44,6 +45,17 @@ PAIRS = {
     "supervised": {"messages": [*PROMPT, GOOD], "chosen": "Good day", "rejected": "Go away"},
     "overlapping": {"prompt": PROMPT, "chosen": [PROMPT[2], GOOD], "rejected": [PROMPT[2], BAD]},
     "history": {"messages": PROMPT[:2], "chosen": [PROMPT[2], GOOD], "rejected": [PROMPT[2], BAD]},
+    "padded": {
+        "prompt": turns("Hi\n", "Yes?", "Well\n"),
+        "chosen": [*PROMPT, GOOD],
+        "rejected": [*PROMPT, BAD],
+    },
+    "labelled": {
+        "prompt": PROMPT,
+        "chosen_response": [GOOD],
+        "rejected_response": [BAD],
+        "label": 0,
+    },
     "twice": {"prompt": PROMPT, "input": PROMPT, "chosen": "Good day", "rejected": "Go away"},
     "context": {"context": PROMPT, "chosen": "Good day", "rejected": "Go away"},
     "alpaca": {
@@ -202,7 +214,12 @@ def test_a_malformed_conversation_is_rejected_with_its_line_and_its_cause(run):
         ({"rejected": [GOOD]}, "are the same"),
         ({"prompt": None}, "it has no prompt"),
         ({"chosen": turns("a", "b"), "rejected": turns("c", "d")}, "different prompts"),
-        ({"chosen": turns("a", "b"), "rejected": turns("a", "d")}, "its prompt differs"),
+        ({"chosen": turns("a", "b"), "rejected": turns("a", "d")}, "has text that"),
+        ({"prompt": "a", "input": "b c"} | {s: turns("a", s) for s in SIDES}, "has text that"),
+        (
+            {"prompt": turns("a", system="b")} | {s: turns("a", s, system="c") for s in SIDES},
+            "different system prompts",
+        ),
         ({"chosen": json.dumps([GOOD])[:-9]}, "is cut or is no JSON"),
         ({"context": {"pages": 3}}, "its context is neither a text"),
         ({"rejected": "\n\nHuman: Hi\n\nAssistant: "}, "is an empty answer"),
@@ -271,14 +288,38 @@ def test_features_with_such_titles_stay_features():
         ({"prompt": turns("Who?"), "context": "A b", "completion": "A"}, turns("Who?\n\nA b", "A")),
         ({"input": turns("Who is?"), "output": "Ann"}, turns("Who is?", "Ann")),
         (
-            {"instruction": "Who is?", "output": "Ann", "prompt": "Q: Who is?\nA: Ann</s>"},
-            turns("Who is?", "Ann"),
+            {"question": "Who is?", "prompt": "Who is?\nA. Ann\nAnswer:", "output": "A"},
+            turns("Who is?\nA. Ann\nAnswer:", "A"),
         ),
         ({"prompt": "你好", "completion": "你好吗"}, turns("你好", "你好吗")),
     ],
 )
 def test_no_part_of_a_prompt_or_an_answer_is_lost(row, expected):
     assert loaded(write_rows([row]))["load"][0] == {"messages": expected}
+
+
+@pytest.mark.parametrize("title", ["instruction", "input"])
+def test_a_prompt_that_gives_the_answers_away_stops_the_run(title):
+    rows = [
+        {title: f"Say {n}", "output": f"It is {n}", "prompt": f"Q: Say {n}\nA: It is {n}</s>"}
+        for n in range(4)
+    ]
+    rows[0]["prompt"] = "Q: Say"
+    with refused('ends with the rows\' answers(?s:.*)columns: {"prompt": "ignore"}'):
+        loaded(path := write_rows(rows))
+    data = loaded({"path": path, "columns": {"prompt": "ignore"}})
+    assert data["load"][1]["messages"] == turns("Say 1", "It is 1")
+
+
+def test_a_pairs_tool_calls_count_once():
+    question = turns("Cold?")
+    work = [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "-3"}]
+    apart = {"prompt": question, "chosen": [*work, GOOD], "rejected": [BAD]}
+    whole = {side: question + apart[side] for side in SIDES}
+    for sides in (whole, {side: apart[side] for side in SIDES}):
+        assert loaded([{"messages": whole["chosen"]} | sides])["load"][0] == apart
+    after = {"prompt": question + work, "chosen": [GOOD], "rejected": [BAD]}
+    assert loaded([after | {side: work + after[side] for side in SIDES}])["load"][0] == after
 
 
 def test_a_prompt_that_ends_with_its_answer_by_chance_is_kept():

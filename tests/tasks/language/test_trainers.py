@@ -107,6 +107,8 @@ def test_what_cannot_be_done(chats, model):
         chats.for_trainer(batch_size=4)
     with refused("cannot tell which of a model's arguments 'load' is"):
         chats.for_trainer("load")
+    with refused("packed rows would see each other"):
+        trainer_for("sft", model, chats.for_trainer(pack=128) | {"data_collator": None})
     with refused("needs a `logprobs` step"):
         trainer_for("dpo", model, pairs_of(None).for_trainer(), precompute_ref_log_probs=True)
 
