@@ -6,7 +6,6 @@ A conversation is `{"messages": [...]}`, and a preference pair is `{"prompt": [.
 
 import re
 from collections.abc import Container, Iterable, Mapping
-from itertools import compress
 from typing import Any, TypeAlias
 
 from tensorprep.errors import Reject
@@ -50,7 +49,7 @@ def parts_among(titles: Container[str], lists: Container[str]) -> dict[str, str]
     """
     found = titles_of(titles, _TITLES)
     answers = SIDES if all(side in found for side in SIDES) else ("completion",)
-    has_prompt = found.keys() & {"prompt", *_ASKING} - {"context"}
+    has_prompt = found.keys() & {"prompt", *_ASKING[:3]}
     if found.get("messages", "") in lists:
         wanted = ["messages", *answers]
     elif answers == SIDES or ("completion" in found and has_prompt):
@@ -125,16 +124,18 @@ def _prompt(parts: Mapping[str, Any]) -> list[Message]:
     texts = [_passages(parts[part], part) for part in filled if part not in spoken]
     if turns:
         said = "\n".join(map(text_of, turns))
-        return _with_question(turns, "\n\n".join(text for text in texts if text not in said))
+        return _with_question(turns, "\n\n".join(_not_in(said, texts)))
     if "prompt" in filled:
-        # It is often made of the other parts, but may have a short one of them by chance.
-        prompt, *texts = texts
-        has_all = len(texts) > 1 and all(text in prompt for text in texts)
-        is_new = (text not in prompt or (len(text.split()) < 2 and not has_all) for text in texts)
-        texts = [prompt, *compress(texts, is_new)]
+        texts = [texts[0], *_not_in(texts[0], texts[1:])]
     if not texts and "chosen" in parts:  # then both answers start with it
         return []
     return _turns({"prompt": "\n\n".join(texts)}, "prompt", "user")
+
+
+def _not_in(prompt: str, texts: list[str]) -> list[str]:
+    """Return the texts that a prompt is not made of. It may have a single word by chance."""
+    has_all = len(texts) > 1 and all(text in prompt for text in texts)
+    return [] if has_all else [t for t in texts if t not in prompt or len(t.split()) < 2]
 
 
 def _has_turns(value: Any, part: str) -> bool:
@@ -152,11 +153,12 @@ def _is_broken_list(text: str) -> bool:
 
 
 def _passages(value: Any, part: str) -> str:
-    """Return a text or a number as it is, and a list of those joined by blank lines."""
-    passages = value if isinstance(value, list) else [value]
-    if not all(isinstance(passage, str | int | float) for passage in passages):
+    """Return a text or a number as it is, and a list of texts joined by blank lines."""
+    if isinstance(value, str | int | float):
+        return str(value)
+    if not (isinstance(value, list) and all(isinstance(passage, str) for passage in value)):
         raise Reject(f"its {part} is neither a text, nor a list of texts or of turns")
-    return "\n\n".join(map(str, passages))
+    return "\n\n".join(value)
 
 
 def _with_question(turns: list[Message], text: str) -> list[Message]:

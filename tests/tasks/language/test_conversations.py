@@ -16,7 +16,8 @@ SHARED = [{"from": "human", "value": "Hi there"}, {"from": "gpt", "value": " Hel
 LAYOUTS = {
     "messages": {"messages": PLAIN},
     "capitals": {"Messages": [{"Role": t["role"].title(), "Content": t["content"]} for t in PLAIN]},
-    "sharegpt": {"conversations": SHARED, "system_message": "Be brief."},
+    "sharegpt": {"conversations": SHARED, "system": "Be brief."},
+    "system_message": {"conversations": SHARED, "system_message": "Be brief."},
     "alpaca": {
         "instruction": "Hi there",
         "input": "",
@@ -221,6 +222,7 @@ def test_a_malformed_conversation_is_rejected_with_its_line_and_its_cause(run):
             "different system prompts",
         ),
         ({"chosen": json.dumps([GOOD])[:-9]}, "is cut or is no JSON"),
+        ({"context": [101, 2023]}, "its context is neither a text"),
         ({"context": {"pages": 3}}, "its context is neither a text"),
         ({"rejected": "\n\nHuman: Hi\n\nAssistant: "}, "is an empty answer"),
     ],
@@ -286,6 +288,7 @@ def test_features_with_such_titles_stay_features():
             turns("Who is?\n\nA b\n\nC", "A"),
         ),
         ({"prompt": turns("Who?"), "context": "A b", "completion": "A"}, turns("Who?\n\nA b", "A")),
+        ({"prompt": turns("Add 2 to"), "input": "2", "output": "4"}, turns("Add 2 to\n\n2", "4")),
         ({"input": turns("Who is?"), "output": "Ann"}, turns("Who is?", "Ann")),
         (
             {"question": "Who is?", "prompt": "Who is?\nA. Ann\nAnswer:", "output": "A"},
