@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from tensorprep.storage.format.outputs import group_of, require_output
 from tensorprep.storage.images import ImageFile
-from tensorprep.storage.keys import Positions, offsets_of, runs_at
+from tensorprep.storage.keys import Array, Positions, offsets_of, runs_at
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.records import Record, parsed
-from tensorprep.storage.tensors import Dense, concatenated, is_dense, is_tensor, to_tensor
+from tensorprep.storage.tensors import Dense, concatenated, is_dense, is_tensor, to_array, to_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -148,6 +148,11 @@ def moved(nested: Nested, move: Callable[[Tensor], Tensor]) -> Any:
 def as_lists(nested: Nested) -> Any:
     """Return the values as users get them, with ragged rows as a list of tensors."""
     return partwise(lambda v: v.rows() if isinstance(v, Ragged) else parsed(v), nested)
+
+
+def only_row(batch: Batch) -> Array:
+    """Return the numbers of a batch's one row as an array."""
+    return to_array(as_lists(batch.values)[0])
 
 
 def are_image_files(values: object) -> TypeGuard[list[ImageFile]]:

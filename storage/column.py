@@ -15,6 +15,7 @@ from torch import Tensor
 from tensorprep.storage.batch import Batch
 from tensorprep.storage.class_names import numbered
 from tensorprep.storage.format.outputs import (
+    TARGETS,
     Output,
     holds_records,
     output_names,
@@ -197,6 +198,14 @@ class Column:
         if self._classes is None:
             return batch
         return replace(batch, values=numbered(cast(Any, batch.values), self._classes))
+
+    def _view(self, row: int, epoch: int) -> Array:
+        """Return one row as it is stored, and read-only, to copy a part of."""
+        return self._rows.view(int(self._copies(np.array([row]), epoch)[0]))
+
+    @cached_property
+    def _replaces_labels(self) -> bool:
+        return self._has_artifacts and TARGETS in outputs_of(self._rows.layout)
 
     def _files(self, rows: Positions, epoch: int) -> tuple[Positions, list[Entry]]:
         """Return the number of the artifact that holds each row, and the list of artifacts."""

@@ -102,6 +102,18 @@ class Gatherer:
             return Batch(found[self._chosen], targets)
         return Batch({name: found[path] for name, path in self._group.items()}, targets)
 
+    def view(self, file: int, row: int) -> Array | None:
+        """Return one row as a read-only view of its artifact, or None if it is stored encoded."""
+        path = self._chosen
+        if self._outputs[path].kind == "tensor":
+            return self._fixed[path].view(file, row)
+        if self._is_encoded:
+            return None
+        start, end, shape = (
+            self._fixed[f"{path}.{part}"].view(file, row) for part in ("starts", "ends", "shapes")
+        )
+        return self._flat[path][file][start:end].reshape(shape)
+
     def _values(
         self, path: str, files: Positions, rows: Positions, spans: Positions | None
     ) -> Values:
@@ -141,6 +153,9 @@ class Scattered:
 
     def add(self, file: int, part: Array) -> None:
         self._parts[file], self._addresses[file], self._window = part, part.ctypes.data, None
+
+    def view(self, file: int, offset: int) -> Array:
+        return cast(Array, self._parts[file][offset])
 
     def take(self, files: Positions, offsets: Positions) -> Array:
         """Copy the rows at those offsets. Each of their files must have been added."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorprep.errors import DamageError, counted, explained, some
 from tensorprep.storage.backend.files import Stamp, stamp_of
-from tensorprep.storage.batch import Batch
+from tensorprep.storage.batch import Batch, only_row
 from tensorprep.storage.downloads import GoneError, cap, fetch
 from tensorprep.storage.format import artifact
 from tensorprep.storage.format.artifact import Layout
@@ -50,19 +50,28 @@ class _Mapped:
             wanted = np.unique(needed)
             if len(wanted) > 1 and self._sizes[wanted].sum() > self._budget:
                 return self._take_in_halves(positions, spans, files >= wanted[len(wanted) // 2])
-            if (
-                self._sizes[np.union1d(wanted, np.flatnonzero(self._is_mapped))].sum()
-                > self._budget
-            ):
-                self._unmap()
-            for file in wanted[~self._is_mapped[wanted]].tolist():
-                self._map(file)
+            self._map_all(wanted)
+        self._require_unchanged()
+        return self._gatherer.take(files, offsets, spans)
+
+    def view(self, position: int) -> Array | None:
+        if not self._is_mapped[file := int(self.located.files[position])]:
+            self._map_all(np.array([file]))
+        self._require_unchanged()
+        return self._gatherer.view(file, int(self.located.offsets[position]))
+
+    def _map_all(self, wanted: Positions) -> None:
+        if self._sizes[np.union1d(wanted, np.flatnonzero(self._is_mapped))].sum() > self._budget:
+            self._unmap()
+        for file in wanted[~self._is_mapped[wanted]].tolist():
+            self._map(file)
+
+    def _require_unchanged(self) -> None:
         if time.monotonic() > self._trusted_until:
             # A mapping outlives a removal, but shows a write in place.
             if any(stamp_of(path) not in (seen, None) for path, seen in self._stamps.items()):
                 raise GoneError
             self._trusted_until = time.monotonic() + _SECONDS_TRUSTED
-        return self._gatherer.take(files, offsets, spans)
 
     def _take_in_halves(
         self, positions: Positions, spans: Positions | None, is_late: Array
@@ -149,6 +158,12 @@ class StoredRows:
     def take_arrays(self, positions: Positions, spans: Positions | None = None) -> Batch:
         """Return what `take` does, but with arrays where they will do, and images undecoded."""
         return self._patiently(lambda: self._mapped().take(positions, spans))
+
+    def view(self, position: int) -> Array:
+        """Return one row of numbers to read a part of. Unless it is encoded, nothing is copied."""
+        if (found := self._patiently(lambda: self._mapped().view(position))) is not None:
+            return found
+        return only_row(self.take(np.array([position])))
 
     def about(self, name: str) -> Array:
         """Return each ragged row's entry in "shapes" or "last", without reading any values."""

@@ -25,6 +25,7 @@ from tensorprep.storage.tensors import dtype_name, pack_texts, to_tensor
 from tensorprep.tasks.codecs.records import as_json
 from tensorprep.tasks.data.cells import feature_names, raw_cells
 from tensorprep.tasks.data.data import Data
+from tensorprep.tasks.data.datasets import make_dataset
 from tensorprep.tasks.loaders.targets import TargetDataset
 from tensorprep.tasks.sources.exports import MARK
 
@@ -53,7 +54,7 @@ def export(
         names = some(data._columns_of(column))
         raise UsageError(f"The step '{column}' has several outputs. Export one of {names}.")
     target = _usual_target(data, column) if target is None else target
-    if epoch and not data.dataset(None, column, target=target)._has_epochs:
+    if epoch and not make_dataset(data, None, column, target)._has_epochs:
         raise UsageError(
             f"The column '{column}' is not augmented, and has no epochs. Drop --epoch."
         )
@@ -88,17 +89,17 @@ def export(
 
 def _usual_target(data: Data, column: str) -> str:
     """Return the loaders' target, or "" if the column is part of it or does not go with it."""
-    target: str = data._run.loaders.get("target") or ""
-    if target and column not in data._columns_of(target):
+    target = data._run.loaders.get("target")
+    if target and isinstance(target, str) and column not in data._columns_of(target):
         with suppress(UsageError):
-            data.dataset(None, column, target=target)
+            make_dataset(data, None, column, target)
             return target
     return ""
 
 
 def _split(data: Data, split: str, column: str, target: str, epoch: int) -> dict[str, Any]:
     """Read one split: its inputs as they are stored, and its targets as a loader gives them."""
-    (dataset := data.dataset(split, column, target="")).set_epoch(epoch)
+    (dataset := make_dataset(data, split, column, "")).set_epoch(epoch)
     inputs, labels = dataset._read(rows := np.arange(len(dataset)))
     inputs = _writable(data[column], dataset._finish(inputs))
     parts = {"inputs": inputs, "targets": labels, "ids": dataset.ids}
@@ -106,7 +107,7 @@ def _split(data: Data, split: str, column: str, target: str, epoch: int) -> dict
         parts["meta"] = data._metadata(None, data[column]._table).take(dataset._rows)
     if not target:
         return parts
-    with_target = cast(TargetDataset, data.dataset(split, column, target=target))
+    with_target = cast(TargetDataset, make_dataset(data, split, column, target))
     with_target.set_epoch(epoch)
     targets = _writable(data[target], with_target._targets(rows))
     if _is_ragged(targets) and -1 not in data[target].shape:  # such as masks at their native size

@@ -34,7 +34,8 @@ def loaders_are_tried(plan: Plan) -> bool:
     is_alike = _unfitted(manifest.columns) == _unfitted(plan.version.columns)
     named = [plan.loaders["column"], plan.loaders.get("target")]
     names = [name for each in named for name in ([each] if isinstance(each, str) else each or ())]
-    if "mix" in plan.loaders or any(name.partition(".")[0] not in plan.steps for name in names):
+    goes_by_meta = plan.loaders.keys() & {"mix", "window"}
+    if goes_by_meta or any(name.partition(".")[0] not in plan.steps for name in names):
         is_alike &= old.version == plan.version.id  # other metadata may not do for them
     return is_alike and (manifest.label_form, old.loaders) == (label_form, plan.loaders)
 
@@ -53,6 +54,8 @@ def _try_loaders(job: Job, record: RunRecord, version: Version, meta: list[bytes
     plainly["batch_size"] = 2  # one row may be an hour of sound
     plainly["shuffle"] = False  # a shuffled batch may take a download of every artifact
     plainly["generator"] = torch.Generator()  # leaves the caller's seeded random numbers alone
+    if record.is_preview and record.loaders.get("window"):  # its few rows have gaps between them
+        plainly |= {"window": None, "target": ""}
     data = Data(job.store, job.name, record, version=version, meta=meta)
     for loader in data.loaders(shard=False, **plainly).values():
         next(iter(loader))

@@ -16,6 +16,8 @@ from tensorprep.storage.format.table import ROOT
 from tensorprep.storage.format.version import Dropped
 from tensorprep.storage.joins import contains
 from tensorprep.storage.keys import Array
+from tensorprep.storage.meta.table import PART
+from tensorprep.tasks.codecs.tables.formats.settings import column_name
 from tensorprep.tasks.core.calls import Tally
 from tensorprep.tasks.core.remarks import Rejection
 from tensorprep.tasks.core.result import Result
@@ -103,7 +105,18 @@ def _summary(plan: Plan, computed: dict[str, Array]) -> Summary:
         ),
         "warnings": warnings_of(plan),
         "notes": list(scan.notes),
+        **({"series": series} if (series := _series(plan)) else {}),
     } | ({} if graph.whole is None else {"preview_of": len(graph.whole)})
+
+
+def _series(plan: Plan) -> dict[str, Any] | None:
+    """Return the columns of metadata that hold the rows' times and tell their series apart."""
+    scan, source = plan.graph.scan, plan.job.source
+    if not scan.meta or scan.time_from not in scan.meta.types:
+        return None
+    named = (getattr(each, "group", None) or "group" for each in (source, *source.parts.values()))
+    groups = dict.fromkeys([PART] * bool(source.parts) + [*map(column_name, named)])
+    return {"time": scan.time_from, "groups": [name for name in groups if name in scan.meta.types]}
 
 
 def _step(plan: Plan, step: StepPlan, computed: Array) -> dict[str, Any]:

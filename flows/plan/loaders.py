@@ -29,7 +29,16 @@ def loader_settings(graph: Graph, steps: dict[str, StepPlan]) -> dict[str, Any]:
     forms, meta = {}, graph.scan.meta.types if graph.scan.meta else {}
     if (mix := settings.get("mix")) and (parts := [*graph.job.source.parts]):
         require_weights(mix, parts)
-    for reference in filter(None, [*references, settings.get("target")]):
+    target = settings.get("target")
+    if isinstance(target, list) and not settings.get("window"):
+        raise UsageError("loaders.target: only a `window` takes several. Name one column.")
+    if settings.get("window") and str(target).partition(".")[0] not in columns:
+        target = None  # it names features, which only the fit tells
+    if (one_of := settings.get("one_of")) and one_of not in (tables := _tables(steps)):
+        raise UsageError(
+            f"loaders.one_of: '{one_of}' is no step that gives children. {suggest(one_of, tables)}"
+        )
+    for reference in filter(None, [*references, target]):
         name, dot, output = reference.partition(".")
         if name not in columns and column_name(reference) in meta:
             continue
@@ -45,3 +54,7 @@ def loader_settings(graph: Graph, steps: dict[str, StepPlan]) -> dict[str, Any]:
         forms[reference] = step.node.step.form.of(output if dot else None)
     require_aligned(forms)
     return settings
+
+
+def _tables(steps: dict[str, StepPlan]) -> list[str]:
+    return [name for name, step in steps.items() if step.node.needs.rows == "expand"]

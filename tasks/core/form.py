@@ -16,7 +16,7 @@ _TYPICAL_TEXT_BYTES = 256
 # "classes" are numbers to users. In a batch and in the store, a row is a text of their names.
 # A "record" is lists and dicts to users. In a batch and in the store, it is the bytes of its JSON.
 Content: TypeAlias = Literal[
-    "mask", "objects", "classes", "record", "sound", "spectrogram", "video"
+    "mask", "objects", "classes", "record", "sound", "spectrogram", "video", "volume"
 ]
 
 
@@ -103,6 +103,21 @@ class Form:
     def is_annotation(self) -> bool:
         """Whether the rows mark places in an image, and so have to move with that image."""
         return self.content in ("mask", "objects")
+
+    def sides_for(self, sides: list[int], rank: int, asker: str, column: str) -> list[int]:
+        """Return a side for each axis that is cut in rows of this rank. One side stands for all."""
+        is_volume = self.content == "volume" or (self.content == "mask" and rank == 3)
+        is_flat = self.content in ("video", "mask") or self.placement is not None
+        known = 3 if is_volume else 2 if is_flat else None
+        if len(sides) == 1:
+            sides = sides * (known or (3 if rank > 3 else 2))
+        if len(sides) > rank or len(sides) != (known or len(sides)):
+            axes = known or min(rank, 2)
+            raise UsageError(
+                f"{asker} has {len(sides)} sides, but a row of '{column}' has {axes} axes in "
+                f"space. Give it {axes}, as in {(sides + [1] * axes)[:axes]}."
+            )
+        return sides
 
     @property
     def nbytes(self) -> int:

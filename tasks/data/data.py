@@ -1,25 +1,24 @@
 """A version of a dataset, opened for training."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self, cast
 
-from tensorprep.errors import UsageError, counted, some, suggest
-from tensorprep.storage.column import Outputs
-from tensorprep.storage.keys import Array, Positions, digest
+from tensorprep.errors import UsageError, suggest
+from tensorprep.storage.keys import Array, Positions
 from tensorprep.storage.meta.table import PART
-from tensorprep.tasks.core.form import require_aligned
-from tensorprep.tasks.data.choosing import Split, chosen_rows, is_for_training
+from tensorprep.tasks.data.choosing import Split, is_for_training
+from tensorprep.tasks.data.datasets import make_dataset, stored_names, table_of
 from tensorprep.tasks.data.folds import folds
 from tensorprep.tasks.data.opened import Opened
 from tensorprep.tasks.loaders.batching import Batching, make_loader
-from tensorprep.tasks.loaders.dataset import ID, RowDataset, Selection
+from tensorprep.tasks.loaders.dataset import RowDataset
+from tensorprep.tasks.loaders.drawn.series import NoWindowError
 from tensorprep.tasks.loaders.frameworks import as_datamodule
 from tensorprep.tasks.loaders.loader import Loader
 from tensorprep.tasks.loaders.order.mixing import Weighted, weighted
-from tensorprep.tasks.loaders.packing import PackedDataset
-from tensorprep.tasks.loaders.spec import BATCHING
-from tensorprep.tasks.loaders.targets import TargetDataset
+from tensorprep.tasks.loaders.spec import BATCHING, DRAWING, Drawing
 
 _TRAINING_ONLY = ("shuffle", "drop_last", "balanced", "mix", "transform")
 
@@ -111,8 +110,9 @@ class Data(Opened):
         split: Split = None,
         column: str | Sequence[str] | None = None,
         *,
-        transform: Callable[[Any], Any] | None = None,
-        target: str | None = None,
+        transform: Callable[..., Any] | None = None,
+        target: str | Sequence[str] | None = None,
+        **options: Any,
     ) -> RowDataset:
         """Return a torch Dataset of (input, target) pairs.
 
@@ -122,19 +122,24 @@ class Data(Opened):
                 By default the one in the pipeline's `loaders:`, or else the last step's.
             transform: A function to apply to each input as it is read. It is not cached.
             target: A column to take the place of the labels.
+            **options: Those of `loader` that draw samples, such as `window`, `patch` and `one_of`.
+                Here their random numbers come from torch's global generator.
 
         Example:
             image, label = data.dataset("train", "normalise")[0]
         """
-        return self._dataset(RowDataset, split, column, transform, target)
+        drawing = self._drawing(stored_names(self, column), options)
+        if options:
+            raise UsageError(f"dataset() has no option `{min(options)}`. Try loader().")
+        return make_dataset(self, split, column, target, transform, drawing)
 
     def loader(
         self,
         split: Split = None,
         column: str | Sequence[str] | None = None,
         *,
-        transform: Callable[[Any], Any] | None = None,
-        target: str | None = None,
+        transform: Callable[..., Any] | None = None,
+        target: str | Sequence[str] | None = None,
         seed: int | None = None,
         balanced: bool = False,
         mix: Mapping[str, float] | None = None,
@@ -146,36 +151,39 @@ class Data(Opened):
         Args:
             split: A split, or a list of splits, ids or positions, or a mask. By default all rows.
             column: The column of inputs, or a list of columns, as in `dataset`.
-            transform: A function to apply to each input as it is read. It is not cached.
-            target: A column to take the place of the labels.
-            seed: Decides the order of the rows, together with the epoch.
+            transform: A function to apply to each input as it is read, or to each input and its
+                target. Those of torchvision's v2 move masks and boxes too. It is not cached.
+            target: A column to take the place of the labels. With `window`, it may name features.
+            seed: Decides the order of the rows and all random draws, together with the epoch.
             balanced: Draw all classes equally often.
             mix: A weight for each of the source's parts: its share of an epoch's rows, or of its
                 tokens under `pack`. `{}` turns the pipeline's own mix off.
             shard: Under `torchrun`, give each rank only its share of the rows.
             **options: Any argument of DataLoader; the `device` and `dtype` for batches to arrive
                 in; and `pad`, `bucket`, `budget` or `pack` for rows that differ in shape, which
-                otherwise come as a list. With `whole`, `pack` cuts no text that fits.
+                otherwise come as a list. With `whole`, `pack` cuts no text that fits. To
+                draw samples: `window` with `horizon`, `stride` and `max_gap`; `patch` with
+                `patches` and `foreground`; or `one_of`.
 
         Example:
             for inputs, labels in data.loader("train", batch_size=32, device="cuda"):
                 loss = cross_entropy(model(inputs), labels)
         """
-        settings, names = self._run.loaders, self._stored_names(column)
+        settings, names = self._run.loaders, stored_names(self, column)
         asked = {name: options.pop(name) for name in BATCHING if name in options}
         is_packed = bool(asked.get("pack")) if asked else "pack" in settings
         if names == self._names(settings["column"]) and is_packed == ("pack" in settings):
             asked = {name: settings[name] for name in BATCHING if name in settings} | asked
-        batching = Batching(**asked)
-        dataset = self._dataset(
-            PackedDataset if batching.pack else RowDataset, split, column, transform, target
+        batching, drawing = Batching(**asked), self._drawing(names, options)
+        dataset = make_dataset(
+            self, split, column, target, transform, drawing, is_packed=bool(batching.pack)
         )
         if balanced and (not self._rows.class_counts() or dataset._labels.ndim > 1):
             raise UsageError("`balanced` needs one class label for each row. Pass a sampler.")
         is_training = is_for_training(split, options.get("shuffle"))
         is_given = mix is not None
         mix = settings.get("mix") if not is_given and is_training else mix
-        table = self._table_of(names)
+        table = table_of(self, names, drawing.one_of)
         return make_loader(
             dataset,
             settings,
@@ -209,12 +217,16 @@ class Data(Opened):
                     f"A {sampler} fits one split only. Use loader('train', {sampler}=...)."
                 )
         shared = {name: value for name, value in options.items() if name not in _TRAINING_ONLY}
-        return {
-            split: self.loader(split, column, **options if split == "train" else shared)
-            for split in self._version.table(
-                self._table_of(self._stored_names(column))
-            ).split_counts()
-        }
+        made, names = {}, stored_names(self, column)
+        table = table_of(self, names, self._drawing(names, dict(options)).one_of)
+        for split in self._version.table(table).split_counts():
+            try:
+                made[split] = self.loader(split, column, **options if split == "train" else shared)
+            except NoWindowError as error:  # as when a dated split has only just begun
+                if split == "train":
+                    raise
+                warnings.warn(f"There is no loader for {split}. {error}", stacklevel=2)
+        return made
 
     def datamodule(self, column: str | Sequence[str] | None = None, **options: Any) -> Any:
         """Return the loaders of all splits as a LightningDataModule.
@@ -238,8 +250,9 @@ class Data(Opened):
             column: A step that gives tokens, conversations, pairs, images or sound, or a dict with
                 the column for each of the model's arguments. By default the last chat step, or else
                 the loaders' column.
-            **options: `target`, `pack`, `whole`, `mix`, `transform` and `seed`, as in `loader`. For
-                pairs, `reference` names the logprobs step to use, if there are several.
+            **options: `target`, `pack`, `whole`, `mix`, `one_of`, `transform` and `seed`, as in
+                `loader`. For pairs, `reference` names the logprobs step to use, if there are
+                several.
 
         Example:
             transformers.Trainer(model, args, **data.for_trainer("chat", pack=2048)).train()
@@ -261,63 +274,11 @@ class Data(Opened):
             mix = {name: weight for name, weight in mix.items() if name in parts}
         return weighted(mix, parts, numbers)
 
-    def _stored_names(self, column: str | Sequence[str] | None) -> list[str]:
-        if not (names := [name for name in self._names(column) if name != ID]):
-            raise UsageError(f'Name a column beside the ids, as in ["{self.columns[-1]}", "id"].')
-        return names
-
-    def _table_of(self, columns: list[str]) -> str:
-        """Return the name of the table from which all of these columns can be read."""
-        tables = [*map(self._home, columns)]
-        for table in (self._table, *tables):
-            if all(self._is_above(other, table) for other in tables):
-                return table
-        raise UsageError(f"The columns {some(columns)} lie in unrelated tables. Load them apart.")
-
-    def _dataset(
-        self,
-        kind: type[RowDataset],
-        split: Split,
-        column: str | Sequence[str] | None,
-        transform: Callable[[Any], Any] | None,
-        target: str | None,
-    ) -> RowDataset:
-        names, settings = self._stored_names(column), self._run.loaders
-        if target is None and names == self._names(settings["column"]):
-            target = settings.get("target")
-        table = self._table_of(names)
-        if isinstance(column or self._usual(), str):
-            columns = self._parts(names[0], table)
-        else:
-            columns = {n: self._open(n, table) for name in names for n in self._columns_of(name)}
-        rows = self._version.table(table)
-        chosen = chosen_rows(self, table, split)
-        is_usual = not (self._fold or self._conditions) and isinstance(split, str | None)
-        what = ["rows", self._conditions] if self._conditions else "rows"
-        selection = Selection(chosen, None if is_usual else digest(what, chosen))
-        arguments = columns, selection, rows, self._store, self.version, transform
-        if len(together := [n for n in [*names, target] if n and not self._is_meta(n)]) > 1:
-            require_aligned({name: self._form(name) for name in together})
-        with_ids = ID in self._names(column)
-        if with_ids and kind is not RowDataset:
-            raise UsageError("A packed sequence holds several rows, and so has no id.")
-        if not target:
-            return kind(*arguments, with_ids)
-        if kind is not RowDataset:
-            raise UsageError("`pack` makes its own targets. Drop `target`.")
-        if not self._is_above(self._home(target), table):
-            raise UsageError(f"The rows of '{names[0]}' do not each have one '{target}'. Pool it.")
-        if self._is_meta(target) and (empty := self._open(target, table)._count_empty(chosen)):
-            raise UsageError(
-                f"The target '{target}' is empty in {counted(empty, 'row')}. Leave those out, as "
-                f'with data.where("{target} IS NOT NULL").'
-            )
-        return TargetDataset(self._parts(target, table), *arguments, with_ids)
-
-    def _parts(self, column: str, table: str) -> Any:
-        """Open a column, or a dict of columns if its step has named outputs."""
-        opened = self._open(column, table)
-        return opened._columns if isinstance(opened, Outputs) else opened
+    def _drawing(self, names: list[str], options: dict[str, Any]) -> Drawing:
+        """Take the options that draw samples out of `options`, and add the pipeline's."""
+        asked = {name: options.pop(name) for name in DRAWING if name in options}
+        is_usual = names == self._names(self._run.loaders["column"])
+        return Drawing.of(asked, self._run.loaders if is_usual else {})
 
 
 class Children(Data):

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorprep.storage.batch import Batch
+from tensorprep.storage.batch import Batch, only_row
 from tensorprep.storage.column import Column
 from tensorprep.storage.format.state import State
 from tensorprep.storage.index.locating import Entry
-from tensorprep.storage.keys import KEY, Positions
+from tensorprep.storage.keys import KEY, Array, Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.tasks.core.operation import RowInfo
 from tensorprep.tasks.core.runtime.devices import CPU
@@ -56,6 +56,11 @@ class RefittedColumn(Column):
         keys, unknown = np.zeros(len(rows), KEY), np.full(len(rows), -1)
         about = RowInfo(list, keys, unknown, unknown)
         return self._step.open(CPU, self._fit).apply(Batch(values), about).in_torch()
+
+    def _view(self, row: int, epoch: int) -> Array:
+        if self._scale:
+            return super()._view(row, epoch)
+        return only_row(self._take(np.array([row]), epoch))
 
     def _files(self, rows: Positions, epoch: int) -> tuple[Positions, list[Entry]]:
         return self._given._files(rows, epoch)

@@ -28,7 +28,7 @@ from tensorprep.tasks.steps.text.tokenizer import TokenizerCard
 
 _PIXELS, _FEATURES = "pixel_values", "input_features"
 _BY_CONTENT = {"sound": SOUND, "spectrogram": _FEATURES, "video": _PIXELS}
-_OPTIONS = ("target", "pack", "whole", "mix", "transform", "seed", "reference")
+_OPTIONS = ("target", "pack", "whole", "mix", "one_of", "transform", "seed", "reference")
 _FOR_TRAINING = ("mix", "transform")
 
 

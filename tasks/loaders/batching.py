@@ -1,13 +1,16 @@
 """Make a loader from its options: which rows share a batch, and in what form."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from inspect import signature
 from numbers import Integral, Real
 from typing import Any, cast
 
-import torch
+from torch.utils.data import DataLoader
 
-from tensorprep.errors import UsageError
+from tensorprep.errors import UsageError, suggest
+from tensorprep.storage.column import Column
 from tensorprep.storage.keys import Positions
 from tensorprep.tasks.loaders.dataset import RowDataset
 from tensorprep.tasks.loaders.frameworks import rank_and_ranks
@@ -22,16 +25,25 @@ from tensorprep.tasks.loaders.order.mixing import (
 )
 from tensorprep.tasks.loaders.order.sampler import EpochSampler, RankSampler
 from tensorprep.tasks.loaders.packing import PackedDataset
+from tensorprep.tasks.loaders.padding import pads_of, ragged_named
 from tensorprep.tasks.loaders.ragged.bins import Bins
+from tensorprep.tasks.loaders.ragged.shaping import Shaping
 from tensorprep.tasks.loaders.ragged.units import Buckets, Sequences, Units
+from tensorprep.tasks.loaders.spec import LoaderSpec
+
+_OF_A_LOADER = (
+    *signature(DataLoader.__init__).parameters.keys() - {"self", "dataset"},
+    "device",
+    "dtype",
+)
 
 
 @dataclass(frozen=True)
 class Batching:
     """A loader's options for rows that differ in shape."""
 
-    pad: float | None = None
-    bucket: bool = False
+    pad: float | Mapping[str, float] | None = None
+    bucket: bool | str | Sequence[str] | None = False
     budget: int | None = None
     pack: int | None = None
     whole: bool = False
@@ -43,8 +55,12 @@ class Batching:
                 type(value) is bool or not isinstance(value, Integral) or value < 1
             ):
                 raise UsageError(f"`{name}` must be a whole number above 0, not {value!r}.")
-        if type(self.pad) is bool or not isinstance(self.pad, Real | None):
-            raise UsageError(f"`pad` is the value to pad with, such as 0, not {self.pad!r}.")
+        for value in self.pad.values() if isinstance(self.pad, Mapping) else [self.pad or 0]:
+            if type(self.pad) is bool or type(value) is bool or not isinstance(value, Real):
+                raise UsageError(
+                    "`pad` is the value to pad with, such as 0, or a dict with one for each "
+                    f"column, not {self.pad!r}."
+                )
         if self.pack and (self.bucket or self.budget or self.pad is not None):
             raise UsageError("`pack` fills every batch itself. Drop `pad`, `bucket` and `budget`.")
         if self.whole and not self.pack:
@@ -70,16 +86,16 @@ class Batching:
         return units
 
     def chooses_rows(self, dataset: RowDataset) -> bool:
-        if self.budget and not dataset.uneven:
+        sorted_by = self._sorted_by(dataset).values()
+        if self.budget and not sorted_by:
             raise UsageError("`budget` is for rows that differ in size. Use `batch_size`.")
-        return bool(self.pack or self.budget or (self.bucket and dataset.listed))
+        differ = any(column._reads_as_list for column in sorted_by)
+        return bool(self.pack or self.budget or (self.bucket and differ))
 
-    def shape(self, dataset: RowDataset) -> None:
-        for name, column in dataset.uneven.items() if self.pad is not None else ():
-            dtype = cast(torch.dtype, column.dtype)
-            if not (dtype.is_floating_point or dtype.is_complex or _holds(dtype, self.pad)):
-                raise UsageError(f"'{name}' is {dtype}, which cannot be padded with {self.pad}.")
-        dataset.shape_batches(self.pad, is_stacked=self.bucket)
+    def shaping(self, dataset: RowDataset) -> Shaping:
+        pads = pads_of(dataset, self.pad)
+        stacked = [name for name in self._sorted_by(dataset) if self.bucket and name not in pads]
+        return Shaping(pads, stacked, is_asked=bool(self.bucket) or self.pad is not None)
 
     def buckets(
         self,
@@ -90,18 +106,36 @@ class Batching:
         *,
         drop_last: bool,
     ) -> Units:
-        shapes = [dataset.shapes(column) for column in dataset.uneven.values()]
-        one_shape = self.bucket and self.pad is None
+        columns, stacked = self._sorted_by(dataset), self.shaping(dataset).stacked
+        one_shape = any(columns[name]._reads_as_list for name in stacked)
+        shapes = [dataset.shapes(columns[name]) for name in (stacked if one_shape else columns)]
         bucketed = partial(
             Buckets, one_shape=one_shape, batch_size=size, budget=self.budget, drop_last=drop_last
         )
-        if mix:
-            return MixedBuckets(mix, shapes, bucketed, one_shape=one_shape)
-        return bucketed(shapes, turns)
+        units = (
+            MixedBuckets(mix, shapes, bucketed, one_shape=one_shape)
+            if mix
+            else bucketed(shapes, turns)
+        )
+        if columns.keys() != dataset.uneven.keys():
+            units.settings = units.settings | {"by": [column.name for column in columns.values()]}
+        return units
 
-
-def _holds(dtype: torch.dtype, value: Any) -> bool:
-    return bool(torch.tensor(value, dtype=torch.float64).to(dtype).item() == value)
+    def _sorted_by(self, dataset: RowDataset) -> dict[str, Column]:
+        """Return the ragged columns whose shapes decide which rows share a batch."""
+        pads, is_chosen_anew = pads_of(dataset, self.pad), dataset._samples.is_chosen_anew
+        if not isinstance(self.bucket, str | Sequence):
+            uneven = dataset.uneven.items()
+            return {n: c for n, c in uneven if n in pads or not (self.bucket and is_chosen_anew(c))}
+        names = [self.bucket] if isinstance(self.bucket, str) else self.bucket
+        found = {n: c for name in names for n, c in ragged_named(dataset, "bucket", name).items()}
+        for name, column in found.items():
+            if is_chosen_anew(column) and name not in pads:
+                raise UsageError(
+                    f"`one_of` draws another '{column.name}' in each epoch, so no bucket has it in "
+                    "one shape. Pad that column, or bucket by another."
+                )
+        return found
 
 
 def make_loader(
@@ -122,7 +156,12 @@ def make_loader(
     `settings` are the pipeline's and `options` the caller's. `classes` has each row's class, if
     they are to be balanced, and `parts` their weights, if they are to be mixed.
     """
-    batching.shape(dataset)
+    if unknown := options.keys() - {*_OF_A_LOADER}:
+        known = [*_OF_A_LOADER, *LoaderSpec.model_fields, "balanced", "shard", "transform"]
+        raise UsageError(f"A loader has no option `{min(unknown)}`. {suggest(min(unknown), known)}")
+    seed = settings["seed"] if seed is None else seed
+    dataset.seed_draws(seed)
+    dataset.shape_batches(batching.shaping(dataset))
     has_units, is_sized = batching.chooses_rows(dataset), "batch_size" in options
     options = {name: settings[name] for name in ("num_workers", "pin_memory")} | options
     if options.get("collate_fn") and batching.pad is not None:
@@ -152,7 +191,7 @@ def make_loader(
                 "`generator=`."
             )
         return _loader(dataset, options | {"shuffle": True})
-    seed, units = settings["seed"] if seed is None else seed, cast(Units | None, None)
+    units: Units | None = None
     turns = fixed_turns(dataset, seed, len(parts or [None])) if has_units or parts else None
     mix, classes = (Mix(parts, seed, shuffle, classes, turns), None) if parts else (None, classes)
     if isinstance(dataset, PackedDataset) and batching.pack:

@@ -3,7 +3,6 @@
 import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
-from itertools import starmap
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -15,15 +14,16 @@ from tensorprep.errors import UsageError
 from tensorprep.storage.batch import Values, as_lists
 from tensorprep.storage.column import Column
 from tensorprep.storage.format.labels import labels_at
-from tensorprep.storage.format.table import Table
+from tensorprep.storage.format.table import TRAIN, Table
 from tensorprep.storage.keys import Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
-from tensorprep.tasks.core.tokens import IGNORED, are_labels
+from tensorprep.tasks.core.runtime.numerics import own_generators
+from tensorprep.tasks.loaders.drawn.samples import Dice, Drawn, Samples
 from tensorprep.tasks.loaders.layout import Part, Place
-from tensorprep.tasks.loaders.moving import joint_transform
-from tensorprep.tasks.loaders.ragged.shaping import Collate, Shaper
+from tensorprep.tasks.loaders.ragged.shaping import Collate, Shaper, Shaping
 from tensorprep.tasks.loaders.ragged.units import rows_of
+from tensorprep.tasks.loaders.transforming import on_samples
 
 Inputs: TypeAlias = Values | dict[str, Values]
 JOINED_BYTES = 256 * 2**20
@@ -31,7 +31,7 @@ ID = "id"
 
 
 class Selection(NamedTuple):
-    rows: Positions
+    samples: Samples
     key: str | None  # for a loader's state, unless they are simply a split of the version
 
 
@@ -48,18 +48,22 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         table: Table,
         store: Store,
         version: str,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Callable[..., Any] | None = None,
         with_ids: bool = False,
     ) -> None:
         self.version, self._store, self._is_dict = version, store, isinstance(columns, dict)
         self._named = columns if isinstance(columns, dict) else {columns.name: columns}
         self._columns = list(self._named.values())
-        self._rows, self._selection = selection
+        self._samples, self._selection = selection
+        self._rows, self._splits = self._samples.rows, table.splits
         self._labels = labels_at(table.labels, self._rows)
         self._all_ids, self._with_ids = table.ids, with_ids
-        self.shape_batches(None, is_stacked=False)
+        self._seed: int | None = None
+        self._draws_anew = True
+        self._transform: Callable[..., Any] | None = None
         self._own_epoch()
         self.transform = transform
+        self.shape_batches(Shaping())
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -69,7 +73,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
 
     def __getitems__(self, indices: Sequence[Any]) -> list[tuple[Any, Tensor]]:
         """Read some rows as one batch, and return them as the samples that a collate_fn expects."""
-        stored, targets = self._read(indices)
+        stored, targets = self._samples_of(indices)
         inputs = self._each(
             lambda _, column, values: as_lists(self._completed(column, values)), stored
         )
@@ -77,32 +81,63 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         if isinstance(inputs, dict):
             rows = zip(*inputs.values(), strict=True)
             samples = (dict(zip(inputs, row, strict=True)) for row in rows)
-        if self._joint:
-            return [*starmap(self._joint, zip(samples, targets, strict=True))]
-        if self.transform:
-            samples = map(self.transform, samples)
-        return list(zip(samples, targets, strict=True))
+        pairs = list(zip(samples, targets, strict=True))
+        if not self._apply:
+            return pairs
+        if self._seed is None:
+            return [self._apply(*pair) for pair in pairs]
+        bits = self._dice(rows_of(indices), int(self._epoch)).bits("transform")
+        return self._apply.seeded(pairs, (bits >> np.uint64(32)).tolist())
+
+    def _samples_of(self, draw: Any) -> tuple[Inputs, Any]:
+        """Read as `_read` does, but with targets that can be taken one by one."""
+        return self._read(draw)
 
     @property
-    def transform(self) -> Callable[[Any], Any] | None:
+    def transform(self) -> Callable[..., Any] | None:
         return self._transform
 
     @transform.setter
-    def transform(self, transform: Callable[[Any], Any] | None) -> None:
-        self._joint = joint_transform(transform, self._parts) if len(self) else None
+    def transform(self, transform: Callable[..., Any] | None) -> None:
+        self._apply = on_samples(transform, self._parts) if transform and len(self) else None
         self._transform = transform
+
+    def seed_draws(self, seed: int) -> None:
+        """Make each random draw depend on this seed, the epoch and its row alone.
+
+        Val and test rows get the same patches and children in every epoch.
+        """
+        self._seed = seed
+        self._draws_anew = not self._samples.is_random or TRAIN in self._splits[self._rows]
+        self._own_epoch()
+
+    def _dice(self, indices: Positions, epoch: int) -> Dice:
+        def names() -> list[str]:
+            return self._samples.names(self._all_ids.at(self._rows[indices]), indices)
+
+        return Dice(names, self._seed, epoch)
+
+    def _draw(self, indices: Positions) -> Drawn:
+        epoch = int(self._epoch)
+        return self._samples.draw(indices, epoch, self._dice(indices, epoch * self._draws_anew))
 
     def _parts(self) -> dict[Place, Part]:
         """Describe each tensor in a sample, by its place there."""
         parts: dict[Place, Part | None] = {
-            (0, name if self._is_dict else None): Part.of(column, self._rows)
+            (0, name if self._is_dict else None): self._part(column)
             for name, column in self._named.items()
         }
         return {place: part for place, part in (parts | self._target_parts()).items() if part}
 
+    def _part(self, column: Column) -> Part | None:
+        if shape := self._samples.shape_of(column):
+            return Part(column.name, shape, cast(torch.dtype, column.dtype))
+        return Part.of(column, self._rows)
+
     def _target_parts(self) -> dict[Place, Part | None]:
         """Describe the target, which may be a mask if it comes from an array source or a step."""
-        targets = self._read([0])[1]
+        with own_generators():
+            targets = self._read([0])[1]
         return {(1, None): Part("the labels", tuple(targets.shape[1:]), targets.dtype)}
 
     @property
@@ -119,51 +154,64 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         return self._all_ids.at(self._rows[indices])
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose which epoch's augmented rows are read from now on."""
+        """Choose which epoch's augmented rows and random draws are read from now on."""
         if self._owner != os.getpid():  # or ranks that one process started would share it
             self._own_epoch()
         self._epoch.fill_(epoch)
 
     @property
+    def named_columns(self) -> dict[str, Column]:
+        """The inputs by their names, and any column of targets as TARGET."""
+        return self._named
+
+    @property
     def listed(self) -> dict[str, Column]:
-        """The columns whose rows come as a list, and not stacked."""
-        return {name: column for name, column in self._named.items() if column._reads_as_list}
+        """The inputs whose rows come as a list, and not stacked."""
+        return {name: column for name, column in self._ragged.items() if column._reads_as_list}
 
     @property
     def uneven(self) -> dict[str, Column]:
-        """The columns to pad: the listed ones, or else ragged ones with rows of one shape."""
+        """The inputs to pad: the listed ones, or else ragged ones with rows of one shape."""
         return self.listed or self._ragged
 
     @property
     def _ragged(self) -> dict[str, Column]:
-        return {name: column for name, column in self._named.items() if column._is_ragged}
+        return {name: column for name, column in self._named.items() if self.is_ragged(column)}
 
-    def shape_batches(self, pad: float | None, *, is_stacked: bool) -> None:
-        self._shapers = {name: Shaper(is_stacked=True) for name in self._ragged}
-        listed = {}
-        for name, column in (self.listed if pad is None else self.uneven).items():
-            axes = () if pad is None else np.flatnonzero(column._varies).tolist()
-            filler = (
-                IGNORED if pad is not None and are_labels(column.name, column._siblings) else pad
-            )
-            listed[name] = self._shapers[name] = Shaper(is_stacked, filler, tuple(axes) or (0,))
+    def is_ragged(self, column: Column) -> bool:
+        """Whether a column's samples are read with a shape each."""
+        return column._is_ragged and self._samples.shape_of(column) is None
+
+    def shape_batches(self, shaping: Shaping) -> None:
+        self._shapers = {name: self._shaper(name, c, shaping) for name, c in self._ragged.items()}
+        listed = {n: s for n, s in self._shapers.items() if n in self.listed or n in shaping.pads}
         listed |= {name: Shaper() for name, column in self._named.items() if column.dtype is object}
         self.collate: Callable[..., Any] = (
-            Collate(listed, self._is_dict) if listed else default_collate
+            Collate(listed, self._is_dict) if listed or self.transform else default_collate
         )
 
+    def _shaper(self, name: str, column: Column, shaping: Shaping) -> Shaper:
+        if name not in shaping.pads:
+            return Shaper(is_stacked=name in shaping.stacked or not column._reads_as_list)
+        axes = tuple(np.flatnonzero(column._varies).tolist())
+        return Shaper(pad=shaping.pads[name], axes=axes or (0,))
+
     def shapes(self, column: Column) -> Positions:
-        """Return the shape of each row of a ragged column."""
-        first, *others = (
-            column._stored_shapes[column._copies(self._rows, epoch)]
-            for epoch in range(column.epochs or 1)
-        )
-        if any((other != first).any() for other in others):
-            raise UsageError(
-                f"The rows of '{column.name}' have other shapes in each epoch, so they cannot be "
-                "bucketed or packed. Use `pad` alone, or transforms that keep the shape."
+        """Return the shape of each sample of a ragged column, or the largest that it may have."""
+
+        def shapes_at(rows: Positions) -> Positions:
+            first, *others = (
+                column._stored_shapes[column._copies(rows, epoch)]
+                for epoch in range(column.epochs or 1)
             )
-        return first
+            if any((other != first).any() for other in others):
+                raise UsageError(
+                    f"The rows of '{column.name}' have other shapes in each epoch, so they cannot "
+                    "be bucketed or packed. Use `pad` alone, or transforms that keep the shape."
+                )
+            return first
+
+        return self._samples.largest(shapes_at)
 
     @property
     def _of_steps(self) -> list[Column]:
@@ -176,7 +224,8 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
 
     def _own_epoch(self) -> None:
         self._epoch, self._owner = torch.zeros((), dtype=torch.int64), os.getpid()
-        if self._has_epochs:
+        is_seeded = self._seed is not None and (self._samples.is_random or self.transform)
+        if self._has_epochs or is_seeded:
             self._epoch.share_memory_()  # so that persistent workers see each new epoch
 
     def _batch(self, draw: Any) -> list[Any]:
@@ -185,14 +234,19 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
 
     def _read(self, draw: Any) -> tuple[Inputs, Tensor]:
         """Read a whole batch as it is stored. `_finish` completes its inputs."""
-        indices, epoch = rows_of(draw), int(self._epoch)
-        rows = self._rows[indices]
-        batches = {name: column._take(rows, epoch) for name, column in self._named.items()}
+        drawn = self._draw(indices := rows_of(draw))
+        inputs, targets = self._inputs(drawn)
+        if targets is None:
+            targets = torch.from_numpy(np.asarray(self._labels[indices]))
+        return inputs, drawn.labels(targets)
+
+    def _inputs(self, drawn: Drawn) -> tuple[Inputs, Tensor | None]:
+        """Return a batch's inputs, and any targets that their steps give in place of the labels."""
+        batches = {name: drawn.inputs(column) for name, column in self._named.items()}
         replaced = (batch.targets for batch in batches.values() if batch.targets is not None)
-        targets = next(replaced, torch.from_numpy(np.asarray(self._labels[indices])))
         inputs = {name: cast(Values, batch.values) for name, batch in batches.items()}
-        inputs |= {ID: self._ids(indices)} if self._with_ids else {}
-        return inputs if self._is_dict else inputs[self._columns[0].name], targets
+        inputs |= {ID: self._all_ids.at(drawn.rows)} if self._with_ids else {}
+        return inputs if self._is_dict else inputs[self._columns[0].name], next(replaced, None)
 
     def _finish(self, inputs: Inputs) -> Any:
         def finish(name: str, column: Column, values: Values) -> Any:
@@ -202,7 +256,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         return self._each(finish, inputs)
 
     def _completed(self, column: Column, values: Any) -> Any:
-        return column._finish(values)
+        return values if self._samples.shape_of(column) else column._finish(values)
 
     def _each(self, function: Callable[[str, Column, Values], Any], inputs: Inputs) -> Any:
         if isinstance(inputs, dict):
@@ -246,6 +300,8 @@ class JoinedBatches(WholeBatches):
     def _is_small(self, inputs: Inputs, targets: Any) -> bool:
         dataset = self._dataset
         if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor)) or dataset._has_epochs:
+            return False
+        if dataset._samples.settings:  # drawn samples overlap, or change
             return False
         row_bytes = max(inputs[0].nbytes, targets[0].nbytes)
         return row_bytes * len(self) <= JOINED_BYTES and not dataset._store.catalog.is_remote

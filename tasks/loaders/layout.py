@@ -1,6 +1,6 @@
 """Find the image among a sample's values, and the masks and objects that lie on it."""
 
-from typing import NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -86,3 +86,19 @@ def is_mask(dtype: object, axes: int) -> bool:
     """Whether a tensor can be a mask, which has whole numbers on two axes."""
     is_whole = isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or dtype.is_complex)
     return is_whole and axes == 2
+
+
+def by_place(*sides: Any) -> dict[Place, Any]:
+    """Return the values of a sample's inputs and target by their places."""
+    parts = (side.items() if isinstance(side, dict) else [(None, side)] for side in sides)
+    return {(at, key): value for at, items in enumerate(parts) for key, value in items}
+
+
+def from_places(values: dict[Place, Any], inputs: Any, target: Any) -> tuple[Any, Any]:
+    """Undo `by_place`, for values that take the place of those inputs and that target."""
+
+    def side(at: int, given: Any) -> Any:
+        is_named = isinstance(given, dict)
+        return {key: values[at, key] for key in given} if is_named else values[at, None]
+
+    return side(0, inputs), side(1, target)

@@ -204,7 +204,7 @@ class Loader(DataLoader[Any]):
         inputs, targets = batch if is_pair else (batch, None)
         content = {
             "inputs": as_plain(inputs),
-            "targets": targets,
+            "targets": as_plain(targets),
             "ids": self._rows._ids(rows_of(draw)),
         }
         place = {"epoch": epoch, "batch_index": index, "time": datetime.now(UTC)}
@@ -222,7 +222,7 @@ class Loader(DataLoader[Any]):
         captured = load(file)
         if not isinstance(captured, dict) or "batch_index" not in captured:
             raise UsageError(f"{file} is not a captured batch. Read it with tp.load().")
-        inputs, targets = from_plain(captured["inputs"]), captured["targets"]
+        inputs, targets = (from_plain(captured[part]) for part in ("inputs", "targets"))
         return self._on_device(inputs if targets is None else [inputs, targets])
 
     @property
@@ -236,8 +236,9 @@ class Loader(DataLoader[Any]):
     def _order(self, earlier: list[tuple[int, int]]) -> dict[str, Any]:
         """Return the settings that a saved place in an epoch is valid for."""
         sampler = self.sampler
-        settings = {"version": self._rows.version, "batch_size": self.batch_size}
+        settings: dict[str, Any] = {"version": self._rows.version, "batch_size": self.batch_size}
         settings |= {"chosen rows": self._rows._selection} if self._rows._selection else {}
+        settings |= {"draws": draws} if (draws := self._rows._samples.settings) else {}
         if not isinstance(sampler, EpochSampler):
             return settings | {"seed": None, "rows": len(self._rows), "ranks": rank_and_ranks()[1]}
         # An order by artifact also depends on the cache's size, and on what gc has merged.

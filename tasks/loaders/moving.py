@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from tensorprep.errors import UsageError, some
-from tensorprep.tasks.loaders.layout import Layout, Part, Place
+from tensorprep.tasks.loaders.layout import Layout, Part, Place, by_place, from_places
 
 _CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
+_NEED_FLOATS = {"GaussianNoise", "Lambda", "LinearTransformation", "Normalize"}
 _OLD_GEOMETRIC = (
     "AugMix", "AutoAugment", "CenterCrop", "ElasticTransform", "FiveCrop", "Pad", "RandAugment",
     "RandomAffine", "RandomCrop", "RandomHorizontalFlip", "RandomPerspective", "RandomResizedCrop",
@@ -44,7 +46,7 @@ class JointTransform:
     def __call__(self, inputs: Any, target: Any) -> tuple[Any, Any]:
         from torchvision import tv_tensors
 
-        layout, values = self._layout, _by_place(inputs, target)
+        layout, values = self._layout, by_place(inputs, target)
         image = values[layout.image]
         size = tuple(image.shape[-2:])
         moving: dict[str, Any] = {
@@ -65,7 +67,7 @@ class JointTransform:
         for name in set(layout.boxes.values()):
             kept = moved["labels"] if name == first else torch.arange(len(moving[name]))
             values |= self._remaining(values, name, moved[name], kept)
-        return _joined(values, 0, inputs), _joined(values, 1, target)
+        return from_places(values, inputs, target)
 
     def _remaining(
         self, values: dict[Place, Any], name: str, boxes: Tensor, kept: Tensor
@@ -91,15 +93,22 @@ class JointTransform:
         }
 
 
-def _by_place(*sides: Any) -> dict[Place, Any]:
-    parts = (side.items() if isinstance(side, dict) else [(None, side)] for side in sides)
-    return {(at, key): value for at, items in enumerate(parts) for key, value in items}
+def takes_bytes(transform: Any) -> bool:
+    """Whether torchvision's transforms are written for uint8, as its reference recipes are.
 
-
-def _joined(values: dict[Place, Any], side: int, given: Any) -> Any:
-    return (
-        {key: values[side, key] for key in given} if isinstance(given, dict) else values[side, None]
-    )
+    Such transforms scale the pixels themselves, fill with a value above 1, or compress them.
+    """
+    for leaf in _leaves(transform):
+        if not (classes := _torchvision_classes(leaf).keys()) or classes & _NEED_FLOATS:
+            return False
+        fill = getattr(leaf, "fill", 0)
+        if isinstance(fill, dict):  # that of masks is a class, such as 255
+            fill = [v for kind, v in fill.items() if getattr(kind, "__name__", "") != "Mask"]
+        is_bright = any(value and value > 1 for value in tree_leaves(fill))
+        is_scaling = "ToDtype" in classes and leaf.scale
+        if is_bright or is_scaling or classes & {"ConvertImageDtype", "JPEG"}:
+            return True
+    return False
 
 
 def _plain(value: Any) -> Any:

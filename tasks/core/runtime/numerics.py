@@ -1,5 +1,6 @@
 """Keep the caller's torch settings, which no key covers, out of computed values."""
 
+import os
 import random
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from tensorprep.storage.tensors import has_torch
 
 # Held by all that draws from torch's one global generator, or counts on it.
 generator_lock = threading.RLock()
+# A loader's worker may be forked while another thread holds it.
+os.register_at_fork(after_in_child=generator_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 _lock = threading.Lock()
 _restore = ExitStack()
@@ -110,3 +113,14 @@ def own_generators() -> Iterator[None]:
         finally:
             np.random.set_state(states[0])
             random.setstate(states[1])
+
+
+def seed_generators(seed: int) -> None:
+    """Seed the global generators of torch, NumPy and Python with a number of up to 32 bits."""
+    import torch
+
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():  # a user's transform may move its row there
+        torch.cuda.manual_seed_all(seed)
+    np.random.seed(seed)
+    random.seed(seed)

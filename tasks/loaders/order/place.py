@@ -114,7 +114,7 @@ def read_state(state: dict[str, Any], has_other_ranks: bool, has_own_order: bool
 def require_same_order(
     saved: dict[str, Any], present: dict[str, Any], free: tuple[str, ...]
 ) -> None:
-    for setting in ("mix", "units", "chosen rows", *present):
+    for setting in ("mix", "units", "chosen rows", "draws", *present):
         if setting not in free and saved.get(setting) != (value := present.get(setting)):
             raise UsageError(
                 f"The state was saved with {setting} {saved.get(setting)}, but this "

@@ -1,6 +1,7 @@
 """The forms in which a batch has a column's ragged rows."""
 
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from torch.utils.data import default_collate
 
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import to_array
+
+TARGET = ""  # the target's name in a `Shaping`
 
 
 class Padded(NamedTuple):
@@ -73,6 +76,20 @@ class Shaper:
                 place[tuple(map(slice, row.shape))] = row
         return Padded(padded, lengths.squeeze(1))
 
+    def join(self, rows: list[Any]) -> Any:
+        """Do the same with rows that come one by one."""
+        if self.pad is not None:
+            return self(Ragged.of(rows))
+        return _stacked(rows) if self.is_stacked else rows
+
+
+class Shaping(NamedTuple):
+    """How a loader joins rows that differ in shape, by the names of their columns."""
+
+    pads: Mapping[str, float] = {}
+    stacked: Collection[str] = ()  # each batch has rows of one shape
+    is_asked: bool = False  # whether `pad` or `bucket` is set at all
+
 
 @dataclass(frozen=True)
 class Collate:
@@ -88,16 +105,17 @@ class Collate:
                 name: self._join(name, [sample[name] for sample in inputs]) for name in inputs[0]
             }
         else:
-            joined = self._join(next(iter(self.shapers)), list(inputs))
-        return [joined, default_collate(list(targets))]
+            joined = self._join(next(iter(self.shapers), ""), list(inputs))
+        return [joined, _stacked(list(targets))]
 
     def _join(self, name: str, rows: list[Any]) -> Any:
-        if name not in self.shapers:
-            return default_collate(rows)
-        shaper = self.shapers[name]
-        if shaper.pad is not None:
-            return shaper(Ragged.of(rows))
-        return default_collate(rows) if shaper.is_stacked else rows
+        return self.shapers.get(name, Shaper(is_stacked=True)).join(rows)
+
+
+def _stacked(rows: list[Any]) -> Any:
+    """Stack some rows, unless a transform has given them different shapes."""
+    is_uneven = isinstance(rows[0], Tensor) and any(row.shape != rows[0].shape for row in rows)
+    return rows if is_uneven else default_collate(rows)
 
 
 _TUPLES: dict[str, type[Padded | Packed]] = {"tp.Padded": Padded, "tp.Packed": Packed}

@@ -1,11 +1,9 @@
 """Apply transforms to each row under its own seed. An image's masks and objects move with it."""
 
-import random
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, TypeAlias, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchvision import tv_tensors
@@ -17,7 +15,7 @@ from tensorprep.storage.format.table import NO_EPOCH
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import dtype_name
 from tensorprep.tasks.core.operation import RowInfo
-from tensorprep.tasks.core.runtime.numerics import own_generators
+from tensorprep.tasks.core.runtime.numerics import own_generators, seed_generators
 from tensorprep.tasks.core.step import Step
 from tensorprep.tasks.steps.augment.transforms import build_transforms, largest_side
 from tensorprep.tasks.steps.own import CodeStep, failure
@@ -76,18 +74,15 @@ class Augmenter:
         if made.shape != plain.shape and not is_ragged:
             raise UsageError(
                 f"The transforms of '{name}' give training rows the shape {list(made.shape)}, but "
-                f"val and test rows have {list(plain.shape)}. Keep the size, or bring those to it "
-                "with `eval:` transforms such as CenterCrop."
+                f"val and test rows have {list(plain.shape)}. Keep the size, bring those to it "
+                "with `eval:` transforms such as CenterCrop, or give the transforms to the loader "
+                "as `transform=`, which takes any sizes."
             )
 
 
 def _apply(transforms: list[Callable[..., Any]], row: Row, seed: int) -> Row:
     if transforms:
-        torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():  # a user's transform may move its row there
-            torch.cuda.manual_seed_all(seed)
-        np.random.seed(seed)
-        random.seed(seed)
+        seed_generators(seed)
     for transform in transforms:
         made = transform(*row)
         if len(row) > 1 and not (isinstance(made, tuple | list) and len(made) == len(row)):
