@@ -54,6 +54,8 @@ def leader_of(name: str, spec: StepSpec, fields: dict[str, Form]) -> str | None:
     """Return the step whose images a mask or objects follow. `fields` has each load's form."""
     shapes = {step: form.shape or [] for step, form in fields.items()}
     images = [step for step, shape in shapes.items() if len(shape) == 3 and VARIES not in shape]
+    if fields[name].is_volume:
+        images = [step for step, form in fields.items() if form.content == "volume"]
     if not fields[name].is_annotation:
         images = []
     if chosen := getattr(spec, "follows", None):

@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 
 from tensorprep.errors import UsageError
 from tensorprep.flows.spec.runner import checked_runner
-from tensorprep.tasks.core.settings import NAME, Settings, StepSpec, require_name
+from tensorprep.tasks.core.settings import NAME, Settings, StepSpec, UnknownKeyError, require_name
 from tensorprep.tasks.loaders.spec import LoaderSpec
 from tensorprep.tasks.sources.base.split_spec import SplitSpec
 from tensorprep.tasks.sources.registry import AnySourceSpec
@@ -120,8 +120,22 @@ def _describe(error: ErrorDetails) -> str:
     where = ".".join(part for part in path if part.isidentifier() or NAME.fullmatch(part))
     where = where.replace(".constrained-int", "")
     problem = error["msg"].removeprefix("Value error, ")
-    if error["type"] == "missing":
+    if isinstance(cause := error.get("ctx", {}).get("error"), UnknownKeyError):
+        problem += _home_of(cause.key)
+    elif error["type"] == "missing":
         problem = "this setting is required"
     elif error["type"] != "value_error":
         problem = f"{problem.removeprefix('Input ')}, but is {repr(error['input'])[:60]}"
     return f"{where}: {problem}" if where else problem
+
+
+def _home_of(key: object) -> str:
+    """Return a sentence that says where a misplaced key belongs, or "" if nowhere."""
+    homes: dict[str, type[Settings]] = {
+        "at the top of the pipeline": Pipeline,
+        "right under `source:`": AnySourceSpec,
+        "under `split:`": SplitSpec,
+        "under `loaders:`": LoaderSpec,
+    }
+    found = [home for home, settings in homes.items() if key in settings.model_fields]
+    return f" `{key}` is a setting {' and '.join(found)}." if found else ""

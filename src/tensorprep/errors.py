@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+_LEAST_LIKENESS = 0.66  # at difflib's own 0.6, "sheet" passes for "where"
+
 
 class TensorprepError(Exception):
     """A failure that tensorprep foresees. Its message gives the cause and the remedy.
@@ -77,7 +79,7 @@ class Reject(Exception):
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the known word nearest to `word`, or else lists some."""
     known = list(known)
-    if nearest := difflib.get_close_matches(word, known, n=1):
+    if nearest := difflib.get_close_matches(word, known, n=1, cutoff=_LEAST_LIKENESS):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {some(known, 20)}." if known else "There are none."
 

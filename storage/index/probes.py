@@ -24,7 +24,8 @@ _LIBRARIES = {"pillow": "PIL"} | {
     for name in (
         "tensorprep", "torch", "torchvision", "numpy", "scipy", "timm", "transformers",
         "tokenizers", "sentencepiece", "sentence-transformers", "onnxruntime", "soundfile", "soxr",
-        "av", "pillow-heif", "tifffile", "imagecodecs", "rensa", "regex", "jinja2",
+        "av", "pillow-heif", "tifffile", "imagecodecs", "rensa", "regex", "jinja2", "nibabel",
+        "pydicom",
     )
 }  # fmt: skip
 

@@ -10,6 +10,7 @@ from tensorprep.tasks.codecs.raw import BytesCodec
 from tensorprep.tasks.codecs.records import RecordCodec
 from tensorprep.tasks.codecs.tables.codec import TableCodec
 from tensorprep.tasks.codecs.text import TextCodec
+from tensorprep.tasks.codecs.volumes.codecs import VolumeCodec, VolumeMaskCodec
 from tensorprep.tasks.core.codec import Codec
 
 CODECS: list[type[Codec]] = [
@@ -25,6 +26,8 @@ CODECS: list[type[Codec]] = [
     TableCodec,
     TextCodec,
     VideoCodec,
+    VolumeCodec,
+    VolumeMaskCodec,
 ]
 
 

@@ -34,6 +34,7 @@ class Codec(ABC):
     has_copies: ClassVar[bool] = True  # equal samples are copies of one, and no coincidence
     is_photo: ClassVar[bool] = False  # masks and boxes are laid on it, and tables may list it
     can_be_cut: ClassVar[bool] = False  # an amendment may name a part of a sample, in seconds
+    follows_samples: ClassVar[bool] = False  # beside its image, it has `decode_on`
     # The settings of `load` that it takes, with their defaults. They join its schema.
     options: ClassVar[dict[str, Any]] = {}
 
@@ -73,6 +74,10 @@ class Codec(ABC):
 
         An annotation follows the `view` of its image. `notice` is as in `RowInfo`, for this row.
         """
+        raise NotImplementedError
+
+    def decode_on(self, sample: Any, leader: Any) -> Any:
+        """Return an annotation's array, laid on the sample that it follows, or raise `Reject`."""
         raise NotImplementedError
 
     def picture(self, sample: Any, name: str, min_side: int) -> tuple[Image, tuple[int, int]]:

@@ -104,11 +104,15 @@ class Form:
         """Whether the rows mark places in an image, and so have to move with that image."""
         return self.content in ("mask", "objects")
 
+    @property
+    def is_volume(self) -> bool:
+        """Whether the rows are volumes or their masks, whose last three axes lie in space."""
+        return self.content == "volume" or (self.content == "mask" and len(self.shape or ()) == 3)
+
     def sides_for(self, sides: list[int], rank: int, asker: str, column: str) -> list[int]:
         """Return a side for each axis that is cut in rows of this rank. One side stands for all."""
-        is_volume = self.content == "volume" or (self.content == "mask" and rank == 3)
         is_flat = self.content in ("video", "mask") or self.placement is not None
-        known = 3 if is_volume else 2 if is_flat else None
+        known = 3 if self.is_volume else 2 if is_flat else None
         if len(sides) == 1:
             sides = sides * (known or (3 if rank > 3 else 2))
         if len(sides) > rank or len(sides) != (known or len(sides)):

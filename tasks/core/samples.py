@@ -33,8 +33,14 @@ _vouched: set[tuple["Clip", Stamp]] = set()
 _MOST_VOUCHED = 2**14
 
 
+class Keyed:
+    """A sample that knows the key of its content without reading that."""
+
+    key: bytes
+
+
 @dataclass(frozen=True)
-class Clip:
+class Clip(Keyed):
     """A file that is decoded as a stream. Whoever reads other content than its key's fails."""
 
     path: str
@@ -80,9 +86,9 @@ class Clip:
 
 @dataclass(frozen=True)
 class Clips:
-    """Reads rows whose samples are clips."""
+    """Reads rows whose samples are clips, or are made of clips."""
 
-    clips: Sequence[Clip]
+    clips: Sequence[Any]
 
     def of(self, positions: Positions) -> "Clips":
         return Clips(self(positions))
@@ -165,7 +171,7 @@ def amended_key(key: bytes, amendment: dict[str, Any]) -> bytes:
 def _sample_key(sample: str | bytes | Clip | Amended) -> bytes:
     if isinstance(sample, Amended):
         return amended_key(_sample_key(sample.sample), sample.amendment)
-    if isinstance(sample, Clip):
+    if isinstance(sample, Keyed):
         return sample.key
     return content_key(sample.encode() if isinstance(sample, str) else sample)
 

@@ -21,6 +21,14 @@ listed = BeforeValidator(
 )
 
 
+class UnknownKeyError(ValueError):
+    """A key that these settings do not have, though others may."""
+
+    def __init__(self, key: object, known: list[str]) -> None:
+        super().__init__(f"unknown key '{key}'. {suggest(str(key), known)}")
+        self.key = key
+
+
 class Settings(BaseModel):
     """The base of all settings. It refuses an unknown key, and names the nearest known one."""
 
@@ -39,7 +47,7 @@ class Settings(BaseModel):
             known = [info.alias or name for name, info in cls.model_fields.items()]
             for key in given:
                 if key not in known:
-                    raise ValueError(f"unknown key '{key}'. {suggest(str(key), known)}")
+                    raise UnknownKeyError(key, known)
         return given
 
     @classmethod

@@ -227,6 +227,11 @@ class Step(ABC):
         return self.above[0].tokenizer_card if self.above else None
 
     @property
+    def model_argument(self) -> str | None:
+        """The argument of a model of transformers that its rows are made for, if it knows."""
+        return None
+
+    @property
     def input_rate(self) -> int | None:
         """The sample rate of the nearest sound above. A step of the user's is taken to keep it."""
         return self.given.rate or self.above[0].input_rate if self.inputs else None

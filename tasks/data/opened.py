@@ -163,7 +163,7 @@ class Opened:
         if column not in self._run.steps and (export := self._provenance.get("exported")):
             return _exported_stats(export["stats"], column)
         if not (found := self._statistics(column)):
-            raise UsageError(f"'{column}' is not a normalise step, and has no statistics.")
+            raise UsageError(f"'{column}' is no normalise step with statistics for all rows.")
         stats = {name: torch.tensor(found[name]).flatten() for name in ("mean", "std")}
         return stats | ({"features": found["features"]} if "features" in found else {})
 

@@ -1,10 +1,10 @@
-"""A small picture of a row: an image with its masks and boxes, a spectrogram, or a frame."""
+"""A small picture of a row: an image or a slice with its annotations, a spectrogram or a frame."""
 
 import base64
 import colorsys
 import io
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,6 +30,8 @@ def painter(data: Opened) -> Painter | None:
     first = data.columns[0]
     if data._form(first.partition(".")[0]).content == "video":
         return _frames(data)
+    if data._form(first).content == "volume":
+        return partial(_slice, data, first, _annotations(data, first))
     pictures = [name for name in data.columns if _holds_pictures(data, name)]
     is_annotated = any(data._form(name).is_annotation for name in _groups(data))
     if pictures and (is_annotated or pictures[0] == first):
@@ -46,6 +48,11 @@ def column_painters(data: Opened) -> dict[str, Painter]:
     for name in data.columns:
         if data._form(name).content in ("sound", "spectrogram"):
             found[name] = partial(_spectrogram, data, name)
+        elif data._form(name).content == "volume":
+            found[name] = partial(_slice, data, name, [])
+            found |= {
+                mask: partial(_slice, data, name, [mask]) for mask in _annotations(data, name)
+            }
         elif _holds_pictures(data, name):
             found[name] = partial(_image, data, name, [])
             for marks in _annotations(data, name):
@@ -123,6 +130,16 @@ def _image(data: Opened, column: str, annotations: list[str], row: int, side: in
         for label, box in zip(labels, (marks["boxes"] * scale).tolist(), strict=True):
             ImageDraw.Draw(image).rectangle(box, outline=_colour(label + 1))
     return image
+
+
+def _slice(data: Opened, column: str, masks: list[str], row: int, side: int) -> Image.Image:
+    """Draw the axial slice that has most of the mask, or else the middle one, with the front up."""
+    volume, marks = data[column]._view(row, 0)[0], [data[name]._view(row, 0) for name in masks]
+    counts = np.count_nonzero(marks[0], axis=(0, 1)) if marks else np.zeros(1)
+    at = int(counts.argmax()) if counts.any() else volume.shape[-1] // 2
+    grey, *tints = (torch.tensor(np.rot90(each[..., at]).copy()) for each in (volume, *marks))
+    image = Image.fromarray(as_pixels(grey[None, None])[0, 0].numpy()).convert("RGB")
+    return reduce(_tinted, tints, ImageOps.contain(image, (side, side)))
 
 
 def _tinted(image: Image.Image, mask: Tensor) -> Image.Image:

@@ -16,6 +16,7 @@ from tensorprep.tasks.loaders.loader import Loader
 from tensorprep.tasks.loaders.order.sampler import EpochSampler
 from tensorprep.tasks.loaders.ragged.shaping import Packed
 from tensorprep.tasks.loaders.trainer.collating import (
+    FEATURES,
     PAIR_TOKENS,
     POSITIONS,
     REFERENCE,
@@ -26,8 +27,8 @@ from tensorprep.tasks.loaders.trainer.examples import Example, Examples
 from tensorprep.tasks.steps.text.tokenise import start_tokens
 from tensorprep.tasks.steps.text.tokenizer import TokenizerCard
 
-_PIXELS, _FEATURES = "pixel_values", "input_features"
-_BY_CONTENT = {"sound": SOUND, "spectrogram": _FEATURES, "video": _PIXELS}
+_PIXELS = "pixel_values"
+_BY_CONTENT = {"sound": SOUND, "spectrogram": FEATURES, "video": _PIXELS}
 _OPTIONS = ("target", "pack", "whole", "mix", "one_of", "transform", "seed", "reference")
 _FOR_TRAINING = ("mix", "transform")
 
@@ -110,6 +111,8 @@ def _arguments_of(data: Opened, column: str, reference: str | None) -> dict[str,
     if [*outputs] != [column]:
         return outputs
     values, steps = data[column], (last := data._step(step), *last.above)
+    if last.model_argument:
+        return {last.model_argument: column}
     contents = (above.form.content for above in steps if above.form.dtype or not above.inputs)
     is_float = isinstance(values.dtype, torch.dtype) and values.dtype.is_floating_point
     rank = len(values.shape) - 1
@@ -155,7 +158,7 @@ def _naming(
             f"A trainer's labels are one tensor for each row, and '{target}' gives "
             f"{type(first).__name__}. Name a step that gives such, as `tokenise` does."
         )
-    card = data._step(target.partition(".")[0]).tokenizer_card if _FEATURES in columns else None
+    card = data._step(target.partition(".")[0]).tokenizer_card if FEATURES in columns else None
     # Whisper's tokenizer starts with the token that its decoder is given as the first.
     return _Naming(columns, True, len(start_tokens(TokenizerCard(**card))[:1]) if card else 0)
 

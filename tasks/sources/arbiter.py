@@ -62,8 +62,8 @@ def no_data(spec: SourceSpec, listing: Listing) -> NoDataError:
         )
     return NoDataError(
         f"The source {spec.place} holds no data that tensorprep reads{found}. "
-        "Point it at images, audio, video, arrays, tables or text files, or set the source's "
-        "`type: table`, `arrays` or `text`."
+        "Point it at images, audio, video, volumes, arrays, tables or text files, or set the "
+        "source's `type: table`, `arrays` or `text`."
     )
 
 

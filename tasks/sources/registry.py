@@ -24,6 +24,7 @@ from tensorprep.tasks.sources.objects.yolo import YoloSource
 from tensorprep.tasks.sources.source import Source
 from tensorprep.tasks.sources.tables.reader import TableSource
 from tensorprep.tasks.sources.texts import TextSource
+from tensorprep.tasks.sources.volumes.source import VolumeSource
 
 SOURCES: list[type[Source[Any]]] = [
     kind for kind in [*vars().values()] if Source in getattr(kind, "__mro__", ())[1:]

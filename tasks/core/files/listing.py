@@ -127,10 +127,10 @@ class Files(Sequence[File]):
         for rows in scratch.spans(len(self), _AT_ONCE) if self else ():
             names = self.ids[rows]
             # Neighbours mostly share their suffix, which one search then shows.
-            suffix, ending = _full_suffix(names[0]), names[0][names[0].rfind(".") :]
+            suffix, ending = full_suffix(names[0]), names[0][names[0].rfind(".") :]
             is_shared = suffix == ending.lower() and suffix not in COMPRESSIONS
             is_shared &= "\0".join([*names, ""]).count(f"{ending}\0") == len(names)
-            suffixes = [suffix] if is_shared else map(_full_suffix, names)
+            suffixes = [suffix] if is_shared else map(full_suffix, names)
             found[rows] = [numbers.setdefault(each, len(numbers)) for each in suffixes]
         return numbers, found
 
@@ -198,7 +198,8 @@ def suffix_of(path: str) -> str:
     return "" if "/" in suffix or not dot else f".{suffix.lower()}"
 
 
-def _full_suffix(name: str) -> str:
+def full_suffix(name: str) -> str:
+    """Return a file's suffix with that of any compression, such as .nii.gz."""
     suffix = suffix_of(name)
     return suffix_of(uncompressed_name(name)) + suffix if suffix in COMPRESSIONS else suffix
 

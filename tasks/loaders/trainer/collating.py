@@ -11,7 +11,7 @@ from tensorprep.storage.ragged import Ragged
 from tensorprep.tasks.core.tokens import IGNORED, LABELS, PAIR, TOKENS
 from tensorprep.tasks.loaders.ragged.shaping import Padded, Shaper
 
-POSITIONS, SOUND = "position_ids", "input_values"
+POSITIONS, SOUND, FEATURES = "position_ids", "input_values", "input_features"
 PAIR_TOKENS = ("chosen_ids", "rejected_ids")  # DPOTrainer wants to find columns of these names
 REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
 
@@ -31,6 +31,8 @@ class Collator:
             return batch | {"use_cache": False}
         for name in columns.keys() & {TOKENS, SOUND}:
             batch["attention_mask"] = _mask(columns[name])
+        if len({len(row) for row in columns.get(FEATURES, ())}) > 1:  # time is their first axis
+            batch["attention_mask"] = _mask(columns[FEATURES])
         return batch
 
     def _pairs(self, columns: dict[str, list[Tensor]]) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ _OF_ALL_PARTS = {*OF_COLUMNS, "parts", "fields", "classes", "label_type"}
 
 FieldKind: TypeAlias = Literal[
     "image", "mask", "objects", "text", "record", "chat", "audio", "video", "array", "features",
-    "bytes",
+    "bytes", "volume",
 ]  # fmt: skip
 
 

@@ -6,13 +6,16 @@ from io import BytesIO
 from itertools import starmap
 from typing import Any
 
+from tensorprep.errors import UsageError
 from tensorprep.tasks.codecs.masks.codec import MaskCodec, mask_file
 from tensorprep.tasks.codecs.masks.traits import Traits, traits_of
 from tensorprep.tasks.codecs.media.codecs import sound_file
 from tensorprep.tasks.codecs.media.formats import AUDIO_SUFFIXES, VIDEO_SUFFIXES
 from tensorprep.tasks.codecs.media.sound import sound_traits
 from tensorprep.tasks.codecs.raw import content_of
-from tensorprep.tasks.core.files.listing import File
+from tensorprep.tasks.codecs.volumes.codecs import VolumeCodec
+from tensorprep.tasks.codecs.volumes.nifti import NIFTI_SUFFIXES
+from tensorprep.tasks.core.files.listing import File, full_suffix
 from tensorprep.tasks.core.form import BYTES
 from tensorprep.tasks.sources.arrays.formats import read_arrays
 from tensorprep.tasks.sources.base.cache import PartCache
@@ -28,6 +31,7 @@ from tensorprep.tasks.sources.media import (
 )
 from tensorprep.tasks.sources.objects.reader import read_objects
 from tensorprep.tasks.sources.texts import read_documents
+from tensorprep.tasks.sources.volumes.reader import VOLUME_SUFFIXES, read_volume_masks, read_volumes
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,22 @@ class FileKind:
         return self.describe(replace(scan, modality=self.modality or BYTES), [*traits], source)
 
 
+def _read_masks(files: list[File], source: FieldsSpec, cache: PartCache) -> Scan:
+    are_volumes = any(full_suffix(file.id) in VOLUME_SUFFIXES for file in files)
+    return (read_volume_masks if are_volumes else read_masks)(files, source, cache)
+
+
+def _not_in_memory(scan: Scan, traits: list[Any], source: FieldsSpec) -> Scan:
+    raise UsageError("Volumes are read from files. Give their paths, or arrays `as: array`.")
+
+
 # A suffix stands for the first that has it.
 KINDS = {
     "image": FileKind(read_images, IMAGE_SUFFIXES, "images"),
+    "volume": FileKind(read_volumes, VOLUME_SUFFIXES, VolumeCodec.name, describe=_not_in_memory),
     "mask": FileKind(
-        read_masks,
-        IMAGE_SUFFIXES,
+        _read_masks,
+        IMAGE_SUFFIXES | NIFTI_SUFFIXES,
         MaskCodec.name,
         mask_file,
         lambda content, max_pixels: tuple(traits_of(content, max_pixels)),

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorprep.errors import NoDataError, UsageError, some
 from tensorprep.storage.format.table import TRAIN
-from tensorprep.tasks.core.files.listing import File, stem_of
+from tensorprep.tasks.core.files.listing import File, full_suffix, stem_of
 from tensorprep.tasks.core.remarks import DRAWN, UNRELATED
 from tensorprep.tasks.sources.base.names import field_pattern, literal_length
 from tensorprep.tasks.sources.base.scan import NamedSplit, Scan, split_anew, with_fields
@@ -75,7 +75,8 @@ class PairedSource(Source[FieldsSpec]):
         fitting = {match.file.id for matched in found.values() for match in matched}
         unrelated = [file for file in listed if file.id not in fitting]
         fields = {first: self._paired(first, {m.file.id: m.file for m in found[first]})}
-        fields |= {name: self._other(name, found[first], found[name]) for name in others}
+        leading = [match for match in found[first] if match.file.id not in fields[first].scan.used]
+        fields |= {name: self._other(name, leading or found[first], found[name]) for name in others}
         layout = read_layout(fields[first].scan.ids, spec, unrelated, self.cache)
 
         placed = [fields[first].scan.ids[at] for at in layout.used]
@@ -132,7 +133,7 @@ class PairedSource(Source[FieldsSpec]):
         )
 
     def _kind(self, name: str, files: list[File]) -> str:
-        suffix = Counter(file.suffix for file in files).most_common(1)[0][0]
+        suffix = Counter(full_suffix(file.id) for file in files).most_common(1)[0][0]
         return self.spec.fields[name].kind or kind_of_suffix(suffix) or ""
 
 

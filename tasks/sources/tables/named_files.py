@@ -17,7 +17,7 @@ from tensorprep.tasks.codecs.tables.formats.amounts import spelled_out
 from tensorprep.tasks.codecs.tables.formats.arrow import only_item
 from tensorprep.tasks.codecs.tables.formats.combined import Combined
 from tensorprep.tasks.codecs.tables.formats.raw_table import Cells, as_text, is_text
-from tensorprep.tasks.core.files.listing import File, suffix_of
+from tensorprep.tasks.core.files.listing import File, full_suffix, stem_of
 from tensorprep.tasks.core.files.walk import text_of, walk
 from tensorprep.tasks.core.remarks import DRAWN
 from tensorprep.tasks.core.samples import FileBytes
@@ -37,6 +37,7 @@ from tensorprep.tasks.sources.tables.surroundings import Surroundings
 _NO_KEY = bytes(KEY_BYTES)  # of a rejected row
 _CELLS_TRIED = 100
 TITLES = {"image": "Images", "mask": "Masks", "audio": "Sounds", "video": "Videos"}
+TITLES |= {"volume": "Volumes"}
 
 _ABSOLUTE = re.compile(r"/|[a-z]:/|~/|\w+://", re.IGNORECASE)
 
@@ -44,7 +45,7 @@ _ABSOLUTE = re.compile(r"/|[a-z]:/|~/|\w+://", re.IGNORECASE)
 def kind_named_in(cells: Cells) -> str | None:
     """Return the kind of the files that most cells name, going by their suffixes."""
     names = cells.drop_null()[:_CELLS_TRIED].to_pylist() if is_text(cells) else []
-    kinds = Counter(kind_of_suffix(os.path.splitext(name)[1].lower()) for name in names)
+    kinds = Counter(kind_of_suffix(full_suffix(name)) for name in names)
     return next((k for k, count in kinds.items() if k in TITLES and 2 * count > len(names)), None)
 
 
@@ -222,8 +223,8 @@ class _Locator:
         found: dict[str, list[str]] = {}
         for name in sorted(self._around.names_in(folder)):
             path = os.path.join(folder, name)
-            if suffix_of(name) in self._suffixes and self._around.file(path):
-                for alias in (text_of(name), os.path.splitext(text_of(name))[0]):
+            if full_suffix(name) in self._suffixes and self._around.file(path):
+                for alias in (text_of(name), stem_of(text_of(name))):
                     found.setdefault(alias, []).append(path)
         return found
 
@@ -256,7 +257,7 @@ class _Locator:
         found: dict[str, dict[int | None, list[str]]] = {}
         for path in sorted(set(paths).difference(remarks.passed_over.get("masks", ()))):
             *folders, name = text_of(path).casefold().split("/")
-            stem, split = os.path.splitext(name)[0], _split_of(path)
+            stem, split = stem_of(name), _split_of(path)
             names = {name, stem, stem.lstrip("0") or "0" if stem.isdigit() else stem}
             for start in range(len(folders) + 1):
                 for end in ("/".join([*folders[start:], one]) for one in names):

@@ -100,6 +100,7 @@ class Joint:
 
     def __init__(self, step: Step, names: list[str], augmenter: Augmenter) -> None:
         self._step, self._names, self._augmenter = step.name, names, augmenter
+        self._are_masks = [form.content == "mask" for form in step.input_forms]
 
     def __call__(self, batch: Batch, info: RowInfo) -> Batch:
         inputs = as_lists(batch.on_cpu().values)
@@ -135,12 +136,13 @@ class Joint:
                 f"The step '{self._step}' takes images and masks of one size, and their objects. "
                 "Check its `input:`."
             )
-        return tuple(_wrapped(value, min(sizes)) for value in row)
+        pairs = zip(row, self._are_masks, strict=True)
+        return tuple(_wrapped(value, min(sizes), is_mask) for value, is_mask in pairs)
 
 
-def _wrapped(value: Any, size: tuple[int, ...]) -> Any:
+def _wrapped(value: Any, size: tuple[int, ...], is_mask: bool) -> Any:
     if not isinstance(value, dict):
-        is_mask = value.ndim == 2 and not value.is_floating_point()
+        is_mask |= value.ndim == 2 and not value.is_floating_point()
         return (tv_tensors.Mask if is_mask else tv_tensors.Image)(value.clone())
     boxes = tv_tensors.BoundingBoxes(value["boxes"].clone(), format="XYXY", canvas_size=size)
     # `labels` numbers the objects, which tells those that a transform has dropped.

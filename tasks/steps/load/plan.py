@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
@@ -15,22 +15,23 @@ from tensorprep.storage.format.table import ROOT
 from tensorprep.tasks.codecs.registry import codec_named
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.codec import Codec
-from tensorprep.tasks.core.form import Form, Placement
+from tensorprep.tasks.core.form import VARIES, Form, Placement
 from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.runtime.devices import Device
+from tensorprep.tasks.core.settings import listed
 from tensorprep.tasks.core.step import FEW_ROWS, ImageBytes, Needs, Scope, detail, transient
 from tensorprep.tasks.steps.load.sizing import GEOMETRY, NATIVE, SizeSpec, Sizing
 
-if TYPE_CHECKING:
-    pass
-
 _FORMAT_1_CODECS = ("arrays", "images", "table", "text")  # their other settings tell them apart
 _OPTIONS = {"rate": "audio", "seconds": "audio", "masks": "objects", "crowds": "objects"}
+_OPTIONS |= {"spacing": "volumes", "clip": "volumes"}
 _FOLLOWED = (*GEOMETRY, "buckets", "floor")
 _MOST_ROWS = 16  # in a batch of rows whose size nothing foretells
 _SMALL_BYTES = 2**16
 _TYPICAL_MASKS = 8
 _MOST_COLOURS = 4
+
+_Millimetres = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
 class LoadSpec(SizeSpec):
@@ -41,6 +42,24 @@ class LoadSpec(SizeSpec):
     crowds: bool | None = Field(None, description="If false, COCO's crowds are left out.")
     rate: int | None = Field(None, ge=100, le=384_000, description="Of audio, in Hz.")
     seconds: float | None = Field(None, ge=0.01, le=3600, description="Cut or pad audio to that.")
+    spacing: Annotated[list[_Millimetres], listed] | None = Field(
+        None, description="Resample volumes to voxels of these sides, in mm."
+    )
+    clip: list[float] | None = Field(None, description="A volume's least and greatest value.")
+
+    @field_validator("spacing")
+    @classmethod
+    def _for_each_axis(cls, spacing: list[float] | None) -> list[float] | None:
+        if spacing is not None and len(spacing) not in (1, 3):
+            raise ValueError("takes one number or three, as in [1, 1, 2.5]")
+        return spacing and spacing * (3 // len(spacing))
+
+    @field_validator("clip")
+    @classmethod
+    def _rising(cls, clip: list[float] | None) -> list[float] | None:
+        if clip is not None and not (len(clip) == 2 and clip[0] < clip[1]):
+            raise ValueError("takes the least and the greatest value, as in [-1000, 400]")
+        return clip
 
 
 class Load(Sizing):
@@ -108,11 +127,13 @@ class Load(Sizing):
         sized, read = super().form, self.codec.form
         rest: dict[str, Any] = {"content": read.content, "rate": read.rate, "outputs": read.outputs}
         form = replace(sized, columns=read.columns, listed=sized.listed or read.listed, **rest)
-        return form.placed(self._placement) if len(self.shape) == 3 or self.follows else form
+        is_placed = len(self.shape) == 3 or self.follows or read.is_volume
+        return form.placed(self._placement) if is_placed else form
 
     @property
     def needs(self) -> Needs:
-        codec, images = self.codec, self.followed[1:] * (0 in (self.follows or ()))
+        codec = self.codec
+        images = self.followed[1:] * (codec.follows_samples or 0 in (self.follows or ()))
         return Needs(
             rejects=True,
             field=self.field,
@@ -160,6 +181,8 @@ class Load(Sizing):
         region = self.crop, not self.squash and (self.buckets and size, self.buckets, aspect)
         is_whole = size is None or (self.squash and self.crop == 1)
         placement = Placement(None if is_whole else region, (size, self.buckets))
+        if spacing := (self.schema or {}).get("spacing"):
+            placement = Placement(tuple(spacing), None)
         if not self.follows:
             return placement
         return placement._replace(marks="boxes" if self.codec.form.outputs else "pixels")
@@ -182,12 +205,25 @@ class Load(Sizing):
                 f"The step '{self.name}' follows its image. Set `{setting}` on the image's load."
             )
         if leader := wishes.leader:
-            return self._following(leader)
+            return self._on_volume(leader) if form.is_volume else self._following(leader)
         if form.outputs:
             raise UsageError(
                 f"The step '{self.name}' follows an image. Add `image: {{use: load}}`."
             )
         return self
+
+    def _on_volume(self, leader: Load) -> Self:
+        spacing = (leader.schema or {}).get("spacing")
+        if self.options.get("spacing", spacing) != spacing:
+            raise UsageError(
+                f"The step '{self.name}' follows its volume. Set `spacing` on '{leader.name}'."
+            )
+        return replace(
+            self,
+            schema=(self.schema or {}) | ({"spacing": spacing} if spacing else {}),
+            follows=[VARIES] * 3,
+            followed=[leader.name, leader.field],
+        )
 
     def _following(self, leader: Load) -> Self:
         if leader.processor:

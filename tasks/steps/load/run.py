@@ -66,8 +66,11 @@ class Decoder:
         )
 
         def decoded(row: int, name: str) -> Any:
-            view = self._view(images[0][row] if images else None, name)
+            is_laid = images and self._codec.follows_samples
+            view = None if is_laid else self._view(images[0][row] if images else None, name)
             try:
+                if is_laid:
+                    return self._codec.decode_on(samples[row], images[0][row])
                 return self._codec.decode_row(samples[row], view, lambda text: rows.notice(text, 1))
             except Reject as reason:
                 raise Reject(f"in its {self._field}, {reason}" if self._field else reason) from None

@@ -24,6 +24,7 @@ from tensorprep.tasks.steps.normalise.run import (
     Normaliser,
     Normalising,
     TableNormaliser,
+    by_own_statistics,
     categories,
     halved,
     over_time,
@@ -31,7 +32,7 @@ from tensorprep.tasks.steps.normalise.run import (
 )
 from tensorprep.tasks.steps.normalise.widths import width_error
 
-_FIT = "fit"
+_FIT, _ROW = "fit", "row"
 
 
 class Stats(Settings):
@@ -46,7 +47,7 @@ class Stats(Settings):
 
 
 class NormaliseSpec(StepSpec):
-    stats: Literal["model", "fit"] | Stats | None = Field(
+    stats: Literal["model", "fit", "row"] | Stats | None = Field(
         None, description="By default the downstream model's, else fitted on the training rows."
     )
     freeze: bool = Field(False, description="Keep fitted statistics until a run asks to refit.")
@@ -57,8 +58,8 @@ class NormaliseSpec(StepSpec):
     @field_validator("stats", mode="before")
     @classmethod
     def _one_clear_error(cls, given: Any) -> Any:
-        if isinstance(given, str) and given not in ("model", "fit"):
-            raise ValueError(f"must be model, fit or {{mean: [...], std: [...]}}, not {given!r}")
+        if isinstance(given, str) and given not in ("model", _FIT, _ROW):
+            raise ValueError(f"must be model, fit, row or {{mean: M, std: S}}, not {given!r}")
         return Stats.model_validate(given) if isinstance(given, dict) else given
 
 
@@ -68,7 +69,7 @@ class Normalise(Step):
     takes_arrays = True
 
     # float32 on disk and statistics applied on reading give the same values, so the same key.
-    stats: Any  # "fit", or a mean and a std
+    stats: Any  # "fit", "row", or a mean and a std
     float16: bool | None
     from_model: bool = detail(False)
     is_view: bool = transient(False)
@@ -108,7 +109,8 @@ class Normalise(Step):
                 f"The step '{name}' has `stats: model`, but no model below it states any. "
                 "Use `stats: fit` or `stats: {mean: [...], std: [...]}`."
             )
-        if stats != _FIT and (given.dtype == "uint8" or self._is_timed):
+        has_width = given.dtype == "uint8" or self._is_timed or given.content == "volume"
+        if stats not in (_FIT, _ROW) and has_width:
             self._require_width(len(stats["mean"]))
         if given.is_annotation or given.content == "classes":
             raise UsageError(
@@ -120,7 +122,7 @@ class Normalise(Step):
         from_model = is_open and stats != _FIT
         is_idle = from_model and bool(wishes.of("packed"))
         step = replace(self, stats=stats, from_model=from_model and not is_idle, is_idle=is_idle)
-        return replace(step, is_view=self.is_view and given.dtype == "uint8")
+        return replace(step, is_view=self.is_view and given.dtype == "uint8" and stats != _ROW)
 
     @property
     def form(self) -> Form:
@@ -141,17 +143,21 @@ class Normalise(Step):
         )
 
     def open(self, device: Device, state: State | None) -> Operation:
-        arrays, columns = self._arrays(state), self.given.columns
-        normalise: Normalising = (
-            Normaliser(self.name, arrays, device, fitted=bool(state), from_model=self.from_model)
-            if columns is None
-            else TableNormaliser(columns, arrays)
-        )
+        normalise, columns = self._normaliser(device, state), self.given.columns
         normalise = over_time(normalise) if self._is_timed else normalise
         normalise = halved(normalise) if self.float16 else normalise
         if columns is None:
             normalise = within_memory(self.name, normalise, device)
         return Operation(on_tensors(self.name, normalise))
+
+    def _normaliser(self, device: Device, state: State | None) -> Normalising:
+        if self.stats == _ROW:
+            return by_own_statistics
+        if (columns := self.given.columns) is not None:
+            return TableNormaliser(columns, self._arrays(state))
+        return Normaliser(
+            self.name, self._arrays(state), device, fitted=bool(state), from_model=self.from_model
+        )
 
     def fitter(self, codec: Codec) -> Fitter:
         columns = self.given.columns
@@ -160,6 +166,8 @@ class Normalise(Step):
         )
 
     def statistics(self, state: State | None) -> dict[str, Any]:
+        if self.stats == _ROW:
+            return {}
         arrays, columns = self._arrays(state), self.given.columns
         found: dict[str, Any] = {"mean": arrays["mean"], "std": arrays["std"]}
         if state and columns is not None:
@@ -172,7 +180,10 @@ class Normalise(Step):
     def _arrays(self, state: State | None) -> dict[str, Array]:
         # A view's are applied as they are stored, so they must have the right axes already.
         images = not self.is_view or len(self._loaded_shape) >= 3
-        return state.arrays if state else given_statistics(**self.stats, images=images)
+        arrays = state.arrays if state else given_statistics(**self.stats, images=images)
+        if self.given.content == "volume":
+            return {name: values.reshape(-1, 1, 1, 1) for name, values in arrays.items()}
+        return arrays
 
     @property
     def _loaded_shape(self) -> list[int]:

@@ -59,6 +59,18 @@ class Normaliser:
             raise width_error(self._name, len(mean), width)
 
 
+def by_own_statistics(values: Dense, rows: RowInfo) -> Dense:
+    """Give each row, or each channel of an image or a volume, mean 0 and deviation 1."""
+    numbers = to_numbers(values).real
+    groups = numbers.reshape(len(numbers) * (numbers.shape[1] if numbers.ndim > 3 else 1), -1)
+    scores = np.zeros(groups.shape, np.float32)
+    for group, place in zip(groups, scores, strict=True):
+        is_finite = np.isfinite(group)
+        if (finite := group[is_finite].astype(np.float64)).size and np.ptp(finite):
+            place[is_finite] = (finite - finite.mean()) / finite.std()
+    return scores.reshape(numbers.shape)
+
+
 def within_memory(step: str, normalise: Normalising, device: Device) -> Normalising:
     """Wrap `normalise` so that a batch too large for the device is done in slices."""
     backoff = Backoff(step, "normalise", device)

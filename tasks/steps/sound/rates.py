@@ -28,6 +28,11 @@ class SoundStep(Step):
 
     def settle(self, wishes: Wishes) -> Self:
         given = self.given
+        if self.above[-1].form.columns is not None and not any(s.own_code for s in self.above):
+            raise UsageError(
+                f"The step '{self.name}' takes sounds, and its input is a table's rows. For "
+                "windows of a time series, give the source a `time:`, and the loaders a `window:`."
+            )
         if given.content not in (None, "sound") or len(given.shape or [0]) != 1:
             raise self._no_sounds()
         if given.rate and self.rate not in (0, given.rate):

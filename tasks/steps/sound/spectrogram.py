@@ -1,21 +1,28 @@
-"""The spectrogram step: a sound's power in mel bands over time, in decibels."""
+"""The spectrogram step: a sound's power in mel bands over time, or a model's own features."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tensorprep.errors import UsageError
+from tensorprep.storage.batch import Batch
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import Array
+from tensorprep.storage.ragged import Ragged
+from tensorprep.storage.tensors import to_tensor
 from tensorprep.tasks.core.card import Wishes
 from tensorprep.tasks.core.form import VARIES, Form
 from tensorprep.tasks.core.operation import Operation, RowInfo
 from tensorprep.tasks.core.runtime.devices import Device
-from tensorprep.tasks.core.step import Scope
+from tensorprep.tasks.core.step import Needs, Scope
+from tensorprep.tasks.steps.sound.extractor import Extractor, features_of
 from tensorprep.tasks.steps.sound.rates import SoundSpec, SoundStep
 
 if TYPE_CHECKING:
@@ -32,6 +39,14 @@ class SpectrogramSpec(SoundSpec):
     mels: int = Field(80, ge=1, le=512)
     window: float = Field(0.025, gt=0, le=1, description="The seconds that a column sees.")
     hop: float = Field(0.01, ge=0.001, le=1, description="The seconds from column to column.")
+    model: str | Path | None = Field(None, description="Give this speech model's own features.")
+    revision: str | None = Field(None, description="A commit, tag or branch on the Hub.")
+
+    @model_validator(mode="after")
+    def _one_recipe(self) -> Self:
+        if self.model and (own := self.model_fields_set & {"mels", "window", "hop"}):
+            raise ValueError(f"has a `model`, which decides `{min(own)}`. Remove one of the two.")
+        return self
 
 
 class Spectrogram(SoundStep):
@@ -41,13 +56,24 @@ class Spectrogram(SoundStep):
     mels: int
     window: float
     hop: float
+    extractor: dict[str, Any] | None = None  # a model's, which takes the place of those three
 
     @classmethod
     def from_spec(cls, name: str, spec: SpectrogramSpec, scope: Scope) -> Self:
-        return cls(name=name, rate=spec.rate or 0, mels=spec.mels, window=spec.window, hop=spec.hop)
+        step = cls(name=name, rate=spec.rate or 0, mels=spec.mels, window=spec.window, hop=spec.hop)
+        if not spec.model:
+            return step
+        return replace(step, extractor=asdict(Extractor.of(spec.model, spec.revision, scope)))
 
     def settle(self, wishes: Wishes) -> Self:
         step = super().settle(wishes)
+        if self.extractor:
+            if step.rate != (rate := Extractor(**self.extractor).rate):
+                raise UsageError(
+                    f"The model of '{self.name}' hears {rate:,} Hz, but the sounds have "
+                    f"{step.rate:,}. Set `rate: {rate}` on the load."
+                )
+            return step
         if not mel_filters(step.rate, step.values_in(step.window), step.mels).any(1).all():
             raise UsageError(
                 f"Some of the {step.mels} bands of '{step.name}' would be empty. Lower `mels`, or "
@@ -56,7 +82,20 @@ class Spectrogram(SoundStep):
         return step
 
     @property
+    def needs(self) -> Needs:
+        return Needs(rejects=bool(self.extractor))
+
+    @property
+    def model_argument(self) -> str | None:
+        return self.extractor["argument"] if self.extractor else None
+
+    @property
     def form(self) -> Form:
+        if self.extractor:
+            form = Form("float32", self.extractor["shape"], typical_bytes=self.given.nbytes)
+            if len(self.extractor["shape"]) == 1:  # such a model takes the waveform
+                return replace(form, content="sound", rate=self.rate)
+            return replace(form, content="spectrogram")
         (length,), columns = self.given.shape or [VARIES], VARIES
         if length != VARIES:
             columns = 1 + (length - self.values_in(self.window) % 2) // self.values_in(self.hop)
@@ -67,9 +106,6 @@ class Spectrogram(SoundStep):
     def open(self, device: Device, state: State | None) -> Operation:
         import torch
 
-        from tensorprep.storage.batch import Batch
-        from tensorprep.storage.ragged import Ragged
-
         sizes = self.rate, self.values_in(self.window), self.values_in(self.hop), self.mels
         join = Ragged.of if VARIES in (self.form.shape or ()) else torch.stack
 
@@ -78,7 +114,26 @@ class Spectrogram(SoundStep):
                 join([log_mel(sound, *sizes) for sound in self.sounds(batch)]), batch.targets
             )
 
-        return Operation(spectrograms)
+        return Operation(self._own_features(join) if self.extractor else spectrograms)
+
+    def _own_features(
+        self, join: Callable[[list[Tensor]], Any]
+    ) -> Callable[[Batch, RowInfo], Batch]:
+        extractor = Extractor(**self.extractor or {})
+        loaded, most = extractor.open(), extractor.longest
+
+        def features(batch: Batch, rows: RowInfo) -> Batch:
+            made = {}
+            for row, sound in enumerate(self.sounds(batch)):
+                if most and len(sound) > most:  # its transcript would tell of what was cut off
+                    heard = f"the model hears {most / self.rate:g}; cut it into shorter parts"
+                    rows.reject(row, f"it lasts {len(sound) / self.rate:.1f} seconds, and {heard}")
+                else:
+                    made[row] = to_tensor(features_of(loaded, sound.numpy()))
+            targets = None if batch.targets is None else batch.targets[[*made]]
+            return Batch(join([*made.values()]), targets) if made else Batch([])
+
+        return features
 
 
 def log_mel(sound: Tensor, rate: int, window: int, hop: int, mels: int) -> Tensor:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from itertools import chain, compress
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
+from pydantic import Field
 
 from tensorprep.storage.format.state import State
 from tensorprep.storage.keys import groups_of
@@ -68,17 +69,25 @@ def _ids(tokenizer: Tokenizer, frame: _Frame, texts: list[str]) -> Iterator[list
             yield [*chain(frame.start, chain.from_iterable(parts), frame.end)]
 
 
+class TokeniseSpec(TokenizerSpec):
+    language: str | None = Field(None, description="For Whisper: the one that is spoken.")
+    task: Literal["transcribe", "translate"] | None = Field(None, description="For Whisper.")
+
+
 class Tokenise(Step):
     kind = "tokenise"
-    spec = TokenizerSpec
+    spec = TokeniseSpec
 
     tokenizer: str  # the card's digest
+    prompt: dict[str, str] | None = None
     card: dict[str, Any] = detail(stored_as="tokenizer")
 
     @classmethod
-    def from_spec(cls, name: str, spec: TokenizerSpec, scope: Scope) -> Self:
+    def from_spec(cls, name: str, spec: TokeniseSpec, scope: Scope) -> Self:
         card = TokenizerCard.named_by(name, spec, scope, "openai-community/gpt2")
-        return cls(name=name, tokenizer=card.digest, card=asdict(card))
+        if spec.language or spec.task:
+            card = card.prompted(spec.language, spec.task, scope.index)
+        return cls(name=name, tokenizer=card.digest, prompt=card.prompt, card=asdict(card))
 
     def settle(self, wishes: Wishes) -> Self:
         require_no_records(self.name, self.input_forms)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field
 
-from tensorprep.errors import TensorprepError, UsageError, missing_extra
+from tensorprep.errors import TensorprepError, UsageError, missing_extra, suggest
 from tensorprep.storage.backend.files import atomic_write, cache_folder
 from tensorprep.storage.index.database import Index
 from tensorprep.storage.index.memo import file_digest
@@ -28,6 +28,7 @@ _PATTERNS = (
     "config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*",
     "merges.txt", "tekken.json", "*.model", "*.codes", "*.spm", "*.tokenizer",
 )  # fmt: skip
+_MULTILINGUAL_END = 50257  # the end token of Whisper's English-only models is one below
 
 
 class TokenizerSpec(StepSpec):
@@ -45,6 +46,7 @@ class TokenizerCard:
     digest: str
     end_token: int | None = None
     splits_special_tokens: bool = False
+    prompt: dict[str, str] | None = None  # Whisper's language and task, which start each text
 
     @classmethod
     def of(cls, model: str | Path, revision: str | None, folder: Path, index: Index) -> Self:
@@ -76,6 +78,14 @@ class TokenizerCard:
             raise UsageError(f"The step '{step}' needs a `model:`, such as {example}.")
         return cls.of(spec.model, spec.revision, scope.folder, scope.index)
 
+    def prompted(self, language: str | None, task: str | None, index: Index) -> Self:
+        """Return the card of a Whisper tokenizer that starts texts with a language and a task."""
+        request = digest([self.digest, language, task])
+        if not (prompt := index.get("prompts", request)):
+            prompt = _whisper_prompt(self.name, self.load(), language, task)
+            index.put("prompts", {request: prompt})
+        return replace(self, prompt=prompt)
+
     def open(self) -> Tokenizer:
         """Return the tokenizer, set to neither truncate nor pad."""
         _require_library()
@@ -95,7 +105,7 @@ class TokenizerCard:
 
     @property
     def _conversion(self) -> Path:
-        name = digest([self.digest, metadata.version("transformers")])
+        name = digest([self.digest, metadata.version("transformers"), *filter(None, [self.prompt])])
         return cache_folder() / "tokenizers" / f"{name}.json"
 
     def load(self) -> Any:
@@ -108,6 +118,8 @@ class TokenizerCard:
         folder = hub_files(self.name, self.commit, self.files) if self.commit else Path(self.name)
         try:
             loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            if self.prompt:
+                loaded.set_prefix_tokens(**self.prompt)
             content = loaded.backend_tokenizer.to_str().encode()
         except Exception as error:  # each kind of tokenizer fails in its own way
             raise UsageError(
@@ -121,6 +133,25 @@ class TokenizerCard:
         with atomic_write(self._conversion) as file:
             file.write(content)
         return loaded
+
+
+def _whisper_prompt(
+    name: str, loaded: Any, language: str | None, task: str | None
+) -> dict[str, str]:
+    """Return a language's code and a task, or raise an error if the tokenizer has no such."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+    if not hasattr(loaded, "set_prefix_tokens") or loaded.eos_token_id < _MULTILINGUAL_END:
+        raise UsageError(
+            f"`language` and `task` are for a multilingual Whisper, not for {name}. Remove them."
+        )
+    if not language:
+        raise UsageError("Whisper's `task` needs the `language` that is spoken, such as en.")
+    code = TO_LANGUAGE_CODE.get(language.lower(), language.lower())
+    if code not in LANGUAGES or f"<|{code}|>" not in loaded.get_vocab():
+        others = suggest(code, TO_LANGUAGE_CODE)
+        raise UsageError(f"{name} has no language '{language}'. {others}")
+    return {"language": code, "task": task or "transcribe"}
 
 
 def _digest(folder: Path, names: list[str], index: Index) -> str:

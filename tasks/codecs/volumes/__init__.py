@@ -1,0 +1,1 @@
+"""Decode volumes and their masks, from NIfTI files and DICOM series."""
