@@ -1,6 +1,6 @@
 """What a text-to-image model trains on: the latents of sharp photos, and their captions' states.
 
-Usage: python examples/text_to_image.py FOLDER    (each NAME.jpg has a NAME.txt beside it)
+Usage: python examples/text_to_image.py FOLDER    (each NAME.jpg has captions in NAME.txt)
 """
 
 import sys
@@ -31,12 +31,17 @@ def latent(image: Tensor, device: torch.device) -> Tensor:
     return encoder.to(device)(image[None] / 127.5 - 1)[0][0]
 
 
+@tp.step(expand=True)
+def captions(text: str) -> list[str]:
+    """Each line is a caption."""
+    return [line for line in text.splitlines() if line.strip()]
+
+
 @tp.step(per_row=True)
 @torch.no_grad()
-def words(caption: str, device: torch.device) -> dict[str, Tensor]:
+def states(caption: str, device: torch.device) -> Tensor:
     tokens = tokenizer(caption, truncation=True, return_tensors="pt").to(device)
-    states = text_encoder.to(device)(**tokens).last_hidden_state[0]
-    return {"states": states, "pooled": states.mean(0)}
+    return text_encoder.to(device)(**tokens).last_hidden_state[0]
 
 
 def pipeline(folder: str, least_sharpness: float = 500) -> tp.Pipeline:
@@ -48,12 +53,19 @@ def pipeline(folder: str, least_sharpness: float = 500) -> tp.Pipeline:
             "sharp": {"use": "filter", "min": least_sharpness},
             "latent": {"use": latent, "input": "image"},
             "caption": {"use": "load"},
-            "words": {"use": words},
+            "captions": {"use": captions},
+            "states": {"use": states},
         },
-        loaders={"column": ["latent", "words.pooled"], "bucket": True, "batch_size": 8},
+        loaders={
+            "column": ["latent", "states"],
+            "one_of": "captions",
+            "bucket": "latent",
+            "pad": {"states": 0},
+            "batch_size": 8,
+        },
     )
 
 
 if __name__ == "__main__":
     inputs, _ = next(iter(tp.run(pipeline(sys.argv[1])).loader("train")))
-    print({name: values.shape for name, values in inputs.items()})
+    print(inputs["latent"].shape, inputs["states"].values.shape)

@@ -12,7 +12,7 @@ from tensorprep.tasks.data.data import Run
 from tests.helpers import ROOT, command
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-WITH_COMMANDS = ("pipeline", "search", "store", "tensor-files", "tutorial")
+WITH_COMMANDS = ("inspecting", "pipeline", "store", "tutorial")
 
 
 def blocks(page, language):

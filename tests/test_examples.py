@@ -42,21 +42,23 @@ def test_text_to_image(run, coco):
     data = run(own.pipeline("coco"))
     assert 0 < data.summary["filtered"] == 33 - len(data) < 25
     assert counts(data) == dict.fromkeys(["image", "sharpness", "sharp"], 33) | dict.fromkeys(
-        ["latent", "caption", "words"], len(data)
+        ["latent", "caption", "captions", "states"], len(data)
     )
     for row in map(data.row, data.ids[:3]):
         caption = Path("coco", row["id"]).with_suffix(".txt").read_text()
         torch.testing.assert_close(row["latent"], own.latent(row["image"], "cpu"))
-        torch.testing.assert_close(row["words.states"], own.words(caption, "cpu")["states"])
+        states = data.table("captions").row(f"{row['id']}#0")["states"]
+        torch.testing.assert_close(states, own.states(caption.strip(), "cpu"))
     batches = [inputs for inputs, _ in data.loader("train")]
-    assert sum(len(batch["words.pooled"]) for batch in batches) == data.splits.count("train")
+    assert sum(len(batch["states"].values) for batch in batches) == data.splits.count("train")
     assert len({batch["latent"].shape[2:] for batch in batches}) > 1
 
-    Path("coco", data.ids[0]).with_suffix(".txt").write_text("A giraffe reads the paper.")
-    assert counts(run(own.pipeline("coco"))) == {"caption": 1, "words": 1}
+    Path("coco", data.ids[0]).with_suffix(".txt").write_text("A giraffe reads.\nIt is tall.\n")
+    assert counts(run(own.pipeline("coco"))) == {"caption": 1, "captions": 1, "states": 2}
     looser = run(own.pipeline("coco", 200))
     assert len(looser) > len(data)
-    assert counts(looser) == dict.fromkeys(["latent", "caption", "words"], len(looser) - len(data))
+    below = ["latent", "caption", "captions", "states"]
+    assert counts(looser) == dict.fromkeys(below, len(looser) - len(data))
     tighter = run(own.pipeline("coco", 1000))
     assert (counts(tighter), len(tighter) < len(data)) == ({}, True)
     assert tighter["sharpness"][:].min() >= 1000
@@ -134,7 +136,7 @@ def test_label_by_service(run, real_data, service, monkeypatch):
         data = run(own.pipeline("questions.csv", service.url, "any"))
         assert service.calls.total() == len(data) == 31
     given = [json.loads(service.answers[text][0])["intent"] for text in data["load"][:]]
-    assert data["intent"][:] == given
+    assert [data.classes[number] for number in data["intent"]] == given
 
 
 @pytest.mark.slow
