@@ -63,11 +63,9 @@ class Grid(NamedTuple):
         affine[:3, :3] = rotation * np.sign(np.diag(triangle)) * spacing
         corners = Grid.of(self.shape, affine).places_of(self)
         shape = np.rint(np.ptp(corners, axis=0) + 1)
-        if not self.is_sheared:
-            affine[:3, 3] = self.affine[:3, 3]
-        elif (is_least := np.isclose(corners, corners.min(0), atol=1e-3).all(1)).any():
+        if (is_least := np.isclose(corners - corners.min(0), 0).all(1)).any():
             affine[:3, 3] = affine[:3, :3] @ corners[is_least.argmax()]
-        else:  # the centres meet
+        else:  # no corner comes first on all axes, if only by rounding, and so the centres meet
             affine[:3, 3] = self.affine[:3] @ [*np.divide(self.shape, 2), 1]
             affine[:3, 3] -= affine[:3, :3] @ (shape / 2)
         return Grid.of(shape.tolist(), affine)
@@ -110,9 +108,11 @@ def resampled(values: Array, old: Grid, new: Grid, *, nearest: bool) -> Array:
     """Return [C, X, Y, Z] values on a grid from `with_spacing`. The old edges repeat outwards."""
     if old.is_sheared:
         return mapped(values, old, new, nearest=nearest, beyond="nearest")
-    steps = np.diag(old.indices_of(new))[:3]
+    steps, starts = np.diag(matrix := old.indices_of(new))[:3], matrix[:3, 3]
     for axis in np.argsort(-steps).tolist():  # the axes that shrink go first, to spare memory
-        places = (np.arange(new.shape[axis]) * steps[axis]).clip(max=old.shape[axis] - 1)
+        places = (starts[axis] + np.arange(new.shape[axis]) * steps[axis]).clip(
+            0, old.shape[axis] - 1
+        )
         if len(places) == old.shape[axis] and np.allclose(places, np.arange(len(places)), 0, 1e-3):
             continue
         if nearest:

@@ -29,7 +29,7 @@ def read_nifti(file: IO[bytes]) -> Array:
     """Return a file's values as [C, X, Y, Z], scaled as its header says."""
     with _image(file) as (image, stream):
         grid, channels = _outline(image)
-        values = np.array(image.dataobj, subok=False)
+        values = np.asarray(image.dataobj).copy("K")  # nibabel may only have mapped it
         stream.read(1)  # at its end, gzip compares the checksum
     return np.moveaxis(values.reshape((*grid.shape, channels), order="F"), -1, 0)
 

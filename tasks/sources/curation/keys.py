@@ -148,7 +148,7 @@ class _Paths(NamedTuple):
             ends = [parts.values.take(pc.add(first, at)) for at in range(depth + 1)]
             texts = pc.binary_join_element_wise(*ends, pa.scalar("/", TEXT))
         if self.have_suffixes[chosen[0]] and not with_suffix:
-            return pc.list_element(pc.split_pattern(texts, ".", max_splits=1, reverse=True), 0)
+            return pc.replace_substring_regex(texts, r"(?i)\.(nii\.gz|[^.]*)$", "")
         return texts
 
 
