@@ -19,7 +19,7 @@ from tensorprep.tasks.sources.source import Claim, Evidence, Source
 _JSON = compressible(".json")
 _SAMPLE_SUBMISSION = re.compile("sample.?submission", re.IGNORECASE)
 _SUBMISSION = re.compile(r"submission\.|sample.?submission", re.IGNORECASE)
-_OF_FILES = ("audio", "video")  # a table may name the files of these types
+_OF_FILES = ("audio", "video", "volume")  # a table may name the files of these types
 
 
 class TableSource(Source[TableSpec]):

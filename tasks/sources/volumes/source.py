@@ -36,7 +36,7 @@ _CASE = re.compile(r"(sub|subj|subject|case|pat|patient|participant|study|id)[\W
 class VolumeSource(Source[SourceSpec]):
     """NIfTI files and DICOM series, as the field `scan`. Any masks are the field `mask`."""
 
-    name, suffixes, holds_many_rows = "volumes", VOLUME_SUFFIXES, False
+    name, suffixes, holds_many_rows = "volume", VOLUME_SUFFIXES, False
 
     @property
     def field(self) -> str:

@@ -274,7 +274,7 @@ def test_labels_come_from_folders_tables_and_joins(run):
     )
     assert sorted(joined.labels.tolist()) == [40.5 + number for number in range(6)]
     write_lines("list.csv", ["scan,label", *(f"set/{name},c{name[7]}" for name in joined.ids)])
-    listed = run("list.csv")
+    listed = run(tp.Pipeline(source={"path": "list.csv", "type": "volume"}))
     assert (counts(listed), len(listed.classes)) == ({}, 6)
 
 
@@ -329,3 +329,11 @@ def test_a_mask_cannot_leave_its_volume(run):
     steps |= {"mask": {"use": "load", "follows": "scan"}, "coarse": {"use": "load", "spacing": 3}}
     with refused("'mask' does not fit 'coarse'"):
         run(tp.Pipeline(source="set", steps=steps)).loader(None, "coarse", target="mask")
+
+
+def test_a_table_names_volumes_and_masks(run):
+    for seed in range(3):
+        write_case(f"a/{seed}.nii.gz", f"b/{seed}.nii.gz", seed)
+    write_lines("cases.csv", ["scan,mask", *(f"a/{n}.nii.gz,b/{n}.nii.gz" for n in range(3))])
+    data = run(tp.Pipeline(source={"path": "cases.csv", "fields": ["scan", "mask"]}))
+    assert torch.equal(data["mask"][:].bool(), data["scan"][:][:, 0] > 700)
