@@ -14,6 +14,7 @@ SUITES = (
     "table",
     "curation",
     "loaders",
+    "drawn",
     "search",
     "scale",
     "rows",
@@ -33,6 +34,7 @@ DATA_OF = {
     "chat": "texts",
     "near_copies": "texts",
     "media": "media",
+    "drawn": "media",
 }
 NO_TELEMETRY = {
     "COCOINDEX_DISABLE_USAGE_TRACKING": "1",
@@ -53,7 +55,9 @@ def main() -> None:
         "--texts", type=lambda p: Path(p).resolve(), help="Has speeches/ and banking77/."
     )
     parser.add_argument(
-        "--media", type=lambda p: Path(p).resolve(), help="Has audio/, video/ and annotated/."
+        "--media",
+        type=lambda p: Path(p).resolve(),
+        help="Has audio/, video/, annotated/, tables/weather/ and volumes/.",
     )
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

@@ -3,8 +3,10 @@
 import io
 import json
 import pickle
+import struct
 import tarfile
 import wave
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +56,28 @@ def gif(seed):
 def npy(array):
     np.save(file := io.BytesIO(), array)
     return file.getvalue()
+
+
+def nifti(values):
+    """Bytes [X, Y, Z] in voxels of 1 x 1 x 2 mm."""
+    header = bytearray(352)
+    struct.pack_into("<i36x8h", header, 0, 348, 3, *values.shape, 1, 1, 1, 1)
+    struct.pack_into("<3h9f", header, 70, 2, 8, 0, 1, 1, 1, 2, 0, 0, 0, 0, 352)
+    header[344:347] = b"n+1"
+    return bytes(header) + values.astype(np.uint8).tobytes("F")
+
+
+def dicom(seed, depth):
+    """A slice of 3 x 4 pixels, in the implicit encoding."""
+    syntax = b"\2\0\x10\0UI\x12\0" + b"1.2.840.10008.1.2\0"
+    short = partial(struct.pack, "<H")
+    tags = {0x20000E: b"1.%02d" % (seed + 10), 0x200032: b"0\\0\\%d " % depth}
+    tags |= {0x200037: b"1\\0\\0\\0\\1\\0 ", 0x280002: short(1), 0x280004: b"MONOCHROME2 "}
+    tags |= {0x280010: short(3), 0x280011: short(4), 0x280030: b"1\\1 "}
+    tags |= {0x280100: short(8), 0x280101: short(8), 0x280103: short(0)}
+    tags[0x7FE00010] = numbers(seed + depth, 12).astype(np.uint8).tobytes()
+    body = (struct.pack("<HHI", *divmod(tag, 2**16), len(v)) + v for tag, v in tags.items())
+    return bytes(128) + b"DICM" + syntax + b"".join(body)
 
 
 def tar(members):
@@ -107,6 +131,20 @@ def videos(folder):
     for n in ROWS:
         put(folder / kind(n) / f"{n}.gif", gif(n))
     return {"type": "video"}
+
+
+@source
+def volumes(folder):
+    for n in ROWS:
+        put(folder / kind(n) / f"{n}.nii", nifti(numbers(n, 4, 3, 2)))
+    return {}
+
+
+@source
+def series(folder):
+    for n, depth in ((n, depth) for n in ROWS for depth in range(2)):
+        put(folder / kind(n) / f"s{n}" / f"{depth}.dcm", dicom(n, depth))
+    return {}
 
 
 @source

@@ -149,3 +149,10 @@ def test_track_genres(run, real_data):
     with sqlite3.connect("shop.db") as database:
         database.execute("update Track set Name = 'Another title' where TrackId = 1")
     assert counts(run(own.pipeline("shop.db"))) == {"title": 1, "meaning": 1, "features": 1}
+
+
+@pytest.mark.slow
+def test_forecasting(run, real_data):
+    own = example("forecasting")
+    learnt, repeated = own.errors(run(own.pipeline(real_data / "tables/weather/weather.csv")))
+    assert learnt < repeated

@@ -142,3 +142,9 @@ def test_video(run, real_data):
     expected = {"load": 1, "frames": 1, "embed": new, "pool": 1}
     print(f"{len(frames)} frames, and {new} of the new clip")
     assert counts(run(own.pipeline(folder))) == expected
+
+
+def test_volumes(run, real_data):
+    own = example("volumes")
+    first, *_, last = own.losses(run(own.pipeline(real_data / "volumes/hippocampus")))
+    assert last < 0.75 * first

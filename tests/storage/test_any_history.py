@@ -35,6 +35,7 @@ from tests.helpers import (
     write_lines,
     write_photo,
 )
+from tests.volumes import blob, write_nifti
 
 contents, picks, labels = st.integers(0, 9), st.integers(0, 99), st.sampled_from("ab")
 kinds, names = st.sampled_from(["photos", "arrays", "table", "texts"]), st.sampled_from(["p", "q"])
@@ -636,6 +637,64 @@ class ChatHistory(RuleBasedStateMachine):
         return tp.Pipeline(source="chats", steps=steps, split={"train": 1}, **ANY_EDIT)
 
 
+class DrawnHistory(RuleBasedStateMachine):
+    """Volumes with masks, and a time series. Their patches and windows must not be stale either."""
+
+    @initialize(page=sizes)
+    def start(self, page):
+        os.environ["TENSORPREP_PAGE_ROWS"] = str(page)
+        os.chdir(tempfile.mkdtemp(dir=History.folder))
+        self.spacing, self.readings = None, dict.fromkeys(range(8), 0)
+        self.change_a_case(0, 100, 100, 1)
+        self.compare()
+
+    @rule(
+        number=st.integers(1, 3), scan=contents, mask=st.none() | contents, side=st.integers(1, 2)
+    )
+    def change_a_case(self, number, scan, mask, side):
+        affine = np.diag([side, -1, 2, 1])
+        write_nifti(f"scans/images/{number}.nii.gz", blob(scan), affine)
+        Path(f"scans/labels/{number}.nii").unlink(missing_ok=True)
+        if mask is not None:  # it fits its volume only if their sides agree
+            write_nifti(f"scans/labels/{number}.nii", blob(mask) % 3, np.diag([1, -1, 2, 1]))
+
+    @rule(spacing=st.sampled_from([None, 1.5, 3]))
+    def change_the_spacing(self, spacing):
+        self.spacing = spacing
+
+    @rule(day=st.integers(5, 14), content=st.none() | contents)
+    def change_a_reading(self, day, content):
+        self.readings[day] = content
+
+    @rule(pick=picks, how=st.sampled_from([flip, Path.unlink]))
+    def damage(self, pick, how):
+        if files := artifacts("load"):
+            how(files[pick % len(files)])
+
+    @rule(how=st.sampled_from(["gc", "index"]))
+    def clean_up(self, how):
+        gc() if how == "gc" else Path(".tensorprep/index.sqlite").unlink(missing_ok=True)
+
+    @rule()
+    def compare(self):
+        for pipeline in self.write():
+            data = tp.run(pipeline, quiet=True)
+            fresh = tp.run(pipeline, store=tempfile.mkdtemp(dir="."), quiet=True)
+            assert_same(data, fresh)
+            torch.testing.assert_close([*data.loader("train")], [*fresh.loader("train")])
+            assert counts(tp.run(pipeline, quiet=True)) == {}
+
+    def write(self):
+        days = ((day, c) for day, c in self.readings.items() if c is not None)
+        write_lines("days.csv", ["day,level", *(f"2024-01-{d + 1:02},{c}.{d}" for d, c in days)])
+        options = {"split": {"train": 1}, "max_rejected": 1, **ANY_EDIT}
+        steps = {"scan": {"use": "load", "spacing": self.spacing}, "normalise": {"stats": "row"}}
+        patches = {"column": "normalise", "target": "mask", "patch": 4, "foreground": 0.5}
+        steps["mask"], series = {"use": "load"}, {"path": "days.csv", "time": "day"}
+        yield tp.Pipeline(source="scans", steps=steps, loaders=patches, **options)
+        yield tp.Pipeline(source=series, loaders={"window": 2, "max_gap": "2d"}, **options)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("machine", "share"),
@@ -646,6 +705,7 @@ class ChatHistory(RuleBasedStateMachine):
         (ServiceHistory, 3),
         (JoinHistory, 3),
         (ChatHistory, 5),
+        (DrawnHistory, 3),
     ],
 )
 def test_any_history(tmp_path, service, machine, share):

@@ -70,6 +70,12 @@ class Augment(CodeStep):
                 f"The step '{self.name}' has to move '{self.references[0]}' with its image. Give "
                 f"it `input: [{self.above[-1].leader or 'image'}, {self.references[0]}]`."
             )
+        is_of_table = self.above[-1].form.columns and not any(s.own_code for s in self.above)
+        if is_of_table and self.moves_pixels and self.transforms:
+            raise UsageError(
+                f"The transforms of '{self.name}' move pixels, and would mix up a table's columns. "
+                "Give it a function of your own."
+            )
         if len(set(names)) < len(names):
             raise UsageError(f"The inputs of '{self.name}' name its outputs, and so must differ.")
         require_aligned(dict(zip(self.references, self.input_forms, strict=True)))

@@ -260,7 +260,14 @@ def _named_model(name: str, spec: EmbedSpec, scope: Scope) -> Card:
         raise UsageError(f"The step '{name}' has `weights:`; name their architecture in `model:`.")
     form, may_differ = scope.codec.form, scope.is_below_own_code and spec.model
     if form.columns is not None and not may_differ:
-        raise UsageError("A model cannot embed a table's numbers. Name a column with --text.")
+        raise UsageError(
+            f"The model of '{name}' cannot embed a table's numbers. Name a column with --text."
+        )
+    if form.is_volume and not may_differ:
+        raise UsageError(
+            f"The step '{name}' has a model for images, and reads volumes. Give it a 3-D module of "
+            "your own as its `model`, or make slices in a step above it."
+        )
     usual = _taken(form)
     model = spec.model or DEFAULT_MODELS[usual]
     card = partial(

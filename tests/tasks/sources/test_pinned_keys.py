@@ -12,6 +12,8 @@ PINNED = {
     "shards": ("56637d9b7e07", "c26e8e1800cc"),
     "sounds": ("590c44abd5be", "e5b67b33b668"),
     "videos": ("3fc8cc491339", "36581a470bce"),
+    "volumes": ("da2f0fe6e1d3", "0ed6860c80a8"),
+    "series": ("e6a4b107d42b", "0ed6860c80a8"),
     "documents": ("d7d928000dcf", "918bfc4ff45a"),
     "lines": ("2f5fd5f5eeef", "918bfc4ff45a"),
     "arrays": ("aa124e7da0e8", "a3b54ae2a379"),
