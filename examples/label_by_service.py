@@ -17,14 +17,14 @@ import tensorprep as tp
 
 @tp.step(concurrency=4, rate="600/min")
 class Intent:
-    """Gives the number of a question's intent in `intents`. The model can name no other."""
+    """Asks which of the `intents` a question has. The model can give no other answer."""
 
     def __init__(self, address: str, model: str, intents: list[str]) -> None:
         key = tp.secret("OPENAI_API_KEY")
         self.client = AsyncOpenAI(base_url=address, api_key=key, max_retries=0)
         self.model, self.intents = model, intents
 
-    async def __call__(self, text: str) -> int:
+    async def __call__(self, text: str) -> str:
         task = f"Which of these is the customer's question about? {', '.join(self.intents)}"
         schema = {
             "type": "object",
@@ -42,19 +42,20 @@ class Intent:
         )
         if not (answer := reply.choices[0].message.content):
             raise tp.Reject("the model has refused it")
-        return self.intents.index(json.loads(answer)["intent"])
+        return str(json.loads(answer)["intent"])
 
 
 def pipeline(file: str, address: str, model: str) -> tp.Pipeline:
     with open(file, encoding="utf-8", newline="") as lines:
         intents = sorted({row["category"] for row in csv.DictReader(lines)})
     intent = {"use": Intent, "address": address, "model": model, "intents": intents}
-    source = {"path": file, "text": "text", "label": "category", "classes": intents}
+    source = {"path": file, "text": "text", "label": "category"}
     return tp.Pipeline(source=source, steps={"load": {}, "intent": intent})
 
 
 if __name__ == "__main__":
     file, address, model, *rows = sys.argv[1:]
     data = tp.run(pipeline(file, address, model), limit=int(rows[0]) if rows else None)
-    right = int((data["intent"][:] == data.labels).sum())
+    truth = [data.classes[label] for label in data.labels]
+    right = sum(given == true for given, true in zip(data["intent"], truth, strict=True))
     print(f"The model has labelled {right:,} of {len(data):,} questions rightly.")

@@ -32,9 +32,10 @@ def latent(image: Tensor, device: torch.device) -> Tensor:
 
 
 @tp.step(expand=True)
-def captions(text: str) -> list[str]:
-    """Each line is a caption."""
-    return [line for line in text.splitlines() if line.strip()]
+def captions(given: str | list[str]) -> list[str]:
+    """Each line of a text is a caption, as is each item of a list."""
+    lines = given.splitlines() if isinstance(given, str) else given
+    return [line.strip() for line in lines if line.strip()]
 
 
 @tp.step(per_row=True)

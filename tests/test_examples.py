@@ -136,7 +136,7 @@ def test_label_by_service(run, real_data, service, monkeypatch):
         data = run(own.pipeline("questions.csv", service.url, "any"))
         assert service.calls.total() == len(data) == 31
     given = [json.loads(service.answers[text][0])["intent"] for text in data["load"][:]]
-    assert [data.classes[number] for number in data["intent"]] == given
+    assert data["intent"][:] == given
 
 
 @pytest.mark.slow

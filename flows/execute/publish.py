@@ -34,9 +34,9 @@ def loaders_are_tried(plan: Plan) -> bool:
     is_alike = _unfitted(manifest.columns) == _unfitted(plan.version.columns)
     named = [plan.loaders["column"], plan.loaders.get("target")]
     names = [name for each in named for name in ([each] if isinstance(each, str) else each or ())]
-    goes_by_meta = plan.loaders.keys() & {"mix", "window"}
-    if goes_by_meta or any(name.partition(".")[0] not in plan.steps for name in names):
-        is_alike &= old.version == plan.version.id  # other metadata may not do for them
+    goes_by_values = plan.loaders.keys() & {"mix", "window", "classes"}
+    if goes_by_values or any(name.partition(".")[0] not in plan.steps for name in names):
+        is_alike &= old.version == plan.version.id  # other rows may not do for them
     return is_alike and (manifest.label_form, old.loaders) == (label_form, plan.loaders)
 
 

@@ -114,7 +114,8 @@ def _series(plan: Plan) -> dict[str, Any] | None:
     scan, source = plan.graph.scan, plan.job.source
     if not scan.meta or scan.time_from not in scan.meta.types:
         return None
-    named = (getattr(each, "group", None) or "group" for each in (source, *source.parts.values()))
+    sources = source, *source.parts.values()
+    named = (title for each in sources for title in getattr(each, "groups", ()) or ["group"])
     groups = dict.fromkeys([PART] * bool(source.parts) + [*map(column_name, named)])
     return {"time": scan.time_from, "groups": [name for name in groups if name in scan.meta.types]}
 

@@ -172,6 +172,8 @@ def _duplicates(plan: Plan, rows: Table) -> Iterator[str]:
     scan, keys = plan.graph.scan, rows.keys
     if scan.splits is None and scan.groups is None:  # then copies draw the same split
         return
+    if scan.is_split_by_time and not scan.codec.has_copies:  # a series' values may well recur
+        return
     if plan.graph.whole is None and (copies := copy_keys(scan)) is not None:
         keys = picked(copies, plan.source_rows)
     later, first = _straddling(keys, rows)

@@ -56,7 +56,9 @@ def as_integers(words: Cells) -> Cells:
 
 
 def as_seconds(dates: Cells) -> Array:
-    """Return the seconds since 1970, with NaN for an empty cell."""
+    """Return the seconds since 1970, with NaN for an empty cell. Numbers stay as they are."""
+    if pa.types.is_integer(dates.type) or pa.types.is_floating(dates.type):
+        return np.asarray(dates.cast(pa.float64(), safe=False).fill_null(np.nan))
     micros = dates.cast(pa.int64()).cast(pa.float64(), safe=False)
     return np.asarray(np.asarray(micros.fill_null(np.nan)) / 1e6)
 

@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from tensorprep.errors import UsageError, suggest
-from tensorprep.storage.keys import Array, Positions
+from tensorprep.storage.keys import Positions
 from tensorprep.storage.meta.table import PART
 from tensorprep.tasks.data.choosing import Split, is_for_training
+from tensorprep.tasks.data.classes import classes_to_balance
 from tensorprep.tasks.data.datasets import make_dataset, stored_names, table_of
 from tensorprep.tasks.data.folds import folds
 from tensorprep.tasks.data.opened import Opened
@@ -129,9 +130,10 @@ class Data(Opened):
             image, label = data.dataset("train", "normalise")[0]
         """
         drawing = self._drawing(stored_names(self, column), options)
+        classes = self._classes(stored_names(self, column), target, options)
         if options:
             raise UsageError(f"dataset() has no option `{min(options)}`. Try loader().")
-        return make_dataset(self, split, column, target, transform, drawing)
+        return make_dataset(self, split, column, target, transform, drawing, classes=classes)
 
     def loader(
         self,
@@ -163,7 +165,8 @@ class Data(Opened):
                 in; and `pad`, `bucket`, `budget` or `pack` for rows that differ in shape, which
                 otherwise come as a list. With `whole`, `pack` cuts no text that fits. To
                 draw samples: `window` with `horizon`, `stride` and `max_gap`; `patch` with
-                `patches` and `foreground`; or `one_of`.
+                `patches` and `foreground`; or `one_of`. `classes` lists the words of a `target` of
+                texts, which then comes as their numbers.
 
         Example:
             for inputs, labels in data.loader("train", batch_size=32, device="cuda"):
@@ -171,15 +174,20 @@ class Data(Opened):
         """
         settings, names = self._run.loaders, stored_names(self, column)
         asked = {name: options.pop(name) for name in BATCHING if name in options}
-        is_packed = bool(asked.get("pack")) if asked else "pack" in settings
+        is_packed = bool(asked.get("pack")) if asked.keys() - {"whole"} else "pack" in settings
         if names == self._names(settings["column"]) and is_packed == ("pack" in settings):
             asked = {name: settings[name] for name in BATCHING if name in settings} | asked
         batching, drawing = Batching(**asked), self._drawing(names, options)
         dataset = make_dataset(
-            self, split, column, target, transform, drawing, is_packed=bool(batching.pack)
+            self,
+            split,
+            column,
+            target,
+            transform,
+            drawing,
+            classes=self._classes(names, target, options),
+            is_packed=bool(batching.pack),
         )
-        if balanced and (not self._rows.class_counts() or dataset._labels.ndim > 1):
-            raise UsageError("`balanced` needs one class label for each row. Pass a sampler.")
         is_training = is_for_training(split, options.get("shuffle"))
         is_given = mix is not None
         mix = settings.get("mix") if not is_given and is_training else mix
@@ -192,7 +200,9 @@ class Data(Opened):
             is_training=is_training,
             parts=self._weighted(mix, table, dataset._rows, is_given=is_given) if mix else None,
             seed=seed,
-            classes=cast(Array, dataset._labels) if balanced else None,
+            classes=classes_to_balance(dataset, bool(self._rows.class_counts()))
+            if balanced
+            else None,
             shard=shard,
             end_token=self._end_token(names[0]) if batching.pack else None,
         )
@@ -273,6 +283,15 @@ class Data(Opened):
         if not is_given and (self._conditions or self._fold):  # a subset may lack some parts
             mix = {name: weight for name, weight in mix.items() if name in parts}
         return weighted(mix, parts, numbers)
+
+    def _classes(self, names: list[str], target: object, options: dict[str, Any]) -> Any:
+        """Take `classes` out of `options`. By default, the pipeline's go with its own target."""
+        settings = self._run.loaders
+        if target is None and names == self._names(settings["column"]):
+            target = settings.get("target")
+        return options.pop(
+            "classes", settings.get("classes") if target == settings.get("target") else None
+        )
 
     def _drawing(self, names: list[str], options: dict[str, Any]) -> Drawing:
         """Take the options that draw samples out of `options`, and add the pipeline's."""

@@ -11,15 +11,16 @@ from tensorprep.storage.column import Column, Outputs
 from tensorprep.storage.keys import Positions, digest
 from tensorprep.tasks.core.form import require_aligned
 from tensorprep.tasks.data.choosing import Split, chosen_rows
+from tensorprep.tasks.data.classes import numbered
 from tensorprep.tasks.data.opened import Opened
 from tensorprep.tasks.data.windowing import windows_of
 from tensorprep.tasks.loaders.dataset import ID, RowDataset, Selection
 from tensorprep.tasks.loaders.drawn.patches import Patches
 from tensorprep.tasks.loaders.drawn.samples import OneChild, Samples
-from tensorprep.tasks.loaders.drawn.windows import WindowDataset
 from tensorprep.tasks.loaders.packing import PackedDataset
 from tensorprep.tasks.loaders.spec import Drawing
 from tensorprep.tasks.loaders.targets import TargetDataset
+from tensorprep.tasks.loaders.windows import WindowDataset
 
 Columns = Column | dict[str, Column]
 
@@ -32,6 +33,7 @@ def make_dataset(
     transform: Callable[..., Any] | None = None,
     drawing: Drawing | None = None,
     *,
+    classes: Sequence[str] | None = None,
     is_packed: bool = False,
 ) -> RowDataset:
     """Return a dataset. A `target` of None stands for the pipeline's, and "" for the labels."""
@@ -62,6 +64,8 @@ def make_dataset(
     if len(together := [n for n in [*names, target or ""] if n and not data._is_meta(n)]) > 1:
         require_aligned({name: data._form(name) for name in together})
     targets = _targets(data, target, names[0], table, chosen) if target else None
+    if classes:
+        targets = numbered(targets, classes, chosen, data._version.table(table).ids)
     samples = _samples(data, table, chosen, _flat(columns), targets, drawing)
     if not target or targets is None:
         return (PackedDataset if is_packed else RowDataset)(*arguments(samples))

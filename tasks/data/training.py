@@ -29,7 +29,7 @@ from tensorprep.tasks.steps.text.tokenizer import TokenizerCard
 
 _PIXELS = "pixel_values"
 _BY_CONTENT = {"sound": SOUND, "spectrogram": FEATURES, "video": _PIXELS}
-_OPTIONS = ("target", "pack", "whole", "mix", "one_of", "transform", "seed", "reference")
+_OPTIONS = ("target", "classes", "pack", "whole", "mix", "one_of", "transform", "seed", "reference")
 _FOR_TRAINING = ("mix", "transform")
 
 
@@ -153,7 +153,7 @@ def _naming(
         labels = sampler.dataset._labels
         has_labels = LABELS not in columns and PAIR_TOKENS[0] not in columns
         return _Naming(columns, has_labels and bool(np.any(np.asarray(labels) != NO_LABEL)), 0)
-    if not torch.is_tensor(first := data[target][0]):
+    if not torch.is_tensor(first := sampler.dataset[0][1]):
         raise UsageError(
             f"A trainer's labels are one tensor for each row, and '{target}' gives "
             f"{type(first).__name__}. Name a step that gives such, as `tokenise` does."

@@ -1,22 +1,26 @@
 """Lay windows over a version's rows, by the times and the groups in their metadata."""
 
+import re
+import string
 from collections.abc import Sequence
 
 import numpy as np
 
 from tensorprep.errors import UsageError, suggest
 from tensorprep.storage.column import Column
+from tensorprep.storage.format.ids import Ids
 from tensorprep.storage.format.table import NO_LABEL, ROOT
-from tensorprep.storage.keys import Array, Positions
+from tensorprep.storage.keys import Array, Positions, groups_of
 from tensorprep.tasks.codecs.tables.formats.settings import column_name
 from tensorprep.tasks.core.settings import seconds_in
 from tensorprep.tasks.data.cells import feature_names
 from tensorprep.tasks.data.opened import Opened
 from tensorprep.tasks.loaders.drawn.series import NoWindowError, Series, count_within
-from tensorprep.tasks.loaders.drawn.windows import Target, Windows
 from tensorprep.tasks.loaders.spec import Drawing
+from tensorprep.tasks.loaders.windows import Target, Windows
 
 _ROWS_AT_ONCE = 2**16
+_SHARD = re.compile(r"\b(part|shard)[-_.]?\d|\d-of-\d")
 
 
 def windows_of(
@@ -59,7 +63,26 @@ def _series(data: Opened, max_gap: str | None) -> Series:
         numbers = cells[name].combine_chunks().dictionary_encode("encode").indices.to_numpy()
         groups = groups * (numbers.max() + 1) + numbers
     times, splits = as_seconds(cells[names["time"]]), np.asarray(data._version.rows.splits)
+    if not names["groups"] and data._run.ids_are_positions:
+        groups = _files_side_by_side(data._version.rows.ids, times)
     return Series.of(times, groups, splits, seconds_in(max_gap) if max_gap else None)
+
+
+def _files_side_by_side(ids: Ids, times: Array) -> Positions:
+    """Return each row's file if the files overlap in time, as one for each sensor do, or else 0.
+
+    Files that follow each other, and the shards of one table, make a single series.
+    """
+    import pyarrow.compute as pc
+
+    from tensorprep.storage.meta.rows import id_cells
+    from tensorprep.tasks.codecs.tables.formats.raw_table import encode
+
+    names, files = encode(pc.utf8_rtrim(id_cells(ids), string.digits))  # of ids such as a.csv:7
+    if any(map(_SHARD.search, names)):
+        return np.zeros_like(files)
+    spans = np.array(sorted((times[rows].min(), times[rows].max()) for rows in groups_of(files)))
+    return files if (spans[1:, 0] < spans[:-1, 1]).any() else np.zeros_like(files)
 
 
 def _target(data: Opened, inputs: list[Column], target: str | Sequence[str] | None) -> Target:
@@ -75,6 +98,10 @@ def _target(data: Opened, inputs: list[Column], target: str | Sequence[str] | No
         return Target(data._open(target, ROOT))
     names = [*map(column_name, [target] if isinstance(target, str) else target)]
     for name in names:
+        if any(feature.startswith(f"{name}=") for feature in features):
+            raise UsageError(
+                f"'{name}' has categories. To forecast it, make it the source's `label`."
+            )
         if name not in features:
             others = suggest(name, [*features, *data.columns, *data._meta_types])
             raise UsageError(f"'{inputs[0].name}' has no feature '{name}' to forecast. {others}")

@@ -21,9 +21,9 @@ from tensorprep.storage.store import Store
 from tensorprep.tasks.core.runtime.numerics import own_generators
 from tensorprep.tasks.loaders.drawn.samples import Dice, Drawn, Samples
 from tensorprep.tasks.loaders.layout import Part, Place
+from tensorprep.tasks.loaders.live.transforming import on_samples
 from tensorprep.tasks.loaders.ragged.shaping import Collate, Shaper, Shaping
 from tensorprep.tasks.loaders.ragged.units import rows_of
-from tensorprep.tasks.loaders.transforming import on_samples
 
 Inputs: TypeAlias = Values | dict[str, Values]
 JOINED_BYTES = 256 * 2**20

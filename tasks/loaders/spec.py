@@ -83,6 +83,7 @@ class LoaderSpec(Drawing):
     target: str | list[str] | None = Field(
         None, description="A column to take the place of the labels, or a window's features."
     )
+    classes: list[str] | None = Field(None, description="Numbers a `target` of texts, in order.")
     batch_size: PositiveInt = 64
     shuffle: bool = Field(True, description="Applies to the training rows alone.")
     drop_last: bool = Field(False, description="Applies to the training rows alone.")
@@ -104,7 +105,7 @@ class LoaderSpec(Drawing):
     )
 
     def as_recorded(self) -> dict[str, Any]:
-        unset = {*BATCHING, *DRAWING, "target", "mix"} - self.model_fields_set
+        unset = {*BATCHING, *DRAWING, "target", "classes", "mix"} - self.model_fields_set
         return self.model_dump(exclude=unset)
 
 

@@ -118,7 +118,8 @@ def read_features(
             f"{rows.tables[0].name} has no column of numbers or categories to use. "
             f"To embed a column of text, name it with --text: {some(names) or 'there is none'}. "
             "For a column that names images, set the source's `image:`. For a prompt and its "
-            "answer, set `fields: {chat: {column: [PROMPT, ANSWER], as: chat}}`."
+            "answer, set `fields: {chat: {column: [PROMPT, ANSWER], as: chat}}`. To forecast a "
+            "column from its own past, name it in the loaders' `target`, and not in `label`."
         )
     if ids:
         raise UnclearError(_id_doubt(ids))

@@ -22,11 +22,11 @@ class VolumeCodec(Codec):
     name = description = "volumes"
     default_steps = ("load",)
     is_slow = is_row_wise = True
-    options: ClassVar[dict[str, Any]] = {"spacing": None, "clip": None}
+    options: ClassVar[dict[str, Any]] = {"spacing": None, "sides": None, "clip": None}
 
     @property
     def form(self) -> Form:
-        return Form("float32", [self.schema["channels"], *[VARIES] * 3], content="volume")
+        return Form("float32", [self.schema["channels"], *self._sides], content="volume")
 
     def as_samples(self, given: Any, categories: dict[str, list[str]]) -> Samples:
         require_batch(given)
@@ -40,11 +40,19 @@ class VolumeCodec(Codec):
         values = resampled(values, old, new, nearest=False) if new != old else values
         return values.clip(*bounds) if (bounds := self.schema.get("clip")) else values
 
+    @property
+    def _sides(self) -> list[int]:
+        return list(self.schema.get("sides") or [VARIES] * 3)
+
     def _grids(self, volume: Volume) -> tuple[Grid, Grid]:
         """Return a volume's grid in RAS, and the grid that it is loaded on."""
         library("nibabel")
         spacing: Sequence[float] | None = self.schema.get("spacing")
         old = volume.grid.in_ras()
+        if sides := self.schema.get("sides"):
+            straight = old.with_spacing(old.spacing.tolist()) if old.is_sheared else old
+            require_small(volume.channels, sides, "lower the load step's `size:`")
+            return old, straight.with_shape(sides)
         if old.is_sheared and not spacing:
             raise Reject("its slices are tilted; give the load step a `spacing:` to resample it")
         new = old.with_spacing(spacing) if spacing else old
@@ -56,12 +64,12 @@ class VolumeMaskCodec(VolumeCodec):
     """Decodes a volume's mask as whole numbers [X, Y, Z]. The schema has their `dtype`."""
 
     name = description = "volume masks"
-    options: ClassVar[dict[str, Any]] = {"spacing": None}
+    options: ClassVar[dict[str, Any]] = {"spacing": None, "sides": None}
     follows_samples = True
 
     @property
     def form(self) -> Form:
-        return Form(self.schema["dtype"], [VARIES] * 3, content="mask")
+        return Form(self.schema["dtype"], self._sides, content="mask")
 
     def decode_row(self, sample: Any, view: View | None, notice: Callable[[str], None]) -> Array:
         return self.decode_on(sample, sample)

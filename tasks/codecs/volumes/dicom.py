@@ -14,6 +14,7 @@ from tensorprep.tasks.codecs.volumes.grid import Grid, require_small
 from tensorprep.tasks.codecs.volumes.library import library
 
 DICOM_SUFFIXES = frozenset({".dcm", ".dicom", ".ima"})
+SEVERAL_FRAMES = "its file holds several frames; convert it to NIfTI, as dcm2niix does"
 _MARK, _MARK_AT = b"DICM", 128
 _MOST_OFFSET = 0.1  # of a slice from where even steps would put it, in steps
 _PSEUDONYM_BYTES = 2  # so short that very many ids give each, and none can be worked out
@@ -41,10 +42,12 @@ def is_dicom(start: bytes) -> bool:
 
 
 def slice_of(file: IO[bytes], path: str) -> Slice | None:
-    """Read a file's header. Return None if it holds no image, as a report or a DICOMDIR does."""
+    """Read a file's header. Return None for what is no slice: a report, a scout, a DICOMDIR."""
     pydicom = library("pydicom")
     try:
         header = pydicom.dcmread(file, stop_before_pixels=True)
+        if "LOCALIZER" in (header.get("ImageType") or ()):
+            return None
         if "Rows" in header:
             return _slice(header, path)
         kind = header.file_meta.get("MediaStorageSOPClassUID")
@@ -72,7 +75,7 @@ def _slice(header: Any, path: str) -> Slice:
         "",
     )
     if int(header.get("NumberOfFrames") or 1) > 1:
-        problem = "its file holds several frames; convert it to NIfTI, as dcm2niix does"
+        problem = SEVERAL_FRAMES
     elif header.get("SamplesPerPixel", 1) != 1:
         problem = "it is in colour, and so no scan's volume"
     elif [*map(len, (spacing, directions, position))] != [2, 6, 3]:

@@ -70,6 +70,12 @@ class Grid(NamedTuple):
             affine[:3, 3] -= affine[:3, :3] @ (shape / 2)
         return Grid.of(shape.tolist(), affine)
 
+    def with_shape(self, shape: Sequence[int]) -> "Grid":
+        """Return a grid of so many voxels that fills the same space, as `interpolate` lays it."""
+        scaling = np.diag([*(steps := np.divide(self.shape, shape)), 1])
+        scaling[:3, 3] = (steps - 1) / 2
+        return Grid.of(shape, self.affine @ scaling)
+
     def places_of(self, other: "Grid") -> Array:
         """Return the indices in this grid of another's eight corners."""
         corners = np.array([(*c, 1) for c in product(*((0, side - 1) for side in other.shape))])
@@ -105,7 +111,7 @@ def require_small(channels: int, shape: Sequence[int], remedy: str) -> None:
 
 
 def resampled(values: Array, old: Grid, new: Grid, *, nearest: bool) -> Array:
-    """Return [C, X, Y, Z] values on a grid from `with_spacing`. The old edges repeat outwards."""
+    """Return [C, X, Y, Z] values on another spacing or shape. The old edges repeat outwards."""
     if old.is_sheared:
         return mapped(values, old, new, nearest=nearest, beyond="nearest")
     steps, starts = np.diag(matrix := old.indices_of(new))[:3], matrix[:3, 3]

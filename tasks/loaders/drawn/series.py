@@ -36,7 +36,8 @@ class Series:
         _check_repeats(int(is_repeated.sum()), len(order))
         forward = distances[is_one_group & ~is_repeated]
         step = float(np.quantile(forward, 0.5, method="lower")) if len(forward) else 0.0
-        is_near = distances <= max_gap if max_gap else abs(distances - step) <= step * _TOLERANCE
+        off = distances - max_gap if max_gap else abs(distances - step)
+        is_near = off <= step * _TOLERANCE
         goes_on = is_one_group & is_near & ~is_repeated
         return cls(order, splits[order], offsets_of(~goes_on), step)
 
@@ -74,11 +75,11 @@ class Series:
         used, total = int((is_chosen & (edges.cumsum()[:-1] > 0)).sum()), int(is_chosen.sum())
         if used >= _LEAST_USED * total:
             return
-        longest = int(np.bincount(self.runs).max())
+        longest, step = int(np.bincount(self.runs).max()), timedelta(seconds=min(self.step, 1e12))
         cause = (
-            f"A window with its horizon takes {length:,} rows, {timedelta(seconds=self.step)} "
+            f"A window with its horizon takes {length:,} rows, {step} "
             f"apart, and the longest run without a gap has {longest:,}. Shorten it, or let it span "
-            "gaps such as weekends, as with max_gap='3d'."
+            "gaps such as weekends, as with max_gap='4d'."
         )
         if longest >= length and (np.diff(self.splits.astype(int)) != 0).mean() > _MOST_REPEATED:
             cause = "The splits are not in order of time. Split by time."

@@ -33,7 +33,7 @@ from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.version import __version__
 
 # Raise it whenever the same files and settings would give other facts, or another scan.
-_VERSION = 17
+_VERSION = 18
 READERS = f"{_VERSION} {__version__}"  # an upgrade may parse a part in another way
 _AT_ONCE = 1024
 GONE: Final = ...  # a reader's fact for a file that was removed since the listing; never kept

@@ -25,6 +25,10 @@ def split_by_time(scan: Scan, split: SplitSpec) -> Scan:
         raise UsageError("`split:` goes by time. Name the rows' column of dates in its `by:`.")
     if (times := scan.times) is None or split.by == NOT_BY_TIME:
         return scan
+    are_numbers = bool(scan.meta and scan.meta.types.get(scan.time_from, "date") != "date")
+    if are_numbers and split.starts:
+        raise UsageError(f"'{scan.time_from}' has numbers, and no dates. Give `split:` shares.")
+    shown = "{:.15g}".format if are_numbers else _date
     is_free = (scan.is_unsplit | split.asks_for_time) & ~np.isnan(times)
     splits = np.full(len(times), UNSPLIT, np.uint8) if scan.splits is None else scan.splits.copy()
     starts = _starts(times[is_free], split) if is_free.any() else {}
@@ -47,12 +51,12 @@ def split_by_time(scan: Scan, split: SplitSpec) -> Scan:
     for start in (start for start in starts.values() if start < math.inf and gap):
         is_left &= ~((start - gap <= times) & (times < start))
     if not np.isin(splits[is_left], [TRAIN, UNSPLIT]).any():
-        first, last = _date(np.nanmin(times)), _date(np.nanmax(times))
+        first, last = shown(np.nanmin(times)), shown(np.nanmax(times))
         raise UsageError(
             f"No row is left for train: '{scan.time_from}' runs from {first} to {last}. Move val "
             "and test later, shorten the `gap`, or draw the splits with `split: {by: none}`."
         )
-    told = [f"{name} from {_date(start)}" for name, start in starts.items() if start < math.inf]
+    told = [f"{name} from {shown(start)}" for name, start in starts.items() if start < math.inf]
     origin = f"the time in '{scan.time_from}'" + f" ({', '.join(told)})" * bool(told)
     if not is_free.all():
         origin = f"{scan.splits_from}, and {origin}"
@@ -81,4 +85,5 @@ def _start_of_last(times: Array, share: float) -> float:
 
 
 def _date(seconds: float) -> str:
-    return f"{_EPOCH + timedelta(seconds=seconds):%Y-%m-%d %H:%M:%S}".removesuffix(" 00:00:00")
+    moment = (_EPOCH + timedelta(seconds=seconds)).replace(tzinfo=None)
+    return moment.isoformat(" ").removesuffix(" 00:00:00")

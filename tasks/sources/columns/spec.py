@@ -12,7 +12,7 @@ from tensorprep.tasks.sources.base.names import captured_names
 from tensorprep.tasks.sources.base.origin import ColumnKind
 from tensorprep.tasks.sources.base.spec import NO_LABELS, OF_COLUMNS, Asked, FieldsSpec
 
-COLUMN_ROLES = ("text", "image", "id", "split", "group", "time")
+COLUMN_ROLES = ("text", "image", "id", "split", "time")
 JSON_LINES = compressible(".jsonl", ".ndjson")
 TABLE_SUFFIXES = compressible(".csv", ".tsv", ".tab") | JSON_LINES | {".parquet", ".xls", ".xlsx"}
 
@@ -25,7 +25,7 @@ class TableSpec(FieldsSpec, Dialect):
     image: str | None = Field(None, description="The column of image paths or bytes.")
     id: str | None = Field(None, description="The column that names each row.")
     split: str | None = Field(None, description="The column that says train, val or test.")
-    group: str | None = Field(None, description="Rows with one value here share a split.")
+    group: str | list[str] | None = Field(None, description="Rows that agree here share a split.")
     time: str | None = Field(None, description="The column of dates, by which rows are split.")
     columns: dict[str, ColumnKind] = Field({})
 
@@ -35,6 +35,11 @@ class TableSpec(FieldsSpec, Dialect):
         captured = {*captured_names(self.pattern)}
         names_captured = captured & {*map(column_name, self.all_columns())} or captured - {"group"}
         return bool(self.join or self.where or self.time or self.parts or names_captured)
+
+    @property
+    def groups(self) -> list[str]:
+        """The titles of the columns that `group` names."""
+        return [self.group] if isinstance(self.group, str) else self.group or []
 
     def uncurated(self) -> Self:
         """Return the settings for a kind of source that has no columns of its own."""
@@ -63,7 +68,7 @@ class TableSpec(FieldsSpec, Dialect):
         """Return the columns in which 1.10 is not 1.1: keys, groups and texts."""
         keys = (title for join in self.join for title in join.matches or join.key)
         texts = [self.text] if self.text else self.field_columns(None, "text", "record", "chat")
-        return {*map(column_name, filter(None, [*keys, self.group, *texts]))}
+        return {*map(column_name, filter(None, [*keys, *self.groups, *texts]))}
 
     def asked_of_parts(self) -> Asked:
         categories = (name for name, kind in self.kinds.items() if kind == "category")
@@ -96,7 +101,7 @@ class TableSpec(FieldsSpec, Dialect):
 
     def named_columns(self) -> list[str]:
         labels = [self.label] if isinstance(self.label, str) else self.label or []
-        titles = [*labels, *(getattr(self, role) for role in COLUMN_ROLES)]
+        titles = [*labels, *self.groups, *(getattr(self, role) for role in COLUMN_ROLES)]
         return [title for title in titles if title and title != NO_LABELS]
 
     def all_columns(self) -> list[str]:

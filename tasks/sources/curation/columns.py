@@ -21,7 +21,7 @@ from tensorprep.tasks.codecs.tables.formats.raw_table import (
     is_text,
 )
 from tensorprep.tasks.codecs.tables.formats.settings import column_name
-from tensorprep.tasks.codecs.tables.inference import plain, typed
+from tensorprep.tasks.codecs.tables.inference import is_number, plain, typed
 from tensorprep.tasks.codecs.tables.numbers import NumberReader
 from tensorprep.tasks.core.remarks import Remarks, UnclearError
 from tensorprep.tasks.sources.base.spec import Asked
@@ -44,7 +44,8 @@ class Columns:
         self.lent: list[str] = []  # in a part's metadata only on request, and never stored
         self._rows, self._source, self._typed = rows, source, dict[str, Cells]()
         self._kinds = source.kinds
-        self._kinds |= {column_name(source.time): "date"} if source.time else {}
+        if source.time and self._kinds.get(column_name(source.time)) != "number":
+            self._kinds[column_name(source.time)] = "date"
         self._settled = (settled.keys() - self.joins.touched | self.joins.settled) - {*self._kinds}
         self._unclear = {n: why for n, why in settled.items() if why and n in self._settled}
         self._unclear |= self.joins.unclear
@@ -86,9 +87,17 @@ class Columns:
         return is_met
 
     def times(self) -> Array:
-        """Return each row's seconds since 1970, and reject the rows that have none."""
+        """Return each row's seconds since 1970, or its plain number, and reject those without."""
         name = self._rows.find_plain("time", str(self._source.time))
-        self._rows.reject(np.isnan(seconds := as_seconds(self.typed(name))), f"it has no {name}")
+        try:
+            cells = self.typed(name)
+        except UnclearError:
+            raise
+        except UsageError:  # such as steps, or the seconds since a start
+            if not is_number(cells := typed(name, self._cells(name), None, self.reader)):
+                raise
+            self._typed[name] = cells
+        self._rows.reject(np.isnan(seconds := as_seconds(cells)), f"it has no {name}")
         return seconds
 
     @property

@@ -1,5 +1,6 @@
-"""A field of texts whose files list many rows, each on a line of its name and its words."""
+"""A field of texts whose files list many rows, by lines or as COCO's captions."""
 
+import json
 import posixpath
 import re
 from collections import defaultdict
@@ -65,13 +66,27 @@ def listed_texts(
 def _read(encoding: str | None, path: str) -> Scan:
     """Return the words of each line, with the name before them for an id."""
     text, guessed = read_text(path, encoding)
-    found = _LINE.findall(text)
+    found = _coco_captions(text, path) if path.lower().endswith(".json") else _LINE.findall(text)
     lines = [(name, mark[-1:], words.strip()) for name, mark, words in found if name or words]
     scan = scan_texts([words for *_, words in lines], [text_of(name) for name, *_ in lines])
     with_more = sum(mark in ("|", "\t") and mark in words for _, mark, words in lines)
     scan.dialect = {"has_columns": 2 * with_more > len(lines)}
     scan.notes += [guess_note(text_of(posixpath.basename(path)), guessed)] if guessed else []
     return scan
+
+
+def _coco_captions(text: str, path: str) -> list[tuple[str, str, str]]:
+    """Return what `_LINE` would for each image of a COCO file, with a caption on each line."""
+    try:
+        content, captions = json.loads(text), defaultdict(list)
+        for annotation in content["annotations"]:
+            captions[annotation["image_id"]].append(" ".join(annotation["caption"].split()))
+        return [(i["file_name"], "", "\n".join(captions[i["id"]])) for i in content["images"]]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UsageError(
+            f"{path} has no captions in COCO's format. Narrow the field's wildcards, or read the "
+            "file as a table."
+        ) from None
 
 
 def _finder(rows: Sequence[str]) -> Callable[[File, str], str | None]:

@@ -51,7 +51,10 @@ def _weigh(tree: Tree, named: dict[str, set[int]], by_stem: list[str]) -> None:
     files = [*tree.files()]
     if len(named) == len(files) and len({*map(frozenset, named.values())}) == 1:
         if _held_out(named):
-            tree.warnings.append(f"{_evidence(files)}. They stand alone, and are split anew.")
+            tree.warnings.append(
+                f"{_evidence(files)}. The source has no other split, so they are split anew, "
+                "mostly into train. If they are held out, point at a source that has all splits."
+            )
         return
     folders = _like_splits(tree)
     strays = [name for folder in folders for name in folder.files]

@@ -85,7 +85,7 @@ def _tally(remarks: Remarks, rows: dict[str, Annotation]) -> Counter[str]:
     common = some((f"{name} {count:,}" for name, count in counts.most_common()), 8)
     remarks.notes.append(f"There are {counted(counts.total(), 'object')}{common and ': '}{common}.")
     if empty := sum(not about.counts for about in rows.values()):
-        remarks.notes.append(f"No object is in {counted(empty, 'row')}.")
+        remarks.notes.append(f"Without any object: {counted(empty, 'row')}.")
     if flat := {name: about.flat for name, about in rows.items() if about.flat}:
         remarks.notes.append(
             f"Boxes of no area are dropped: {sum(flat.values()):,}, in {some(flat, 3)}."

@@ -69,6 +69,9 @@ class Roles:
         self._kind = source.type if source.type in TITLES else "image"  # of the files in a column
         self._file_column = self._find_file_column()
         self._roles = {role: self._role_column(role) for role in ("id", "split", "group")}
+        more = {f"group {title}": rows.find_plain("group", title) for title in source.groups[1:]}
+        self._roles |= more
+        self._group_columns = [*filter(None, [self._roles["group"]]), *more.values()]
 
     def _joined(self) -> Columns:
         """Join the source's tables. A row's id is in a column, or is its file, or its number."""
@@ -106,7 +109,11 @@ class Roles:
 
     def _role_column(self, role: str) -> str | None:
         """Return the column that is set, or else one named after the role if its values fit."""
-        if title := getattr(self._source, role):
+        if (
+            title := next(iter(self._source.groups), None)
+            if role == "group"
+            else getattr(self._source, role)
+        ):
             return self._rows.find_plain(role, title)
         if role == "split":
             return split_column(self._rows, {*self._taken, *self._labels})

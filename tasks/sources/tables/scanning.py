@@ -9,12 +9,12 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorprep.errors import UsageError, some
+from tensorprep.errors import UsageError, counted, some
 from tensorprep.storage.backend.scratch import by_page, picked, where
 from tensorprep.storage.format.ids import Ids, as_ids
 from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.storage.joins import repeats
-from tensorprep.storage.keys import Array
+from tensorprep.storage.keys import Array, combined
 from tensorprep.storage.meta.rows import as_integers, id_cells, label_cells, split_cells
 from tensorprep.tasks.codecs.chat.codec import ChatCodec
 from tensorprep.tasks.codecs.tables.features import read_features
@@ -118,10 +118,7 @@ class Scanner(Roles):
         self._columns.joins.require_same_ids(are_counted=scan.ids_are_positions)
         if splits is not None:
             scan.splits, scan.splits_from = splits, splits_from
-        # An id that merely happens to be there may be a row number, which sorting would change.
-        if by := self._roles["group"] or (self._roles["id"] if self._source.id else None):
-            alone, cells = split_keys(scan), rows.cells(by)
-            scan.groups = by_page(np.where, is_null(as_text(cells)), alone, word_keys(cells))
+        self._group(scan)
         is_met = self._columns.met(self._of_every_row(scan), scan)
         if source.time:
             scan.times, scan.time_from = self._columns.times(), column_name(source.time)
@@ -137,7 +134,11 @@ class Scanner(Roles):
             if isinstance(scan.labels, np.ndarray):  # tags have the mark already
                 scan.labels = scan.labels.copy()  # Arrow's arrays are read-only
                 scan.labels[is_absent] = NO_LABEL
-        elif source.label is None and not (scan.classes or self._in_chat) and scan.labels is None:
+        elif (
+            source.label is None
+            and scan.labels is None
+            and not (scan.classes or self._in_chat or source.time or len(scan.fields) > 1)
+        ):
             rows.notes.append("There is no label; --label names its column.")
         if scan.splits is None:
             rows.warnings += unused_splits(rows, self._taken)
@@ -151,6 +152,22 @@ class Scanner(Roles):
             scan.groups = least_among_copies(split_keys(scan), copies)
         scan.is_curated = True
         return with_used_classes(scan, []) if source.where else scan
+
+    def _group(self, scan: Scan) -> None:
+        """Give a scan the keys of its groups. A row with an empty cell there is a group of one."""
+        # An id that merely happens to be there may be a row number, which sorting would change.
+        by = self._group_columns or [*filter(None, [self._source.id and self._roles["id"]])]
+        if not (columns := [*map(self._rows.cells, by)]):
+            return
+        is_empty = np.any([is_null(as_text(cells)) for cells in columns], axis=0)
+        keys = [*map(word_keys, columns)]
+        joint = by_page(lambda *parts: combined(parts), *keys) if keys[1:] else keys[0]
+        scan.groups = by_page(np.where, is_empty, split_keys(scan), joint)
+        if self._source.group and is_empty.any():
+            self._rows.warnings.append(
+                f"`group` is empty in {counted(int(is_empty.sum()), 'row')}, of which each is "
+                f"split by itself. Fill in {some(by)}, or leave those out with `where:`."
+            )
 
     def _of_every_row(self, scan: Scan) -> Lazy:
         """Return what a condition reads as id, label and split, unless columns have those names."""

@@ -6,7 +6,7 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from tensorprep.errors import some
@@ -15,7 +15,7 @@ from tensorprep.tasks.core.files.listing import stem_of
 from tensorprep.tasks.core.remarks import Remarks, UnclearError
 from tensorprep.tasks.sources.volumes.reader import is_nifti
 
-_MASK = r"labels?|masks?|segs?|segmentations?|gt|truths?|annotations?"
+_MASK = r"labels?|masks?|d?segs?|segmentations?|gt|truths?|annotations?"
 _IMAGE = r"images?|imgs?|imaging|volumes?|scans?|dicoms?"
 _SPLITS = {"tr": TRAIN, "va": VAL, "val": VAL, "ts": TEST}  # as in imagesTr
 _ROLE = re.compile(rf"(?:(?P<mask>{_MASK})|{_IMAGE})(?P<split>{'|'.join(_SPLITS)})?")
@@ -55,10 +55,7 @@ def pair_up(volumes: dict[str, str], masks: list[str]) -> Pairs:
         by_key[_key(mask)].append(mask)
     pairs, bare = Pairs(), []
     for name, path in volumes.items():
-        key = _key(path)
-        # The last word, with any number in it, may name a channel: 0000, flair or t1ce.
-        shorter = _key(re.sub(r"[^\W_]+$", "", _without_suffix(path)))
-        case, channel = (key, "") if key in by_key else (shorter, "".join(key[len(shorter) :]))
+        case, channel = _case_and_channel(path, by_key)
         if case not in by_key or (channel and not is_nifti(name)):
             bare.append(name)
         elif channel in cases[case] or len(by_key[case]) > 1:
@@ -83,12 +80,21 @@ def pair_up(volumes: dict[str, str], masks: list[str]) -> Pairs:
     return pairs
 
 
+def _case_and_channel(path: str, cases: Container[Key]) -> tuple[Key, str]:
+    """Return a volume's case, and the last word of its name if that is a channel: 0000 or t1ce."""
+    last = re.search(r"[^\W_]*$", plain := _without_suffix(path))
+    assert last
+    if _bids_key(path) or _key(path) not in cases:
+        return _bids_key(path) or _key(plain[: last.start()]), last[0].casefold()
+    return _key(path), ""
+
+
 def _account_for_bare(pairs: Pairs, bare: list[str]) -> None:
     """Pass over a held-out folder without any masks, such as imagesTs, and reject the rest."""
-    paired = {name.partition("/")[0] for name in pairs.masks}
+    paired = {part for name in pairs.masks for part in name.split("/")[:-1]}
     for name in bare:
-        top = name.partition("/")[0]
-        if top not in paired and (split_of(top) == TEST or "test" in top.lower()):
+        folders = {*name.split("/")[:-1]} - paired
+        if any(split_of(folder) == TEST or "test" in folder.lower() for folder in folders):
             pairs.pass_over("test volumes without masks", [name])
         else:
             pairs.rejected.append((name, "it has no mask"))
@@ -125,4 +131,12 @@ def _roles(path: str) -> list[re.Match[str] | None]:
 def _key(path: str) -> Key:
     """Return the words of a path, without those that say whether it is a mask."""
     pairs = zip(_words(path), _roles(path), strict=True)
-    return tuple(filter(None, (role["split"] if role else word for word, role in pairs)))
+    plain = (role["split"] if role else word for word, role in pairs)
+    return _bids_key(path) or tuple(filter(None, plain))
+
+
+def _bids_key(path: str) -> Key:
+    """Return the subject, session and run in a name of BIDS', whose masks may lie anywhere."""
+    parts = posixpath.basename(_without_suffix(path)).split("_")
+    is_bids = len(parts) > 1 and parts[0].startswith("sub-")
+    return tuple(part for part in parts if is_bids and part.startswith(("sub-", "ses-", "run-")))

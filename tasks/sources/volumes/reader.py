@@ -13,7 +13,7 @@ from tensorprep.errors import Reject, counted
 from tensorprep.storage.index.memo import hash_content
 from tensorprep.storage.keys import as_keys
 from tensorprep.tasks.codecs.volumes.codecs import VolumeCodec, VolumeMaskCodec, mask_values
-from tensorprep.tasks.codecs.volumes.dicom import DICOM_SUFFIXES, Slice, slice_of
+from tensorprep.tasks.codecs.volumes.dicom import DICOM_SUFFIXES, SEVERAL_FRAMES, Slice, slice_of
 from tensorprep.tasks.codecs.volumes.grid import Grid, in_words
 from tensorprep.tasks.codecs.volumes.nifti import NIFTI_SUFFIXES, nifti_outline
 from tensorprep.tasks.codecs.volumes.volume import Volume, volume_at
@@ -63,13 +63,20 @@ def find_volumes(files: Sequence[File], cache: PartCache) -> Volumes:
         if problem:
             found.rejected.append((file.id, problem))
         elif about is None:
-            found.pass_over("DICOM without an image", [file.id])
+            found.pass_over("DICOM reports and scouts", [file.id])
         elif is_nifti(file.id):
             found.by_id[file.id] = Volume((clip,), Grid(*about[0]), about[1])
         else:
             header = Slice(*about)
             series[posixpath.dirname(file.id), header.series][file] = clip, header
     revealing = []
+    if any(len(members) > 1 for members in series.values()):
+        lone = [
+            key
+            for key, members in series.items()
+            if len(members) == 1 and _is_flat(*members.values())
+        ]
+        found.pass_over("single slices", (file.id for key in lone for file in series.pop(key)))
     for members in series.values():
         first, *others = sorted(file.id for file in members)
         clips, slices = zip(*members.values(), strict=True)
@@ -109,6 +116,11 @@ def read_volume_masks(files: list[File], source: SourceSpec, cache: PartCache) -
 
 def is_nifti(path: str) -> bool:
     return full_suffix(path) in NIFTI_SUFFIXES
+
+
+def _is_flat(member: tuple[Clip, Slice]) -> bool:
+    """Whether a lone file is one picture, such as a scout or a dose report, and holds no volume."""
+    return member[1].problem != SEVERAL_FRAMES
 
 
 def _scan(codec: str, ids: Sequence[str], volumes: list[Volume]) -> Scan:

@@ -3,24 +3,23 @@
 import json
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from tensorprep.errors import Reject, explained
-from tensorprep.storage.format.table import NO_LABEL
 from tensorprep.tasks.codecs.volumes.dicom import is_dicom
 from tensorprep.tasks.codecs.volumes.volume import Volume
 from tensorprep.tasks.core.files.listing import File, named
 from tensorprep.tasks.core.files.opening import read_file
 from tensorprep.tasks.sources.base.scan import Scan, with_fields
 from tensorprep.tasks.sources.base.spec import SourceSpec
-from tensorprep.tasks.sources.layouts import Layout, read_layout
-from tensorprep.tasks.sources.layouts.classes import BY_FOLDERS
+from tensorprep.tasks.sources.layouts import read_layout
 from tensorprep.tasks.sources.source import Claim, Evidence, Source
-from tensorprep.tasks.sources.volumes.pairing import is_role, masks_among, pair_up, split_of
+from tensorprep.tasks.sources.volumes.cases import apply_conventions
+from tensorprep.tasks.sources.volumes.pairing import masks_among, pair_up
 from tensorprep.tasks.sources.volumes.reader import (
     VOLUME_SUFFIXES,
     Volumes,
@@ -30,7 +29,6 @@ from tensorprep.tasks.sources.volumes.reader import (
 
 _FILES_TRIED = 3
 _WITH_SUFFIX = re.compile(r"\.[^\W\d]\w*$")
-_CASE = re.compile(r"(sub|subj|subject|case|pat|patient|participant|study|id)[\W_]*\d", re.I)
 
 
 class VolumeSource(Source[SourceSpec]):
@@ -62,7 +60,7 @@ class VolumeSource(Source[SourceSpec]):
         scan = volumes.scan(ids)
         scan.ids = [paths[name] for name in ids]
         scan.used |= {*ids} - {*scan.ids}
-        _correct(layout, scan, [volumes.patients.get(name) for name in ids], self.spec)
+        apply_conventions(layout, scan, self.spec)
         if of_masks is None:
             return layout.describe(scan)
         of_masks = of_masks.take(np.array([mask_rows[name] for name in ids], np.int64))
@@ -126,39 +124,3 @@ def _paths(volumes: Volumes) -> dict[str, str]:
         for name, volume in volumes.by_id.items()
         for folder in [posixpath.dirname(name)]
     }
-
-
-def _correct(layout: Layout, scan: Scan, patients: list[bytes | None], spec: SourceSpec) -> None:
-    """Apply the conventions of medical data: imagesTs is a split, and a case's folder no class."""
-    splits = [*map(split_of, scan.ids)]
-    if layout.splits is None and not spec.resplit and len({*splits}) > 1 and None not in splits:
-        layout.splits = np.array(splits, np.uint8)
-        layout.remarks.splits_from = "the folders' names"
-    if layout.remarks.labels_from == BY_FOLDERS and not spec.classes:
-        are_cases = _are_cases(layout, patients)
-        if are_cases and layout.groups is None and scan.groups is None:
-            layout.groups = [layout.classes[number] for number in layout.labels]
-        if are_cases:
-            scan.notes.append(
-                f"Folders such as {layout.classes[0]} are taken for cases, and not for classes. "
-                "If they are classes, list them in the source's `classes:`."
-            )
-        if are_cases or all(map(is_role, layout.classes)):
-            layout.classes, layout.remarks.labels_from = [], ""
-            layout.labels = np.full_like(layout.labels, NO_LABEL)
-    if layout.groups is None and scan.groups is None:
-        folders = (name.split("/")[:-1] for name in scan.ids)
-        cases = [next(filter(_CASE.match, parts), None) for parts in folders]
-        layout.groups = [*map(str, cases)] if all(cases) and len({*cases}) > 1 else None
-
-
-def _are_cases(layout: Layout, patients: list[bytes | None]) -> bool:
-    """Whether the folders that would be classes each hold one person's scans."""
-    if len({*patients}) > 1 and all(patients):
-        of_folder = defaultdict[int, set[bytes | None]](set)
-        for label, patient in zip(layout.labels.tolist(), patients, strict=True):
-            of_folder[label].add(patient)
-        return all(len(found) == 1 for found in of_folder.values())
-    are_many = len(layout.classes) >= max(Counter(layout.labels.tolist()).values())
-    are_numbered = all(any(map(str.isdigit, name)) for name in layout.classes)
-    return (are_many and are_numbered) or all(map(_CASE.match, layout.classes))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from importlib import import_module
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator
 
@@ -20,7 +20,7 @@ from tensorprep.tasks.core.operation import Operation
 from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.settings import listed
 from tensorprep.tasks.core.step import FEW_ROWS, ImageBytes, Needs, Scope, detail, transient
-from tensorprep.tasks.steps.load.sizing import GEOMETRY, NATIVE, SizeSpec, Sizing
+from tensorprep.tasks.steps.load.sizing import GEOMETRY, NATIVE, Side, SizeSpec, Sizing
 
 _FORMAT_1_CODECS = ("arrays", "images", "table", "text")  # their other settings tell them apart
 _OPTIONS = {"rate": "audio", "seconds": "audio", "masks": "objects", "crowds": "objects"}
@@ -35,6 +35,9 @@ _Millimetres = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
 class LoadSpec(SizeSpec):
+    size: Side | tuple[Side, Side] | tuple[Side, Side, Side] | Literal["native"] | None = Field(  # type: ignore[assignment]
+        None, description="A side, [height, width], a volume's three sides, or native."
+    )
     encoded: bool = Field(False, description="Store images of `size: native` as files.")
     field: str | None = Field(None, description="By default the step's name, else the first.")
     follows: str | None = Field(None, description="The load of a mask's or the objects' image.")
@@ -89,6 +92,11 @@ class Load(Sizing):
                 f"`{option}` of the step '{name}' is for {_OPTIONS[option]}, but it reads "
                 f"{codec.description}. Remove that setting."
             )
+        if codec.form.is_volume and spec.size:
+            options |= _volume_size(name, spec, codec.form)
+            spec = spec.model_copy(update={"size": None})
+        elif isinstance(spec.size, tuple) and len(spec.size) == 3:
+            raise UsageError(f"The `size` of '{name}' has three sides, which is for volumes.")
         read: dict[str, Any] = {"dtype": codec.form.dtype, "shape": codec.form.shape or []}
         read |= {"dialect": codec.dialect, "profiles": codec.profiles, "options": options}
         read |= {"field": scope.field, "typical_bytes": codec.typical_bytes}
@@ -181,8 +189,8 @@ class Load(Sizing):
         region = self.crop, not self.squash and (self.buckets and size, self.buckets, aspect)
         is_whole = size is None or (self.squash and self.crop == 1)
         placement = Placement(None if is_whole else region, (size, self.buckets))
-        if spacing := (self.schema or {}).get("spacing"):
-            placement = Placement(tuple(spacing), None)
+        if self._grid:
+            placement = Placement(str(self._grid), None)
         if not self.follows:
             return placement
         return placement._replace(marks="boxes" if self.codec.form.outputs else "pixels")
@@ -213,17 +221,23 @@ class Load(Sizing):
         return self
 
     def _on_volume(self, leader: Load) -> Self:
-        spacing = (leader.schema or {}).get("spacing")
-        if self.options.get("spacing", spacing) != spacing:
+        if not self.options.items() <= (grid := leader._grid).items():
             raise UsageError(
-                f"The step '{self.name}' follows its volume. Set `spacing` on '{leader.name}'."
+                f"The step '{self.name}' follows its volume. Set `spacing` or `size` on "
+                f"'{leader.name}' alone."
             )
         return replace(
             self,
-            schema=(self.schema or {}) | ({"spacing": spacing} if spacing else {}),
+            schema=(self.schema or {}) | grid,
+            shape=leader.shape[1:],
             follows=[VARIES] * 3,
             followed=[leader.name, leader.field],
         )
+
+    @property
+    def _grid(self) -> dict[str, Any]:
+        """The options by which it resamples volumes."""
+        return {n: value for n, value in (self.schema or {}).items() if n in ("spacing", "sides")}
 
     def _following(self, leader: Load) -> Self:
         if leader.processor:
@@ -249,3 +263,13 @@ class Load(Sizing):
             shape=sides if form.shape else [],
             typical_bytes=max(masks * pixels, 256),
         )
+
+
+def _volume_size(name: str, spec: LoadSpec, form: Form) -> dict[str, list[int]]:
+    """Return a load's `size` as the option of a volume's codec."""
+    if spec.size == NATIVE:
+        return {}
+    if spec.spacing:
+        raise UsageError(f"`size` and `spacing` each resample the volumes of '{name}'. Remove one.")
+    sides: Any = [spec.size] if isinstance(spec.size, int) else [*(spec.size or ())]
+    return {"sides": form.sides_for(sides, 3, f"The `size` of '{name}'", name)}

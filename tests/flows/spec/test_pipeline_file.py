@@ -16,7 +16,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (STEPS + "  load: {sise: 3}", "steps.load: unknown key 'sise'. Did you mean 'size'"),
         (STEPS + "  load: {size: 0}", "steps.load.size: should be greater than 0, but is 0"),
         (STEPS + "  load:\n  normalize:", "Did you mean 'normalise'"),
-        (STEPS + "  load:\n  normalise: {stats: imagenet}", "must be model, fit or"),
+        (STEPS + "  load:\n  normalise: {stats: imagenet}", "must be model, fit, row or"),
         (STEPS + "  load:\n  normalise: {stats: {mean: 0, std: 0}}", "greater than 0"),
         (STEPS + "  load:\n  normalise: {stats: model}", "no model below it"),
         (STEPS + "  load:\n  embed: {input: lod}", "Did you mean 'load'"),

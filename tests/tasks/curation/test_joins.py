@@ -338,3 +338,9 @@ def test_a_table_that_names_its_files_by_number_is_never_joined_by_position(tree
         planned(source)
     source["join"]["matches"] = "image_id"
     assert cells(loaded(source), "quality") == {"3": None, "1": 5, "2": None}
+
+
+def test_rows_without_a_group_are_pointed_out(tree):
+    write_lines("meta.csv", ["file,owner", *(f"{n},p{n // 2}" for n in range(1, 5))])
+    plan = tp.plan(pets({"path": "meta.csv", "key": "file"}, group="owner"))
+    assert any("`group` is empty in 2 rows" in warning for warning in plan["warnings"])

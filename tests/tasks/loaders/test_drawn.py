@@ -302,3 +302,30 @@ def test_a_bright_fill_means_bytes_and_uneven_results_come_as_a_list(detection):
     images, _ = next(iter(detection.loader(None, "image", target="objects", transform=zoom)))
     assert {(image.dtype, float(image.max())) for image in images} == {(torch.float32, 1)}
     assert isinstance(next(iter(detection.loader(None, "image", transform=zoom)))[0], list)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_preset_that_wraps_a_recipe_gives_the_same(detection, name):
+    recipe = v2.Compose([*RECIPES[name], v2.ToDtype(torch.float32, scale=True)])
+    bare, wrapped = (
+        [*detection.loader("train", "image", target="objects", transform=transform)]
+        for transform in (recipe, lambda image, target: recipe(image, target))
+    )
+    torch.testing.assert_close(wrapped, bare, atol=0, rtol=0)
+    assert type(wrapped[0][1][0]["boxes"]) is torch.Tensor
+
+
+def test_texts_as_targets_become_classes_and_can_be_balanced(run):
+    @tp.step(per_row=True)
+    def answer(row):
+        return "rare" if row < 4 else "usual"
+
+    source = {"data": (torch.arange(40.0)[:, None], torch.arange(40) % 2)}
+    loaders = {"column": "load", "target": "answer", "classes": ["usual", "rare"]}
+    data = run(tp.Pipeline(source=source, steps={"load": {}, "answer": answer}, loaders=loaders))
+    rows, numbers = next(iter(data.loader()))
+    assert torch.equal(numbers, (rows[:, 0] < 4).long())
+    assert next(iter(data.loader(balanced=True)))[1].bincount().tolist() == [20, 20]
+    assert Counter(next(iter(data.loader(balanced=True, classes=None)))[1])["rare"] == 20
+    with refused("'rare' in the row 0, which is none of the `classes`"):
+        data.loader(classes=["usual"])

@@ -209,3 +209,10 @@ def test_packed_texts_do_not_attend_to_each_other(data, family, attention):
         for is_text in (segments == number for number in segments.unique()):
             alone = model(tokens[is_text][None]).last_hidden_state[0]
             torch.testing.assert_close(found[is_text], alone, atol=1e-3, rtol=1e-3)
+
+
+def test_whole_alone_keeps_the_pipelines_packing(run):
+    steps = {"load": {}, "tokenise": {"model": GPT2}}
+    data = run(tp.Pipeline(source=["a b", "c d e"], steps=steps, loaders={"pack": 8}))
+    for whole in (False, True):
+        assert next(iter(data.loader(whole=whole)))[0].values.shape == (1, 8)

@@ -157,7 +157,7 @@ def test_a_large_column_is_cut_from_the_store(run, monkeypatch):
     write_series(range(120))
     data = run(pipeline())
     kept = levels(data, "train", window=5)
-    monkeypatch.setattr("tensorprep.tasks.loaders.drawn.windows.JOINED_BYTES", 0)
+    monkeypatch.setattr("tensorprep.tasks.loaders.windows.JOINED_BYTES", 0)
     assert torch.equal(levels(data, "train", window=5), kept)
 
 
@@ -195,3 +195,27 @@ def test_what_cannot_give_windows_says_why(run):
                 source="series.csv", steps={"load": {}, "windows": {"seconds": 1, "rate": 4}}
             )
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "windows"), [("s{}", 20, 3 * 7), ("day{}", 600, 27), ("part-0{}", 20, 27)]
+)
+def test_files_that_overlap_in_time_are_series_of_their_own(run, name, start, windows):
+    for file in range(3):
+        times = (START + timedelta(seconds=start * file + 60 * row) for row in range(10))
+        lines = (f"{time},{file}.{row}" for row, time in enumerate(times))
+        write_lines(f"runs/{name.format(file)}.csv", ["when,level", *lines])
+    data = run(tp.Pipeline(source={"path": "runs", "time": "when"}, split={"train": 1}))
+    assert len(data.dataset(window=3)) == windows
+
+
+@pytest.mark.parametrize("step", [1, 0.01])
+def test_several_columns_tell_the_series_and_time_may_be_a_number(run, step):
+    rows = (f"{a},{b},{n * step:g},{100 * a + 10 * b + n}.5" for n, a, b in np.ndindex(10, 2, 3))
+    write_lines("series.csv", ["store,item,when,level", *rows])
+    data = run(pipeline({"val": 0.3}, group=["store", "item"]))
+    assert f"val from {7 * step:g})" in data.summary["reading"][0]
+    found = levels(data, "train", window=2)
+    assert (len(found), found.diff().unique().tolist()) == (6 * 5, [1])
+    with refused("has numbers, and no dates"):
+        tp.plan(pipeline(group=["store", "item"]))

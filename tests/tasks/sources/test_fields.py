@@ -191,7 +191,7 @@ def test_dicts_in_memory(run):
         ({"image": "**/*.png", "caption": "**/*.cap"}, "No file fits the field 'caption'"),
         ({"image": "*/1.png", "caption": "a/*.txt"}, "No file of the field 'caption'.* pairs"),
         ({"image": "**/*.png", "caption": "a/*.txt"}, "ambiguous: a/1.txt pairs with both a/1.png"),
-        ({"image": "**/*.png", "other": "**/*.dcm"}, "Say how to read the field 'other'"),
+        ({"image": "**/*.png", "other": "**/*.ply"}, "Say how to read the field 'other'"),
         ({"image": "**/*.png", "caption": "comment"}, "'caption' needs `files`"),
         ({"image": "file_name"}, "name columns, but it is not read as a table"),
         ({"im.age": "**/*.png"}, "im.age"),
@@ -199,7 +199,7 @@ def test_dicts_in_memory(run):
 )
 def test_mistakes_in_a_folder(fields, message):
     captioned("[a,b]/[1,2].png")
-    Path("set/a/1.dcm").touch()
+    Path("set/a/1.ply").touch()
     with refused(message):
         tp.plan(tp.Pipeline(source={"path": "set", "fields": fields}))
 

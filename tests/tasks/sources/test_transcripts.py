@@ -1,9 +1,11 @@
 """Text files that list many rows, each on a line of its name and its words."""
 
+import json
+
 import pytest
 
 import tensorprep as tp
-from tests.helpers import counts, refused, said, write_lines
+from tests.helpers import counts, refused, said, write_lines, write_tree
 from tests.sources import loading, put, wav, write_source
 from tests.tasks.sources.test_objects import rejected
 
@@ -89,3 +91,20 @@ def test_files_that_are_no_such_lists():
         put(f"set/{name}.txt", text)
     with refused("No file of the field 'text'"):
         tp.plan(speech())
+
+
+def test_cocos_captions_become_the_lines_of_one_text(run):
+    write_tree("[train,val]/[1,2].png")
+    for split in ("train", "val"):
+        images = [{"id": n, "file_name": f"{n}.png"} for n in (1, 2)]
+        captions = [{"image_id": 1 + n % 2, "caption": f"A {split}\n {n}. "} for n in range(3)]
+        put(f"set/captions_{split}.json", json.dumps({"images": images, "annotations": captions}))
+    fields = {"image": "**/*.png", "caption": {"files": "captions_*.json", "as": "text"}}
+    steps = {"caption": {"use": "load"}}
+    data = run(tp.Pipeline(source={"path": "set", "fields": fields}, steps=steps))
+    assert data["caption"][:] == [
+        "A train 0.\nA train 2.",
+        "A train 1.",
+        "A val 0.\nA val 2.",
+        "A val 1.",
+    ]

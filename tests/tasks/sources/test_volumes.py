@@ -12,6 +12,7 @@ import pydicom
 import pytest
 import torch
 from scipy.spatial.transform import Rotation
+from torch.nn.functional import interpolate
 
 import tensorprep as tp
 from tensorprep.tasks.data.pictures import column_painters, painter
@@ -131,6 +132,7 @@ def test_each_unfit_series_is_rejected_with_its_cause(run):
     write_series("set/gap", values, [(0, 0, z) for z in (0, 1, 2, 4)])
     write_series("set/echoes", values, [(0, 0, z) for z in (0, 0, 1, 1)])
     write_series("set/single", values[:1])
+    write_series("set/scout", values[:2], ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
     write_series("set/frames", values, NumberOfFrames=2)
     write_series("set/cut", values + 1)
     Path("set/cut/0.dcm").write_bytes(Path("set/cut/0.dcm").read_bytes()[:-20])
@@ -141,8 +143,8 @@ def test_each_unfit_series_is_rejected_with_its_cause(run):
     header.set_data_shape([30000] * 3)
     Path("set/huge.nii.gz").write_bytes(gzip.compress(header.binaryblock + bytes(999)))
     data = run(pipeline("set"))
-    assert data.ids == ["good"]
-    causes = {"gap": "unevenly spaced, 1 to 2 mm", "echoes": "one place", "single": "single slice"}
+    assert (data.ids, data.summary["ignored"]) == (["good"], 1 + 2)
+    causes = {"gap": "unevenly spaced, 1 to 2 mm", "echoes": "one place"}
     causes |= {"frames": "dcm2niix", "cut": "cannot be decoded", "empty.nii": "no NIfTI"}
     causes |= {"short.nii.gz": "cut short", "huge.nii.gz": "the limit is"}
     found = {name.partition("/")[0]: reason for name, reason in rejected(data).items()}
@@ -198,6 +200,11 @@ def test_decathlons_layout_needs_no_setting(run):
         (["imagesTr/a_{}_0000.nii.gz", "imagesTr/a_{}_0001.nii.gz"], "labelsTr/a_{}.nii.gz"),
         (["B_{0}/B_{0}_flair.nii", "B_{0}/B_{0}_t1ce.nii"], "B_{0}/B_{0}_seg.nii"),
         (["case_{}/imaging.nii.gz"], "case_{}/segmentation.nii.gz"),
+        (
+            ["sub-{0}/anat/sub-{0}_FLAIR.nii", "sub-{0}/anat/sub-{0}_T1w.nii"],
+            "derivatives/manual/sub-{0}/anat/sub-{0}_dseg.nii",
+        ),
+        (["Task/imagesTr/{}.nii"], "Task/labelsTr/{}.nii"),
         (["volume-{}.nii"], "segmentation-{}.nii"),
         (["img/img00{}.NII"], "label/label00{}.nii.gz"),
         (["p{0}/p{0}_frame01.nii.gz"], "p{0}/p{0}_frame01_gt.nii.gz"),
@@ -337,3 +344,57 @@ def test_a_table_names_volumes_and_masks(run):
     write_lines("cases.csv", ["scan,mask", *(f"a/{n}.nii.gz,b/{n}.nii.gz" for n in range(3))])
     data = run(tp.Pipeline(source={"path": "cases.csv", "fields": ["scan", "mask"]}))
     assert torch.equal(data["mask"][:].bool(), data["scan"][:][:, 0] > 700)
+
+
+@pytest.mark.parametrize(
+    ("scan", "mask", "fields"),
+    [
+        ("BraTS-GLI-0{0}-00{1}/x-t1c.nii", "BraTS-GLI-0{0}-00{1}/x-seg.nii", {}),
+        ("sub-{0}/ses-{1}/sub-{0}_ses-{1}_T1w.nii", "derivatives/sub-{0}_ses-{1}_mask.nii", {}),
+        (
+            "sub-{0}/ses-{1}/t1.nii",
+            "drawn/{0}-{1}.nii",
+            {"scan": "sub-*/ses-*/t1.nii", "mask": "drawn/*-*.nii"},
+        ),
+    ],
+)
+def test_a_patients_visits_share_a_split(run, scan, mask, fields):
+    for patient, visit in np.ndindex(10, 2):
+        write_case(*(f"set/{n.format(patient, visit)}" for n in (scan, mask)), 2 * patient + visit)
+    data = run(tp.Pipeline(source={"path": "set", "fields": fields}, split={"test": 0.5}))
+    assert (len(data), data.classes, len({*data.splits})) == (20, [], 2)
+    assert data.splits[::2] == data.splits[1::2]
+
+
+def test_a_zipped_task_is_read_like_its_folder(run):
+    for number in range(3):
+        write_case(f"in/Task/imagesTr/{number}_0000.nii", f"in/Task/labelsTr/{number}.nii", number)
+        write_nifti(f"in/Task/imagesTs/9{number}_0000.nii", blob(9 + number))
+    Path("in/Task/dataset.json").write_text(json.dumps({"labels": {"background": 0, "spleen": 1}}))
+    data = run(shutil.make_archive("task", "zip", "in"))
+    assert (len(data), data.classes, rejected(data)) == (3, ["background", "spleen"], {})
+
+
+def test_a_size_gives_all_volumes_one_shape(run):
+    for seed, shape in enumerate([(12, 10, 8), (5, 9, 14)]):
+        write_case(f"set/images/{seed}.nii", f"set/labels/{seed}.nii", seed, shape)
+    whole, sized = (run(pipeline("set", True, size=size)) for size in (None, [7, 11, 3]))
+    scans, masks = next(iter(sized.loader(None, "scan", target="mask")))
+    for row in range(2):
+        scan = interpolate(whole["scan"][row][None], (7, 11, 3), mode="trilinear")[0]
+        torch.testing.assert_close(scans[row], scan, atol=0.02, rtol=0)
+    mask = interpolate(whole["mask"][1][None, None], (7, 11, 3), mode="nearest-exact")[0, 0]
+    assert torch.equal(masks[1, ..., ::2], mask[..., ::2].long())  # the middle slice is a tie
+    assert next(iter(whole.loader(None, "scan", target="mask", bucket=True)))[1].ndim == 4
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_mask_differs_from_monais_only_between_two_equally_near_voxels(run):
+    """At 1.5 times the spacing, every other voxel is such a tie, which MONAI's rounding decides."""
+    write_case("set/images/a.nii", "set/labels/a.nii", 0, (35, 9, 9), np.eye(4))
+    ours = run(pipeline("set", True, spacing=[1.5, 1, 1]))["mask"][0]
+    theirs = by_monai({"scan": "set/images/a.nii", "mask": "set/labels/a.nii"}, [1.5, 1, 1])
+    assert torch.equal(ours[::2], theirs["mask"][0, ::2].byte())
+    stored = torch.tensor(blob(0, (35, 9, 9)) > 700).byte()
+    for at in range(1, len(ours) - 1, 2):
+        assert any(torch.equal(ours[at], stored[int(1.5 * at) + side]) for side in (0, 1))

@@ -73,6 +73,9 @@ class Combined:
             readings[f"Read only its '{part.partition('.')[2]}'."] = named
         if setting == "text":
             readings[f"Read each whole record, and remove `{setting}:`."] = {"fields": {name: None}}
+        elif readings and setting.startswith("fields: "):
+            whole = {setting.removeprefix("fields: "): {"column": name, "as": "record"}}
+            readings["Read all of it, for a step of your own to take apart."] = {"fields": whole}
         evidence = f"The column '{name}' holds lists or objects, but `{setting}` takes one value."
         if not readings:
             raise UsageError(f"{evidence} Name a part of it, with dots as in `{name}.0`.")

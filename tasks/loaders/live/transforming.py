@@ -1,19 +1,16 @@
 """Apply a loader's `transform` to samples, in the way that its kind expects."""
 
-import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from tensorprep.errors import UsageError
 from tensorprep.tasks.core.runtime.numerics import own_generators, seed_generators
-from tensorprep.tasks.loaders.layout import Part, Place
-from tensorprep.tasks.loaders.monai_dicts import monai_transform
-from tensorprep.tasks.loaders.moving import joint_transform, takes_bytes
+from tensorprep.tasks.loaders.layout import Layout, Part, Place
+from tensorprep.tasks.loaders.live.monai_dicts import monai_transform
+from tensorprep.tasks.loaders.live.moving import joint_transform, takes_bytes
+from tensorprep.tasks.loaders.live.pairs import PairTransform, takes_two
 
 Sample = tuple[Any, Any]
 
@@ -24,14 +21,10 @@ class OnSamples:
 
     transform: Any
     apply: Callable[[Any, Any], Sample]
+    takes_bytes: bool  # it is written for pixels from 0 to 255
 
     def __call__(self, inputs: Any, target: Any) -> Sample:
         return self.apply(inputs, target)
-
-    @property
-    def takes_bytes(self) -> bool:
-        """Whether the transform is written for pixels from 0 to 255."""
-        return takes_bytes(self.transform)
 
     def seeded(self, samples: list[Sample], seeds: list[int]) -> list[Sample]:
         """Transform each sample under its own seed, and leave the caller's generators alone."""
@@ -53,28 +46,10 @@ def on_samples(transform: Any, find_parts: Callable[[], dict[Place, Part]]) -> O
             "torchvision.transforms.v2.Compose."
         )
     joint = joint_transform(transform, find_parts) or monai_transform(transform, find_parts)
-    plain = _on_both if _takes_two(transform) else _on_inputs
-    return OnSamples(transform, joint or partial(plain, transform))
+    if not joint and takes_two(transform):
+        return OnSamples(transform, PairTransform(transform, Layout.of(find_parts())), True)
+    return OnSamples(transform, joint or partial(_on_inputs, transform), takes_bytes(transform))
 
 
 def _on_inputs(transform: Callable[[Any], Any], inputs: Any, target: Any) -> Sample:
     return transform(inputs), target
-
-
-def _on_both(transform: Callable[[Any, Any], Any], inputs: Any, target: Any) -> Sample:
-    made = transform(inputs, target)
-    if not (isinstance(made, tuple | list) and len(made) == 2):
-        raise UsageError("A `transform` that takes an input and its target must return both.")
-    return made[0], made[1]
-
-
-def _takes_two(transform: Callable[..., Any]) -> bool:
-    """Whether a function cannot be called with one argument, but with two."""
-    with suppress(ValueError, TypeError):  # torch's own functions have no signature
-        called = transform.forward if isinstance(transform, nn.Module) else transform
-        signature = inspect.signature(called)
-        try:
-            signature.bind(None)
-        except TypeError:
-            return bool(signature.bind(None, None))
-    return False
