@@ -2,11 +2,12 @@
 
 import re
 import string
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
-from tensorprep.errors import UsageError, suggest
+from tensorprep.errors import UsageError, nearly_the_same, suggest
 from tensorprep.storage.column import Column
 from tensorprep.storage.format.ids import Ids
 from tensorprep.storage.format.table import NO_LABEL, ROOT
@@ -60,7 +61,10 @@ def _series(data: Opened, max_gap: str | None) -> Series:
     cells = data._metadata([names["time"], *names["groups"]], ROOT)
     groups = np.zeros(len(cells), np.int64)
     for name in names["groups"]:
-        numbers = cells[name].combine_chunks().dictionary_encode("encode").indices.to_numpy()
+        encoded = cells[name].combine_chunks().dictionary_encode("encode")
+        if alike := nearly_the_same(map(str, encoded.dictionary.to_pylist())):
+            warnings.warn(f"'{name}' has both {alike}, which count as two series.", stacklevel=2)
+        numbers = encoded.indices.to_numpy()
         groups = groups * (numbers.max() + 1) + numbers
     times, splits = as_seconds(cells[names["time"]]), np.asarray(data._version.rows.splits)
     if not names["groups"] and data._run.ids_are_positions:

@@ -219,3 +219,9 @@ def test_several_columns_tell_the_series_and_time_may_be_a_number(run, step):
     assert (len(found), found.diff().unique().tolist()) == (6 * 5, [1])
     with refused("has numbers, and no dates"):
         tp.plan(pipeline(group=["store", "item"]))
+
+
+def test_a_series_that_is_spelled_in_two_ways_is_pointed_out(run):
+    write_series(range(9), "aA")
+    with pytest.warns(UserWarning, match="'station' has both .* two series"):
+        run(pipeline({"train": 1})).loader(window=2)
