@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _CHARACTERS_AT_ONCE = 2**22  # the tokenizer holds some 25 bytes for each
 _LONG_TEXT = 2**20  # characters; of the text that it is at, it holds far more
+_WHISPER_TOKENS = 449  # its decoder's 448 positions, and the last label
 
 
 class _Frame(NamedTuple):
@@ -101,7 +102,7 @@ class Tokenise(Step):
 
     @property
     def needs(self) -> Needs:
-        return Needs(task_rows=None)
+        return Needs(task_rows=None, rejects=bool(self.prompt))
 
     @property
     def tokenizer_card(self) -> dict[str, Any]:
@@ -139,6 +140,11 @@ class Tokenise(Step):
             texts = as_texts(self.name, batch.values)
             turns = groups_of(np.cumsum([*map(len, texts)]) // _CHARACTERS_AT_ONCE)
             parts = [encoded(texts[turn[0] : turn[-1] + 1]) for turn in turns]
-            return Batch(Ragged.join(parts), batch.targets)
+            made = Batch(tokens := Ragged.join(parts), batch.targets)
+            if not self.prompt:
+                return made
+            for row in np.flatnonzero(tokens.sizes > _WHISPER_TOKENS).tolist():
+                rows.reject(row, f"it has {tokens.sizes[row]:,} tokens, too many for Whisper")
+            return made.take(np.flatnonzero(tokens.sizes <= _WHISPER_TOKENS))
 
         return Operation(tokenise)

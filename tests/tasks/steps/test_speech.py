@@ -54,8 +54,12 @@ def test_whisper_gets_what_its_processor_gives(run, speech):
     assert theirs.decode(spoken["tokenise"][2][:3]) == "<|startoftranscript|><|de|><|transcribe|>"
 
     write_sound("2.wav", seconds=31)
-    (rejected,) = run(pipeline(language="de"), foreseen=False).summary["rejected"]
-    assert "lasts 31.0 seconds, and the model hears 30" in rejected["reason"]
+    write_lines(
+        speech, ["audio,text", "0.wav,Ja", "0.wav,Nein", "1.wav," + "so " * 450, "2.wav,Ja"]
+    )
+    reasons = str(run(pipeline(language="de"), foreseen=False).summary["rejected"])
+    assert "lasts 31.0 seconds, and the model hears 30" in reasons
+    assert "tokens, too many for Whisper" in reasons
 
 
 @pytest.mark.slow
