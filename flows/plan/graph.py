@@ -109,7 +109,7 @@ def _nodes(specs: dict[str, StepSpec], inputs: Inputs, scopes: dict[str, Scope])
     wishes = _wishes(steps, inputs)
     fields = {name: scopes[name].codec.form for name in specs if not inputs[name]}
     for name in fields:
-        if leader := leader_of(name, specs[name], fields):
+        if leader := leader_of(name, specs, fields):
             wishes[leader] = replace(wishes[leader], is_followed=True)
             wishes[name] = replace(wishes[name], leader=steps[leader].settle(wishes[leader]))
     nodes: dict[str, Node] = {}

@@ -50,15 +50,17 @@ def field_of(name: str, spec: StepSpec, fields: list[str]) -> str:
     return ROOT if len(fields) < 2 else field or (name if name in fields else fields[0])
 
 
-def leader_of(name: str, spec: StepSpec, fields: dict[str, Form]) -> str | None:
+def leader_of(name: str, specs: dict[str, StepSpec], fields: dict[str, Form]) -> str | None:
     """Return the step whose images a mask or objects follow. `fields` has each load's form."""
     shapes = {step: form.shape or [] for step, form in fields.items()}
     images = [step for step, shape in shapes.items() if len(shape) == 3 and VARIES not in shape]
     if fields[name].is_volume:
-        images = [step for step, form in fields.items() if form.content == "volume"]
-    if not fields[name].is_annotation:
+        volumes = (step for step, form in fields.items() if form.content == "volume")
+        images = [step for step in volumes if not getattr(specs[step], "follows", None)]
+    chosen = getattr(specs[name], "follows", None)
+    if not (fields[name].is_annotation or (chosen and fields[name].is_volume)):
         images = []
-    if chosen := getattr(spec, "follows", None):
+    if chosen:
         if chosen not in images:
             raise UsageError(
                 f"The step '{name}' cannot follow '{chosen}'. `follows:` leads from the load of "

@@ -34,7 +34,7 @@ class Codec(ABC):
     has_copies: ClassVar[bool] = True  # equal samples are copies of one, and no coincidence
     is_photo: ClassVar[bool] = False  # masks and boxes are laid on it, and tables may list it
     can_be_cut: ClassVar[bool] = False  # an amendment may name a part of a sample, in seconds
-    follows_samples: ClassVar[bool] = False  # beside its image, it has `decode_on`
+    follows_samples: ClassVar[bool] = False  # `decode_on` gets the sample that it follows
     # The settings of `load` that it takes, with their defaults. They join its schema.
     options: ClassVar[dict[str, Any]] = {}
 

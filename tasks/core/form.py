@@ -158,6 +158,18 @@ def require_aligned(forms: dict[str, Form]) -> None:
                     "as `augment` does with `input: [image, mask]`, and read its outputs"
                 )
             raise UsageError(f"'{name}' does not fit '{picture}': {cause}.")
+    if len(pictures) < len(placed):
+        require_one_grid(forms)
+
+
+def require_one_grid(forms: dict[str, Form]) -> None:
+    """Raise an error unless the same voxel is the same place in all volumes among these columns."""
+    grids = {f.placement.region: n for n, f in forms.items() if f.placement and f.is_volume}
+    if len(names := [*grids.values()]) > 1:
+        raise UsageError(
+            f"'{names[0]}' and '{names[1]}' may lie on different grids. Give the load of one "
+            "`follows:` with the other's name, which resamples it there."
+        )
 
 
 def require_no_records(step: str, forms: Iterable[Form]) -> None:

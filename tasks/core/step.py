@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 
 FEW_ROWS = 256
 
+_SHORTEST_SIGNAL = 64
+
 IdsAt: TypeAlias = Callable[[Positions], list[str]]  # the ids of some rows, made on demand
 
 
@@ -225,6 +227,13 @@ class Step(ABC):
     def tokenizer_card(self) -> dict[str, Any] | None:
         """The card of the tokenizer that gave its tokens, or those of the nearest step above."""
         return self.above[0].tokenizer_card if self.above else None
+
+    @property
+    def reads_features(self) -> bool:
+        """Whether its input is a table's features. A long row of numbers may be a signal."""
+        if not (columns := self.above[-1].form.columns) or any(s.own_code for s in self.above):
+            return False
+        return len(columns) < _SHORTEST_SIGNAL or any(kind != "number" for _, kind in columns)
 
     @property
     def model_argument(self) -> str | None:

@@ -26,7 +26,8 @@ def numbered(column: object, classes: Sequence[str], rows: Positions, ids: Seque
         raise UsageError("`classes` takes a list of different names.")
     numbers = np.full(len(column), -1)
     numbers[rows] = [positions.get(text, -1) for text in column[rows]]
-    for row in rows[numbers[rows] < 0][:1].tolist():
+    if (is_unknown := numbers[rows] < 0).any():
+        row = int(rows[is_unknown.argmax()])
         raise UsageError(
             f"'{column.name}' has {column[row][:80]!r} in the row {ids[row]}, which is none of the "
             f"`classes`. Add it, or leave such rows out. {suggest(column[row], classes)}"

@@ -130,7 +130,7 @@ class Data(Opened):
             image, label = data.dataset("train", "normalise")[0]
         """
         drawing = self._drawing(stored_names(self, column), options)
-        classes = self._classes(stored_names(self, column), target, options)
+        classes = _classes(options)
         if options:
             raise UsageError(f"dataset() has no option `{min(options)}`. Try loader().")
         return make_dataset(self, split, column, target, transform, drawing, classes=classes)
@@ -185,7 +185,7 @@ class Data(Opened):
             target,
             transform,
             drawing,
-            classes=self._classes(names, target, options),
+            classes=_classes(options),
             is_packed=bool(batching.pack),
         )
         is_training = is_for_training(split, options.get("shuffle"))
@@ -284,20 +284,16 @@ class Data(Opened):
             mix = {name: weight for name, weight in mix.items() if name in parts}
         return weighted(mix, parts, numbers)
 
-    def _classes(self, names: list[str], target: object, options: dict[str, Any]) -> Any:
-        """Take `classes` out of `options`. By default, the pipeline's go with its own target."""
-        settings = self._run.loaders
-        if target is None and names == self._names(settings["column"]):
-            target = settings.get("target")
-        return options.pop(
-            "classes", settings.get("classes") if target == settings.get("target") else None
-        )
-
     def _drawing(self, names: list[str], options: dict[str, Any]) -> Drawing:
         """Take the options that draw samples out of `options`, and add the pipeline's."""
         asked = {name: options.pop(name) for name in DRAWING if name in options}
         is_usual = names == self._names(self._run.loaders["column"])
         return Drawing.of(asked, self._run.loaders if is_usual else {})
+
+
+def _classes(options: dict[str, Any]) -> Sequence[str] | None:
+    """Take `classes` out of a call's options. None stands for the pipeline's, and [] for none."""
+    return (options.pop("classes") or []) if "classes" in options else None
 
 
 class Children(Data):

@@ -9,7 +9,7 @@ import torch
 from tensorprep.errors import UsageError, counted, some, suggest
 from tensorprep.storage.column import Column, Outputs
 from tensorprep.storage.keys import Positions, digest
-from tensorprep.tasks.core.form import require_aligned
+from tensorprep.tasks.core.form import require_aligned, require_one_grid
 from tensorprep.tasks.data.choosing import Split, chosen_rows
 from tensorprep.tasks.data.classes import numbered
 from tensorprep.tasks.data.opened import Opened
@@ -40,6 +40,8 @@ def make_dataset(
     names, settings, drawing = stored_names(data, column), data._run.loaders, drawing or Drawing()
     if target is None and names == data._names(settings["column"]):
         target = settings.get("target")
+    if classes is None and target == settings.get("target"):
+        classes = settings.get("classes")
     table = table_of(data, names, drawing.one_of)
     if isinstance(column or data._usual(), str):
         columns = _opened(data, names[0], table)
@@ -56,6 +58,8 @@ def make_dataset(
 
     if is_packed:
         _require_packable(with_ids, target, drawing)
+    if drawing.window and classes:
+        raise UsageError("A horizon takes no `classes`. Make that column the source's `label`.")
     if drawing.window:
         windows, horizon = windows_of(data, table, chosen, _flat(columns), target, drawing)
         return WindowDataset(horizon, data._version.rows.labels, *arguments(windows))
@@ -162,6 +166,7 @@ def _samples(
         drawing.patch, len(image.shape) - 1, "`patch`", image.name
     )
     cut = [image, *(c for c in pictures if c is not image and len(c.shape) > len(sides))]
+    require_one_grid({column.name: data._form(column.name) for column in cut})
     if drawing.foreground and not (isinstance(targets, Column) and targets in cut):
         raise UsageError("`foreground` centres patches on a mask. Name that as the `target`.")
     foreground = (drawing.foreground, cut[-1]) if drawing.foreground else None

@@ -24,11 +24,12 @@ from tensorprep.tasks.loaders.trainer.collating import (
     Collator,
 )
 from tensorprep.tasks.loaders.trainer.examples import Example, Examples
+from tensorprep.tasks.loaders.windows import WindowDataset
 from tensorprep.tasks.steps.text.tokenise import start_tokens
 from tensorprep.tasks.steps.text.tokenizer import TokenizerCard
 
 _PIXELS = "pixel_values"
-_BY_CONTENT = {"sound": SOUND, "spectrogram": FEATURES, "video": _PIXELS}
+_BY_CONTENT = {"sound": SOUND, "spectrogram": FEATURES, "video": _PIXELS, "volume": _PIXELS}
 _OPTIONS = ("target", "classes", "pack", "whole", "mix", "one_of", "transform", "seed", "reference")
 _FOR_TRAINING = ("mix", "transform")
 
@@ -66,7 +67,9 @@ def trainer_arguments(
         )
     settings = data._run.loaders
     column = column or _last_chat(data) or data._one_column("train on")
-    if column == settings["column"]:
+    if ([column] if isinstance(column, str) else [*column.values()]) == data._names(
+        settings["column"]
+    ):
         options = {n: settings[n] for n in ("target", "pack", "whole") if n in settings} | options
     reference = options.pop("reference", None)
     columns = _arguments_of(data, column, reference) if isinstance(column, str) else dict(column)
@@ -149,6 +152,8 @@ def _reference(data: Opened, pairs: str, asked: str | None) -> dict[str, str]:
 def _naming(
     data: Opened, columns: dict[str, str], target: str | None, sampler: EpochSampler
 ) -> _Naming:
+    if isinstance(sampler.dataset, WindowDataset):
+        return _Naming(columns, True, 0)
     if not target:
         labels = sampler.dataset._labels
         has_labels = LABELS not in columns and PAIR_TOKENS[0] not in columns
@@ -158,7 +163,11 @@ def _naming(
             f"A trainer's labels are one tensor for each row, and '{target}' gives "
             f"{type(first).__name__}. Name a step that gives such, as `tokenise` does."
         )
-    card = data._step(target.partition(".")[0]).tokenizer_card if FEATURES in columns else None
+    card = (
+        data._step(target.partition(".")[0]).tokenizer_card
+        if FEATURES in columns and not data._is_meta(target)
+        else None
+    )
     # Whisper's tokenizer starts with the token that its decoder is given as the first.
     return _Naming(columns, True, len(start_tokens(TokenizerCard(**card))[:1]) if card else 0)
 

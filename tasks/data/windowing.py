@@ -21,7 +21,7 @@ from tensorprep.tasks.loaders.spec import Drawing
 from tensorprep.tasks.loaders.windows import Target, Windows
 
 _ROWS_AT_ONCE = 2**16
-_SHARD = re.compile(r"\b(part|shard)[-_.]?\d|\d-of-\d")
+_SHARD = re.compile(r"(^|/)(part|shard)[-_.]?\d|\d-of-\d")
 
 
 def windows_of(

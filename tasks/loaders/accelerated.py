@@ -25,6 +25,7 @@ _hooked: WeakSet[Any] = WeakSet()
 class Loader(Protocol):
     """The part of tensorprep's loader that this module uses."""
 
+    dataset: Any
     sampler: Any
     dtype: Any
 
@@ -103,7 +104,7 @@ class _AllBatches:
 
         if _all_batches_of(GradientState().active_dataloader) is self:
             self._follow(GradientState().active_dataloader)
-        yield from self._of_all_ranks()
+        yield from self._loader.dataset.seeded(self._of_all_ranks(), self._loader.epoch)
 
     def next_epoch(self, prepared: Any) -> int:
         """Return the epoch that the prepared loader's next batch belongs to."""

@@ -159,8 +159,7 @@ def make_loader(
     if unknown := options.keys() - {*_OF_A_LOADER}:
         known = [*_OF_A_LOADER, *LoaderSpec.model_fields, "balanced", "shard", "transform"]
         raise UsageError(f"A loader has no option `{min(unknown)}`. {suggest(min(unknown), known)}")
-    seed = settings["seed"] if seed is None else seed
-    dataset.seed_draws(seed)
+    seed = dataset.seed = settings["seed"] if seed is None else seed
     dataset.shape_batches(batching.shaping(dataset))
     has_units, is_sized = batching.chooses_rows(dataset), "batch_size" in options
     options = {name: settings[name] for name in ("num_workers", "pin_memory")} | options

@@ -2,7 +2,8 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -19,7 +20,7 @@ from tensorprep.storage.keys import Positions
 from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.store import Store
 from tensorprep.tasks.core.runtime.numerics import own_generators
-from tensorprep.tasks.loaders.drawn.samples import Dice, Drawn, Samples
+from tensorprep.tasks.loaders.drawn.samples import Dice, Drawn, Samples, SeededDraw
 from tensorprep.tasks.loaders.layout import Part, Place
 from tensorprep.tasks.loaders.live.transforming import on_samples
 from tensorprep.tasks.loaders.ragged.shaping import Collate, Shaper, Shaping
@@ -55,11 +56,12 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         self._named = columns if isinstance(columns, dict) else {columns.name: columns}
         self._columns = list(self._named.values())
         self._samples, self._selection = selection
-        self._rows, self._splits = self._samples.rows, table.splits
+        self._rows = self._samples.rows
+        # Val and test rows get the same patches and children in every epoch.
+        self._is_held_out = self._samples.is_random and TRAIN not in table.splits[self._rows]
         self._labels = labels_at(table.labels, self._rows)
         self._all_ids, self._with_ids = table.ids, with_ids
-        self._seed: int | None = None
-        self._draws_anew = True
+        self.seed = 0  # of the loader that reads it
         self._transform: Callable[..., Any] | None = None
         self._own_epoch()
         self.transform = transform
@@ -69,7 +71,8 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         return len(self._rows)
 
     def __getitem__(self, index: int) -> tuple[Any, Tensor]:
-        return self.__getitems__([operator.index(index)])[0]
+        is_drawn = isinstance(index, SeededDraw)  # by a loader without batches
+        return self.__getitems__(cast(Any, index) if is_drawn else [operator.index(index)])[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[tuple[Any, Tensor]]:
         """Read some rows as one batch, and return them as the samples that a collate_fn expects."""
@@ -84,9 +87,9 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         pairs = list(zip(samples, targets, strict=True))
         if not self._apply:
             return pairs
-        if self._seed is None:
+        if not isinstance(indices, SeededDraw):
             return [self._apply(*pair) for pair in pairs]
-        bits = self._dice(rows_of(indices), int(self._epoch)).bits("transform")
+        bits = Dice(partial(self._names, indices), indices).bits("transform")
         return self._apply.seeded(pairs, (bits >> np.uint64(32)).tolist())
 
     def _samples_of(self, draw: Any) -> tuple[Inputs, Any]:
@@ -102,24 +105,31 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         self._apply = on_samples(transform, self._parts) if transform and len(self) else None
         self._transform = transform
 
-    def seed_draws(self, seed: int) -> None:
-        """Make each random draw depend on this seed, the epoch and its row alone.
+    def seeded(self, draws: Iterable[Any], epoch: int) -> Iterator[Any]:
+        """Yield an epoch's draws, each with what decides its random numbers, if it needs any."""
+        if not (self._samples.is_random or self.transform):
+            yield from draws
+            return
+        counts = np.zeros(len(self), np.int32)
+        for draw in draws:
+            seeded = SeededDraw(draw if isinstance(draw, list) else rows_of(draw).tolist())
+            seeded.seed, seeded.epoch, seeded.turns = self.seed, epoch, []
+            for index in rows_of(seeded).tolist():
+                seeded.turns.append(int(counts[index]))
+                counts[index] += 1
+            yield seeded
 
-        Val and test rows get the same patches and children in every epoch.
-        """
-        self._seed = seed
-        self._draws_anew = not self._samples.is_random or TRAIN in self._splits[self._rows]
-        self._own_epoch()
+    def _names(self, draw: Any) -> list[str]:
+        indices = rows_of(draw)
+        return self._samples.names(self._ids(indices), indices)
 
-    def _dice(self, indices: Positions, epoch: int) -> Dice:
-        def names() -> list[str]:
-            return self._samples.names(self._all_ids.at(self._rows[indices]), indices)
+    def _draw(self, draw: Any) -> Drawn:
+        dice = Dice(partial(self._names, draw), draw, self._is_held_out)
+        return self._samples.draw(rows_of(draw), int(self._epoch), dice)
 
-        return Dice(names, self._seed, epoch)
-
-    def _draw(self, indices: Positions) -> Drawn:
-        epoch = int(self._epoch)
-        return self._samples.draw(indices, epoch, self._dice(indices, epoch * self._draws_anew))
+    def ids_drawn(self, draw: Any) -> list[str]:
+        """Return the ids of the rows that a sampler's draw reads."""
+        return self._all_ids.at(self._draw(draw).rows)
 
     def _parts(self) -> dict[Place, Part]:
         """Describe each tensor in a sample, by its place there."""
@@ -154,7 +164,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
         return self._all_ids.at(self._rows[indices])
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose which epoch's augmented rows and random draws are read from now on."""
+        """Choose which epoch's augmented rows are read from now on."""
         if self._owner != os.getpid():  # or ranks that one process started would share it
             self._own_epoch()
         self._epoch.fill_(epoch)
@@ -224,8 +234,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
 
     def _own_epoch(self) -> None:
         self._epoch, self._owner = torch.zeros((), dtype=torch.int64), os.getpid()
-        is_seeded = self._seed is not None and (self._samples.is_random or self.transform)
-        if self._has_epochs or is_seeded:
+        if self._has_epochs:
             self._epoch.share_memory_()  # so that persistent workers see each new epoch
 
     def _batch(self, draw: Any) -> list[Any]:
@@ -234,7 +243,7 @@ class RowDataset(Dataset[tuple[Any, Tensor]]):
 
     def _read(self, draw: Any) -> tuple[Inputs, Tensor]:
         """Read a whole batch as it is stored. `_finish` completes its inputs."""
-        drawn = self._draw(indices := rows_of(draw))
+        drawn, indices = self._draw(draw), rows_of(draw)
         inputs, targets = self._inputs(drawn)
         if targets is None:
             targets = torch.from_numpy(np.asarray(self._labels[indices]))

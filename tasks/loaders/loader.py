@@ -52,6 +52,7 @@ class _Draws:
         self.pending: deque[Any] = deque()
         self.catch_up: Callable[[Iterable[Any]], None] | None = None
         self.order: GlobalOrder | None = None
+        self.seeded: Callable[[Iterable[Any]], Iterable[Any]] = iter
 
     def __iter__(self) -> Iterator[Any]:
         self.pending.clear()
@@ -61,7 +62,7 @@ class _Draws:
         draws = (
             self.order.draws(self._sampler, again=self.skip > 0) if self.order else self._sampler
         )
-        for draw in islice(draws, self.skip, None):
+        for draw in islice(self.seeded(draws), self.skip, None):
             self.pending.append(draw)
             yield draw
 
@@ -205,7 +206,7 @@ class Loader(DataLoader[Any]):
         content = {
             "inputs": as_plain(inputs),
             "targets": as_plain(targets),
-            "ids": self._rows._ids(rows_of(draw)),
+            "ids": self._rows.ids_drawn(draw),
         }
         place = {"epoch": epoch, "batch_index": index, "time": datetime.now(UTC)}
         save(content | place, file, metadata={"version": self._rows.version})
@@ -282,6 +283,7 @@ class Loader(DataLoader[Any]):
         if (self._place.is_restored or running_trainer()) and would_start_over(self._row_sampler):
             draws.catch_up = partial(catch_up, self, epochs=self.epoch)
         draws.skip = self._place.own_batches
+        draws.seeded = partial(self._rows.seeded, epoch=self.epoch)
         draws.order = self._global_order if self._has_global_order else None
         is_unfinished = isinstance(engine.dataset, WholeBatches) and not engine.dataset._finish
         batches: Iterator[Any]

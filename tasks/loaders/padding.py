@@ -47,6 +47,8 @@ def ragged_named(dataset: RowDataset, option: str, given: str) -> dict[str, Colu
             f"`{option}` names {given!r}, which is neither one of the loader's inputs nor a target "
             f"of one tensor. {suggest(str(given), [column.name for column in columns.values()])}"
         )
+    if option == "pad" and any(map(dataset._samples.shape_of, found.values())):
+        raise UsageError(f"The samples of '{given}' are cut to one shape. Take it out of `pad`.")
     return {name: column for name, column in found.items() if dataset.is_ragged(column)}
 
 

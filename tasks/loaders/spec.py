@@ -48,8 +48,8 @@ class Drawing(Settings):
     @classmethod
     def of(cls, asked: dict[str, Any], usual: Mapping[str, Any]) -> "Drawing":
         """Return a call's options, on top of the `usual` ones unless it names another way."""
-        kept = [way for way in _WAYS if asked.get(way, usual.get(way) and not _ways_in(asked))]
-        given = {n: usual[n] for way in kept for n in (way, *_WAYS[way]) if n in usual} | asked
+        ways = _ways_in(asked) or [way for way in _ways_in(usual) if way not in asked]
+        given = {n: usual[n] for way in ways for n in (way, *_WAYS[way]) if n in usual} | asked
         try:
             return Drawing(**{name: value for name, value in given.items() if value is not None})
         except ValidationError as error:

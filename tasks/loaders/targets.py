@@ -14,7 +14,6 @@ from tensorprep.tasks.loaders.dataset import Inputs, RowDataset
 from tensorprep.tasks.loaders.drawn.samples import Drawn
 from tensorprep.tasks.loaders.layout import Part, Place, is_mask
 from tensorprep.tasks.loaders.ragged.shaping import TARGET, Shaper, Shaping
-from tensorprep.tasks.loaders.ragged.units import rows_of
 
 
 class TargetDataset(RowDataset):
@@ -68,11 +67,11 @@ class TargetDataset(RowDataset):
         return inputs, self._collate.shaper.join(targets)
 
     def _samples_of(self, draw: Any) -> tuple[Inputs, Any]:
-        drawn = self._draw(rows_of(draw))
+        drawn = self._draw(draw)
         return self._inputs(drawn)[0], self._each_target(drawn)
 
     def _targets(self, draw: Any) -> Any:
-        return self._collate.shaper.join(self._each_target(self._draw(rows_of(draw))))
+        return self._collate.shaper.join(self._each_target(self._draw(draw)))
 
     def _each_target(self, drawn: Drawn) -> list[Any]:
         parts = {name: as_lists(drawn.targets(column)) for name, column in self._target.items()}

@@ -16,12 +16,16 @@ from tensorprep.storage.ragged import Ragged
 from tensorprep.storage.tensors import as_dtype, dtype_name, to_array, to_tensor
 from tensorprep.tasks.loaders.dataset import ID, JOINED_BYTES, Inputs, RowDataset
 from tensorprep.tasks.loaders.drawn.samples import Samples
+from tensorprep.tasks.loaders.drawn.series import covered
 from tensorprep.tasks.loaders.layout import Part, Place
 from tensorprep.tasks.loaders.ragged.units import rows_of
 
 
 class Windows(Samples):
-    """Makes a sample of each window. It stands for the first row of its horizon, or its last."""
+    """Makes a sample of each window.
+
+    Its id is that of its horizon's first row or, without a horizon, that of its own last row.
+    """
 
     def __init__(self, order: Positions, starts: Positions, settings: dict[str, Any]) -> None:
         """`order` has the table's rows by group and time, and `starts` are places in that."""
@@ -29,9 +33,7 @@ class Windows(Samples):
         super().__init__(order[starts + self.window - (not self.horizon)])
         self.settings = settings
         # Only the rows that some window has, so that a small split is small in memory.
-        edges = np.bincount(starts, minlength=len(order) + 1)
-        edges -= np.bincount(starts + self.window + self.horizon, minlength=len(edges))
-        is_used = edges.cumsum()[:-1] > 0
+        is_used = covered(starts, self.window + self.horizon, len(order))
         self.order, self.starts = order[is_used], is_used.cumsum()[starts] - 1
 
     def shape_of(self, column: Column) -> tuple[int, ...]:

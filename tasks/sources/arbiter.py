@@ -41,7 +41,11 @@ def choose(sources: Sequence[Source[Any]]) -> tuple[Source[Any], Claim]:
     standing = {
         source: claim
         for source, claim in weighed.items()
-        if not any(_gives_way(claim, other) for other in weighed.values() if other is not claim)
+        if not any(
+            _gives_way(claim, other) and not (rival.may_be_origin and _may_be_made(source, claim))
+            for rival, other in weighed.items()
+            if other is not claim
+        )
     }
     if len(standing) != 1:
         raise UnclearError(_doubt(standing or weighed))
@@ -70,6 +74,12 @@ def no_data(spec: SourceSpec, listing: Listing) -> NoDataError:
 def are_the_bulk(some_files: Sequence[File], files: Sequence[File]) -> bool:
     """Return whether some of the files have nearly all of their bytes."""
     return bool(some_files) and total_size(some_files) >= _BULK * total_size(files)
+
+
+def _may_be_made(source: Source[Any], claim: Claim) -> bool:
+    """Return whether the files may be the data, made from larger ones, and not just about those."""
+    is_about = source.has_columns or claim.may_accompany
+    return not is_about and (claim.holds_many_rows or len(claim.files) > FEW_FILES)
 
 
 def _may_be_notes(claim: Claim) -> bool:

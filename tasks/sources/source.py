@@ -55,6 +55,7 @@ class Source(Generic[Spec]):
     likely_suffixes: ClassVar[Sequence[str]] = ()  # tried in turn, if no kind knows any file
     takes_any_suffix: ClassVar[bool] = False  # if the settings ask for this kind
     holds_many_rows: ClassVar[bool] = True  # each of its files
+    may_be_origin: ClassVar[bool] = False  # the images or arrays beside it may be made from it
     has_columns: ClassVar[bool] = False  # then it applies joins and conditions itself
 
     def __init__(self, spec: Spec, listing: Listing, cache: PartCache) -> None:

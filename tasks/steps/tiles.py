@@ -12,7 +12,7 @@ from pydantic import Field
 from tensorprep.errors import UsageError
 from tensorprep.storage.format.state import State
 from tensorprep.tasks.core.card import Wishes
-from tensorprep.tasks.core.form import BYTES, TEXT, Form, require_aligned
+from tensorprep.tasks.core.form import BYTES, TEXT, Form, require_aligned, require_one_grid
 from tensorprep.tasks.core.operation import Operation, RowInfo, as_tensors, require_few_children
 from tensorprep.tasks.core.runtime.devices import Device
 from tensorprep.tasks.core.settings import StepSpec, listed
@@ -51,6 +51,7 @@ class Tiles(Step):
         if len(set(names)) < len(self.references):
             raise UsageError(f"The inputs of '{self.name}' name its outputs, and so must differ.")
         require_aligned(forms)
+        require_one_grid(forms)
         first, asker = self.input_forms[0], f"The `size` of '{self.name}'"
         size = first.sides_for(
             self.size, min(len(first.shape or "CHW"), 3), asker, self.references[0]

@@ -21,7 +21,7 @@ class VolumeCodec(Codec):
 
     name = description = "volumes"
     default_steps = ("load",)
-    is_slow = is_row_wise = True
+    is_slow = is_row_wise = follows_samples = True
     options: ClassVar[dict[str, Any]] = {"spacing": None, "sides": None, "clip": None}
 
     @property
@@ -33,12 +33,20 @@ class VolumeCodec(Codec):
         return cast(Samples, [*map(volume_at, given)])
 
     def decode_row(self, sample: Any, view: View | None, notice: Callable[[str], None]) -> Array:
+        return self.decode_on(sample, sample)
+
+    def decode_on(self, sample: Any, leader: Any) -> Array:
         if sample.channels != (channels := self.schema["channels"]):
             raise Reject(f"it has {sample.channels} channels, and the others have {channels}")
-        old, new = self._grids(sample)
+        (old, new), own = self._grids(leader), sample.grid.in_ras()
         values = sample.grid.turned(sample.values(np.float32))
-        values = resampled(values, old, new, nearest=False) if new != old else values
-        return values.clip(*bounds) if (bounds := self.schema.get("clip")) else values
+        if not old.is_same(own):
+            if not own.overlaps(old):
+                raise Reject(f"it has {own}, beside the {old} that it follows; register it")
+            values = mapped(values, own, new, nearest=False, beyond="grid-constant")
+        elif new != old:
+            values = resampled(values, old, new, nearest=False)
+        return np.asarray(values.clip(*bounds) if (bounds := self.schema.get("clip")) else values)
 
     @property
     def _sides(self) -> list[int]:
@@ -65,14 +73,10 @@ class VolumeMaskCodec(VolumeCodec):
 
     name = description = "volume masks"
     options: ClassVar[dict[str, Any]] = {"spacing": None, "sides": None}
-    follows_samples = True
 
     @property
     def form(self) -> Form:
         return Form(self.schema["dtype"], self._sides, content="mask")
-
-    def decode_row(self, sample: Any, view: View | None, notice: Callable[[str], None]) -> Array:
-        return self.decode_on(sample, sample)
 
     def decode_on(self, sample: Any, leader: Any) -> Array:
         (old, new), own = self._grids(leader), sample.grid.in_ras()

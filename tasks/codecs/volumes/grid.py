@@ -90,6 +90,10 @@ class Grid(NamedTuple):
             return False
         return bool(abs(self.places_of(other) - self.places_of(self)).max() <= _SAME_PLACE)
 
+    def overlaps(self, other: "Grid") -> bool:
+        corners = self.places_of(other)
+        return bool((corners.max(0) > -1).all() and (corners.min(0) < self.shape).all())
+
     def __str__(self) -> str:
         sides, origin = " x ".join(map(str, self.shape)), self.affine[:3, 3]
         return f"{sides} voxels of {in_words(self.spacing)} mm from ({in_words(origin, ', ')})"

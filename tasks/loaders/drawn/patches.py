@@ -105,7 +105,7 @@ class _Cut(Drawn):
         if self._patches.shape_of(column) is None:
             return super().inputs(column)
         batch = Batch(self.targets(column))
-        if column._replaces_labels:  # which lie beside the whole row
+        if column._replaces_labels:  # those can only be read with the whole row
             return replace(batch, targets=super().inputs(column).targets)
         return batch
 
@@ -120,11 +120,13 @@ class _Cut(Drawn):
 
     def labels(self, labels: Tensor) -> Tensor:
         sides = self._patches.sides
-        is_mask = labels.ndim > len(sides) and np.all(
-            np.maximum(labels.shape[-len(sides) :], sides) == self._sizes
-        )
-        if not is_mask:
+        if labels.ndim <= len(sides):
             return labels
+        if np.any(np.maximum(labels.shape[-len(sides) :], sides) != self._sizes):
+            raise UsageError(
+                f"`patch` cuts the labels where it cuts the inputs, but their shape "
+                f"{list(labels.shape[1:])} does not end in the inputs' sides. Save them so."
+            )
         return self._stacked([mask[box] for mask, box in zip(labels, self._boxes, strict=True)])
 
     def _stacked(self, parts: list[Tensor]) -> Tensor:

@@ -16,22 +16,31 @@ from tensorprep.storage.keys import Positions, prefixes, scramble, text_keys
 Bits = NDArray[np.uint64]
 
 
+class SeededDraw(list[Any]):
+    """A sampler's draw for one batch, with all else that its samples' random numbers depend on."""
+
+    seed: int
+    epoch: int
+    turns: list[int]  # how often the epoch has drawn each sample before, as oversampling does
+
+
 class Dice(NamedTuple):
     """Random numbers for the samples of a batch. Each depends on the seed, the epoch and its row.
 
-    Without a seed they come from torch's global generator, as those of a plain Dataset do.
+    Outside a loader they come from torch's global generator, as those of a plain Dataset do.
     """
 
     names: Callable[[], list[str]]  # of the samples
-    seed: int | None
-    epoch: int
+    draw: Any
+    is_fixed: bool = False  # the same in every epoch
 
     def bits(self, purpose: str) -> Bits:
         """Return 64 random bits for each sample."""
-        if self.seed is None:
+        if not isinstance(draw := self.draw, SeededDraw):
             numbers = torch.randint(2**62, (len(self.names()),)).numpy().astype(np.uint64)
             return scramble(numbers, purpose)
-        return scramble(prefixes(text_keys(self.names())), purpose, self.seed, self.epoch)
+        numbers = prefixes(text_keys(self.names())) + np.array(draw.turns, np.uint64)
+        return scramble(numbers, purpose, draw.seed, 0 if self.is_fixed else draw.epoch)
 
 
 def below(bits: Bits, limits: Positions) -> Positions:

@@ -24,6 +24,7 @@ class Series:
 
     order: Positions
     splits: Array  # in that order, like all below
+    groups: Positions
     runs: Positions  # a number that rows share if no gap lies between them
     step: float  # the usual seconds between rows
 
@@ -39,7 +40,7 @@ class Series:
         off = distances - max_gap if max_gap else abs(distances - step)
         is_near = off <= step * _TOLERANCE
         goes_on = is_one_group & is_near & ~is_repeated
-        return cls(order, splits[order], offsets_of(~goes_on), step)
+        return cls(order, splits[order], groups[order], offsets_of(~goes_on), step)
 
     def starts(self, chosen: Positions, window: int, horizon: int, stride: int) -> Positions:
         """Return the place in `order` at which each window starts.
@@ -70,10 +71,19 @@ class Series:
         return np.asarray(starts[(starts - firsts) % stride == 0])
 
     def _check_use(self, starts: Positions, length: int, is_chosen: Array) -> None:
-        edges = np.bincount(starts, minlength=len(is_chosen) + 1)
-        edges -= np.bincount(starts + length, minlength=len(edges))
-        used, total = int((is_chosen & (edges.cumsum()[:-1] > 0)).sum()), int(is_chosen.sum())
+        used, total = (
+            int((is_chosen & covered(starts, length, len(is_chosen))).sum()),
+            int(is_chosen.sum()),
+        )
+        groups, sizes = np.unique_counts(self.groups[is_chosen])
+        unused = int((~np.isin(groups[sizes >= 2 * length], self.groups[starts])).sum())
         if used >= _LEAST_USED * total:
+            if unused:
+                warnings.warn(
+                    f"{unused:,} of the series are long enough, but give no window. Their rows "
+                    "are not as far apart as the others'. Set `max_gap` to use them too.",
+                    stacklevel=2,
+                )
             return
         longest, step = int(np.bincount(self.runs).max()), timedelta(seconds=min(self.step, 1e12))
         cause = (
@@ -88,6 +98,14 @@ class Series:
         if not used:
             raise NoWindowError(f"The {counted(total, 'chosen row')} hold no window. {cause}")
         warnings.warn(f"Windows use only {used:,} of the {total:,} rows. {cause}", stacklevel=2)
+
+
+def covered(starts: Positions, length: int, rows: int) -> Array:
+    """Mark which of so many rows lie in the stretch of this length at any start."""
+    edges = np.bincount(starts, minlength=rows + 1) - np.bincount(
+        starts + length, minlength=rows + 1
+    )
+    return np.asarray(edges.cumsum()[:-1] > 0)
 
 
 def count_within(marks: Array, starts: Positions, length: int) -> Positions:

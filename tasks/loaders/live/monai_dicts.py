@@ -19,31 +19,40 @@ def monai_transform(
     if not (leaves := [leaf for leaf in _leaves(transform) if _monai_modules(leaf)]):
         return None
     parts = find_parts()
-    if keys := {key for leaf in leaves for key in getattr(leaf, "keys", ())}:
-        return DictTransform(transform, parts, keys)
-    for leaf in leaves if (layout := Layout.of(parts)) and layout.masks else ():
-        if any(module.startswith(_MOVING) for module in _monai_modules(leaf)):
+    keys = {key for leaf in leaves for key in getattr(leaf, "keys", ())}
+    layout, places = Layout.of(parts), _places(parts, keys)
+    together = {layout.image, *layout.masks} if layout and layout.masks else set()
+    for leaf in leaves:
+        moves = any(module.startswith(_MOVING) for module in _monai_modules(leaf))
+        moved = {places[key] for key in leaf.keys} if hasattr(leaf, "keys") else None
+        if moves and together and (moved is None or 0 < len(moved & together) < len(together)):
+            name = type(leaf).__name__ + "d" * (moved is None)
             raise UsageError(
                 f"MONAI's {type(leaf).__name__} would move the image and leave its mask behind. "
-                f"Use {type(leaf).__name__}d with keys=['image', 'label']."
+                f"Use {name} with keys={sorted(parts[place].name for place in together)}."
             )
-    return None
+    return DictTransform(transform, parts, places) if keys else None
+
+
+def _places(parts: dict[Place, Part], keys: set[str]) -> dict[str, Place]:
+    """Return the place in a sample that each key means: a column, or "image" or "label"."""
+    layout = Layout.of(parts)
+    known = {"image": layout.image if layout else (0, None), "label": (1, None)}
+    known = {name: place for name, place in known.items() if place in parts}
+    known |= {part.name: place for place, part in parts.items()}
+    if unknown := keys - known.keys():
+        raise UsageError(
+            f"The transform has the key '{min(unknown)}', which is no part of a sample. Its "
+            f"keys may be {some(known, 10)}."
+        )
+    return {key: known[key] for key in sorted(keys)}
 
 
 class DictTransform:
-    """Calls a transform with a dict of a sample's columns, and "image" and "label" as aliases."""
+    """Calls a transform with a dict of the parts of a sample that its keys name."""
 
-    def __init__(self, transform: Any, parts: dict[Place, Part], keys: set[str]) -> None:
-        layout = Layout.of(parts)
-        known = {"image": layout.image if layout else (0, None), "label": (1, None)}
-        known = {name: place for name, place in known.items() if place in parts}
-        known |= {part.name: place for place, part in parts.items()}
-        if unknown := keys - known.keys():
-            raise UsageError(
-                f"The transform has the key '{min(unknown)}', which is no part of a sample. Its "
-                f"keys may be {some(known, 10)}."
-            )
-        self._transform, self._places = transform, {key: known[key] for key in sorted(keys)}
+    def __init__(self, transform: Any, parts: dict[Place, Part], places: dict[str, Place]) -> None:
+        self._transform, self._places, layout = transform, places, Layout.of(parts)
         # MONAI wants a channel axis, which masks lack.
         rank = len(parts[layout.image].shape) if layout else 0
         self._masks = {p for p in layout.masks if len(parts[p].shape) < rank} if layout else set()
@@ -74,7 +83,7 @@ def _as_mask(key: str, made: Tensor, given: Tensor) -> Tensor:
 
 
 def _leaves(transform: Any) -> Iterator[Any]:
-    if _monai_modules(transform) and isinstance(getattr(transform, "transforms", None), tuple):
+    if isinstance(getattr(transform, "transforms", None), tuple | list):
         for child in transform.transforms:
             yield from _leaves(child)
     else:

@@ -45,7 +45,7 @@ def on_samples(transform: Any, find_parts: Callable[[], dict[Place, Part]]) -> O
             f"`transform` takes one function, not a {type(transform).__name__}. Join several with "
             "torchvision.transforms.v2.Compose."
         )
-    joint = joint_transform(transform, find_parts) or monai_transform(transform, find_parts)
+    joint = monai_transform(transform, find_parts) or joint_transform(transform, find_parts)
     if not joint and takes_two(transform):
         return OnSamples(transform, PairTransform(transform, Layout.of(find_parts())), True)
     return OnSamples(transform, joint or partial(_on_inputs, transform), takes_bytes(transform))

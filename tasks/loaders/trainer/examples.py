@@ -40,7 +40,8 @@ class Examples(Dataset[Example]):
             sampler.set_epoch(epoch)
             self._draws = epoch, sampler.order(), sampler.drawer()
         _, order, draw = self._draws
-        samples = sampler.dataset.__getitems__([draw(int(order[index])) for index in indices])
+        (drawn,) = sampler.dataset.seeded([[draw(int(order[index])) for index in indices]], epoch)
+        samples = sampler.dataset.__getitems__(drawn)
         return [self._as_example(*sample) for sample in samples]
 
     def __iter__(self) -> Iterator[Example]:

@@ -1,20 +1,28 @@
 """The conventions of medical folders: imagesTs is a split, and a case's folder is no class."""
 
+import posixpath
 import re
 from collections import Counter, defaultdict
+from itertools import accumulate
 
 import numpy as np
 
 from tensorprep.storage.format.table import NO_LABEL
+from tensorprep.storage.keys import as_keys, content_key
 from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import SourceSpec
 from tensorprep.tasks.sources.layouts import Layout
 from tensorprep.tasks.sources.layouts.classes import BY_FOLDERS
 from tensorprep.tasks.sources.volumes.pairing import is_role, split_of
 
-_CASE = re.compile(r"(sub|subj|subject|case|pat|patient|participant|study|id)[\W_]*\d|sub-", re.I)
-_VISIT = re.compile(r"(?<=\d)[-_]\d+$")  # as in BraTS-GLI-00003-001
-_MOST_VISITS = 8  # on average; with more, the last number is what tells the patients apart
+# What names a patient anywhere in a path. BraTS' last number counts the visits.
+_PATIENT = re.compile(
+    r"(?<![a-z])(sub-[a-z\d]+|(sub|subj|subject|case|pat|patient|participant)[\W_]*\d+"
+    r"|brats-[a-z]+-\d+)",
+    re.IGNORECASE,
+)
+_CHANNEL = re.compile(r"_0\d{3}(?=\.nii)", re.IGNORECASE)  # as nnU-Net numbers them
+_MOST_SCANS = 16  # of one case; a numbered folder with more is a site or a batch
 
 
 def apply_conventions(layout: Layout, scan: Scan, spec: SourceSpec) -> None:
@@ -23,10 +31,8 @@ def apply_conventions(layout: Layout, scan: Scan, spec: SourceSpec) -> None:
     if layout.splits is None and not spec.resplit and len({*splits}) > 1 and None not in splits:
         layout.splits = np.array(splits, np.uint8)
         layout.remarks.splits_from = "the folders' names"
-    cases = [next(filter(_CASE.match, name.split("/")[:-1]), "") for name in scan.ids]
     if layout.remarks.labels_from == BY_FOLDERS and layout.classes and not spec.classes:
         if are_cases := _are_cases(layout, scan):
-            cases = [layout.classes[number] for number in layout.labels]
             scan.notes.append(
                 f"Folders such as {layout.classes[0]} are taken for cases, and not for classes. "
                 "If they are classes, list them in the source's `classes:`."
@@ -34,10 +40,29 @@ def apply_conventions(layout: Layout, scan: Scan, spec: SourceSpec) -> None:
         if are_cases or len(layout.classes) == 1 or all(map(is_role, layout.classes)):
             layout.classes, layout.remarks.labels_from = [], ""
             layout.labels = np.full_like(layout.labels, NO_LABEL)
-    if layout.groups is None and scan.groups is None and all(cases) and len({*cases}) > 1:
-        patients = [_VISIT.sub("", case) for case in cases]
-        are_visits = len({*cases}) <= _MOST_VISITS * len({*patients}) and len({*patients}) > 1
-        layout.groups = patients if are_visits else cases
+    if layout.groups is None and scan.groups is None and any(cases := _cases(scan, layout.classes)):
+        pairs = zip(cases, scan.keys.tolist(), strict=True)
+        scan.groups = as_keys(content_key(case.encode()) if case else key for case, key in pairs)
+
+
+def _cases(scan: Scan, classes: list[str]) -> list[str]:
+    """Return what each row's path says of its patient, or "" if it says nothing."""
+    folders = [[*accumulate(name.split("/")[:-1], posixpath.join)] for name in scan.ids]
+    sizes = Counter(folder for around in folders for folder in around)
+    stems = Counter(_CHANNEL.sub("", name) for name in scan.ids)
+
+    def is_case(folder: str) -> bool:
+        name, is_small = posixpath.basename(folder), sizes[folder] <= _MOST_SCANS
+        is_numbered = any(map(str.isdigit, name)) and name not in classes
+        return is_numbered and is_small and sizes[folder] < len(scan.ids)
+
+    def case_of(name: str, around: list[str]) -> str:
+        if patient := _PATIENT.search(name):
+            return patient[0].casefold()
+        stem = _CHANNEL.sub("", name)
+        return next(filter(is_case, around), stem if stems[stem] > 1 else "")
+
+    return [*map(case_of, scan.ids, folders)]
 
 
 def _are_cases(layout: Layout, scan: Scan) -> bool:
@@ -49,4 +74,4 @@ def _are_cases(layout: Layout, scan: Scan) -> bool:
         return all(len(found) == 1 for found in of_folder.values())
     are_many = len(layout.classes) >= max(Counter(layout.labels.tolist()).values())
     are_numbered = all(any(map(str.isdigit, name)) for name in layout.classes)
-    return (are_many and are_numbered) or all(map(_CASE.match, layout.classes))
+    return (are_many and are_numbered) or all(map(_PATIENT.match, layout.classes))

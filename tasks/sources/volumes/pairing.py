@@ -17,6 +17,7 @@ from tensorprep.tasks.sources.volumes.reader import is_nifti
 
 _MASK = r"labels?|masks?|d?segs?|segmentations?|gt|truths?|annotations?"
 _IMAGE = r"images?|imgs?|imaging|volumes?|scans?|dicoms?"
+_FINDING = re.compile(r"tumou?rs?|lesions?|rois?|organs?")  # no channel, and perhaps a second mask
 _SPLITS = {"tr": TRAIN, "va": VAL, "val": VAL, "ts": TEST}  # as in imagesTr
 _ROLE = re.compile(rf"(?:(?P<mask>{_MASK})|{_IMAGE})(?P<split>{'|'.join(_SPLITS)})?")
 
@@ -58,7 +59,7 @@ def pair_up(volumes: dict[str, str], masks: list[str]) -> Pairs:
         case, channel = _case_and_channel(path, by_key)
         if case not in by_key or (channel and not is_nifti(name)):
             bare.append(name)
-        elif channel in cases[case] or len(by_key[case]) > 1:
+        elif channel in cases[case] or len(by_key[case]) > 1 or _FINDING.fullmatch(channel):
             raise _unclear([name, *cases[case].values()], by_key[case])
         else:
             cases[case][channel] = name

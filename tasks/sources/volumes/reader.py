@@ -69,7 +69,7 @@ def find_volumes(files: Sequence[File], cache: PartCache) -> Volumes:
         else:
             header = Slice(*about)
             series[posixpath.dirname(file.id), header.series][file] = clip, header
-    revealing = []
+    revealing = 0
     if any(len(members) > 1 for members in series.values()):
         lone = [
             key
@@ -81,7 +81,7 @@ def find_volumes(files: Sequence[File], cache: PartCache) -> Volumes:
         first, *others = sorted(file.id for file in members)
         clips, slices = zip(*members.values(), strict=True)
         found.used.update(others)
-        revealing += [first] * slices[0].is_named_in_path
+        revealing += slices[0].is_named_in_path
         try:
             found.by_id[first] = Volume.of_series(clips, slices)
         except Reject as reason:
@@ -90,7 +90,7 @@ def find_volumes(files: Sequence[File], cache: PartCache) -> Volumes:
             found.patients |= {first: slices[0].patient} if slices[0].patient else {}
     if revealing:
         found.warnings.append(
-            f"The paths of {counted(len(revealing), 'volume')} hold the patient's name or id, and "
+            f"The paths of {counted(revealing, 'volume')} hold the patient's name or id, and "
             "the store keeps paths. Rename those folders or files before you share it."
         )
     return found

@@ -35,6 +35,7 @@ class VolumeSource(Source[SourceSpec]):
     """NIfTI files and DICOM series, as the field `scan`. Any masks are the field `mask`."""
 
     name, suffixes, holds_many_rows = "volume", VOLUME_SUFFIXES, False
+    may_be_origin = True
 
     @property
     def field(self) -> str:
@@ -97,7 +98,8 @@ class VolumeSource(Source[SourceSpec]):
                     raise Reject(f"its channel {lost} is rejected")
                 volumes.by_id[name] = Volume.of_channels([found[n] for n in pairs.channels[name]])
             except Reject as reason:
-                pairs.rejected += [(name, str(reason))] * (name not in broken)
+                if name not in broken:
+                    pairs.rejected.append((name, str(reason)))
         volumes.absorb(pairs)
         return scan, {name: places[pairs.masks[name]] for name in volumes.by_id}
 

@@ -70,8 +70,7 @@ class Augment(CodeStep):
                 f"The step '{self.name}' has to move '{self.references[0]}' with its image. Give "
                 f"it `input: [{self.above[-1].leader or 'image'}, {self.references[0]}]`."
             )
-        is_of_table = self.above[-1].form.columns and not any(s.own_code for s in self.above)
-        if is_of_table and self.moves_pixels and self.transforms:
+        if self.reads_features and self.moves_pixels and self.transforms:
             raise UsageError(
                 f"The transforms of '{self.name}' move pixels, and would mix up a table's columns. "
                 "Give it a function of your own."

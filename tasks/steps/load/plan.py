@@ -40,7 +40,7 @@ class LoadSpec(SizeSpec):
     )
     encoded: bool = Field(False, description="Store images of `size: native` as files.")
     field: str | None = Field(None, description="By default the step's name, else the first.")
-    follows: str | None = Field(None, description="The load of a mask's or the objects' image.")
+    follows: str | None = Field(None, description="The load whose pixels its rows are laid on.")
     masks: bool | None = Field(None, description="Give each object's mask too.")
     crowds: bool | None = Field(None, description="If false, COCO's crowds are left out.")
     rate: int | None = Field(None, ge=100, le=384_000, description="Of audio, in Hz.")
@@ -189,11 +189,11 @@ class Load(Sizing):
         region = self.crop, not self.squash and (self.buckets and size, self.buckets, aspect)
         is_whole = size is None or (self.squash and self.crop == 1)
         placement = Placement(None if is_whole else region, (size, self.buckets))
-        if self._grid:
-            placement = Placement(str(self._grid), None)
-        if not self.follows:
+        if (form := self.codec.form).is_volume:  # each field's volumes lie in a place of their own
+            placement = Placement(str([self.followed[1:] or [self.field], self._grid]), None)
+        if not (self.follows and form.is_annotation):
             return placement
-        return placement._replace(marks="boxes" if self.codec.form.outputs else "pixels")
+        return placement._replace(marks="boxes" if form.outputs else "pixels")
 
     def _with_options(self, wishes: Wishes) -> Self:
         usual = ((n, default) for n, default in self.codec.options.items() if n not in self.options)
@@ -206,7 +206,7 @@ class Load(Sizing):
 
     def _placed(self, wishes: Wishes) -> Self:
         form = self.codec.form
-        if not form.is_annotation:
+        if not (form.is_annotation or wishes.leader):
             return super().settle(wishes)
         for setting in (name for name in _FOLLOWED if getattr(self, name) is not None):
             raise UsageError(
@@ -221,7 +221,7 @@ class Load(Sizing):
         return self
 
     def _on_volume(self, leader: Load) -> Self:
-        if not self.options.items() <= (grid := leader._grid).items():
+        if not self._grid.items() <= (grid := leader._grid).items():
             raise UsageError(
                 f"The step '{self.name}' follows its volume. Set `spacing` or `size` on "
                 f"'{leader.name}' alone."
@@ -229,7 +229,7 @@ class Load(Sizing):
         return replace(
             self,
             schema=(self.schema or {}) | grid,
-            shape=leader.shape[1:],
+            shape=[*self.shape[:-3], *leader.shape[1:]],
             follows=[VARIES] * 3,
             followed=[leader.name, leader.field],
         )

@@ -28,7 +28,7 @@ class SoundStep(Step):
 
     def settle(self, wishes: Wishes) -> Self:
         given = self.given
-        if self.above[-1].form.columns is not None and not any(s.own_code for s in self.above):
+        if self.reads_features:
             raise UsageError(
                 f"The step '{self.name}' takes sounds, and its input is a table's rows. For "
                 "windows of a time series, give the source a `time:`, and the loaders a `window:`."

@@ -217,6 +217,9 @@ def test_monais_and_ones_own_transforms_move_the_mask(volumes):
     torch.testing.assert_close(*passes, atol=0, rtol=0)
     with refused("leave its mask behind. Use RandFlipd"):
         volumes.loader(transform=t.RandFlip())
+    for transform in (t.RandFlipd("image"), v2.Compose([t.RandFlip()])):
+        with refused("leave its mask behind"):
+            volumes.loader(transform=transform)
     with refused("blends the classes"):
         [
             *volumes.loader(
@@ -329,3 +332,36 @@ def test_texts_as_targets_become_classes_and_can_be_balanced(run):
     assert Counter(next(iter(data.loader(balanced=True, classes=None)))[1])["rare"] == 20
     with refused("'rare' in the row 0, which is none of the `classes`"):
         data.loader(classes=["usual"])
+
+
+def test_a_row_that_is_drawn_again_gets_other_numbers(run):
+    source = {"data": (torch.arange(40.0)[:, None], (torch.arange(40) < 2).long())}
+    data = run(tp.Pipeline(source=source, steps={"load": {}}, split={"train": 1}))
+    loader = data.loader("train", transform=noisy, balanced=True, batch_size=8)
+    whole = [*loader]
+    assert len(torch.cat([rows for rows, _ in whole]).unique()) == 40
+    loader.set_epoch(0)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    torch.testing.assert_close([*loader], whole[1:])
+    plain = torch.utils.data.DataLoader(loader.dataset)
+    assert not torch.equal(next(iter(plain))[0], next(iter(plain))[0])
+
+
+def test_accelerate_and_trainers_get_the_loaders_draws(volumes, captioned):
+    from accelerate import Accelerator
+
+    ours, given = (volumes.loader("train", patch=3, batch_size=2) for _ in range(2))
+    prepared = Accelerator(cpu=True).prepare(given)
+    for _ in range(2):
+        torch.testing.assert_close([*prepared], [*ours])
+    assert volumes.for_trainer({"x": "scan"})["train_dataset"][0].keys() == {"x", "labels"}
+
+    loader = captioned.loader("train", ["captions", "id"], one_of="captions", batch_size=None)
+    first = [inputs["id"] for inputs, _ in loader]
+    loader.set_epoch(0)
+    assert [inputs["id"] for inputs, _ in loader] == first
+    loader = captioned.loader("train", ["captions", "id"], one_of="captions")
+    inputs, _ = next(iter(loader))
+    loader.capture("batch.pt")
+    assert tp.load("batch.pt")["ids"] == inputs["id"]

@@ -225,3 +225,11 @@ def test_a_series_that_is_spelled_in_two_ways_is_pointed_out(run):
     write_series(range(9), "aA")
     with pytest.warns(UserWarning, match="'station' has both .* two series"):
         run(pipeline({"train": 1})).loader(window=2)
+
+
+def test_a_series_with_another_step_is_pointed_out(run):
+    hours = [*(("a", n) for n in range(40)), *(("b", 2 * n) for n in range(20))]
+    lines = (f"{name},{START + timedelta(hours=hour)},{hour}.5" for name, hour in hours)
+    write_lines("series.csv", ["station,when,level", *lines])
+    with pytest.warns(UserWarning, match="1 of the series are long enough, but give no window"):
+        run(pipeline({"train": 1})).loader(window=4)

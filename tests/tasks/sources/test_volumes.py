@@ -16,7 +16,7 @@ from torch.nn.functional import interpolate
 
 import tensorprep as tp
 from tensorprep.tasks.data.pictures import column_painters, painter
-from tests.helpers import counts, refused, said, write_lines
+from tests.helpers import counts, refused, said, write_lines, write_photo
 from tests.volumes import blob, write_case, write_nifti, write_series
 
 OBLIQUE = np.eye(4)
@@ -398,3 +398,52 @@ def test_a_mask_differs_from_monais_only_between_two_equally_near_voxels(run):
     stored = torch.tensor(blob(0, (35, 9, 9)) > 700).byte()
     for at in range(1, len(ours) - 1, 2):
         assert any(torch.equal(ours[at], stored[int(1.5 * at) + side]) for side in (0, 1))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "{kind}/sub-{0}/t{1}.nii",
+        "{kind}/HGG_1{0}_1/x_t{1}.nii",
+        "{kind}/liver_1{0}_000{1}.nii",
+        "{kind}/sub-{0}_ses-{1}_T1w.nii",
+        "{kind}/BraTS-GLI-0{0}-00{1}.nii",
+    ],
+)
+def test_a_patients_scans_share_a_split_beside_any_stray_file(run, name):
+    names = {name.format(p, n, kind="ab"[p % 2]): p for p, n in np.ndindex(10, 2)}
+    for seed, path in enumerate([*names, "a/phantom/t.nii"]):
+        write_nifti(f"set/{path}", blob(seed, (2, 2, 2)))
+    data = run(tp.Pipeline(source="set", split={"test": 0.5}))
+    found = {(names.get(name), split) for name, split in zip(data.ids, data.splits, strict=True)}
+    assert (data.classes, len(found), len({*data.splits})) == (["a", "b"], 10 + 1, 2)
+
+
+def test_a_second_volume_has_to_follow_the_first(run):
+    write_case("set/1_ct.nii", "set/1_mask.nii", 0, affine=np.eye(4))
+    write_nifti("set/1_pet.nii", blob(0), nibabel.affines.from_matvec(np.eye(3), [3, 0, 0]))
+    source = {"path": "set", "fields": {name: f"*_{name}.nii" for name in ("ct", "pet", "mask")}}
+    steps = {
+        "ct": {"use": "load"},
+        "pet": {"use": "load"},
+        "mask": {"use": "load", "follows": "ct"},
+    }
+    apart = run(tp.Pipeline(source=source, steps=steps))
+    with refused("'mask' does not fit 'pet'"):
+        apart.loader(None, "pet", target="mask")
+    for options in ({"patch": 4}, {"target": "mask"}):
+        with refused("may lie on different grids"):
+            apart.loader(None, ["ct", "pet"], **options)
+    steps["pet"]["follows"] = "ct"
+    data = run(tp.Pipeline(source=source, steps=steps))
+    inputs, _ = next(iter(data.loader(None, ["ct", "pet"], target="mask", patch=[12, 4, 4])))
+    assert torch.equal(inputs["pet"][:, :, 3:], inputs["ct"][:, :, :-3])
+    assert not inputs["pet"][:, :, :3].any()
+
+
+def test_images_beside_their_series_stop_the_run():
+    for number in range(6):
+        write_photo(f"set/png/{number}.png", number)
+        write_series(f"set/dicom/{number}", blob(number, (9, 4, 4)))
+    with refused('type: "images"'):
+        tp.plan("set")
