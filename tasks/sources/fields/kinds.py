@@ -23,6 +23,7 @@ from tensorprep.tasks.sources.base.scan import Scan
 from tensorprep.tasks.sources.base.spec import FieldsSpec
 from tensorprep.tasks.sources.fields.masks import read_masks, with_classes
 from tensorprep.tasks.sources.images import IMAGE_SUFFIXES, read_images
+from tensorprep.tasks.sources.layouts import Layout
 from tensorprep.tasks.sources.media import (
     read_audio,
     read_bytes,
@@ -31,6 +32,7 @@ from tensorprep.tasks.sources.media import (
 )
 from tensorprep.tasks.sources.objects.reader import read_objects
 from tensorprep.tasks.sources.texts import read_documents
+from tensorprep.tasks.sources.volumes.cases import apply_conventions
 from tensorprep.tasks.sources.volumes.reader import VOLUME_SUFFIXES, read_volume_masks, read_volumes
 
 
@@ -45,6 +47,8 @@ class FileKind:
     as_file: Callable[[Any], bytes] | None = None  # from a value in memory
     examine: Callable[[bytes, int], Any] = lambda content, max_pixels: None  # gives plain values
     describe: Callable[[Scan, list[Any], FieldsSpec], Scan] = lambda scan, traits, source: scan
+    # For the first field of files that pair up, whose paths give the labels and the splits:
+    correct_layout: Callable[[Layout, Scan, FieldsSpec], None] = lambda layout, scan, source: None
 
     def adopt(self, scan: Scan, source: FieldsSpec, traits: Iterable[Any] | None = None) -> Scan:
         """Make a scan of this kind from one of bytes. `traits` are what `examine` has given."""
@@ -65,7 +69,13 @@ def _not_in_memory(scan: Scan, traits: list[Any], source: FieldsSpec) -> Scan:
 # A suffix stands for the first that has it.
 KINDS = {
     "image": FileKind(read_images, IMAGE_SUFFIXES, "images"),
-    "volume": FileKind(read_volumes, VOLUME_SUFFIXES, VolumeCodec.name, describe=_not_in_memory),
+    "volume": FileKind(
+        read_volumes,
+        VOLUME_SUFFIXES,
+        VolumeCodec.name,
+        describe=_not_in_memory,
+        correct_layout=apply_conventions,
+    ),
     "mask": FileKind(
         _read_masks,
         IMAGE_SUFFIXES | NIFTI_SUFFIXES,

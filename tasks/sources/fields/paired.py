@@ -10,7 +10,6 @@ import numpy as np
 
 from tensorprep.errors import NoDataError, UsageError, some
 from tensorprep.storage.format.table import TRAIN
-from tensorprep.tasks.codecs.volumes.codecs import VolumeCodec
 from tensorprep.tasks.core.files.listing import File, full_suffix, stem_of
 from tensorprep.tasks.core.remarks import DRAWN, UNRELATED
 from tensorprep.tasks.sources.base.names import field_pattern, literal_length
@@ -21,7 +20,6 @@ from tensorprep.tasks.sources.fields.transcripts import listed_texts
 from tensorprep.tasks.sources.layouts import read_layout
 from tensorprep.tasks.sources.objects.reader import listed_objects
 from tensorprep.tasks.sources.source import Claim, Evidence, Source
-from tensorprep.tasks.sources.volumes.cases import apply_conventions
 
 # For each kind of field whose files may list many rows, the function that reads those.
 _LISTINGS: dict[str, Callable[..., tuple[Scan, dict[str, NamedSplit]]]] = {
@@ -89,8 +87,8 @@ class PairedSource(Source[FieldsSpec]):
         for name in others:
             scans[name].rejected = []  # they are told as their rows' reasons
         layout = layout.take(whole)
-        if scans[first].modality == VolumeCodec.name:
-            apply_conventions(layout, scans[first], spec)
+        kind = KINDS[self._kind(first, [match.file for match in found[first]])]
+        kind.correct_layout(layout, scans[first], spec)
         scan = layout.describe(with_fields(scans))
         of_objects = (name for part in scans.values() for name in part.classes)
         scan.classes = list(dict.fromkeys([*scan.classes, *of_objects]))
