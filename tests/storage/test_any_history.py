@@ -59,6 +59,11 @@ def mine(batch, labels, gain):
     return batch.flatten(1).float().fmod(997) * gain + labels[:, None]
 
 
+def damage_one(kind, pick, how):
+    if files := artifacts(kind):
+        how(files[pick % len(files)])
+
+
 class Dataset:
     """A source, its pipeline, and the rows that each of its steps must hold."""
 
@@ -579,7 +584,15 @@ class JoinHistory(RuleBasedStateMachine):
         return tp.Pipeline(source=source, steps=steps, name="pets", max_rejected=1, **ANY_EDIT)
 
 
-class ChatHistory(RuleBasedStateMachine):
+class TidiedHistory(RuleBasedStateMachine):
+    """A history in which gc may run, or the index be lost, at any time."""
+
+    @rule(how=st.sampled_from(["gc", "index"]))
+    def clean_up(self, how):
+        gc() if how == "gc" else Path(".tensorprep/index.sqlite").unlink(missing_ok=True)
+
+
+class ChatHistory(TidiedHistory):
     """Conversations in two files, whose answers are chains of near copies, cleaned and scored."""
 
     @initialize(page=sizes)
@@ -604,12 +617,7 @@ class ChatHistory(RuleBasedStateMachine):
         how=st.sampled_from([flip, Path.unlink]),
     )
     def damage(self, kind, pick, how):
-        if files := artifacts(kind):
-            how(files[pick % len(files)])
-
-    @rule(how=st.sampled_from(["gc", "index"]))
-    def clean_up(self, how):
-        gc() if how == "gc" else Path(".tensorprep/index.sqlite").unlink(missing_ok=True)
+        damage_one(kind, pick, how)
 
     @rule()
     def compare(self):
@@ -637,7 +645,7 @@ class ChatHistory(RuleBasedStateMachine):
         return tp.Pipeline(source="chats", steps=steps, split={"train": 1}, **ANY_EDIT)
 
 
-class DrawnHistory(RuleBasedStateMachine):
+class DrawnHistory(TidiedHistory):
     """Volumes with masks, and a time series. Their patches and windows must not be stale either."""
 
     @initialize(page=sizes)
@@ -668,12 +676,7 @@ class DrawnHistory(RuleBasedStateMachine):
 
     @rule(pick=picks, how=st.sampled_from([flip, Path.unlink]))
     def damage(self, pick, how):
-        if files := artifacts("load"):
-            how(files[pick % len(files)])
-
-    @rule(how=st.sampled_from(["gc", "index"]))
-    def clean_up(self, how):
-        gc() if how == "gc" else Path(".tensorprep/index.sqlite").unlink(missing_ok=True)
+        damage_one("load", pick, how)
 
     @rule()
     def compare(self):
