@@ -260,9 +260,9 @@ class Data(Opened):
             column: A step that gives tokens, conversations, pairs, images or sound, or a dict with
                 the column for each of the model's arguments. By default the last chat step, or else
                 the loaders' column.
-            **options: `target`, `pack`, `whole`, `mix`, `one_of`, `transform` and `seed`, as in
-                `loader`. For pairs, `reference` names the logprobs step to use, if there are
-                several.
+            **options: `target`, `classes`, `pack`, `whole`, `mix`, `one_of`, `transform` and
+                `seed`, as in `loader`. For pairs, `reference` names the logprobs step to use, if
+                there are several.
 
         Example:
             transformers.Trainer(model, args, **data.for_trainer("chat", pack=2048)).train()
