@@ -25,7 +25,13 @@ from tensorprep.storage.keys import (
     content_key,
     row_keys,
 )
-from tensorprep.tasks.core.files.opening import content_stamp, open_file, read_file
+from tensorprep.tasks.core.files.opening import (
+    content_stamp,
+    file_key,
+    open_file,
+    read_file,
+    status_of,
+)
 
 _HELD_BYTES = 2**17
 # Clips that need no second hash. A long recording may be opened for each of a thousand parts.
@@ -47,6 +53,11 @@ class Clip(Keyed):
     key: bytes
     size: int
     seconds: float = 0  # as its header states them, if it does
+
+    @classmethod
+    def at(cls, path: str) -> "Clip":
+        with explained(f"read {path}"):
+            return cls(path, file_key(path), status_of(path).st_size)
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:

@@ -162,6 +162,13 @@ class Step(ABC):
         """Its inputs, as `step` or `step.output`."""
         return [".".join(filter(None, [step.name, output])) for step, output in self.inputs]
 
+    def outputs_named_by_inputs(self) -> list[str] | None:
+        """Name an output after each input, or return None if there is only one."""
+        names = [reference.rpartition(".")[2] for reference in self.references]
+        if len(set(names)) < len(names):
+            raise UsageError(f"The inputs of '{self.name}' name its outputs, and so must differ.")
+        return names if len(names) > 1 else None
+
     @cached_property
     def input_forms(self) -> list[Form]:
         return [step.form.of(output) for step, output in self.inputs]

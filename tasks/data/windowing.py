@@ -18,7 +18,7 @@ from tensorprep.tasks.data.cells import feature_names
 from tensorprep.tasks.data.opened import Opened
 from tensorprep.tasks.loaders.drawn.series import NoWindowError, Series, count_within
 from tensorprep.tasks.loaders.spec import Drawing
-from tensorprep.tasks.loaders.windows import Target, Windows
+from tensorprep.tasks.loaders.windows import Target, Windows, horizon_offset
 
 _ROWS_AT_ONCE = 2**16
 _SHARD = re.compile(r"(^|/)(part|shard)[-_.]?\d|\d-of-\d")
@@ -42,7 +42,7 @@ def windows_of(
     starts = series.starts(chosen, drawing.window, horizon, drawing.stride)
     wanted = _target(data, inputs, target)
     if (is_empty := _empty_rows(data, wanted)) is not None:  # or a filled cell would be learnt
-        first = starts + drawing.window - (not horizon)
+        first = starts + horizon_offset(drawing.window, horizon)
         starts = starts[count_within(is_empty[series.order], first, horizon or 1) == 0]
         if not len(starts):
             raise NoWindowError(f"Every horizon has an empty cell in {target!r}. Shorten it.")

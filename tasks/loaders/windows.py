@@ -21,6 +21,11 @@ from tensorprep.tasks.loaders.layout import Part, Place
 from tensorprep.tasks.loaders.ragged.units import rows_of
 
 
+def horizon_offset(window: int, horizon: int) -> int:
+    """Return how far a window's target lies from its start. With no horizon, it is its last row."""
+    return window if horizon else window - 1
+
+
 class Windows(Samples):
     """Makes a sample of each window.
 
@@ -30,7 +35,7 @@ class Windows(Samples):
     def __init__(self, order: Positions, starts: Positions, settings: dict[str, Any]) -> None:
         """`order` has the table's rows by group and time, and `starts` are places in that."""
         self.window, self.horizon = settings["window"], settings["horizon"]
-        super().__init__(order[starts + self.window - (not self.horizon)])
+        super().__init__(order[starts + horizon_offset(self.window, self.horizon)])
         self.settings = settings
         # Only the rows that some window has, so that a small split is small in memory.
         is_used = covered(starts, self.window + self.horizon, len(order))
@@ -79,7 +84,7 @@ class WindowDataset(RowDataset):
         windows, indices = self._samples, rows_of(draw)
         starts = windows.starts[indices]
         inputs: dict[str, Any] = {name: self._cutters[name](starts) for name in self._named}
-        targets = self._cutters[None](starts + (windows.window - (not windows.horizon)))
+        targets = self._cutters[None](starts + horizon_offset(windows.window, windows.horizon))
         if self._with_ids:
             inputs[ID] = self._ids(indices)
         return (

@@ -17,6 +17,7 @@ from tensorprep.tasks.models.files import (
     model_files,
     read_config,
     read_json,
+    require_named_folder,
 )
 
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
@@ -38,8 +39,7 @@ def describe(
             f"{path} {'holds weights but no architecture' if path.exists() else 'does not exist'}. "
             f"In a pipeline file, name both: embed: {{model: timm/resnet18, weights: {name}}}"
         )
-    if name.startswith((".", "/", "~")) and not path.is_dir():
-        raise UsageError(f"The model folder {path} does not exist. Check the path.")
+    require_named_folder(name, path)
     if weights and not (weights := base / weights.expanduser()).is_file():
         raise UsageError(f"The weights file {weights} does not exist. Check the path.")
     describer = _Describer(name, str(weights) if weights else None, takes, index)

@@ -33,6 +33,12 @@ _TIMM_CHECKPOINTS = (
 _TIMM_LAST_RESORTS = ("*.safetensors", "*.pth", "*.pth.tar", "*.bin")
 
 
+def require_named_folder(name: str, path: Path) -> None:
+    """Raise an error if a model's name is written as a path, and no folder is there."""
+    if name.startswith((".", "/", "~")) and not path.is_dir():
+        raise UsageError(f"The model folder {path} does not exist. Check the path.")
+
+
 def read_json(path: Path) -> Any:
     """Parse a JSON file, or return {} if there is no such file."""
     try:

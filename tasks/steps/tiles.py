@@ -47,16 +47,14 @@ class Tiles(Step):
             is_flat = form.shape is not None and len(form.shape) < 2
             if is_flat or form.outputs or form.dtype in (TEXT, BYTES):
                 raise self._no_images(f"'{name}' gives {form}")
-        names = [reference.rpartition(".")[2] for reference in self.references]
-        if len(set(names)) < len(self.references):
-            raise UsageError(f"The inputs of '{self.name}' name its outputs, and so must differ.")
+        outputs = self.outputs_named_by_inputs()
         require_aligned(forms)
         require_one_grid(forms)
         first, asker = self.input_forms[0], f"The `size` of '{self.name}'"
         size = first.sides_for(
             self.size, min(len(first.shape or "CHW"), 3), asker, self.references[0]
         )
-        return replace(self, size=size, outputs=names if len(names) > 1 else None)
+        return replace(self, size=size, outputs=outputs)
 
     @property
     def form(self) -> Form:

@@ -9,14 +9,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tensorprep.errors import UsageError, explained
+from tensorprep.errors import UsageError
 from tensorprep.storage.keys import Array
 from tensorprep.tasks.codecs.arrays import as_array
-from tensorprep.tasks.codecs.media.formats import library
+from tensorprep.tasks.codecs.library import library
 from tensorprep.tasks.codecs.media.sound import decode_sound
 from tensorprep.tasks.codecs.raw import content_of
 from tensorprep.tasks.core.codec import Codec, require_batch
-from tensorprep.tasks.core.files.opening import file_key, status_of
 from tensorprep.tasks.core.form import VARIES, Form
 from tensorprep.tasks.core.geometry.view import View
 from tensorprep.tasks.core.samples import Clip, Samples, opened, unwrapped
@@ -104,8 +103,6 @@ def sound_file(sound: Any) -> bytes:
 
 
 def _as_clips(given: Any, as_file: Callable[[Any], bytes]) -> list[Any]:
-    def clip(path: str) -> Clip:
-        with explained(f"read {path}"):
-            return Clip(path, file_key(path), status_of(path).st_size)
-
-    return [clip(os.fspath(f)) if isinstance(f, str | os.PathLike) else as_file(f) for f in given]
+    return [
+        Clip.at(os.fspath(f)) if isinstance(f, str | os.PathLike) else as_file(f) for f in given
+    ]

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import IO, Any
 
-from tensorprep.errors import Reject, missing_extra
+from tensorprep.errors import Reject
+from tensorprep.tasks.codecs.library import library
 
 AUDIO_SUFFIXES = {
     ".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".m4a", ".m4b", ".aac", ".aif",
@@ -49,7 +49,6 @@ _ALSO_FFMPEGS = {b"RIFF": "wav", b"RF64": "wav", b"FORM": "aiff", b"caff": "caf"
 _STATE_THEIR_LENGTH = ("mov", "matroska", "avi", "flv")
 _ALSO_FFMPEGS |= {b"NIST": "nistsphere", b"riff": "w64", b"OggS": "ogg"}
 _SIGNATURES = {name: re.compile(pattern, re.DOTALL) for name, pattern in _FORMATS.items()}
-_LIBRARIES = {"soundfile": "audio", "soxr": "audio", "av": "video"}
 _XING = re.compile(rb"\xff.{12,37}(?:Xing|Info)...[\x03\x07\x0b\x0f]....(....)", re.DOTALL)
 _PEEK, _MAX_OGG_PAGE, _MOST_TAG_BYTES = 4096, 2**16, 512
 
@@ -94,18 +93,6 @@ def _last_page(ogg: IO[bytes]) -> bytes:
     if len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
         raise Reject(CUT_SHORT)
     return page
-
-
-def library(name: str, purpose: str) -> Any:
-    """Import an optional library, or fail with the name of the extra that installs it."""
-    try:
-        return import_module(name)
-    except ImportError:
-        extra = _LIBRARIES[name]
-        packages = " ".join(
-            package for package, its_extra in _LIBRARIES.items() if its_extra == extra
-        )
-        raise missing_extra(purpose, packages, extra) from None
 
 
 @contextmanager

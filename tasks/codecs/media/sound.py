@@ -16,6 +16,7 @@ import numpy as np
 
 from tensorprep.errors import Reject
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.codecs.library import library
 from tensorprep.tasks.codecs.media.channels import inverted_channels, mono
 from tensorprep.tasks.codecs.media.formats import (
     CUT_SHORT,
@@ -24,7 +25,6 @@ from tensorprep.tasks.codecs.media.formats import (
     decoded,
     ffmpeg_format_of,
     format_of,
-    library,
     open_container,
     stated_seconds,
 )

@@ -10,11 +10,11 @@ import numpy as np
 
 from tensorprep.errors import Reject
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.codecs.library import library
 from tensorprep.tasks.codecs.media.formats import (
     SOUNDFILE,
     decoded,
     format_of,
-    library,
     open_container,
     packet_end,
     stated_seconds,

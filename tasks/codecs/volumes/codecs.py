@@ -7,8 +7,8 @@ import numpy as np
 
 from tensorprep.errors import Reject
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.codecs.library import volume_library
 from tensorprep.tasks.codecs.volumes.grid import Grid, mapped, require_small, resampled
-from tensorprep.tasks.codecs.volumes.library import library
 from tensorprep.tasks.codecs.volumes.volume import Volume, volume_at
 from tensorprep.tasks.core.codec import Codec, require_batch
 from tensorprep.tasks.core.form import VARIES, Form
@@ -54,7 +54,7 @@ class VolumeCodec(Codec):
 
     def _grids(self, volume: Volume) -> tuple[Grid, Grid]:
         """Return a volume's grid in RAS, and the grid that it is loaded on."""
-        library("nibabel")
+        volume_library("nibabel")
         spacing: Sequence[float] | None = self.schema.get("spacing")
         old = volume.grid.in_ras()
         if sides := self.schema.get("sides"):

@@ -10,8 +10,8 @@ import numpy as np
 
 from tensorprep.errors import Reject
 from tensorprep.storage.keys import Array, content_key
+from tensorprep.tasks.codecs.library import volume_library
 from tensorprep.tasks.codecs.volumes.grid import Grid, require_small
-from tensorprep.tasks.codecs.volumes.library import library
 
 DICOM_SUFFIXES = frozenset({".dcm", ".dicom", ".ima"})
 SEVERAL_FRAMES = "its file holds several frames; convert it to NIfTI, as dcm2niix does"
@@ -43,7 +43,7 @@ def is_dicom(start: bytes) -> bool:
 
 def slice_of(file: IO[bytes], path: str) -> Slice | None:
     """Read a file's header. Return None for what is no slice: a report, a scout, a DICOMDIR."""
-    pydicom = library("pydicom")
+    pydicom = volume_library("pydicom")
     try:
         header = pydicom.dcmread(file, stop_before_pixels=True)
         if "LOCALIZER" in (header.get("ImageType") or ()):
@@ -127,7 +127,7 @@ def stack(slices: Sequence[Slice]) -> tuple[list[int], Grid]:
 
 def _require_decoders(syntaxes: set[str]) -> None:
     for syntax in sorted(syntaxes):
-        pydicom = library("pydicom")
+        pydicom = volume_library("pydicom")
         try:
             is_known = pydicom.pixels.get_decoder(syntax).is_available
         except NotImplementedError:
@@ -141,7 +141,7 @@ def _require_decoders(syntaxes: set[str]) -> None:
 
 def read_slice(file: IO[bytes]) -> Array:
     """Return a slice as [columns, rows], with its own rescale slope and intercept applied."""
-    pydicom = library("pydicom")
+    pydicom = volume_library("pydicom")
     try:
         content = pydicom.dcmread(file)
         return np.asarray(pydicom.pixels.apply_modality_lut(content.pixel_array, content).T)

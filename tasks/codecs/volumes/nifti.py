@@ -11,8 +11,8 @@ import numpy as np
 
 from tensorprep.errors import Reject
 from tensorprep.storage.keys import Array
+from tensorprep.tasks.codecs.library import volume_library
 from tensorprep.tasks.codecs.volumes.grid import Grid, require_small
-from tensorprep.tasks.codecs.volumes.library import library
 
 NIFTI_SUFFIXES = frozenset({".nii", ".nii.gz"})
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # in a metre and in a micron, by the header's code
@@ -36,7 +36,7 @@ def read_nifti(file: IO[bytes]) -> Array:
 
 @contextmanager
 def _image(file: IO[bytes]) -> Iterator[tuple[Any, IO[bytes]]]:
-    nibabel, is_packed = library("nibabel"), file.read(2) == _GZIP
+    nibabel, is_packed = volume_library("nibabel"), file.read(2) == _GZIP
     file.seek(0)
     stream = cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_packed else file
     errors = nibabel.spatialimages.HeaderDataError, nibabel.wrapstruct.WrapStructError

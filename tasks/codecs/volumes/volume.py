@@ -12,7 +12,7 @@ from tensorprep.storage.keys import Array, content_key
 from tensorprep.tasks.codecs.volumes.dicom import Slice, is_dicom, read_slice, slice_of, stack
 from tensorprep.tasks.codecs.volumes.grid import Grid, require_small
 from tensorprep.tasks.codecs.volumes.nifti import nifti_outline, read_nifti
-from tensorprep.tasks.core.files.opening import file_key, open_file, read_file, status_of
+from tensorprep.tasks.core.files.opening import open_file, read_file
 from tensorprep.tasks.core.samples import Clip, Keyed
 
 
@@ -68,7 +68,7 @@ def volume_at(given: Any) -> Volume:
                 return _series_in(path)
             with open_file(path) as file:
                 outline = nifti_outline(file)
-            return Volume((_clip(path),), *outline)
+            return Volume((Clip.at(path),), *outline)
     except Reject as reason:
         raise UsageError(f"Cannot read {path} as a volume: {reason}.") from None
 
@@ -81,8 +81,4 @@ def _series_in(folder: str) -> Volume:
                 found |= {path: header} if (header := slice_of(file, path)) else {}
     if (count := len({header.series for header in found.values()})) != 1:
         raise Reject(f"it holds {count} DICOM series, and not one")
-    return Volume.of_series([*map(_clip, found)], [*found.values()])
-
-
-def _clip(path: str) -> Clip:
-    return Clip(path, file_key(path), status_of(path).st_size)
+    return Volume.of_series([*map(Clip.at, found)], [*found.values()])

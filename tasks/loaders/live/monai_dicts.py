@@ -20,7 +20,8 @@ def monai_transform(
         return None
     parts = find_parts()
     keys = {key for leaf in leaves for key in getattr(leaf, "keys", ())}
-    layout, places = Layout.of(parts), _places(parts, keys)
+    layout = Layout.of(parts)
+    places = _places(parts, layout, keys)
     together = {layout.image, *layout.masks} if layout and layout.masks else set()
     for leaf in leaves:
         moves = any(module.startswith(_MOVING) for module in _monai_modules(leaf))
@@ -31,12 +32,11 @@ def monai_transform(
                 f"MONAI's {type(leaf).__name__} would move the image and leave its mask behind. "
                 f"Use {name} with keys={sorted(parts[place].name for place in together)}."
             )
-    return DictTransform(transform, parts, places) if keys else None
+    return DictTransform(transform, parts, layout, places) if keys else None
 
 
-def _places(parts: dict[Place, Part], keys: set[str]) -> dict[str, Place]:
+def _places(parts: dict[Place, Part], layout: Layout | None, keys: set[str]) -> dict[str, Place]:
     """Return the place in a sample that each key means: a column, or "image" or "label"."""
-    layout = Layout.of(parts)
     known = {"image": layout.image if layout else (0, None), "label": (1, None)}
     known = {name: place for name, place in known.items() if place in parts}
     known |= {part.name: place for place, part in parts.items()}
@@ -51,8 +51,14 @@ def _places(parts: dict[Place, Part], keys: set[str]) -> dict[str, Place]:
 class DictTransform:
     """Calls a transform with a dict of the parts of a sample that its keys name."""
 
-    def __init__(self, transform: Any, parts: dict[Place, Part], places: dict[str, Place]) -> None:
-        self._transform, self._places, layout = transform, places, Layout.of(parts)
+    def __init__(
+        self,
+        transform: Any,
+        parts: dict[Place, Part],
+        layout: Layout | None,
+        places: dict[str, Place],
+    ) -> None:
+        self._transform, self._places = transform, places
         # MONAI wants a channel axis, which masks lack.
         rank = len(parts[layout.image].shape) if layout else 0
         self._masks = {p for p in layout.masks if len(parts[p].shape) < rank} if layout else set()

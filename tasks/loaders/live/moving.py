@@ -60,10 +60,10 @@ class JointTransform:
         image, moved = self._transform(
             (tv_tensors.Image(image) if image.ndim > 2 else image, moving)
         )
-        values[layout.image] = _plain(image)
-        values |= {place: _plain(moved[str(place)]) for place in layout.masks}
+        values[layout.image] = as_plain(image)
+        values |= {place: as_plain(moved[str(place)]) for place in layout.masks}
         for place, name in layout.boxes.items():
-            values[place] = _plain(moved[name])
+            values[place] = as_plain(moved[name])
         for name in set(layout.boxes.values()):
             kept = moved["labels"] if name == first else torch.arange(len(moving[name]))
             values |= self._remaining(values, name, moved[name], kept)
@@ -82,7 +82,7 @@ class JointTransform:
                 "`labels_getter` at its default."
             )
         if isinstance(boxes, BoundingBoxes):  # a transform may have changed their format
-            boxes = _plain(convert_bounding_box_format(boxes, new_format=BoundingBoxFormat.XYXY))
+            boxes = as_plain(convert_bounding_box_format(boxes, new_format=BoundingBoxFormat.XYXY))
         is_seen = (boxes[:, :2] < boxes[:, 2:]).all(1)
         return {
             place: values[place][
@@ -111,7 +111,7 @@ def takes_bytes(transform: Any) -> bool:
     return False
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     return value.as_subclass(Tensor) if isinstance(value, Tensor) else value
 
 
@@ -126,7 +126,7 @@ class _Leaf(NamedTuple):
 
         if self.takes_both:
             return self.transform(*pair)
-        image = self.transform(_plain(pair[0]))
+        image = self.transform(as_plain(pair[0]))
         is_image = isinstance(image, Tensor) and image.ndim > 2
         return tv_tensors.Image(image) if is_image else image, pair[1]
 

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from tensorprep.errors import UsageError
 from tensorprep.tasks.loaders.layout import Layout, Place, by_place, from_places
+from tensorprep.tasks.loaders.live.moving import as_plain
 
 _CROWDS = (1, "iscrowd")
 
@@ -72,4 +73,4 @@ def _settled(values: dict[Place, Any], layout: Layout) -> dict[Place, Any]:
         if getattr(getattr(boxes, "format", None), "name", "") == "XYXY":
             is_seen = (boxes[:, :2] < boxes[:, 2:]).all(1)
             values |= {place: values[place][is_seen] for place in (of_boxes, *own)}
-    return {p: v.as_subclass(Tensor) if isinstance(v, Tensor) else v for p, v in values.items()}
+    return {place: as_plain(value) for place, value in values.items()}

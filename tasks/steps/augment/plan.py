@@ -64,7 +64,6 @@ class Augment(CodeStep):
 
     def settle(self, wishes: Wishes) -> Self:
         require_no_records(self.name, self.input_forms)
-        names = [reference.rpartition(".")[2] for reference in self.references]
         if all(form.is_annotation for form in self.input_forms):
             raise UsageError(
                 f"The step '{self.name}' has to move '{self.references[0]}' with its image. Give "
@@ -75,10 +74,9 @@ class Augment(CodeStep):
                 f"The transforms of '{self.name}' move pixels, and would mix up a table's columns. "
                 "Give it a function of your own."
             )
-        if len(set(names)) < len(names):
-            raise UsageError(f"The inputs of '{self.name}' name its outputs, and so must differ.")
+        outputs = self.outputs_named_by_inputs()
         require_aligned(dict(zip(self.references, self.input_forms, strict=True)))
-        return replace(self, outputs=names if len(names) > 1 else None)
+        return replace(self, outputs=outputs)
 
     @property
     def form(self) -> Form:

@@ -14,6 +14,7 @@ from tensorprep.storage.index.memo import file_digest
 from tensorprep.storage.keys import Array, digest
 from tensorprep.tasks.core.form import VARIES
 from tensorprep.tasks.core.step import Scope
+from tensorprep.tasks.models.files import require_named_folder
 
 _FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
 _FRAMES_A_SECOND = 100  # of the extractors that state their length in frames
@@ -32,8 +33,7 @@ class Extractor:
     def of(cls, model: str | Path, revision: str | None, scope: Scope) -> Self:
         """Find one in a folder or on the Hub, where it stays at the first commit seen."""
         name, folder = os.fspath(model), scope.folder / Path(model).expanduser()
-        if name.startswith((".", "/", "~")) and not folder.is_dir():
-            raise UsageError(f"The model folder {folder} does not exist. Check the path.")
+        require_named_folder(name, folder)
         files = {n: file_digest(scope.index, folder / n) for n in _FILES if (folder / n).is_file()}
         request = digest(files if folder.is_dir() else [name, revision])
         if known := scope.index.get("extractors", request):

@@ -19,6 +19,7 @@ from tensorprep.storage.index.memo import file_digest
 from tensorprep.storage.keys import digest
 from tensorprep.tasks.core.settings import StepSpec
 from tensorprep.tasks.core.step import Scope
+from tensorprep.tasks.models.files import require_named_folder
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -52,8 +53,7 @@ class TokenizerCard:
     def of(cls, model: str | Path, revision: str | None, folder: Path, index: Index) -> Self:
         """Find a tokenizer in a folder or on the Hub, where it stays at the first commit seen."""
         name, path = os.fspath(model), folder / Path(model).expanduser()
-        if name.startswith((".", "/", "~")) and not path.is_dir():
-            raise UsageError(f"The model folder {path} does not exist. Check the path.")
+        require_named_folder(name, path)
         if path.is_dir():
             request = (card := cls._in(str(path.resolve()), None, path, index)).digest
             if known := index.get("tokenizers", request):
